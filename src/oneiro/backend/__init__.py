@@ -1,0 +1,1 @@
+"""PyTorch plumbing that worlds, policies and trainers share."""

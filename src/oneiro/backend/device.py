@@ -1,0 +1,47 @@
+"""Choosing a device and a precision."""
+
+from __future__ import annotations
+
+import torch
+
+from oneiro.core.errors import OneiroError
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.casefold().partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise OneiroError(f"--device {name} is not a device. Use auto, cpu, cuda or cuda:N.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise OneiroError(
+            f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
+    device = torch.device("cuda", int(index or 0))
+    torch.cuda.set_device(device)  # Graphs are captured on the current device.
+    return device
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bf16 on a GPU that has it. Most CPUs would only emulate it."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    enabled = fast_dtype(device) == torch.bfloat16
+    # Cached weight casts would go stale inside a captured graph.
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,60 @@
+"""CUDA graphs: small models spend more time launching kernels than running them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+WARM_UP_CALLS = 3
+SMALLEST_BUCKET = 8
+
+
+def capture(function: Callable[[], T]) -> Callable[[], T]:
+    """Warm `function` up and capture it. Each replay rewrites the same result tensors."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_CALLS):
+            function()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def bucket_size(rows: int) -> int:
+    """The next of 8, 12, 16, 24, 32, ...: few sizes, and at most a third of the work wasted."""
+    size = SMALLEST_BUCKET
+    while size < rows:
+        size = size * 3 // 2 if size & (size - 1) == 0 else size * 4 // 3
+    return size
+
+
+class GraphedBatches:
+    """Runs a row-wise function through graphs, padding so that a shrinking batch reuses them."""
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
+        self._function = function
+        self._graphs: dict[int, tuple[list[Tensor], Callable[[], tuple[Tensor, ...]]]] = {}
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        rows = len(inputs[0])
+        size = bucket_size(rows)
+        if size not in self._graphs:
+            fresh = [tensor.new_zeros(size, *tensor.shape[1:]) for tensor in inputs]
+            self._graphs[size] = fresh, capture(lambda: self._function(*fresh))
+        buffers, replay = self._graphs[size]
+        for buffer, tensor in zip(buffers, inputs, strict=True):
+            buffer[:rows] = tensor
+        return tuple(output[:rows].clone() for output in replay())

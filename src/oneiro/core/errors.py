@@ -1,0 +1,30 @@
+"""The one error that users are meant to read."""
+
+from __future__ import annotations
+
+import math
+
+
+class OneiroError(Exception):
+    """A problem that the user can fix. The message names its cause and the remedy."""
+
+
+def require_range(owner: object, *fields: str, low: float, high: float = math.inf) -> None:
+    """Refuse numeric settings outside [low, high]. Unset (None) settings pass."""
+    for field in fields:
+        value = getattr(owner, field)
+        if value is not None and not (math.isfinite(value) and low <= value <= high):
+            allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:.10g}"
+            raise OneiroError(f"{field} is {value}, but must be {allowed}.")
+
+
+def require_positive(owner: object, *fields: str) -> None:
+    """Refuse numeric settings that are not above zero. Unset (None) settings pass."""
+    for field in fields:
+        value = getattr(owner, field)
+        if value is not None and not (math.isfinite(value) and value > 0):
+            raise OneiroError(f"{field} is {value}, but must be above 0.")
+
+
+def require_seed(owner: object, *fields: str) -> None:
+    require_range(owner, *fields, low=0, high=2**32 - 1)

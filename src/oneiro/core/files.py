@@ -1,0 +1,138 @@
+"""Versioned JSON documents, and writes that never leave half a file behind."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.records import from_plain, to_plain
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+MAX_TEXT_BYTES = 64 * 2**20
+
+
+def format_stamp(kind: str) -> dict[str, Any]:
+    return {"format": f"oneiro.{kind}", "format_version": FORMAT_VERSION}
+
+
+def check_stamp(stamp: dict[str, Any], kind: str, path: Path) -> None:
+    """Refuse a file of another kind, or one from a newer release."""
+    if stamp.get("format") != f"oneiro.{kind}":
+        raise OneiroError(f"{path} is not an Oneiro {kind} file. Check the path.")
+    if str(stamp.get("format_version")) != str(FORMAT_VERSION):
+        raise OneiroError(
+            f"{path} has format version {stamp.get('format_version')}, and this release reads "
+            f"version {FORMAT_VERSION}. Upgrade Oneiro."
+        )
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8 or UTF-16, with or without a byte-order mark."""
+    if not path.is_file():
+        raise OneiroError(f"{path} does not exist. Check the path, or restore the file.")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise OneiroError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text files.")
+    raw = path.read_bytes()
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise OneiroError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise OneiroError(f"{path} is not valid JSON ({error}). Restore the file.") from None
+    if not isinstance(content, dict):
+        raise OneiroError(f"{path} must hold a JSON object. Restore the file.")
+    return content
+
+
+def read_document(path: Path, kind: str, record: type[T]) -> T:
+    content = read_json(path)
+    check_stamp(content, kind, path)
+    body = {key: value for key, value in content.items() if key not in format_stamp(kind)}
+    return from_plain(record, body, path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.partial")
+    aside.write_bytes(content)
+    os.replace(aside, path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_bytes(path, (json.dumps(content, indent=1, ensure_ascii=False) + "\n").encode())
+
+
+def write_document(path: Path, kind: str, record: object) -> None:
+    write_json(path, format_stamp(kind) | to_plain(record))
+
+
+def is_vacant(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
+def check_output_folder(out: Path, marker: str, overwrite: bool, resumable: bool = False) -> None:
+    """Refuse to replace anything, unless asked to and `marker` shows that we wrote it."""
+    if is_vacant(out):
+        return
+    if not (out / marker).is_file():
+        raise OneiroError(f"{out} exists and is not this command's output. Choose another --out.")
+    if not overwrite:
+        resume = "--resume to continue it, " if resumable else ""
+        raise OneiroError(
+            f"{out} exists. Pass {resume}--overwrite to replace it, or another --out."
+        )
+
+
+def check_output_file(out: Path, overwrite: bool) -> None:
+    if out.is_dir():
+        raise OneiroError(f"{out} is a folder. Give --out a file name.")
+    if out.exists() and not overwrite:
+        raise OneiroError(f"{out} exists. Pass --overwrite to replace it, or another --out.")
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """A hidden sibling of `path`: on the same file system, so that renaming is atomic."""
+    path = path.resolve()
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+@contextmanager
+def staged_folder(out: Path) -> Iterator[Path]:
+    """Fill a hidden folder, which takes the place of `out` only once it is whole."""
+    out = out.resolve()
+    aside, replaced = beside(out, "partial"), beside(out, "replaced")
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir(parents=True)
+    try:
+        yield aside
+        if out.exists():
+            shutil.rmtree(replaced, ignore_errors=True)
+            out.rename(replaced)
+        aside.rename(out)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
+    """A short hash of the files that match, to tell whether two folders hold the same model."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob(pattern)):
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,126 @@
+"""The interfaces between environments, policies and trainers.
+
+Shapes: B live rows, K steps of a chunk, V views, D action size, S state size, C cost channels.
+Real environments speak NumPy; imagined ones speak tensors that stay on their device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from oneiro.core.spec import Spec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Parameter
+
+Array = TypeVar("Array")
+StartsT = TypeVar("StartsT", contravariant=True)
+
+
+class Scene(NamedTuple):
+    """A real episode's layout, which depends on these two numbers alone."""
+
+    seed: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Observation(Generic[Array]):
+    rows: np.ndarray
+    """[B] each row's id: its position at the reset, kept when finished rows are dropped."""
+    frames: Array
+    """[B, V, H, W, 3] uint8"""
+    state: Array | None
+    """[B, S]"""
+    instructions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Step(Generic[Array]):
+    """What a chunk of actions did to the rows that were live before it."""
+
+    reward: Array
+    """[B, K]"""
+    success: Array
+    """[B, K] whether the task is accomplished after each action"""
+    costs: Array
+    """[B, K, C]"""
+    done: np.ndarray
+    """[B] rows that end with this chunk"""
+    observation: Observation[Array]
+    """The rows that go on."""
+    frames: Array | None = None
+    """[B, K, V, H, W, 3] the frame after each action, when recording"""
+    states: Array | None = None
+    """[B, K, S] likewise"""
+
+
+class Env(Protocol[StartsT, Array]):
+    """A batch of episodes, stepped by chunks of actions. Finished rows are dropped."""
+
+    spec: Spec
+    max_steps: int
+
+    def reset(self, starts: StartsT, group_size: int = 1, seed: int = 0) -> Observation[Array]:
+        """Begin `group_size` consecutive rows from each start. `seed` fixes the env's own noise."""
+
+    def step(self, actions: Array) -> Step[Array]:
+        """Run [B, K, D] actions."""
+
+
+class Simulator(Protocol):
+    """One real episode at a time. `envs.batch` makes an `Env` of several."""
+
+    def reset(self, scene: Scene) -> str:
+        """Lay out the scene, and return its instruction."""
+
+    def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
+        """Run one [D] action. Returns success, and [C] violation flags."""
+
+    def render(self, camera: str) -> np.ndarray:
+        """[H, W, 3] uint8"""
+
+    def state(self) -> np.ndarray:
+        """[S]"""
+
+    def expert_actions(self, steps: int) -> np.ndarray:
+        """[steps, D] what a scripted expert would do next. The simulator does not move."""
+
+
+class Noise(Protocol):
+    """Random numbers for a batch, in which a row's draws depend on its id alone."""
+
+    def normal(self, rows: np.ndarray, *shape: int) -> Tensor:
+        """[B, *shape]"""
+
+
+class Policy(Protocol):
+    spec: Spec
+    chunk: int
+
+    def act(self, observation: Observation[Any]) -> np.ndarray:
+        """[B, chunk, D] actions without exploration. Views come in the order of `spec.cameras`."""
+
+
+Trace = dict[str, "Tensor"]
+"""All that a policy needs to score a sample again. Every tensor has the batch axis first."""
+
+
+class TrainablePolicy(Policy, Protocol):
+    def sample(
+        self, observation: Observation[Any], steps: int, noise: Noise
+    ) -> tuple[Tensor, Trace]:
+        """[B, steps, D] exploring actions. Only these `steps` are run, and only they are scored."""
+
+    def log_prob(self, trace: Trace) -> Tensor:
+        """[B, steps, D] under the current weights."""
+
+    def parameters(self) -> Iterator[Parameter]: ...
+
+    def save(self, folder: Path) -> None: ...

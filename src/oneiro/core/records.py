@@ -1,0 +1,100 @@
+"""Turn parsed JSON or TOML into typed dataclasses, strictly."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import types
+import typing
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from oneiro.core.errors import OneiroError
+
+T = TypeVar("T")
+
+
+def to_plain(value: Any) -> Any:
+    """The JSON form of a dataclass, or of any value that holds dataclasses."""
+    if dataclasses.is_dataclass(value):
+        return {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [to_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def from_plain(kind: type[T], value: Any, source: object) -> T:
+    """Build `kind` from plain data. Errors name `source` and the key at fault."""
+    try:
+        return typing.cast(T, _convert(kind, value, ""))
+    except OneiroError as error:
+        raise OneiroError(f"{source}: {error}") from None
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+    """One phrase for each key whose value differs, such as `seed: 1 against 2`."""
+    found = []
+    for key in sorted(old.keys() | new.keys()):
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            found += differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            found.append(f"{prefix}{key}: {before} against {after}")
+    return found
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (typing.Union, types.UnionType):  # Only `X | None` is supported.
+        return None if value is None else _convert(arguments[0], value, key)
+    if dataclasses.is_dataclass(kind):
+        return _convert_table(kind, _expect(value, dict, "a table", key), key)
+    if origin is Literal:
+        if value not in arguments:
+            raise OneiroError(f"'{key}' is {value!r}, but must be one of {list(arguments)}.")
+        return value
+    if origin is tuple:  # Only `tuple[X, ...]` is supported.
+        items = _expect(value, (list, tuple), "a list", key)
+        return tuple(_convert(arguments[0], item, key) for item in items)
+    if origin is dict:
+        table = _expect(value, dict, "a table", key)
+        return {name: _convert(arguments[1], item, f"{key}.{name}") for name, item in table.items()}
+    accepted, description = _SCALARS[kind]
+    return kind(_expect(value, accepted, description, key))
+
+
+_SCALARS: dict[type, tuple[Any, str]] = {
+    bool: (bool, "true or false"),
+    int: (int, "a whole number"),
+    float: ((int, float), "a number"),
+    str: (str, "text"),
+    Path: (str, "a path"),
+}
+
+
+def _expect(value: Any, accepted: Any, description: str, key: str) -> Any:
+    # Python counts True as an int; a settings file should not.
+    if not isinstance(value, accepted) or (isinstance(value, bool) and accepted is not bool):
+        raise OneiroError(f"'{key or 'the file'}' is {value!r:.60}, but must be {description}.")
+    return value
+
+
+def _convert_table(kind: Any, table: dict[str, Any], key: str) -> Any:
+    prefix = f"{key}." if key else ""
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for name in table:
+        if name not in fields:
+            close = difflib.get_close_matches(name, fields, n=1)
+            remedy = f"Did you mean '{close[0]}'?" if close else f"Use: {', '.join(fields)}."
+            raise OneiroError(f"unknown key '{prefix}{name}'. {remedy}")
+    for name, field in fields.items():
+        has_default = (field.default, field.default_factory) != (dataclasses.MISSING,) * 2
+        if name not in table and not has_default:
+            raise OneiroError(f"the key '{prefix}{name}' is missing.")
+    hints = typing.get_type_hints(kind)
+    values = {name: _convert(hints[name], item, prefix + name) for name, item in table.items()}
+    return kind(**values)

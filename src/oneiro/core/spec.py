@@ -1,0 +1,132 @@
+"""What a robot's observations and actions look like, and whether two parties agree on it.
+
+One convention holds everywhere: action t takes frame t to frame t + 1, and frames are uint8 RGB
+with a view axis, the way up that the policy expects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError, require_positive, require_range
+
+MAX_FRAME_SIDE = 4096
+CAMERA_PREFIX = "observation.images."
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """Every field has one entry for each number in an action."""
+
+    names: tuple[str, ...]
+    kinds: tuple[Literal["delta", "absolute"], ...]
+    """A delta holds still at 0; an absolute target holds still when it is repeated."""
+    rest: tuple[float, ...]
+    """Holding still at an episode's start. It stands for the actions before the first frame."""
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    """Actions are clipped to [low, high], and networks see that range as [-1, 1]."""
+
+    def __post_init__(self) -> None:
+        sizes = {len(part) for part in (self.names, self.kinds, self.rest, self.low, self.high)}
+        if len(sizes) != 1 or not self.names:
+            raise OneiroError("action names, kinds, rest, low and high must be equally long.")
+        if not all(low <= high for low, high in zip(self.low, self.high, strict=True)):
+            raise OneiroError("each action's low must be at most its high.")
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    @property
+    def center(self) -> np.ndarray:
+        return ((np.array(self.high) + self.low) / 2).astype(np.float32)
+
+    @property
+    def scale(self) -> np.ndarray:
+        half_range = (np.array(self.high) - self.low) / 2
+        return np.where(half_range > 1e-8, half_range, 1).astype(np.float32)
+
+    def clip(self, actions: np.ndarray) -> np.ndarray:
+        return np.clip(actions, self.low, self.high).astype(np.float32)
+
+    def pad(self, actions: np.ndarray, length: int) -> np.ndarray:
+        """Extend [T, D] actions to [length, D] by holding still."""
+        hold = np.where(np.array(self.kinds) == "absolute", actions[-1], 0)
+        tail = np.tile(hold, (max(0, length - len(actions)), 1))
+        return np.concatenate([actions, tail]).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What an environment, a dataset or a world offers, or what a policy needs."""
+
+    cameras: tuple[str, ...]
+    height: int
+    width: int
+    action: ActionSpec
+    fps: float
+    frame_stride: int = 1
+    """Control steps from one frame to the next."""
+    state: tuple[str, ...] = ()
+    """Names of the robot's own state; empty for none."""
+    cost_channels: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_range(self, "height", "width", low=1, high=MAX_FRAME_SIDE)
+        require_positive(self, "fps", "frame_stride")
+
+    def views(self, cameras: Sequence[str]) -> list[int]:
+        """Where each of `cameras` lies on the view axis."""
+        return [self.cameras.index(name) for name in cameras]
+
+    def with_cameras(self, wanted: Sequence[str], owner: object) -> Spec:
+        """Keep the named cameras, in that order. No names keeps them all."""
+        known = {name.casefold(): name for name in self.cameras}
+        chosen = []
+        for name in wanted:
+            key = name.casefold().removeprefix(CAMERA_PREFIX)
+            if key not in known:
+                raise OneiroError(
+                    f"{owner} has no camera '{name}'. Choose from: {', '.join(self.cameras)}."
+                )
+            chosen.append(known[key])
+        return replace(self, cameras=tuple(dict.fromkeys(chosen)) or self.cameras)
+
+
+def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: object) -> None:
+    """Name everything that `needer` needs and `offerer` lacks."""
+    problems = []
+    if missing := [name for name in needs.cameras if name not in offers.cameras]:
+        problems.append(
+            f"it needs the camera {', '.join(missing)}, and is offered only "
+            f"{', '.join(offers.cameras)} (choose with --cameras when fitting)"
+        )
+    if needs.cameras and (needs.height, needs.width) != (offers.height, offers.width):
+        problems.append(
+            f"it needs {needs.height}x{needs.width} frames, and is offered "
+            f"{offers.height}x{offers.width}"
+        )
+    if needs.state and len(needs.state) != len(offers.state):
+        problems.append(
+            f"it needs a robot state of {len(needs.state)} numbers, and is offered "
+            f"{len(offers.state) or 'none'} (fit the policy without --state)"
+        )
+    if needs.action.size != offers.action.size:
+        problems.append(f"its actions have {needs.action.size} numbers, not {offers.action.size}")
+    elif needs.action.kinds != offers.action.kinds:
+        problems.append(f"its actions are {needs.action.kinds}, not {offers.action.kinds}")
+    if (needs.fps, needs.frame_stride) != (offers.fps, offers.frame_stride):
+        problems.append(
+            f"it runs at {needs.fps:g} fps with stride {needs.frame_stride}, not "
+            f"{offers.fps:g} fps with stride {offers.frame_stride}"
+        )
+    if problems:
+        raise OneiroError(
+            f"{needer} does not fit {offerer}: {'; '.join(problems)}. "
+            "Both must come from the same robot and cameras."
+        )

@@ -1,0 +1,1 @@
+"""Real environments. Nothing here imports torch."""

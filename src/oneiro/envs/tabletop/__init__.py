@@ -1,0 +1,1 @@
+"""The built-in MuJoCo scene: put the cube on the pad, past the vase."""

@@ -1,0 +1,1 @@
+"""Recorded episodes: LeRobot datasets, and the starts mined from them."""

@@ -1,0 +1,63 @@
+"""Several datasets of one robot, read as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.spec import require_compatible
+from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.episode import Episode
+
+
+class Corpus:
+    """Episodes are numbered through the datasets in order."""
+
+    def __init__(self, roots: Sequence[Path], cameras: Sequence[str], state: bool = False) -> None:
+        if not roots:
+            raise OneiroError("Name at least one dataset. `oneiro collect` records one.")
+        self.datasets = [Dataset(root) for root in roots]
+        spec = self.datasets[0].spec.with_cameras(cameras, roots[0])
+        if state and not spec.state:
+            raise OneiroError(f"{roots[0]} has no '{layout.STATE}'. Leave out --state.")
+        spec = replace(spec, state=spec.state if state else (), cost_channels=())
+        for dataset in self.datasets[1:]:
+            require_compatible(spec, roots[0], dataset.spec, dataset.root)
+        actions = [dataset.spec.action for dataset in self.datasets]
+        widest = replace(
+            spec.action,
+            low=tuple(np.min([action.low for action in actions], axis=0).tolist()),
+            high=tuple(np.max([action.high for action in actions], axis=0).tolist()),
+        )
+        self.spec = replace(spec, action=widest)
+        self.max_steps = max(dataset.max_steps for dataset in self.datasets)
+        self.seen_scenes = set().union(*(dataset.seen_scenes for dataset in self.datasets))
+        self.entries = [entry for dataset in self.datasets for entry in dataset.entries]
+        self._owners = [dataset for dataset in self.datasets for _ in dataset.entries]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __str__(self) -> str:
+        return ", ".join(str(dataset.root) for dataset in self.datasets)
+
+    def require_success_labels(self) -> None:
+        for dataset in self.datasets:
+            if not dataset.has_success:
+                raise OneiroError(
+                    f"{dataset.root} has no '{layout.SUCCESS}' column, so it does not say which "
+                    "episodes succeeded. Add one, or record with `oneiro collect`."
+                )
+
+    def stream(
+        self, numbers: Iterable[int], frames: bool = True, workers: int = 1
+    ) -> Iterator[Episode]:
+        for dataset, run in groupby(numbers, lambda number: self._owners[number]):
+            local = [self.entries[number].number for number in run]
+            yield from dataset.stream(local, self.spec.cameras if frames else (), workers)

@@ -1,0 +1,165 @@
+"""A LeRobot v3.0 dataset, opened for reading. Frames are decoded only when asked for."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_document
+from oneiro.core.processes import worker_pool
+from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec
+from oneiro.episodes import layout
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.metadata import Entry, Feature, read_entries, read_info, read_tasks
+from oneiro.episodes.rows import Columns, read_episodes
+
+JOB_BYTES = 32 * 2**20
+MAX_EPISODE_BYTES = 8 * 2**30
+# Starting a worker takes about as long as decoding this many jobs.
+JOBS_PER_WORKER = 2
+
+
+class Dataset:
+    def __init__(self, root: Path) -> None:
+        self.root, self.info = root, read_info(root)
+        self.entries, self.tasks = read_entries(root, self.info), read_tasks(root)
+        self.has_success = layout.SUCCESS in self.info.features
+        self.camera_keys = {key.removeprefix(CAMERA_PREFIX): key for key in self.info.camera_keys}
+        self._channels = tuple(
+            key.removeprefix(layout.VIOLATION_PREFIX)
+            for key in self.info.features
+            if key.startswith(layout.VIOLATION_PREFIX)
+        )
+        if layout.ACTION not in self.info.features or not self.camera_keys:
+            raise OneiroError(
+                f"{root / layout.INFO} must list an '{layout.ACTION}' feature and a camera. "
+                f"It lists: {', '.join(self.info.features)}."
+            )
+        self._frame_size = self._shared_frame_size()
+        ours = root / layout.ORIGIN
+        self.origin = read_document(ours, "dataset", layout.Origin) if ours.is_file() else None
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def frames(self) -> int:
+        return sum(entry.length for entry in self.entries)
+
+    @property
+    def max_steps(self) -> int:
+        return self.origin.max_steps if self.origin else max(e.length for e in self.entries)
+
+    @property
+    def seen_scenes(self) -> set[str]:
+        env = self.origin.env if self.origin else "unknown"
+        return {f"{env}:{entry.scene.seed}" for entry in self.entries if entry.scene}
+
+    @cached_property
+    def spec(self) -> Spec:
+        declared = self.origin.spec if self.origin else None
+        action = declared.action if declared else self._infer_actions()
+        if action.size != len(self._names(layout.ACTION)):
+            raise OneiroError(
+                f"{self.root}: {layout.INFO} and {layout.ORIGIN} disagree on the action's size. "
+                "Restore both from the same source."
+            )
+        return Spec(
+            tuple(self.camera_keys),
+            *self._frame_size,
+            action=action,
+            fps=self.info.fps,
+            frame_stride=declared.frame_stride if declared else 1,
+            state=self._names(layout.STATE),
+            cost_channels=self._channels,
+        )
+
+    def stream(
+        self, numbers: Iterable[int], cameras: Sequence[str] | None = None, workers: int = 1
+    ) -> Iterator[Episode]:
+        """Episodes in the order given, with all cameras unless some, or none, are named."""
+        names = self.camera_keys if cameras is None else cameras
+        columns = Columns(
+            cameras=tuple(self.camera_keys[name] for name in names),
+            frame_size=self._frame_size,
+            action_size=len(self._names(layout.ACTION)),
+            state_size=len(self._names(layout.STATE)),
+            has_success=self.has_success,
+            cost_channels=self._channels,
+            tasks=self.tasks,
+            fps=self.info.fps,
+        )
+        jobs = list(self._jobs(numbers, len(names) * self._frame_size[0] * self._frame_size[1] * 3))
+        workers = min(workers, len(jobs) // JOBS_PER_WORKER)
+        with worker_pool(workers) as pool:
+            pending: deque[Future[list[Episode]]] = deque()
+            for job in jobs:
+                pending.append(pool.submit(read_episodes, job, columns))
+                if len(pending) > workers:
+                    yield from pending.popleft().result()
+            while pending:
+                yield from pending.popleft().result()
+
+    def _jobs(self, numbers: Iterable[int], frame_bytes: int) -> Iterator[list[Entry]]:
+        entries = (self.entries[number] for number in numbers)
+        for _, neighbours in groupby(entries, lambda entry: entry.data_path):
+            job: list[Entry] = []
+            for entry in neighbours:
+                if entry.length * frame_bytes > MAX_EPISODE_BYTES:
+                    raise OneiroError(
+                        f"{self.root}: episode {entry.number} decodes to more than the limit of "
+                        f"{MAX_EPISODE_BYTES >> 30} GiB. Use fewer --cameras or shorter episodes."
+                    )
+                job.append(entry)
+                if sum(member.length for member in job) * frame_bytes >= JOB_BYTES:
+                    yield job
+                    job = []
+            if job:
+                yield job
+
+    def _names(self, key: str) -> tuple[str, ...]:
+        """One name for each number of a vector feature. LeRobot allows several forms, or none."""
+        feature = self.info.features.get(key)
+        if feature is None:
+            return ()
+        names, size = feature.names, int(np.prod(feature.shape))
+        if isinstance(names, dict):
+            names = [name for group in names.values() if isinstance(group, list) for name in group]
+        if isinstance(names, list) and len(names) == size:
+            return tuple(map(str, names))
+        return tuple(f"{key}.{position}" for position in range(size))
+
+    def _shared_frame_size(self) -> tuple[int, int]:
+        sizes = {key: _picture_size(self.info.features[key]) for key in self.info.camera_keys}
+        first, *others = set(sizes.values())
+        if others or len(first) != 2:
+            raise OneiroError(
+                f"{self.root / layout.INFO}: all cameras must have one height and width, but "
+                f"they have {sizes}. Resize them to match."
+            )
+        return first[0], first[1]
+
+    def _infer_actions(self) -> ActionSpec:
+        """Without `meta/oneiro.json`, actions are read as deltas within the range recorded."""
+        episodes = self.stream(range(len(self)), cameras=())
+        actions = np.concatenate([episode.actions for episode in episodes])
+        names = self._names(layout.ACTION)
+        return ActionSpec(
+            names,
+            kinds=("delta",) * len(names),
+            rest=(0.0,) * len(names),
+            low=tuple(actions.min(axis=0).tolist()),
+            high=tuple(actions.max(axis=0).tolist()),
+        )
+
+
+def _picture_size(feature: Feature) -> tuple[int, ...]:
+    channels_first = isinstance(feature.names, list) and "channel" in str(feature.names[:1])
+    return feature.shape[1:] if channels_first else feature.shape[:-1]

@@ -1,0 +1,47 @@
+"""One recorded episode, in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from oneiro.core.interfaces import Scene
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Row t holds frame t, the action taken there, and what that action led to."""
+
+    instruction: str
+    frames: np.ndarray
+    """[T, V, H, W, 3] uint8"""
+    states: np.ndarray
+    """[T, S]"""
+    actions: np.ndarray
+    """[T, D]"""
+    success: np.ndarray
+    """[T] true where frame t + 1 shows the task accomplished"""
+    violations: np.ndarray
+    """[T, C] true where action t caused one"""
+    scene: Scene | None = None
+    replay: bool = False
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(self.success.any())
+
+
+def history(
+    frames: np.ndarray, actions: np.ndarray, step: int, length: int, rest: tuple[float, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `length` frames that end at frame `step`, and the action that led to each.
+
+    Before the episode began, the robot is taken to have held still at frame 0.
+    """
+    numbers = np.arange(step - length + 1, step + 1)
+    led_here = np.where((numbers > 0)[:, None], actions[np.maximum(numbers - 1, 0)], rest)
+    return frames[np.maximum(numbers, 0)], led_here.astype(np.float32)

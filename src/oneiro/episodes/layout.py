@@ -1,0 +1,35 @@
+"""Names and places in a LeRobot v3.0 dataset, and in what Oneiro adds to one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from oneiro.core.spec import Spec
+
+INFO = "meta/info.json"
+STATS = "meta/stats.json"
+TASKS = "meta/tasks.parquet"
+ORIGIN = "meta/oneiro.json"
+DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+EPISODES_PATH = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+FILES_PER_CHUNK = 1000
+
+ACTION = "action"
+STATE = "observation.state"
+SUCCESS = "next.success"
+VIOLATION_PREFIX = "next.violation."
+
+# Extra columns of the episode table.
+SCENE_SEED, SCENE_NUMBER, REPLAY = "oneiro/seed", "oneiro/scene", "oneiro/replay"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `meta/oneiro.json` holds: the facts that LeRobot's own files have no place for."""
+
+    env: str
+    spec: Spec
+    max_steps: int
+    settings: dict[str, Any]

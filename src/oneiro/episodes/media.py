@@ -1,0 +1,98 @@
+"""Encoding and decoding pictures and video. PyAV is imported only when video is used."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+from collections.abc import Iterable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from oneiro.core.errors import OneiroError
+
+# Codec, pixel format and options. Datasets keep full colour resolution, which small objects need.
+_ENCODINGS: dict[str, tuple[str, str, str, dict[str, str]]] = {
+    "dataset": ("mp4", "libx264", "yuv444p", {"crf": "10", "g": "8", "bf": "0"}),
+    "mp4": ("mp4", "libx264", "yuv420p", {"crf": "18"}),
+    "webm": ("webm", "libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "cpu-used": "5"}),
+}
+
+
+def has_video_support() -> bool:
+    return importlib.util.find_spec("av") is not None
+
+
+def require_video_support(alternative: str) -> None:
+    if not has_video_support():
+        raise OneiroError(f"Video needs PyAV. Run `pip install av`, or {alternative}.")
+
+
+def encode_png(frame: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(frame).save(buffer, "PNG", compress_level=2)
+    return buffer.getvalue()
+
+
+def decode_image(content: bytes) -> np.ndarray:
+    """[H, W, 3] uint8. Other formats are refused, since some of Pillow's start programs."""
+    with Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]) as image:
+        return np.asarray(image.convert("RGB"))
+
+
+def encode_animation(frames: np.ndarray, fps: float) -> bytes:
+    """[T, H, W, 3] as an animated WebP, for machines without PyAV."""
+    buffer = io.BytesIO()
+    first, *rest = (Image.fromarray(frame) for frame in frames)
+    first.save(
+        buffer, "WEBP", save_all=True, append_images=rest, duration=round(1000 / fps), lossless=True
+    )
+    return buffer.getvalue()
+
+
+def encode_video(
+    frames: Iterable[np.ndarray], fps: float, encoding: Literal["dataset", "mp4", "webm"]
+) -> bytes:
+    import av
+
+    container_format, codec, pixel_format, options = _ENCODINGS[encoding]
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=container_format) as container:
+        stream: Any = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options)
+        stream.pix_fmt = pixel_format
+        stream.thread_count = 1  # More threads would change the bytes.
+        for number, frame in enumerate(frames):
+            if pixel_format == "yuv420p":  # It needs even sides.
+                padding = [(0, side % 2) for side in frame.shape[:2]]
+                frame = np.pad(frame, [*padding, (0, 0)], mode="edge")
+            if number == 0:
+                stream.height, stream.width = frame.shape[:2]
+            picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def decode_video(path: Path, start: float, count: int, fps: float) -> list[np.ndarray]:
+    """Up to `count` frames from `start` seconds on. Fewer means that the video is too short."""
+    require_video_support(f"convert {path} to PNG frames")
+    import av
+
+    first, frames = round(start * fps), []
+    try:
+        # Naming the format keeps FFmpeg from following a playlist to other files or hosts.
+        with av.open(str(path), format="mp4") as container:
+            stream = container.streams.video[0]
+            container.seek(int(max(0, first - 0.5) / fps / (stream.time_base or 1)), stream=stream)
+            for picture in container.decode(stream):
+                number = round(picture.time * fps) - first
+                if number >= count:
+                    break
+                if number >= 0:
+                    frames.append(picture.to_ndarray(format="rgb24"))
+    except (av.FFmpegError, IndexError) as error:
+        raise ValueError(error) from None
+    return frames

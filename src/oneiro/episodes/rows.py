@@ -1,0 +1,121 @@
+"""Reading episodes out of one data file and its videos."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from oneiro.core.errors import OneiroError
+from oneiro.episodes import layout
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.media import decode_image, decode_video
+from oneiro.episodes.metadata import Entry, reading
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which features to read, and the sizes that they must have."""
+
+    cameras: tuple[str, ...]
+    frame_size: tuple[int, int]
+    action_size: int
+    state_size: int
+    has_success: bool
+    cost_channels: tuple[str, ...]
+    tasks: tuple[str, ...]
+    fps: float
+
+
+def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
+    """All `entries` share a data file."""
+    path = entries[0].data_path
+    flags = [layout.VIOLATION_PREFIX + name for name in columns.cost_channels]
+    wanted = ["episode_index", "frame_index", "task_index", layout.ACTION, *flags]
+    wanted += [layout.STATE] * bool(columns.state_size) + [layout.SUCCESS] * columns.has_success
+    wanted += [key for key in columns.cameras if key not in entries[0].videos]
+    with reading(path, f"episode {entries[0].number}"):
+        file = pq.ParquetFile(path)
+        for name in set(wanted) - set(file.schema_arrow.names):
+            raise KeyError(name)
+        table = file.read_row_groups(_row_groups(file, entries), wanted, use_threads=False)
+    episodes = []
+    for entry in entries:
+        with reading(path, f"episode {entry.number}"):
+            rows = table.filter(pc.field("episode_index") == entry.number).sort_by("frame_index")
+            if len(rows) != entry.length:
+                raise ValueError(f"it has {len(rows)} rows instead of {entry.length}")
+            episodes.append(_episode(entry, rows, columns, flags))
+    return episodes
+
+
+def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
+    numbers = [entry.number for entry in entries]
+    column = file.schema.names.index("episode_index")
+    bounds = (file.metadata.row_group(g).column(column).statistics for g in range(file.num_row_groups))
+    return [
+        group
+        for group, known in enumerate(bounds)
+        if known is None or not known.has_min_max or any(known.min <= n <= known.max for n in numbers)
+    ]
+
+
+def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -> Episode:
+    frames = np.empty((entry.length, len(columns.cameras), *columns.frame_size, 3), np.uint8)
+    for view, key in enumerate(columns.cameras):
+        frames[:, view] = _camera(entry, rows, key, columns)
+    violations = np.zeros((entry.length, len(flags)), bool)
+    for channel, flag in enumerate(flags):
+        violations[:, channel] = _numbers(rows, flag, 1)[:, 0]
+    task = rows["task_index"][0].as_py()
+    if not 0 <= task < len(columns.tasks):
+        raise ValueError(f"its task_index {task} is not in {layout.TASKS}")
+    unlabelled = np.zeros(0, bool)
+    return Episode(
+        instruction=columns.tasks[task],
+        frames=frames,
+        states=_numbers(rows, layout.STATE, columns.state_size),
+        actions=_numbers(rows, layout.ACTION, columns.action_size),
+        success=_numbers(rows, layout.SUCCESS, 1)[:, 0] > 0 if columns.has_success else unlabelled,
+        violations=violations,
+        scene=entry.scene,
+        replay=entry.replay,
+    )
+
+
+def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
+    """[T, size] float32"""
+    if size == 0:
+        return np.zeros((len(rows), 0), np.float32)
+    column = rows[name].combine_chunks()
+    flat = column.flatten() if pa.types.is_nested(column.type) else column
+    values = flat.to_numpy(zero_copy_only=False).astype(np.float32)
+    if values.size != len(rows) * size:
+        raise ValueError(f"'{name}' does not have {size} numbers in every frame")
+    values = values.reshape(len(rows), size)
+    if not np.isfinite(values).all():
+        frame = np.flatnonzero(~np.isfinite(values).all(axis=1))[0]
+        raise ValueError(f"'{name}' is NaN, infinite or empty in frame {frame}")
+    return values
+
+
+def _camera(entry: Entry, rows: pa.Table, key: str, columns: Columns) -> list[np.ndarray]:
+    if key in entry.videos:
+        path, start = entry.videos[key]
+        with reading(path, f"episode {entry.number}, camera {key}"):
+            frames = decode_video(path, start, entry.length, columns.fps)
+            if len(frames) != entry.length:
+                raise ValueError(f"it has only {len(frames)} of {entry.length} frames")
+    else:
+        path = entry.data_path
+        frames = [decode_image(cell["bytes"]) for cell in rows[key].to_pylist()]
+    for frame in frames:
+        if frame.shape[:2] != columns.frame_size:
+            raise OneiroError(
+                f"{path}: episode {entry.number}, camera {key} has frames of {frame.shape[:2]}, "
+                f"but {layout.INFO} says {columns.frame_size}. Correct the shape there."
+            )
+    return frames

@@ -1,0 +1,105 @@
+"""Appending episodes to a LeRobot v3.0 dataset that stays whole at every moment."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from oneiro.core.files import write_bytes, write_document, write_json
+from oneiro.core.processes import worker_pool
+from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.shards import ShardPlace, describe_features, encode_shard, parquet_bytes
+from oneiro.episodes.statistics import dataset_statistics
+
+# LeRobot reads the task text from the pandas index. Without this, every task reads as a number.
+_TASK_INDEX = {
+    "index_columns": ["task"],
+    "column_indexes": [],
+    "columns": [
+        {"name": name, "field_name": name, "pandas_type": logical, "numpy_type": stored,
+         "metadata": None}
+        for name, logical, stored in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
+    ],
+}  # fmt: skip
+
+
+class DatasetWriter:
+    """Shards are encoded in the background, and count once `info.json` counts them."""
+
+    def __init__(self, root: Path, origin: layout.Origin, video: bool, workers: int = 1) -> None:
+        self._root, self._origin, self._video, self._workers = root, origin, video, workers
+        self._next = ShardPlace(0, 0, 0, ())
+        if (root / layout.INFO).is_file():
+            kept = Dataset(root)
+            shards = len({entry.data_path for entry in kept.entries})
+            self._next = ShardPlace(shards, len(kept), kept.frames, kept.tasks)
+            self._remove_uncounted(shards)
+        write_document(root / layout.ORIGIN, "dataset", origin)
+        self._pool = worker_pool(workers)
+        self._pending: deque[tuple[Future[dict[str, bytes]], ShardPlace]] = deque()
+
+    def append(self, episodes: list[Episode]) -> None:
+        instructions = (episode.instruction for episode in episodes)
+        place = replace(self._next, tasks=tuple(dict.fromkeys([*self._next.tasks, *instructions])))
+        self._next = ShardPlace(
+            place.number + 1,
+            place.first_episode + len(episodes),
+            place.first_frame + sum(map(len, episodes)),
+            place.tasks,
+        )
+        job = self._pool.submit(encode_shard, episodes, self._origin.spec, self._video, place)
+        self._pending.append((job, self._next))
+        self._commit(at_most_pending=self._workers - 1)
+
+    def close(self) -> None:
+        try:
+            self._commit(at_most_pending=0)
+        finally:
+            self._pool.shutdown(cancel_futures=True)
+        if (self._root / layout.INFO).is_file():
+            write_json(self._root / layout.STATS, dataset_statistics(Dataset(self._root)))
+
+    def _commit(self, at_most_pending: int) -> None:
+        while self._pending and (len(self._pending) > at_most_pending or self._pending[0][0].done()):
+            job, totals = self._pending[0]
+            for path, content in job.result().items():
+                write_bytes(self._root / path, content)
+            self._write_totals(totals)
+            self._pending.popleft()
+
+    def _write_totals(self, totals: ShardPlace) -> None:
+        tasks = pa.table(
+            {"task_index": range(len(totals.tasks)), "task": totals.tasks},
+            metadata={"pandas": json.dumps(_TASK_INDEX)},
+        )
+        write_bytes(self._root / layout.TASKS, parquet_bytes([tasks]))
+        spec = self._origin.spec
+        info = {
+            "codebase_version": "v3.0",
+            "robot_type": self._origin.env,
+            "fps": int(spec.fps) if spec.fps == int(spec.fps) else spec.fps,
+            "total_episodes": totals.first_episode,
+            "total_frames": totals.first_frame,
+            "total_tasks": len(totals.tasks),
+            "chunks_size": layout.FILES_PER_CHUNK,
+            "data_files_size_in_mb": 100,
+            "video_files_size_in_mb": 200,
+            "splits": {"train": f"0:{totals.first_episode}"},
+            "data_path": layout.DATA_PATH,
+            "video_path": layout.VIDEO_PATH if self._video else None,
+            "features": describe_features(spec, self._video),
+        }
+        write_json(self._root / layout.INFO, info)
+
+    def _remove_uncounted(self, shards: int) -> None:
+        """A killed writer may leave one shard's files. LeRobot would load them as data."""
+        name = "chunk-{chunk_index:03d}/file-{file_index:03d}.*"
+        for path in self._root.rglob(name.format(**ShardPlace(shards, 0, 0, ()).indices)):
+            path.unlink()

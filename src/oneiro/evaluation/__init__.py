@@ -1,0 +1,1 @@
+"""Measured results, their statistics and the verdict."""

@@ -1,0 +1,1 @@
+"""Supervised training: cloning a policy and fitting a world."""

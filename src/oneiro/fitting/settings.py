@@ -1,0 +1,80 @@
+"""Settings of `fit policy` and `fit world`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from oneiro.core.errors import require_positive, require_range, require_seed
+from oneiro.policies.config import MiniSize
+from oneiro.world.config import CodecConfig, DynamicsConfig, HeadConfig, SamplerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloneSettings:
+    init: Path | None = None
+    """A policy to start from. It keeps its own cameras, state and size."""
+    cameras: tuple[str, ...] = ()
+    """Cameras that the policy sees; all by default."""
+    state: bool = False
+    """Let the policy read the robot's state. A world offers none, so `train` would refuse it."""
+    successes_only: bool = False
+    """Leave out the episodes that failed."""
+    steps: int = 1500
+    """Optimiser steps."""
+    batch: int = 64
+    """Frames in a step."""
+    rate: float = 2e-3
+    """Peak learning rate."""
+    seed: int = 0
+    """Chooses the first weights and the batches."""
+    size: MiniSize = MiniSize()
+
+    def __post_init__(self) -> None:
+        require_positive(self, "steps", "batch", "rate")
+        require_seed(self, "seed")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """How one part of the world is trained."""
+
+    steps: int
+    """Optimiser steps, unless --minutes ends the stage sooner."""
+    batch: int
+    """Examples in a step on a GPU. A CPU takes an eighth, since it needs the steps more."""
+    rate: float
+    """Peak learning rate."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "steps", "batch", "rate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorldFitSettings:
+    init: Path | None = None
+    """A world to start from. It keeps its cameras, sizes and codec; the rest trains on."""
+    minutes: float | None = None
+    """Stop after about this long, reading the data included."""
+    cameras: tuple[str, ...] = ()
+    """Cameras that the world imagines; all by default."""
+    seed: int = 0
+    """Chooses the first weights and the batches."""
+    memory_noise: float = 0.2
+    """The most noise that training mixes into the memory, so that errors do not build up."""
+    pure_noise_share: float = 0.9
+    """The share of training that starts from pure noise, as one-step sampling does."""
+    muon: bool = True
+    """Train hidden matrices with Muon instead of AdamW."""
+    codec: CodecConfig = CodecConfig()
+    dynamics: DynamicsConfig = DynamicsConfig()
+    sampler: SamplerConfig = SamplerConfig()
+    head: HeadConfig = HeadConfig()
+    codec_fit: Stage = Stage(steps=8000, batch=256, rate=3e-3)
+    dynamics_fit: Stage = Stage(steps=25000, batch=256, rate=3e-3)
+    head_fit: Stage = Stage(steps=4000, batch=512, rate=2e-3)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "minutes")
+        require_range(self, "memory_noise", "pure_noise_share", low=0, high=1)
+        require_seed(self, "seed")

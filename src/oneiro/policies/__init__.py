@@ -1,0 +1,1 @@
+"""Policies, and loading them from folders."""

@@ -1,0 +1,134 @@
+"""The built-in policy: convolutions, spatial-softmax keypoints, and an MLP to a whole chunk."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
+from oneiro.backend.weights import save_weights
+from oneiro.core.files import write_document
+from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+
+TEXT_WIDTH = 16
+# An absolute target such as a gripper must move far to have any effect; deltas add up.
+NOISE_BY_KIND = {"delta": 1.0, "absolute": 4.0}
+
+
+class Keypoints(nn.Module):
+    def __init__(self, channels: int, keypoints: int) -> None:
+        super().__init__()
+        self.maps = nn.Sequential(
+            nn.Conv2d(3, channels // 2, 4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels // 2, channels, 4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, keypoints, 3, padding=1),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[B, H, W, 3] to [B, 2 * keypoints] coordinates in [-1, 1]."""
+        # Without the mean colour, the background starts near zero and objects stand out.
+        images = images - images.mean(dim=(1, 2), keepdim=True)
+        maps = self.maps(images.permute(0, 3, 1, 2))  # [B, keypoints, h, w]
+        weights = (maps.flatten(2) * 8).softmax(dim=2).view(maps.shape)
+        rows, columns = (
+            torch.linspace(-1, 1, side, device=maps.device, dtype=weights.dtype)
+            for side in maps.shape[2:]
+        )
+        return torch.cat([weights.sum(3) @ rows, weights.sum(2) @ columns], dim=1)
+
+
+class MiniPolicy(nn.Module):
+    """Explores with one Gaussian draw per chunk, shared by its actions.
+
+    Independent draws mostly cancel over a chunk, and so teach far less.
+    """
+
+    state_mean: Tensor
+    state_scale: Tensor
+    action_center: Tensor
+    action_scale: Tensor
+    noise_shape: Tensor
+
+    def __init__(self, config: PolicyConfig) -> None:
+        super().__init__()
+        self.config, self.spec, self.chunk = config, config.spec, config.size.chunk
+        self.exploration = 0.1
+        spec, size = config.spec, config.size
+        self.eyes = nn.ModuleList(Keypoints(size.channels, size.keypoints) for _ in spec.cameras)
+        self.text = nn.Linear(TEXT_FEATURES, TEXT_WIDTH)
+        inputs = 2 * size.keypoints * len(spec.cameras) + TEXT_WIDTH + len(spec.state)
+        self.trunk = nn.Sequential(
+            nn.Linear(inputs, size.hidden),
+            nn.SiLU(),
+            nn.Linear(size.hidden, size.hidden),
+            nn.SiLU(),
+            nn.Linear(size.hidden, size.chunk * spec.action.size),
+        )
+        self.register_buffer("state_mean", torch.zeros(len(spec.state)))
+        self.register_buffer("state_scale", torch.ones(len(spec.state)))
+        self.register_buffer("action_center", torch.tensor(spec.action.center), persistent=False)
+        self.register_buffer("action_scale", torch.tensor(spec.action.scale), persistent=False)
+        noise_shape = torch.tensor([NOISE_BY_KIND[kind] for kind in spec.action.kinds])
+        self.register_buffer("noise_shape", noise_shape, persistent=False)
+
+    def forward(self, frames: Tensor, text: Tensor, state: Tensor | None = None) -> Tensor:
+        """[B, V, H, W, 3] uint8 to [B, chunk, D] actions, with their range mapped to [-1, 1]."""
+        dtype = self.text.weight.dtype
+        images = from_pixels(frames, dtype)
+        parts = [eye(images[:, view]) * 4 for view, eye in enumerate(self.eyes)]
+        parts.append(self.text(text.to(dtype)))
+        if state is not None:
+            parts.append((state.to(dtype) - self.state_mean) / self.state_scale)
+        return self.trunk(torch.cat(parts, dim=1)).unflatten(1, (self.chunk, -1))
+
+    @torch.no_grad()
+    def act(self, observation: Observation[Any]) -> np.ndarray:
+        # fp32 results vary in their last digit with the batch size, and contacts amplify that.
+        # In fp64 the variation vanishes on rounding, so an episode never depends on its batch.
+        exact = {name: tensor.double() for name, tensor in self.state_dict().items()}
+        mean = torch.func.functional_call(self, exact, kwargs=self._inputs(observation))
+        return self._to_actions(mean.float()).cpu().numpy()
+
+    @torch.no_grad()
+    def sample(
+        self, observation: Observation[Any], steps: int, noise: Noise
+    ) -> tuple[Tensor, Trace]:
+        inputs = self._inputs(observation)
+        draw = noise.normal(observation.rows, 1, self.spec.action.size)
+        sampled = self(**inputs)[:, :steps] + draw * self.noise_shape * self.exploration
+        return self._to_actions(sampled), inputs | {"sampled": sampled}
+
+    def log_prob(self, trace: Trace) -> Tensor:
+        """The density of the shared draw, spread evenly over the steps that were run."""
+        sampled = trace["sampled"]  # [B, steps, D]
+        steps = sampled.shape[1]
+        mean = self(trace["frames"], trace["text"], trace.get("state"))[:, :steps]
+        deviation = self.noise_shape * self.exploration
+        draw = (sampled - mean).mean(dim=1, keepdim=True) / deviation
+        density = -draw.square() / 2 - deviation.log() - math.log(2 * math.pi) / 2
+        return (density / steps).expand_as(sampled)
+
+    def save(self, folder: Path) -> None:
+        save_weights(self, folder / POLICY_WEIGHTS)
+        write_document(folder / POLICY_FILE, "policy", self.config)
+
+    def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
+        device = self.action_center.device
+        inputs = {
+            "frames": torch.as_tensor(observation.frames, device=device),
+            "text": text_features(observation.instructions, device),
+        }
+        if self.spec.state:
+            inputs["state"] = torch.as_tensor(observation.state, device=device)
+        return inputs
+
+    def _to_actions(self, normalised: Tensor) -> Tensor:
+        return normalised.clamp(-1, 1) * self.action_scale + self.action_center

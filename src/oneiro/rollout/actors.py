@@ -1,0 +1,94 @@
+"""Ways to choose actions in a real environment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import fingerprint
+from oneiro.core.interfaces import Observation, Policy
+from oneiro.core.spec import ActionSpec, require_compatible
+from oneiro.envs.real import RealEnv
+from oneiro.envs.registry import EnvKind
+from oneiro.rollout.loop import Actor, narrow
+
+EXPERT = "expert"
+EXPERT_CHUNK = 8
+
+
+@dataclass(frozen=True)
+class Player:
+    """A policy, or the env's scripted expert where `policy` is None."""
+
+    name: str
+    fingerprint: str
+    policy: Policy | None
+    chunk: int
+    """Actions that are run from each call."""
+    seen_scenes: tuple[str, ...] = ()
+
+    @property
+    def cameras(self) -> tuple[str, ...]:
+        return self.policy.spec.cameras if self.policy else ()
+
+    def actor(self, env: RealEnv) -> Actor:
+        policy, chunk = self.policy, self.chunk
+        if policy is None:
+            return lambda observation: env.expert_actions(chunk)
+        return lambda observation: policy.act(narrow(observation, env.spec, policy.spec))[:, :chunk]
+
+
+def open_player(name: str, kind: EnvKind, device: str, chunk: int | None = None) -> Player:
+    if name.casefold() == EXPERT:
+        return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK)
+    # The expert needs no torch, which takes seconds to import.
+    from oneiro.backend.device import pick_device
+    from oneiro.policies.loading import load_policy, read_policy_config
+
+    folder = Path(name)
+    config = read_policy_config(folder)
+    require_compatible(config.spec, f"The policy {folder}", kind.spec, kind.name)
+    if chunk and chunk > config.size.chunk:
+        raise OneiroError(f"--chunk is {chunk}, but {folder} gives {config.size.chunk} actions.")
+    policy = load_policy(folder, pick_device(device))
+    return Player(name, fingerprint(folder), policy, chunk or policy.chunk, config.seen_scenes)
+
+
+def replaying(recordings: Sequence[np.ndarray], chunk: int, env: RealEnv) -> Actor:
+    """Play each row's [T, D] actions without looking, then hold still."""
+    length = env.max_steps + chunk
+    scripts = np.stack([env.spec.action.pad(actions, length) for actions in recordings])
+    offsets = count(step=chunk)
+
+    def act(observation: Observation[Any]) -> np.ndarray:
+        offset = next(offsets)
+        return scripts[observation.rows, offset : offset + chunk]
+
+    return act
+
+
+def with_noise(
+    act: Actor,
+    action: ActionSpec,
+    chunk_noise: Sequence[float],
+    step_noise: float,
+    generators: Sequence[np.random.Generator],
+) -> Actor:
+    """Add one draw for each chunk and one for each step, from the row's own generator."""
+
+    def noisy(observation: Observation[Any]) -> np.ndarray:
+        actions = act(observation)  # [B, K, D]
+        noise = [
+            generators[row].normal(0, chunk_noise, action.size)
+            + generators[row].normal(0, step_noise, actions.shape[1:])
+            for row in observation.rows
+        ]
+        return action.clip(actions + np.stack(noise) * action.scale)
+
+    return noisy

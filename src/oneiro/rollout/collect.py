@@ -1,0 +1,126 @@
+"""Recording real episodes as a dataset."""
+
+from __future__ import annotations
+
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import check_output_folder, read_document
+from oneiro.core.interfaces import Scene
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.records import differences, to_plain
+from oneiro.envs.real import RealEnv
+from oneiro.envs.registry import EnvKind
+from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.media import has_video_support, require_video_support
+from oneiro.episodes.writer import DatasetWriter
+from oneiro.rollout.actors import Player, open_player, replaying, with_noise
+from oneiro.rollout.loop import Actor
+from oneiro.rollout.recording import play
+from oneiro.rollout.settings import CollectSettings
+
+# Scenes that are played together and stored as one file. An interruption costs only these.
+SCENES_PER_WORKER = 8
+SCENES_PER_FILE = 16
+
+
+def collect(
+    kind: EnvKind,
+    settings: CollectSettings,
+    out: Path,
+    *,
+    workers: int = 1,
+    device: str = "auto",
+    resume: bool = False,
+    overwrite: bool = False,
+    monitor: Monitor = SILENT,
+) -> Dataset:
+    spec = kind.spec.with_cameras(settings.cameras, kind.name)
+    for name in ("noise", "replay_noise"):
+        if len(getattr(settings, name)) not in (1, spec.action.size):
+            raise OneiroError(
+                f"{name} needs one number, or one for each of {', '.join(spec.action.names)}."
+            )
+    if settings.frames == "video":
+        require_video_support("pass --frames png")
+    video = settings.frames != "png" and has_video_support()
+    check_output_folder(out, layout.ORIGIN, overwrite or resume, resumable=True)
+    player = open_player(settings.policy, kind, device)
+
+    # A resumed collection may ask for more episodes, and find its policy in another place.
+    fixed = to_plain(settings) | {"policy": player.fingerprint, "frames": "video" if video else "png"}
+    del fixed["episodes"]
+    origin = layout.Origin(kind.name, spec, kind.max_steps, fixed | {"versions": kind.versions})
+    if overwrite and not resume:
+        shutil.rmtree(out, ignore_errors=True)
+    first = _scenes_done(out, origin)
+
+    workers = min(workers, settings.episodes)
+    batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
+    cameras = (*spec.cameras, *player.cameras)
+    with (
+        closing(RealEnv(kind, cameras, workers)) as env,
+        closing(DatasetWriter(out, origin, video, workers // 2)) as writer,
+        monitor.task("collect", settings.episodes, first) as progress,
+    ):
+        for start in range(first, settings.episodes, batch):
+            end = min(start + batch, settings.episodes)
+            scenes = [Scene(settings.seed, number) for number in range(start, end)]
+            families = _play_with_replays(env, player, scenes, settings)
+            for offset in range(0, len(families), SCENES_PER_FILE):
+                writer.append(
+                    [
+                        replace(episode, frames=episode.frames[:, : len(spec.cameras)])
+                        for family in families[offset : offset + SCENES_PER_FILE]
+                        for episode in family
+                    ]
+                )
+            progress(end)
+    return Dataset(out)
+
+
+def _scenes_done(out: Path, origin: layout.Origin) -> int:
+    if not (out / layout.INFO).is_file():
+        return 0
+    earlier = read_document(out / layout.ORIGIN, "dataset", layout.Origin)
+    if changed := differences(to_plain(earlier), to_plain(origin)):
+        raise OneiroError(
+            f"{out} was collected with other settings ({'; '.join(changed)}). "
+            "Repeat those, or choose another --out."
+        )
+    return sum(not entry.replay for entry in Dataset(out).entries)
+
+
+def _play_with_replays(
+    env: RealEnv, player: Player, scenes: list[Scene], settings: CollectSettings
+) -> list[list[Episode]]:
+    """For each scene, its episode followed by that episode's replays."""
+
+    def attempt(
+        act: Actor, takes: list[tuple[Scene, int]], noise: tuple[float, ...]
+    ) -> list[Episode]:
+        generators = [np.random.default_rng([*scene, take + 1]) for scene, take in takes]
+        noisy = with_noise(act, env.spec.action, noise, settings.step_noise, generators)
+        return play(env, [scene for scene, _ in takes], noisy, record=True)
+
+    originals = attempt(player.actor(env), [(scene, 0) for scene in scenes], settings.noise)
+    families = {scene: [episode] for scene, episode in zip(scenes, originals, strict=True)}
+    takes = [
+        (scene, take)
+        for scene in scenes
+        if families[scene][0].succeeded
+        for take in range(1, settings.replays + 1)
+    ]
+    if takes:
+        act = replaying([families[scene][0].actions for scene, _ in takes], player.chunk, env)
+        replays = attempt(act, takes, settings.replay_noise)
+        for (scene, _), episode in zip(takes, replays, strict=True):
+            families[scene].append(replace(episode, replay=True))
+    return list(families.values())

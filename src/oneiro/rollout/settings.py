@@ -1,0 +1,43 @@
+"""Settings of `collect`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from oneiro.core.errors import OneiroError, require_range, require_seed
+
+MAX_EPISODES = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectSettings:
+    policy: str
+    """A policy's folder, or `expert` for the environment's scripted one."""
+    episodes: int = 100
+    """Scenes to play. Replays come on top."""
+    seed: int = 0
+    """Chooses the scenes. Evaluate on another."""
+    cameras: tuple[str, ...] = ()
+    """Cameras to record; all by default."""
+    frames: Literal["auto", "video", "png"] = "auto"
+    """How frames are stored. `auto` is video where PyAV is installed."""
+    noise: tuple[float, ...] = (0.0,)
+    """Exploration: the deviation of one draw shared by a chunk, where an action spans -1 to 1.
+    One number, or one for each number in an action."""
+    step_noise: float = 0.0
+    """The deviation of a further draw for every single action, in replays too."""
+    replays: int = 0
+    """Times to replay each success open-loop with perturbed actions, which yields near misses."""
+    replay_noise: tuple[float, ...] = (0.1,)
+    """Like --noise, for replays."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "episodes", low=1, high=MAX_EPISODES)
+        require_range(self, "replays", low=0, high=16)
+        require_range(self, "step_noise", low=0)
+        require_seed(self, "seed")
+        for name in ("noise", "replay_noise"):
+            if not all(0 <= value < math.inf for value in getattr(self, name)):
+                raise OneiroError(f"{name} is {getattr(self, name)}, but must be at least 0.")

@@ -1,0 +1,1 @@
+"""What every trainer shares: optimisers, the fitting loop, checkpoints and logs."""

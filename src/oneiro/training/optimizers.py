@@ -1,0 +1,101 @@
+"""The optimiser for supervised fitting. Its step can be captured in a CUDA graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from oneiro.backend.device import fast_dtype
+
+MOMENTUM = 0.95
+WEIGHT_DECAY = 0.02
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+# Narrower matrices are inputs or outputs, whose directions should not be made equal.
+NARROWEST_MATRIX = 32
+
+
+class FitOptimizer:
+    """AdamW, with Muon in its place for hidden matrices if asked.
+
+    `torch.optim.Muon` orthogonalises one matrix at a time and takes no convolutions. For a small
+    model its kernel launches would outlast the backward pass, so equal shapes are stacked here.
+    """
+
+    def __init__(self, model: nn.Module, muon: bool) -> None:
+        self._parameters = list(model.parameters())
+        device = self._parameters[0].device
+        self.rate = torch.zeros((), device=device)
+        self._matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for layer in model.modules() if muon else ():
+            is_matrix = isinstance(layer, (nn.Linear, nn.Conv2d))
+            if is_matrix and min((weight := layer.weight).flatten(1).shape) >= NARROWEST_MATRIX:  # type: ignore[operator]
+                self._matrices[weight.shape].append(weight)  # type: ignore[index,arg-type]
+        self._momenta = {
+            shape: torch.zeros(len(weights), *shape, device=device)
+            for shape, weights in self._matrices.items()
+        }
+        taken = {id(weight) for weights in self._matrices.values() for weight in weights}
+        self.adam = torch.optim.AdamW(
+            [parameter for parameter in self._parameters if id(parameter) not in taken],
+            lr=self.rate,
+            betas=(0.9, 0.99),
+            weight_decay=0.0,
+            fused=True,
+            capturable=device.type == "cuda",
+        )
+
+    def step(self, loss: Tensor) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._parameters, 1.0)
+        self.adam.step()
+        with torch.no_grad():
+            for shape, weights in self._matrices.items():
+                gradients = torch.stack([w.grad for w in weights if w.grad is not None])
+                momentum = self._momenta[shape].lerp_(gradients, 1 - MOMENTUM)
+                direction = orthogonalise(gradients.lerp(momentum, MOMENTUM).flatten(2))
+                # This gives updates the size of AdamW's, so that both can share one rate.
+                size = 0.2 * max(direction.shape[1:]) ** 0.5
+                update = direction.reshape(gradients.shape) * size
+                update = (update + WEIGHT_DECAY * torch.stack(weights)) * self.rate
+                torch._foreach_sub_(weights, list(update.unbind()))
+
+    def state_tensors(self) -> dict[str, Tensor]:
+        momenta = {f"muon.{number}": value for number, value in enumerate(self._momenta.values())}
+        return momenta | optimizer_tensors(self.adam)
+
+    def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
+        for number, momentum in enumerate(self._momenta.values()):
+            momentum.copy_(tensors[f"muon.{number}"])
+        load_optimizer_tensors(self.adam, tensors)
+        self.adam.param_groups[0]["lr"] = self.rate  # Loading replaced it with a copy.
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """[N, rows, columns] with every singular value moved near 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(fast_dtype(x.device))
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).float()
+
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """An optimiser's state, flat, so that it can be stored without pickle."""
+    state = optimizer.state_dict()["state"]
+    return {f"state.{n}.{name}": value for n in state for name, value in state[n].items()}
+
+
+def load_optimizer_tensors(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
+    state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        if key.startswith("state."):
+            _, number, name = key.split(".")
+            state[int(number)][name] = value
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})

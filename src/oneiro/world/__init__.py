@@ -1,0 +1,1 @@
+"""The learned world model, and the environment that it imagines."""

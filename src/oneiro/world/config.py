@@ -1,0 +1,131 @@
+"""What `world.json` holds, and the window that every world works in.
+
+A window is 13 frames: the episode's first frame (the anchor), the 4 latest (the memory), and
+8 to generate. The codec turns them into 4 latent frames: anchor, memory, and two generated.
+Each frame comes with the action that led to it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from oneiro.core.errors import OneiroError, require_positive, require_range
+from oneiro.core.spec import Spec
+
+WORLD_FILE = "world.json"
+STARTS_FOLDER = "starts"
+
+FRAMES_PER_LATENT = 4
+CLEAN_LATENTS, NEW_LATENTS = 2, 2
+MEMORY_FRAMES = FRAMES_PER_LATENT
+CHUNK = NEW_LATENTS * FRAMES_PER_LATENT
+WINDOW_FRAMES = 1 + MEMORY_FRAMES + CHUNK
+PATCH = 2
+
+
+@dataclass(frozen=True)
+class CodecConfig:
+    """The light codec."""
+
+    kind: Literal["light"] = "light"
+    channels: int = 12
+    """Channels of a latent."""
+    fold: int = 4
+    """Pixels on a side that are folded into channels before any convolution."""
+    encoder_widths: tuple[int, ...] = (64, 96)
+    """One width for each resolution. Each after the first halves the picture."""
+    decoder_widths: tuple[int, ...] = (48, 96)
+    """Likewise, from the finest resolution to the latent's."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "channels", "fold", low=1, high=1024)
+        widths = self.encoder_widths + self.decoder_widths
+        if not 0 < len(self.encoder_widths) == len(self.decoder_widths) <= 8 or min(widths) < 1:
+            raise OneiroError("encoder_widths and decoder_widths need the same 1 to 8 entries, all positive.")
+
+    @property
+    def stride(self) -> int:
+        """Pixels on a side of one latent cell."""
+        return int(self.fold * 2 ** (len(self.encoder_widths) - 1))
+
+
+@dataclass(frozen=True)
+class DynamicsConfig:
+    """The DiT. With velocity prediction and both options off, it is WoVR's."""
+
+    width: int = 128
+    """Channels of a token."""
+    heads: int = 4
+    """Attention heads."""
+    blocks: int = 5
+    """Transformer blocks."""
+    ffn: int = 384
+    """Width of the feed-forward layers."""
+    time_features: int = 64
+    """Sinusoids that encode the noise level."""
+    prediction: Literal["clean", "velocity"] = "clean"
+    """What the network outputs."""
+    learned_positions: bool = True
+    """Add a learned code to each token and action."""
+    memory_shortcut: bool = True
+    """Start each generated token from the memory at its place, so that only change is learned."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "width", "heads", "ffn", "time_features", low=1, high=65536)
+        require_range(self, "blocks", low=1, high=256)
+        if self.width % (2 * self.heads) or self.time_features % 2:
+            raise OneiroError("width must be a multiple of twice heads, and time_features even.")
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """How new latents are drawn."""
+
+    steps: int = 1
+    """Denoising steps for each chunk."""
+    shift: float = 5.0
+    """Above 1, steps crowd towards high noise."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "steps", low=1, high=1000)
+        require_positive(self, "shift")
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    """The success head."""
+
+    width: int = 48
+    """Width of its convolutions."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "width", low=1, high=4096)
+
+
+@dataclass(frozen=True)
+class WorldConfig:
+    spec: Spec
+    max_steps: int
+    codec: CodecConfig
+    dynamics: DynamicsConfig
+    sampler: SamplerConfig
+    head: HeadConfig
+    seen_scenes: tuple[str, ...] = ()
+    fit: dict[str, Any] = field(default_factory=dict)
+    """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "max_steps", low=1, high=100_000)
+        cell = self.codec.stride * PATCH
+        if self.spec.height % cell or self.spec.width % cell:
+            raise OneiroError(
+                f"frames are {self.spec.height}x{self.spec.width}, but this codec needs sides "
+                f"that are multiples of {cell}. Resize them, or change --codec.fold."
+            )
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        """Channels, rows and columns of one latent frame. Views are stacked top to bottom."""
+        rows = len(self.spec.cameras) * self.spec.height // self.codec.stride
+        return self.codec.channels, rows, self.spec.width // self.codec.stride
