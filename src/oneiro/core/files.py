@@ -128,6 +128,14 @@ def staged_folder(out: Path) -> Iterator[Path]:
         shutil.rmtree(aside, ignore_errors=True)
 
 
+def copy_folder(source: Path, out: Path) -> None:
+    """Contents only: an installed package's files may be read-only."""
+    with staged_folder(out) as folder:
+        for path in source.rglob("*"):
+            if path.is_file():
+                write_bytes(folder / path.relative_to(source), path.read_bytes())
+
+
 def fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
     """A short hash of the files that match, to tell whether two folders hold the same model."""
     digest = hashlib.sha256()

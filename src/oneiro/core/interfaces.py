@@ -113,6 +113,9 @@ Trace = dict[str, "Tensor"]
 
 
 class TrainablePolicy(Policy, Protocol):
+    exploration: float
+    """How widely `sample` explores: a deviation, a temperature or a noise level."""
+
     def sample(
         self, observation: Observation[Any], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:

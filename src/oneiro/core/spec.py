@@ -15,6 +15,8 @@ import numpy as np
 from oneiro.core.errors import OneiroError, require_positive, require_range
 
 MAX_FRAME_SIDE = 4096
+# The latest frames that a world remembers, and so that a start must hold.
+MEMORY_FRAMES = 4
 CAMERA_PREFIX = "observation.images."
 
 

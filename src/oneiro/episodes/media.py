@@ -14,6 +14,8 @@ from PIL import Image
 
 from oneiro.core.errors import OneiroError
 
+WATCHABLE_WIDTH = 256
+
 # Codec, pixel format and options. Datasets keep full colour resolution, which small objects need.
 _ENCODINGS: dict[str, tuple[str, str, str, dict[str, str]]] = {
     "dataset": ("mp4", "libx264", "yuv444p", {"crf": "10", "g": "8", "bf": "0"}),
@@ -43,14 +45,29 @@ def decode_image(content: bytes) -> np.ndarray:
         return np.asarray(image.convert("RGB"))
 
 
-def encode_animation(frames: np.ndarray, fps: float) -> bytes:
-    """[T, H, W, 3] as an animated WebP, for machines without PyAV."""
+def stack_views(frames: np.ndarray) -> np.ndarray:
+    """[T, V, H, W, 3] to [T, V * H, W, 3], top to bottom."""
+    return frames.reshape(len(frames), -1, *frames.shape[3:])
+
+
+def enlarge(frames: np.ndarray) -> np.ndarray:
+    """Repeat the pixels of small [T, H, W, 3] frames, which a player would blur instead."""
+    factor = max(1, WATCHABLE_WIDTH // frames.shape[2])
+    return frames.repeat(factor, axis=1).repeat(factor, axis=2)
+
+
+def encode_clip(
+    frames: np.ndarray, fps: float, encoding: Literal["mp4", "webm"]
+) -> tuple[bytes, str]:
+    """[T, H, W, 3] for people to watch, and its file suffix. Without PyAV, an animated WebP."""
+    if has_video_support():
+        return encode_video(frames, fps, encoding), encoding
     buffer = io.BytesIO()
     first, *rest = (Image.fromarray(frame) for frame in frames)
     first.save(
         buffer, "WEBP", save_all=True, append_images=rest, duration=round(1000 / fps), lossless=True
     )
-    return buffer.getvalue()
+    return buffer.getvalue(), "webp"
 
 
 def encode_video(

@@ -55,11 +55,15 @@ def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
 def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
     numbers = [entry.number for entry in entries]
     column = file.schema.names.index("episode_index")
-    bounds = (file.metadata.row_group(g).column(column).statistics for g in range(file.num_row_groups))
+    bounds = (
+        file.metadata.row_group(g).column(column).statistics for g in range(file.num_row_groups)
+    )
     return [
         group
         for group, known in enumerate(bounds)
-        if known is None or not known.has_min_max or any(known.min <= n <= known.max for n in numbers)
+        if known is None
+        or not known.has_min_max
+        or any(known.min <= n <= known.max for n in numbers)
     ]
 
 

@@ -108,7 +108,9 @@ def _frame_table(
 def _vectors(values: np.ndarray) -> pa.Array:
     flat = pa.array(values.astype(np.float32).ravel())
     # LeRobot stores a feature of shape [1] as a plain scalar.
-    return flat if values.shape[1] == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+    return (
+        flat if values.shape[1] == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+    )
 
 
 def _episode_row(

@@ -67,7 +67,9 @@ class DatasetWriter:
             write_json(self._root / layout.STATS, dataset_statistics(Dataset(self._root)))
 
     def _commit(self, at_most_pending: int) -> None:
-        while self._pending and (len(self._pending) > at_most_pending or self._pending[0][0].done()):
+        while self._pending and (
+            len(self._pending) > at_most_pending or self._pending[0][0].done()
+        ):
             job, totals = self._pending[0]
             for path, content in job.result().items():
                 write_bytes(self._root / path, content)

@@ -49,7 +49,9 @@ def clone_policy(
 
     torch.manual_seed(settings.seed)
     policy = load_policy(settings.init, device) if settings.init else MiniPolicy(config).to(device)
-    policy.config = replace(config, seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes})))
+    policy.config = replace(
+        config, seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes}))
+    )
     examples = _examples(episodes, config, device)
     if config.spec.state and not settings.init:
         policy.state_mean.copy_(examples["state"].mean(dim=0))
@@ -59,6 +61,7 @@ def clone_policy(
     def batch_loss() -> Tensor:
         rows = torch.randint(len(examples["frames"]), (settings.batch,), device=device)
         batch = {name: values[rows] for name, values in examples.items()}
+        batch["frames"] = _shift(batch["frames"], settings.shift)
         targets = batch.pop("targets")
         return torch.nn.functional.smooth_l1_loss(policy(**batch), targets, beta=0.1)
 
@@ -110,3 +113,16 @@ def _examples(
     examples = {name: torch.from_numpy(np.concatenate(parts)) for name, parts in arrays.items()}
     examples["text"] = text_features(instructions, device)
     return {name: values.to(device) for name, values in examples.items()}
+
+
+def _shift(frames: Tensor, limit: int) -> Tensor:
+    """Move each [V, H, W, 3] example's pictures by a random offset, repeating their edges."""
+    images, device = frames.flatten(0, 1), frames.device
+    rows, columns = (
+        torch.arange(side, device=device)
+        .add(torch.randint(-limit, limit + 1, (len(images), 1), device=device))
+        .clamp(0, side - 1)
+        for side in images.shape[1:3]
+    )
+    each = torch.arange(len(images), device=device)[:, None, None]
+    return images[each, rows[:, :, None], columns[:, None, :]].view(frames.shape)

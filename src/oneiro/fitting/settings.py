@@ -20,18 +20,21 @@ class CloneSettings:
     """Let the policy read the robot's state. A world offers none, so `train` would refuse it."""
     successes_only: bool = False
     """Leave out the episodes that failed."""
-    steps: int = 1500
+    steps: int = 2400
     """Optimiser steps."""
-    batch: int = 64
+    batch: int = 32
     """Frames in a step."""
     rate: float = 2e-3
     """Peak learning rate."""
+    shift: int = 4
+    """Frames are shifted at random by up to this many pixels, so that few episodes go further."""
     seed: int = 0
     """Chooses the first weights and the batches."""
     size: MiniSize = MiniSize()
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "batch", "rate")
+        require_range(self, "shift", low=0)
         require_seed(self, "seed")
 
 

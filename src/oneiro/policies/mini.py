@@ -17,6 +17,9 @@ from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 
 TEXT_WIDTH = 16
+KEYPOINT_SHARPNESS = 2.0
+# Objects move over a fraction of the picture; this brings their coordinates to unit scale.
+KEYPOINT_GAIN = 4.0
 # An absolute target such as a gripper must move far to have any effect; deltas add up.
 NOISE_BY_KIND = {"delta": 1.0, "absolute": 4.0}
 
@@ -37,7 +40,7 @@ class Keypoints(nn.Module):
         # Without the mean colour, the background starts near zero and objects stand out.
         images = images - images.mean(dim=(1, 2), keepdim=True)
         maps = self.maps(images.permute(0, 3, 1, 2))  # [B, keypoints, h, w]
-        weights = (maps.flatten(2) * 8).softmax(dim=2).view(maps.shape)
+        weights = (maps.flatten(2) * KEYPOINT_SHARPNESS).softmax(dim=2).view(maps.shape)
         rows, columns = (
             torch.linspace(-1, 1, side, device=maps.device, dtype=weights.dtype)
             for side in maps.shape[2:]
@@ -83,7 +86,7 @@ class MiniPolicy(nn.Module):
         """[B, V, H, W, 3] uint8 to [B, chunk, D] actions, with their range mapped to [-1, 1]."""
         dtype = self.text.weight.dtype
         images = from_pixels(frames, dtype)
-        parts = [eye(images[:, view]) * 4 for view, eye in enumerate(self.eyes)]
+        parts = [eye(images[:, view]) * KEYPOINT_GAIN for view, eye in enumerate(self.eyes)]
         parts.append(self.text(text.to(dtype)))
         if state is not None:
             parts.append((state.to(dtype) - self.state_mean) / self.state_scale)

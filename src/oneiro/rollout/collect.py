@@ -55,7 +55,10 @@ def collect(
     player = open_player(settings.policy, kind, device)
 
     # A resumed collection may ask for more episodes, and find its policy in another place.
-    fixed = to_plain(settings) | {"policy": player.fingerprint, "frames": "video" if video else "png"}
+    fixed = to_plain(settings) | {
+        "policy": player.fingerprint,
+        "frames": "video" if video else "png",
+    }
     del fixed["episodes"]
     origin = layout.Origin(kind.name, spec, kind.max_steps, fixed | {"versions": kind.versions})
     if overwrite and not resume:

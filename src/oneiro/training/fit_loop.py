@@ -77,7 +77,9 @@ def fit(
             for _ in range(min(burst, schedule.steps - steps)):
                 loss, steps = take_step(), steps + 1
             if not math.isfinite(value := loss.item()):
-                raise OneiroError(f"The {name} loss became {value} at step {steps}. Lower its rate.")
+                raise OneiroError(
+                    f"The {name} loss became {value} at step {steps}. Lower its rate."
+                )
             seconds = time.monotonic() - began
             progress(min(1.0, share_done()), f"step {steps}, loss {value:.4g}")
             if checkpoint and (seconds - saved_at > SAVE_EVERY_SECONDS or share_done() >= 1):
@@ -87,7 +89,9 @@ def fit(
     return FitSummary(steps, seconds)
 
 
-def _save(path: Path, model: nn.Module, optimizer: FitOptimizer, steps: int, seconds: float) -> None:
+def _save(
+    path: Path, model: nn.Module, optimizer: FitOptimizer, steps: int, seconds: float
+) -> None:
     weights = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
     position = {"steps": torch.tensor(steps), "seconds": torch.tensor(seconds, dtype=torch.float64)}
     write_tensors(path, weights | optimizer.state_tensors() | position)

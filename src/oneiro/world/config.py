@@ -11,17 +11,18 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range
-from oneiro.core.spec import Spec
+from oneiro.core.spec import MEMORY_FRAMES, Spec
 
 WORLD_FILE = "world.json"
 STARTS_FOLDER = "starts"
 
 FRAMES_PER_LATENT = 4
 CLEAN_LATENTS, NEW_LATENTS = 2, 2
-MEMORY_FRAMES = FRAMES_PER_LATENT
 CHUNK = NEW_LATENTS * FRAMES_PER_LATENT
 WINDOW_FRAMES = 1 + MEMORY_FRAMES + CHUNK
 PATCH = 2
+# Frames in a row for which imagined success must last, unless a run says otherwise.
+SUCCESS_FRAMES = 2
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class CodecConfig:
         require_range(self, "channels", "fold", low=1, high=1024)
         widths = self.encoder_widths + self.decoder_widths
         if not 0 < len(self.encoder_widths) == len(self.decoder_widths) <= 8 or min(widths) < 1:
-            raise OneiroError("encoder_widths and decoder_widths need the same 1 to 8 entries, all positive.")
+            raise OneiroError(
+                "encoder_widths and decoder_widths need the same 1 to 8 entries, all positive."
+            )
 
     @property
     def stride(self) -> int:
@@ -111,6 +114,8 @@ class WorldConfig:
     dynamics: DynamicsConfig
     sampler: SamplerConfig
     head: HeadConfig
+    instructions: tuple[str, ...] = ()
+    """Those that it was fitted on."""
     seen_scenes: tuple[str, ...] = ()
     fit: dict[str, Any] = field(default_factory=dict)
     """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""

@@ -1,0 +1,45 @@
+"""`oneiro collect`"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import Positional
+
+from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.cli.terminal import Terminal
+from oneiro.rollout.settings import CollectSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Resumable, OnDevice, Parallel, CollectSettings):
+    env: Positional[str]
+    """The real environment: tabletop."""
+    out: Path
+    """The dataset's folder."""
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.envs.registry import find_env
+    from oneiro.episodes.summary import summarise_dataset
+    from oneiro.rollout.collect import collect
+
+    dataset = collect(
+        find_env(args.env),
+        settings_in(args, CollectSettings),
+        args.out,
+        workers=args.worker_count,
+        device=args.device,
+        monitor=Terminal(),
+        **args.on_existing,
+    )
+    return {"dataset": str(args.out)} | summarise_dataset(dataset, decode=False)
+
+
+def summarise(result: dict[str, Any]) -> str:
+    return (
+        "{dataset} holds {episodes} episodes ({replays} of them replays) and {frames} frames. "
+        "Measured: {success:.0%} succeeded and {unsafe:.0%} were unsafe."
+    ).format(**result)

@@ -1,0 +1,85 @@
+"""`oneiro imagine`"""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tyro.conf import Positional
+
+from oneiro.cli.options import OnDevice, Writing
+from oneiro.core.errors import OneiroError, require_seed
+from oneiro.core.files import check_output_file, format_stamp, write_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Writing, OnDevice):
+    world: Positional[Path]
+    """The world's folder."""
+    start: Path
+    """A picture with the views from top to bottom, a folder of starts, or a dataset."""
+    actions: Path
+    """A .npy file of T x D actions. All are played, even after a success."""
+    out: Path
+    """A .npz file for `frames` and `success`, or a .mp4 file for a video."""
+    index: int = 0
+    """Which start, or which episode's first frame."""
+    instruction: str | None = None
+    """What success is judged for; by default the start's own, or the world's only one."""
+    seed: int = 0
+    """Chooses the world's noise."""
+
+    def __post_init__(self) -> None:
+        require_seed(self, "seed")
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.episodes.media import encode_video, require_video_support, stack_views
+    from oneiro.episodes.start_files import read_actions, read_start
+    from oneiro.world.imagination import Imagination, imagine
+    from oneiro.world.model import load_world, read_world_config
+
+    suffix = args.out.suffix.casefold()
+    if suffix not in (".npz", ".mp4"):
+        raise OneiroError(f"--out {args.out} must end in .npz or .mp4.")
+    if suffix == ".mp4":
+        require_video_support("give an --out that ends in .npz")
+    check_output_file(args.out, args.overwrite)
+    config = read_world_config(args.world)
+    actions = read_actions(args.actions, config.spec)
+    start = read_start(args.start, args.index, config.spec)
+    only_task = config.instructions[0] if len(config.instructions) == 1 else ""
+    instruction = args.instruction or start.instructions[0] or only_task
+    if not instruction:
+        raise OneiroError(f"Pass --instruction. The world knows: {list(config.instructions)}.")
+
+    imagination = Imagination(load_world(args.world, pick_device(args.device)))
+    start = replace(start, instructions=(instruction,))
+    views, success = imagine(imagination, start, actions, args.seed)
+    frames = stack_views(views)
+    content = (
+        _npz(frames, success) if suffix == ".npz" else encode_video(frames, config.spec.fps, "mp4")
+    )
+    write_bytes(args.out, content)
+    return {"out": str(args.out), "frames": len(frames), "imagined_success": float(success.max())}
+
+
+def _npz(frames: np.ndarray, success: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, frames=frames, success=success)
+    with zipfile.ZipFile(buffer, "a") as archive:  # As a comment, the version is no third array.
+        archive.comment = json.dumps(format_stamp("imagined")).encode()
+    return buffer.getvalue()
+
+
+def summarise(result: dict[str, Any]) -> str:
+    return (
+        "Wrote {frames} imagined frames to {out}. "
+        "The highest imagined probability of success is {imagined_success:.2f}."
+    ).format(**result)

@@ -1,0 +1,36 @@
+"""`oneiro inspect`"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import Positional
+
+from oneiro.cli.options import Parallel, Printing
+from oneiro.cli.terminal import Terminal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Printing, Parallel):
+    path: Positional[Path]
+    """A dataset, policy, world, run or folder of starts."""
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.workflows.inspection import inspect
+
+    return inspect(args.path, args.worker_count, Terminal())
+
+
+def summarise(result: dict[str, Any]) -> str:
+    def show(name: str, value: Any) -> str:
+        if name in ("success", "unsafe"):
+            return f"{value:.1%} (measured)"
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    known = {name: value for name, value in result.items() if value is not None}
+    lines = [f"{name.replace('_', ' '):<20}{show(name, value)}" for name, value in known.items()]
+    return "\n".join([*lines, "Everything was read without a fault."])

@@ -1,0 +1,42 @@
+"""`oneiro keyframes`"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import Positional
+
+from oneiro.cli.options import Parallel, Writing, settings_in
+from oneiro.cli.terminal import Terminal
+from oneiro.episodes.settings import KeyframeSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Writing, Parallel, KeyframeSettings):
+    datasets: Positional[tuple[Path, ...]]
+    """LeRobot datasets, best those of the policy to be trained."""
+    out: Path
+    """The folder of starts. `train` looks in WORLD/starts by default."""
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.episodes.keyframes import mine_starts
+
+    moments = mine_starts(
+        args.datasets,
+        settings_in(args, KeyframeSettings),
+        args.out,
+        workers=args.worker_count,
+        overwrite=args.overwrite,
+        monitor=Terminal(),
+    )
+    kinds = Counter(moment.kind for moment in moments)
+    return {"folder": str(args.out), "starts": len(moments), "kinds": dict(sorted(kinds.items()))}
+
+
+def summarise(result: dict[str, Any]) -> str:
+    kinds = ", ".join(f"{count} {kind}" for kind, count in result["kinds"].items())
+    return f"{result['folder']} holds {result['starts']} starts: {kinds}."

@@ -1,0 +1,84 @@
+"""The `oneiro` command. A command's module is imported only when it runs."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from oneiro import __version__
+from oneiro.core.errors import OneiroError
+
+COMMANDS = {
+    "demo": "Run the whole loop on the built-in scene",
+    "collect": "Record real episodes as a LeRobot dataset",
+    "fit policy": "Clone a policy from episodes",
+    "fit world": "Fit a world model to episodes",
+    "keyframes": "Mine the starts that imagination begins from",
+    "train": "Improve a policy with GRPO in imagination",
+    "eval": "Measure a policy in real episodes, against a baseline",
+    "compare": "Give the verdict on two saved results",
+    "report": "Write a run's HTML report",
+    "imagine": "Play actions in a world model",
+    "inspect": "Say what a dataset, policy, world or run is, and check it",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words in ([], ["-h"], ["--help"], ["fit", "-h"], ["fit", "--help"]):
+        print(_overview())
+        return 0
+    if words == ["--version"]:
+        print(f"oneiro {__version__}")
+        return 0
+    try:
+        module, args, result = execute(words)
+    except OneiroError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(f"error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. Where a command has --resume, that continues it.", file=sys.stderr)
+        return INTERRUPTED
+    print(json.dumps(result) if args.json else module.summarise(result))
+    return 0
+
+
+def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[str, Any]]:
+    """Parse and run one command line. `inherited` replaces options that the command has."""
+    from dataclasses import replace
+
+    import tyro
+
+    name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
+    if name is None:
+        given = " ".join(words[: 2 if words[0] == "fit" else 1])
+        raise OneiroError(f"'{given}' is not a command. Choose from: {', '.join(COMMANDS)}.")
+    module = importlib.import_module(f"oneiro.cli.{name.replace(' ', '_')}")
+    flags = words[len(name.split()) :]
+    args = tyro.cli(
+        module.Args,
+        args=flags,
+        prog=f"oneiro {name}",
+        description=f"{COMMANDS[name]}.",
+        default=module.defaults(flags) if hasattr(module, "defaults") else tyro.MISSING_NONPROP,
+        config=(tyro.conf.FlagCreatePairsOff,),
+    )
+    args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
+    return module, args, module.run(args)
+
+
+def _overview() -> str:
+    rows = "\n".join(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items())
+    return (
+        "usage: oneiro COMMAND [OPTIONS]\n\n"
+        "Improve a robot policy inside a learned world model, and measure whether it worked.\n\n"
+        f"{rows}\n\n`oneiro COMMAND --help` lists a command's options."
+    )

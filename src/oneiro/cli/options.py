@@ -1,0 +1,60 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.processes import MAX_WORKERS, usable_cores
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Printing:
+    json: bool = False
+    """Print the result as one JSON object. Progress goes to stderr."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writing(Printing):
+    overwrite: bool = False
+    """Replace this command's earlier output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnDevice:
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N. `auto` is CUDA when there is one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallel:
+    workers: int | None = None
+    """Processes for simulating and decoding; one for each core by default. No result depends on it."""
+
+    @property
+    def worker_count(self) -> int:
+        if self.workers is None:
+            return min(usable_cores(), 32)
+        if not 1 <= self.workers <= MAX_WORKERS:
+            raise OneiroError(f"--workers is {self.workers}, but must be from 1 to {MAX_WORKERS}.")
+        return self.workers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumable(Writing):
+    resume: bool = False
+    """Continue where an earlier call stopped, or begin if there was none."""
+
+    @property
+    def on_existing(self) -> dict[str, Any]:
+        if self.resume and self.overwrite:
+            raise OneiroError("Pass --resume or --overwrite, not both.")
+        return {"resume": self.resume, "overwrite": self.overwrite}
+
+
+def settings_in(args: object, kind: type[T]) -> T:
+    """The part of a command's arguments that it inherited from `kind`."""
+    return kind(**{field.name: getattr(args, field.name) for field in fields(kind)})  # type: ignore[arg-type]

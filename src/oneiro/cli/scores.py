@@ -1,0 +1,32 @@
+"""Measured scores as text."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from oneiro.core.records import from_plain
+from oneiro.evaluation.results import Comparison
+from oneiro.evaluation.verdict import explain
+
+RATES = ("success", "unsafe", "safe_success")
+
+
+def describe_scores(result: dict[str, Any]) -> str:
+    """A table of the policy and its baseline, then the verdict if there is one."""
+    header = "".join(f"{name.replace('_', ' '):<22}" for name in RATES)
+    lines = [f"{'measured':<10}{'episodes':<10}{header}"]
+    for name, score in (("baseline", result.get("baseline")), ("policy", result)):
+        if score:
+            cells = "".join(f"{_rate(score, rate):<22}" for rate in RATES)
+            lines.append(f"{name:<10}{score['episodes']:<10}{cells}")
+    lines.append("Brackets hold 95 % Wilson intervals.")
+    if "comparison" in result:
+        comparison = from_plain(Comparison, result["comparison"], "the result")
+        lines += ["", f"Verdict: {comparison.verdict} ({100 * comparison.gain:+.1f} points)"]
+        lines.append(explain(comparison))
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _rate(score: dict[str, Any], name: str) -> str:
+    low, high = score[f"{name}_interval"]
+    return f"{100 * score[name]:.1f} % [{100 * low:.1f}, {100 * high:.1f}]"

@@ -1,0 +1,68 @@
+"""Progress and messages on stderr: bars on a terminal, and plain lines in a log."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from oneiro.core.monitor import Monitor, Progress
+
+SECONDS_BETWEEN_LINES = 15
+
+
+class Terminal(Monitor):
+    def __init__(self) -> None:
+        # Markup is off, so that a user's paths and instructions stay text.
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+    def info(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        self._console.print(f"warning: {message}", style="yellow", soft_wrap=True)
+
+    @contextmanager
+    def task(self, name: str, total: float, completed: float = 0) -> Iterator[Progress]:
+        show = self._bar if self._console.is_terminal else self._lines
+        yield from show(name, total, completed)
+
+    def _bar(self, name: str, total: float, first: float) -> Iterator[Progress]:
+        bar = bars.Progress(
+            bars.TextColumn("{task.description:<9}"),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            bars.TimeElapsedColumn(),
+            bars.TextColumn("left"),
+            bars.TimeRemainingColumn(),
+        )
+        task = bar.add_task(name, total=total, completed=first)  # type: ignore[arg-type]
+        with Live(bar, console=self._console, redirect_stdout=False) as live:
+
+            def report(completed: float, note: str = "") -> None:
+                bar.update(task, completed=completed)
+                live.update(Group(bar, Text(note, style="dim")) if note else bar)
+
+            yield report
+
+    def _lines(self, name: str, total: float, first: float) -> Iterator[Progress]:
+        began = shown = time.monotonic()
+
+        def report(completed: float, note: str = "") -> None:
+            nonlocal shown
+            now = time.monotonic()
+            if completed > first and (now - shown > SECONDS_BETWEEN_LINES or completed >= total):
+                shown, spent = now, now - began
+                left = spent * (total - completed) / (completed - first)
+                times = f"{timedelta(seconds=round(spent))} spent, {timedelta(seconds=round(left))} left"
+                self.info(
+                    f"{name} {completed / total:.0%}, {times}" + (f": {note}" if note else "")
+                )
+
+        yield report

@@ -1,0 +1,85 @@
+"""`oneiro train`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.cli.terminal import Terminal
+from oneiro.core.records import to_plain
+from oneiro.rl.recipes import base_settings
+from oneiro.rl.settings import TrainSettings
+from oneiro.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Resumable, OnDevice, Parallel, TrainSettings):
+    out: Path
+    """The run's folder. The result is RUN/policy."""
+    recipe: str | None = None
+    """A TOML file of settings, or the name of a shipped one. Flags win over it."""
+    dry_run: bool = False
+    """Check the inputs and print the settings, without loading weights or writing anything."""
+
+
+def defaults(flags: list[str]) -> Args:
+    """Three flags decide the defaults of all the others, so they are read first."""
+    early = argparse.ArgumentParser("oneiro train", add_help=False, allow_abbrev=False)
+    early.add_argument("--recipe")
+    early.add_argument("--out", type=Path)
+    early.add_argument("--resume", action="store_true")
+    known, _ = early.parse_known_args(flags)
+    resumed = RunFolder(known.out) if known.resume and known.out else None
+    return Args(**vars(base_settings(known.recipe, resumed)), out=tyro.MISSING)
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.rl.plan import check_run_folder, make_plan
+    from oneiro.rl.trainer import train
+
+    plan, device = make_plan(settings_in(args, TrainSettings)), pick_device(args.device)
+    folder = RunFolder(args.out)
+    if args.dry_run:
+        check_run_folder(folder, plan, plan.record(folder, device), **args.on_existing)
+        return {"dry_run": True, "device": str(device), "settings": to_plain(plan.settings)}
+    rows = train(
+        plan, folder, device, workers=args.worker_count, monitor=Terminal(), **args.on_existing
+    )
+    frames = sum(row.get("imagined/frames", 0) for row in rows)
+    result = {
+        "run": str(args.out),
+        "policy": str(folder.policy),
+        "iterations": rows[-1]["iteration"],
+        "seconds": rows[-1]["time/total"],
+        "imagined_frames_per_second": frames / sum(row.get("time/rollout", 0) for row in rows),
+    }
+    for source in ("imagined", "measured"):
+        if looks := [row for row in rows if f"{source}/success" in row]:
+            result[source] = {
+                "episodes": looks[-1][f"{source}/episodes"],
+                "success_before": looks[0][f"{source}/success"],
+                "success": looks[-1][f"{source}/success"],
+            }
+    return result
+
+
+def summarise(result: dict[str, Any]) -> str:
+    if "dry_run" in result:
+        settings = json.dumps(result["settings"], indent=2, ensure_ascii=False)
+        return f"The inputs fit together. Training on {result['device']} would use:\n{settings}"
+    lines = [
+        "Trained {policy} for {iterations} iterations in {seconds:.0f} s, imagining "
+        "{imagined_frames_per_second:,.0f} frames/s.".format(**result)
+    ]
+    for source in ("imagined", "measured"):
+        if source in result:
+            change = "from {success_before:.0%} to {success:.0%} over {episodes} episodes"
+            lines.append(f"{source.capitalize()} success went {change.format(**result[source])}.")
+    return "\n".join([*lines, "Only `oneiro eval --baseline` can say whether it is better."])

@@ -1,0 +1,76 @@
+"""Reading the start and the actions that a user hands to `imagine`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.spec import Spec, require_compatible
+from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.media import decode_image
+from oneiro.episodes.starts import STARTS_FILE, STARTS_TABLE, StartBatch, Starts, read_starts_config
+
+MAX_ACTIONS = 10_000
+MAX_PICTURE_BYTES = 64 * 2**20
+
+
+def read_start(path: Path, index: int, spec: Spec) -> StartBatch:
+    """From starts, a dataset's episode, or a picture, whose instruction is left empty."""
+    folder = path.parent if path.name in (STARTS_FILE, STARTS_TABLE) else path
+    if (folder / STARTS_FILE).is_file():
+        require_compatible(spec, "The world", read_starts_config(folder).spec, folder)
+        starts = Starts(folder, spec.cameras)
+        return starts.take([_checked(index, len(starts), folder)])
+    if (path / layout.INFO).is_file():
+        dataset = Dataset(path)
+        require_compatible(spec, "The world", dataset.spec, path)
+        (episode,) = dataset.stream([_checked(index, len(dataset), path)], spec.cameras)
+        return StartBatch.at(episode, 0, spec.action.rest)
+    return StartBatch.from_picture(_read_views(path, spec), "", spec.action.rest)
+
+
+def read_actions(path: Path, spec: Spec) -> np.ndarray:
+    """[T, D] float32"""
+    size = spec.action.size
+    remedy = f"Save a T x {size} array of numbers with numpy.save."
+    if not path.is_file():
+        raise OneiroError(f"{path} does not exist. {remedy}")
+    try:
+        # Mapping reads only the header, so a huge or pickled array is refused unread.
+        actions = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise OneiroError(f"{path} is not a plain .npy array ({error}). {remedy}") from None
+    if actions.ndim != 2 or actions.shape[1] != size or actions.dtype.kind not in "fiu":
+        raise OneiroError(f"{path} holds {actions.dtype} of shape {actions.shape}. {remedy}")
+    if not 0 < len(actions) <= MAX_ACTIONS:
+        raise OneiroError(f"{path} holds {len(actions)} actions. Give 1 to {MAX_ACTIONS}.")
+    for row in np.flatnonzero(~np.isfinite(actions).all(axis=1)):
+        raise OneiroError(f"{path}: action {row} is NaN or infinite. Correct it.")
+    return np.array(actions, np.float32)
+
+
+def _checked(index: int, count: int, owner: Path) -> int:
+    if not 0 <= index < count:
+        raise OneiroError(f"--index is {index}, but {owner} has only 0 to {count - 1}.")
+    return index
+
+
+def _read_views(path: Path, spec: Spec) -> np.ndarray:
+    remedy = "Give a folder of starts, a dataset, or a PNG or JPEG picture."
+    if not path.is_file() or path.stat().st_size > MAX_PICTURE_BYTES:
+        raise OneiroError(f"{path} is not a start. {remedy}")
+    try:
+        picture = decode_image(path.read_bytes())
+    except (OSError, ValueError, Image.DecompressionBombError):
+        raise OneiroError(f"{path} is not a start. {remedy}") from None
+    height = len(spec.cameras) * spec.height
+    if picture.shape[:2] != (height, spec.width):
+        raise OneiroError(
+            f"{path} is {picture.shape[0]} pixels high and {picture.shape[1]} wide. Resize it to "
+            f"{height} by {spec.width}, with {', '.join(spec.cameras)} from top to bottom."
+        )
+    return picture.reshape(-1, spec.height, spec.width, 3)

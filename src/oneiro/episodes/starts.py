@@ -1,0 +1,156 @@
+"""Starts: the moments from which a world imagines, and the folder that stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import check_stamp, format_stamp, read_document, write_document
+from oneiro.core.spec import MEMORY_FRAMES, Spec
+from oneiro.episodes.episode import Episode, history
+from oneiro.episodes.metadata import reading
+
+STARTS_FILE, STARTS_TABLE = "starts.json", "starts.parquet"
+MAX_STORE_BYTES = 8 * 2**30
+
+Kind = Literal["initial", "success", "failure", "violation"]
+
+
+@dataclass(frozen=True)
+class StartBatch:
+    frames: np.ndarray
+    """[N, 5, V, H, W, 3] the episode's first frame, then the four that end at the start"""
+    actions: np.ndarray
+    """[N, 4, D] the actions that led to those four"""
+    steps: np.ndarray
+    """[N] how far into its episode each start lies"""
+    instructions: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    @classmethod
+    def at(cls, episode: Episode, step: int, rest: tuple[float, ...]) -> StartBatch:
+        memory, actions = history(episode.frames, episode.actions, step, MEMORY_FRAMES, rest)
+        frames = np.concatenate([episode.frames[:1], memory])
+        return cls(frames[None], actions[None], np.array([step]), (episode.instruction,))
+
+    @classmethod
+    def from_picture(
+        cls, views: np.ndarray, instruction: str, rest: tuple[float, ...]
+    ) -> StartBatch:
+        """An episode's start, from its [V, H, W, 3] first frame."""
+        frames = np.stack([views] * (1 + MEMORY_FRAMES))
+        actions = np.array([rest] * MEMORY_FRAMES, np.float32)
+        return cls(frames[None], actions[None], np.array([0]), (instruction,))
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where a start comes from."""
+
+    episode: int
+    step: int
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class StartsConfig:
+    spec: Spec
+    seen_scenes: tuple[str, ...] = ()
+
+
+def start_row(moment: Moment, episode: Episode, rest: tuple[float, ...]) -> dict[str, object]:
+    start = StartBatch.at(episode, moment.step, rest)
+    return {
+        "kind": moment.kind,
+        "episode": moment.episode,
+        "step": moment.step,
+        "instruction": episode.instruction,
+        # Raw pixels, since neighbouring starts compress better together than as separate PNGs.
+        "frames": (start.frames[0] if moment.step else episode.frames[0]).tobytes(),
+        "actions": start.actions.ravel().tolist(),
+        "state": episode.states[moment.step].tolist(),
+    }
+
+
+def write_starts(folder: Path, config: StartsConfig, rows: list[dict[str, object]]) -> None:
+    stamp = {key: str(value) for key, value in format_stamp("starts").items()}
+    pq.write_table(
+        pa.Table.from_pylist(rows, metadata=stamp),
+        folder / STARTS_TABLE,
+        compression="zstd",
+        compression_level=17,
+        use_dictionary=False,
+        write_statistics=False,
+        row_group_size=256,
+    )
+    write_document(folder / STARTS_FILE, "starts", config)
+
+
+def read_starts_config(folder: Path) -> StartsConfig:
+    if not (folder / STARTS_FILE).is_file():
+        raise OneiroError(
+            f"{folder} holds no starts. Mine some with `oneiro keyframes DATASET --out {folder}`, "
+            "or name others with --starts."
+        )
+    return read_document(folder / STARTS_FILE, "starts", StartsConfig)
+
+
+class Starts:
+    """A store of starts, seen through the given cameras."""
+
+    def __init__(self, folder: Path, cameras: Sequence[str] = ()) -> None:
+        self.folder, self.config = folder, read_starts_config(folder)
+        spec, path = self.config.spec, folder / STARTS_TABLE
+        self._views = spec.views(spec.with_cameras(cameras, folder).cameras)
+        self._frame_shape = (len(spec.cameras), spec.height, spec.width, 3)
+        with reading(path):
+            file = pq.ParquetFile(path)
+            stamp = {k.decode(): v.decode() for k, v in (file.schema_arrow.metadata or {}).items()}
+            check_stamp(stamp, "starts", path)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            if sum(group.total_byte_size for group in groups) > MAX_STORE_BYTES:
+                raise OneiroError(
+                    f"{path} unpacks to more than the limit of {MAX_STORE_BYTES >> 30} GiB. "
+                    "Mine fewer starts."
+                )
+            self._table = file.read()
+            columns = (self._table[name].to_pylist() for name in ("episode", "step", "kind"))
+            self.moments = [Moment(*values) for values in zip(*columns, strict=True)]
+        is_initial = np.array([moment.kind == "initial" for moment in self.moments], bool)
+        self.initial, self.keyframes = np.flatnonzero(is_initial), np.flatnonzero(~is_initial)
+
+    def __len__(self) -> int:
+        return len(self.moments)
+
+    def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:
+        with reading(self.folder / STARTS_TABLE):
+            rows = [self._table.slice(position, 1).to_pylist()[0] for position in positions]
+            clips = (np.frombuffer(row["frames"], np.uint8) for row in rows)
+            whole = (1 + MEMORY_FRAMES, *self._frame_shape)
+            frames = [np.broadcast_to(c.reshape(-1, *self._frame_shape), whole) for c in clips]
+            actions = np.array([row["actions"] for row in rows], np.float32)
+            return StartBatch(
+                frames=np.stack(frames)[:, :, self._views],
+                actions=actions.reshape(len(rows), MEMORY_FRAMES, self.config.spec.action.size),
+                steps=np.array([row["step"] for row in rows]),
+                instructions=tuple(row["instruction"] for row in rows),
+            )
+
+    def draw(self, count: int, keyframe_share: float, seed: int) -> StartBatch:
+        """Each start is a keyframe with probability `keyframe_share`."""
+        random = np.random.default_rng(seed)
+        from_keyframes = random.binomial(count, keyframe_share)
+        pools = ((self.initial, count - from_keyframes), (self.keyframes, from_keyframes))
+        drawn = [
+            random.choice(pool, size, replace=size > len(pool)) for pool, size in pools if size
+        ]
+        return self.take(np.concatenate(drawn))

@@ -1,0 +1,90 @@
+"""`eval`: a policy and its baseline on the same real scenes, and the folder that keeps the result."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from oneiro.core.files import check_output_folder, staged_folder, write_bytes, write_json
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.envs.real import RealEnv
+from oneiro.envs.registry import EnvKind
+from oneiro.episodes import layout
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.media import encode_clip, enlarge, stack_views
+from oneiro.episodes.writer import DatasetWriter
+from oneiro.evaluation.measure import measure
+from oneiro.evaluation.results import RESULT_FILE, Evaluation
+from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.verdict import compare
+from oneiro.rollout.actors import open_player
+
+
+def recordings_folder(evaluation: Path, role: str) -> Path:
+    """The filmed episodes of `policy` or `baseline`, as a dataset."""
+    return evaluation / "episodes" / role
+
+
+def evaluate(
+    kind: EnvKind,
+    settings: EvalSettings,
+    out: Path | None,
+    *,
+    workers: int = 1,
+    device: str = "auto",
+    overwrite: bool = False,
+    monitor: Monitor = SILENT,
+) -> Evaluation:
+    if out:
+        check_output_folder(out, RESULT_FILE, overwrite)
+    names = {"baseline": settings.baseline, "policy": settings.policy}
+    players = {
+        role: open_player(name, kind, device, settings.chunk)
+        for role, name in names.items()
+        if name
+    }
+    warnings = tuple(
+        f"The {role} was trained or tuned on scenes of seed {settings.seed}, so its score is "
+        "optimistic. Use another --seed."
+        for role, player in players.items()
+        if f"{kind.name}:{settings.seed}" in player.seen_scenes
+    )
+    for warning in warnings:
+        monitor.warn(warning)
+
+    # Cameras that nobody looks through are not rendered, but a video needs one.
+    cameras = [name for player in players.values() for name in player.cameras]
+    recorded, workers = settings.videos if out else 0, min(workers, settings.episodes)
+    scores, recordings = {}, {}
+    with closing(RealEnv(kind, cameras or kind.spec.cameras[:1], workers)) as env:
+        for role, player in players.items():
+            scores[role], recordings[role] = measure(
+                env, player, settings.seed, settings.episodes, recorded, monitor, role
+            )
+    result = Evaluation(**vars(scores["policy"]), warnings=warnings, saved_to=out and str(out))
+    if baseline := scores.get("baseline"):
+        comparison = compare(baseline, scores["policy"])
+        result = replace(
+            result, baseline=baseline, verdict=comparison.verdict, comparison=comparison
+        )
+    if out:
+        origin = layout.Origin(kind.name, env.spec, kind.max_steps, {"versions": kind.versions})
+        with staged_folder(out) as folder:
+            write_json(folder / RESULT_FILE, result.to_json())
+            for role, episodes in recordings.items():
+                _save_recordings(folder, role, episodes, origin)
+    return result
+
+
+def _save_recordings(
+    folder: Path, role: str, episodes: list[Episode], origin: layout.Origin
+) -> None:
+    if not episodes:
+        return
+    with closing(DatasetWriter(recordings_folder(folder, role), origin, video=False)) as writer:
+        writer.append(episodes)
+    for number, episode in enumerate(episodes):
+        content, suffix = encode_clip(enlarge(stack_views(episode.frames)), origin.spec.fps, "mp4")
+        outcome = "success" if episode.succeeded else "failure"
+        write_bytes(folder / "videos" / f"{number:03d}-{role}-{outcome}.{suffix}", content)

@@ -1,0 +1,30 @@
+"""Settings of `eval`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from oneiro.core.errors import require_range, require_seed
+from oneiro.rollout.settings import MAX_EPISODES
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    policy: str
+    """A policy's folder, or `expert`."""
+    baseline: str | None = None
+    """A second policy to play the same scenes, for a verdict."""
+    episodes: int = 300
+    """Episodes for each policy."""
+    seed: int = 1_000_000
+    """Chooses the scenes. Use one that nothing was trained or tuned on."""
+    chunk: int | None = None
+    """Actions to run from each call of a policy; all of them by default."""
+    videos: int = 6
+    """How many of the first scenes to save as videos."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "episodes", low=1, high=MAX_EPISODES)
+        require_range(self, "videos", low=0, high=100)
+        require_range(self, "chunk", low=1, high=4096)
+        require_seed(self, "seed")

@@ -1,0 +1,59 @@
+"""Deciding whether one measured score is better than another."""
+
+from __future__ import annotations
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.records import differences, to_plain
+from oneiro.evaluation import statistics
+from oneiro.evaluation.results import Comparison, Score, Verdict
+
+
+def compare(baseline: Score, new: Score) -> Comparison:
+    """Pairs the episodes if both played the same scenes."""
+    before, after = baseline.protocol, new.protocol
+    if before.env != after.env:
+        raise OneiroError(
+            f"One result is from {before.env} and the other from {after.env}. "
+            "Evaluate both policies in one environment."
+        )
+    same_scenes = (before.seed, before.versions) == (after.seed, after.versions)
+    paired = same_scenes and baseline.episodes == new.episodes
+    counts = sum(baseline.outcomes), baseline.episodes, sum(new.outcomes), new.episodes
+    old_rate, new_rate = counts[0] / counts[1], counts[2] / counts[3]
+    gain, wins, losses = new_rate - old_rate, None, None
+    if paired:
+        changes = [b - a for a, b in zip(baseline.outcomes, new.outcomes, strict=True)]
+        wins, losses = changes.count(1), changes.count(-1)
+        p_value = statistics.paired_p_value(wins, losses)
+        null_variance = (wins + losses) / new.episodes
+        variance = max(0.0, null_variance - gain**2)
+    else:
+        p_value = statistics.unpaired_p_value(*counts)
+        mean = (old_rate + new_rate) / 2
+        null_variance = 2 * mean * (1 - mean)
+        variance = old_rate * (1 - old_rate) + new_rate * (1 - new_rate)
+
+    verdict: Verdict = "better" if gain > 0 else "worse"
+    needed = None
+    if p_value >= statistics.LEVEL:
+        verdict = "inconclusive"
+        needed = statistics.episodes_to_settle(gain, null_variance, variance)
+    changed = tuple(differences(to_plain(before), to_plain(after)))
+    return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed)
+
+
+def explain(comparison: Comparison) -> str:
+    """The evidence behind a verdict, in a sentence or two."""
+    p_value = f"p = {comparison.p_value:.2g}" if comparison.p_value >= 1e-4 else "p < 0.0001"
+    if comparison.paired:
+        text = (
+            f"The new policy alone succeeded in {comparison.wins} scenes and the baseline alone "
+            f"in {comparison.losses} (exact paired test, {p_value})."
+        )
+    else:
+        text = f"The episodes are not paired (Fisher's exact test, {p_value})."
+    if comparison.episodes_to_settle:
+        text += f" About {comparison.episodes_to_settle} episodes of each would settle it."
+    if comparison.protocol_differences:
+        text += f" The protocols differ: {'; '.join(comparison.protocol_differences)}."
+    return text

@@ -1,0 +1,73 @@
+"""Training the light codec, alone or to another codec's frozen latents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oneiro.backend.device import mixed_precision
+from oneiro.backend.inputs import from_pixels
+from oneiro.episodes.episode import Episode
+from oneiro.world.codec import Codec, LightCodec
+from oneiro.world.config import FRAMES_PER_LATENT
+
+# Decoding must forgive the errors of the dynamics. Noise also keeps the latents smooth.
+MAX_LATENT_NOISE = 0.4
+STATISTICS_RATE = 0.05
+ABSOLUTE_ERROR_WEIGHT = 0.05
+
+
+class ClipPool:
+    """Frames on the device, from which single cameras' clips of five are drawn."""
+
+    def __init__(self, episodes: Iterable[Episode], device: torch.device) -> None:
+        frames, clips, offset = [], [], 0
+        for episode in episodes:
+            steps = np.arange(len(episode))[:, None] + np.arange(-FRAMES_PER_LATENT, 1)
+            clips.append(offset + steps.clip(0))
+            frames.append(torch.as_tensor(episode.frames, device=device))
+            offset += len(episode)
+        self._frames = torch.cat(frames)  # [N, V, H, W, 3]
+        self._clips = torch.as_tensor(np.concatenate(clips), device=device)  # [N, 5]
+
+    def draw(self, count: int) -> Tensor:
+        """[count, 5, H, W, 3]"""
+        device = self._frames.device
+        clips = self._clips[torch.randint(len(self._clips), (count,), device=device)]
+        return self._frames[clips, torch.randint(self._frames.shape[1], (count, 1), device=device)]
+
+
+def codec_loss(
+    codec: LightCodec, pool: ClipPool, batch: int, teacher: Codec | None = None
+) -> Callable[[], Tensor]:
+    """With a `teacher`, the codec learns to write and to read the teacher's latents."""
+
+    def loss() -> Tensor:
+        clips = pool.draw(batch)
+        blocks = clips[:, 1:]
+        with mixed_precision(clips.device):
+            if teacher is None:
+                latents, mismatch = _standardise(codec, codec.raw_latents(blocks).float()), 0.0
+            else:
+                with torch.no_grad():
+                    latents = teacher.encode(clips)[:, :, 1].float()
+                mismatch = F.mse_loss(codec.encode_blocks(blocks).float(), latents)  # type: ignore[assignment]
+            level = torch.rand(batch, 1, 1, 1, device=clips.device) * MAX_LATENT_NOISE
+            decoded = codec.decode_blocks(latents + level * torch.randn_like(latents))
+        error = decoded.float() - from_pixels(blocks)
+        return error.square().mean() + ABSOLUTE_ERROR_WEIGHT * error.abs().mean() + mismatch
+
+    return loss
+
+
+def _standardise(codec: LightCodec, raw: Tensor) -> Tensor:
+    """Use the batch's own statistics, so that growing the latents cannot outrun the noise."""
+    variance, mean = torch.var_mean(raw, dim=(0, 2, 3), keepdim=True)
+    scale = (variance + 1e-6).sqrt()
+    codec.latent_mean.lerp_(mean[0].detach(), STATISTICS_RATE)
+    codec.latent_scale.lerp_(scale[0].detach(), STATISTICS_RATE)
+    return (raw - mean) / scale

@@ -1,0 +1,53 @@
+"""Training the dynamics, and replaying recorded actions through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from oneiro.backend.device import mixed_precision
+from oneiro.fitting.latents import LatentStore, Windows
+from oneiro.world.config import CHUNK, CLEAN_LATENTS
+from oneiro.world.flow import flow_loss, training_levels
+from oneiro.world.model import World
+
+
+def dynamics_loss(
+    world: World, store: LatentStore, batch: int, memory_noise: float, pure_noise_share: float
+) -> Callable[[], Tensor]:
+    device = world.device
+    sigmas, weights = (table.to(device) for table in training_levels(world.config.sampler.shift))
+
+    def loss() -> Tensor:
+        windows = store.draw(batch)
+        level = torch.randint(len(sigmas), (batch,), device=device)
+        # The schedule gives pure noise no weight, yet one-step sampling sees nothing else.
+        pure = torch.rand(batch, device=device) < pure_noise_share
+        sigma, weight = torch.where(pure, 1, sigmas[level]), torch.where(pure, 1, weights[level])
+        memory_sigma = torch.rand(batch, device=device) * memory_noise
+        noise, actions = torch.randn_like(windows.latents), world.scale_actions(windows.actions)
+        with mixed_precision(device):
+            errors = flow_loss(world.dynamics, windows.latents, actions, noise, sigma, memory_sigma)
+        return (weight * errors).mean()
+
+    return loss
+
+
+@torch.no_grad()
+def replay(world: World, store: LatentStore, episodes: Tensor) -> Iterator[tuple[Tensor, Windows]]:
+    """Imagine episodes from their first frame and recorded actions alone.
+
+    Yields, chunk by chunk, which of `episodes` still run, and windows with imagined latents.
+    """
+    memory = store.latents[store.offsets[episodes]].float()
+    for step in range(0, int(store.lengths[episodes].max()), CHUNK):
+        running = (store.lengths[episodes] > step).nonzero().flatten()
+        real = store.windows(episodes[running], torch.full_like(running, step))
+        clean = torch.stack([real.latents[:, :, 0], memory[running]], dim=2)
+        noise = torch.randn_like(real.latents[:, :, CLEAN_LATENTS:])
+        with mixed_precision(world.device):
+            imagined = world.generate(clean, real.actions, noise).float()
+        memory[running] = imagined[:, :, -1]
+        yield running, real._replace(latents=imagined)

@@ -1,0 +1,107 @@
+"""Episodes as latents on the device, and the training windows cut from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oneiro.backend.device import mixed_precision
+from oneiro.backend.inputs import text_features
+from oneiro.core.spec import MEMORY_FRAMES
+from oneiro.episodes.episode import Episode
+from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, NEW_LATENTS
+from oneiro.world.model import World
+
+FRAMES_PER_PASS = 1024
+
+
+class Windows(NamedTuple):
+    latents: Tensor  # [B, C, 4, h, w]
+    actions: Tensor  # [B, 13, D]
+    success: Tensor  # [B, 8] for the generated frames
+    text: Tensor  # [B, TEXT_FEATURES]
+
+
+class LatentStore:
+    """Holds, for every frame, the latent of the four frames that end there."""
+
+    @torch.no_grad()
+    def __init__(self, world: World, episodes: Iterable[Episode]) -> None:
+        device, self._action = world.device, world.config.spec.action
+        latents, actions, success, instructions = [], [], [], []
+        waiting: list[np.ndarray] = []
+        for episode in episodes:
+            waiting.append(episode.frames)
+            if sum(map(len, waiting)) >= FRAMES_PER_PASS:
+                latents.append(_encode(world, waiting))
+                waiting = []
+            actions.append(episode.actions)
+            success.append(episode.success)
+            instructions.append(episode.instruction)
+        self.latents = torch.cat(latents + ([_encode(world, waiting)] if waiting else []))
+        self.actions = torch.as_tensor(np.concatenate(actions), device=device)
+        self.success = torch.as_tensor(np.concatenate(success), device=device)
+        self.succeeded = torch.tensor([flags.any() for flags in success], device=device)
+        self.lengths = torch.tensor([len(flags) for flags in success], device=device)
+        self.offsets = self.lengths.cumsum(dim=0) - self.lengths
+        self.text = text_features(instructions, device)
+        self._rest = torch.tensor(self._action.rest, device=device)
+        self._is_absolute = torch.tensor(
+            [k == "absolute" for k in self._action.kinds], device=device
+        )
+
+        # A window needs all its frames. Starts count thrice: every rollout passes through one.
+        places = [
+            (number, step)
+            for number, flags in enumerate(success)
+            for step in (0, 0, *range(len(flags) - CHUNK))
+            if step + CHUNK < len(flags)
+        ]
+        self._places = torch.tensor(places, device=device)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def draw(self, count: int) -> Windows:
+        chosen = torch.randint(len(self._places), (count,), device=self._places.device)
+        return self.windows(*self._places[chosen].unbind(1))
+
+    def windows(self, episodes: Tensor, steps: Tensor) -> Windows:
+        """The windows in which the policy, at frame `steps`, takes its next eight actions.
+
+        Before an episode the robot rests, and after it the robot holds still.
+        """
+        device = episodes.device
+        first, last = self.offsets[episodes, None], self.lengths[episodes, None] - 1
+        ends = steps[:, None] + FRAMES_PER_LATENT * torch.arange(1 + NEW_LATENTS, device=device)
+        frames = torch.cat([first, first + ends.minimum(last)], dim=1)
+
+        taken = steps[:, None] + torch.arange(-MEMORY_FRAMES, CHUNK, device=device)  # [B, 12]
+        rows = first + taken.clamp(min=0).minimum(last)
+        actions = torch.where((taken < 0)[..., None], self._rest, self.actions[rows])
+        actions = torch.where((taken > last)[..., None], actions * self._is_absolute, actions)
+        return Windows(
+            latents=self.latents[frames].transpose(1, 2).float(),
+            actions=torch.cat([self._rest.expand(len(steps), 1, -1), actions], dim=1),
+            success=self.success[rows[:, MEMORY_FRAMES:]],
+            text=self.text[episodes],
+        )
+
+
+def _encode(world: World, episodes: list[np.ndarray]) -> Tensor:
+    """[N, C, V * h, w] fp16 for the N frames of some [T, V, H, W, 3] episodes."""
+    lengths = [len(frames) for frames in episodes]
+    firsts = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    blocks = np.arange(len(firsts))[:, None] + np.arange(1 - FRAMES_PER_LATENT, 1)
+    indices = torch.as_tensor(np.maximum(blocks, firsts[:, None]), device=world.device)
+    frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
+    encoded = []
+    for part in indices.split(FRAMES_PER_PASS):
+        with mixed_precision(world.device):
+            views = world.codec.encode_blocks(frames[part].transpose(1, 2).flatten(0, 1))
+        encoded.append(views.unflatten(0, (len(part), -1)).transpose(1, 2).flatten(2, 3).half())
+    return torch.cat(encoded)

@@ -1,0 +1,58 @@
+"""Rolling a policy out with exploration, and keeping what the update needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oneiro.backend.noise import RowNoise, derive_seed
+from oneiro.core.interfaces import Env, Observation, Trace, TrainablePolicy
+from oneiro.rollout.loop import narrow, roll_out
+
+
+@dataclass(frozen=True)
+class Experience:
+    """B episodes of up to T chunks of K steps, of which N chunks were really run."""
+
+    rewards: Tensor  # [B, T, K]
+    dones: Tensor  # [B, T, K]
+    succeeded: Tensor  # [B]
+    trace: Trace  # [N, ...]
+    episode_of: Tensor  # [N]
+
+
+def gather_experience(
+    policy: TrainablePolicy,
+    env: Env[Any, Any],
+    starts: Any,
+    group_size: int,
+    steps: int,
+    seed: int,
+) -> Experience:
+    """Run `steps` actions from each call of the policy."""
+    device = next(policy.parameters()).device
+    first = env.reset(starts, group_size, derive_seed(seed, "env"))
+    noise = RowNoise(derive_seed(seed, "policy"), len(first.rows), device)
+    traces = []
+
+    def explore(observation: Observation[Any]) -> Tensor:
+        actions, trace = policy.sample(narrow(observation, env.spec, policy.spec), steps, noise)
+        traces.append(trace)
+        return actions
+
+    shape = (len(first.rows), -(-env.max_steps // steps), steps)
+    rewards = torch.zeros(shape, device=device)
+    dones = torch.zeros(shape, dtype=torch.bool, device=device)
+    succeeded = torch.zeros(len(first.rows), dtype=torch.bool, device=device)
+    episode_of = []
+    for chunk, (observation, actions, step) in enumerate(roll_out(env, first, explore)):
+        rows, ran = torch.as_tensor(observation.rows, device=device), actions.shape[1]
+        rewards[rows, chunk, :ran] = torch.as_tensor(step.reward, device=device)
+        dones[rows, chunk, ran - 1] = torch.as_tensor(step.done, device=device)
+        succeeded[rows] = torch.as_tensor(step.success, device=device).any(dim=1)
+        episode_of.append(rows)
+    trace = {name: torch.cat([part[name] for part in traces]) for name in traces[0]}
+    return Experience(rewards, dones, succeeded, trace, torch.cat(episode_of))

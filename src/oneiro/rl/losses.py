@@ -1,0 +1,72 @@
+"""The clipped, masked GRPO objective and the estimators around it."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oneiro.rl.settings import LossSettings
+
+_SUMMED_AXES = {"token": (), "action": (2,), "chunk": (1, 2)}
+
+
+class Loss(NamedTuple):
+    value: Tensor
+    ratio: Tensor
+    approx_kl: Tensor
+    clip_fraction: Tensor
+
+
+def grpo_loss(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    settings: LossSettings,
+    length_weights: Tensor | None = None,
+) -> Loss:
+    """Log-probabilities are [N, K, D]; advantages and mask are [N, K] or [N, 1].
+
+    `length_weights` [N] is the step limit over the episode's length, so that every episode counts
+    equally. With it the mean runs over all entries, and without it over the valid ones.
+    """
+    log_ratio = log_probs - old_log_probs
+    if axes := _SUMMED_AXES[settings.ratio]:
+        log_ratio = log_ratio.sum(dim=axes, keepdim=True)
+    log_ratio, advantages, mask = torch.broadcast_tensors(
+        log_ratio, advantages[..., None], mask[..., None].bool()
+    )
+    # Masking first keeps an overflow in a masked entry out of the gradient.
+    log_ratio = torch.where(mask, log_ratio, 0)
+    limit = settings.log_ratio_limit or math.inf
+    log_ratio = log_ratio.clamp(-limit, limit)
+    ratio = log_ratio.exp()
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    surrogate = torch.maximum(plain, clipped)
+    if settings.dual_clip is not None:
+        surrogate = torch.minimum(surrogate, settings.dual_clip * advantages.abs())
+
+    def valid_mean(values: Tensor) -> Tensor:
+        return (values * mask).sum() / mask.sum().clamp(min=1)
+
+    if length_weights is None:
+        value = valid_mean(surrogate)
+    else:
+        value = (surrogate * mask * length_weights[:, None, None]).mean()
+    with torch.no_grad():
+        return Loss(value, valid_mean(ratio), valid_mean(-log_ratio), valid_mean(clipped > plain))
+
+
+def kl_estimate(
+    log_prob: Tensor, reference: Tensor, estimator: Literal["k1", "abs", "k2", "k3"]
+) -> Tensor:
+    """Per-sample estimates of KL(policy, reference)."""
+    gap = log_prob - reference
+    if estimator == "k3":
+        reverse = (-gap).clamp(-20, 20)
+        return (reverse.exp() - reverse - 1).clamp(-10, 10)
+    return {"k1": gap, "abs": gap.abs(), "k2": gap.square() / 2}[estimator]

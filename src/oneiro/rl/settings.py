@@ -1,0 +1,127 @@
+"""Settings of `train`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
+from oneiro.world.config import SUCCESS_FRAMES
+
+PATH_SETTINGS = ("policy", "world", "starts")
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """The clipped objective."""
+
+    ratio: Literal["token", "action", "chunk"] = "chunk"
+    """What one probability ratio covers."""
+    clip_low: float = 0.2
+    """A ratio below 1 minus this earns nothing more."""
+    clip_high: float = 0.28
+    """A ratio above 1 plus this earns nothing more."""
+    dual_clip: float | None = None
+    """Caps the loss of one entry at this many times its advantage."""
+    log_ratio_limit: float | None = None
+    """Clamps the logarithm of a ratio to plus or minus this."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "clip_low", low=0, high=1)
+        require_positive(self, "clip_high", "dual_clip", "log_ratio_limit")
+
+
+@dataclass(frozen=True)
+class GrpoSettings:
+    """How the policy learns."""
+
+    groups: int = 16
+    """Starts drawn in an iteration."""
+    group_size: int = 8
+    """Rollouts from each start."""
+    exploration: float = 0.1
+    """The deviation of the noise on a chunk, where an action spans -1 to 1."""
+    rate: float = 3e-4
+    """Adam's learning rate."""
+    decay: tuple[int, ...] = ()
+    """Two iterations, between which the rate falls to a twentieth. It does not follow
+    --iterations, so that a run can be extended without changing its past."""
+    epochs: int = 4
+    """Passes over an iteration's chunks."""
+    minibatches: int = 4
+    """Optimiser steps in a pass."""
+    deviation_floor: float = 0.25
+    """The least deviation by which a group's scores are divided."""
+    loss: LossSettings = LossSettings()
+
+    def __post_init__(self) -> None:
+        if self.group_size < 2:
+            raise OneiroError(
+                f"group_size is {self.group_size}, but must be at least 2: "
+                "GRPO learns by comparing rollouts from one start."
+            )
+        require_range(self, "groups", "group_size", "epochs", "minibatches", low=1, high=4096)
+        require_positive(self, "exploration", "rate")
+        require_range(self, "deviation_floor", low=0)
+        if self.decay and not (len(self.decay) == 2 and 0 <= self.decay[0] < self.decay[1]):
+            raise OneiroError(f"decay is {list(self.decay)}, but must be two rising iterations.")
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    """Real episodes during training. They are only watched: nothing is learned from them."""
+
+    env: str | None = None
+    """The real environment. Without one, training needs no simulator."""
+    every: int = 50
+    """Iterations between looks. Each look also imagines episodes without exploration."""
+    episodes: int = 100
+    """Episodes in a look."""
+    seed: int = 500_000
+    """Chooses the scenes. Keep another seed for the final `eval`."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "every", low=1)
+        require_range(self, "episodes", low=1, high=10_000)
+        require_seed(self, "seed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    policy: Path | None = None
+    """The policy to improve. Required, here or in the recipe."""
+    world: Path | None = None
+    """The world to train in. Required, here or in the recipe."""
+    starts: Path | None = None
+    """Starts from `oneiro keyframes`; by default the world's own."""
+    iterations: int = 300
+    """Stop after this many iterations in all."""
+    hours: float | None = None
+    """Stop once training has taken this long in all."""
+    seed: int = 0
+    """Chooses the starts, the exploration and the world's noise."""
+    keyframe_share: float = 0.0
+    """The share of groups that begin at a keyframe instead of an episode's start."""
+    success_frames: int = SUCCESS_FRAMES
+    """Frames in a row for which imagined success must last."""
+    patience: int = 8
+    """Stop after this many iterations in a row with nothing to learn from."""
+    checkpoint_every: int = 25
+    """Iterations between checkpoints."""
+    keep_checkpoints: int = 20
+    """Older ones are deleted."""
+    grpo: GrpoSettings = GrpoSettings()
+    eval: ValidationSettings = ValidationSettings()
+
+    def __post_init__(self) -> None:
+        counts = (
+            "iterations",
+            "success_frames",
+            "patience",
+            "checkpoint_every",
+            "keep_checkpoints",
+        )
+        require_positive(self, "hours", *counts)
+        require_range(self, "keyframe_share", low=0, high=1)
+        require_seed(self, "seed")

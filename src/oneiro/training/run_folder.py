@@ -1,0 +1,91 @@
+"""The folder that a training run leaves behind."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import check_stamp, read_document, read_text, write_document
+
+RUN_FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    settings: dict[str, Any]
+    """Paths are absolute, or relative to the run where they lie inside it."""
+    fingerprints: dict[str, str]
+    """Of the policy, the world and the starts."""
+    device: str
+    versions: dict[str, str]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.policy = path / "policy"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.evaluations = path / "evaluations"
+        self.report = path / "report.html"
+
+    def exists(self) -> bool:
+        return (self.path / RUN_FILE).is_file()
+
+    def contents(self) -> list[Path]:
+        """What is here that a run would write. Other files may share the folder."""
+        ours = (self.policy, self.metrics, self.tensorboard, self.checkpoints, self.evaluations)
+        return [path for path in (*ours, self.report, self.path / RUN_FILE) if path.exists()]
+
+    def clear(self) -> None:
+        for path in self.contents():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def read(self) -> RunRecord:
+        if not self.exists():
+            raise OneiroError(
+                f"{self.path} is not a run: it has no {RUN_FILE}. Give the --out of `oneiro train`."
+            )
+        return read_document(self.path / RUN_FILE, "run", RunRecord)
+
+    def write(self, record: RunRecord) -> None:
+        write_document(self.path / RUN_FILE, "run", record)
+
+    def portable(self, path: Path) -> Path:
+        """How to store `path` so that `self.path / stored` finds it, even after the run moves."""
+        path, own = path.resolve(), self.path.resolve()
+        return path.relative_to(own) if path.is_relative_to(own) else path
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        if not self.metrics.is_file():
+            return []
+        # A killed run may leave its last line unfinished.
+        *lines, _ = read_text(self.metrics).split("\n")
+        rows = []
+        for number, line in enumerate(lines, start=1):
+            try:
+                rows.append(dict(json.loads(line)))
+            except (ValueError, TypeError):
+                raise OneiroError(f"{self.metrics}: line {number} is damaged. Delete it.") from None
+            check_stamp(rows[-1], "metrics", self.metrics)
+        return rows
+
+    def saved_evaluations(self) -> list[Path]:
+        """Oldest first. Those that `eval` numbered come before those that a user named."""
+        return sorted(path for path in self.evaluations.glob("[!.]*") if path.is_dir())
+
+    def next_evaluation(self) -> Path:
+        numbers = [int(path.name) for path in self.saved_evaluations() if path.name.isdecimal()]
+        return self.evaluations / f"{max(numbers, default=0) + 1:03d}"
+
+
+def run_holding(policy: Path) -> RunFolder | None:
+    """The run whose result or checkpoint `policy` is."""
+    parent = policy.parent
+    run = RunFolder(parent.parent if parent.name == "checkpoints" else parent)
+    return run if run.exists() and policy.is_dir() else None

@@ -1,0 +1,94 @@
+"""`demo`: the whole job on the built-in scene, as the commands that a user would type."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.files import (
+    check_output_folder,
+    copy_folder,
+    read_document,
+    write_document,
+)
+from oneiro.core.records import differences, to_plain
+from oneiro.rollout.settings import MAX_EPISODES
+from oneiro.training.run_folder import RunFolder
+from oneiro.workflows.starter import ENV, Command, StarterRecipe, build_starter
+
+STARTER = Path(__file__).parents[1] / "starter"
+DEMO_FILE = "demo.json"
+# Each --seed is judged on scenes of its own, above every seed that built or tuned anything.
+FIRST_TEST_SEED = 2_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings:
+    seed: int = 0
+    """Chooses the training's randomness and the scenes of the final evaluation."""
+    from_scratch: bool = False
+    """Build the baseline, the world and the starts instead of using those in the package."""
+    episodes: int = 500
+    """Paired real episodes in the final evaluation."""
+    iterations: int | None = None
+    """Training iterations; by default those of the recipe `demo`."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "seed", low=0, high=2**32 - 1 - FIRST_TEST_SEED)
+        require_range(self, "episodes", low=1, high=MAX_EPISODES)
+        require_range(self, "iterations", low=1)
+
+
+def run_demo(
+    command: Command,
+    settings: DemoSettings,
+    out: Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    recipe: StarterRecipe = StarterRecipe(),  # noqa: B008
+) -> dict[str, Any]:
+    """Returns the final evaluation."""
+    run, baseline, world = RunFolder(out), out / "baseline", out / "world"
+    check_output_folder(out, DEMO_FILE, resume or overwrite, resumable=True)
+    if resume and (out / DEMO_FILE).is_file():
+        earlier = read_document(out / DEMO_FILE, "demo", DemoSettings)
+        if changed := differences(to_plain(earlier), to_plain(settings)):
+            raise OneiroError(
+                f"{out} holds a demo with other settings ({'; '.join(changed)}). "
+                "Choose another --out."
+            )
+    elif overwrite:
+        run.clear()
+        for folder in (baseline, world, out / "scratch"):
+            shutil.rmtree(folder, ignore_errors=True)
+    write_document(out / DEMO_FILE, "demo", settings)
+
+    if settings.from_scratch:
+        build_starter(command, out, recipe)
+    for folder in (baseline, world):
+        if not folder.exists():
+            copy_folder(STARTER / folder.name, folder)
+
+    length: tuple[object, ...] = ()
+    if settings.iterations:
+        length = (
+            "--iterations",
+            settings.iterations,
+            "--grpo.decay",
+            settings.iterations // 2,
+            settings.iterations,
+        )
+    command(
+        "train", "--recipe", "demo", "--policy", baseline, "--world", world, "--out", out,
+        "--seed", settings.seed, "--resume", *length,
+    )  # fmt: skip
+    result = command(
+        "eval", ENV, "--policy", run.policy, "--baseline", baseline,
+        "--episodes", settings.episodes, "--seed", FIRST_TEST_SEED + settings.seed,
+        "--out", run.evaluations / "001", "--overwrite",
+    )  # fmt: skip
+    return result | command("report", out)

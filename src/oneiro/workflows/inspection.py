@@ -1,0 +1,112 @@
+"""`inspect`: recognising a folder by its contents, and reading all of it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import fingerprint
+from oneiro.core.monitor import Monitor
+from oneiro.core.records import to_plain
+from oneiro.core.spec import Spec, require_compatible
+from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.starts import STARTS_FILE, Starts
+from oneiro.episodes.summary import summarise_dataset
+from oneiro.evaluation.results import read_evaluation
+from oneiro.policies.config import POLICY_FILE
+from oneiro.training.run_folder import RUN_FILE, RunFolder
+from oneiro.world.config import STARTS_FOLDER, WORLD_FILE
+
+
+def inspect(path: Path, workers: int, monitor: Monitor) -> dict[str, Any]:
+    if (path / layout.INFO).is_file():
+        return {"kind": "dataset"} | summarise_dataset(Dataset(path), True, workers, monitor)
+    readers = {RUN_FILE: _run, WORLD_FILE: _world, POLICY_FILE: _policy, STARTS_FILE: _starts}
+    for marker, read in readers.items():
+        if (path / marker).is_file():
+            return read(path)
+    if not path.exists():
+        raise OneiroError(f"{path} does not exist. Check the path.")
+    raise OneiroError(
+        f"{path} is not a dataset, policy, world or run. Give a folder that holds "
+        f"{layout.INFO}, {POLICY_FILE}, {WORLD_FILE} or {RUN_FILE}."
+    )
+
+
+def _spec(spec: Spec) -> dict[str, Any]:
+    return {
+        "cameras": list(spec.cameras),
+        "frame_size": [spec.height, spec.width],
+        "fps": spec.fps,
+        "action_dim": spec.action.size,
+        "state_dim": len(spec.state),
+    }
+
+
+def _policy(path: Path) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.policies.loading import load_policy
+
+    policy = load_policy(path, pick_device("cpu"))
+    return {
+        "kind": "policy",
+        "architecture": policy.config.architecture,
+        "parameters": sum(parameter.numel() for parameter in policy.parameters()),
+        "fingerprint": fingerprint(path),
+        "chunk": policy.chunk,
+    } | _spec(policy.spec)
+
+
+def _world(path: Path) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.world.model import load_world
+
+    world, own_starts = load_world(path, pick_device("cpu")), path / STARTS_FOLDER
+    config, starts = world.config, None
+    if own_starts.exists():
+        starts = _starts(own_starts)["kinds"]
+        require_compatible(
+            config.spec, f"The world {path}", Starts(own_starts).config.spec, own_starts
+        )
+    return {
+        "kind": "world",
+        "parameters": sum(parameter.numel() for parameter in world.parameters()),
+        "fingerprint": fingerprint(path),
+        **_spec(config.spec),
+        "max_steps": config.max_steps,
+        "sampler": to_plain(config.sampler),
+        "instructions": list(config.instructions),
+        "starts": starts,
+        "held_out": config.fit.get("held_out"),
+    }
+
+
+def _starts(path: Path) -> dict[str, Any]:
+    starts = Starts(path)
+    for position in range(len(starts)):
+        starts.take([position])
+    kinds = Counter(moment.kind for moment in starts.moments)
+    return {"kind": "starts", "starts": len(starts), "kinds": dict(kinds)} | _spec(
+        starts.config.spec
+    )
+
+
+def _run(path: Path) -> dict[str, Any]:
+    run = RunFolder(path)
+    record, rows = run.read(), run.read_metrics()
+    results = {folder.name: read_evaluation(folder) for folder in run.saved_evaluations()}
+    return {
+        "kind": "run",
+        "iterations": rows[-1]["iteration"] if rows else 0,
+        "planned_iterations": record.settings.get("iterations"),
+        "device": record.device,
+        "policy": _policy(run.policy)["fingerprint"] if run.policy.exists() else None,
+        "checkpoints": sorted(folder.name for folder in run.checkpoints.glob("[0-9]*")),
+        "evaluations": {
+            name: {"measured_success": r.success, "episodes": r.episodes, "verdict": r.verdict}
+            for name, r in results.items()
+        },
+    }

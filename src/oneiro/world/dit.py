@@ -1,0 +1,102 @@
+"""The dynamics: WoVR's action-conditioned video DiT, at any size, with its tensor names."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oneiro.world.config import (
+    CLEAN_LATENTS,
+    FRAMES_PER_LATENT,
+    NEW_LATENTS,
+    PATCH,
+    WINDOW_FRAMES,
+    DynamicsConfig,
+)
+from oneiro.world.dit_block import Block, mlp, modulate
+from oneiro.world.rotary import rotary_turns
+
+LATENTS = CLEAN_LATENTS + NEW_LATENTS
+
+
+class OutputHead(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.head = nn.Linear(width, outputs)
+        self.modulation = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        shift, scale = (condition[:, :, None] + self.modulation).split(1, dim=2)
+        return self.head(modulate(x, shift, scale))
+
+
+class DiT(nn.Module):
+    """Actions enter twice: as tokens for cross-attention, and in each frame's modulation."""
+
+    def __init__(
+        self, config: DynamicsConfig, latent_shape: tuple[int, int, int], action_size: int
+    ) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        channels, rows, columns = latent_shape
+        self.grid = (LATENTS, rows // PATCH, columns // PATCH)
+        patch = (1, PATCH, PATCH)
+        self.patch_embedding = nn.Conv3d(channels, width, patch, stride=patch)
+        self.action_mlp1 = mlp(action_size, width, width, nn.GELU())
+        self.action_mlp2 = mlp(FRAMES_PER_LATENT * action_size, 4 * width, width, nn.SiLU())
+        self.time_embedding = mlp(config.time_features, width, width, nn.SiLU())
+        self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
+        self.blocks = nn.ModuleList(
+            Block(width, config.heads, config.ffn) for _ in range(config.blocks)
+        )
+        self.head = OutputHead(width, channels * PATCH**2)
+        if config.learned_positions:
+            tokens = self.grid[1] * self.grid[2]
+            self.token_positions = nn.Parameter(torch.randn(LATENTS, tokens, width) * 0.2)
+            self.action_positions = nn.Parameter(torch.randn(WINDOW_FRAMES, width) * 0.2)
+        if config.memory_shortcut:
+            self.memory_embedding = nn.Linear(channels * PATCH**2, width)
+
+    def forward(self, latents: Tensor, timestep: Tensor, actions: Tensor, first: int = 0) -> Tensor:
+        """[B, C, 4, h, w] latents, [B] timesteps and [B, 13, D] actions to [B, C, 4 - first, h, w].
+
+        Asking only for the frames from `first` on saves part of the last block.
+        """
+        x, context = self._tokens(latents, timestep), self.action_mlp1(actions)
+        if self.config.learned_positions:
+            x, context = x + self.token_positions, context + self.action_positions
+        condition = self._condition(timestep, actions)  # [B, 4, width]
+        modulation = self.time_projection(condition).unflatten(-1, (6, -1))
+        turns = rotary_turns(self.grid, self.config.width // self.config.heads, x.device)
+        for block in self.blocks:
+            x = block(
+                x, context[:, None], modulation, turns, first if block is self.blocks[-1] else 0
+            )
+        patches = self.head(x, condition[:, first:])
+        cells = patches.view(*patches.shape[:2], *self.grid[1:], PATCH, PATCH, -1)
+        return cells.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
+
+    def _tokens(self, latents: Tensor, timestep: Tensor) -> Tensor:
+        """[B, 4, N, width]. A convolution whose stride is its size is a faster linear layer."""
+        cells = latents.unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
+        patches = cells.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(2, 3)
+        weight, bias = self.patch_embedding.weight.flatten(1), self.patch_embedding.bias
+        if not self.config.memory_shortcut:
+            return F.linear(patches, weight, bias)
+        clean, noisy = patches.split([CLEAN_LATENTS, NEW_LATENTS], dim=1)
+        # Pure noise says nothing, and would only drown the memory.
+        signal = (1 - timestep / 1000).to(noisy.dtype)[:, None, None, None]
+        generated = F.linear(noisy * signal, weight, bias) + self.memory_embedding(clean[:, -1:])
+        return torch.cat([F.linear(clean, weight, bias), generated], dim=1)
+
+    def _condition(self, timestep: Tensor, actions: Tensor) -> Tensor:
+        half, device = self.config.time_features // 2, timestep.device
+        frequencies = 10000 ** (-torch.arange(half, dtype=torch.float64, device=device) / half)
+        is_new = torch.arange(LATENTS, device=device) >= CLEAN_LATENTS
+        angles = (timestep.double()[:, None] * is_new)[..., None] * frequencies
+        sinusoids = torch.cat([angles.cos(), angles.sin()], dim=-1).to(actions.dtype)
+        # The anchor's latent covers one frame, so its action fills a whole group.
+        padded = torch.cat([actions[:, :1].expand(-1, FRAMES_PER_LATENT - 1, -1), actions], dim=1)
+        groups = padded.view(len(actions), LATENTS, -1)
+        return self.time_embedding(sinusoids) + self.action_mlp2(groups)

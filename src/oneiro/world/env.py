@@ -1,0 +1,71 @@
+"""A world as an environment: the rules that turn its predictions into episodes."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oneiro.core.interfaces import Observation, Step
+from oneiro.episodes.starts import StartBatch
+from oneiro.world.imagination import Imagination
+
+SUCCESS_THRESHOLD = 0.5
+
+
+def lasting_success(probabilities: Tensor, frames: int) -> Tensor:
+    """[B, T] probabilities to [B, T - frames + 1]: true where `frames` in a row pass."""
+    return probabilities.unfold(1, frames, 1).amin(dim=2) > SUCCESS_THRESHOLD
+
+
+class ImaginedEnv:
+    """Pays 1 once success has lasted `success_frames`, and ends the episode with that chunk.
+
+    An episode that starts from a keyframe has only the steps that were left at that frame.
+    """
+
+    def __init__(self, imagination: Imagination, success_frames: int) -> None:
+        config = imagination.world.config
+        self.spec, self.max_steps = config.spec, config.max_steps
+        self.recording = False
+        self._imagination, self._success_frames = imagination, success_frames
+        self._device = imagination.world.device
+
+    def reset(self, starts: StartBatch, group_size: int = 1, seed: int = 0) -> Observation[Tensor]:
+        self._imagination.begin(starts, group_size, seed)
+        self._instructions = [text for text in starts.instructions for _ in range(group_size)]
+        self._steps_left = np.repeat(self.max_steps - starts.steps, group_size)
+        rows = len(self._steps_left)
+        self._recent = torch.zeros(rows, self._success_frames - 1, device=self._device)
+        latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
+        return self._observe(latest.repeat_interleave(group_size, dim=0))
+
+    def step(self, actions: Tensor) -> Step[Tensor]:
+        actions = torch.as_tensor(actions, device=self._device)
+        steps = actions.shape[1]
+        probabilities, frames = self._imagination.advance(actions, steps if self.recording else 1)
+        recent = torch.cat([self._recent, probabilities], dim=1)
+        in_time = torch.as_tensor(np.arange(steps) < self._steps_left[:, None], device=self._device)
+        success = lasting_success(recent, self._success_frames) & in_time
+        first_success = success & (success.cumsum(dim=1) == 1)
+        # A broken world must show up as a NaN reward, not pass for a failure.
+        reward = torch.where(probabilities.isnan(), probabilities, first_success.float())
+
+        done = success.any(dim=1).cpu().numpy() | (self._steps_left <= steps)
+        live = np.flatnonzero(~done)
+        self._imagination.keep(live)
+        self._steps_left = self._steps_left[live] - steps
+        chosen = torch.as_tensor(live, device=self._device)
+        self._recent = recent[chosen, steps:]
+        return Step(
+            reward=reward,
+            success=success,
+            costs=reward.new_zeros(*reward.shape, 0),
+            done=done,
+            observation=self._observe(frames[chosen, -1]),
+            frames=frames if self.recording else None,
+        )
+
+    def _observe(self, frames: Tensor) -> Observation[Tensor]:
+        rows = self._imagination.rows
+        return Observation(rows, frames, None, tuple(self._instructions[row] for row in rows))
