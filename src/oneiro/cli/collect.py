@@ -35,7 +35,9 @@ def run(args: Args) -> dict[str, Any]:
         monitor=Terminal(),
         **args.on_existing,
     )
-    return {"dataset": str(args.out)} | summarise_dataset(dataset, decode=False)
+    return {"dataset": str(args.out)} | summarise_dataset(
+        dataset, decode=False, workers=args.worker_count
+    )
 
 
 def summarise(result: dict[str, Any]) -> str:

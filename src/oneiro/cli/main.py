@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OneiroError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As when the output goes to `head`.
+        return 1
     except OSError as error:
         print(f"error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
         return 1

@@ -32,7 +32,7 @@ class OnDevice:
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
     workers: int | None = None
-    """Processes for simulating and decoding; one for each core by default. No result depends on it."""
+    """Processes for simulating and decoding; by default one a core. No result depends on it."""
 
     @property
     def worker_count(self) -> int:

@@ -60,9 +60,13 @@ class Terminal(Monitor):
             if completed > first and (now - shown > SECONDS_BETWEEN_LINES or completed >= total):
                 shown, spent = now, now - began
                 left = spent * (total - completed) / (completed - first)
-                times = f"{timedelta(seconds=round(spent))} spent, {timedelta(seconds=round(left))} left"
+                times = f"{_clock(spent)} spent, {_clock(left)} left"
                 self.info(
                     f"{name} {completed / total:.0%}, {times}" + (f": {note}" if note else "")
                 )
 
         yield report
+
+
+def _clock(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))

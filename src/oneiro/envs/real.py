@@ -40,7 +40,7 @@ class RealEnv:
             if not np.isfinite(chunk).all():
                 raise OneiroError(
                     f"The policy gave a NaN or infinite action in episode "
-                    f"{self._scenes[row].number}. Its weights are damaged: use an earlier checkpoint."
+                    f"{self._scenes[row].number}. Use an earlier checkpoint."
                 )
         chunks = dict(zip(self._live, actions, strict=True))
         reports = self._workers.call("step", chunks, self.recording)

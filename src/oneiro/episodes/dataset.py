@@ -153,7 +153,7 @@ class Dataset:
         names = self._names(layout.ACTION)
         return ActionSpec(
             names,
-            kinds=("delta",) * len(names),
+            kinds=tuple("delta" for _ in names),
             rest=(0.0,) * len(names),
             low=tuple(actions.min(axis=0).tolist()),
             high=tuple(actions.max(axis=0).tolist()),

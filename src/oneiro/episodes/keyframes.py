@@ -50,7 +50,7 @@ def mine_starts(
     shuffled = np.random.default_rng(settings.seed).permutation(usable).tolist()
     moments = [Moment(number, 0, "initial") for number in shuffled[: settings.initial]]
     if settings.keyframes:
-        episodes = dict(zip(usable, corpus.stream(usable, frames=False), strict=True))
+        episodes = dict(zip(usable, corpus.stream(usable, False, workers), strict=True))
         moments += _choose_keyframes({number: episodes[number] for number in shuffled}, settings)
     moments.sort(key=lambda moment: (moment.episode, moment.step))
 
@@ -76,7 +76,7 @@ def mine_starts(
 
 
 def _choose_keyframes(episodes: dict[int, Episode], settings: KeyframeSettings) -> list[Moment]:
-    successes = defaultdict(list)
+    successes: dict[str, list[Episode]] = defaultdict(list)
     for episode in episodes.values():
         successes[episode.instruction] += [episode] * episode.succeeded
     clocks = {task: FailureClock(own) for task, own in successes.items()}

@@ -15,9 +15,9 @@ QUANTILES = (1, 10, 50, 90, 99)
 SAMPLED_EPISODES, SAMPLED_PIXELS = 8, 100_000
 
 
-def dataset_statistics(dataset: Dataset) -> dict[str, Any]:
+def dataset_statistics(dataset: Dataset, workers: int = 1) -> dict[str, Any]:
     numbers = range(len(dataset))
-    episodes = list(dataset.stream(numbers, cameras=()))
+    episodes = list(dataset.stream(numbers, cameras=(), workers=workers))
     statistics = {layout.ACTION: _summarise(np.concatenate([e.actions for e in episodes]))}
     if dataset.spec.state:
         statistics[layout.STATE] = _summarise(np.concatenate([e.states for e in episodes]))

@@ -23,9 +23,10 @@ _TASK_INDEX = {
     "index_columns": ["task"],
     "column_indexes": [],
     "columns": [
-        {"name": name, "field_name": name, "pandas_type": logical, "numpy_type": stored,
-         "metadata": None}
-        for name, logical, stored in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
+        {"name": "task_index", "field_name": "task_index", "pandas_type": "int64",
+         "numpy_type": "int64", "metadata": None},
+        {"name": "task", "field_name": "task", "pandas_type": "unicode",
+         "numpy_type": "object", "metadata": None},
     ],
 }  # fmt: skip
 
@@ -64,7 +65,9 @@ class DatasetWriter:
         finally:
             self._pool.shutdown(cancel_futures=True)
         if (self._root / layout.INFO).is_file():
-            write_json(self._root / layout.STATS, dataset_statistics(Dataset(self._root)))
+            write_json(
+                self._root / layout.STATS, dataset_statistics(Dataset(self._root), self._workers)
+            )
 
     def _commit(self, at_most_pending: int) -> None:
         while self._pending and (

@@ -1,4 +1,4 @@
-"""`eval`: a policy and its baseline on the same real scenes, and the folder that keeps the result."""
+"""`eval`: a policy and its baseline on the same real scenes, and the saved result."""
 
 from __future__ import annotations
 
@@ -62,7 +62,9 @@ def evaluate(
             scores[role], recordings[role] = measure(
                 env, player, settings.seed, settings.episodes, recorded, monitor, role
             )
-    result = Evaluation(**vars(scores["policy"]), warnings=warnings, saved_to=out and str(out))
+    result = Evaluation(
+        **vars(scores["policy"]), warnings=warnings, saved_to=str(out) if out else None
+    )
     if baseline := scores.get("baseline"):
         comparison = compare(baseline, scores["policy"])
         result = replace(

@@ -43,11 +43,12 @@ def replay(world: World, store: LatentStore, episodes: Tensor) -> Iterator[tuple
     """
     memory = store.latents[store.offsets[episodes]].float()
     for step in range(0, int(store.lengths[episodes].max()), CHUNK):
-        running = (store.lengths[episodes] > step).nonzero().flatten()
-        real = store.windows(episodes[running], torch.full_like(running, step))
-        clean = torch.stack([real.latents[:, :, 0], memory[running]], dim=2)
+        # Finished episodes ride along: on a GPU, each new batch size costs more than they do.
+        real = store.windows(episodes, torch.full_like(episodes, step))
+        clean = torch.stack([real.latents[:, :, 0], memory], dim=2)
         noise = torch.randn_like(real.latents[:, :, CLEAN_LATENTS:])
         with mixed_precision(world.device):
-            imagined = world.generate(clean, real.actions, noise).float()
-        memory[running] = imagined[:, :, -1]
-        yield running, real._replace(latents=imagined)
+            imagined = real._replace(latents=world.generate(clean, real.actions, noise).float())
+        memory = imagined.latents[:, :, -1]
+        running = (store.lengths[episodes] > step).nonzero().flatten()
+        yield running, Windows(*(values[running] for values in imagined))

@@ -21,7 +21,7 @@ def episode_scores(rewards: Tensor, valid: Tensor, whole_chunks: bool = False) -
 
 
 def group_advantages(scores: Tensor, group_size: int, deviation_floor: float = 0.0) -> Tensor:
-    """[B] scores standardised within their group. The floor keeps near-ties from being magnified."""
+    """[B] scores standardised within their group. The floor keeps near-ties small."""
     if group_size < 2:
         raise OneiroError("group_size must be at least 2: GRPO compares rollouts from one start.")
     groups = scores.view(-1, group_size)

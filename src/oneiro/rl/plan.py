@@ -1,4 +1,4 @@
-"""Checking a run's inputs against each other, and against the run it resumes, before weights load."""
+"""Checking a run's inputs against each other and the run it resumes, before weights load."""
 
 from __future__ import annotations
 

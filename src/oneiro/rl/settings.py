@@ -47,7 +47,7 @@ class GrpoSettings:
     decay: tuple[int, ...] = ()
     """Two iterations, between which the rate falls to a twentieth. It does not follow
     --iterations, so that a run can be extended without changing its past."""
-    epochs: int = 4
+    epochs: int = 2
     """Passes over an iteration's chunks."""
     minibatches: int = 4
     """Optimiser steps in a pass."""

@@ -33,7 +33,7 @@ class StarterRecipe:
     replay_noise: tuple[float, ...] = (0.08, 0.08, 0.08, 0.25)
     cloning_flags: tuple[object, ...] = ()
     world_flags: tuple[object, ...] = ()
-    keyframe_flags: tuple[object, ...] = ("--initial", 1500, "--keyframes", 300)
+    keyframe_flags: tuple[object, ...] = ("--initial", 4000, "--keyframes", 900)
 
 
 def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -92,7 +94,8 @@ class DiT(nn.Module):
 
     def _condition(self, timestep: Tensor, actions: Tensor) -> Tensor:
         half, device = self.config.time_features // 2, timestep.device
-        frequencies = 10000 ** (-torch.arange(half, dtype=torch.float64, device=device) / half)
+        exponents = torch.arange(half, dtype=torch.float64, device=device) / half
+        frequencies = torch.exp(-math.log(10000) * exponents)
         is_new = torch.arange(LATENTS, device=device) >= CLEAN_LATENTS
         angles = (timestep.double()[:, None] * is_new)[..., None] * frequencies
         sinusoids = torch.cat([angles.cos(), angles.sin()], dim=-1).to(actions.dtype)

@@ -18,6 +18,12 @@ def lasting_success(probabilities: Tensor, frames: int) -> Tensor:
     return probabilities.unfold(1, frames, 1).amin(dim=2) > SUCCESS_THRESHOLD
 
 
+def ever_succeeds(probabilities: np.ndarray, frames: int) -> bool:
+    """The same rule for one whole episode's [T] probabilities."""
+    padded = torch.from_numpy(np.pad(probabilities, (frames - 1, 0)))
+    return bool(lasting_success(padded[None], frames).any())
+
+
 class ImaginedEnv:
     """Pays 1 once success has lasted `success_frames`, and ends the episode with that chunk.
 

@@ -1,0 +1,140 @@
+"""Gathering a run's facts, and writing them as one self-contained page."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import FORMAT_VERSION, fingerprint, write_bytes
+from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
+from oneiro.evaluation.verdict import explain
+from oneiro.report.chart import success_chart
+from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
+from oneiro.training.run_folder import RunFolder, RunRecord
+from oneiro.world.config import SUCCESS_FRAMES
+from oneiro.world.model import read_world_config
+
+
+def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "auto") -> Path:
+    record, rows = run.read(), run.read_metrics()
+    folder = evaluation or _latest_evaluation(run)
+    result = read_evaluation(folder) if folder else None
+    if folder and folder.is_file():
+        folder = folder.parent
+    replays, replay_problem, held_out = _world_section(run, record, folder, device)
+    training = [row for row in rows if "imagined/return" in row]
+    page = _templates().get_template("page.html")
+    html = page.render(
+        format_version=FORMAT_VERSION,
+        name=run.path.resolve().name,
+        record=record,
+        settings=_flatten(record.settings),
+        result=result,
+        evidence=explain(result.comparison) if result and result.comparison else "",
+        warnings=_warnings(run, record, result),
+        gap=_gap(rows, result),
+        totals=_totals(training),
+        chart=data_uri(success_chart(rows), "image/svg+xml") if training else None,
+        has_measured_curve=any("measured/success" in row for row in rows),
+        before_after=before_and_after(folder) if folder else [],
+        replays=replays,
+        replay_problem=replay_problem,
+        held_out=held_out,
+    )
+    write_bytes(run.report, html.encode())
+    return run.report
+
+
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = lambda rate: f"{100 * rate:.1f}"
+    environment.filters["thousands"] = lambda number: f"{number:,.0f}"
+    return environment
+
+
+def _latest_evaluation(run: RunFolder) -> Path | None:
+    """Only a result for the policy that the run holds now, and one with a verdict if possible."""
+    current = fingerprint(run.policy)
+    results = {folder: read_evaluation(folder) for folder in run.saved_evaluations()}
+    own = [folder for folder, result in results.items() if result.fingerprint == current]
+
+    def rank(folder: Path) -> tuple[bool, float]:
+        return results[folder].verdict is not None, (folder / RESULT_FILE).stat().st_mtime
+
+    return max(reversed(own), key=rank, default=None)
+
+
+def _warnings(run: RunFolder, record: RunRecord, result: Evaluation | None) -> list[str]:
+    if result is None:
+        return []
+    warnings = list(result.warnings)
+    if result.fingerprint != fingerprint(run.policy):
+        warnings.append(f"This result is for {result.policy}, not for the run's final policy.")
+    if result.baseline and result.baseline.fingerprint != record.fingerprints.get("policy"):
+        warnings.append(
+            f"The baseline, {result.baseline.policy}, is not the policy that this run began with."
+        )
+    return warnings
+
+
+def _gap(rows: list[dict[str, Any]], result: Evaluation | None) -> dict[str, Any] | None:
+    """The last imagined score, beside the best measurement of the same policy."""
+    if not rows or "imagined/success" not in rows[-1]:
+        return None
+    imagined = rows[-1]["imagined/success"]
+    measured = result.success if result else rows[-1].get("measured/success")
+    return {
+        "imagined": imagined,
+        "episodes": rows[-1]["imagined/episodes"],
+        "measured": measured,
+        "worrying": measured is not None and imagined - measured > WORRYING_GAP,
+    }
+
+
+def _totals(training: list[dict[str, Any]]) -> dict[str, float] | None:
+    if not training:
+        return None
+    frames = sum(row["imagined/frames"] for row in training)
+    return {
+        "iterations": training[-1]["iteration"],
+        "seconds": training[-1]["time/total"],
+        "rollouts": sum(row["imagined/rollouts"] for row in training),
+        "frames_per_second": frames / sum(row["time/rollout"] for row in training),
+    }
+
+
+def _world_section(
+    run: RunFolder, record: RunRecord, evaluation: Path | None, device: str
+) -> tuple[list[Clip], str, dict[str, Any] | None]:
+    """Its videos, why they are missing, and its held-out check. A lost world spoils only this."""
+    world = run.path / record.settings["world"]
+    try:
+        held_out = read_world_config(world).fit.get("held_out")
+        if fingerprint(world) != record.fingerprints["world"]:
+            return [], f"The world at {world} has changed since this run.", None
+        lasting = record.settings.get("success_frames", SUCCESS_FRAMES)
+        return (
+            real_and_imagined(evaluation, world, lasting, device) if evaluation else [],
+            "",
+            held_out,
+        )
+    except OneiroError as error:
+        return [], str(error), None
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= (
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
