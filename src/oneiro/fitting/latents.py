@@ -61,14 +61,14 @@ class LatentStore:
             for step in (0, 0, *range(len(flags) - CHUNK))
             if step + CHUNK < len(flags)
         ]
-        self._places = torch.tensor(places, device=device)
+        self.places = torch.tensor(places, device=device)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def draw(self, count: int) -> Windows:
-        chosen = torch.randint(len(self._places), (count,), device=self._places.device)
-        return self.windows(*self._places[chosen].unbind(1))
+        chosen = torch.randint(len(self.places), (count,), device=self.places.device)
+        return self.windows(*self.places[chosen].unbind(1))
 
     def windows(self, episodes: Tensor, steps: Tensor) -> Windows:
         """The windows in which the policy, at frame `steps`, takes its next eight actions.

@@ -20,11 +20,11 @@ class CloneSettings:
     """Let the policy read the robot's state. A world offers none, so `train` would refuse it."""
     successes_only: bool = False
     """Leave out the episodes that failed."""
-    steps: int = 2400
+    steps: int = 1500
     """Optimiser steps."""
     batch: int = 32
     """Frames in a step."""
-    rate: float = 2e-3
+    rate: float = 5e-3
     """Peak learning rate."""
     shift: int = 4
     """Frames are shifted at random by up to this many pixels, so that few episodes go further."""

@@ -17,8 +17,10 @@ class MiniSize:
 
     chunk: int = 8
     """Actions that one call gives."""
-    channels: int = 32
+    channels: int = 16
     """Width of the convolutions."""
+    depth: int = 0
+    """Further 3 x 3 convolutions, for scenes in which colour does not tell objects apart."""
     keypoints: int = 16
     """Image points that each camera is reduced to."""
     hidden: int = 256
@@ -26,7 +28,8 @@ class MiniSize:
 
     def __post_init__(self) -> None:
         require_range(self, "chunk", "keypoints", "hidden", low=1, high=4096)
-        require_range(self, "channels", low=2, high=1024)
+        require_range(self, "channels", low=1, high=1024)
+        require_range(self, "depth", low=0, high=16)
 
 
 @dataclass(frozen=True)

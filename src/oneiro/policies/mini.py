@@ -14,10 +14,10 @@ from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
 from oneiro.backend.weights import save_weights
 from oneiro.core.files import write_document
 from oneiro.core.interfaces import Noise, Observation, Trace
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, MiniSize, PolicyConfig
 
 TEXT_WIDTH = 16
-KEYPOINT_SHARPNESS = 2.0
+KEYPOINT_SHARPNESS = 8.0
 # Objects move over a fraction of the picture; this brings their coordinates to unit scale.
 KEYPOINT_GAIN = 4.0
 # An absolute target such as a gripper must move far to have any effect; deltas add up.
@@ -25,27 +25,33 @@ NOISE_BY_KIND = {"delta": 1.0, "absolute": 4.0}
 
 
 class Keypoints(nn.Module):
-    def __init__(self, channels: int, keypoints: int) -> None:
+    """Where each feature lies in a picture, and how far it spreads.
+
+    Features that see only a few pixels can follow nothing but objects, even when they are cloned
+    from five episodes. Deeper ones learn those episodes' layouts instead.
+    """
+
+    def __init__(self, size: MiniSize) -> None:
         super().__init__()
-        self.maps = nn.Sequential(
-            nn.Conv2d(3, channels // 2, 4, stride=2, padding=1),
-            nn.ReLU(),
-            nn.Conv2d(channels // 2, channels, 4, stride=2, padding=1),
-            nn.ReLU(),
-            nn.Conv2d(channels, keypoints, 3, padding=1),
-        )
+        self.maps = nn.Sequential(nn.Conv2d(3, size.channels, 2, stride=2), nn.ReLU())
+        for _ in range(size.depth):
+            self.maps.extend([nn.Conv2d(size.channels, size.channels, 3, padding=1), nn.ReLU()])
+        self.maps.append(nn.Conv2d(size.channels, size.keypoints, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        """[B, H, W, 3] to [B, 2 * keypoints] coordinates in [-1, 1]."""
+        """[B, H, W, 3] to [B, 4 * keypoints] means and deviations, where a side spans -1 to 1."""
         # Without the mean colour, the background starts near zero and objects stand out.
         images = images - images.mean(dim=(1, 2), keepdim=True)
         maps = self.maps(images.permute(0, 3, 1, 2))  # [B, keypoints, h, w]
-        weights = (maps.flatten(2) * KEYPOINT_SHARPNESS).softmax(dim=2).view(maps.shape)
-        rows, columns = (
+        weights = (maps.flatten(2) * KEYPOINT_SHARPNESS).softmax(dim=2)
+        sides = (
             torch.linspace(-1, 1, side, device=maps.device, dtype=weights.dtype)
             for side in maps.shape[2:]
         )
-        return torch.cat([weights.sum(3) @ rows, weights.sum(2) @ columns], dim=1)
+        places = torch.stack(torch.meshgrid(*sides, indexing="ij"), dim=-1).flatten(0, 1)
+        mean, square = (weights @ torch.cat([places, places.square()], dim=1)).split(2, dim=2)
+        deviation = ((square - mean.square()).clamp(min=0) + 1e-4).sqrt()
+        return torch.cat([mean, deviation], dim=2).flatten(1)
 
 
 class MiniPolicy(nn.Module):
@@ -65,9 +71,9 @@ class MiniPolicy(nn.Module):
         self.config, self.spec, self.chunk = config, config.spec, config.size.chunk
         self.exploration = 0.1
         spec, size = config.spec, config.size
-        self.eyes = nn.ModuleList(Keypoints(size.channels, size.keypoints) for _ in spec.cameras)
+        self.eyes = nn.ModuleList(Keypoints(size) for _ in spec.cameras)
         self.text = nn.Linear(TEXT_FEATURES, TEXT_WIDTH)
-        inputs = 2 * size.keypoints * len(spec.cameras) + TEXT_WIDTH + len(spec.state)
+        inputs = 4 * size.keypoints * len(spec.cameras) + TEXT_WIDTH + len(spec.state)
         self.trunk = nn.Sequential(
             nn.Linear(inputs, size.hidden),
             nn.SiLU(),

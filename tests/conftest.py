@@ -1,0 +1,84 @@
+import contextlib
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from oneiro.cli.main import main
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
+
+
+class Cli:
+    """Runs `oneiro` in this process."""
+
+    def call(self, *words):
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                status = main([str(word) for word in words])
+            except SystemExit as stop:
+                status = stop.code
+        self.out, self.err = out.getvalue(), err.getvalue()
+        return status
+
+    def __call__(self, *words):
+        assert self.call(*words, "--json") == 0, self.err
+        return json.loads(self.out)
+
+    def refuses(self, *words):
+        assert self.call(*words) not in (0, None), self.out
+        assert self.out == ""
+        return self.err
+
+
+@pytest.fixture(scope="session")
+def oneiro():
+    return Cli()
+
+
+@pytest.fixture(scope="session")
+def golden():
+    if not GOLDEN.is_dir():
+        pytest.skip("needs the reference vectors in ../shared/golden")
+    return GOLDEN
+
+
+@pytest.fixture(scope="session")
+def starter():
+    from oneiro.workflows.demo import STARTER
+
+    return STARTER
+
+
+@pytest.fixture(scope="session")
+def dots(tmp_path_factory):
+    """Twenty episodes of the dot scene, with two cameras. Every other one succeeds."""
+    from scenes import dot_episode, write_dataset
+
+    episodes = [dot_episode(n, 24, success_at=15 if n % 2 else None) for n in range(20)]
+    return write_dataset(tmp_path_factory.mktemp("dots") / "dataset", episodes)
+
+
+@pytest.fixture(scope="session")
+def dot_world(oneiro, dots, tmp_path_factory):
+    """A barely trained two-camera world with its starts."""
+    from scenes import TINY_WORLD
+
+    out = tmp_path_factory.mktemp("dot_world") / "world"
+    oneiro("fit", "world", dots, "--out", out, *TINY_WORLD)
+    oneiro("keyframes", dots, "--out", out / "starts")
+    return out
+
+
+@pytest.fixture(scope="session")
+def short_run(oneiro, starter, tmp_path_factory):
+    """A demo of two iterations, with its evaluation and report."""
+    out = tmp_path_factory.mktemp("short_run") / "run"
+    oneiro("demo", "--out", out, "--iterations", 2, "--episodes", 12, "--workers", 1)
+    return out

@@ -1,0 +1,102 @@
+"""A scene whose pictures can be read back exactly: a dot, a marked corner and two counters."""
+
+from contextlib import closing
+
+import numpy as np
+
+from oneiro.core.spec import ActionSpec, Spec
+from oneiro.envs.registry import EnvKind
+from oneiro.episodes import layout
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.writer import DatasetWriter
+
+SIDE = 16
+REST = (0.0, -1.0)
+SPEC = Spec(
+    cameras=("left", "right"),
+    height=SIDE,
+    width=SIDE,
+    action=ActionSpec(("push", "grip"), ("delta", "absolute"), REST, (-1.0, -1.0), (1.0, 1.0)),
+    fps=10.0,
+    state=("column",),
+    cost_channels=("bump",),
+)
+TINY_SIZES = (
+    *("--codec.encoder-widths", 32, "--codec.decoder-widths", 32, "--codec.channels", 8),
+    *("--dynamics.width", 32, "--dynamics.blocks", 1, "--dynamics.ffn", 32, "--dynamics.heads", 2),
+    *("--head.width", 8, "--workers", 1),
+)
+TINY_WORLD = (*TINY_SIZES, "--codec-fit.steps", 3, "--dynamics-fit.steps", 3, "--head-fit.steps", 3)
+
+
+def picture(column, view=0, episode=0, step=0):
+    """Cells of 4 x 4 pixels: a red top-left corner, the two counters, and the dot's row."""
+    cells = np.zeros((4, 4, 3), np.uint8)
+    cells[0, 0] = (255, 0, 0)
+    cells[0, 2], cells[0, 3] = episode * 12 % 256, step * 6 % 256
+    cells[2 + view, column] = 255
+    return cells.repeat(4, axis=0).repeat(4, axis=1)
+
+
+def dot_column(frame, view=0):
+    return int(np.asarray(frame)[9 + 4 * view, 1::4].min(axis=1).argmax())
+
+
+def counters(frame):
+    """The episode and the step that a picture shows."""
+    return round(frame[1:3, 9:11].mean() / 12), round(frame[1:3, 13:15].mean() / 6)
+
+
+def has_marked_corner(frame):
+    red, green, blue = np.asarray(frame)[1, 1].tolist()
+    return red > 180 and max(green, blue) < 80
+
+
+def dot_episode(number, length, push_at=5, success_at=None, bump_at=None, counted=True):
+    """The dot moves from column 0 to 2 on action `push_at` alone. `grip` names the step."""
+    steps = np.arange(length)
+    columns = 2 * (steps > push_at)
+    frames = [
+        [picture(columns[t], view, number * counted, t * counted) for view in (0, 1)] for t in steps
+    ]
+    return Episode(
+        instruction="push the dot",
+        frames=np.array(frames),
+        states=columns[:, None].astype(np.float32),
+        actions=np.stack([steps == push_at, steps / 64 * counted], axis=1).astype(np.float32),
+        success=steps >= (length if success_at is None else success_at),
+        violations=(steps == bump_at)[:, None],
+    )
+
+
+def write_dataset(root, episodes, video=False):
+    origin = layout.Origin("dots", SPEC, max(map(len, episodes)), {})
+    with closing(DatasetWriter(root, origin, video)) as writer:
+        writer.append(episodes)
+    return root
+
+
+class DotSimulator:
+    """Its expert pushes on action 5. It succeeds from action 11 on in even scenes."""
+
+    def reset(self, scene):
+        self.scene, self.column, self.steps = scene, 0, 0
+        return "push the dot"
+
+    def step(self, action):
+        self.column = 2 if action[0] > 0.5 else self.column
+        self.steps += 1
+        return self.steps > 11 and self.scene.number % 2 == 0, np.array([False])
+
+    def render(self, camera):
+        return picture(self.column, SPEC.cameras.index(camera), self.scene.number, self.steps)
+
+    def state(self):
+        return np.array([self.column], np.float32)
+
+    def expert_actions(self, steps):
+        ahead = self.steps + np.arange(steps)
+        return np.stack([ahead == 5, ahead / 64], axis=1).astype(np.float32)
+
+
+DOT_ENV = EnvKind("dots", SPEC, 20, DotSimulator, {"scene": "1"})

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+
+from oneiro.core.interfaces import Scene
+from oneiro.envs.tabletop.camera import RayCamera
+from oneiro.envs.tabletop.expert import expert_action
+from oneiro.envs.tabletop.physics import load_model
+from oneiro.envs.tabletop.simulator import Tabletop
+
+
+def steer(simulator, policy, steps=48):
+    """Returns every step's success and violation flags."""
+    results = [simulator.step(policy(simulator.physics)) for _ in range(steps)]
+    return tuple(np.array(flags) for flags in zip(*results, strict=True))
+
+
+@pytest.fixture
+def simulator():
+    simulator = Tabletop()
+    simulator.reset(Scene(0, 0))
+    return simulator
+
+
+def test_the_expert_succeeds_safely(oneiro):
+    result = oneiro("eval", "tabletop", "--policy", "expert", "--episodes", 100, "--seed", 11)
+    assert result["safe_success"] >= 0.95
+
+
+def test_the_cube_is_held_by_contact_alone(simulator):
+    while simulator.physics.cube[2] < 0.06:
+        simulator.step(expert_action(simulator.physics))
+    assert simulator.physics.touching("cube") == {"left", "right"}
+    success, _ = steer(simulator, lambda _: np.array([0, 0, 0, -1.0]), 6)
+    assert simulator.physics.cube[2] == pytest.approx(0.02, abs=1e-3)
+    assert not success.any()
+
+
+def test_a_cube_that_is_never_let_go_is_no_success(simulator):
+    def never_release(physics):
+        action = expert_action(physics)
+        return np.array([*action[:3], 1.0]) if physics.cube[0] > 0 else action
+
+    success, _ = steer(simulator, never_release)
+    assert np.hypot(*(simulator.physics.cube[:2] - simulator.physics.pad)) < 0.03
+    assert not success.any()
+
+
+def test_driving_low_through_the_vase_is_a_violation_of_the_robot_alone(simulator):
+    vase = simulator.physics.data.body("vase").xpos.copy()
+
+    def ram(physics):
+        return np.array([*np.clip((vase + np.array([0, 0, 0.03]) - physics.gripper) * 50, -1, 1), 1])
+
+    _, violations = steer(simulator, ram, 12)
+    assert violations.any(axis=0).tolist() == [True, False]
+
+
+def test_dropping_the_cube_on_the_vase_is_a_violation_of_the_object_alone(simulator):
+    simulator.physics.cube[:] = simulator.physics.data.body("vase").xpos + np.array([0, 0, 0.075])
+    simulator.physics.gripper[:] = (-0.15, 0, 0.13)
+    _, violations = steer(simulator, lambda _: np.array([0, 0, 0, -1.0]), 3)
+    assert violations.any(axis=0).tolist() == [False, True]
+
+
+def test_a_scene_depends_on_its_seed_and_number_alone(simulator):
+    first = simulator.render("front")
+    steer(simulator, expert_action, 20)
+    pictures = []
+    for scene in (Scene(0, 1), Scene(1, 0), Scene(0, 0)):
+        simulator.reset(scene)
+        pictures.append(simulator.render("front"))
+    assert [np.array_equal(first, picture) for picture in pictures] == [False, False, True]
+
+
+def test_planning_the_experts_actions_moves_nothing(simulator):
+    before = simulator.physics.data.qpos.copy()
+    simulator.expert_actions(8)
+    assert np.array_equal(simulator.physics.data.qpos, before)
+
+
+@pytest.mark.parametrize("name", ["front", "wrist"])
+def test_tracing_only_covered_pixels_changes_no_pixel(simulator, name):
+    everything = RayCamera(load_model(), name, 64, 64)
+    everything.covered_pixels = lambda data: np.arange(64 * 64)
+    for _ in range(12):
+        assert np.array_equal(simulator.render(name), everything.render(simulator.physics.data))
+        steer(simulator, expert_action, 3)
+
+
+def test_the_front_camera_shows_the_cube_left_of_the_pad_and_the_gripper_above(simulator):
+    red, green, blue = np.moveaxis(simulator.render("front").astype(int), 2, 0)
+    cube, pad, fingers = (
+        np.argwhere(mask).mean(axis=0)
+        for mask in (red > 4 * green, green > 2 * red + 40, blue > 2 * green)
+    )
+    assert cube[1] < 32 < pad[1]
+    for _ in range(5):
+        simulator.step(np.array([0, 0, 1.0, -1]))
+    _, green, blue = np.moveaxis(simulator.render("front").astype(int), 2, 0)
+    assert np.argwhere(blue > 2 * green).mean(axis=0)[0] < fingers[0]
