@@ -76,7 +76,9 @@ def test_windows_of_selected_episodes_match_imagination_and_stay_inside(dot_worl
         start = StartBatch.at(episode, step, REST)
         clip = np.concatenate([start.frames[0], episode.frames[step + 1 : step + 9]])
         actions = np.concatenate([[REST], start.actions[0], episode.actions[step : step + 8]])
-        torch.testing.assert_close(window.latents, world.encode(torch.tensor(clip[None])), atol=0.01, rtol=0.01)
+        torch.testing.assert_close(
+            window.latents, world.encode(torch.tensor(clip[None])), atol=0.01, rtol=0.01
+        )
         np.testing.assert_array_equal(window.actions[0], actions)
 
 
@@ -95,7 +97,9 @@ def pushing_world(oneiro, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("push_at", [5, 10])
-def test_imagination_moves_the_dot_on_the_action_that_pushes(oneiro, pushing_world, tmp_path, push_at):
+def test_imagination_moves_the_dot_on_the_action_that_pushes(
+    oneiro, pushing_world, tmp_path, push_at
+):
     actions = np.zeros((14, 2))
     actions[push_at, 0] = 1
     np.save(tmp_path / "actions.npy", actions)

@@ -32,7 +32,9 @@ def folder(golden):
 @pytest.fixture(scope="module")
 def dit(folder):
     weights = folder / "dit_tiny.safetensors"
-    return load_module(lambda: wovr(width=64, heads=2, blocks=2, ffn=96), weights).requires_grad_(False)
+    return load_module(lambda: wovr(width=64, heads=2, blocks=2, ffn=96), weights).requires_grad_(
+        False
+    )
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +84,9 @@ def test_training_table(dit, folder, tables):
     assert sigmas[950].item() == pytest.approx(tables["training"]["context_sigma"])
     for row in tables["training"]["cases"]:
         level = row["index"]
-        error = flow.flow_loss(dit, window, case["actions"][:1], noise, sigmas[[level]], sigmas[[950]])
+        error = flow.flow_loss(
+            dit, window, case["actions"][:1], noise, sigmas[[level]], sigmas[[950]]
+        )
         found = sigmas[level].item(), weights[level].item(), (weights[level] * error).item()
         assert found == pytest.approx((row["sigma"], row["weight"], row["loss"]), rel=1e-4)
 

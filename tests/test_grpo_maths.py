@@ -20,7 +20,9 @@ def cases(golden, name):
 
 def close(found, expected, name, rtol=0.0):
     expected = torch.tensor(expected, dtype=torch.float32)
-    torch.testing.assert_close(found.float(), expected, atol=1e-5, rtol=rtol, msg=lambda m: f"{name}: {m}")
+    torch.testing.assert_close(
+        found.float(), expected, atol=1e-5, rtol=rtol, msg=lambda m: f"{name}: {m}"
+    )
 
 
 def test_reference_advantages(golden):
@@ -45,7 +47,12 @@ def test_reference_advantages(golden):
 def test_reference_losses_and_gradients(golden):
     for name, case in cases(golden, "loss.json").items():
         level = case["logprob_type"].removesuffix("_level")
-        clips = case["clip_low"], case["clip_high"], case["dual_clip"], case.get("clip_log_ratio_max")
+        clips = (
+            case["clip_low"],
+            case["clip_high"],
+            case["dual_clip"],
+            case.get("clip_log_ratio_max"),
+        )
         log_probs = torch.tensor(case["logprobs"], requires_grad=True)
         limit = case["max_episode_steps"]
         loss = grpo_loss(
@@ -85,7 +92,9 @@ def test_one_success_in_four_by_hand():
 def test_an_overflow_in_a_masked_entry_stays_out_of_the_gradient():
     log_probs = torch.tensor([[[0.1]], [[500.0]]], requires_grad=True)
     mask = torch.tensor([[1], [0]])
-    grpo_loss(log_probs, torch.zeros(2, 1, 1), -torch.ones(2, 1), mask, LossSettings()).value.backward()
+    grpo_loss(
+        log_probs, torch.zeros(2, 1, 1), -torch.ones(2, 1), mask, LossSettings()
+    ).value.backward()
     close(log_probs.grad.flatten(), [1.1051709, 0.0], "gradient")
 
 

@@ -51,7 +51,9 @@ def test_driving_low_through_the_vase_is_a_violation_of_the_robot_alone(simulato
     vase = simulator.physics.data.body("vase").xpos.copy()
 
     def ram(physics):
-        return np.array([*np.clip((vase + np.array([0, 0, 0.03]) - physics.gripper) * 50, -1, 1), 1])
+        return np.array(
+            [*np.clip((vase + np.array([0, 0, 0.03]) - physics.gripper) * 50, -1, 1), 1]
+        )
 
     _, violations = steer(simulator, ram, 12)
     assert violations.any(axis=0).tolist() == [True, False]

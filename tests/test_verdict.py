@@ -47,7 +47,9 @@ def test_the_episodes_to_settle_do_settle_four_times_in_five(seed):
     def verdict():
         first = random.integers(25, size=needed)
         second = first if seed == 1 else random.integers(25, size=needed)
-        return compare(score(np.take(before, first)), score(np.take(after, second), seed=seed)).verdict
+        return compare(
+            score(np.take(before, first)), score(np.take(after, second), seed=seed)
+        ).verdict
 
     assert 0.75 < np.mean([verdict() == "better" for _ in range(500)]) < 0.9
 

@@ -61,7 +61,8 @@ def clone_policy(
     def batch_loss() -> Tensor:
         rows = torch.randint(len(examples["frames"]), (settings.batch,), device=device)
         batch = {name: values[rows] for name, values in examples.items()}
-        batch["frames"] = _shift(batch["frames"], settings.shift)
+        frames = _shift(batch["frames"], settings.shift).float()
+        batch["frames"] = frames + settings.pixel_noise * torch.randn_like(frames)
         targets = batch.pop("targets")
         return torch.nn.functional.smooth_l1_loss(policy(**batch), targets, beta=0.1)
 

@@ -16,7 +16,7 @@ from oneiro.world.codec import Codec, LightCodec
 from oneiro.world.config import FRAMES_PER_LATENT
 
 # Decoding must forgive the errors of the dynamics. Noise also keeps the latents smooth.
-MAX_LATENT_NOISE = 0.4
+MAX_LATENT_NOISE = 0.3
 STATISTICS_RATE = 0.05
 ABSOLUTE_ERROR_WEIGHT = 0.05
 

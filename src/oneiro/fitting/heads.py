@@ -14,7 +14,7 @@ from oneiro.fitting.latents import LatentStore, Windows
 from oneiro.world.model import World
 
 EPISODES_PER_PASS = 256
-LATENT_NOISE = 0.1
+LATENT_NOISE = 0.15
 
 
 def imagined_windows(world: World, store: LatentStore, episodes: int) -> Windows:

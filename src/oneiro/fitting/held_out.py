@@ -6,13 +6,14 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.dynamics import replay
 from oneiro.fitting.heads import EPISODES_PER_PASS
 from oneiro.fitting.latents import LatentStore
 from oneiro.world.config import FRAMES_PER_LATENT, SUCCESS_FRAMES
-from oneiro.world.env import lasting_success
+from oneiro.world.env import replay_succeeds
 from oneiro.world.model import World
 
 PICTURE_EPISODES = 8
@@ -24,15 +25,15 @@ def check_held_out(
 ) -> dict[str, Any]:
     """Replays real actions from the first frame, and compares the outcomes."""
     store = LatentStore(world, corpus.stream(numbers, workers=workers))
-    imagined = torch.zeros_like(store.succeeded)
+    chunks: list[list[Tensor]] = [[] for _ in numbers]
     for episodes in torch.arange(len(store), device=world.device).split(EPISODES_PER_PASS):
-        recent = torch.zeros(len(episodes), SUCCESS_FRAMES - 1, device=world.device)
         for running, windows in replay(world, store, episodes):
-            chunk = world.head(windows.latents[:, :, 1:], windows.text).sigmoid()
-            probabilities = torch.cat([recent[running], chunk], dim=1)
-            imagined[episodes[running]] |= lasting_success(probabilities, SUCCESS_FRAMES).any(dim=1)
-            recent[running] = probabilities[:, chunk.shape[1] :]
-    real = store.succeeded
+            probabilities = world.head(windows.latents[:, :, 1:], windows.text).sigmoid().cpu()
+            for number, chunk in zip(episodes[running].tolist(), probabilities, strict=True):
+                chunks[number].append(chunk)
+    replays = zip(chunks, store.lengths.tolist(), strict=True)
+    imagined = torch.tensor([replay_succeeds(torch.cat(c)[:n], SUCCESS_FRAMES) for c, n in replays])
+    real = store.succeeded.cpu()
     return {
         "successes": int(real.sum()),
         "failures": int((~real).sum()),

@@ -28,13 +28,15 @@ class CloneSettings:
     """Peak learning rate."""
     shift: int = 4
     """Frames are shifted at random by up to this many pixels, so that few episodes go further."""
+    pixel_noise: float = 8.0
+    """The deviation of noise on each pixel, in levels. A world's frames are never exact either."""
     seed: int = 0
     """Chooses the first weights and the batches."""
     size: MiniSize = MiniSize()
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "batch", "rate")
-        require_range(self, "shift", low=0)
+        require_range(self, "shift", "pixel_noise", low=0)
         require_seed(self, "seed")
 
 
@@ -63,7 +65,7 @@ class WorldFitSettings:
     """Cameras that the world imagines; all by default."""
     seed: int = 0
     """Chooses the first weights and the batches."""
-    memory_noise: float = 0.2
+    memory_noise: float = 0.15
     """The most noise that training mixes into the memory, so that errors do not build up."""
     pure_noise_share: float = 0.9
     """The share of training that starts from pure noise, as one-step sampling does."""
@@ -73,9 +75,9 @@ class WorldFitSettings:
     dynamics: DynamicsConfig = DynamicsConfig()
     sampler: SamplerConfig = SamplerConfig()
     head: HeadConfig = HeadConfig()
-    codec_fit: Stage = Stage(steps=8000, batch=256, rate=3e-3)
-    dynamics_fit: Stage = Stage(steps=25000, batch=256, rate=3e-3)
-    head_fit: Stage = Stage(steps=4000, batch=512, rate=2e-3)
+    codec_fit: Stage = Stage(steps=7000, batch=256, rate=4e-3)
+    dynamics_fit: Stage = Stage(steps=20000, batch=256, rate=5e-3)
+    head_fit: Stage = Stage(steps=3000, batch=512, rate=2e-3)
 
     def __post_init__(self) -> None:
         require_positive(self, "minutes")

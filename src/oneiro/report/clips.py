@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from oneiro.backend.device import pick_device
 from oneiro.core.spec import require_compatible
@@ -15,7 +16,7 @@ from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import encode_clip, encode_png, enlarge, stack_views
 from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import recordings_folder
-from oneiro.world.env import ever_succeeds
+from oneiro.world.env import replay_succeeds
 from oneiro.world.imagination import Imagination, imagine
 from oneiro.world.model import load_world
 
@@ -73,7 +74,9 @@ def real_and_imagined(
             frames, probabilities = imagine(imagination, start, episode.actions)
             frames = np.concatenate([episode.frames[:1], frames[:-1]])
             caption = f"Scene {number}, actions from {'before' if role == 'baseline' else 'after'}"
-            imagined = Side("Imagined", frames, ever_succeeds(probabilities, success_frames))
+            imagined = Side(
+                "Imagined", frames, replay_succeeds(torch.from_numpy(probabilities), success_frames)
+            )
             clips.append(_clip(caption, _side("Real", episode), imagined, spec.fps))
     return clips
 

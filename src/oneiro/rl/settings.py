@@ -40,7 +40,7 @@ class GrpoSettings:
     """Starts drawn in an iteration."""
     group_size: int = 8
     """Rollouts from each start."""
-    exploration: float = 0.1
+    exploration: float = 0.08
     """The deviation of the noise on a chunk, where an action spans -1 to 1."""
     rate: float = 3e-4
     """Adam's learning rate."""
@@ -53,6 +53,7 @@ class GrpoSettings:
     """Optimiser steps in a pass."""
     deviation_floor: float = 0.25
     """The least deviation by which a group's scores are divided."""
+    freeze: bool = False
     loss: LossSettings = LossSettings()
 
     def __post_init__(self) -> None:
@@ -95,7 +96,7 @@ class TrainSettings:
     """The world to train in. Required, here or in the recipe."""
     starts: Path | None = None
     """Starts from `oneiro keyframes`; by default the world's own."""
-    iterations: int = 300
+    iterations: int = 200
     """Stop after this many iterations in all."""
     hours: float | None = None
     """Stop once training has taken this long in all."""

@@ -21,16 +21,16 @@ class Command(Protocol):
 
 @dataclass(frozen=True)
 class StarterRecipe:
-    demonstrations: int = 10
+    demonstrations: int = 5
     cloning_seeds: int = 12
-    baseline_band: tuple[float, float] = (0.30, 0.42)
-    selection_episodes: int = 400
+    baseline_band: tuple[float, float] = (0.31, 0.40)
+    selection_episodes: int = 600
     collections: tuple[tuple[int, tuple[float, ...]], ...] = (
-        (4000, (0.06, 0.06, 0.06, 0.25)),
-        (3000, (0.14, 0.14, 0.18, 0.4)),
+        (4500, (0.05, 0.05, 0.05, 0.2)),
+        (1200, (0.12, 0.12, 0.15, 0.35)),
     )
     """Scenes and exploration noise of each collection of the baseline's episodes."""
-    replay_noise: tuple[float, ...] = (0.08, 0.08, 0.08, 0.25)
+    replay_noise: tuple[float, ...] = (0.06, 0.06, 0.06, 0.2)
     cloning_flags: tuple[object, ...] = ()
     world_flags: tuple[object, ...] = ()
     keyframe_flags: tuple[object, ...] = ("--initial", 4000, "--keyframes", 900)
@@ -47,7 +47,7 @@ def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
         _collect(
             command, baseline, episodes, COLLECTION_SEED + number, datasets[-1],
             "--noise", *noise, "--step-noise", 0.05,
-            "--replays", 2, "--replay-noise", *recipe.replay_noise,
+            "--replays", 4, "--replay-noise", *recipe.replay_noise,
         )  # fmt: skip
     command("fit", "world", *datasets, "--out", world, "--resume", *recipe.world_flags)
     if not (world / STARTS_FOLDER).exists():

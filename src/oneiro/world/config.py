@@ -30,7 +30,7 @@ class CodecConfig:
     """The light codec."""
 
     kind: Literal["light"] = "light"
-    channels: int = 12
+    channels: int = 16
     """Channels of a latent."""
     fold: int = 4
     """Pixels on a side that are folded into channels before any convolution."""

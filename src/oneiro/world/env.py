@@ -18,9 +18,12 @@ def lasting_success(probabilities: Tensor, frames: int) -> Tensor:
     return probabilities.unfold(1, frames, 1).amin(dim=2) > SUCCESS_THRESHOLD
 
 
-def ever_succeeds(probabilities: np.ndarray, frames: int) -> bool:
-    """The same rule for one whole episode's [T] probabilities."""
-    padded = torch.from_numpy(np.pad(probabilities, (frames - 1, 0)))
+def replay_succeeds(probabilities: Tensor, frames: int) -> bool:
+    """The same rule for the [T] probabilities of a replayed episode.
+
+    A recording stops soon after its success, so a success that reaches its end counts too.
+    """
+    padded = torch.cat([probabilities, probabilities.new_ones(frames - 1)])
     return bool(lasting_success(padded[None], frames).any())
 
 

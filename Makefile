@@ -1,0 +1,31 @@
+PYTHON ?= python3
+SEED ?= 0
+BIN := .venv/bin
+
+.PHONY: demo test quick lint lock
+
+# --resume continues an interrupted demo, and shows a finished one again.
+demo: .venv/.installed
+	$(BIN)/oneiro demo --seed $(SEED) --out runs/demo$(filter-out -0,-$(SEED)) --resume
+
+test: lint
+	$(BIN)/pytest
+
+quick: lint
+	$(BIN)/pytest -m "not slow"
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Oneiro needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Pins what is installed. Build tags such as +cpu and CUDA's libraries depend on the machine.
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -Eiv '^(nvidia|cuda|triton)' > constraints.txt

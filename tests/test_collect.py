@@ -1,0 +1,87 @@
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+
+from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
+
+COLLECT = ("collect", "tabletop", "--frames", "png", "--cameras", "front", "--seed", 5)
+
+
+def episodes(root):
+    dataset = Dataset(root)
+    return list(dataset.stream(range(len(dataset))))
+
+
+def assert_same(first, second):
+    assert len(first) == len(second)
+    for a, b in zip(first, second, strict=True):
+        assert (a.scene, a.replay) == (b.scene, b.replay)
+        for field in ("frames", "actions", "states", "success", "violations"):
+            np.testing.assert_array_equal(getattr(a, field), getattr(b, field))
+
+
+def test_by_default_both_cameras_are_recorded_as_video(oneiro, tmp_path):
+    oneiro("collect", "tabletop", "--policy", "expert", "--episodes", 2, "--out", tmp_path / "d")
+    found = oneiro("inspect", tmp_path / "d")
+    assert (found["episodes"], found["action_dim"], found["success"]) == (2, 4, 1.0)
+    assert found["cameras"] == ["observation.images.front", "observation.images.wrist"]
+    assert len(list(tmp_path.glob("d/videos/*/*/*.mp4"))) == 2
+
+
+def test_an_episode_depends_on_neither_workers_nor_its_neighbours(oneiro, starter, tmp_path):
+    flags = *COLLECT, "--policy", starter / "baseline", "--noise", 0.05, "--replays", 1
+    oneiro(*flags, "--episodes", 9, "--workers", 1, "--out", tmp_path / "one")
+    oneiro(*flags, "--episodes", 5, "--workers", 3, "--out", tmp_path / "three")
+    fewer = episodes(tmp_path / "three")
+    assert_same(episodes(tmp_path / "one")[: len(fewer)], fewer)
+
+
+def test_replays_repeat_a_success_with_one_offset_for_each_chunk(oneiro, tmp_path):
+    flags = "--policy", "expert", "--episodes", 6, "--replays", 2, "--replay-noise", 0.15
+    oneiro(*COLLECT, *flags, "--out", tmp_path, "--workers", 1)
+    found = episodes(tmp_path)
+    assert [episode.replay for episode in found] == [False, True, True] * 6
+    original, replay, other = found[:3]
+    np.testing.assert_array_equal(original.frames[0], replay.frames[0])
+    offsets = replay.actions[:8, 1] - original.actions[:8, 1]
+    unclipped = offsets[np.abs(replay.actions[:8, 1]) < 1]
+    assert np.ptp(unclipped) < 1e-6 < abs(unclipped[0])
+    assert not np.array_equal(replay.actions[:8], other.actions[:8])
+    assert {episode.succeeded for episode in found if episode.replay} == {True, False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_collection_keeps_its_episodes_and_resumes(oneiro, tmp_path, stop):
+    flags = *COLLECT, "--policy", "expert", "--noise", 0.1, "--workers", 2
+    out = tmp_path / "stopped"
+    words = [sys.executable, "-m", "oneiro", *flags, "--episodes", 5000, "--out", out]
+    with subprocess.Popen(list(map(str, words)), stderr=subprocess.PIPE, text=True) as process:
+        while not (out / layout.INFO).exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate()[1]  # Ends only when the workers have too.
+    kept = oneiro("inspect", out)["episodes"]
+    assert 0 < kept < 5000
+    oneiro(*flags, "--episodes", kept + 3, "--out", out, "--resume")
+    oneiro(*flags, "--episodes", kept + 3, "--out", tmp_path / "whole")
+    assert_same(episodes(out), episodes(tmp_path / "whole"))
+
+
+def test_existing_output_is_safe(oneiro, tmp_path):
+    flags = *COLLECT, "--policy", "expert", "--episodes", 1, "--workers", 1
+    oneiro(*flags, "--out", tmp_path / "data")
+    assert "--overwrite" in oneiro.refuses(*flags, "--out", tmp_path / "data")
+    message = oneiro.refuses(*flags, "--out", tmp_path / "data", "--resume", "--noise", 0.3)
+    assert "noise: [0.0] against [0.3]" in message
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "not this command's output" in oneiro.refuses(*flags, "--out", tmp_path, "--overwrite")
+    assert (tmp_path / "notes.txt").exists()
+    assert oneiro("inspect", tmp_path / "data")["episodes"] == 1

@@ -1,0 +1,41 @@
+"""The whole loop."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+
+from oneiro.training.run_folder import RunFolder
+
+
+def test_the_starter_files_fit_in_8_mb(starter):
+    assert sum(path.stat().st_size for path in starter.rglob("*") if path.is_file()) <= 8_000_000
+
+
+def test_the_demo_leaves_its_policies_world_and_report(oneiro, short_run):
+    found = {
+        name: oneiro("inspect", short_run / name) for name in ("baseline", "policy", "world", "")
+    }
+    assert [part["kind"] for part in found.values()] == ["policy", "policy", "world", "run"]
+    assert found["baseline"]["fingerprint"] != found["policy"]["fingerprint"]
+    assert "Verdict" in (short_run / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_demo_is_kept_unless_told_otherwise(oneiro, short_run, tmp_path):
+    run = shutil.copytree(short_run, tmp_path / "run")
+    flags = "demo", "--out", run, "--iterations", 2, "--episodes", 12, "--workers", 1
+    assert "--resume" in oneiro.refuses(*flags)
+    assert "seed: 0 against 1" in oneiro.refuses(*flags, "--resume", "--seed", 1)
+    oneiro(*flags, "--resume")
+    assert (run / "metrics.jsonl").read_text() == (short_run / "metrics.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_a_short_demo_raises_imagined_return_and_measured_success(oneiro, tmp_path):
+    result = oneiro("demo", "--out", tmp_path, "--iterations", 40, "--episodes", 200, "--seed", 7)
+    returns = [row["imagined/return"] for row in RunFolder(tmp_path).read_metrics()[1:]]
+    assert np.mean(returns[-10:]) > np.mean(returns[:10]) + 0.05
+    assert 0.25 <= result["baseline"]["success"] <= 0.55
+    assert result["verdict"] == "better"

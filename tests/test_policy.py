@@ -1,0 +1,85 @@
+"""Cloning the built-in policy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scenes import dot_episode, picture, write_dataset
+
+from oneiro.core.interfaces import Observation
+from oneiro.policies.loading import load_policy
+
+QUICK = ("--steps", 150, "--shift", 0, "--size.hidden", 32, "--size.keypoints", 4, "--workers", 1)
+
+
+def constant_episode(push, column=0, instruction="go", state=0.0, succeeded=True):
+    episode = dot_episode(0, 8, success_at=7 if succeeded else None, counted=False)
+    return replace(
+        episode,
+        instruction=instruction,
+        frames=np.array([[picture(column, view) for view in (0, 1)]] * 8),
+        states=np.full((8, 1), state, np.float32),
+        actions=np.tile(np.float32([push, 0]), (8, 1)),
+    )
+
+
+def first_pushes(folder, episodes):
+    seen = Observation(
+        rows=np.arange(len(episodes)),
+        frames=np.stack([episode.frames[0] for episode in episodes]),
+        state=np.stack([episode.states[0] for episode in episodes]),
+        instructions=tuple(episode.instruction for episode in episodes),
+    )
+    return load_policy(folder, torch.device("cpu")).act(seen)[:, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("cue", "flags", "told_apart"),
+    [
+        ({"column": 3}, (), True),
+        ({"instruction": "come back"}, (), True),
+        ({"state": 100.0}, ("--state",), True),
+        ({"state": 100.0}, (), False),
+    ],
+    ids=["pixels", "instruction", "declared state", "undeclared state"],
+)
+def test_it_sees_what_a_real_policy_would(oneiro, tmp_path, cue, flags, told_apart):
+    episodes = [constant_episode(0.5), constant_episode(-0.5, **cue)]
+    data = write_dataset(tmp_path / "data", episodes)
+    oneiro("fit", "policy", data, "--out", tmp_path / "policy", *QUICK, *flags)
+    first, second = first_pushes(tmp_path / "policy", episodes)
+    assert (first, second) == (
+        pytest.approx((0.5, -0.5), abs=0.15) if told_apart else (first, first)
+    )
+
+
+def test_it_can_clone_successes_alone_on_top_of_an_earlier_policy(oneiro, tmp_path):
+    episodes = [constant_episode(0.5), *[constant_episode(-0.5, succeeded=False)] * 3]
+    fit = "fit", "policy", write_dataset(tmp_path / "data", episodes), *QUICK
+    oneiro(*fit, "--out", tmp_path / "all")
+    assert first_pushes(tmp_path / "all", episodes)[0] < -0.3
+    oneiro(
+        *fit,
+        "--out",
+        tmp_path / "same",
+        "--init",
+        tmp_path / "all",
+        "--successes-only",
+        "--rate",
+        1e-9,
+    )
+    assert first_pushes(tmp_path / "same", episodes)[0] < -0.3
+    oneiro(*fit, "--out", tmp_path / "good", "--init", tmp_path / "all", "--successes-only")
+    assert first_pushes(tmp_path / "good", episodes)[0] > 0.3
+
+
+def test_an_action_does_not_depend_on_the_batch(starter):
+    policy = load_policy(starter / "baseline", torch.device("cpu"))
+    frames = np.random.default_rng(0).integers(0, 256, (37, 1, 64, 64, 3), np.uint8)
+
+    def act(rows):
+        return policy.act(Observation(rows, frames[rows], None, ("go",) * len(rows)))
+
+    alone = np.concatenate([act(np.array([row])) for row in range(37)])
+    np.testing.assert_array_equal(act(np.arange(37)), alone)
