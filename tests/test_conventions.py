@@ -26,6 +26,7 @@ from oneiro.episodes.starts import StartBatch
 from oneiro.fitting.latents import LatentStore
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings
+from oneiro.world.config import SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.model import load_world
@@ -117,7 +118,7 @@ def test_imagination_moves_the_dot_on_the_action_that_pushes(
 
 @pytest.mark.slow
 def test_a_policy_in_imagination_sees_the_latest_frame_the_right_way_up(pushing_world):
-    env = ImaginedEnv(Imagination(load_world(pushing_world, CPU)), success_frames=2)
+    env = ImaginedEnv(Imagination(load_world(pushing_world, CPU)), SuccessRule())
     first = env.reset(StartBatch.at(dot_episode(0, 20, counted=False), 0, SPEC.action.rest))
     actions = torch.zeros(1, 8, 2)
     actions[0, 7, 0] = 1

@@ -7,7 +7,10 @@ import pytest
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
+from oneiro.cli.demo import command_runner
 from oneiro.training.run_folder import RunFolder
+from oneiro.workflows.demo import DemoSettings, run_demo
+from oneiro.workflows.starter import StarterRecipe
 
 
 def test_the_starter_files_fit_in_8_mb(starter):
@@ -39,3 +42,39 @@ def test_a_short_demo_raises_imagined_return_and_measured_success(oneiro, tmp_pa
     assert np.mean(returns[-10:]) > np.mean(returns[:10]) + 0.05
     assert 0.25 <= result["baseline"]["success"] <= 0.55
     assert result["verdict"] == "better"
+
+
+@pytest.mark.slow
+def test_from_scratch_runs_the_public_commands_and_resumes(oneiro, tmp_path):
+    """At a size that learns next to nothing."""
+    tiny = "--codec-fit.steps", 2, "--dynamics-fit.steps", 2, "--head-fit.steps", 2
+    recipe = StarterRecipe(
+        demonstrations=8,
+        cloning=("--steps", 700),
+        cloning_seeds=1,
+        selection_episodes=4,
+        baseline_scenes=16,
+        first_fit=tiny,
+        scouting=("--iterations", 1, "--grpo.groups", 2),
+        scout_scenes=4,
+        second_fit=tiny,
+    )
+    run, lines = command_runner("auto", workers=1), []
+
+    def command(*words):
+        lines.append(words[0] if words[0] != "fit" else f"fit {words[1]}")
+        return run(*words)
+
+    settings = DemoSettings(from_scratch=True, episodes=4, iterations=1)
+    result = run_demo(command, settings, tmp_path, recipe=recipe)
+    assert lines == [
+        *("collect", "fit policy", "eval", "collect", "keyframes", "fit world"),
+        *("train", "collect", "fit world", "train", "eval", "report"),
+    ]
+    assert (
+        result["baseline"]["fingerprint"] == oneiro("inspect", tmp_path / "baseline")["fingerprint"]
+    )
+    assert oneiro("inspect", tmp_path / "world")["starts"]["initial"] == 15
+    lines.clear()
+    run_demo(command, settings, tmp_path, resume=True, recipe=recipe)
+    assert lines == ["train", "eval", "report"]

@@ -18,7 +18,7 @@ from oneiro.fitting.codec import ClipPool, codec_loss
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.training.optimizers import orthogonalise
 from oneiro.world.codec import LightCodec
-from oneiro.world.config import CodecConfig, SamplerConfig
+from oneiro.world.config import CodecConfig, SamplerConfig, SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.model import load_world
@@ -76,7 +76,7 @@ def scripted_env(world, probabilities):
     )
     advance = imagination.advance
     imagination.advance = lambda *given: (next(script)[imagination.rows], advance(*given)[1])
-    return ImaginedEnv(imagination, success_frames=2)
+    return ImaginedEnv(imagination, SuccessRule())
 
 
 def test_success_must_last_and_may_do_so_across_chunks(world):

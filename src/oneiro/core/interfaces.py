@@ -124,6 +124,9 @@ class TrainablePolicy(Policy, Protocol):
     def log_prob(self, trace: Trace) -> Tensor:
         """[B, steps, D] under the current weights."""
 
+    def freeze_vision(self) -> None:
+        """Stop the image encoder from learning."""
+
     def parameters(self) -> Iterator[Parameter]: ...
 
     def save(self, folder: Path) -> None: ...

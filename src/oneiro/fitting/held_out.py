@@ -12,7 +12,7 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.dynamics import replay
 from oneiro.fitting.heads import EPISODES_PER_PASS
 from oneiro.fitting.latents import LatentStore
-from oneiro.world.config import FRAMES_PER_LATENT, SUCCESS_FRAMES
+from oneiro.world.config import FRAMES_PER_LATENT, SuccessRule
 from oneiro.world.env import replay_succeeds
 from oneiro.world.model import World
 
@@ -32,7 +32,7 @@ def check_held_out(
             for number, chunk in zip(episodes[running].tolist(), probabilities, strict=True):
                 chunks[number].append(chunk)
     replays = zip(chunks, store.lengths.tolist(), strict=True)
-    imagined = torch.tensor([replay_succeeds(torch.cat(c)[:n], SUCCESS_FRAMES) for c, n in replays])
+    imagined = torch.tensor([replay_succeeds(torch.cat(c)[:n], SuccessRule()) for c, n in replays])
     real = store.succeeded.cpu()
     return {
         "successes": int(real.sum()),

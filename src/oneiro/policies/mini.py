@@ -125,6 +125,9 @@ class MiniPolicy(nn.Module):
         density = -draw.square() / 2 - deviation.log() - math.log(2 * math.pi) / 2
         return (density / steps).expand_as(sampled)
 
+    def freeze_vision(self) -> None:
+        self.eyes.requires_grad_(False)
+
     def save(self, folder: Path) -> None:
         save_weights(self, folder / POLICY_WEIGHTS)
         write_document(folder / POLICY_FILE, "policy", self.config)

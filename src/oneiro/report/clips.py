@@ -16,6 +16,7 @@ from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import encode_clip, encode_png, enlarge, stack_views
 from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import recordings_folder
+from oneiro.world.config import SuccessRule
 from oneiro.world.env import replay_succeeds
 from oneiro.world.imagination import Imagination, imagine
 from oneiro.world.model import load_world
@@ -58,9 +59,7 @@ def before_and_after(evaluation: Path) -> list[Clip]:
     ]
 
 
-def real_and_imagined(
-    evaluation: Path, world: Path, success_frames: int, device: str
-) -> list[Clip]:
+def real_and_imagined(evaluation: Path, world: Path, rule: SuccessRule, device: str) -> list[Clip]:
     """The world gets each episode's first frame and its actions, and never another frame."""
     roles = [r for r in ("baseline", "policy") if recordings_folder(evaluation, r).exists()]
     imagination = Imagination(load_world(world, pick_device(device)))
@@ -75,7 +74,7 @@ def real_and_imagined(
             frames = np.concatenate([episode.frames[:1], frames[:-1]])
             caption = f"Scene {number}, actions from {'before' if role == 'baseline' else 'after'}"
             imagined = Side(
-                "Imagined", frames, replay_succeeds(torch.from_numpy(probabilities), success_frames)
+                "Imagined", frames, replay_succeeds(torch.from_numpy(probabilities), rule)
             )
             clips.append(_clip(caption, _side("Real", episode), imagined, spec.fps))
     return clips

@@ -9,12 +9,13 @@ import jinja2
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import FORMAT_VERSION, fingerprint, write_bytes
+from oneiro.core.records import from_plain
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
 from oneiro.evaluation.verdict import explain
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
 from oneiro.training.run_folder import RunFolder, RunRecord
-from oneiro.world.config import SUCCESS_FRAMES
+from oneiro.world.config import SuccessRule
 from oneiro.world.model import read_world_config
 
 
@@ -121,12 +122,9 @@ def _world_section(
         held_out = read_world_config(world).fit.get("held_out")
         if fingerprint(world) != record.fingerprints["world"]:
             return [], f"The world at {world} has changed since this run.", None
-        lasting = record.settings.get("success_frames", SUCCESS_FRAMES)
-        return (
-            real_and_imagined(evaluation, world, lasting, device) if evaluation else [],
-            "",
-            held_out,
-        )
+        rule = from_plain(SuccessRule, record.settings["success"], run.path)
+        clips = real_and_imagined(evaluation, world, rule, device) if evaluation else []
+        return clips, "", held_out
     except OneiroError as error:
         return [], str(error), None
 

@@ -21,8 +21,8 @@ class Grpo:
     def __init__(self, policy: TrainablePolicy, settings: GrpoSettings) -> None:
         self.policy, self.settings = policy, settings
         policy.exploration = settings.exploration
-        if settings.freeze:
-            policy.eyes.requires_grad_(False)
+        if not settings.train_vision:
+            policy.freeze_vision()
         self._parameters = [p for p in policy.parameters() if p.requires_grad]
         self.optimizer = torch.optim.Adam(self._parameters, settings.rate, fused=True)
 

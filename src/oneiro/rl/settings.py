@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
-from oneiro.world.config import SUCCESS_FRAMES
+from oneiro.world.config import SuccessRule
 
 PATH_SETTINGS = ("policy", "world", "starts")
 
@@ -53,7 +53,8 @@ class GrpoSettings:
     """Optimiser steps in a pass."""
     deviation_floor: float = 0.25
     """The least deviation by which a group's scores are divided."""
-    freeze: bool = False
+    train_vision: bool = False
+    """Train the policy's image encoder too. It then adapts to the world's blur, not the camera."""
     loss: LossSettings = LossSettings()
 
     def __post_init__(self) -> None:
@@ -104,21 +105,19 @@ class TrainSettings:
     """Chooses the starts, the exploration and the world's noise."""
     keyframe_share: float = 0.0
     """The share of groups that begin at a keyframe instead of an episode's start."""
-    success_frames: int = SUCCESS_FRAMES
-    """Frames in a row for which imagined success must last."""
     patience: int = 8
     """Stop after this many iterations in a row with nothing to learn from."""
     checkpoint_every: int = 25
     """Iterations between checkpoints."""
     keep_checkpoints: int = 20
     """Older ones are deleted."""
+    success: SuccessRule = SuccessRule()
     grpo: GrpoSettings = GrpoSettings()
     eval: ValidationSettings = ValidationSettings()
 
     def __post_init__(self) -> None:
         counts = (
             "iterations",
-            "success_frames",
             "patience",
             "checkpoint_every",
             "keep_checkpoints",

@@ -44,7 +44,7 @@ def train(
     """Leaves the trained policy in `run.policy`, and returns the run's metrics."""
     record, settings = plan.record(run, device), plan.settings
     check_run_folder(run, plan, record, resume, overwrite)
-    env = ImaginedEnv(Imagination(load_world(plan.world, device)), settings.success_frames)
+    env = ImaginedEnv(Imagination(load_world(plan.world, device)), settings.success)
     restored = load_latest_checkpoint(run, settings.grpo, device, monitor) if resume else None
     grpo, state = restored or (_fresh_learner(plan, device), TrainerState())
     if restored:

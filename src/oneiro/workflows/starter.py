@@ -12,6 +12,12 @@ from oneiro.world.config import STARTS_FOLDER
 ENV = "tabletop"
 # Far from the seeds that people pick, so that their evaluations meet fresh scenes.
 DEMONSTRATION_SEED, SELECTION_SEED, COLLECTION_SEED = 910_000, 920_000, 930_000
+EXPLORATION = (
+    *("--noise", 0.06, 0.06, 0.08, 0.25, "--step-noise", 0.05),
+    *("--replays", 2, "--replay-noise", 0.07, 0.07, 0.09, 0.25),
+)
+
+Flags = tuple[object, ...]
 
 
 class Command(Protocol):
@@ -22,36 +28,48 @@ class Command(Protocol):
 @dataclass(frozen=True)
 class StarterRecipe:
     demonstrations: int = 5
-    cloning_seeds: int = 12
-    baseline_band: tuple[float, float] = (0.31, 0.40)
+    cloning: Flags = ()
+    cloning_seeds: int = 7
+    baseline_band: tuple[float, float] = (0.29, 0.36)
     selection_episodes: int = 600
-    collections: tuple[tuple[int, tuple[float, ...]], ...] = (
-        (4500, (0.05, 0.05, 0.05, 0.2)),
-        (1200, (0.12, 0.12, 0.15, 0.35)),
-    )
-    """Scenes and exploration noise of each collection of the baseline's episodes."""
-    replay_noise: tuple[float, ...] = (0.06, 0.06, 0.06, 0.2)
-    cloning_flags: tuple[object, ...] = ()
-    world_flags: tuple[object, ...] = ()
-    keyframe_flags: tuple[object, ...] = ("--initial", 4000, "--keyframes", 900)
+    baseline_scenes: int = 3200
+    mining: Flags = ("--initial", 2800, "--keyframes", 900)
+    first_fit: Flags = ("--dynamics-fit.steps", 7000)
+    scouting: Flags = ("--iterations", 150, "--grpo.decay", 75, 150)
+    scout_scenes: int = 2600
+    second_fit: Flags = ("--dynamics-fit.steps", 14000)
 
 
 def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
-    """Leaves `baseline`, and `world` with its starts. Finished steps are not repeated."""
+    """Leaves `baseline`, and `world` with its starts. Finished steps are not repeated.
+
+    A world that knows only the baseline's episodes gets exploited. So a scout is trained in a
+    first world, the scout's real episodes show where that world was wrong, and it is refitted.
+    The scout is then thrown away.
+    """
     baseline, world, scratch = out / "baseline", out / "world", out / "scratch"
+    if (world / STARTS_FOLDER).exists():
+        return
     if not baseline.exists():
         copy_folder(_choose_baseline(command, scratch, recipe), baseline)
-    datasets = []
-    for number, (episodes, noise) in enumerate(recipe.collections):
-        datasets.append(scratch / f"episodes-{number}")
-        _collect(
-            command, baseline, episodes, COLLECTION_SEED + number, datasets[-1],
-            "--noise", *noise, "--step-noise", 0.05,
-            "--replays", 4, "--replay-noise", *recipe.replay_noise,
-        )  # fmt: skip
-    command("fit", "world", *datasets, "--out", world, "--resume", *recipe.world_flags)
-    if not (world / STARTS_FOLDER).exists():
-        command("keyframes", datasets[0], "--out", world / STARTS_FOLDER, *recipe.keyframe_flags)
+    own, scouted = scratch / "baseline-episodes", scratch / "scout-episodes"
+    first_world, starts, scout = scratch / "first-world", scratch / "starts", scratch / "scout"
+
+    _collect(command, baseline, recipe.baseline_scenes, COLLECTION_SEED, own, *EXPLORATION)
+    if not starts.exists():
+        command("keyframes", own, "--out", starts, *recipe.mining)
+    command("fit", "world", own, "--out", first_world, "--resume", *recipe.first_fit)
+    command(
+        "train", "--policy", baseline, "--world", first_world, "--starts", starts,
+        "--out", scout, "--resume", *recipe.scouting,
+    )  # fmt: skip
+    seed = COLLECTION_SEED + 1
+    _collect(command, scout / "policy", recipe.scout_scenes, seed, scouted, *EXPLORATION)
+    command(
+        "fit", "world", own, scouted, "--init", first_world,
+        "--out", world, "--resume", *recipe.second_fit,
+    )  # fmt: skip
+    copy_folder(starts, world / STARTS_FOLDER)
 
 
 def _collect(
@@ -73,14 +91,7 @@ def _choose_baseline(command: Command, scratch: Path, recipe: StarterRecipe) -> 
         clone = scratch / f"clone-{seed}"
         if not clone.exists():
             command(
-                "fit",
-                "policy",
-                demonstrations,
-                "--out",
-                clone,
-                "--seed",
-                seed,
-                *recipe.cloning_flags,
+                "fit", "policy", demonstrations, "--out", clone, "--seed", seed, *recipe.cloning
             )
         scenes = "--episodes", recipe.selection_episodes, "--seed", SELECTION_SEED
         rates.append(command("eval", ENV, "--policy", clone, *scenes)["success"])

@@ -21,8 +21,6 @@ CLEAN_LATENTS, NEW_LATENTS = 2, 2
 CHUNK = NEW_LATENTS * FRAMES_PER_LATENT
 WINDOW_FRAMES = 1 + MEMORY_FRAMES + CHUNK
 PATCH = 2
-# Frames in a row for which imagined success must last, unless a run says otherwise.
-SUCCESS_FRAMES = 2
 
 
 @dataclass(frozen=True)
@@ -104,6 +102,20 @@ class HeadConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "width", low=1, high=4096)
+
+
+@dataclass(frozen=True)
+class SuccessRule:
+    """When imagined success counts."""
+
+    frames: int = 2
+    """Frames in a row for which it must last."""
+    threshold: float = 0.5
+    """The probability that each of them must pass."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "frames", low=1, high=1000)
+        require_range(self, "threshold", low=0.01, high=0.999)
 
 
 @dataclass(frozen=True)

@@ -8,36 +8,35 @@ from torch import Tensor
 
 from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
+from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
 
-SUCCESS_THRESHOLD = 0.5
+
+def lasting_success(probabilities: Tensor, rule: SuccessRule) -> Tensor:
+    """[B, T] probabilities to [B, T - frames + 1]: true where enough frames in a row pass."""
+    return probabilities.unfold(1, rule.frames, 1).amin(dim=2) > rule.threshold
 
 
-def lasting_success(probabilities: Tensor, frames: int) -> Tensor:
-    """[B, T] probabilities to [B, T - frames + 1]: true where `frames` in a row pass."""
-    return probabilities.unfold(1, frames, 1).amin(dim=2) > SUCCESS_THRESHOLD
-
-
-def replay_succeeds(probabilities: Tensor, frames: int) -> bool:
+def replay_succeeds(probabilities: Tensor, rule: SuccessRule) -> bool:
     """The same rule for the [T] probabilities of a replayed episode.
 
     A recording stops soon after its success, so a success that reaches its end counts too.
     """
-    padded = torch.cat([probabilities, probabilities.new_ones(frames - 1)])
-    return bool(lasting_success(padded[None], frames).any())
+    padded = torch.cat([probabilities, probabilities.new_ones(rule.frames - 1)])
+    return bool(lasting_success(padded[None], rule).any())
 
 
 class ImaginedEnv:
-    """Pays 1 once success has lasted `success_frames`, and ends the episode with that chunk.
+    """Pays 1 once success has lasted as `rule` asks, and ends the episode with that chunk.
 
     An episode that starts from a keyframe has only the steps that were left at that frame.
     """
 
-    def __init__(self, imagination: Imagination, success_frames: int) -> None:
+    def __init__(self, imagination: Imagination, rule: SuccessRule) -> None:
         config = imagination.world.config
         self.spec, self.max_steps = config.spec, config.max_steps
         self.recording = False
-        self._imagination, self._success_frames = imagination, success_frames
+        self._imagination, self._rule = imagination, rule
         self._device = imagination.world.device
 
     def reset(self, starts: StartBatch, group_size: int = 1, seed: int = 0) -> Observation[Tensor]:
@@ -45,7 +44,7 @@ class ImaginedEnv:
         self._instructions = [text for text in starts.instructions for _ in range(group_size)]
         self._steps_left = np.repeat(self.max_steps - starts.steps, group_size)
         rows = len(self._steps_left)
-        self._recent = torch.zeros(rows, self._success_frames - 1, device=self._device)
+        self._recent = torch.zeros(rows, self._rule.frames - 1, device=self._device)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
         return self._observe(latest.repeat_interleave(group_size, dim=0))
 
@@ -55,7 +54,7 @@ class ImaginedEnv:
         probabilities, frames = self._imagination.advance(actions, steps if self.recording else 1)
         recent = torch.cat([self._recent, probabilities], dim=1)
         in_time = torch.as_tensor(np.arange(steps) < self._steps_left[:, None], device=self._device)
-        success = lasting_success(recent, self._success_frames) & in_time
+        success = lasting_success(recent, self._rule) & in_time
         first_success = success & (success.cumsum(dim=1) == 1)
         # A broken world must show up as a NaN reward, not pass for a failure.
         reward = torch.where(probabilities.isnan(), probabilities, first_success.float())
