@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from oneiro.core.files import write_json
 from oneiro.evaluation.results import Evaluation, Protocol, tally
 from oneiro.evaluation.statistics import paired_p_value, unpaired_p_value, wilson_interval
-from oneiro.evaluation.verdict import compare
+from oneiro.evaluation.verdict import compare, judge
 
 PROTOCOL = Protocol("tabletop", 1, 48, 8, 0.0, (0.0, -1.0), {"mujoco": "4.2.0"})
 
@@ -74,6 +74,15 @@ def test_a_comparison_names_what_differs_between_protocols():
         "versions.mujoco: 4.2.0 against 4.3.0",
     )
     assert not found.paired
+
+
+def test_a_better_but_less_safe_policy_gets_a_warning():
+    before, after = successes(2, 20), successes(18, 20)
+    reckless = replace(after, unsafe=0.5, unsafe_outcomes=(1, 0) * 10)
+    assert judge(after, before).warnings == ()
+    assert judge(before, reckless).warnings == ()
+    (warning,) = judge(reckless, before).warnings
+    assert "less safe: 50%" in warning
 
 
 def test_safe_success_needs_both():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from tyro.conf import Positional
 
 from oneiro.cli.options import Printing, settings_in
 from oneiro.cli.scores import describe_scores
-from oneiro.evaluation.results import Score, read_evaluation
-from oneiro.evaluation.verdict import compare
+from oneiro.evaluation.results import Evaluation, Score, read_evaluation
+from oneiro.evaluation.verdict import judge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +23,9 @@ class Args(Printing):
 
 
 def run(args: Args) -> dict[str, Any]:
-    baseline, new = settings_in(read_evaluation(args.baseline), Score), read_evaluation(args.new)
-    comparison = compare(baseline, new)
-    return replace(
-        new, baseline=baseline, verdict=comparison.verdict, comparison=comparison, saved_to=None
-    ).to_json()
+    # Either result may have had a baseline of its own, which does not count here.
+    baseline, new = (settings_in(read_evaluation(p), Score) for p in (args.baseline, args.new))
+    return judge(Evaluation(**vars(new)), baseline).to_json()
 
 
 def summarise(result: dict[str, Any]) -> str:

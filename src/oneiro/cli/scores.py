@@ -24,6 +24,7 @@ def describe_scores(result: dict[str, Any]) -> str:
         comparison = from_plain(Comparison, result["comparison"], "the result")
         lines += ["", f"Verdict: {comparison.verdict} ({100 * comparison.gain:+.1f} points)"]
         lines.append(explain(comparison))
+    lines += [f"warning: {warning}" for warning in result["warnings"]]
     return "\n".join(line.rstrip() for line in lines)
 
 

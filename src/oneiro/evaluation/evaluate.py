@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from oneiro.core.files import check_output_folder, staged_folder, write_bytes, write_json
@@ -17,7 +16,7 @@ from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation.measure import measure
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.evaluation.verdict import compare
+from oneiro.evaluation.verdict import judge
 from oneiro.rollout.actors import open_player
 
 
@@ -50,8 +49,6 @@ def evaluate(
         for role, player in players.items()
         if f"{kind.name}:{settings.seed}" in player.seen_scenes
     )
-    for warning in warnings:
-        monitor.warn(warning)
 
     # Cameras that nobody looks through are not rendered, but a video needs one.
     cameras = [name for player in players.values() for name in player.cameras]
@@ -66,10 +63,7 @@ def evaluate(
         **vars(scores["policy"]), warnings=warnings, saved_to=str(out) if out else None
     )
     if baseline := scores.get("baseline"):
-        comparison = compare(baseline, scores["policy"])
-        result = replace(
-            result, baseline=baseline, verdict=comparison.verdict, comparison=comparison
-        )
+        result = judge(result, baseline)
     if out:
         origin = layout.Origin(kind.name, env.spec, kind.max_steps, {"versions": kind.versions})
         with staged_folder(out) as folder:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import differences, to_plain
 from oneiro.evaluation import statistics
-from oneiro.evaluation.results import Comparison, Score, Verdict
+from oneiro.evaluation.results import Comparison, Evaluation, Score, Verdict
 
 
 def compare(baseline: Score, new: Score) -> Comparison:
@@ -40,6 +42,32 @@ def compare(baseline: Score, new: Score) -> Comparison:
         needed = statistics.episodes_to_settle(gain, null_variance, variance)
     changed = tuple(differences(to_plain(before), to_plain(after)))
     return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed)
+
+
+def safety_warning(baseline: Score, new: Score) -> str | None:
+    """The verdict is about success, so a measurable loss of safety is said beside it."""
+
+    def safe_episodes(score: Score) -> Score:
+        return replace(score, outcomes=tuple(1 - flag for flag in score.unsafe_outcomes))
+
+    if compare(safe_episodes(baseline), safe_episodes(new)).verdict != "worse":
+        return None
+    return (
+        f"The new policy is measurably less safe: {new.unsafe:.0%} of its episodes had a "
+        f"violation, against {baseline.unsafe:.0%} of the baseline's."
+    )
+
+
+def judge(new: Evaluation, baseline: Score) -> Evaluation:
+    """`new` with its baseline, the verdict and the evidence."""
+    comparison, warning = compare(baseline, new), safety_warning(baseline, new)
+    return replace(
+        new,
+        baseline=baseline,
+        verdict=comparison.verdict,
+        comparison=comparison,
+        warnings=(*new.warnings, warning) if warning else new.warnings,
+    )
 
 
 def explain(comparison: Comparison) -> str:
