@@ -54,6 +54,7 @@ def test_from_scratch_runs_the_public_commands_and_resumes(oneiro, tmp_path):
         cloning_seeds=1,
         selection_episodes=4,
         baseline_scenes=16,
+        expert_scenes=2,
         first_fit=tiny,
         scouting=("--iterations", 1, "--grpo.groups", 2),
         scout_scenes=4,
@@ -68,7 +69,7 @@ def test_from_scratch_runs_the_public_commands_and_resumes(oneiro, tmp_path):
     settings = DemoSettings(from_scratch=True, episodes=4, iterations=1)
     result = run_demo(command, settings, tmp_path, recipe=recipe)
     assert lines == [
-        *("collect", "fit policy", "eval", "collect", "keyframes", "fit world"),
+        *("collect", "fit policy", "eval", "collect", "keyframes", "collect", "fit world"),
         *("train", "collect", "fit world", "train", "eval", "report"),
     ]
     assert (

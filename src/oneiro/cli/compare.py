@@ -10,7 +10,7 @@ from tyro.conf import Positional
 
 from oneiro.cli.options import Printing, settings_in
 from oneiro.cli.scores import describe_scores
-from oneiro.evaluation.results import Evaluation, Score, read_evaluation
+from oneiro.evaluation.results import Score, read_evaluation
 from oneiro.evaluation.verdict import judge
 
 
@@ -25,7 +25,7 @@ class Args(Printing):
 def run(args: Args) -> dict[str, Any]:
     # Either result may have had a baseline of its own, which does not count here.
     baseline, new = (settings_in(read_evaluation(p), Score) for p in (args.baseline, args.new))
-    return judge(Evaluation(**vars(new)), baseline).to_json()
+    return judge(new, baseline).to_json()
 
 
 def summarise(result: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,16 +28,17 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.envs.registry import find_env
     from oneiro.evaluation.evaluate import evaluate
 
-    holder = run_holding(Path(args.policy))
-    return evaluate(
-        find_env(args.env),
-        settings_in(args, EvalSettings),
-        args.out or (holder.next_evaluation() if holder else None),
-        workers=args.worker_count,
-        device=args.device,
-        overwrite=args.overwrite,
-        monitor=Terminal(),
-    ).to_json()
+    holder = None if args.out else run_holding(Path(args.policy))
+    with holder.new_evaluation() if holder else nullcontext(args.out) as out:
+        return evaluate(
+            find_env(args.env),
+            settings_in(args, EvalSettings),
+            out,
+            workers=args.worker_count,
+            device=args.device,
+            overwrite=args.overwrite,
+            monitor=Terminal(),
+        ).to_json()
 
 
 def summarise(result: dict[str, Any]) -> str:

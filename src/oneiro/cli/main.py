@@ -71,7 +71,6 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
         prog=f"oneiro {name}",
         description=f"{COMMANDS[name]}.",
         default=module.defaults(flags) if hasattr(module, "defaults") else tyro.MISSING_NONPROP,
-        config=(tyro.conf.FlagCreatePairsOff,),
     )
     args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
     return module, args, module.run(args)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
+from tyro.conf import FlagCreatePairsOff
+
 from oneiro.core.errors import OneiroError
 from oneiro.core.processes import MAX_WORKERS, usable_cores
 
@@ -13,13 +15,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Printing:
-    json: bool = False
+    json: FlagCreatePairsOff[bool] = False
     """Print the result as one JSON object. Progress goes to stderr."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Writing(Printing):
-    overwrite: bool = False
+    overwrite: FlagCreatePairsOff[bool] = False
     """Replace this command's earlier output."""
 
 
@@ -45,7 +47,7 @@ class Parallel:
 
 @dataclass(frozen=True, kw_only=True)
 class Resumable(Writing):
-    resume: bool = False
+    resume: FlagCreatePairsOff[bool] = False
     """Continue where an earlier call stopped, or begin if there was none."""
 
     @property

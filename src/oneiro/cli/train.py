@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
+from tyro.conf import FlagCreatePairsOff
 
 from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
 from oneiro.cli.terminal import Terminal
@@ -24,7 +25,7 @@ class Args(Resumable, OnDevice, Parallel, TrainSettings):
     """The run's folder. The result is RUN/policy."""
     recipe: str | None = None
     """A TOML file of settings, or the name of a shipped one. Flags win over it."""
-    dry_run: bool = False
+    dry_run: FlagCreatePairsOff[bool] = False
     """Check the inputs and print the settings, without loading weights or writing anything."""
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -84,17 +84,26 @@ def is_vacant(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
-def check_output_folder(out: Path, marker: str, overwrite: bool, resumable: bool = False) -> None:
-    """Refuse to replace anything, unless asked to and `marker` shows that we wrote it."""
+def check_output_folder(
+    out: Path, entries: Sequence[str], overwrite: bool, resumable: bool = False
+) -> None:
+    """Refuse to replace anything, unless asked to and the folder holds only our own output.
+
+    `entries` are the patterns of all that the command writes. The first names its own document.
+    """
     if is_vacant(out):
         return
-    if not (out / marker).is_file():
+    marker = out / entries[0]
+    if not marker.is_file() or not str(read_json(marker).get("format")).startswith("oneiro."):
         raise OneiroError(f"{out} exists and is not this command's output. Choose another --out.")
     if not overwrite:
         resume = "--resume to continue it, " if resumable else ""
         raise OneiroError(
             f"{out} exists. Pass {resume}--overwrite to replace it, or another --out."
         )
+    for path in out.glob("[!.]*"):
+        if not any(path.match(Path(entry).parts[0]) for entry in entries):
+            raise OneiroError(f"{path} is not this command's output. Move it, or change --out.")
 
 
 def check_output_file(out: Path, overwrite: bool) -> None:

@@ -21,6 +21,7 @@ from oneiro.episodes.settings import KeyframeSettings
 from oneiro.episodes.starts import (
     MAX_STORE_BYTES,
     STARTS_FILE,
+    STARTS_TABLE,
     Kind,
     Moment,
     StartsConfig,
@@ -38,7 +39,7 @@ def mine_starts(
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> list[Moment]:
-    check_output_folder(out, STARTS_FILE, overwrite)
+    check_output_folder(out, (STARTS_FILE, STARTS_TABLE), overwrite)
     # The true state at a start is kept where every dataset has it.
     corpus = Corpus(datasets, settings.cameras, all(Dataset(d).spec.state for d in datasets))
     if settings.keyframes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import replace
@@ -34,15 +35,17 @@ _TASK_INDEX = {
 class DatasetWriter:
     """Shards are encoded in the background, and count once `info.json` counts them."""
 
-    def __init__(self, root: Path, origin: layout.Origin, video: bool, workers: int = 1) -> None:
+    def __init__(
+        self, root: Path, origin: layout.Origin, video: bool, workers: int = 1, afresh: bool = False
+    ) -> None:
+        """With `afresh`, a dataset in `root` is replaced, but not before there are new episodes."""
         self._root, self._origin, self._video, self._workers = root, origin, video, workers
-        self._next = ShardPlace(0, 0, 0, ())
-        if (root / layout.INFO).is_file():
+        self._next, self._afresh = ShardPlace(0, 0, 0, ()), afresh
+        if (root / layout.INFO).is_file() and not afresh:
             kept = Dataset(root)
             shards = len({entry.data_path for entry in kept.entries})
             self._next = ShardPlace(shards, len(kept), kept.frames, kept.tasks)
             self._remove_uncounted(shards)
-        write_document(root / layout.ORIGIN, "dataset", origin)
         self._pool = worker_pool(workers)
         self._pending: deque[tuple[Future[dict[str, bytes]], ShardPlace]] = deque()
 
@@ -74,10 +77,18 @@ class DatasetWriter:
             len(self._pending) > at_most_pending or self._pending[0][0].done()
         ):
             job, totals = self._pending[0]
-            for path, content in job.result().items():
+            files = job.result()
+            if totals.number == 1:
+                self._begin()
+            for path, content in files.items():
                 write_bytes(self._root / path, content)
             self._write_totals(totals)
             self._pending.popleft()
+
+    def _begin(self) -> None:
+        for name in ("meta", "data", "videos") if self._afresh else ():
+            shutil.rmtree(self._root / name, ignore_errors=True)
+        write_document(self._root / layout.ORIGIN, "dataset", self._origin)
 
     def _write_totals(self, totals: ShardPlace) -> None:
         tasks = pa.table(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from oneiro.evaluation.measure import measure
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
-from oneiro.rollout.actors import open_player
+from oneiro.rollout.actors import Player, open_player
 
 
 def recordings_folder(evaluation: Path, role: str) -> Path:
@@ -36,32 +37,23 @@ def evaluate(
     monitor: Monitor = SILENT,
 ) -> Evaluation:
     if out:
-        check_output_folder(out, RESULT_FILE, overwrite)
+        check_output_folder(out, (RESULT_FILE, "episodes", "videos"), overwrite)
     names = {"baseline": settings.baseline, "policy": settings.policy}
     players = {
         role: open_player(name, kind, device, settings.chunk)
         for role, name in names.items()
         if name
     }
-    warnings = tuple(
-        f"The {role} was trained or tuned on scenes of seed {settings.seed}, so its score is "
-        "optimistic. Use another --seed."
-        for role, player in players.items()
-        if f"{kind.name}:{settings.seed}" in player.seen_scenes
-    )
-
-    # Cameras that nobody looks through are not rendered, but a video needs one.
-    cameras = [name for player in players.values() for name in player.cameras]
+    # Films hold every camera, since the report replays them in a world that may need any.
+    cameras = () if out and settings.videos else _cameras_in_use(players, kind)
     recorded, workers = settings.videos if out else 0, min(workers, settings.episodes)
     scores, recordings = {}, {}
-    with closing(RealEnv(kind, cameras or kind.spec.cameras[:1], workers)) as env:
+    with closing(RealEnv(kind, cameras, workers)) as env:
         for role, player in players.items():
             scores[role], recordings[role] = measure(
                 env, player, settings.seed, settings.episodes, recorded, monitor, role
             )
-    result = Evaluation(
-        **vars(scores["policy"]), warnings=warnings, saved_to=str(out) if out else None
-    )
+    result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
     if baseline := scores.get("baseline"):
         result = judge(result, baseline)
     if out:
@@ -71,6 +63,10 @@ def evaluate(
             for role, episodes in recordings.items():
                 _save_recordings(folder, role, episodes, origin)
     return result
+
+
+def _cameras_in_use(players: dict[str, Player], kind: EnvKind) -> Sequence[str]:
+    return [name for player in players.values() for name in player.cameras] or kind.spec.cameras[:1]
 
 
 def _save_recordings(

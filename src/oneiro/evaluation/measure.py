@@ -42,5 +42,10 @@ def measure(
         kind.name, seed, kind.max_steps, player.chunk, 0.0, kind.spec.action.rest, kind.versions
     )
     fields = tally(np.array(success), np.array(violated), kind.spec.cost_channels)
+    if f"{kind.name}:{seed}" in player.seen_scenes:
+        fields["warnings"] = (
+            f"{player.name} was shaped by scenes of seed {seed}, so its score is optimistic. "
+            "Use another --seed.",
+        )
     score = Score(policy=player.name, fingerprint=player.fingerprint, protocol=protocol, **fields)
     return score, recordings

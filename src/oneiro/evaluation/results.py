@@ -53,6 +53,7 @@ class Score:
     protocol: Protocol
     outcomes: tuple[int, ...]
     unsafe_outcomes: tuple[int, ...]
+    warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not 0 < self.episodes == len(self.outcomes) or not set(self.outcomes) <= {0, 1}:
@@ -78,7 +79,6 @@ class Evaluation(Score):
     baseline: Score | None = None
     verdict: Verdict | None = None
     comparison: Comparison | None = None
-    warnings: tuple[str, ...] = ()
     saved_to: str | None = None
 
     def to_json(self) -> dict[str, Any]:

@@ -11,26 +11,26 @@ from oneiro.evaluation.results import Comparison, Evaluation, Score, Verdict
 
 
 def compare(baseline: Score, new: Score) -> Comparison:
-    """Pairs the episodes if both played the same scenes."""
+    """Where both played the same scenes, only those count, in pairs."""
     before, after = baseline.protocol, new.protocol
     if before.env != after.env:
         raise OneiroError(
             f"One result is from {before.env} and the other from {after.env}. "
             "Evaluate both policies in one environment."
         )
-    same_scenes = (before.seed, before.versions) == (after.seed, after.versions)
-    paired = same_scenes and baseline.episodes == new.episodes
-    counts = sum(baseline.outcomes), baseline.episodes, sum(new.outcomes), new.episodes
-    old_rate, new_rate = counts[0] / counts[1], counts[2] / counts[3]
+    paired = (before.seed, before.versions) == (after.seed, after.versions)
+    shared = min(baseline.episodes, new.episodes) if paired else None
+    old, fresh = baseline.outcomes[:shared], new.outcomes[:shared]
+    old_rate, new_rate = sum(old) / len(old), sum(fresh) / len(fresh)
     gain, wins, losses = new_rate - old_rate, None, None
     if paired:
-        changes = [b - a for a, b in zip(baseline.outcomes, new.outcomes, strict=True)]
+        changes = [b - a for a, b in zip(old, fresh, strict=True)]
         wins, losses = changes.count(1), changes.count(-1)
         p_value = statistics.paired_p_value(wins, losses)
-        null_variance = (wins + losses) / new.episodes
+        null_variance = (wins + losses) / len(changes)
         variance = max(0.0, null_variance - gain**2)
     else:
-        p_value = statistics.unpaired_p_value(*counts)
+        p_value = statistics.unpaired_p_value(sum(old), len(old), sum(fresh), len(fresh))
         mean = (old_rate + new_rate) / 2
         null_variance = 2 * mean * (1 - mean)
         variance = old_rate * (1 - old_rate) + new_rate * (1 - new_rate)
@@ -41,6 +41,10 @@ def compare(baseline: Score, new: Score) -> Comparison:
         verdict = "inconclusive"
         needed = statistics.episodes_to_settle(gain, null_variance, variance)
     changed = tuple(differences(to_plain(before), to_plain(after)))
+    if paired and baseline.episodes != new.episodes:
+        changed += (
+            f"episodes: {baseline.episodes} against {new.episodes}, so {shared} are paired",
+        )
     return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed)
 
 
@@ -58,16 +62,12 @@ def safety_warning(baseline: Score, new: Score) -> str | None:
     )
 
 
-def judge(new: Evaluation, baseline: Score) -> Evaluation:
+def judge(new: Score, baseline: Score) -> Evaluation:
     """`new` with its baseline, the verdict and the evidence."""
-    comparison, warning = compare(baseline, new), safety_warning(baseline, new)
-    return replace(
-        new,
-        baseline=baseline,
-        verdict=comparison.verdict,
-        comparison=comparison,
-        warnings=(*new.warnings, warning) if warning else new.warnings,
-    )
+    comparison, less_safe = compare(baseline, new), safety_warning(baseline, new)
+    warnings = tuple(filter(None, (*baseline.warnings, *new.warnings, less_safe)))
+    judged = replace(Evaluation(**vars(new)), warnings=warnings, baseline=baseline)
+    return replace(judged, verdict=comparison.verdict, comparison=comparison)
 
 
 def explain(comparison: Comparison) -> str:

@@ -19,7 +19,7 @@ from oneiro.core.spec import require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import Episode
 from oneiro.fitting.settings import CloneSettings
-from oneiro.policies.config import POLICY_FILE, PolicyConfig
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.loading import load_policy, read_policy_config
 from oneiro.policies.mini import MiniPolicy
 from oneiro.training.fit_loop import Schedule, fit
@@ -37,7 +37,7 @@ def clone_policy(
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> dict[str, Any]:
-    check_output_folder(out, POLICY_FILE, overwrite)
+    check_output_folder(out, (POLICY_FILE, POLICY_WEIGHTS), overwrite)
     if settings.init:
         config = read_policy_config(settings.init)
         corpus = Corpus(datasets, config.spec.cameras, bool(config.spec.state))

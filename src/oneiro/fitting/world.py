@@ -19,6 +19,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import (
     beside,
     check_output_folder,
+    copy_folder,
+    fingerprint,
     read_document,
     staged_folder,
     write_document,
@@ -35,7 +37,7 @@ from oneiro.fitting.held_out import check_held_out
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.settings import Stage, WorldFitSettings
 from oneiro.training.fit_loop import Schedule, fit
-from oneiro.world.config import CHUNK, WORLD_FILE, WorldConfig
+from oneiro.world.config import CHUNK, STARTS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.model import World, load_world, read_world_config
 
 CODEC_POOL_BYTES = 2**30
@@ -64,17 +66,21 @@ def fit_world(
     monitor: Monitor = SILENT,
 ) -> WorldConfig:
     deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
-    work = beside(out, "fitting")
-    if resume and not work.exists() and (out / WORLD_FILE).is_file():
-        monitor.info(f"{out} is already fitted.")
-        return read_world_config(out)
-    check_output_folder(out, WORLD_FILE, overwrite)
+    check_output_folder(out, (WORLD_FILE, "*.safetensors", STARTS_FOLDER), overwrite or resume)
     corpus, config = _plan(datasets, settings)
     training = _training_episodes(corpus, config)
-    job = _Job(to_plain(settings) | {"episodes": len(corpus), "frames": _frames(corpus, training)})
+    # The starting world may move, so it is known by its weights.
+    given = {"init": settings.init and fingerprint(settings.init), "episodes": len(corpus)}
+    job = _Job(to_plain(settings) | given | {"frames": _frames(corpus, training)})
+    work = beside(out, "fitting")
+    if resume and not work.exists() and (out / WORLD_FILE).is_file():
+        finished = read_world_config(out)
+        _require_same_job(_Job(finished.fit.get("settings", {})), job, out)
+        monitor.info(f"{out} is already fitted.")
+        return finished
     _open_work_folder(work, job, out, resume, overwrite)
     if device.type == "cpu" and settings.minutes is None:
-        monitor.info("The default fit takes about an hour on a CPU. --minutes sets a limit.")
+        monitor.info("The default fit takes about two hours on a CPU. --minutes sets a limit.")
 
     torch.manual_seed(settings.seed)
     world = load_world(settings.init, device) if settings.init else World.untrained(config)
@@ -120,9 +126,11 @@ def fit_world(
         record["held_out"] = check_held_out(world, corpus, checked, workers)
     else:
         monitor.warn("With fewer than 10 scenes none is held out, so this world is unchecked.")
-    world.config = replace(config, fit=record)
+    world.config = replace(config, fit=record | {"settings": job.settings})
     with staged_folder(out) as folder:
         world.save(folder)
+        if (out / STARTS_FOLDER).is_dir():  # They are pictures, and suit the new world too.
+            copy_folder(out / STARTS_FOLDER, folder / STARTS_FOLDER)
     shutil.rmtree(work)
     return world.config
 
@@ -187,12 +195,7 @@ def _codec_sample(corpus: Corpus, numbers: list[int]) -> list[int]:
 def _open_work_folder(work: Path, job: _Job, out: Path, resume: bool, overwrite: bool) -> None:
     """Checkpoints live beside the output until it is whole."""
     if any(work.glob("*.safetensors")) and resume:
-        earlier = read_document(work / JOB_FILE, "fitting", _Job)
-        if changed := differences(earlier.settings, job.settings):
-            raise OneiroError(
-                f"The unfinished fit of {out} had other settings ({'; '.join(changed)}). "
-                "Repeat those, or pass --overwrite to start again."
-            )
+        _require_same_job(read_document(work / JOB_FILE, "fitting", _Job), job, out)
         return
     if any(work.glob("*.safetensors")) and not overwrite:
         raise OneiroError(
@@ -200,3 +203,11 @@ def _open_work_folder(work: Path, job: _Job, out: Path, resume: bool, overwrite:
         )
     shutil.rmtree(work, ignore_errors=True)
     write_document(work / JOB_FILE, "fitting", job)
+
+
+def _require_same_job(earlier: _Job, job: _Job, out: Path) -> None:
+    if changed := differences(earlier.settings, job.settings):
+        raise OneiroError(
+            f"The fit of {out} had other settings or data ({'; '.join(changed[:4])}). "
+            "Repeat those, or pass --overwrite to start again."
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,12 +48,12 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def before_and_after(evaluation: Path) -> list[Clip]:
+def before_and_after(evaluation: Path, cameras: Sequence[str] | None) -> list[Clip]:
     folders = [recordings_folder(evaluation, role) for role in ("baseline", "policy")]
     if not all(folder.exists() for folder in folders):
         return []
     before, after = (Dataset(folder) for folder in folders)
-    pairs = zip(_first_scenes(before), _first_scenes(after), strict=True)
+    pairs = zip(_first_scenes(before, cameras), _first_scenes(after, cameras), strict=True)
     return [
         _clip(f"Scene {number}", _side("Before", old), _side("After", new), after.spec.fps)
         for number, (old, new) in enumerate(pairs)
@@ -80,8 +81,8 @@ def real_and_imagined(evaluation: Path, world: Path, rule: SuccessRule, device: 
     return clips
 
 
-def _first_scenes(dataset: Dataset) -> list[Episode]:
-    return list(dataset.stream(range(min(len(dataset), MAX_SCENES))))
+def _first_scenes(dataset: Dataset, cameras: Sequence[str] | None) -> list[Episode]:
+    return list(dataset.stream(range(min(len(dataset), MAX_SCENES)), cameras))
 
 
 def _side(name: str, episode: Episode) -> Side:

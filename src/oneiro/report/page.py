@@ -12,6 +12,7 @@ from oneiro.core.files import FORMAT_VERSION, fingerprint, write_bytes
 from oneiro.core.records import from_plain
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
 from oneiro.evaluation.verdict import explain
+from oneiro.policies.loading import read_policy_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
 from oneiro.training.run_folder import RunFolder, RunRecord
@@ -27,6 +28,7 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         folder = folder.parent
     replays, replay_problem, held_out = _world_section(run, record, folder, device)
     training = [row for row in rows if "imagined/return" in row]
+    cameras = read_policy_config(run.policy).spec.cameras if run.policy.exists() else None
     page = _templates().get_template("page.html")
     html = page.render(
         format_version=FORMAT_VERSION,
@@ -40,7 +42,7 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         totals=_totals(training),
         chart=data_uri(success_chart(rows), "image/svg+xml") if training else None,
         has_measured_curve=any("measured/success" in row for row in rows),
-        before_after=before_and_after(folder) if folder else [],
+        before_after=before_and_after(folder, cameras) if folder else [],
         replays=replays,
         replay_problem=replay_problem,
         held_out=held_out,

@@ -45,6 +45,9 @@ def save_checkpoint(run: RunFolder, grpo: Grpo, state: TrainerState, keep: int) 
 def load_latest_checkpoint(
     run: RunFolder, settings: GrpoSettings, device: torch.device, monitor: Monitor
 ) -> tuple[Grpo, TrainerState] | None:
+    for folder in run.checkpoints.glob(".*.partial"):
+        monitor.warn(f"Skipping the incomplete checkpoint {folder}.")
+        shutil.rmtree(folder)
     for folder in reversed(_checkpoints(run)):
         try:
             state = read_document(folder / STATE_FILE, "checkpoint", TrainerState)

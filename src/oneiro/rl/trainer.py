@@ -51,6 +51,13 @@ def train(
         monitor.info(f"Resuming after iteration {state.iteration}.")
     elif not resume:
         run.clear()
+    elif run.policy.exists():
+        raise OneiroError(
+            f"{run.path} has a trained policy but no checkpoint to resume from. Train on from it "
+            f"with --policy {run.policy} and another --out, or pass --overwrite to start again."
+        )
+    elif run.metrics.exists():
+        monitor.warn("No checkpoint was finished, so training begins again.")
     run.write(record)
     if plan.steps < grpo.policy.chunk:
         monitor.info(

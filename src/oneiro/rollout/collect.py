@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -51,7 +50,7 @@ def collect(
     if settings.frames == "video":
         require_video_support("pass --frames png")
     video = settings.frames != "png" and has_video_support()
-    check_output_folder(out, layout.ORIGIN, overwrite or resume, resumable=True)
+    check_output_folder(out, (layout.ORIGIN, "data", "videos"), overwrite or resume, resumable=True)
     player = open_player(settings.policy, kind, device)
 
     # A resumed collection may ask for more episodes, and find its policy in another place.
@@ -61,16 +60,14 @@ def collect(
     }
     del fixed["episodes"]
     origin = layout.Origin(kind.name, spec, kind.max_steps, fixed | {"versions": kind.versions})
-    if overwrite and not resume:
-        shutil.rmtree(out, ignore_errors=True)
-    first = _scenes_done(out, origin)
+    first = 0 if overwrite else _scenes_done(out, origin)
 
     workers = min(workers, settings.episodes)
     batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
     cameras = (*spec.cameras, *player.cameras)
     with (
         closing(RealEnv(kind, cameras, workers)) as env,
-        closing(DatasetWriter(out, origin, video, workers // 2)) as writer,
+        closing(DatasetWriter(out, origin, video, workers // 2, overwrite)) as writer,
         monitor.task("collect", settings.episodes, first) as progress,
     ):
         for start in range(first, settings.episodes, batch):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_stamp, read_document, read_text, write_document
+from oneiro.core.files import check_stamp, is_vacant, read_document, read_text, write_document
 
 RUN_FILE = "run.json"
 
@@ -76,12 +79,21 @@ class RunFolder:
         return rows
 
     def saved_evaluations(self) -> list[Path]:
-        """Oldest first. Those that `eval` numbered come before those that a user named."""
-        return sorted(path for path in self.evaluations.glob("[!.]*") if path.is_dir())
+        return sorted(path for path in self.evaluations.glob("[!.]*/") if not is_vacant(path))
 
-    def next_evaluation(self) -> Path:
-        numbers = [int(path.name) for path in self.saved_evaluations() if path.name.isdecimal()]
-        return self.evaluations / f"{max(numbers, default=0) + 1:03d}"
+    @contextmanager
+    def new_evaluation(self) -> Iterator[Path]:
+        """An empty folder that no other process is given. It goes again if it stays empty."""
+        for number in count(1):
+            folder = self.evaluations / f"{number:03d}"
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                break
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def run_holding(policy: Path) -> RunFolder | None:

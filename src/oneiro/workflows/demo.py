@@ -9,6 +9,7 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.files import (
+    beside,
     check_output_folder,
     copy_folder,
     read_document,
@@ -53,7 +54,8 @@ def run_demo(
 ) -> dict[str, Any]:
     """Returns the final evaluation."""
     run, baseline, world = RunFolder(out), out / "baseline", out / "world"
-    check_output_folder(out, DEMO_FILE, resume or overwrite, resumable=True)
+    # Other files may stay: overwriting removes only what the demo wrote.
+    check_output_folder(out, (DEMO_FILE, "*"), resume or overwrite, resumable=True)
     if resume and (out / DEMO_FILE).is_file():
         earlier = read_document(out / DEMO_FILE, "demo", DemoSettings)
         if changed := differences(to_plain(earlier), to_plain(settings)):
@@ -63,7 +65,7 @@ def run_demo(
             )
     elif overwrite:
         run.clear()
-        for folder in (baseline, world, out / "scratch"):
+        for folder in (baseline, world, beside(world, "fitting"), out / "scratch"):
             shutil.rmtree(folder, ignore_errors=True)
     write_document(out / DEMO_FILE, "demo", settings)
 

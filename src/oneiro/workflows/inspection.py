@@ -98,13 +98,16 @@ def _run(path: Path) -> dict[str, Any]:
     run = RunFolder(path)
     record, rows = run.read(), run.read_metrics()
     results = {folder.name: read_evaluation(folder) for folder in run.saved_evaluations()}
+    checkpoints = sorted(run.checkpoints.glob("[0-9]*"))
+    for folder in checkpoints:
+        _policy(folder)
     return {
         "kind": "run",
         "iterations": rows[-1]["iteration"] if rows else 0,
         "planned_iterations": record.settings.get("iterations"),
         "device": record.device,
         "policy": _policy(run.policy)["fingerprint"] if run.policy.exists() else None,
-        "checkpoints": sorted(folder.name for folder in run.checkpoints.glob("[0-9]*")),
+        "checkpoints": [folder.name for folder in checkpoints],
         "evaluations": {
             name: {"measured_success": r.success, "episodes": r.episodes, "verdict": r.verdict}
             for name, r in results.items()

@@ -16,6 +16,11 @@ EXPLORATION = (
     *("--noise", 0.06, 0.06, 0.08, 0.25, "--step-noise", 0.05),
     *("--replays", 2, "--replay-noise", 0.07, 0.07, 0.09, 0.25),
 )
+# The baseline never grasps in some layouts. A clumsy expert shows the world those grasps too.
+CLUMSINESS = (
+    *("--noise", 0.13, 0.13, 0.16, 0.3, "--step-noise", 0.05),
+    *("--replays", 1, "--replay-noise", 0.09, 0.09, 0.09, 0.25),
+)
 
 Flags = tuple[object, ...]
 
@@ -32,12 +37,13 @@ class StarterRecipe:
     cloning_seeds: int = 7
     baseline_band: tuple[float, float] = (0.29, 0.36)
     selection_episodes: int = 600
-    baseline_scenes: int = 3200
-    mining: Flags = ("--initial", 2800, "--keyframes", 900)
+    baseline_scenes: int = 2200
+    expert_scenes: int = 800
+    mining: Flags = ("--keyframes", 600)
     first_fit: Flags = ("--dynamics-fit.steps", 7000)
     scouting: Flags = ("--iterations", 150, "--grpo.decay", 75, 150)
-    scout_scenes: int = 2600
-    second_fit: Flags = ("--dynamics-fit.steps", 14000)
+    scout_scenes: int = 2400
+    second_fit: Flags = ("--dynamics-fit.steps", 13500)
 
 
 def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
@@ -52,21 +58,22 @@ def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
         return
     if not baseline.exists():
         copy_folder(_choose_baseline(command, scratch, recipe), baseline)
-    own, scouted = scratch / "baseline-episodes", scratch / "scout-episodes"
+    own, clumsy, scouted = (scratch / f"{who}-episodes" for who in ("baseline", "expert", "scout"))
     first_world, starts, scout = scratch / "first-world", scratch / "starts", scratch / "scout"
 
     _collect(command, baseline, recipe.baseline_scenes, COLLECTION_SEED, own, *EXPLORATION)
     if not starts.exists():
         command("keyframes", own, "--out", starts, *recipe.mining)
-    command("fit", "world", own, "--out", first_world, "--resume", *recipe.first_fit)
+    _collect(command, "expert", recipe.expert_scenes, COLLECTION_SEED + 1, clumsy, *CLUMSINESS)
+    command("fit", "world", own, clumsy, "--out", first_world, "--resume", *recipe.first_fit)
     command(
         "train", "--policy", baseline, "--world", first_world, "--starts", starts,
         "--out", scout, "--resume", *recipe.scouting,
     )  # fmt: skip
-    seed = COLLECTION_SEED + 1
+    seed = COLLECTION_SEED + 2
     _collect(command, scout / "policy", recipe.scout_scenes, seed, scouted, *EXPLORATION)
     command(
-        "fit", "world", own, scouted, "--init", first_world,
+        "fit", "world", own, clumsy, scouted, "--init", first_world,
         "--out", world, "--resume", *recipe.second_fit,
     )  # fmt: skip
     copy_folder(starts, world / STARTS_FOLDER)
