@@ -22,7 +22,14 @@ SPEC = Spec(
     cost_channels=("bump",),
 )
 TINY_SIZES = (
-    *("--codec.encoder-widths", 32, "--codec.decoder-widths", 32, "--codec.channels", 8),
+    *(
+        "--codec.light.encoder-widths",
+        32,
+        "--codec.light.decoder-widths",
+        32,
+        "--codec.light.channels",
+        8,
+    ),
     *("--dynamics.width", 32, "--dynamics.blocks", 1, "--dynamics.ffn", 32, "--dynamics.heads", 2),
     *("--head.width", 8, "--workers", 1),
 )

@@ -89,3 +89,16 @@ def test_existing_output_is_safe(oneiro, tmp_path):
     assert "not this command's output" in oneiro.refuses(*flags, "--out", tmp_path, "--overwrite")
     assert (tmp_path / "notes.txt").exists()
     assert oneiro("inspect", tmp_path / "data")["episodes"] == 1
+
+
+def test_overwriting_waits_for_new_episodes(oneiro, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    flags = *COLLECT, "--policy", "expert", "--workers", 1, "--out", tmp_path, "--overwrite"
+    oneiro(*flags, "--episodes", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("oneiro.rollout.collect._play_with_replays", interrupt)
+        assert oneiro.call(*flags, "--episodes", 1) == 130
+    assert oneiro("inspect", tmp_path)["episodes"] == 2
+    assert oneiro(*flags, "--episodes", 1)["episodes"] == 1

@@ -1,3 +1,4 @@
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from scenes import DOT_ENV, DotSimulator
 from oneiro import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.envs.real import RealEnv
+from oneiro.episodes.dataset import Dataset
 from oneiro.workflows.starter import COLLECTION_SEED
 
 
@@ -35,8 +37,6 @@ def test_a_paired_evaluation_is_saved_with_its_protocol_and_videos(oneiro, start
 
 
 def test_outcomes_are_those_of_collect_with_any_number_of_workers(oneiro, starter, tmp_path):
-    from oneiro.episodes.dataset import Dataset
-
     scenes = "tabletop", "--policy", starter / "baseline", "--episodes", 14, "--seed", 8
     one, three = (oneiro("eval", *scenes, "--workers", workers) for workers in (1, 3))
     assert one == three
@@ -55,8 +55,6 @@ def test_scenes_that_trained_the_world_are_flagged(oneiro, short_run, tmp_path):
 
 
 def test_a_runs_policy_is_saved_in_that_run(oneiro, short_run, tmp_path):
-    import shutil
-
     run = shutil.copytree(short_run, tmp_path / "run")
     result = oneiro("eval", "tabletop", "--policy", run / "checkpoints/000002", "--episodes", 1)
     assert Path(result["saved_to"]) == run / "evaluations/002"

@@ -46,7 +46,7 @@ def head(monkeypatch):
     def install(rule):
         def ruled(self, actions, frames):
             success, pictures = advance(self, actions, frames)
-            verdicts = torch.as_tensor(rule(self.rows, actions)).float()
+            verdicts = torch.as_tensor(rule(self.rows, actions)).to(success)
             return verdicts[:, None].expand_as(success), pictures
 
         monkeypatch.setattr(Imagination, "advance", ruled)
@@ -206,3 +206,56 @@ def test_hours_end_a_run_and_old_checkpoints_go(oneiro, train, head, tmp_path):
     every = "--checkpoint-every", 1, "--keep-checkpoints", 2
     oneiro(*train, "--out", tmp_path / "b", "--iterations", 4, *every)
     assert oneiro("inspect", tmp_path / "b")["checkpoints"] == ["000003", "000004"]
+
+
+def test_resuming_accepts_the_same_switches_but_never_restarts_a_finished_run(
+    oneiro, train, head, tmp_path
+):
+    head(pays_pushing)
+    flags = *train, "--out", tmp_path / "run", "--resume", "--grpo.no-train-vision"
+    oneiro(*flags, "--iterations", 1)
+    oneiro(*flags, "--iterations", 2)
+    kept = weights(tmp_path / "run/policy")
+    (tmp_path / "run/checkpoints/000002/model.safetensors").write_text("torn")
+    assert "000002" in oneiro.refuses("inspect", tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    assert "no checkpoint" in oneiro.refuses(*flags, "--iterations", 3)
+    assert weights(tmp_path / "run/policy") == kept
+
+
+def test_evaluations_at_the_same_time_get_folders_of_their_own(tmp_path):
+    run = RunFolder(tmp_path)
+    with run.new_evaluation() as first, run.new_evaluation() as second:
+        assert (first.name, second.name, run.saved_evaluations()) == ("001", "002", [])
+    assert list(run.evaluations.iterdir()) == []
+
+
+def test_the_horizon_ends_episodes_and_rules_out_later_keyframes(
+    oneiro, train, head, dots, tmp_path
+):
+    head(lambda rows, _: rows == 0)
+    oneiro("keyframes", dots, "--out", tmp_path / "starts", "--lead", 0)  # All lie at step 8.
+    flags = *train, "--starts", tmp_path / "starts", "--iterations", 1, "--horizon", 8
+    oneiro(*flags, "--out", tmp_path / "run")
+    assert RunFolder(tmp_path / "run").read_metrics()[-1]["imagined/frames"] == 12 * 8
+    message = oneiro.refuses(*flags, "--out", tmp_path / "late", "--keyframe-share", 0.5)
+    assert "no keyframes within the horizon" in message
+
+
+def test_each_rollout_sees_pixel_noise_of_its_own(oneiro, train, head, tmp_path, monkeypatch):
+    head(pays_pushing)
+    inputs, differs = MiniPolicy._inputs, []
+
+    def watched(policy, seen):
+        if len(seen.rows) == 12 and not differs:  # A group's first frames.
+            differs.append((seen.frames[0].float() - seen.frames[1].float()).abs().mean().item())
+        return inputs(policy, seen)
+
+    monkeypatch.setattr(MiniPolicy, "_inputs", watched)
+    found = []
+    for level in (0, 8):
+        oneiro(
+            *train, "--out", tmp_path / str(level), "--iterations", 1, "--grpo.pixel-noise", level
+        )
+        found.append(differs.pop())
+    assert found[0] == 0 < 3 < found[1] < 10

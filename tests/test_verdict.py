@@ -111,3 +111,9 @@ def test_wilson_intervals_hold_the_rate_and_mirror(count, others):
     low, high = wilson_interval(count, count + others)
     assert 0 <= low <= count / (count + others) <= high <= 1
     assert wilson_interval(others, count + others) == pytest.approx((1 - high, 1 - low))
+
+
+def test_results_of_different_lengths_are_paired_on_the_scenes_they_share():
+    found = compare(score([0] * 6 + [1] * 30), score([1] * 6))
+    assert (found.verdict, found.wins, found.gain) == ("better", 6, 1.0)
+    assert "so 6 are paired" in found.protocol_differences[0]

@@ -17,8 +17,8 @@ from oneiro.fitting import world as fitting
 from oneiro.fitting.codec import ClipPool, codec_loss
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.training.optimizers import orthogonalise
-from oneiro.world.codec import LightCodec
-from oneiro.world.config import CodecConfig, SamplerConfig, SuccessRule
+from oneiro.world.codecs.light import LightCodec
+from oneiro.world.config import LightConfig, SamplerConfig, SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.model import load_world
@@ -224,7 +224,7 @@ def test_an_interrupted_fit_resumes_without_repeating_a_stage(
 def test_the_light_codec_can_be_fitted_to_another_codecs_latents():
     torch.manual_seed(0)
     pool = ClipPool([dot_episode(0, 12, push_at=n, counted=False) for n in range(8)], CPU)
-    teacher, student = (LightCodec(CodecConfig("light", 8, 4, (w,), (w,))) for w in (48, 32))
+    teacher, student = (LightCodec(LightConfig(8, 4, (w,), (w,))) for w in (48, 32))
     fit("teacher", teacher, codec_loss(teacher, pool, 16), Schedule(200, 3e-3), SILENT)
     frozen = {name: tensor.clone() for name, tensor in teacher.state_dict().items()}
     fit("student", student, codec_loss(student, pool, 16, teacher), Schedule(300, 5e-3), SILENT)
@@ -244,3 +244,14 @@ def test_orthogonalising_evens_the_singular_values_and_keeps_the_directions(shap
     values = in_their_basis.diagonal(dim1=1, dim2=2)
     assert 0.65 < values.min() <= values.max() < 1.25
     torch.testing.assert_close(in_their_basis, torch.diag_embed(values), atol=1e-4, rtol=0)
+
+
+def test_refitting_keeps_the_starts_and_spares_a_users_files(oneiro, dots, dot_world, tmp_path):
+    out = shutil.copytree(dot_world, tmp_path / "world")
+    flags = "fit", "world", dots, "--out", out, *TINY_WORLD
+    assert "episodes: 20 against 40" in oneiro.refuses(*flags[:3], *flags[2:], "--resume")
+    (out / "notes.txt").write_text("mine")
+    assert "notes.txt is not this command's output" in oneiro.refuses(*flags, "--overwrite")
+    (out / "notes.txt").unlink()
+    oneiro(*flags, "--overwrite", "--seed", 1)
+    assert oneiro("inspect", out)["starts"] == oneiro("inspect", dot_world)["starts"]

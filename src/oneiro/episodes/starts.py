@@ -131,6 +131,10 @@ class Starts:
     def __len__(self) -> int:
         return len(self.moments)
 
+    def drop_keyframes_from(self, step: int) -> None:
+        """Never draw a keyframe that would have no steps left."""
+        self.keyframes = self.keyframes[[self.moments[n].step < step for n in self.keyframes]]
+
     def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:
         with reading(self.folder / STARTS_TABLE):
             rows = [self._table.slice(position, 1).to_pylist()[0] for position in positions]

@@ -58,7 +58,7 @@ def clone_policy(
         deviation = examples["state"].std(dim=0, correction=0)
         policy.state_scale.copy_(torch.where(deviation > 1e-6, deviation, 1))
 
-    def batch_loss() -> Tensor:
+    def batch_loss(_done: Tensor) -> Tensor:
         rows = torch.randint(len(examples["frames"]), (settings.batch,), device=device)
         batch = {name: values[rows] for name, values in examples.items()}
         frames = _shift(batch["frames"], settings.shift).float()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -12,7 +12,9 @@ from torch import Tensor
 from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import from_pixels
 from oneiro.episodes.episode import Episode
-from oneiro.world.codec import Codec, LightCodec
+from oneiro.training.fit_loop import BatchLoss
+from oneiro.world.codecs.base import Codec
+from oneiro.world.codecs.light import LightCodec
 from oneiro.world.config import FRAMES_PER_LATENT
 
 # Decoding must forgive the errors of the dynamics. Noise also keeps the latents smooth.
@@ -34,6 +36,10 @@ class ClipPool:
         self._frames = torch.cat(frames)  # [N, V, H, W, 3]
         self._clips = torch.as_tensor(np.concatenate(clips), device=device)  # [N, 5]
 
+    def spread(self, count: int) -> Tensor:
+        """Up to `count` moments from all over the pool, each view on its own: [N, H, W, 3]."""
+        return self._frames[:: -(-len(self._frames) // count)].flatten(0, 1)
+
     def draw(self, count: int) -> Tensor:
         """[count, 5, H, W, 3]"""
         device = self._frames.device
@@ -43,10 +49,10 @@ class ClipPool:
 
 def codec_loss(
     codec: LightCodec, pool: ClipPool, batch: int, teacher: Codec | None = None
-) -> Callable[[], Tensor]:
+) -> BatchLoss:
     """With a `teacher`, the codec learns to write and to read the teacher's latents."""
 
-    def loss() -> Tensor:
+    def loss(_done: Tensor) -> Tensor:
         clips = pool.draw(batch)
         blocks = clips[:, 1:]
         with mixed_precision(clips.device):
@@ -58,10 +64,13 @@ def codec_loss(
                 mismatch = F.mse_loss(codec.encode_blocks(blocks).float(), latents)  # type: ignore[assignment]
             level = torch.rand(batch, 1, 1, 1, device=clips.device) * MAX_LATENT_NOISE
             decoded = codec.decode_blocks(latents + level * torch.randn_like(latents))
-        error = decoded.float() - from_pixels(blocks)
-        return error.square().mean() + ABSOLUTE_ERROR_WEIGHT * error.abs().mean() + mismatch
+        return picture_loss(decoded.float() - from_pixels(blocks)) + mismatch
 
     return loss
+
+
+def picture_loss(error: Tensor) -> Tensor:
+    return error.square().mean() + ABSOLUTE_ERROR_WEIGHT * error.abs().mean()
 
 
 def _standardise(codec: LightCodec, raw: Tensor) -> Tensor:

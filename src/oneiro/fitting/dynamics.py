@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from oneiro.backend.device import mixed_precision
 from oneiro.fitting.latents import LatentStore, Windows
+from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.config import CHUNK, CLEAN_LATENTS
 from oneiro.world.flow import flow_loss, training_levels
 from oneiro.world.model import World
@@ -16,11 +17,11 @@ from oneiro.world.model import World
 
 def dynamics_loss(
     world: World, store: LatentStore, batch: int, memory_noise: float, pure_noise_share: float
-) -> Callable[[], Tensor]:
+) -> BatchLoss:
     device = world.device
     sigmas, weights = (table.to(device) for table in training_levels(world.config.sampler.shift))
 
-    def loss() -> Tensor:
+    def loss(_done: Tensor) -> Tensor:
         windows = store.draw(batch)
         level = torch.randint(len(sigmas), (batch,), device=device)
         # The schedule gives pure noise no weight, yet one-step sampling sees nothing else.

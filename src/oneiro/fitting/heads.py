@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,31 +11,61 @@ from torch import Tensor
 from oneiro.backend.device import mixed_precision
 from oneiro.fitting.dynamics import replay
 from oneiro.fitting.latents import LatentStore, Windows
+from oneiro.training.fit_loop import BatchLoss
+from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, NEW_LATENTS
 from oneiro.world.model import World
 
 EPISODES_PER_PASS = 256
-LATENT_NOISE = 0.15
 
 
-def imagined_windows(world: World, store: LatentStore, episodes: int) -> Windows:
+class Blocks(NamedTuple):
+    """What the head reads for four frames, and their labels."""
+
+    latents: Tensor  # [B, C, 2, h, w]: the block before, and this one
+    success: Tensor  # [B, 4]
+    text: Tensor  # [B, TEXT_FEATURES]
+
+
+def imagined_blocks(world: World, store: LatentStore, episodes: int) -> Blocks:
     """Imagined latents under real labels: they teach the head what the world's errors look like."""
     chosen = torch.randperm(len(store), device=world.device)[:episodes]
-    parts = [w for part in chosen.split(EPISODES_PER_PASS) for _, w in replay(world, store, part)]
-    return Windows(*(torch.cat(values) for values in zip(*parts, strict=True)))
+    parts = [
+        _block(windows, number)
+        for part in chosen.split(EPISODES_PER_PASS)
+        for _, windows in replay(world, store, part)
+        for number in range(NEW_LATENTS)
+    ]
+    return Blocks(*(torch.cat(values) for values in zip(*parts, strict=True)))
+
+
+def real_blocks(store: LatentStore, count: int) -> Blocks:
+    """Half come from the ends of episodes: a recording stops soon after its success."""
+    device = store.lengths.device
+    episodes = torch.randint(len(store), (count,), device=device)
+    choices = (store.lengths[episodes] - FRAMES_PER_LATENT).clamp(min=1)
+    from_end = torch.arange(count, device=device) % 2 == 0
+    span = torch.where(from_end, choices.clamp(max=CHUNK), choices)
+    back = (torch.rand(count, device=device) * span).long()
+    return _block(store.windows(episodes, (choices - 1 - back).clamp(min=0)), 0)
 
 
 def head_loss(
-    world: World, store: LatentStore, imagined: Windows, batch: int
-) -> Callable[[], Tensor]:
+    world: World, store: LatentStore, imagined: Blocks, batch: int, noise: float
+) -> BatchLoss:
     half = -(-batch // 2)
 
-    def loss() -> Tensor:
+    def loss(_done: Tensor) -> Tensor:
         rows = torch.randint(len(imagined.latents), (half,), device=world.device)
-        pairs = zip(store.draw(half), imagined, strict=True)
-        windows = Windows(*(torch.cat([real, dreamt[rows]]) for real, dreamt in pairs))
-        latents = windows.latents[:, :, 1:]
+        pairs = zip(real_blocks(store, half), imagined, strict=True)
+        latents, success, text = (torch.cat([real, dreamt[rows]]) for real, dreamt in pairs)
         with mixed_precision(world.device):
-            logits = world.head(latents + LATENT_NOISE * torch.randn_like(latents), windows.text)
-        return F.binary_cross_entropy_with_logits(logits.float(), windows.success.float())
+            logits = world.head(latents + noise * torch.randn_like(latents), text)
+        return F.binary_cross_entropy_with_logits(logits.float(), success.float())
 
     return loss
+
+
+def _block(windows: Windows, number: int) -> Blocks:
+    """The windows' first or second generated block."""
+    success = windows.success.split(FRAMES_PER_LATENT, dim=1)[number]
+    return Blocks(windows.latents[:, :, 1 + number : 3 + number], success, windows.text)

@@ -16,7 +16,7 @@ from oneiro.episodes.episode import Episode
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, NEW_LATENTS
 from oneiro.world.model import World
 
-FRAMES_PER_PASS = 1024
+FRAMES_PER_PASS, CPU_FRAMES_PER_PASS = 1024, 64
 
 
 class Windows(NamedTuple):
@@ -100,8 +100,12 @@ def _encode(world: World, episodes: list[np.ndarray]) -> Tensor:
     indices = torch.as_tensor(np.maximum(blocks, firsts[:, None]), device=world.device)
     frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
     encoded = []
-    for part in indices.split(FRAMES_PER_PASS):
+    for part in indices.split(FRAMES_PER_PASS if frames.is_cuda else CPU_FRAMES_PER_PASS):
+        first, last = int(part[0, 0]), int(part[-1, -1])
         with mixed_precision(world.device):
-            views = world.codec.encode_blocks(frames[part].transpose(1, 2).flatten(0, 1))
-        encoded.append(views.unflatten(0, (len(part), -1)).transpose(1, 2).flatten(2, 3).half())
+            views = [
+                world.codec.encode_overlapping(view, part - first)
+                for view in frames[first : last + 1].unbind(1)
+            ]
+        encoded.append(torch.cat(views, dim=2).half())
     return torch.cat(encoded)

@@ -7,12 +7,13 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from oneiro.backend.device import describe_device
 from oneiro.core.errors import OneiroError
@@ -32,11 +33,15 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import Episode
 from oneiro.fitting.codec import ClipPool, codec_loss
 from oneiro.fitting.dynamics import dynamics_loss
-from oneiro.fitting.heads import head_loss, imagined_windows
+from oneiro.fitting.heads import head_loss, imagined_blocks
 from oneiro.fitting.held_out import check_held_out
 from oneiro.fitting.latents import LatentStore
+from oneiro.fitting.points import points_loss
 from oneiro.fitting.settings import Stage, WorldFitSettings
-from oneiro.training.fit_loop import Schedule, fit
+from oneiro.training.fit_loop import BatchLoss, Schedule, fit
+from oneiro.world.codecs.base import Codec
+from oneiro.world.codecs.light import LightCodec
+from oneiro.world.codecs.points import PointCodec
 from oneiro.world.config import CHUNK, STARTS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.model import World, load_world, read_world_config
 
@@ -87,9 +92,7 @@ def fit_world(
     world.to(device)
     record: dict[str, Any] = {"episodes": len(training), "device": describe_device(device)}
 
-    def run(
-        name: str, part: nn.Module, stage: Stage, loss: Callable[[int], Callable[[], Tensor]]
-    ) -> None:
+    def run(name: str, part: nn.Module, stage: Stage, loss: Callable[[int], BatchLoss]) -> None:
         batch = stage.batch if device.type == "cuda" else max(2, stage.batch // CPU_BATCH_DIVISOR)
         batch_loss = loss(batch)
         seconds = max(0.1, deadline - time.monotonic()) * TIME_SHARES[name]
@@ -105,8 +108,8 @@ def fit_world(
 
     if not settings.init:
         pool = ClipPool(read("reading", _codec_sample(corpus, training)), device)
-        run("codec", world.codec, settings.codec_fit, lambda n: codec_loss(world.codec, pool, n))
-        pool = None  # type: ignore[assignment]
+        run("codec", world.codec, settings.codec_fit, partial(_codec_loss, world.codec, pool))
+        del pool
     store = LatentStore(world, read("encoding", training))
     noise = settings.memory_noise, settings.pure_noise_share
     run(
@@ -117,8 +120,9 @@ def fit_world(
     )
     # One replayed episode costs about as much as one training example, so this stays a small share.
     replays = max(16, record["dynamics"]["steps"] * record["dynamics"]["batch"] // 50)
-    imagined = imagined_windows(world, store, replays)
-    run("head", world.head, settings.head_fit, lambda n: head_loss(world, store, imagined, n))
+    imagined = imagined_blocks(world, store, replays)
+    judging = partial(head_loss, world, store, imagined, noise=settings.memory_noise)
+    run("head", world.head, settings.head_fit, judging)
 
     held_out = [number for number, entry in enumerate(corpus.entries) if entry.held_out]
     if held_out:
@@ -133,6 +137,13 @@ def fit_world(
             copy_folder(out / STARTS_FOLDER, folder / STARTS_FOLDER)
     shutil.rmtree(work)
     return world.config
+
+
+def _codec_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
+    if isinstance(codec, PointCodec):
+        return points_loss(codec, pool, batch)
+    assert isinstance(codec, LightCodec)
+    return codec_loss(codec, pool, batch)
 
 
 def _plan(datasets: Sequence[Path], settings: WorldFitSettings) -> tuple[Corpus, WorldConfig]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oneiro.backend.noise import RowNoise, derive_seed
 from oneiro.core.interfaces import Env, Observation, Trace, TrainablePolicy
+from oneiro.rl.settings import GrpoSettings
 from oneiro.rollout.loop import narrow, roll_out
 
 
@@ -28,18 +29,23 @@ def gather_experience(
     policy: TrainablePolicy,
     env: Env[Any, Any],
     starts: Any,
-    group_size: int,
+    settings: GrpoSettings,
     steps: int,
     seed: int,
 ) -> Experience:
     """Run `steps` actions from each call of the policy."""
     device = next(policy.parameters()).device
-    first = env.reset(starts, group_size, derive_seed(seed, "env"))
+    first = env.reset(starts, settings.group_size, derive_seed(seed, "env"))
     noise = RowNoise(derive_seed(seed, "policy"), len(first.rows), device)
     traces = []
 
     def explore(observation: Observation[Any]) -> Tensor:
-        actions, trace = policy.sample(narrow(observation, env.spec, policy.spec), steps, noise)
+        seen = narrow(observation, env.spec, policy.spec)
+        if settings.pixel_noise:
+            frames = torch.as_tensor(seen.frames, device=device)
+            grain = settings.pixel_noise * noise.normal(seen.rows, *frames.shape[1:])
+            seen = replace(seen, frames=(frames + grain).round().clamp(0, 255).to(torch.uint8))
+        actions, trace = policy.sample(seen, steps, noise)
         traces.append(trace)
         return actions
 

@@ -68,8 +68,12 @@ def make_plan(settings: TrainSettings) -> Plan:
     offered = read_starts_config(folder).spec
     require_compatible(world.spec, f"The world {settings.world}", offered, f"the starts {folder}")
     starts = Starts(folder, world.spec.cameras)
+    starts.drop_keyframes_from(min(settings.horizon or world.max_steps, world.max_steps))
     if settings.keyframe_share and not len(starts.keyframes):
-        raise OneiroError(f"{folder} holds no keyframes. Mine some, or pass --keyframe-share 0.")
+        raise OneiroError(
+            f"{folder} holds no keyframes within the horizon. "
+            "Mine some, or pass --keyframe-share 0."
+        )
     seen = {*policy.seen_scenes, *world.seen_scenes, *starts.config.seen_scenes}
 
     real_env = find_env(settings.eval.env) if settings.eval.env else None

@@ -53,8 +53,11 @@ class GrpoSettings:
     """Optimiser steps in a pass."""
     deviation_floor: float = 0.25
     """The least deviation by which a group's scores are divided."""
-    train_vision: bool = False
-    """Train the policy's image encoder too. It then adapts to the world's blur, not the camera."""
+    train_vision: bool = True
+    """Train the policy's image encoder too."""
+    pixel_noise: float = 8.0
+    """The deviation, in levels, of noise on the frames that the policy sees while it explores.
+    It hides the fine detail in which imagined frames differ from real ones."""
     loss: LossSettings = LossSettings()
 
     def __post_init__(self) -> None:
@@ -65,7 +68,7 @@ class GrpoSettings:
             )
         require_range(self, "groups", "group_size", "epochs", "minibatches", low=1, high=4096)
         require_positive(self, "exploration", "rate")
-        require_range(self, "deviation_floor", low=0)
+        require_range(self, "deviation_floor", "pixel_noise", low=0)
         if self.decay and not (len(self.decay) == 2 and 0 <= self.decay[0] < self.decay[1]):
             raise OneiroError(f"decay is {list(self.decay)}, but must be two rising iterations.")
 
@@ -105,6 +108,9 @@ class TrainSettings:
     """Chooses the starts, the exploration and the world's noise."""
     keyframe_share: float = 0.0
     """The share of groups that begin at a keyframe instead of an episode's start."""
+    horizon: int | None = None
+    """Steps that an imagined episode may last; by default as many as a real one. A world's errors
+    build up, so its latest successes are its least true."""
     patience: int = 8
     """Stop after this many iterations in a row with nothing to learn from."""
     checkpoint_every: int = 25
@@ -122,6 +128,6 @@ class TrainSettings:
             "checkpoint_every",
             "keep_checkpoints",
         )
-        require_positive(self, "hours", *counts)
+        require_positive(self, "hours", "horizon", *counts)
         require_range(self, "keyframe_share", low=0, high=1)
         require_seed(self, "seed")

@@ -44,7 +44,9 @@ def train(
     """Leaves the trained policy in `run.policy`, and returns the run's metrics."""
     record, settings = plan.record(run, device), plan.settings
     check_run_folder(run, plan, record, resume, overwrite)
-    env = ImaginedEnv(Imagination(load_world(plan.world, device)), settings.success)
+    env = ImaginedEnv(
+        Imagination(load_world(plan.world, device)), settings.success, settings.horizon
+    )
     restored = load_latest_checkpoint(run, settings.grpo, device, monitor) if resume else None
     grpo, state = restored or (_fresh_learner(plan, device), TrainerState())
     if restored:
@@ -106,13 +108,13 @@ class _Loop:
 
     def run(self) -> None:
         settings, state = self._settings, self._state
+        if not self._log.rows:
+            self._log.add(state.iteration, self._look())
         began = time.monotonic() - state.seconds
         with (
             deferred_interrupt() as interrupted,
             self._monitor.task("train", 1.0, self._share_done()) as progress,
         ):
-            if not self._log.rows:
-                self._log.add(state.iteration, self._look())
             while self._share_done() < 1:
                 state.iteration += 1
                 metrics = self._iterate()
@@ -149,7 +151,7 @@ class _Loop:
             self._grpo.policy,
             self._env,
             starts,
-            settings.grpo.group_size,
+            settings.grpo,
             plan.steps,
             seeds["rollout"],
         )

@@ -24,6 +24,10 @@ SAVE_EVERY_SECONDS = 60
 GPU_STEPS_PER_LOOK = 25
 
 
+# From the share of the fit that is done, as a tensor on the device, to a fresh batch's loss.
+BatchLoss = Callable[[Tensor], Tensor]
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Fitting ends at `steps` or after `seconds`, and the rate decays to meet the earlier."""
@@ -43,7 +47,7 @@ class FitSummary:
 def fit(
     name: str,
     model: nn.Module,
-    batch_loss: Callable[[], Tensor],
+    batch_loss: BatchLoss,
     schedule: Schedule,
     monitor: Monitor,
     checkpoint: Path | None = None,
@@ -60,8 +64,10 @@ def fit(
     def share_done() -> float:
         return max(steps / schedule.steps, seconds / schedule.seconds)
 
+    done_on_device = torch.zeros_like(optimizer.rate)
+
     def eager_step() -> Tensor:
-        loss = batch_loss()
+        loss = batch_loss(done_on_device)
         optimizer.step(loss)
         return loss.detach()
 
@@ -73,6 +79,7 @@ def fit(
         while (done := share_done()) < 1:
             warm_up = min(1.0, (done + 1 / schedule.steps) / WARM_UP_SHARE)
             optimizer.rate.fill_(schedule.rate * warm_up * min(1.0, (1 - done) / DECAY_SHARE))
+            done_on_device.fill_(done)
             burst = min(GPU_STEPS_PER_LOOK, 1 + schedule.steps // 200) if on_gpu else 1
             for _ in range(min(burst, schedule.steps - steps)):
                 loss, steps = take_step(), steps + 1

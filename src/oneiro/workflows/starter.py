@@ -41,7 +41,10 @@ class StarterRecipe:
     expert_scenes: int = 800
     mining: Flags = ("--keyframes", 600)
     first_fit: Flags = ("--dynamics-fit.steps", 7000)
-    scouting: Flags = ("--iterations", 150, "--grpo.decay", 75, 150)
+    scouting: Flags = (
+        *("--iterations", 150, "--grpo.decay", 75, 150),
+        *("--grpo.no-train-vision", "--grpo.pixel-noise", 0),
+    )
     scout_scenes: int = 2400
     second_fit: Flags = ("--dynamics-fit.steps", 13500)
 

@@ -21,13 +21,13 @@ CLEAN_LATENTS, NEW_LATENTS = 2, 2
 CHUNK = NEW_LATENTS * FRAMES_PER_LATENT
 WINDOW_FRAMES = 1 + MEMORY_FRAMES + CHUNK
 PATCH = 2
+POINT_CELL = 4
 
 
 @dataclass(frozen=True)
-class CodecConfig:
-    """The light codec."""
+class LightConfig:
+    """The light codec, whose latent is a grid over the picture."""
 
-    kind: Literal["light"] = "light"
     channels: int = 16
     """Channels of a latent."""
     fold: int = 4
@@ -52,6 +52,43 @@ class CodecConfig:
 
 
 @dataclass(frozen=True)
+class PointsConfig:
+    """The point codec, whose latent is where a few learned points lie in each frame."""
+
+    count: int = 16
+    """Points in a frame."""
+    encoder_width: int = 32
+    """Width of the convolutions that find them."""
+    decoder_width: int = 48
+    """Width of the convolutions that draw a frame from them."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "count", "encoder_width", "decoder_width", low=2, high=1024)
+
+
+@dataclass(frozen=True)
+class CodecConfig:
+    """How frames become latents. Only the sizes of the chosen kind count."""
+
+    kind: Literal["light", "points"] = "light"
+    """`light` suits any scene. `points` suits a few rigid things before a plain background, and
+    its dynamics then learn from far less computing."""
+    light: LightConfig = LightConfig()
+    points: PointsConfig = PointsConfig()
+
+    @property
+    def side_multiple(self) -> int:
+        """What a frame's height and width must be multiples of."""
+        return POINT_CELL if self.kind == "points" else self.light.stride * PATCH
+
+    def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        """Channels, rows and columns of one view's latent."""
+        if self.kind == "points":  # One patch, whose four cells are the block's four frames.
+            return 2 * self.points.count, PATCH, PATCH
+        return self.light.channels, height // self.light.stride, width // self.light.stride
+
+
+@dataclass(frozen=True)
 class DynamicsConfig:
     """The DiT. With velocity prediction and both options off, it is WoVR's."""
 
@@ -65,8 +102,9 @@ class DynamicsConfig:
     """Width of the feed-forward layers."""
     time_features: int = 64
     """Sinusoids that encode the noise level."""
-    prediction: Literal["clean", "velocity"] = "clean"
-    """What the network outputs."""
+    prediction: Literal["clean", "change", "velocity"] = "clean"
+    """What the network outputs: the clean latents, their change from the memory, or the flow's
+    velocity."""
     learned_positions: bool = True
     """Add a learned code to each token and action."""
     memory_shortcut: bool = True
@@ -134,15 +172,15 @@ class WorldConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "max_steps", low=1, high=100_000)
-        cell = self.codec.stride * PATCH
+        cell = self.codec.side_multiple
         if self.spec.height % cell or self.spec.width % cell:
             raise OneiroError(
                 f"frames are {self.spec.height}x{self.spec.width}, but this codec needs sides "
-                f"that are multiples of {cell}. Resize them, or change --codec.fold."
+                f"that are multiples of {cell}. Resize them, or change --codec.light.fold."
             )
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
         """Channels, rows and columns of one latent frame. Views are stacked top to bottom."""
-        rows = len(self.spec.cameras) * self.spec.height // self.codec.stride
-        return self.codec.channels, rows, self.spec.width // self.codec.stride
+        channels, rows, columns = self.codec.latent_shape(self.spec.height, self.spec.width)
+        return channels, len(self.spec.cameras) * rows, columns

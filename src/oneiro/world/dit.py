@@ -77,7 +77,10 @@ class DiT(nn.Module):
             )
         patches = self.head(x, condition[:, first:])
         cells = patches.view(*patches.shape[:2], *self.grid[1:], PATCH, PATCH, -1)
-        return cells.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
+        output = cells.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
+        if self.config.prediction == "change":
+            return output + latents[:, :, CLEAN_LATENTS - 1 : CLEAN_LATENTS]
+        return output
 
     def _tokens(self, latents: Tensor, timestep: Tensor) -> Tensor:
         """[B, 4, N, width]. A convolution whose stride is its size is a faster linear layer."""

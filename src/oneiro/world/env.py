@@ -32,9 +32,11 @@ class ImaginedEnv:
     An episode that starts from a keyframe has only the steps that were left at that frame.
     """
 
-    def __init__(self, imagination: Imagination, rule: SuccessRule) -> None:
+    def __init__(
+        self, imagination: Imagination, rule: SuccessRule, horizon: int | None = None
+    ) -> None:
         config = imagination.world.config
-        self.spec, self.max_steps = config.spec, config.max_steps
+        self.spec, self.max_steps = config.spec, min(horizon or config.max_steps, config.max_steps)
         self.recording = False
         self._imagination, self._rule = imagination, rule
         self._device = imagination.world.device

@@ -38,10 +38,10 @@ def sample(
     for sigma, following in pairwise(noise_levels(sampler.steps, sampler.shift).tolist()):
         timestep = torch.full((len(clean),), 1000 * sigma, device=clean.device)
         output = dit(torch.cat([clean, latents], dim=2), timestep, actions, first=CLEAN_LATENTS)
-        if dit.config.prediction == "clean":
-            latents = output.to(latents.dtype).lerp(latents, following / sigma)
-        else:
+        if dit.config.prediction == "velocity":
             latents = latents + (following - sigma) * output
+        else:
+            latents = output.to(latents.dtype).lerp(latents, following / sigma)
     return latents
 
 
@@ -54,6 +54,6 @@ def flow_loss(
     """
     levels = torch.stack([torch.zeros_like(sigma), memory_sigma, sigma, sigma], dim=1)
     noisy = window.lerp(noise, levels[:, None, :, None, None])
-    target = window if dit.config.prediction == "clean" else noise - window
+    target = noise - window if dit.config.prediction == "velocity" else window
     output = dit(noisy, 1000 * sigma, actions, first=CLEAN_LATENTS)
     return (output.float() - target[:, :, CLEAN_LATENTS:]).square().flatten(1).mean(dim=1)

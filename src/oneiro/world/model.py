@@ -13,17 +13,25 @@ from oneiro.backend.weights import load_module, save_weights
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, write_document
 from oneiro.world import flow
-from oneiro.world.codec import LightCodec
+from oneiro.world.codecs.base import BlockCodec
+from oneiro.world.codecs.light import LightCodec
+from oneiro.world.codecs.points import PointCodec
 from oneiro.world.config import WORLD_FILE, WorldConfig
 from oneiro.world.dit import DiT
 from oneiro.world.heads import SuccessHead
 
 
+def _build_codec(config: WorldConfig) -> BlockCodec:
+    if config.codec.kind == "points":
+        return PointCodec(config.codec.points, config.spec.height, config.spec.width)
+    return LightCodec(config.codec.light)
+
+
 def _part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
     return {
-        "codec": lambda: LightCodec(config.codec),
+        "codec": lambda: _build_codec(config),
         "dynamics": lambda: DiT(config.dynamics, config.latent_shape, config.spec.action.size),
-        "head": lambda: SuccessHead(config.head, config.codec.channels),
+        "head": lambda: SuccessHead(config.head, config.latent_shape[0]),
     }
 
 
@@ -34,7 +42,7 @@ class World(nn.Module):
     action_scale: Tensor
 
     def __init__(
-        self, config: WorldConfig, codec: LightCodec, dynamics: DiT, head: SuccessHead
+        self, config: WorldConfig, codec: BlockCodec, dynamics: DiT, head: SuccessHead
     ) -> None:
         super().__init__()
         self.config, self.codec, self.dynamics, self.head = config, codec, dynamics, head

@@ -1,0 +1,1 @@
+"""Codecs turn one camera's frames into latents and back."""
