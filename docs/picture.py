@@ -13,7 +13,7 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import recordings_folder
 from oneiro.world.imagination import Imagination, imagine
-from oneiro.world.model import load_world
+from oneiro.world.loading import load_world
 
 COLUMNS, VISIBLE_ROWS = 7, slice(8, 54)
 

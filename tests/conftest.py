@@ -82,3 +82,20 @@ def short_run(oneiro, starter, tmp_path_factory):
     out = tmp_path_factory.mktemp("short_run") / "run"
     oneiro("demo", "--out", out, "--iterations", 2, "--episodes", 12, "--workers", 1)
     return out
+
+
+@pytest.fixture(scope="session")
+def folder(golden):
+    return golden / "world-model"
+
+
+@pytest.fixture(scope="session")
+def tables(folder):
+    return json.loads((folder / "tables.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def bundle(folder, tmp_path_factory):
+    from bundles import write_bundle
+
+    return write_bundle(folder, tmp_path_factory.mktemp("bundle") / "goal")

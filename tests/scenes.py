@@ -1,6 +1,7 @@
 """A scene whose pictures can be read back exactly: a dot, a marked corner and two counters."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +22,7 @@ SPEC = Spec(
     state=("column",),
     cost_channels=("bump",),
 )
+WIDE_SPEC = replace(SPEC, height=2 * SIDE, width=2 * SIDE)
 TINY_SIZES = (
     *(
         "--codec.light.encoder-widths",
@@ -76,8 +78,13 @@ def dot_episode(number, length, push_at=5, success_at=None, bump_at=None, counte
     )
 
 
-def write_dataset(root, episodes, video=False):
-    origin = layout.Origin("dots", SPEC, max(map(len, episodes)), {})
+def widened(episode):
+    """The Wan VAE needs sides of 32."""
+    return replace(episode, frames=episode.frames.repeat(2, axis=2).repeat(2, axis=3))
+
+
+def write_dataset(root, episodes, video=False, spec=SPEC):
+    origin = layout.Origin("dots", spec, max(map(len, episodes)), {})
     with closing(DatasetWriter(root, origin, video)) as writer:
         writer.append(episodes)
     return root

@@ -58,6 +58,18 @@ def test_replays_repeat_a_success_with_one_offset_for_each_chunk(oneiro, tmp_pat
     assert {episode.succeeded for episode in found if episode.replay} == {True, False}
 
 
+def test_a_late_replay_is_exact_until_a_chunk_before_the_success(oneiro, tmp_path):
+    flags = "--policy", "expert", "--episodes", 1, "--replays", 16, "--late-replays"
+    oneiro(*COLLECT, *flags, "--step-noise", 0.01, "--out", tmp_path, "--workers", 1)
+    original, *replays = episodes(tmp_path)
+    partings = set()
+    for replay in replays:
+        step = int((replay.actions[:24] != original.actions[:24]).any(axis=1).argmax())
+        np.testing.assert_array_equal(replay.frames[: step + 1], original.frames[: step + 1])
+        partings.add(step)
+    assert partings == set(range(0, original.success.argmax() // 8 * 8, 8))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_collection_keeps_its_episodes_and_resumes(oneiro, tmp_path, stop):

@@ -29,7 +29,7 @@ from oneiro.rollout.settings import CollectSettings
 from oneiro.world.config import SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
-from oneiro.world.model import load_world
+from oneiro.world.loading import load_world
 
 CPU = torch.device("cpu")
 

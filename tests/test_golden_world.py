@@ -1,49 +1,28 @@
 """The DiT, the sampler and the training loss against the reference's vectors."""
 
-import json
 from itertools import pairwise
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from bundles import manifest, vectors
 
 from oneiro.backend.weights import load_module
-from oneiro.world import flow
+from oneiro.workflows.bench_settings import sized_config
+from oneiro.world import flow, released
 from oneiro.world.config import DynamicsConfig, SamplerConfig
 from oneiro.world.dit import DiT
+from oneiro.world.model import part_builders
 
 
 def wovr(**size):
-    config = DynamicsConfig(
-        **size,
-        time_features=256,
-        prediction="velocity",
-        learned_positions=False,
-        memory_shortcut=False,
-    )
-    return DiT(config, (48, 16, 16), 7)
-
-
-@pytest.fixture(scope="module")
-def folder(golden):
-    return golden / "world-model"
+    return DiT(released.dynamics_config(**size), (48, 16, 16), 7)
 
 
 @pytest.fixture(scope="module")
 def dit(folder):
     weights = folder / "dit_tiny.safetensors"
-    return load_module(lambda: wovr(width=64, heads=2, blocks=2, ffn=96), weights).requires_grad_(
-        False
-    )
-
-
-@pytest.fixture(scope="module")
-def tables(folder):
-    return json.loads((folder / "tables.json").read_text())
-
-
-def vectors(path):
-    return {name: tensor.float() for name, tensor in load_file(path).items()}
+    tiny = load_module(lambda: wovr(width=64, heads=2, blocks=2, ffn=96), weights)
+    return tiny.requires_grad_(False)
 
 
 @pytest.mark.parametrize("first", [0, 2])
@@ -53,12 +32,23 @@ def test_forward(dit, folder, first):
     torch.testing.assert_close(velocity, case["velocity"][:, :, first:], atol=1e-4, rtol=0)
 
 
-def test_full_size_names_and_shapes(folder):
-    manifest = json.loads((folder / "manifests" / "dit.json").read_text())
-    (expected,) = (value for value in manifest.values() if isinstance(value, dict))
+@pytest.mark.parametrize(
+    ("name", "part", "tasks"),
+    [
+        ("dit", "dynamics", False),
+        ("vae", "codec", False),
+        ("resnet_rm", "head", False),
+        ("taskemb_resnet_rm", "head", True),
+    ],
+)
+def test_full_size_names_and_shapes(folder, name, part, tasks):
+    config = sized_config("released")
+    if tasks:
+        config = released.world_config(config.dynamics, config.codec.wan, released.GOAL_TASKS)
     with torch.device("meta"):
-        model = wovr(width=3072, heads=24, blocks=30, ffn=14336)
-    assert {name: list(tensor.shape) for name, tensor in model.state_dict().items()} == expected
+        tensors = part_builders(config)[part]().state_dict()
+    stored = {n: list(t.shape) for n, t in tensors.items() if not n.startswith("latent_")}
+    assert stored == manifest(folder, name)
 
 
 @pytest.mark.parametrize("steps", [1, 3, 5])

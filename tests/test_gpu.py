@@ -8,7 +8,7 @@ from scenes import TINY_SIZES
 from oneiro.backend.graphs import bucket_size
 from oneiro.episodes.starts import Starts
 from oneiro.world.imagination import Imagination
-from oneiro.world.model import load_world
+from oneiro.world.loading import load_world
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -39,7 +39,9 @@ def test_the_tuned_path_imagines_what_the_plain_one_does_as_the_batch_shrinks(st
 
 
 @needs_gpu
-def test_a_captured_fit_learns(oneiro, dots, tmp_path):
+@pytest.mark.parametrize("kind", ["light", "points"])
+def test_a_captured_fit_learns(oneiro, dots, tmp_path, kind):
     steps = "--codec-fit.steps", 400, "--dynamics-fit.steps", 400, "--head-fit.steps", 400
-    found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_SIZES, *steps)
-    assert found["held_out"]["codec_psnr"] > 25
+    flags = *TINY_SIZES, *steps, "--codec.kind", kind
+    found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *flags)
+    assert found["held_out"]["codec_psnr"] > {"light": 25, "points": 18}[kind]

@@ -13,7 +13,7 @@ from scenes import REST, TINY_SIZES, TINY_WORLD, dot_episode, write_dataset
 
 from oneiro.core.monitor import SILENT
 from oneiro.episodes.starts import StartBatch, Starts
-from oneiro.fitting import world as fitting
+from oneiro.fitting import stages
 from oneiro.fitting.codec import ClipPool, codec_loss
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.training.optimizers import orthogonalise
@@ -21,7 +21,7 @@ from oneiro.world.codecs.light import LightCodec
 from oneiro.world.config import LightConfig, SamplerConfig, SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
-from oneiro.world.model import load_world
+from oneiro.world.loading import load_world
 
 CPU = torch.device("cpu")
 
@@ -204,16 +204,16 @@ def test_init_keeps_the_codec_and_trains_the_rest(oneiro, dots, dot_world, tmp_p
 def test_an_interrupted_fit_resumes_without_repeating_a_stage(
     oneiro, dots, dot_world, tmp_path, monkeypatch
 ):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     flags = "fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "head_loss", interrupt)
+        patch.setattr(stages, "head_loss", interrupt)
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
     assert "seed: 0 against 1" in oneiro.refuses(*flags, "--resume", "--seed", 1)
-    monkeypatch.setattr(fitting, "dynamics_loss", lambda *_: interrupt)
+    monkeypatch.setattr(stages, "dynamics_loss", lambda *_: interrupt)
     oneiro(*flags, "--resume")
     name = "dynamics.safetensors"
     assert (tmp_path / "w" / name).read_bytes() == (dot_world / name).read_bytes()

@@ -1,8 +1,9 @@
-"""Reading and writing tensors strictly, in a format that cannot run code."""
+"""Reading and writing tensors strictly, in ways that cannot run code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,12 +13,13 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import FORMAT_VERSION, check_stamp, write_bytes
+from oneiro.core.files import FORMAT_VERSION, check_stamp, refuse_placeholder, write_bytes
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 # safetensors orders several metadata keys at random. With one, equal weights give equal files.
 VERSION_KEY = "oneiro.format_version"
+CPU = torch.device("cpu")
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -26,8 +28,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise OneiroError(f"{path} is missing. Restore it, or copy the folder again.")
+    """The tensors are mapped, so their shapes cost no reading."""
+    refuse_placeholder(path)
     try:
         with safe_open(path, "pt") as file:
             version = (file.metadata() or {}).get(VERSION_KEY, FORMAT_VERSION)
@@ -39,29 +41,69 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
+def read_pickled_tensors(path: Path, wrapper: str) -> dict[str, Tensor]:
+    """Someone else's `torch.save` file: a flat dict of tensors, or one under the key `wrapper`."""
+    refuse_placeholder(path)
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        fault = "names something other than tensors" if "GLOBAL" in str(error) else "is damaged"
+        raise OneiroError(
+            f"{path} {fault}, or is incomplete. Nothing in it was run. Download it again."
+        ) from None
+    tensors = content.get(wrapper, content) if isinstance(content, dict) else None
+    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+        raise OneiroError(
+            f"{path} holds no table of tensors, either whole or under '{wrapper}'. "
+            "Download it again."
+        )
+    return dict(tensors)
+
+
 def save_weights(module: nn.Module, path: Path, dtype: torch.dtype = torch.float32) -> None:
     write_tensors(path, {name: tensor.to(dtype) for name, tensor in module.state_dict().items()})
 
 
-def load_module(build: Callable[[], ModuleT], path: Path) -> ModuleT:
-    """Build a module from `path`. Shapes are checked first, so a bad config allocates nothing."""
+def load_module(
+    build: Callable[[], ModuleT],
+    path: Path,
+    device: torch.device = CPU,
+    dtype: torch.dtype = torch.float32,
+    tensors: Mapping[str, Tensor] | None = None,
+) -> ModuleT:
+    """Build a module from `path`, or from the `tensors` that were read from it.
+
+    Nothing is allocated before every shape is checked, and then only on `device`. So `build` must
+    name the CPU for any buffer that is not stored.
+    """
     with torch.device("meta"):
-        expected = build().state_dict()
-    tensors = read_tensors(path)
-    faults = [f"{name} is missing" for name in expected if name not in tensors]
-    for name, tensor in tensors.items():
+        module = build()
+    stored = read_tensors(path) if tensors is None else tensors
+    expected = module.state_dict()
+    faults = [f"{name} is missing" for name in expected if name not in stored]
+    for name, tensor in stored.items():
         if name not in expected:
             faults.append(f"{name} is surplus")
         elif tensor.shape != expected[name].shape:
             faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}")
-        elif not tensor.isfinite().all():
-            faults.append(f"{name} holds NaN or infinity")
+        elif tensor.is_floating_point() != expected[name].is_floating_point():
+            faults.append(f"{name} holds {tensor.dtype}")
+    _refuse(path, faults)
+    placed = {
+        name: tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True)
+        for name, tensor in stored.items()
+    }
+    _refuse(
+        path, [f"{n} holds NaN or infinity" for n, t in placed.items() if not t.isfinite().all()]
+    )
+    module.load_state_dict(placed, assign=True)
+    return module.to(device)
+
+
+def _refuse(path: Path, faults: list[str]) -> None:
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise OneiroError(
-            f"{path} does not hold the model that its config describes: "
-            f"{'; '.join(faults[:3])}{more}. Restore both files from the same source."
+            f"{path} does not hold the model that its folder describes: "
+            f"{'; '.join(faults[:3])}{more}. Restore the folder's files from one source."
         )
-    module = build()
-    module.load_state_dict(tensors)
-    return module

@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tyro.conf import Positional
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.cli.options import OnDevice, Writing
-from oneiro.core.errors import OneiroError, require_seed
+from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.files import check_output_file, format_stamp, write_bytes
+from oneiro.core.hub import local_folder
+from oneiro.world.config import MAX_SAMPLING_STEPS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Args(Writing, OnDevice):
     world: Positional[Path]
-    """The world's folder."""
+    """The world's folder or Hugging Face id."""
     start: Path
-    """A picture with the views from top to bottom, a folder of starts, or a dataset."""
+    """A folder of starts, one of WoVR's .npy start files, a dataset, or a picture with the views
+    from top to bottom."""
     actions: Path
     """A .npy file of T x D actions. All are played, even after a success."""
     out: Path
@@ -33,17 +36,23 @@ class Args(Writing, OnDevice):
     """What success is judged for; by default the start's own, or the world's only one."""
     seed: int = 0
     """Chooses the world's noise."""
+    sampling_steps: int | None = None
+    """Denoising steps for each chunk; by default the world's own. Fewer are faster."""
+    reference: FlagCreatePairsOff[bool] = False
+    """Compute exactly as WoVR's environment does, with all its quirks."""
 
     def __post_init__(self) -> None:
         require_seed(self, "seed")
+        require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
+    from oneiro.backend.device import fast_dtype, pick_device
     from oneiro.episodes.media import encode_video, require_video_support, stack_views
     from oneiro.episodes.start_files import read_actions, read_start
-    from oneiro.world.imagination import Imagination, imagine
-    from oneiro.world.model import load_world, read_world_config
+    from oneiro.world.classifiers import task_rows
+    from oneiro.world.imagination import Imagination, imagine, require_reference_world
+    from oneiro.world.loading import load_world, read_world_config
 
     suffix = args.out.suffix.casefold()
     if suffix not in (".npz", ".mp4"):
@@ -51,15 +60,21 @@ def run(args: Args) -> dict[str, Any]:
     if suffix == ".mp4":
         require_video_support("give an --out that ends in .npz")
     check_output_file(args.out, args.overwrite)
-    config = read_world_config(args.world)
+    folder, device = local_folder(args.world), pick_device(args.device)
+    config = read_world_config(folder)
+    if args.reference:
+        require_reference_world(config, args.world)
     actions = read_actions(args.actions, config.spec)
-    start = read_start(args.start, args.index, config.spec)
+    start = read_start(args.start, args.index, config.spec, args.reference)
     only_task = config.instructions[0] if len(config.instructions) == 1 else ""
     instruction = args.instruction or start.instructions[0] or only_task
-    if not instruction:
+    if not instruction and config.judge != "frames":
         raise OneiroError(f"Pass --instruction. The world knows: {list(config.instructions)}.")
+    if config.judge == "frames_and_task":
+        task_rows(config.instructions, [instruction], str(args.start))
 
-    imagination = Imagination(load_world(args.world, pick_device(args.device)))
+    world = load_world(folder, device, fast_dtype(device), args.sampling_steps)
+    imagination = Imagination(world, reference=args.reference)
     start = replace(start, instructions=(instruction,))
     views, success = imagine(imagination, start, actions, args.seed)
     frames = stack_views(views)

@@ -23,6 +23,8 @@ COMMANDS = {
     "compare": "Give the verdict on two saved results",
     "report": "Write a run's HTML report",
     "imagine": "Play actions in a world model",
+    "distill": "Make a faster world model, with a fidelity report",
+    "bench world": "Time imagination at any size",
     "inspect": "Say what a dataset, policy, world or run is, and check it",
 }
 INTERRUPTED = 130
@@ -30,7 +32,8 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if words in ([], ["-h"], ["--help"], ["fit", "-h"], ["fit", "--help"]):
+    unspecific = words[1:] if words[:1] in (["fit"], ["bench"]) else words
+    if not words or unspecific in (["-h"], ["--help"]):
         print(_overview())
         return 0
     if words == ["--version"]:
@@ -61,7 +64,7 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
 
     name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
     if name is None:
-        given = " ".join(words[: 2 if words[0] == "fit" else 1])
+        given = " ".join(words[: 2 if words[0] in ("fit", "bench") else 1])
         raise OneiroError(f"'{given}' is not a command. Choose from: {', '.join(COMMANDS)}.")
     module = importlib.import_module(f"oneiro.cli.{name.replace(' ', '_')}")
     flags = words[len(name.split()) :]
@@ -77,7 +80,7 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items())
+    rows = "\n".join(f"  {name:<13}{purpose}" for name, purpose in COMMANDS.items())
     return (
         "usage: oneiro COMMAND [OPTIONS]\n\n"
         "Improve a robot policy inside a learned world model, and measure whether it worked.\n\n"

@@ -13,8 +13,8 @@ from tyro.conf import FlagCreatePairsOff
 
 from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
 from oneiro.cli.terminal import Terminal
-from oneiro.core.records import to_plain
-from oneiro.rl.recipes import base_settings
+from oneiro.core.recipes import anchored, merged, read_recipe
+from oneiro.core.records import from_plain, to_plain
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder
 
@@ -30,14 +30,20 @@ class Args(Resumable, OnDevice, Parallel, TrainSettings):
 
 
 def defaults(flags: list[str]) -> Args:
-    """Three flags decide the defaults of all the others, so they are read first."""
+    """What flags then change: the defaults, under a resumed run's settings, under the recipe."""
     early = argparse.ArgumentParser("oneiro train", add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
     early.add_argument("--out", type=Path)
     early.add_argument("--resume", action="store_true")
     known, _ = early.parse_known_args(flags)
-    resumed = RunFolder(known.out) if known.resume and known.out else None
-    return Args(**vars(base_settings(known.recipe, resumed)), out=tyro.MISSING)
+    table: dict[str, Any] = {}
+    source: object = "the defaults"
+    if known.resume and known.out and (resumed := RunFolder(known.out)).exists():
+        source, table = resumed.path, anchored(resumed.read().settings, resumed.path)
+    if known.recipe:
+        source, recipe = read_recipe(known.recipe, "train")
+        table = merged(table, recipe)
+    return Args(**vars(from_plain(TrainSettings, table, source)), out=tyro.MISSING)
 
 
 def run(args: Args) -> dict[str, Any]:
@@ -46,12 +52,14 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.rl.trainer import train
 
     plan, device = make_plan(settings_in(args, TrainSettings)), pick_device(args.device)
-    folder = RunFolder(args.out)
+    folder, terminal = RunFolder(args.out), Terminal()
+    for warning in plan.warnings:
+        terminal.warn(warning)
     if args.dry_run:
         check_run_folder(folder, plan, plan.record(folder, device), **args.on_existing)
         return {"dry_run": True, "device": str(device), "settings": to_plain(plan.settings)}
     rows = train(
-        plan, folder, device, workers=args.worker_count, monitor=Terminal(), **args.on_existing
+        plan, folder, device, workers=args.worker_count, monitor=terminal, **args.on_existing
     )
     frames = sum(row.get("imagined/frames", 0) for row in rows)
     result = {

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_TEXT_BYTES = 64 * 2**20
+LFS_MARK = b"version https://git-lfs"
+FINGERPRINT_BLOCK, FINGERPRINT_BLOCKS = 2**20, 256
 
 
 def format_stamp(kind: str) -> dict[str, Any]:
@@ -33,6 +35,17 @@ def check_stamp(stamp: dict[str, Any], kind: str, path: Path) -> None:
             f"{path} has format version {stamp.get('format_version')}, and this release reads "
             f"version {FORMAT_VERSION}. Upgrade Oneiro."
         )
+
+
+def refuse_placeholder(path: Path) -> None:
+    """Refuse a file that is missing, or that a clone without Git LFS left in its place."""
+    if not path.is_file():
+        raise OneiroError(f"{path} is missing. Restore it, or copy the folder again.")
+    with path.open("rb") as file:
+        if LFS_MARK in file.read(2 * len(LFS_MARK)):
+            raise OneiroError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+            )
 
 
 def read_text(path: Path) -> str:
@@ -145,11 +158,16 @@ def copy_folder(source: Path, out: Path) -> None:
                 write_bytes(folder / path.relative_to(source), path.read_bytes())
 
 
-def fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
-    """A short hash of the files that match, to tell whether two folders hold the same model."""
+def fingerprint(folder: Path, patterns: Sequence[str] = ("*.safetensors", "*.pth")) -> str:
+    """A short hash of the files that match, to tell whether two folders hold the same model.
+
+    Of a file over 256 MiB it reads that much, evenly spread.
+    """
     digest = hashlib.sha256()
-    for path in sorted(folder.glob(pattern)):
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
+        size = path.stat().st_size
         with path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
+            for offset in range(0, size, max(FINGERPRINT_BLOCK, size // FINGERPRINT_BLOCKS)):
+                file.seek(offset)
+                digest.update(file.read(FINGERPRINT_BLOCK))
     return digest.hexdigest()[:16]

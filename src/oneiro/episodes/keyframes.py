@@ -24,6 +24,7 @@ from oneiro.episodes.starts import (
     STARTS_TABLE,
     Kind,
     Moment,
+    StartBatch,
     StartsConfig,
     start_row,
     write_starts,
@@ -69,7 +70,9 @@ def mine_starts(
     with monitor.task("keyframes", len(moments)) as progress:
         stream = corpus.stream(by_episode, workers=workers)
         for own, episode in zip(by_episode.values(), stream, strict=True):
-            rows += [start_row(moment, episode, spec.action.rest) for moment in own]
+            for moment in own:
+                start = StartBatch.at(episode, moment.step, spec.action.rest)
+                rows.append(start_row(moment, start, episode.states[moment.step].tolist()))
             progress(len(rows))
     with staged_folder(out) as folder:
         write_starts(folder, StartsConfig(spec, tuple(sorted(corpus.seen_scenes))), rows)

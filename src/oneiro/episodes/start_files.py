@@ -1,4 +1,4 @@
-"""Reading the start and the actions that a user hands to `imagine`."""
+"""Recognising the starts, and reading the actions, that a user hands over."""
 
 from __future__ import annotations
 
@@ -12,19 +12,41 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.media import decode_image
-from oneiro.episodes.starts import STARTS_FILE, STARTS_TABLE, StartBatch, Starts, read_starts_config
+from oneiro.episodes.released_starts import (
+    START_FILES,
+    ReleasedStarts,
+    read_start_file,
+    start_files,
+)
+from oneiro.episodes.starts import (
+    STARTS_FILE,
+    STARTS_TABLE,
+    StartBatch,
+    StartPool,
+    Starts,
+    read_starts_config,
+)
 
 MAX_ACTIONS = 10_000
 MAX_PICTURE_BYTES = 64 * 2**20
 
 
-def read_start(path: Path, index: int, spec: Spec) -> StartBatch:
-    """From starts, a dataset's episode, or a picture, whose instruction is left empty."""
+def open_starts(folder: Path, spec: Spec, world: object, truncate: bool = False) -> StartPool:
+    """Our own store or WoVR's start files, as `world` with its `spec` sees them."""
+    if not (folder / STARTS_FILE).is_file() and start_files(folder):
+        return ReleasedStarts(folder, spec, truncate)
+    require_compatible(spec, world, read_starts_config(folder).spec, f"the starts {folder}")
+    return Starts(folder, spec.cameras)
+
+
+def read_start(path: Path, index: int, spec: Spec, truncate: bool = False) -> StartBatch:
+    """From starts, a start file, a dataset's episode, or a picture, which has no instruction."""
     folder = path.parent if path.name in (STARTS_FILE, STARTS_TABLE) else path
     if (folder / STARTS_FILE).is_file():
-        require_compatible(spec, "The world", read_starts_config(folder).spec, folder)
-        starts = Starts(folder, spec.cameras)
+        starts = open_starts(folder, spec, "The world")
         return starts.take([_checked(index, len(starts), folder)])
+    if files := [path] if path.match(START_FILES) else start_files(path):
+        return read_start_file(files[_checked(index, len(files), path)], spec, truncate)
     if (path / layout.INFO).is_file():
         dataset = Dataset(path)
         require_compatible(spec, "The world", dataset.spec, path)
@@ -60,7 +82,7 @@ def _checked(index: int, count: int, owner: Path) -> int:
 
 
 def _read_views(path: Path, spec: Spec) -> np.ndarray:
-    remedy = "Give a folder of starts, a dataset, or a PNG or JPEG picture."
+    remedy = "Give a folder of starts, a .npy start file, a dataset, or a PNG or JPEG picture."
     if not path.is_file() or path.stat().st_size > MAX_PICTURE_BYTES:
         raise OneiroError(f"{path} is not a start. {remedy}")
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,7 @@ from oneiro.episodes.metadata import reading
 STARTS_FILE, STARTS_TABLE = "starts.json", "starts.parquet"
 MAX_STORE_BYTES = 8 * 2**30
 
-Kind = Literal["initial", "success", "failure", "violation"]
+Kind = Literal["initial", "success", "failure", "violation", "keyframe"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,15 @@ class StartBatch:
 
     def __len__(self) -> int:
         return len(self.steps)
+
+    @classmethod
+    def joined(cls, batches: Sequence[StartBatch]) -> StartBatch:
+        return cls(
+            np.concatenate([batch.frames for batch in batches]),
+            np.concatenate([batch.actions for batch in batches]),
+            np.concatenate([batch.steps for batch in batches]),
+            tuple(text for batch in batches for text in batch.instructions),
+        )
 
     @classmethod
     def at(cls, episode: Episode, step: int, rest: tuple[float, ...]) -> StartBatch:
@@ -67,17 +76,16 @@ class StartsConfig:
     seen_scenes: tuple[str, ...] = ()
 
 
-def start_row(moment: Moment, episode: Episode, rest: tuple[float, ...]) -> dict[str, object]:
-    start = StartBatch.at(episode, moment.step, rest)
+def start_row(moment: Moment, start: StartBatch, state: Sequence[float] = ()) -> dict[str, object]:
     return {
         "kind": moment.kind,
         "episode": moment.episode,
         "step": moment.step,
-        "instruction": episode.instruction,
+        "instruction": start.instructions[0],
         # Raw pixels, since neighbouring starts compress better together than as separate PNGs.
-        "frames": (start.frames[0] if moment.step else episode.frames[0]).tobytes(),
+        "frames": (start.frames[0] if moment.step else start.frames[0, 0]).tobytes(),
         "actions": start.actions.ravel().tolist(),
-        "state": episode.states[moment.step].tolist(),
+        "state": list(state),
     }
 
 
@@ -104,12 +112,47 @@ def read_starts_config(folder: Path) -> StartsConfig:
     return read_document(folder / STARTS_FILE, "starts", StartsConfig)
 
 
-class Starts:
+class StartPool:
+    """Starts to draw from. `files` is the pattern of the folder's files that hold them."""
+
+    def __init__(
+        self, folder: Path, config: StartsConfig, moments: list[Moment], files: str
+    ) -> None:
+        self.folder, self.config, self.moments, self.files = folder, config, moments, files
+        self.cameras = config.spec.cameras
+        is_initial = np.array([moment.kind == "initial" for moment in moments], bool)
+        self.initial, self.keyframes = np.flatnonzero(is_initial), np.flatnonzero(~is_initial)
+
+    def __len__(self) -> int:
+        return len(self.moments)
+
+    def instructions(self) -> list[str]:
+        return list(dict.fromkeys(self.take([n]).instructions[0] for n in range(len(self))))
+
+    def drop_keyframes_from(self, step: int) -> None:
+        """Never draw a keyframe that would have no steps left."""
+        self.keyframes = self.keyframes[[self.moments[n].step < step for n in self.keyframes]]
+
+    def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:
+        raise NotImplementedError
+
+    def draw(self, count: int, keyframe_share: float, seed: int) -> StartBatch:
+        """Each start is a keyframe with probability `keyframe_share`."""
+        random = np.random.default_rng(seed)
+        from_keyframes = random.binomial(count, keyframe_share)
+        pools = ((self.initial, count - from_keyframes), (self.keyframes, from_keyframes))
+        drawn = [
+            random.choice(pool, size, replace=size > len(pool)) for pool, size in pools if size
+        ]
+        return self.take(np.concatenate(drawn))
+
+
+class Starts(StartPool):
     """A store of starts, seen through the given cameras."""
 
     def __init__(self, folder: Path, cameras: Sequence[str] = ()) -> None:
-        self.folder, self.config = folder, read_starts_config(folder)
-        spec, path = self.config.spec, folder / STARTS_TABLE
+        config = read_starts_config(folder)
+        spec, path = config.spec, folder / STARTS_TABLE
         self._views = spec.views(spec.with_cameras(cameras, folder).cameras)
         self._frame_shape = (len(spec.cameras), spec.height, spec.width, 3)
         with reading(path):
@@ -124,16 +167,9 @@ class Starts:
                 )
             self._table = file.read()
             columns = (self._table[name].to_pylist() for name in ("episode", "step", "kind"))
-            self.moments = [Moment(*values) for values in zip(*columns, strict=True)]
-        is_initial = np.array([moment.kind == "initial" for moment in self.moments], bool)
-        self.initial, self.keyframes = np.flatnonzero(is_initial), np.flatnonzero(~is_initial)
-
-    def __len__(self) -> int:
-        return len(self.moments)
-
-    def drop_keyframes_from(self, step: int) -> None:
-        """Never draw a keyframe that would have no steps left."""
-        self.keyframes = self.keyframes[[self.moments[n].step < step for n in self.keyframes]]
+            moments = [Moment(*values) for values in zip(*columns, strict=True)]
+        super().__init__(folder, config, moments, STARTS_TABLE)
+        self.cameras = tuple(spec.cameras[view] for view in self._views)
 
     def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:
         with reading(self.folder / STARTS_TABLE):
@@ -149,12 +185,10 @@ class Starts:
                 instructions=tuple(row["instruction"] for row in rows),
             )
 
-    def draw(self, count: int, keyframe_share: float, seed: int) -> StartBatch:
-        """Each start is a keyframe with probability `keyframe_share`."""
-        random = np.random.default_rng(seed)
-        from_keyframes = random.binomial(count, keyframe_share)
-        pools = ((self.initial, count - from_keyframes), (self.keyframes, from_keyframes))
-        drawn = [
-            random.choice(pool, size, replace=size > len(pool)) for pool, size in pools if size
-        ]
-        return self.take(np.concatenate(drawn))
+
+def copy_starts(pool: StartPool, folder: Path) -> None:
+    """Store any pool in our own format, with the cameras that it is seen through."""
+    folder.mkdir()
+    rows = [start_row(moment, pool.take([n])) for n, moment in enumerate(pool.moments)]
+    spec = replace(pool.config.spec, cameras=pool.cameras, state=())
+    write_starts(folder, replace(pool.config, spec=spec), rows)

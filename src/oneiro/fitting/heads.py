@@ -46,7 +46,8 @@ def real_blocks(store: LatentStore, count: int) -> Blocks:
     from_end = torch.arange(count, device=device) % 2 == 0
     span = torch.where(from_end, choices.clamp(max=CHUNK), choices)
     back = (torch.rand(count, device=device) * span).long()
-    return _block(store.windows(episodes, (choices - 1 - back).clamp(min=0)), 0)
+    steps = (choices - 1 - back).clamp(min=0) // store.stride * store.stride
+    return _block(store.windows(episodes, steps), 0)
 
 
 def head_loss(

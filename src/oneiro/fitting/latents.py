@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import text_features
 from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.episode import Episode
-from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, NEW_LATENTS
+from oneiro.world.codecs.base import BlockCodec
+from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, WINDOW_FRAMES
 from oneiro.world.model import World
 
 FRAMES_PER_PASS, CPU_FRAMES_PER_PASS = 1024, 64
@@ -27,27 +28,39 @@ class Windows(NamedTuple):
 
 
 class LatentStore:
-    """Holds, for every frame, the latent of the four frames that end there."""
+    """With independent blocks, it holds for every frame the latent of the four that end there.
+
+    The Wan VAE's latents depend on their whole window. Then it holds each episode's anchor, and
+    the other three latents of a window at every fourth step.
+    """
 
     @torch.no_grad()
     def __init__(self, world: World, episodes: Iterable[Episode]) -> None:
         device, self._action = world.device, world.config.spec.action
-        latents, actions, success, instructions = [], [], [], []
+        self.whole_windows = not isinstance(world.codec, BlockCodec)
+        self.stride = FRAMES_PER_LATENT if self.whole_windows else 1
+        encode = _encode_windows if self.whole_windows else _encode_blocks
+        latents, actions, success, instructions, first_frames = [], [], [], [], []
         waiting: list[np.ndarray] = []
         for episode in episodes:
             waiting.append(episode.frames)
             if sum(map(len, waiting)) >= FRAMES_PER_PASS:
-                latents.append(_encode(world, waiting))
+                latents.append(encode(world, waiting))
                 waiting = []
             actions.append(episode.actions)
             success.append(episode.success)
             instructions.append(episode.instruction)
-        self.latents = torch.cat(latents + ([_encode(world, waiting)] if waiting else []))
+            if self.whole_windows:
+                first_frames.append(episode.frames[0].copy())
+        self.latents = torch.cat(latents + ([encode(world, waiting)] if waiting else []))
         self.actions = torch.as_tensor(np.concatenate(actions), device=device)
         self.success = torch.as_tensor(np.concatenate(success), device=device)
         self.succeeded = torch.tensor([flags.any() for flags in success], device=device)
         self.lengths = torch.tensor([len(flags) for flags in success], device=device)
         self.offsets = self.lengths.cumsum(dim=0) - self.lengths
+        self.first_frames = torch.as_tensor(np.array(first_frames), device=device)
+        held = 1 + 3 * ((self.lengths - 1) // self.stride + 1)
+        self._anchors = held.cumsum(dim=0) - held if self.whole_windows else self.offsets
         self.text = text_features(instructions, device)
         self._rest = torch.tensor(self._action.rest, device=device)
         self._is_absolute = torch.tensor(
@@ -58,7 +71,7 @@ class LatentStore:
         places = [
             (number, step)
             for number, flags in enumerate(success)
-            for step in (0, 0, *range(len(flags) - CHUNK))
+            for step in (0, 0, *range(0, len(flags) - CHUNK, self.stride))
             if step + CHUNK < len(flags)
         ]
         self.places = torch.tensor(places, device=device)
@@ -73,12 +86,17 @@ class LatentStore:
     def windows(self, episodes: Tensor, steps: Tensor) -> Windows:
         """The windows in which the policy, at frame `steps`, takes its next eight actions.
 
-        Before an episode the robot rests, and after it the robot holds still.
+        Steps are multiples of `stride`. Before an episode the robot rests, and after it the robot
+        holds still.
         """
         device = episodes.device
         first, last = self.offsets[episodes, None], self.lengths[episodes, None] - 1
-        ends = steps[:, None] + FRAMES_PER_LATENT * torch.arange(1 + NEW_LATENTS, device=device)
-        frames = torch.cat([first, first + ends.minimum(last)], dim=1)
+        anchors, later = self._anchors[episodes, None], torch.arange(3, device=device)
+        if self.whole_windows:
+            after = 1 + 3 * (steps[:, None].minimum(last) // self.stride) + later
+        else:
+            after = (steps[:, None] + FRAMES_PER_LATENT * later).minimum(last)
+        frames = torch.cat([anchors, anchors + after], dim=1)
 
         taken = steps[:, None] + torch.arange(-MEMORY_FRAMES, CHUNK, device=device)  # [B, 12]
         rows = first + taken.clamp(min=0).minimum(last)
@@ -92,9 +110,28 @@ class LatentStore:
         )
 
 
-def _encode(world: World, episodes: list[np.ndarray]) -> Tensor:
+def window_frames(steps: np.ndarray, length: int) -> np.ndarray:
+    """[N, 13] the frames of the windows at [N] `steps` of an episode."""
+    rest = (steps[:, None] + np.arange(1 - MEMORY_FRAMES, 1 + CHUNK)).clip(0, length - 1)
+    return np.pad(rest, ((0, 0), (1, 0)))
+
+
+def _encode_windows(world: World, episodes: list[np.ndarray]) -> Tensor:
+    """[N, C, V * h, w] fp16: for each episode its anchor, then three latents for each window."""
+    encoded = []
+    for frames in episodes:
+        numbers = window_frames(np.arange(0, len(frames), FRAMES_PER_LATENT), len(frames))
+        pixels = torch.as_tensor(frames, device=world.device)
+        parts = torch.as_tensor(numbers).split(FRAMES_PER_PASS // WINDOW_FRAMES)
+        with mixed_precision(world.device):
+            windows = torch.cat([world.encode(pixels[part]) for part in parts]).transpose(1, 2)
+        encoded += [windows[:1, 0].half(), windows[:, 1:].flatten(0, 1).half()]
+    return torch.cat(encoded)
+
+
+def _encode_blocks(world: World, episodes: list[np.ndarray]) -> Tensor:
     """[N, C, V * h, w] fp16 for the N frames of some [T, V, H, W, 3] episodes."""
-    lengths = [len(frames) for frames in episodes]
+    codec, lengths = cast(BlockCodec, world.codec), [len(frames) for frames in episodes]
     firsts = np.repeat(np.cumsum(lengths) - lengths, lengths)
     blocks = np.arange(len(firsts))[:, None] + np.arange(1 - FRAMES_PER_LATENT, 1)
     indices = torch.as_tensor(np.maximum(blocks, firsts[:, None]), device=world.device)
@@ -104,7 +141,7 @@ def _encode(world: World, episodes: list[np.ndarray]) -> Tensor:
         first, last = int(part[0, 0]), int(part[-1, -1])
         with mixed_precision(world.device):
             views = [
-                world.codec.encode_overlapping(view, part - first)
+                codec.encode_overlapping(view, part - first)
                 for view in frames[first : last + 1].unbind(1)
             ]
         encoded.append(torch.cat(views, dim=2).half())

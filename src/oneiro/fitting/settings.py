@@ -1,11 +1,11 @@
-"""Settings of `fit policy` and `fit world`."""
+"""Settings of `fit policy`, `fit world` and `distill`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneiro.core.errors import require_positive, require_range, require_seed
+from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
 from oneiro.policies.config import MiniSize
 from oneiro.world.config import CodecConfig, DynamicsConfig, HeadConfig, SamplerConfig
 
@@ -56,23 +56,24 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorldFitSettings:
-    init: Path | None = None
-    """A world to start from. It keeps its cameras, sizes and codec; the rest trains on."""
+class WorldTraining:
+    """What `fit world` and `distill` share."""
+
     minutes: float | None = None
     """Stop after about this long, reading the data included."""
-    cameras: tuple[str, ...] = ()
-    """Cameras that the world imagines; all by default."""
     seed: int = 0
     """Chooses the first weights and the batches."""
     memory_noise: float = 0.15
     """The most noise that training mixes into the memory, so that errors do not build up."""
     pure_noise_share: float = 0.9
     """The share of training that starts from pure noise, as one-step sampling does."""
+    huber: float | None = None
+    """Errors of the dynamics beyond this count linearly, not squared. Of two outcomes the world
+    then imagines the likelier, not their mean."""
+    head_noise: float = 0.15
+    """The deviation of noise on the latents that the success head learns from."""
     muon: bool = True
     """Train hidden matrices with Muon instead of AdamW."""
-    codec: CodecConfig = CodecConfig()
-    dynamics: DynamicsConfig = DynamicsConfig()
     sampler: SamplerConfig = SamplerConfig()
     head: HeadConfig = HeadConfig()
     codec_fit: Stage = Stage(steps=7000, batch=256, rate=4e-3)
@@ -80,6 +81,45 @@ class WorldFitSettings:
     head_fit: Stage = Stage(steps=3000, batch=512, rate=2e-3)
 
     def __post_init__(self) -> None:
-        require_positive(self, "minutes")
-        require_range(self, "memory_noise", "pure_noise_share", low=0, high=1)
+        require_positive(self, "minutes", "huber")
+        require_range(self, "memory_noise", "pure_noise_share", "head_noise", low=0, high=1)
         require_seed(self, "seed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorldFitSettings(WorldTraining):
+    init: Path | None = None
+    """A world to start from. It keeps its cameras, sizes and codec; the rest trains on."""
+    cameras: tuple[str, ...] = ()
+    """Cameras that the world imagines; all by default."""
+    codec: CodecConfig = CodecConfig()
+    dynamics: DynamicsConfig = DynamicsConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillSettings(WorldTraining):
+    policy: Path | None = None
+    """A policy whose rollouts in the teacher are learned from."""
+    starts: Path | None = None
+    """Where those rollouts begin; by default the teacher's own starts."""
+    rollouts: int = 4000
+    """Episodes that the teacher imagines for the student."""
+    exploration: float = 0.08
+    """The deviation of the noise on each chunk of actions, where an action spans -1 to 1."""
+    fidelity_groups: int = 64
+    """Held-out starts of the fidelity report. Each is played eight times."""
+    encoder_widths: tuple[int, ...] = (64, 96, 128)
+    """The light codec's, which replaces the Wan VAE: one width for each of 1 to 5 resolutions."""
+    decoder_widths: tuple[int, ...] = (48, 96, 128)
+    """Likewise, from the finest resolution to the latent's."""
+    dynamics_fit: Stage = Stage(steps=6000, batch=256, rate=1e-3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "rollouts", low=2, high=1_000_000)
+        require_range(self, "fidelity_groups", low=1, high=4096)
+        require_positive(self, "exploration")
+        if len(self.encoder_widths) > 5:
+            raise OneiroError(
+                "encoder_widths may have at most 5 entries: the latent is 16 x smaller."
+            )

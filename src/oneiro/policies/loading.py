@@ -28,4 +28,4 @@ def read_policy_config(folder: Path) -> PolicyConfig:
 
 def load_policy(folder: Path, device: torch.device) -> MiniPolicy:
     config = read_policy_config(folder)
-    return load_module(lambda: MiniPolicy(config), folder / POLICY_WEIGHTS).to(device)
+    return load_module(lambda: MiniPolicy(config), folder / POLICY_WEIGHTS, device)

@@ -83,10 +83,12 @@ class MiniPolicy(nn.Module):
         )
         self.register_buffer("state_mean", torch.zeros(len(spec.state)))
         self.register_buffer("state_scale", torch.ones(len(spec.state)))
-        self.register_buffer("action_center", torch.tensor(spec.action.center), persistent=False)
-        self.register_buffer("action_scale", torch.tensor(spec.action.scale), persistent=False)
-        noise_shape = torch.tensor([NOISE_BY_KIND[kind] for kind in spec.action.kinds])
-        self.register_buffer("noise_shape", noise_shape, persistent=False)
+        for name, values in (
+            ("action_center", spec.action.center),
+            ("action_scale", spec.action.scale),
+            ("noise_shape", [NOISE_BY_KIND[kind] for kind in spec.action.kinds]),
+        ):
+            self.register_buffer(name, torch.tensor(values, device="cpu"), persistent=False)
 
     def forward(self, frames: Tensor, text: Tensor, state: Tensor | None = None) -> Tensor:
         """[B, V, H, W, 3] uint8 to [B, chunk, D] actions, with their range mapped to [-1, 1]."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from oneiro.backend.device import pick_device
+from oneiro.backend.device import fast_dtype, pick_device
 from oneiro.core.spec import require_compatible
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
@@ -20,7 +20,7 @@ from oneiro.evaluation.evaluate import recordings_folder
 from oneiro.world.config import SuccessRule
 from oneiro.world.env import replay_succeeds
 from oneiro.world.imagination import Imagination, imagine
-from oneiro.world.model import load_world
+from oneiro.world.loading import load_world
 
 MAX_SCENES = 6
 PAUSE_SECONDS = 1.0
@@ -63,7 +63,8 @@ def before_and_after(evaluation: Path, cameras: Sequence[str] | None) -> list[Cl
 def real_and_imagined(evaluation: Path, world: Path, rule: SuccessRule, device: str) -> list[Clip]:
     """The world gets each episode's first frame and its actions, and never another frame."""
     roles = [r for r in ("baseline", "policy") if recordings_folder(evaluation, r).exists()]
-    imagination = Imagination(load_world(world, pick_device(device)))
+    chosen = pick_device(device)
+    imagination = Imagination(load_world(world, chosen, fast_dtype(chosen)))
     spec, clips = imagination.world.config.spec, []
     for role in roles:
         dataset = Dataset(recordings_folder(evaluation, role))

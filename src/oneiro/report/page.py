@@ -17,7 +17,7 @@ from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.config import SuccessRule
-from oneiro.world.model import read_world_config
+from oneiro.world.loading import read_world_config
 
 
 def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "auto") -> Path:

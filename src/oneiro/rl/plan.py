@@ -12,16 +12,18 @@ from oneiro import __version__
 from oneiro.backend.device import describe_device
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
+from oneiro.core.hub import local_folder
 from oneiro.core.records import differences, to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.episodes.starts import STARTS_TABLE, Starts, read_starts_config
+from oneiro.episodes.start_files import open_starts
+from oneiro.episodes.starts import StartPool
 from oneiro.policies.loading import read_policy_config
 from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
 from oneiro.training.run_folder import RunFolder, RunRecord
-from oneiro.world.config import STARTS_FOLDER
-from oneiro.world.imagination import steps_per_call
-from oneiro.world.model import read_world_config
+from oneiro.world.classifiers import task_rows
+from oneiro.world.imagination import require_reference_world, steps_per_call
+from oneiro.world.loading import own_starts, read_world_config
 
 # These decide when a run stops and what it keeps, but never what it learns.
 FREE_ON_RESUME = ("iterations", "hours", "patience", "checkpoint_every", "keep_checkpoints", "eval")
@@ -32,11 +34,12 @@ class Plan:
     settings: TrainSettings
     policy: Path
     world: Path
-    starts: Starts
+    starts: StartPool
     steps: int
     """Actions that are run from each call of the policy."""
     real_env: EnvKind | None
     seen_scenes: tuple[str, ...]
+    warnings: tuple[str, ...]
 
     def record(self, run: RunFolder, device: torch.device) -> RunRecord:
         paths = {"policy": self.policy, "world": self.world, "starts": self.starts.folder}
@@ -45,7 +48,7 @@ class Plan:
             fingerprints={
                 "policy": fingerprint(self.policy),
                 "world": fingerprint(self.world),
-                "starts": fingerprint(self.starts.folder, STARTS_TABLE),
+                "starts": fingerprint(self.starts.folder, [self.starts.files]),
             },
             device=describe_device(device),
             versions={
@@ -59,16 +62,23 @@ class Plan:
 def make_plan(settings: TrainSettings) -> Plan:
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
-    policy, world = read_policy_config(settings.policy), read_world_config(settings.world)
+    policy, world_folder = read_policy_config(settings.policy), local_folder(settings.world)
+    world = read_world_config(world_folder)
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
     require_compatible(policy.spec, named_policy, world.spec, named_world)
     steps = steps_per_call(policy.size.chunk, named_policy)
 
-    folder = settings.starts or settings.world / STARTS_FOLDER
-    offered = read_starts_config(folder).spec
-    require_compatible(world.spec, f"The world {settings.world}", offered, f"the starts {folder}")
-    starts = Starts(folder, world.spec.cameras)
-    starts.drop_keyframes_from(min(settings.horizon or world.max_steps, world.max_steps))
+    if settings.reference:
+        require_reference_world(world, named_world)
+
+    folder = settings.starts or own_starts(world_folder)
+    starts = open_starts(folder, world.spec, f"The world {settings.world}", settings.reference)
+    if world.judge == "frames_and_task":
+        task_rows(world.instructions, starts.instructions(), f"{folder}")
+    if not len(starts.initial):
+        raise OneiroError(f"{folder} holds only keyframes. Add the starts of whole episodes.")
+    if not settings.reference:
+        starts.drop_keyframes_from(min(settings.horizon or world.max_steps, world.max_steps))
     if settings.keyframe_share and not len(starts.keyframes):
         raise OneiroError(
             f"{folder} holds no keyframes within the horizon. "
@@ -79,8 +89,14 @@ def make_plan(settings: TrainSettings) -> Plan:
     real_env = find_env(settings.eval.env) if settings.eval.env else None
     if real_env:
         require_compatible(policy.spec, named_policy, real_env.spec, real_env.name)
+    warnings = tuple(
+        f"The distilled world {settings.world} falls short of its teacher: {shortfall}"
+        for shortfall in (world.fidelity.shortfalls if world.fidelity else ())
+    )
     resolved, seen_scenes = replace(settings, starts=folder), tuple(sorted(seen))
-    return Plan(resolved, settings.policy, settings.world, starts, steps, real_env, seen_scenes)
+    return Plan(
+        resolved, settings.policy, world_folder, starts, steps, real_env, seen_scenes, warnings
+    )
 
 
 def check_run_folder(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
-from oneiro.world.config import SuccessRule
+from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessRule
 
 PATH_SETTINGS = ("policy", "world", "starts")
 
@@ -111,6 +111,10 @@ class TrainSettings:
     horizon: int | None = None
     """Steps that an imagined episode may last; by default as many as a real one. A world's errors
     build up, so its latest successes are its least true."""
+    sampling_steps: int | None = None
+    """Denoising steps for each chunk; by default the world's own. Fewer are faster."""
+    reference: bool = False
+    """Imagine and pay exactly as WoVR's environment does, with all its quirks."""
     patience: int = 8
     """Stop after this many iterations in a row with nothing to learn from."""
     checkpoint_every: int = 25
@@ -130,4 +134,5 @@ class TrainSettings:
         )
         require_positive(self, "hours", "horizon", *counts)
         require_range(self, "keyframe_share", low=0, high=1)
+        require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
         require_seed(self, "seed")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from oneiro.backend.device import synchronize
+from oneiro.backend.device import fast_dtype, synchronize
 from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import staged_folder
@@ -26,9 +26,9 @@ from oneiro.rl.looks import look
 from oneiro.rl.plan import Plan, check_run_folder
 from oneiro.training.logs import MetricLog
 from oneiro.training.run_folder import RunFolder
-from oneiro.world.env import ImaginedEnv
+from oneiro.world.env import ImaginedEnv, ReferenceEnv
 from oneiro.world.imagination import Imagination
-from oneiro.world.model import load_world
+from oneiro.world.loading import load_world
 
 
 def train(
@@ -44,9 +44,7 @@ def train(
     """Leaves the trained policy in `run.policy`, and returns the run's metrics."""
     record, settings = plan.record(run, device), plan.settings
     check_run_folder(run, plan, record, resume, overwrite)
-    env = ImaginedEnv(
-        Imagination(load_world(plan.world, device)), settings.success, settings.horizon
-    )
+    env = _open_env(plan, device)
     restored = load_latest_checkpoint(run, settings.grpo, device, monitor) if resume else None
     grpo, state = restored or (_fresh_learner(plan, device), TrainerState())
     if restored:
@@ -77,6 +75,14 @@ def train(
     with staged_folder(run.policy) as folder:
         grpo.policy.save(folder)
     return log.rows
+
+
+def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
+    settings = plan.settings
+    world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
+    if settings.reference:
+        return ReferenceEnv(Imagination(world, reference=True), settings.horizon)
+    return ImaginedEnv(Imagination(world), settings.success, settings.horizon)
 
 
 def _fresh_learner(plan: Plan, device: torch.device) -> Grpo:

@@ -60,10 +60,11 @@ def open_player(name: str, kind: EnvKind, device: str, chunk: int | None = None)
     return Player(name, fingerprint(folder), policy, chunk or policy.chunk, config.seen_scenes)
 
 
-def replaying(recordings: Sequence[np.ndarray], chunk: int, env: RealEnv) -> Actor:
-    """Play each row's [T, D] actions without looking, then hold still."""
-    length = env.max_steps + chunk
-    scripts = np.stack([env.spec.action.pad(actions, length) for actions in recordings])
+def replaying(
+    recordings: Sequence[np.ndarray], chunk: int, action: ActionSpec, steps: int
+) -> Actor:
+    """Play each row's [T, D] actions without looking, then hold still until `steps`."""
+    scripts = np.stack([action.pad(actions, steps + chunk) for actions in recordings])
     offsets = count(step=chunk)
 
     def act(observation: Observation[Any]) -> np.ndarray:
@@ -79,8 +80,13 @@ def with_noise(
     chunk_noise: Sequence[float],
     step_noise: float,
     generators: Sequence[np.random.Generator],
+    first_chunks: np.ndarray,
 ) -> Actor:
-    """Add one draw for each chunk and one for each step, from the row's own generator."""
+    """Add one draw for each chunk and one for each step, from the row's own generator.
+
+    A row is left alone before its entry in `first_chunks`.
+    """
+    chunks = count()
 
     def noisy(observation: Observation[Any]) -> np.ndarray:
         actions = act(observation)  # [B, K, D]
@@ -89,6 +95,7 @@ def with_noise(
             + generators[row].normal(0, step_noise, actions.shape[1:])
             for row in observation.rows
         ]
-        return action.clip(actions + np.stack(noise) * action.scale)
+        begun = first_chunks[observation.rows, None, None] <= next(chunks)
+        return action.clip(actions + begun * np.stack(noise) * action.scale)
 
     return noisy

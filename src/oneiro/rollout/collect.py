@@ -104,10 +104,15 @@ def _play_with_replays(
     """For each scene, its episode followed by that episode's replays."""
 
     def attempt(
-        act: Actor, takes: list[tuple[Scene, int]], noise: tuple[float, ...]
+        act: Actor, takes: list[tuple[Scene, int]], noise: tuple[float, ...], late: bool = False
     ) -> list[Episode]:
         generators = [np.random.default_rng([*scene, take + 1]) for scene, take in takes]
-        noisy = with_noise(act, env.spec.action, noise, settings.step_noise, generators)
+        first = np.zeros(len(takes), int)
+        for row, (scene, _) in enumerate(takes if late else ()):
+            success = int(families[scene][0].success.argmax())
+            # By the chunk in which success is confirmed, the outcome is mostly settled.
+            first[row] = generators[row].integers(max(1, success // player.chunk))
+        noisy = with_noise(act, env.spec.action, noise, settings.step_noise, generators, first)
         return play(env, [scene for scene, _ in takes], noisy, record=True)
 
     originals = attempt(player.actor(env), [(scene, 0) for scene in scenes], settings.noise)
@@ -119,8 +124,9 @@ def _play_with_replays(
         for take in range(1, settings.replays + 1)
     ]
     if takes:
-        act = replaying([families[scene][0].actions for scene, _ in takes], player.chunk, env)
-        replays = attempt(act, takes, settings.replay_noise)
+        scripts = [families[scene][0].actions for scene, _ in takes]
+        act = replaying(scripts, player.chunk, env.spec.action, env.max_steps)
+        replays = attempt(act, takes, settings.replay_noise, settings.late_replays)
         for (scene, _), episode in zip(takes, replays, strict=True):
             families[scene].append(replace(episode, replay=True))
     return list(families.values())

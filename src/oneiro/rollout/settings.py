@@ -32,6 +32,9 @@ class CollectSettings:
     """Times to replay each success open-loop with perturbed actions, which yields near misses."""
     replay_noise: tuple[float, ...] = (0.1,)
     """Like --noise, for replays."""
+    late_replays: bool = False
+    """Perturb each replay only from a random chunk on, so that near misses of the task's later
+    stages are as common as those of its first."""
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", low=1, high=MAX_EPISODES)

@@ -29,7 +29,7 @@ class FitOptimizer:
         self.rate = torch.zeros((), device=device)
         self._matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for layer in model.modules() if muon else ():
-            is_matrix = isinstance(layer, (nn.Linear, nn.Conv2d))
+            is_matrix = isinstance(layer, (nn.Linear, nn.Conv2d, nn.Conv3d))
             if is_matrix and min((weight := layer.weight).flatten(1).shape) >= NARROWEST_MATRIX:  # type: ignore[operator]
                 self._matrices[weight.shape].append(weight)  # type: ignore[index,arg-type]
         self._momenta = {

@@ -8,24 +8,28 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
+from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
-from oneiro.core.spec import Spec, require_compatible
+from oneiro.core.spec import Spec
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.starts import STARTS_FILE, Starts
+from oneiro.episodes.start_files import open_starts
+from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
 from oneiro.evaluation.results import read_evaluation
 from oneiro.policies.config import POLICY_FILE
 from oneiro.training.run_folder import RUN_FILE, RunFolder
-from oneiro.world.config import STARTS_FOLDER, WORLD_FILE
+from oneiro.world.config import WORLD_FILE
+from oneiro.world.released import BUNDLE_FILES
 
 
 def inspect(path: Path, workers: int, monitor: Monitor) -> dict[str, Any]:
+    path = local_folder(path)
     if (path / layout.INFO).is_file():
         return {"kind": "dataset"} | summarise_dataset(Dataset(path), True, workers, monitor)
     readers = {RUN_FILE: _run, WORLD_FILE: _world, POLICY_FILE: _policy, STARTS_FILE: _starts}
-    for marker, read in readers.items():
+    for marker, read in (readers | dict.fromkeys(BUNDLE_FILES, _world)).items():
         if (path / marker).is_file():
             return read(path)
     if not path.exists():
@@ -61,37 +65,38 @@ def _policy(path: Path) -> dict[str, Any]:
 
 
 def _world(path: Path) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
-    from oneiro.world.model import load_world
+    import torch
 
-    world, own_starts = load_world(path, pick_device("cpu")), path / STARTS_FOLDER
+    from oneiro.world.loading import load_world, own_starts
+
+    world, folder = load_world(path, torch.device("cpu"), torch.bfloat16), own_starts(path)
     config, starts = world.config, None
-    if own_starts.exists():
-        starts = _starts(own_starts)["kinds"]
-        require_compatible(
-            config.spec, f"The world {path}", Starts(own_starts).config.spec, own_starts
-        )
+    if folder.exists():
+        starts = _kinds(open_starts(folder, config.spec, f"The world {path}"))
     return {
         "kind": "world",
         "parameters": sum(parameter.numel() for parameter in world.parameters()),
         "fingerprint": fingerprint(path),
         **_spec(config.spec),
         "max_steps": config.max_steps,
+        "codec": config.codec.kind,
         "sampler": to_plain(config.sampler),
         "instructions": list(config.instructions),
         "starts": starts,
         "held_out": config.fit.get("held_out"),
+        "fidelity": to_plain(config.fidelity),
     }
 
 
 def _starts(path: Path) -> dict[str, Any]:
     starts = Starts(path)
-    for position in range(len(starts)):
-        starts.take([position])
-    kinds = Counter(moment.kind for moment in starts.moments)
-    return {"kind": "starts", "starts": len(starts), "kinds": dict(kinds)} | _spec(
-        starts.config.spec
-    )
+    found = {"kind": "starts", "starts": len(starts), "kinds": _kinds(starts)}
+    return found | _spec(starts.config.spec)
+
+
+def _kinds(starts: StartPool) -> dict[str, int]:
+    starts.instructions()  # Reads every start.
+    return dict(Counter(moment.kind for moment in starts.moments))
 
 
 def _run(path: Path) -> dict[str, Any]:

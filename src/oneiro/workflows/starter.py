@@ -12,15 +12,10 @@ from oneiro.world.config import STARTS_FOLDER
 ENV = "tabletop"
 # Far from the seeds that people pick, so that their evaluations meet fresh scenes.
 DEMONSTRATION_SEED, SELECTION_SEED, COLLECTION_SEED = 910_000, 920_000, 930_000
-EXPLORATION = (
-    *("--noise", 0.06, 0.06, 0.08, 0.25, "--step-noise", 0.05),
-    *("--replays", 2, "--replay-noise", 0.07, 0.07, 0.09, 0.25),
-)
+NEAR_MISSES = ("--step-noise", 0.05, "--late-replays", "--replay-noise", 0.15, 0.15, 0.12, 0.25)
+EXPLORATION = ("--noise", 0.06, 0.06, 0.08, 0.25, "--replays", 2, *NEAR_MISSES)
 # The baseline never grasps in some layouts. A clumsy expert shows the world those grasps too.
-CLUMSINESS = (
-    *("--noise", 0.13, 0.13, 0.16, 0.3, "--step-noise", 0.05),
-    *("--replays", 1, "--replay-noise", 0.09, 0.09, 0.09, 0.25),
-)
+CLUMSINESS = ("--noise", 0.12, 0.12, 0.14, 0.25, "--replays", 3, *NEAR_MISSES)
 
 Flags = tuple[object, ...]
 
@@ -35,18 +30,15 @@ class StarterRecipe:
     demonstrations: int = 5
     cloning: Flags = ()
     cloning_seeds: int = 7
-    baseline_band: tuple[float, float] = (0.29, 0.36)
+    baseline_band: tuple[float, float] = (0.29, 0.40)
     selection_episodes: int = 600
-    baseline_scenes: int = 2200
-    expert_scenes: int = 800
+    baseline_scenes: int = 1600
+    expert_scenes: int = 1200
     mining: Flags = ("--keyframes", 600)
-    first_fit: Flags = ("--dynamics-fit.steps", 7000)
-    scouting: Flags = (
-        *("--iterations", 150, "--grpo.decay", 75, 150),
-        *("--grpo.no-train-vision", "--grpo.pixel-noise", 0),
-    )
-    scout_scenes: int = 2400
-    second_fit: Flags = ("--dynamics-fit.steps", 13500)
+    first_fit: Flags = ("--dynamics-fit.steps", 1500, "--head-fit.steps", 1500)
+    scouting: Flags = ("--iterations", 80, "--grpo.decay", 40, 80)
+    scout_scenes: int = 1600
+    second_fit: Flags = ()
 
 
 def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
@@ -68,17 +60,15 @@ def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
     if not starts.exists():
         command("keyframes", own, "--out", starts, *recipe.mining)
     _collect(command, "expert", recipe.expert_scenes, COLLECTION_SEED + 1, clumsy, *CLUMSINESS)
-    command("fit", "world", own, clumsy, "--out", first_world, "--resume", *recipe.first_fit)
+    fit = "fit", "world", "--recipe", ENV, "--resume"
+    command(*fit, own, clumsy, "--out", first_world, *recipe.first_fit)
     command(
         "train", "--policy", baseline, "--world", first_world, "--starts", starts,
         "--out", scout, "--resume", *recipe.scouting,
     )  # fmt: skip
     seed = COLLECTION_SEED + 2
     _collect(command, scout / "policy", recipe.scout_scenes, seed, scouted, *EXPLORATION)
-    command(
-        "fit", "world", own, clumsy, scouted, "--init", first_world,
-        "--out", world, "--resume", *recipe.second_fit,
-    )  # fmt: skip
+    command(*fit, own, clumsy, scouted, "--init", first_world, "--out", world, *recipe.second_fit)
     copy_folder(starts, world / STARTS_FOLDER)
 
 

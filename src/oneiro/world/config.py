@@ -21,7 +21,8 @@ CLEAN_LATENTS, NEW_LATENTS = 2, 2
 CHUNK = NEW_LATENTS * FRAMES_PER_LATENT
 WINDOW_FRAMES = 1 + MEMORY_FRAMES + CHUNK
 PATCH = 2
-POINT_CELL = 4
+MAX_SAMPLING_STEPS = 1000
+POINT_CELL, WAN_STRIDE = 4, 16
 
 
 @dataclass(frozen=True)
@@ -67,24 +68,43 @@ class PointsConfig:
 
 
 @dataclass(frozen=True)
+class WanConfig:
+    """The Wan2.2 VAE. The released one has 48 channels, and widths of 160 and 256."""
+
+    channels: int = 48
+    """Channels of a latent."""
+    encoder_width: int = 24
+    """Width of the encoder's first stage."""
+    decoder_width: int = 24
+    """Width of the decoder's last stage."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "channels", "encoder_width", "decoder_width", low=1, high=1024)
+
+
+@dataclass(frozen=True)
 class CodecConfig:
     """How frames become latents. Only the sizes of the chosen kind count."""
 
-    kind: Literal["light", "points"] = "light"
+    kind: Literal["light", "points", "wan"] = "light"
     """`light` suits any scene. `points` suits a few rigid things before a plain background, and
-    its dynamics then learn from far less computing."""
+    its dynamics then learn from far less computing. `wan` is WoVR's, and much the slowest."""
     light: LightConfig = LightConfig()
     points: PointsConfig = PointsConfig()
+    wan: WanConfig = WanConfig()
 
     @property
     def side_multiple(self) -> int:
         """What a frame's height and width must be multiples of."""
-        return POINT_CELL if self.kind == "points" else self.light.stride * PATCH
+        grids = {"light": self.light.stride * PATCH, "wan": WAN_STRIDE * PATCH}
+        return grids.get(self.kind, POINT_CELL)
 
     def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
         """Channels, rows and columns of one view's latent."""
         if self.kind == "points":  # One patch, whose four cells are the block's four frames.
             return 2 * self.points.count, PATCH, PATCH
+        if self.kind == "wan":
+            return self.wan.channels, height // WAN_STRIDE, width // WAN_STRIDE
         return self.light.channels, height // self.light.stride, width // self.light.stride
 
 
@@ -125,9 +145,11 @@ class SamplerConfig:
     """Denoising steps for each chunk."""
     shift: float = 5.0
     """Above 1, steps crowd towards high noise."""
+    bf16_timestep: bool = False
+    """Round the timestep to bf16, as WoVR's released weights always saw it."""
 
     def __post_init__(self) -> None:
-        require_range(self, "steps", low=1, high=1000)
+        require_range(self, "steps", low=1, high=MAX_SAMPLING_STEPS)
         require_positive(self, "shift")
 
 
@@ -157,6 +179,28 @@ class SuccessRule:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """How far one replay of some rollouts agrees with the teacher's."""
+
+    success: float
+    """The share of rollouts with the same outcome."""
+    order: float | None
+    """Of the pairs in a group of which just one succeeded, the share with the same winner."""
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """A distilled world against its teacher, on the same starts and actions."""
+
+    rollouts: int
+    pairs: int
+    student: Agreement
+    teacher: Agreement
+    """The teacher against itself, under other noise: what a student can hope for."""
+    shortfalls: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class WorldConfig:
     spec: Spec
     max_steps: int
@@ -167,6 +211,10 @@ class WorldConfig:
     instructions: tuple[str, ...] = ()
     """Those that it was fitted on."""
     seen_scenes: tuple[str, ...] = ()
+    judge: Literal["latents", "frames", "frames_and_task"] = "latents"
+    """What success is read from. WoVR's classifiers read frames."""
+    clip_actions: bool = True
+    fidelity: Fidelity | None = None
     fit: dict[str, Any] = field(default_factory=dict)
     """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""
 
@@ -176,7 +224,7 @@ class WorldConfig:
         if self.spec.height % cell or self.spec.width % cell:
             raise OneiroError(
                 f"frames are {self.spec.height}x{self.spec.width}, but this codec needs sides "
-                f"that are multiples of {cell}. Resize them, or change --codec.light.fold."
+                f"that are multiples of {cell}. Resize them, or change the codec."
             )
 
     @property

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
+from oneiro.world import quirks
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
 
@@ -44,7 +45,7 @@ class ImaginedEnv:
     def reset(self, starts: StartBatch, group_size: int = 1, seed: int = 0) -> Observation[Tensor]:
         self._imagination.begin(starts, group_size, seed)
         self._instructions = [text for text in starts.instructions for _ in range(group_size)]
-        self._steps_left = np.repeat(self.max_steps - starts.steps, group_size)
+        self._steps_left = np.repeat(self.max_steps - self._steps_taken(starts), group_size)
         rows = len(self._steps_left)
         self._recent = torch.zeros(rows, self._rule.frames - 1, device=self._device)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
@@ -56,10 +57,9 @@ class ImaginedEnv:
         probabilities, frames = self._imagination.advance(actions, steps if self.recording else 1)
         recent = torch.cat([self._recent, probabilities], dim=1)
         in_time = torch.as_tensor(np.arange(steps) < self._steps_left[:, None], device=self._device)
-        success = lasting_success(recent, self._rule) & in_time
-        first_success = success & (success.cumsum(dim=1) == 1)
+        success, reward = self._score(recent, in_time)
         # A broken world must show up as a NaN reward, not pass for a failure.
-        reward = torch.where(probabilities.isnan(), probabilities, first_success.float())
+        reward = torch.where(probabilities.isnan(), probabilities, reward)
 
         done = success.any(dim=1).cpu().numpy() | (self._steps_left <= steps)
         live = np.flatnonzero(~done)
@@ -76,6 +76,32 @@ class ImaginedEnv:
             frames=frames if self.recording else None,
         )
 
+    def _steps_taken(self, starts: StartBatch) -> np.ndarray:
+        return starts.steps
+
+    def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, K] success and reward, from probabilities that begin with the last chunk's end."""
+        success = lasting_success(recent, self._rule) & in_time
+        return success, (success & (success.cumsum(dim=1) == 1)).float()
+
     def _observe(self, frames: Tensor) -> Observation[Tensor]:
         rows = self._imagination.rows
         return Observation(rows, frames, None, tuple(self._instructions[row] for row in rows))
+
+
+class ReferenceEnv(ImaginedEnv):
+    """WoVR's rules: one frame is a success, changes are paid, and a keyframe gets every step."""
+
+    def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
+        # Two frames only make the environment remember the last chunk's final one.
+        super().__init__(imagination, SuccessRule(frames=2), horizon)
+
+    def _steps_taken(self, starts: StartBatch) -> np.ndarray:
+        return np.zeros_like(starts.steps)
+
+    def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
+        bits = recent > 0.5
+        return bits[:, 1:], quirks.relative_rewards(bits[:, 1:], bits[:, 0])
+
+    def _observe(self, frames: Tensor) -> Observation[Tensor]:
+        return super()._observe(quirks.round_trip(frames))

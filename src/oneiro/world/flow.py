@@ -9,6 +9,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.world.config import CLEAN_LATENTS, SamplerConfig
@@ -37,6 +38,8 @@ def sample(
     latents = noise
     for sigma, following in pairwise(noise_levels(sampler.steps, sampler.shift).tolist()):
         timestep = torch.full((len(clean),), 1000 * sigma, device=clean.device)
+        if sampler.bf16_timestep:  # The step itself still uses the exact sigma.
+            timestep = timestep.bfloat16().float()
         output = dit(torch.cat([clean, latents], dim=2), timestep, actions, first=CLEAN_LATENTS)
         if dit.config.prediction == "velocity":
             latents = latents + (following - sigma) * output
@@ -46,9 +49,15 @@ def sample(
 
 
 def flow_loss(
-    dit: DiT, window: Tensor, actions: Tensor, noise: Tensor, sigma: Tensor, memory_sigma: Tensor
+    dit: DiT,
+    window: Tensor,
+    actions: Tensor,
+    noise: Tensor,
+    sigma: Tensor,
+    memory_sigma: Tensor,
+    huber: float | None = None,
 ) -> Tensor:
-    """[B] squared errors on the new latents of [B, C, 4, h, w] windows. Sigmas are [B].
+    """[B] errors on the new latents of [B, C, 4, h, w] windows. Sigmas are [B].
 
     The anchor stays clean. The memory is noised without the model being told.
     """
@@ -56,4 +65,8 @@ def flow_loss(
     noisy = window.lerp(noise, levels[:, None, :, None, None])
     target = noise - window if dit.config.prediction == "velocity" else window
     output = dit(noisy, 1000 * sigma, actions, first=CLEAN_LATENTS)
-    return (output.float() - target[:, :, CLEAN_LATENTS:]).square().flatten(1).mean(dim=1)
+    pair = output.float(), target[:, :, CLEAN_LATENTS:]
+    errors = (
+        F.smooth_l1_loss(*pair, reduction="none", beta=huber) if huber else torch.sub(*pair) ** 2
+    )
+    return errors.flatten(1).mean(dim=1)

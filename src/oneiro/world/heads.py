@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from oneiro.backend.inputs import TEXT_FEATURES
+from oneiro.backend.inputs import TEXT_FEATURES, text_features
 from oneiro.world.config import FRAMES_PER_LATENT, HeadConfig
 
 
@@ -27,6 +29,9 @@ class SuccessHead(nn.Module):
         self.logits = nn.Sequential(
             nn.Linear(2 * width, 2 * width), nn.SiLU(), nn.Linear(2 * width, FRAMES_PER_LATENT)
         )
+
+    def tasks(self, instructions: Sequence[str], device: torch.device) -> Tensor:
+        return text_features(instructions, device).to(self.text.weight.dtype)
 
     def forward(self, latents: Tensor, text: Tensor) -> Tensor:
         """[B, C, 1 + k, h, w] to [B, 4k] logits, one for each frame after the first latent."""

@@ -1,8 +1,7 @@
-"""Playing actions in a world. Latents are carried from chunk to chunk and stay on the device."""
+"""Playing actions in a world. Its state stays on the device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,16 +11,20 @@ from torch import Tensor
 
 from oneiro.backend.device import fast_dtype
 from oneiro.backend.graphs import GraphedBatches
-from oneiro.backend.inputs import text_features
 from oneiro.backend.noise import RowNoise
+from oneiro.backend.passes import InPasses, RowWise
 from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Noise
 from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.starts import StartBatch
-from oneiro.world.config import CHUNK, CLEAN_LATENTS, FRAMES_PER_LATENT, NEW_LATENTS
+from oneiro.world.config import CHUNK, CLEAN_LATENTS, FRAMES_PER_LATENT, NEW_LATENTS, WorldConfig
 from oneiro.world.model import World
+from oneiro.world.paths import CarriedPath, choose_path
+from oneiro.world.quirks import FixedNoise
 
-# Latent cells in one pass on a CPU. With more, activations fall out of the cache.
-CPU_PASS_CELLS = 2048
+# Pixels of a frame, over all rows of one pass on a CPU. With more, activations leave the cache.
+CPU_PASS_PIXELS = 2**17
+MOST_ROWS = 4096
 
 
 def steps_per_call(policy_chunk: int, policy: object) -> int:
@@ -35,30 +38,43 @@ def steps_per_call(policy_chunk: int, policy: object) -> int:
     return steps
 
 
-class Imagination:
-    """`tuned` casts the world to bf16 and captures graphs on a GPU, and fits a CPU's cache."""
+def require_reference_world(config: WorldConfig, world: object) -> None:
+    if config.codec.kind != "wan":
+        raise OneiroError(
+            f"--reference repeats what WoVR does with the Wan VAE, and {world} has the "
+            f"{config.codec.kind} codec. Leave it out."
+        )
 
-    def __init__(self, world: World, tuned: bool = True) -> None:
+
+class Imagination:
+    """`tuned` computes in bf16 on a GPU and saves what work it can. `reference` is WoVR's way."""
+
+    def __init__(self, world: World, tuned: bool = True, reference: bool = False) -> None:
         self.world = world.cast(fast_dtype(world.device)) if tuned else world
+        self.path, self.reference = choose_path(world, tuned, reference), reference
         self.rows = np.zeros(0, int)
         self._tuned = tuned
-        self._kernels: dict[tuple[int, int], Callable[..., tuple[Tensor, ...]]] = {}
+        self._kernels: dict[tuple[int, int], RowWise] = {}
 
     @torch.no_grad()
     def begin(self, starts: StartBatch, group_size: int, seed: int) -> None:
-        device = self.world.device
-        rest = np.tile(self.world.config.spec.action.rest, (len(starts), 1, 1))
+        world, device = self.world, self.world.device
+        rest = np.tile(world.config.spec.action.rest, (len(starts), 1, 1))
         history = np.concatenate([rest, starts.actions], axis=1).astype(np.float32)
-        self._clean, self._history, self._text = (
-            values.repeat_interleave(group_size, dim=0)  # A group shares the work of encoding.
+        self._tasks, self._history, self._anchor, self._memory = (
+            values.repeat_interleave(group_size, dim=0)
             for values in (
-                self.world.encode(torch.as_tensor(starts.frames, device=device)),
+                world.head.tasks(starts.instructions, device),
                 torch.as_tensor(history, device=device),  # [B, 5, D]
-                text_features(starts.instructions, device).to(self.world.dtype),
+                *self.path.begin(torch.as_tensor(starts.frames, device=device)),
             )
         )
         self.rows = np.arange(len(starts) * group_size)
-        self._noise = RowNoise(seed, len(self.rows), device)
+        self._noise: Noise = (
+            FixedNoise(len(self.rows), world.config.latent_shape, device)
+            if self.reference
+            else RowNoise(seed, len(self.rows), device)
+        )
 
     @torch.no_grad()
     def advance(self, actions: Tensor, frames: int) -> tuple[Tensor, Tensor]:
@@ -74,44 +90,42 @@ class Imagination:
         window = torch.cat([self._history, padded], dim=1)
         channels, *cells = self.world.config.latent_shape
         noise = self._noise.normal(self.rows, channels, NEW_LATENTS, *cells)
-        kernel = self._kernel(steps, frames)
-        self._clean, success, pictures = kernel(self._clean, window, noise, self._text)
+        inputs = self._anchor, self._memory, window, noise, self._tasks
+        self._memory, success, pictures = self._kernel(steps, frames)(*inputs)
         self._history = torch.cat([self._history[:, :1], actions[:, -MEMORY_FRAMES:]], dim=1)
         return success, pictures
 
     def keep(self, positions: np.ndarray) -> None:
         """Drop all other rows. They cost nothing from here on."""
-        chosen = torch.as_tensor(positions, device=self.world.device)
-        self._clean, self._history = self._clean[chosen], self._history[chosen]
-        self._text, self.rows = self._text[chosen], self.rows[positions]
+        chosen = torch.as_tensor(positions)
+        self._tasks, self._history, self._anchor, self._memory = (
+            values[chosen] for values in (self._tasks, self._history, self._anchor, self._memory)
+        )
+        self.rows = self.rows[positions]
 
-    def _kernel(self, steps: int, frames: int) -> Callable[..., tuple[Tensor, ...]]:
+    def _kernel(self, steps: int, frames: int) -> RowWise:
         if (steps, frames) not in self._kernels:
-            kernel: Callable[..., tuple[Tensor, ...]] = partial(self._chunk, steps, frames)
-            if self._tuned and self.world.device.type == "cuda":
+            kernel: RowWise = partial(self._chunk, steps, frames)
+            on_gpu = self.world.device.type == "cuda"
+            if on_gpu and self._tuned and isinstance(self.path, CarriedPath):
                 kernel = GraphedBatches(kernel)
-            elif self._tuned:
-                _, rows, columns = self.world.config.latent_shape
-                kernel = partial(_in_passes, kernel, max(1, CPU_PASS_CELLS // (rows * columns)))
-            self._kernels[steps, frames] = kernel
+            self._kernels[steps, frames] = InPasses(kernel, self.rows_in_a_pass())
         return self._kernels[steps, frames]
 
-    def _chunk(
-        self, steps: int, frames: int, clean: Tensor, actions: Tensor, noise: Tensor, text: Tensor
-    ) -> tuple[Tensor, ...]:
-        window = self.world.generate(clean, actions, noise)
+    def rows_in_a_pass(self) -> int:
+        if self.world.device.type == "cuda":
+            return MOST_ROWS
+        spec = self.world.config.spec
+        return max(1, CPU_PASS_PIXELS // (len(spec.cameras) * spec.height * spec.width))
+
+    def _chunk(self, steps: int, frames: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        anchor, memory, actions, noise, tasks = inputs
+        window = self.world.generate(self.path.encode(anchor, memory), actions, noise)
         window = window[:, :, : CLEAN_LATENTS + steps // FRAMES_PER_LATENT]
-        success = self.world.head(window[:, :, 1:], text).float().sigmoid()
-        carried = torch.cat([window[:, :, :1], window[:, :, -1:]], dim=2)
-        return carried, success, self.world.decode(window, frames)
-
-
-def _in_passes(
-    function: Callable[..., tuple[Tensor, ...]], rows: int, *inputs: Tensor
-) -> tuple[Tensor, ...]:
-    passes = -(-len(inputs[0]) // rows)
-    parts = zip(*(tensor.tensor_split(passes) for tensor in inputs), strict=True)
-    return tuple(torch.cat(out) for out in zip(*(function(*part) for part in parts), strict=True))
+        needed = frames if self.world.config.judge == "latents" else steps
+        memory, pictures = self.path.decode(anchor, window, needed)
+        success = self.world.judge(window, pictures[:, -steps:], tasks)
+        return memory, success, pictures[:, -frames:]
 
 
 def imagine(

@@ -1,4 +1,4 @@
-"""A world: codec, dynamics and success head, and its folder."""
+"""A world: codec, dynamics and success head."""
 
 from __future__ import annotations
 
@@ -9,29 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oneiro.backend.weights import load_module, save_weights
-from oneiro.core.errors import OneiroError
-from oneiro.core.files import read_document, write_document
+from oneiro.backend.inputs import from_pixels
+from oneiro.backend.weights import save_weights
+from oneiro.core.files import write_document
 from oneiro.world import flow
-from oneiro.world.codecs.base import BlockCodec
+from oneiro.world.classifiers import FrameClassifier, TaskClassifier
+from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
+from oneiro.world.codecs.wan import WanCodec
 from oneiro.world.config import WORLD_FILE, WorldConfig
 from oneiro.world.dit import DiT
 from oneiro.world.heads import SuccessHead
 
-
-def _build_codec(config: WorldConfig) -> BlockCodec:
-    if config.codec.kind == "points":
-        return PointCodec(config.codec.points, config.spec.height, config.spec.width)
-    return LightCodec(config.codec.light)
+Head = SuccessHead | FrameClassifier | TaskClassifier
 
 
-def _part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
+def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
+    spec = config.spec
+    codecs: dict[str, Callable[[], Codec]] = {
+        "light": lambda: LightCodec(config.codec.light),
+        "points": lambda: PointCodec(config.codec.points, spec.height, spec.width),
+        "wan": lambda: WanCodec(config.codec.wan),
+    }
+    heads: dict[str, Callable[[], Head]] = {
+        "latents": lambda: SuccessHead(config.head, config.latent_shape[0]),
+        "frames": FrameClassifier,
+        "frames_and_task": lambda: TaskClassifier(config.instructions),
+    }
     return {
-        "codec": lambda: _build_codec(config),
-        "dynamics": lambda: DiT(config.dynamics, config.latent_shape, config.spec.action.size),
-        "head": lambda: SuccessHead(config.head, config.latent_shape[0]),
+        "codec": codecs[config.codec.kind],
+        "dynamics": lambda: DiT(config.dynamics, config.latent_shape, spec.action.size),
+        "head": heads[config.judge],
     }
 
 
@@ -41,18 +50,17 @@ class World(nn.Module):
     action_center: Tensor
     action_scale: Tensor
 
-    def __init__(
-        self, config: WorldConfig, codec: BlockCodec, dynamics: DiT, head: SuccessHead
-    ) -> None:
+    def __init__(self, config: WorldConfig, codec: Codec, dynamics: DiT, head: Head) -> None:
         super().__init__()
         self.config, self.codec, self.dynamics, self.head = config, codec, dynamics, head
         action = config.spec.action
         self.register_buffer("action_center", torch.tensor(action.center), persistent=False)
         self.register_buffer("action_scale", torch.tensor(action.scale), persistent=False)
+        self.eval()  # Only the classifiers' batch norm cares, and they are never trained.
 
     @classmethod
     def untrained(cls, config: WorldConfig) -> World:
-        return cls(config, **{name: build() for name, build in _part_builders(config).items()})
+        return cls(config, **{name: build() for name, build in part_builders(config).items()})
 
     @property
     def device(self) -> torch.device:
@@ -60,27 +68,43 @@ class World(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.codec.latent_mean.dtype
+        return self.codec.dtype
 
     def cast(self, dtype: torch.dtype) -> World:
-        """Change the networks' precision. Actions are still scaled in fp32."""
-        for part in self.children():
-            part.to(dtype)
+        """Change the networks' precision. Actions are still scaled, and frames judged, in fp32."""
+        self.codec.to(dtype)
+        self.dynamics.to(dtype)
+        if isinstance(self.head, SuccessHead):
+            self.head.to(dtype)
         return self
 
     def encode(self, frames: Tensor) -> Tensor:
         """[B, 1 + 4k, V, H, W, 3] uint8 to [B, C, 1 + k, V * h, w]."""
-        latents = self.codec.encode(frames.transpose(1, 2).flatten(0, 1))
-        return latents.unflatten(0, (len(frames), -1)).permute(0, 2, 3, 1, 4, 5).flatten(3, 4)
+        return self.stack_latents(self.codec.encode(self.split_frames(frames)))
 
     def decode(self, latents: Tensor, last: int) -> Tensor:
         """The clip's `last` frames, [B, last, V, H, W, 3] uint8."""
-        views = latents.unflatten(3, (len(self.config.spec.cameras), -1)).permute(0, 3, 1, 2, 4, 5)
-        frames = self.codec.decode(views.flatten(0, 1), last)
-        return frames.unflatten(0, (len(latents), -1)).transpose(1, 2)
+        return self.stack_frames(self.codec.decode(self.split_latents(latents), last))
+
+    def split_frames(self, frames: Tensor) -> Tensor:
+        """[B, T, V, ...] to the codec's [B * V, T, ...]."""
+        return frames.transpose(1, 2).flatten(0, 1)
+
+    def stack_frames(self, frames: Tensor) -> Tensor:
+        return frames.unflatten(0, (-1, len(self.config.spec.cameras))).transpose(1, 2)
+
+    def split_latents(self, latents: Tensor) -> Tensor:
+        """[B, C, F, V * h, w] to the codec's [B * V, C, F, h, w]."""
+        views = latents.unflatten(3, (len(self.config.spec.cameras), -1))
+        return views.permute(0, 3, 1, 2, 4, 5).flatten(0, 1)
+
+    def stack_latents(self, latents: Tensor) -> Tensor:
+        views = latents.unflatten(0, (-1, len(self.config.spec.cameras)))
+        return views.permute(0, 2, 3, 1, 4, 5).flatten(3, 4)
 
     def scale_actions(self, actions: Tensor) -> Tensor:
-        return ((actions - self.action_center) / self.action_scale).clamp(-1, 1).to(self.dtype)
+        scaled = (actions - self.action_center) / self.action_scale
+        return (scaled.clamp(-1, 1) if self.config.clip_actions else scaled).to(self.dtype)
 
     def generate(self, clean: Tensor, actions: Tensor, noise: Tensor) -> Tensor:
         """From anchor and memory, and [B, 13, D] actions, the whole [B, C, 4, V * h, w] window."""
@@ -88,26 +112,13 @@ class World(nn.Module):
         new = flow.sample(self.dynamics, clean, scaled, noise.to(clean.dtype), self.config.sampler)
         return torch.cat([clean, new], dim=2)
 
+    def judge(self, window: Tensor, frames: Tensor, tasks: Tensor) -> Tensor:
+        """[B, K] success probabilities, from the window or from its [B, K, V, ...] new frames."""
+        if isinstance(self.head, SuccessHead):
+            return self.head(window[:, :, 1:], tasks).float().sigmoid()
+        return self.head(from_pixels(frames[:, :, 0]), tasks).sigmoid()
+
     def save(self, folder: Path) -> None:
         for name, part in self.named_children():
             save_weights(part, folder / f"{name}.safetensors", torch.float16)
         write_document(folder / WORLD_FILE, "world", self.config)
-
-
-def read_world_config(folder: Path) -> WorldConfig:
-    """What the world offers, without loading its weights."""
-    if not (folder / WORLD_FILE).is_file():
-        raise OneiroError(
-            f"{folder} is not a world: it has no {WORLD_FILE}. "
-            "Give a folder written by `oneiro fit world`."
-        )
-    return read_document(folder / WORLD_FILE, "world", WorldConfig)
-
-
-def load_world(folder: Path, device: torch.device) -> World:
-    config = read_world_config(folder)
-    parts = {
-        name: load_module(build, folder / f"{name}.safetensors")
-        for name, build in _part_builders(config).items()
-    }
-    return World(config, **parts).to(device)

@@ -13,6 +13,18 @@ from oneiro.world.config import FRAMES_PER_LATENT
 class Codec(nn.Module):
     """A clip of 1 + 4k frames has 1 + k latents: the first frame has one to itself."""
 
+    latent_mean: Tensor
+    latent_scale: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("latent_mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("latent_scale", torch.ones(channels, 1, 1))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.latent_mean.dtype
+
     def encode(self, frames: Tensor) -> Tensor:
         """[B, 1 + 4k, H, W, 3] uint8 to [B, C, 1 + k, h, w], at about unit scale."""
         raise NotImplementedError
@@ -24,14 +36,6 @@ class Codec(nn.Module):
 
 class BlockCodec(Codec):
     """Blocks are independent, so a latent can be carried over and any frame decoded alone."""
-
-    latent_mean: Tensor
-    latent_scale: Tensor
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.register_buffer("latent_mean", torch.zeros(channels, 1, 1))
-        self.register_buffer("latent_scale", torch.ones(channels, 1, 1))
 
     def encode(self, frames: Tensor) -> Tensor:
         first = frames[:, :1].expand(-1, FRAMES_PER_LATENT - 1, -1, -1, -1)

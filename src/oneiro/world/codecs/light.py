@@ -39,7 +39,7 @@ class LightCodec(BlockCodec):
         fold = self.config.fold
         cells = blocks.unflatten(3, (-1, fold)).unflatten(2, (-1, fold))  # [B, 4, y, f, x, f, 3]
         folded = cells.permute(0, 2, 4, 1, 3, 5, 6).flatten(3).permute(0, 3, 1, 2)  # Channels last.
-        return self.encoder(from_pixels(folded, self.latent_mean.dtype))
+        return self.encoder(from_pixels(folded, self.dtype))
 
     def decode_blocks(self, latents: Tensor, last: int = FRAMES_PER_LATENT) -> Tensor:
         features = F.silu(self.decoder(latents.contiguous(memory_format=torch.channels_last)))

@@ -62,7 +62,7 @@ class PointCodec(BlockCodec):
 
     def find(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """[B, H, W, 3] uint8 to [B, K, 2] points, and each one's [B, K, cells] log weights."""
-        images = from_pixels(frames, self.background.dtype) - self.background
+        images = from_pixels(frames, self.dtype) - self.background
         maps = self.encoder(images.permute(0, 3, 1, 2)).float().flatten(2).contiguous()
         log_weights = (maps * SHARPNESS).log_softmax(dim=2)
         weights = log_weights.clamp(min=LOWEST_LOG_WEIGHT).exp().unflatten(2, self._cells)
@@ -81,14 +81,14 @@ class PointCodec(BlockCodec):
         # Perspective makes a thing's look depend on its place.
         places = torch.stack(torch.meshgrid(rows, columns, indexing="ij"), dim=2) * PLACE_GAIN
         parts = bumps, bumps * down, bumps * right, places.expand(len(points), -1, -1, -1)
-        features = torch.cat(parts, dim=3).to(self.background.dtype).permute(0, 3, 1, 2)
+        features = torch.cat(parts, dim=3).to(self.dtype).permute(0, 3, 1, 2)
         cells = self.decoder(features).permute(0, 2, 3, 1).unflatten(3, (POINT_CELL, POINT_CELL, 3))
         return cells.transpose(2, 3).flatten(3, 4).flatten(1, 2) + self.background
 
     def _to_latents(self, points: Tensor) -> Tensor:
         """[B, 4, K, 2] to [B, 2K, 2, 2]."""
         places = points.flatten(2).transpose(1, 2).unflatten(2, (PATCH, PATCH))
-        return ((places - self.latent_mean) / self.latent_scale).to(self.latent_mean.dtype)
+        return ((places - self.latent_mean) / self.latent_scale).to(self.dtype)
 
     def _axes(self, device: torch.device) -> tuple[Tensor, ...]:
         """The centres of the cells' rows and columns."""

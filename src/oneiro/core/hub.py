@@ -1,0 +1,31 @@
+"""A folder may be named by a Hugging Face id."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from oneiro.core.errors import OneiroError
+
+HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9_][\w.-]*")
+
+
+def is_hub_id(name: Path, beside: Path = Path()) -> bool:
+    """`owner/name`, unless there is a folder `owner`: then it is a path, if perhaps mistyped."""
+    return bool(HUB_ID.fullmatch(name.as_posix())) and not (beside / name.parts[0]).exists()
+
+
+def local_folder(name: Path) -> Path:
+    """The folder itself, or the model's place in the Hugging Face cache once it is downloaded."""
+    if not is_hub_id(name):
+        return name
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name.as_posix()))
+    except Exception as error:  # Its errors come from whichever HTTP library it uses.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise OneiroError(
+            f"{name} is not a folder here, and could not be downloaded from Hugging Face "
+            f"({reason:.200}). Check the name, the network and `hf auth login`."
+        ) from None

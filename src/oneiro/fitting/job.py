@@ -1,0 +1,84 @@
+"""A fit's work in progress. It lies beside the output until that is whole."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import (
+    beside,
+    check_output_folder,
+    copy_folder,
+    read_document,
+    staged_folder,
+    write_document,
+)
+from oneiro.core.records import differences
+from oneiro.world.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.world.loading import read_world_config
+from oneiro.world.model import World
+
+JOB_FILE = "job.json"
+
+
+@dataclass(frozen=True)
+class _Record:
+    settings: dict[str, Any]
+
+
+def check_world_output(out: Path, may_exist: bool) -> None:
+    check_output_folder(out, (WORLD_FILE, "*.safetensors", STARTS_FOLDER), may_exist)
+
+
+class Job:
+    """`settings` must hold all that decides the result: a resumed job is compared by them."""
+
+    def __init__(self, out: Path, settings: dict[str, Any]) -> None:
+        self.out, self.work, self._settings = out, beside(out, "fitting"), settings
+
+    def finished(self) -> WorldConfig | None:
+        if self.work.exists() or not (self.out / WORLD_FILE).is_file():
+            return None
+        config = read_world_config(self.out)
+        self._require_same(config.fit.get("settings", {}))
+        return config
+
+    def open(self, resume: bool, overwrite: bool) -> None:
+        begun = any(path.name != JOB_FILE for path in self.work.glob("[!.]*"))
+        if begun and resume:
+            self._require_same(read_document(self.work / JOB_FILE, "fitting", _Record).settings)
+            return
+        if begun and not overwrite:
+            raise OneiroError(
+                f"An unfinished fit of {self.out} exists. Pass --resume to continue it, or "
+                "--overwrite."
+            )
+        shutil.rmtree(self.work, ignore_errors=True)
+        write_document(self.work / JOB_FILE, "fitting", _Record(self._settings))
+
+    def finish(
+        self,
+        world: World,
+        record: dict[str, Any],
+        add_starts: Callable[[Path], None] | None = None,
+    ) -> WorldConfig:
+        world.config = replace(world.config, fit=record | {"settings": self._settings})
+        with staged_folder(self.out) as folder:
+            world.save(folder)
+            if (self.out / STARTS_FOLDER).is_dir():  # They are pictures, and suit any world.
+                copy_folder(self.out / STARTS_FOLDER, folder / STARTS_FOLDER)
+            elif add_starts:
+                add_starts(folder / STARTS_FOLDER)
+        shutil.rmtree(self.work)
+        return world.config
+
+    def _require_same(self, earlier: dict[str, Any]) -> None:
+        if changed := differences(earlier, self._settings):
+            raise OneiroError(
+                f"The fit of {self.out} had other settings or data ({'; '.join(changed[:4])}). "
+                "Repeat those, or pass --overwrite to start again."
+            )

@@ -1,0 +1,71 @@
+"""Playing episodes in a world and keeping what it imagined."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from oneiro.core.interfaces import Observation
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.starts import StartBatch
+from oneiro.rollout.loop import Actor
+from oneiro.world.config import SuccessRule
+from oneiro.world.env import lasting_success
+from oneiro.world.imagination import Imagination
+
+RULE = SuccessRule()
+
+
+@dataclass(frozen=True)
+class Takes:
+    """What to play: `group_size` consecutive rows from each start."""
+
+    starts: StartBatch
+    group_size: int
+    act: Actor
+    lengths: np.ndarray
+    """[rows] the steps after which each row ends at the latest"""
+
+
+def dream(imagination: Imagination, takes: Takes, seed: int, record: bool) -> list[Episode]:
+    """One episode for each row. It goes on for a chunk after its success, to show it lasting.
+
+    Unless `record` is set, an episode's frames are left empty.
+    """
+    device, size = imagination.world.device, takes.group_size
+    imagination.begin(takes.starts, size, seed)
+    instructions = np.repeat(takes.starts.instructions, size).tolist()
+    first = np.repeat(takes.starts.frames[:, -1:], size, axis=0)
+    frames = [[frame] for frame in first]
+    actions: list[list[np.ndarray]] = [[] for _ in first]
+    success: list[list[np.ndarray]] = [[] for _ in first]
+    latest, taken = torch.as_tensor(first[:, 0], device=device), 0
+    while len(rows := imagination.rows):
+        seen = Observation(rows, latest, None, tuple(instructions[row] for row in rows))
+        chunk = torch.as_tensor(takes.act(seen), device=device)
+        probabilities, pictures = imagination.advance(chunk, chunk.shape[1] if record else 1)
+        settled = np.array([bool(taken) and lasted(np.concatenate(success[row])) for row in rows])
+        flags = (probabilities > RULE.threshold).cpu().numpy()
+        for position, row in enumerate(rows):
+            actions[row].append(chunk[position].cpu().numpy())
+            success[row].append(flags[position])
+            if record:
+                frames[row].append(pictures[position].cpu().numpy())
+        taken += chunk.shape[1]
+        live = np.flatnonzero(~settled & (taken < takes.lengths[rows]))
+        imagination.keep(live)
+        latest = pictures[torch.as_tensor(live), -1]
+
+    episodes = []
+    for instruction, *parts in zip(instructions, frames, actions, success, strict=True):
+        video, played, flags = map(np.concatenate, parts)
+        state, violations = np.zeros((len(played), 0), np.float32), np.zeros((len(played), 0), bool)
+        episodes.append(Episode(instruction, video[:-1], state, played, flags, violations))
+    return episodes
+
+
+def lasted(flags: np.ndarray) -> bool:
+    """Whether [T] success flags hold a success that counts."""
+    return bool(lasting_success(torch.as_tensor(flags)[None].float(), RULE).any())

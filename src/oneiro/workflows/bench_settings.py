@@ -1,0 +1,52 @@
+"""Settings of `bench world`, and the sizes that it knows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from oneiro.core.errors import OneiroError, require_range
+from oneiro.world import released
+from oneiro.world.config import WanConfig, WorldConfig
+
+Size = Literal["tiny", "small", "released"]
+
+# The dynamics' width, blocks and feed-forward width; the VAE's two widths; a frame's side.
+SIZES = {
+    "tiny": (128, 2, 256, 8, 8, 64),
+    "small": (512, 8, 2048, 32, 48, 128),
+    "released": (3072, 30, 14336, 160, 256, 256),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    size: Size = "small"
+    """The size of a WoVR world with random weights. `released` is the 5 B one."""
+    world: Path | None = None
+    """A world's folder or Hugging Face id, to time in its place."""
+    rows: int = 8
+    """Episodes that are imagined together."""
+    group_size: int = 8
+    """Episodes from each start."""
+    paths: tuple[Literal["exact", "fast"], ...] = ("exact", "fast")
+    """What to time beside the plain path. `fast` is what `distill` makes of a Wan VAE world."""
+    repeats: int = 3
+    """Timed steps after the warm-up. Their median counts."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "rows", "group_size", "repeats", low=1, high=4096)
+        if self.rows % self.group_size:
+            raise OneiroError(
+                f"rows is {self.rows}, but must be a multiple of group_size, {self.group_size}."
+            )
+
+
+def sized_config(size: Size) -> WorldConfig:
+    width, blocks, ffn, encoder, decoder, side = SIZES[size]
+    config = released.world_config(
+        released.dynamics_config(width, width // released.HEAD_SIZE, blocks, ffn),
+        WanConfig(len(released.WAN_MEAN), encoder, decoder),
+    )
+    return replace(config, spec=replace(config.spec, height=side, width=side))

@@ -1,0 +1,98 @@
+"""WoVR's released bundles, read as they are. Sizes come from the tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oneiro.backend.weights import read_pickled_tensors, read_tensors
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_json
+from oneiro.core.records import from_plain
+from oneiro.world import released
+from oneiro.world.config import (
+    DynamicsConfig,
+    WanConfig,
+    WorldConfig,
+)
+from oneiro.world.released import DIT_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE, VAE_FILE
+
+CONFIG_FILE = "config.json"
+# The names that Wan's own configs, diffusers' and ours give to the same two numbers.
+HEAD_COUNT_KEYS = ("heads", "num_heads", "num_attention_heads")
+HEAD_SIZE_KEYS = ("head_size", "head_dim", "attention_head_dim")
+
+
+class Part(NamedTuple):
+    path: Path
+    tensors: Mapping[str, Tensor]
+
+    def size(self, name: str, axis: int) -> int:
+        if name not in self.tensors or self.tensors[name].ndim <= axis:
+            raise OneiroError(f"{self.path}: {name} is missing or misshapen. Download it again.")
+        return self.tensors[name].shape[axis]
+
+
+def is_bundle(folder: Path) -> bool:
+    return any((folder / name).exists() for name in released.BUNDLE_FILES)
+
+
+def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
+    """The config, and each network's mapped tensors."""
+    extras = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    dit, vae = Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE)), _vae(folder / VAE_FILE)
+    knows_tasks = (folder / TASK_JUDGE_FILE).exists()
+    if not knows_tasks and not (folder / PLAIN_JUDGE_FILE).exists():
+        raise OneiroError(
+            f"{folder} has neither {PLAIN_JUDGE_FILE} nor {TASK_JUDGE_FILE}, so it cannot judge "
+            "success. Download the whole bundle."
+        )
+    path = folder / (TASK_JUDGE_FILE if knows_tasks else PLAIN_JUDGE_FILE)
+    judge = Part(path, read_pickled_tensors(path, "model_state_dict"))
+
+    def extra(key: str, kind: Any, default: object) -> Any:
+        return from_plain(kind, extras.get(key, default), f"{folder / CONFIG_FILE}, '{key}'")
+
+    widths = vae.size("encoder.conv1.weight", 0), vae.size("decoder.head.2.weight", 1)
+    config = released.world_config(
+        _dynamics(dit, extras, folder / CONFIG_FILE),
+        WanConfig(len(released.WAN_MEAN), *widths),
+        extra("instructions", tuple[str, ...], released.GOAL_TASKS) if knows_tasks else (),
+    )
+    config = replace(config, spec=replace(config.spec, fps=extra("fps", float, config.spec.fps)))
+    return config, {"codec": vae, "dynamics": dit, "head": judge}
+
+
+def _vae(path: Path) -> Part:
+    statistics = {"latent_mean": released.WAN_MEAN, "latent_scale": released.WAN_DEVIATION}
+    constants = {name: torch.tensor(values)[:, None, None] for name, values in statistics.items()}
+    return Part(path, read_pickled_tensors(path, "model_state") | constants)
+
+
+def _dynamics(dit: Part, extras: dict[str, Any], config_file: Path) -> DynamicsConfig:
+    width = dit.size("patch_embedding.weight", 0)
+    blocks = {name.split(".")[1] for name in dit.tensors if name.startswith("blocks.")}
+    return released.dynamics_config(
+        width=width,
+        heads=_head_count(width, extras, config_file),
+        blocks=len(blocks),
+        ffn=dit.size("blocks.0.ffn.0.weight", 0),
+        time_features=dit.size("time_embedding.0.weight", 1),
+    )
+
+
+def _head_count(width: int, extras: dict[str, Any], config_file: Path) -> int:
+    key = next((key for key in (*HEAD_COUNT_KEYS, *HEAD_SIZE_KEYS) if key in extras), None)
+    value = extras[key] if key else released.HEAD_SIZE
+    if type(value) is not int or value < 1 or width % value:
+        given = f"'{key}' is {value!r:.40}" if key else f"heads are taken to be {value} wide"
+        raise OneiroError(
+            f"The dynamics are {width} wide, and {given}, which does not divide that. "
+            f'Give their number of attention heads in {config_file}, as in {{"num_heads": 2}}.'
+        )
+    return value if key in HEAD_COUNT_KEYS else width // value

@@ -1,0 +1,112 @@
+"""The Wan2.2 VAE, at any width, with its tensor names: 16 x in space and 4 x in time.
+
+It is causal: a latent depends on all earlier frames of its clip, and a frame on all earlier
+latents. So nothing can be carried from one window to the next but the first frame's work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oneiro.backend.inputs import from_pixels, to_pixels
+from oneiro.world.codecs.base import Codec
+from oneiro.world.codecs.wan_layers import (
+    CausalConv,
+    Chain,
+    DecoderStage,
+    EncoderStage,
+    FrameAttention,
+    Norm,
+    Past,
+    ResidualBlock,
+)
+from oneiro.world.config import WanConfig
+
+FOLDED_CHANNELS = 12
+
+
+def _middle(width: int) -> Chain:
+    return Chain(ResidualBlock(width, width), FrameAttention(width), ResidualBlock(width, width))
+
+
+class Encoder(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.conv1 = CausalConv(FOLDED_CHANNELS, width)
+        self.downsamples = Chain(
+            EncoderStage(width, width, spatial=True, temporal=False),
+            EncoderStage(width, 2 * width, spatial=True, temporal=True),
+            EncoderStage(2 * width, 4 * width, spatial=True, temporal=True),
+            EncoderStage(4 * width, 4 * width, spatial=False, temporal=False),
+        )
+        self.middle = _middle(4 * width)
+        self.head = Chain(Norm(4 * width), nn.SiLU(), CausalConv(4 * width, outputs))
+
+    def forward(self, x: Tensor, past: Past) -> Tensor:
+        return self.head(self.middle(self.downsamples(self.conv1(x, past), past), past), past)
+
+
+class Decoder(nn.Module):
+    def __init__(self, width: int, inputs: int) -> None:
+        super().__init__()
+        self.conv1 = CausalConv(inputs, 4 * width)
+        self.middle = _middle(4 * width)
+        self.upsamples = Chain(
+            DecoderStage(4 * width, 4 * width, spatial=True, temporal=True),
+            DecoderStage(4 * width, 4 * width, spatial=True, temporal=True),
+            DecoderStage(4 * width, 2 * width, spatial=True, temporal=False),
+            DecoderStage(2 * width, width, spatial=False, temporal=False),
+        )
+        self.head = Chain(Norm(width), nn.SiLU(), CausalConv(width, FOLDED_CHANNELS))
+
+    def forward(self, x: Tensor, past: Past) -> Tensor:
+        return self.head(self.upsamples(self.middle(self.conv1(x, past), past), past), past)
+
+
+class WanCodec(Codec):
+    """Pictures are [B, T, H, W, 3] in [-1, 1]. With a `past`, a method runs one of the passes."""
+
+    def __init__(self, config: WanConfig) -> None:
+        super().__init__(config.channels)
+        channels = config.channels
+        # The encoder also gives a variance, which nothing samples from.
+        self.encoder = Encoder(config.encoder_width, 2 * channels)
+        self.conv1 = nn.Conv3d(2 * channels, 2 * channels, 1)
+        self.conv2 = nn.Conv3d(channels, channels, 1)
+        self.decoder = Decoder(config.decoder_width, channels)
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return self.encode_pictures(from_pixels(frames, self.dtype))
+
+    def decode(self, latents: Tensor, last: int) -> Tensor:
+        return to_pixels(self.decode_pictures(latents)[:, -last:])
+
+    def encode_pictures(self, pictures: Tensor, past: Past | None = None) -> Tensor:
+        raw = self.raw_latents(pictures, past)
+        return (raw - self.latent_mean[..., None]) / self.latent_scale[..., None]
+
+    def decode_pictures(self, latents: Tensor, past: Past | None = None) -> Tensor:
+        """Not clamped, so that fitting has a gradient everywhere."""
+        raw = latents * self.latent_scale[..., None] + self.latent_mean[..., None]
+        folded = _run(self.decoder, self.conv2(raw), past)
+        return F.pixel_shuffle(folded.permute(0, 2, 1, 4, 3), 2).permute(0, 1, 4, 3, 2)
+
+    def raw_latents(self, pictures: Tensor, past: Past | None = None) -> Tensor:
+        # Swapping rows and columns around the fold puts the column offset first, as released.
+        folded = F.pixel_unshuffle(pictures.permute(0, 1, 4, 3, 2), 2).permute(0, 2, 1, 4, 3)
+        return self.conv1(_run(self.encoder, folded, past)).chunk(2, dim=1)[0]
+
+
+def _run(network: Callable[[Tensor, Past], Tensor], video: Tensor, past: Past | None) -> Tensor:
+    """One pass if a `past` is given, and otherwise both, over a whole clip."""
+    if past is not None:
+        return network(video, past)
+    first = Past()
+    parts = [network(video[:, :, :1], first)]
+    if video.shape[2] > 1:
+        parts.append(network(video[:, :, 1:], Past(first.inputs)))
+    return torch.cat(parts, dim=2)

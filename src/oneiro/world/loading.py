@@ -1,0 +1,51 @@
+"""Opening a world's folder: one of ours, or one of WoVR's bundles."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from oneiro.backend.weights import load_module
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_document
+from oneiro.world.bundle import is_bundle, open_bundle
+from oneiro.world.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.world.model import World, part_builders
+from oneiro.world.released import DIT_FILE, START_FILES_FOLDER
+
+
+def own_starts(folder: Path) -> Path:
+    """Where the world keeps its starts, if it has any."""
+    released = is_bundle(folder) and not (folder / STARTS_FOLDER).exists()
+    return folder / (START_FILES_FOLDER if released else STARTS_FOLDER)
+
+
+def read_world_config(folder: Path) -> WorldConfig:
+    """What the world offers, without loading its weights."""
+    if (folder / WORLD_FILE).is_file():
+        return read_document(folder / WORLD_FILE, "world", WorldConfig)
+    if is_bundle(folder):
+        return open_bundle(folder)[0]
+    raise OneiroError(
+        f"{folder} is not a world: it has no {WORLD_FILE} or {DIT_FILE}. "
+        "Give a folder written by `oneiro fit world`, or one of WoVR's bundles."
+    )
+
+
+def load_world(
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    sampling_steps: int | None = None,
+) -> World:
+    config = read_world_config(folder)
+    given = {} if (folder / WORLD_FILE).is_file() else open_bundle(folder)[1]
+    parts = {}
+    for name, build in part_builders(config).items():
+        path, tensors = given.get(name, (folder / f"{name}.safetensors", None))
+        precision = torch.float32 if name == "head" and config.judge != "latents" else dtype
+        parts[name] = load_module(build, path, device, precision, tensors)
+    sampler = replace(config.sampler, steps=sampling_steps or config.sampler.steps)
+    return World(replace(config, sampler=sampler), **parts).to(device)

@@ -1,0 +1,114 @@
+"""The tuned ways of imagining with the Wan VAE give what the plain way gives."""
+
+import numpy as np
+import pytest
+import torch
+from scenes import REST, WIDE_SPEC, dot_episode, widened
+
+from oneiro import OneiroError
+from oneiro.backend.passes import InPasses
+from oneiro.episodes.starts import StartBatch
+from oneiro.fitting.dynamics import replay
+from oneiro.fitting.latents import LatentStore
+from oneiro.world import paths, released
+from oneiro.world.config import CodecConfig, HeadConfig, SamplerConfig, WanConfig, WorldConfig
+from oneiro.world.imagination import Imagination, imagine
+from oneiro.world.model import World
+
+
+@pytest.fixture(scope="module")
+def world():
+    """Two cameras, and every parameter random."""
+    torch.manual_seed(0)
+    codec, dynamics = (
+        CodecConfig("wan", wan=WanConfig(8, 4, 4)),
+        released.dynamics_config(32, 2, 1, 32),
+    )
+    world = World.untrained(
+        WorldConfig(WIDE_SPEC, 24, codec, dynamics, SamplerConfig(2), HeadConfig(8))
+    )
+    for parameter in world.requires_grad_(False).parameters():
+        parameter.add_(0.05 * torch.randn_like(parameter))
+    return world
+
+
+def play(imagination, steps):
+    episodes = [widened(dot_episode(number, 24)) for number in (1, 9)]
+    imagination.begin(StartBatch.joined([StartBatch.at(e, 8, REST) for e in episodes]), 3, seed=0)
+    actions = torch.rand(6, steps, 2, generator=torch.Generator().manual_seed(0))
+    imagination.advance(actions, 1)
+    imagination.keep(np.array([1, 3, 5]))
+    return imagination.advance(actions[:3], steps)
+
+
+@pytest.mark.parametrize("steps", [4, 8])
+@pytest.mark.parametrize("cache", [0, 2**30])
+def test_sharing_the_anchors_work_changes_nothing(world, monkeypatch, steps, cache):
+    monkeypatch.setattr(paths, "ANCHOR_CACHE_BYTES", cache)
+    plain, shared = (play(Imagination(world, tuned), steps) for tuned in (False, True))
+    torch.testing.assert_close(shared[0], plain[0], atol=1e-3, rtol=0)
+    difference = (shared[1].int() - plain[1].int()).abs()
+    assert difference.max() <= 1
+    assert difference.float().mean() < 0.01
+    assert (plain[1][1] != plain[1][2]).float().mean() > 0.3
+
+
+def test_each_anchor_is_worked_out_once_for_its_group(world):
+    lengths = []
+    hook = world.codec.decoder.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[2]))
+    play(Imagination(world), 8)
+    hook.remove()
+    assert lengths == [1, 1, 3, 3]
+
+
+def test_fitting_sees_the_windows_that_imagination_does(world):
+    episodes = [widened(dot_episode(number, length)) for number, length in ((1, 13), (2, 24))]
+    store, second = LatentStore(world, episodes), episodes[1]
+    window = store.windows(torch.tensor([1]), torch.tensor([8])).latents
+    expected = world.encode(torch.tensor(second.frames[None, [0, *range(5, 17)]]))
+    torch.testing.assert_close(window, expected, atol=5e-3, rtol=2e-3)
+
+    imagination, seen = Imagination(world, tuned=False), []
+    replayed = [windows.latents for _, windows in replay(world, store, torch.tensor([1]))]
+    decode = imagination.path.decode
+    imagination.path.decode = lambda anchor, _, last: decode(anchor, replayed[len(seen) - 1], last)
+    encode = imagination.path.encode
+    imagination.path.encode = lambda *state: seen.append(encode(*state)) or seen[-1]
+    imagine(imagination, StartBatch.at(second, 0, REST), second.actions)
+    torch.testing.assert_close(torch.cat(replayed)[:, :, :2], torch.cat(seen), atol=5e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("room", [1, 3, 10])
+def test_work_is_split_to_fit_the_memory(room):
+    tried = []
+
+    def double(rows):
+        tried.append(len(rows))
+        if len(rows) > room:
+            raise torch.OutOfMemoryError
+        return (2 * rows,)
+
+    passes = InPasses(double, 4096)
+    assert passes(torch.arange(10))[0].tolist() == list(range(0, 20, 2))
+    tried.clear()
+    passes(torch.arange(10))
+    assert room // 2 <= max(tried) <= room
+
+
+def test_no_room_for_one_row_is_our_own_error():
+    def never(_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(OneiroError, match="even one episode"):
+        InPasses(never, 4096)(torch.arange(5))
+
+
+def test_bench_times_each_path_and_says_that_its_weights_are_random(oneiro):
+    found = oneiro(
+        "bench", "world", "--size", "tiny", "--rows", 2, "--group-size", 2, "--repeats", 1
+    )
+    plain, exact, fast = (found["paths"][name] for name in ("plain", "exact", "fast"))
+    assert plain["flop_per_frame"] > exact["flop_per_frame"] > 2 * fast["flop_per_frame"] > 0
+    assert {path["weights"] for path in found["paths"].values()} == {"random"}
+    assert list(fast["phase_seconds"]) == ["encode", "dynamics", "decode", "judge"]
+    assert fast["frames_per_second"] == pytest.approx(16 / fast["seconds_per_step"])
