@@ -48,6 +48,7 @@ def test_sizes_come_from_the_tensors(oneiro, bundle):
     assert (config.dynamics.width, config.dynamics.ffn, config.dynamics.blocks) == (64, 96, 2)
     assert (config.codec.wan.encoder_width, config.codec.wan.decoder_width) == (6, 8)
     assert (found["kind"], found["starts"]) == ("world", {"initial": 2, "keyframe": 1})
+    assert oneiro("inspect", bundle / "dataset")["kinds"] == found["starts"]
     assert found["sampler"] == {"steps": 5, "shift": 5.0, "bf16_timestep": True}
 
 
@@ -60,6 +61,14 @@ def test_a_config_may_give_the_heads(copy, given):
 def test_heads_that_do_not_fit_name_the_remedy(oneiro, copy):
     (copy / "config.json").unlink()
     assert str(copy / "config.json") in oneiro.refuses("inspect", copy)
+
+
+@pytest.mark.parametrize("given", [{"fps": 0}, {"fps": "10"}, {"instructions": ["one"]}])
+def test_a_bad_config_is_named_with_its_key(oneiro, copy, given):
+    (copy / "config.json").write_text(json.dumps(given | {"heads": 2}))
+    message = oneiro.refuses("inspect", copy)
+    assert str(copy / "config.json") in message
+    assert next(iter(given)) in message
 
 
 def test_imagine_reference_rounds_the_timestep_and_ignores_the_seed(

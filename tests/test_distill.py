@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.evaluation.fidelity import agreement, judge_fidelity
-from oneiro.fitting import distill as distilling
-from oneiro.fitting import stages
+from oneiro.fitting import stages, teaching
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.world import released
@@ -112,8 +111,9 @@ def test_the_student_is_light_and_one_that_falls_short_is_marked(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("going_on", [("--resume",), ("--overwrite", "--dynamics-fit.rate", 1e-4)])
 def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
-    oneiro, teacher, wide, coin, tmp_path, monkeypatch
+    oneiro, teacher, wide, coin, tmp_path, monkeypatch, going_on
 ):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
@@ -123,15 +123,27 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
         patch.setattr(stages, "dynamics_loss", interrupt)
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
-    monkeypatch.setattr(distilling, "dream", interrupt)
-    assert oneiro(*flags, "--resume")["episodes"] == 22
+    monkeypatch.setattr(teaching, "dream", interrupt)
+    assert oneiro(*flags, *going_on)["episodes"] == 22
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
+
+
+@pytest.mark.slow
+def test_imagining_stops_where_fitting_would_run_out_of_memory(
+    oneiro, teacher, wide, dot_world, coin, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(stages, "MAX_LATENT_BYTES", 150 * 16 * 2 * (8 * 4 * 2))
+    student = shutil.copytree(dot_world, tmp_path / "student")
+    flags = "--out", student, *QUICK, "--rollouts", 10_000, "--overwrite"
+    assert oneiro("distill", teacher, wide, *flags)["episodes"] == 116  # Of two batches of 64.
+    assert oneiro("inspect", student)["starts"] == oneiro("inspect", teacher)["starts"]
 
 
 def test_a_teacher_that_pays_for_nothing_is_refused(oneiro, teacher, wide, tmp_path, monkeypatch):
     monkeypatch.setattr(World, "judge", lambda self, window, *_: torch.zeros(len(window), 8))
-    message = oneiro.refuses("distill", teacher, wide, "--out", tmp_path / "student", *QUICK)
-    assert "None of the teacher's 24 rollouts succeeded" in message
+    monkeypatch.setattr(teaching, "HOPELESS_ROLLOUTS", 50)
+    flags = "--out", tmp_path / "student", *QUICK, "--rollouts", 10_000
+    assert "None of the teacher's 64 rollouts" in oneiro.refuses("distill", teacher, wide, *flags)
 
 
 def test_distilling_needs_actions_and_spares_the_teacher(oneiro, teacher, wide, tmp_path):

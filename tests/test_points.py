@@ -79,3 +79,21 @@ def test_the_head_sees_successes_that_last_only_an_episodes_last_frames(dot_worl
     torch.manual_seed(0)
     shares = real_blocks(store, 4000).success.float().mean(dim=0)
     assert np.allclose(shares, np.arange(4) * (1 / 8 + 1 / 44) / 2, atol=0.02)
+
+
+def test_a_world_that_knows_only_pure_noise_refuses_more_steps(oneiro, starter, dots, tmp_path):
+    inputs = "--policy", starter / "baseline", "--world", starter / "world"
+    train = "train", *inputs, "--out", tmp_path / "run", "--dry-run", "--sampling-steps", 2
+    fit = (
+        "fit",
+        "world",
+        dots,
+        "--out",
+        tmp_path / "w",
+        "--recipe",
+        "tabletop",
+        "--sampler.steps",
+        2,
+    )
+    for flags in (train, fit):
+        assert "only one sampling step" in oneiro.refuses(*flags)

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scenes import REST, SPEC, picture
+from scenes import REST, SPEC, counters, picture
 
 from oneiro import OneiroError
 from oneiro.episodes import object_arrays, released_starts
 from oneiro.episodes.released_starts import ReleasedStarts, read_start_file
+from oneiro.episodes.starts import Starts, copy_starts
 
 
 def record(step, **changes):
@@ -130,3 +131,12 @@ def test_a_folder_is_read_once_and_kir_files_are_its_keyframes(tmp_path, monkeyp
     monkeypatch.delattr(released_starts, "read_records")
     assert starts.draw(3, 0, seed=0).steps.tolist() == [0, 0, 0]
     assert starts.draw(2, 1, seed=0).steps.tolist() == [5, 5]
+
+
+def test_a_long_file_without_kir_has_every_step_and_keeps_its_memory_when_copied(tmp_path):
+    (tmp_path / "long.npy").write_bytes(npy([record(step) for step in range(30)]))
+    starts = ReleasedStarts(tmp_path, SPEC)
+    copy_starts(starts, tmp_path / "copy")
+    for start in (starts.take([0]), Starts(tmp_path / "copy").take([0])):
+        assert start.steps.tolist() == [0]
+        assert [counters(views[0])[1] for views in start.frames[0]] == [0, 26, 27, 28, 29]

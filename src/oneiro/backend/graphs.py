@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ WARM_UP_CALLS = 3
 SMALLEST_BUCKET = 8
 
 
-def capture(function: Callable[[], T]) -> Callable[[], T]:
+def capture(function: Callable[[], T], pool: Any = None) -> Callable[[], T]:
     """Warm `function` up and capture it. Each replay rewrites the same result tensors."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -23,7 +23,7 @@ def capture(function: Callable[[], T]) -> Callable[[], T]:
             function()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool=pool):
         result = function()
 
     def replay() -> T:
@@ -45,7 +45,8 @@ class GraphedBatches:
     """Runs a row-wise function through graphs, padding so that a shrinking batch reuses them."""
 
     def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
-        self._function = function
+        # Results are copied out at once, so all sizes can work in the same memory.
+        self._function, self._pool = function, torch.cuda.graph_pool_handle()
         self._graphs: dict[int, tuple[list[Tensor], Callable[[], tuple[Tensor, ...]]]] = {}
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -53,7 +54,11 @@ class GraphedBatches:
         size = bucket_size(rows)
         if size not in self._graphs:
             fresh = [tensor.new_zeros(size, *tensor.shape[1:]) for tensor in inputs]
-            self._graphs[size] = fresh, capture(lambda: self._function(*fresh))
+            try:
+                self._graphs[size] = fresh, capture(lambda: self._function(*fresh), self._pool)
+            except torch.OutOfMemoryError:  # Smaller passes follow, and need this memory.
+                self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
+                raise
         buffers, replay = self._graphs[size]
         for buffer, tensor in zip(buffers, inputs, strict=True):
             buffer[:rows] = tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +52,13 @@ class ReleasedStarts(StartPool):
                 f"{folder} unpacks to more than the limit of {MAX_STORE_BYTES >> 30} GiB. "
                 f"Keep at most {MAX_STORE_BYTES // start_bytes} start files in it."
             )
-        self._starts = [read_start_file(path, spec, truncate) for path in paths]
-        marked = [KEYFRAME_MARK in path.name.casefold() for path in paths]
-        moments = [
-            Moment(number, int(start.steps[0]), "keyframe" if marked[number] else "initial")
-            for number, start in enumerate(self._starts)
-        ]
+        self._starts, moments = [], []
+        for number, path in enumerate(paths):
+            start = read_start_file(path, spec, truncate)
+            is_keyframe = KEYFRAME_MARK in path.name.casefold()
+            step = int(start.steps[0]) if is_keyframe else 0
+            self._starts.append(replace(start, steps=np.array([step])))
+            moments.append(Moment(number, step, "keyframe" if is_keyframe else "initial"))
         super().__init__(folder, StartsConfig(spec), moments, START_FILES)
 
     def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:

@@ -77,13 +77,14 @@ class StartsConfig:
 
 
 def start_row(moment: Moment, start: StartBatch, state: Sequence[float] = ()) -> dict[str, object]:
+    clip = start.frames[0]
     return {
         "kind": moment.kind,
         "episode": moment.episode,
         "step": moment.step,
         "instruction": start.instructions[0],
         # Raw pixels, since neighbouring starts compress better together than as separate PNGs.
-        "frames": (start.frames[0] if moment.step else start.frames[0, 0]).tobytes(),
+        "frames": (clip[0] if (clip == clip[0]).all() else clip).tobytes(),
         "actions": start.actions.ravel().tolist(),
         "state": list(state),
     }

@@ -48,6 +48,7 @@ class Job:
         return config
 
     def open(self, resume: bool, overwrite: bool) -> None:
+        """Starting again removes the checkpoints. Folders stay: they record their purpose."""
         begun = any(path.name != JOB_FILE for path in self.work.glob("[!.]*"))
         if begun and resume:
             self._require_same(read_document(self.work / JOB_FILE, "fitting", _Record).settings)
@@ -57,7 +58,9 @@ class Job:
                 f"An unfinished fit of {self.out} exists. Pass --resume to continue it, or "
                 "--overwrite."
             )
-        shutil.rmtree(self.work, ignore_errors=True)
+        for path in self.work.glob("*.*"):
+            if path.is_file():
+                path.unlink()
         write_document(self.work / JOB_FILE, "fitting", _Record(self._settings))
 
     def finish(
@@ -69,10 +72,10 @@ class Job:
         world.config = replace(world.config, fit=record | {"settings": self._settings})
         with staged_folder(self.out) as folder:
             world.save(folder)
-            if (self.out / STARTS_FOLDER).is_dir():  # They are pictures, and suit any world.
-                copy_folder(self.out / STARTS_FOLDER, folder / STARTS_FOLDER)
-            elif add_starts:
+            if add_starts:
                 add_starts(folder / STARTS_FOLDER)
+            elif (self.out / STARTS_FOLDER).is_dir():  # They are pictures, and outlast a refit.
+                copy_folder(self.out / STARTS_FOLDER, folder / STARTS_FOLDER)
         shutil.rmtree(self.work)
         return world.config
 

@@ -66,7 +66,8 @@ class WorldTraining:
     memory_noise: float = 0.15
     """The most noise that training mixes into the memory, so that errors do not build up."""
     pure_noise_share: float = 0.9
-    """The share of training that starts from pure noise, as one-step sampling does."""
+    """The share of training that starts from pure noise, as one-step sampling does. At 1, the
+    world can never take more steps."""
     huber: float | None = None
     """Errors of the dynamics beyond this count linearly, not squared. Of two outcomes the world
     then imagines the likelier, not their mean."""
@@ -89,7 +90,7 @@ class WorldTraining:
 @dataclass(frozen=True, kw_only=True)
 class WorldFitSettings(WorldTraining):
     init: Path | None = None
-    """A world to start from. It keeps its cameras, sizes and codec; the rest trains on."""
+    """A world to start from. It keeps its cameras, sizes, sampler and codec; the rest trains on."""
     cameras: tuple[str, ...] = ()
     """Cameras that the world imagines; all by default."""
     codec: CodecConfig = CodecConfig()
@@ -98,6 +99,8 @@ class WorldFitSettings(WorldTraining):
 
 @dataclass(frozen=True, kw_only=True)
 class DistillSettings(WorldTraining):
+    minutes: float | None = None
+    """Imagine and fit for about this long. The fidelity report comes on top."""
     policy: Path | None = None
     """A policy whose rollouts in the teacher are learned from."""
     starts: Path | None = None

@@ -45,13 +45,17 @@ def deadline_in(minutes: float | None) -> float:
     return time.monotonic() + 60 * (minutes or math.inf)
 
 
+def most_frames(config: WorldConfig) -> int:
+    return MAX_LATENT_BYTES // (2 * math.prod(config.latent_shape))
+
+
 def training_episodes(corpus: Corpus, config: WorldConfig) -> list[int]:
     numbers = [n for n, e in enumerate(corpus.entries) if not e.held_out and e.length > CHUNK]
     if not numbers:
         raise OneiroError(
             f"{corpus} has no episode of more than {CHUNK} frames. Record longer ones."
         )
-    if count_frames(corpus, numbers) * math.prod(config.latent_shape) * 2 > MAX_LATENT_BYTES:
+    if count_frames(corpus, numbers) > most_frames(config):
         raise OneiroError(
             f"{corpus} encodes to more than the {MAX_LATENT_BYTES >> 30} GiB of latents that "
             "fitting keeps in memory. Use fewer episodes or fewer cameras."
@@ -114,10 +118,6 @@ class Stages:
         if held_out := [n for n, entry in enumerate(self.corpus.entries) if entry.held_out]:
             checked = held_out[:: math.ceil(len(held_out) / min(MAX_HELD_OUT, replays))]
             record["held_out"] = check_held_out(world, self.corpus, checked, self.workers)
-        else:
-            self.monitor.warn(
-                "With fewer than 10 scenes none is held out, so this world is unchecked."
-            )
         return {"episodes": len(self.training), "device": describe_device(world.device)} | record
 
     def _run(

@@ -55,7 +55,10 @@ def fit_world(
     stages = Stages(world, corpus, training, settings, job.work, deadline, workers, monitor)
     if not settings.init:
         stages.fit_codec()
-    return job.finish(world, stages.fit_dynamics_and_head())
+    record = stages.fit_dynamics_and_head()
+    if "held_out" not in record:
+        monitor.warn("With fewer than 10 scenes none is held out, so this world is unchecked.")
+    return job.finish(world, record)
 
 
 def _plan(datasets: Sequence[Path], settings: WorldFitSettings) -> tuple[Corpus, WorldConfig]:
@@ -77,6 +80,7 @@ def _plan(datasets: Sequence[Path], settings: WorldFitSettings) -> tuple[Corpus,
         config,
         instructions=tuple(dict.fromkeys([*config.instructions, *tasks])),
         seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes})),
+        one_step_only=settings.pure_noise_share == 1,
         fidelity=None,  # Refitted to real episodes, it no longer answers to a teacher.
     )
 

@@ -63,7 +63,7 @@ def make_plan(settings: TrainSettings) -> Plan:
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
     policy, world_folder = read_policy_config(settings.policy), local_folder(settings.world)
-    world = read_world_config(world_folder)
+    world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
     require_compatible(policy.spec, named_policy, world.spec, named_world)
     steps = steps_per_call(policy.size.chunk, named_policy)

@@ -41,6 +41,8 @@ class CollectSettings:
         require_range(self, "replays", low=0, high=16)
         require_range(self, "step_noise", low=0)
         require_seed(self, "seed")
+        if self.late_replays and not self.replays:
+            raise OneiroError("--late-replays changes replays, but --replays is 0. Raise it.")
         for name in ("noise", "replay_noise"):
             if not all(0 <= value < math.inf for value in getattr(self, name)):
                 raise OneiroError(f"{name} is {getattr(self, name)}, but must be at least 0.")

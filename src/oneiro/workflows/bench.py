@@ -49,7 +49,6 @@ def bench_world(settings: BenchSettings, device: torch.device, monitor: Monitor)
             "weights": "trained" if trained else "random",
         }
         gc.collect()  # An imagination and its kernels refer to each other.
-        torch.cuda.empty_cache()
     return {
         "device": describe_device(device),
         "torch": str(torch.__version__),
@@ -93,6 +92,7 @@ class _Trial:
         settings, device, config = self.settings, self.device, imagination.world.config
         on_gpu = device.type == "cuda"
         if on_gpu:
+            torch.cuda.empty_cache()  # Random weights were made in fp32.
             torch.cuda.reset_peak_memory_stats(device)
         actions = torch.rand(settings.rows, CHUNK, config.spec.action.size, device=device) - 0.5
         step = partial(imagination.advance, actions, 1)

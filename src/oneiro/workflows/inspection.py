@@ -14,6 +14,7 @@ from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.released_starts import start_files
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
@@ -21,7 +22,7 @@ from oneiro.evaluation.results import read_evaluation
 from oneiro.policies.config import POLICY_FILE
 from oneiro.training.run_folder import RUN_FILE, RunFolder
 from oneiro.world.config import WORLD_FILE
-from oneiro.world.released import BUNDLE_FILES
+from oneiro.world.released import BUNDLE_FILES, LIBERO
 
 
 def inspect(path: Path, workers: int, monitor: Monitor) -> dict[str, Any]:
@@ -32,6 +33,9 @@ def inspect(path: Path, workers: int, monitor: Monitor) -> dict[str, Any]:
     for marker, read in (readers | dict.fromkeys(BUNDLE_FILES, _world)).items():
         if (path / marker).is_file():
             return read(path)
+    if start_files(path):
+        starts = open_starts(path, LIBERO, "WoVR's worlds")
+        return {"kind": "starts", "starts": len(starts), "kinds": _kinds(starts)} | _spec(LIBERO)
     if not path.exists():
         raise OneiroError(f"{path} does not exist. Check the path.")
     raise OneiroError(

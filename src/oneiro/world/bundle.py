@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.weights import read_pickled_tensors, read_tensors
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
 from oneiro.core.records import from_plain
 from oneiro.world import released
@@ -26,6 +26,15 @@ CONFIG_FILE = "config.json"
 # The names that Wan's own configs, diffusers' and ours give to the same two numbers.
 HEAD_COUNT_KEYS = ("heads", "num_heads", "num_attention_heads")
 HEAD_SIZE_KEYS = ("head_size", "head_dim", "attention_head_dim")
+
+
+@dataclass(frozen=True)
+class _Overrides:
+    fps: float = released.LIBERO.fps
+    instructions: tuple[str, ...] = released.GOAL_TASKS
+
+    def __post_init__(self) -> None:
+        require_positive(self, "fps")
 
 
 class Part(NamedTuple):
@@ -55,16 +64,20 @@ def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     path = folder / (TASK_JUDGE_FILE if knows_tasks else PLAIN_JUDGE_FILE)
     judge = Part(path, read_pickled_tensors(path, "model_state_dict"))
 
-    def extra(key: str, kind: Any, default: object) -> Any:
-        return from_plain(kind, extras.get(key, default), f"{folder / CONFIG_FILE}, '{key}'")
-
+    known = {key: extras[key] for key in ("fps", "instructions") if key in extras}
+    given = from_plain(_Overrides, known, folder / CONFIG_FILE)
+    if knows_tasks and (rows := judge.size("task_embedding.weight", 0)) != len(given.instructions):
+        raise OneiroError(
+            f"{path} knows {rows} tasks, not {len(given.instructions)}. List them in order under "
+            f"'instructions' in {folder / CONFIG_FILE}."
+        )
     widths = vae.size("encoder.conv1.weight", 0), vae.size("decoder.head.2.weight", 1)
     config = released.world_config(
         _dynamics(dit, extras, folder / CONFIG_FILE),
         WanConfig(len(released.WAN_MEAN), *widths),
-        extra("instructions", tuple[str, ...], released.GOAL_TASKS) if knows_tasks else (),
+        given.instructions if knows_tasks else (),
     )
-    config = replace(config, spec=replace(config.spec, fps=extra("fps", float, config.spec.fps)))
+    config = replace(config, spec=replace(config.spec, fps=given.fps))
     return config, {"codec": vae, "dynamics": dit, "head": judge}
 
 

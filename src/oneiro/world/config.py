@@ -7,7 +7,7 @@ Each frame comes with the action that led to it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range
@@ -214,18 +214,28 @@ class WorldConfig:
     judge: Literal["latents", "frames", "frames_and_task"] = "latents"
     """What success is read from. WoVR's classifiers read frames."""
     clip_actions: bool = True
+    one_step_only: bool = False
+    """It was trained from pure noise alone, so a second sampling step would be garbage."""
     fidelity: Fidelity | None = None
     fit: dict[str, Any] = field(default_factory=dict)
     """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""
 
     def __post_init__(self) -> None:
         require_range(self, "max_steps", low=1, high=100_000)
+        if self.one_step_only and self.sampler.steps > 1:
+            raise OneiroError(
+                f"a world fitted with --pure-noise-share 1 can take only one sampling step, not "
+                f"{self.sampler.steps}. Take one, or fit it with a lower share."
+            )
         cell = self.codec.side_multiple
         if self.spec.height % cell or self.spec.width % cell:
             raise OneiroError(
                 f"frames are {self.spec.height}x{self.spec.width}, but this codec needs sides "
                 f"that are multiples of {cell}. Resize them, or change the codec."
             )
+
+    def with_sampling_steps(self, steps: int | None) -> WorldConfig:
+        return replace(self, sampler=replace(self.sampler, steps=steps or self.sampler.steps))
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -40,12 +39,11 @@ def load_world(
     dtype: torch.dtype = torch.float32,
     sampling_steps: int | None = None,
 ) -> World:
-    config = read_world_config(folder)
+    config = read_world_config(folder).with_sampling_steps(sampling_steps)
     given = {} if (folder / WORLD_FILE).is_file() else open_bundle(folder)[1]
     parts = {}
     for name, build in part_builders(config).items():
         path, tensors = given.get(name, (folder / f"{name}.safetensors", None))
         precision = torch.float32 if name == "head" and config.judge != "latents" else dtype
         parts[name] = load_module(build, path, device, precision, tensors)
-    sampler = replace(config.sampler, steps=sampling_steps or config.sampler.steps)
-    return World(replace(config, sampler=sampler), **parts).to(device)
+    return World(config, **parts).to(device)

@@ -1,0 +1,105 @@
+"""Having a teacher imagine its lessons, in batches that fit in memory."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oneiro.backend.noise import derive_seed
+from oneiro.core.files import format_stamp, read_document, write_json
+from oneiro.core.monitor import Monitor, Progress
+from oneiro.episodes import layout
+from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.writer import DatasetWriter
+from oneiro.fitting.lessons import Lessons
+from oneiro.fitting.settings import DistillSettings
+from oneiro.fitting.stages import most_frames
+from oneiro.rollout.dreams import Takes, dream
+from oneiro.world.imagination import Imagination
+
+LESSON_GROUP, FIDELITY_GROUP = 4, 8
+MOST_GROUPS, BATCH_BYTES = 16, 2**30
+ROLLOUT_TIME_SHARE = 0.3
+# If this many rollouts all end alike, more of them will not help.
+HOPELESS_ROLLOUTS = 512
+ROLLOUTS_FOLDER, ROLLOUTS_DONE = "rollouts", "rollouts.json"
+
+
+@dataclass(frozen=True)
+class Teaching:
+    teacher: Imagination
+    lessons: list[Lessons]
+    settings: DistillSettings
+    identity: dict[str, Any]
+    """All that decides the rollouts. They are reused for as long as it stays the same."""
+
+    def imagine(self, work: Path, deadline: float, workers: int, monitor: Monitor) -> Corpus:
+        """Stored as a dataset, so that an interruption loses only one batch."""
+        config, root, wanted = (
+            self.teacher.world.config,
+            work / ROLLOUTS_FOLDER,
+            self.settings.rollouts,
+        )
+        if (work / ROLLOUTS_DONE).exists():
+            return Corpus([root], ())
+        origin = layout.Origin("imagined", config.spec, config.max_steps, self.identity)
+        stop_at = time.monotonic() + (deadline - time.monotonic()) * ROLLOUT_TIME_SHARE
+        done, frames = _kept(root, origin)
+        outcomes: set[bool] = set()
+        began_at, full = done, self._groups_in_a_batch(LESSON_GROUP)
+        room = most_frames(config) - full * LESSON_GROUP * config.max_steps
+        with (
+            closing(DatasetWriter(root, origin, video=False, workers=workers // 2)) as writer,
+            monitor.task("teacher", wanted, min(done, wanted)) as progress,
+        ):
+            while done < wanted and (not done or time.monotonic() < stop_at):
+                if done and frames > room:
+                    monitor.info(f"Fitting has memory for no more than these {done} rollouts.")
+                    break
+                if done - began_at >= HOPELESS_ROLLOUTS and len(outcomes) < 2:
+                    break
+                groups = min(full, math.ceil((wanted - done) / LESSON_GROUP))
+                source = self.lessons[done // (full * LESSON_GROUP) % len(self.lessons)]
+                takes = source.draw(groups, LESSON_GROUP, False, self._seed("takes", done))
+                episodes = dream(self.teacher, takes, self._seed("dream", done), record=True)
+                writer.append(episodes)
+                done, frames = done + len(episodes), frames + sum(map(len, episodes))
+                outcomes |= {episode.succeeded for episode in episodes}
+                progress(min(done, wanted))
+        write_json(work / ROLLOUTS_DONE, format_stamp("rollouts"))
+        return Corpus([root], ())
+
+    def held_out_batches(self, progress: Progress) -> Iterator[Takes]:
+        total, lessons = self.settings.fidelity_groups, self.lessons
+        size = min(self._groups_in_a_batch(FIDELITY_GROUP), math.ceil(total / len(lessons)))
+        for number, done in enumerate(range(0, total, size)):
+            source, groups = lessons[number % len(lessons)], min(size, total - done)
+            yield source.draw(groups, FIDELITY_GROUP, True, self._seed("held out", done))
+            progress(done + groups)
+
+    def _seed(self, purpose: str, done: int) -> int:
+        return derive_seed(self.settings.seed, purpose, done)
+
+    def _groups_in_a_batch(self, group_size: int) -> int:
+        config = self.teacher.world.config
+        frame_bytes = len(config.spec.cameras) * config.spec.height * config.spec.width * 3
+        return min(
+            MOST_GROUPS, max(1, BATCH_BYTES // (frame_bytes * config.max_steps * group_size))
+        )
+
+
+def _kept(root: Path, origin: layout.Origin) -> tuple[int, int]:
+    """The episodes and frames that an earlier call left. Those of other lessons are removed."""
+    if (root / layout.INFO).is_file():
+        if read_document(root / layout.ORIGIN, "dataset", layout.Origin) == origin:
+            dataset = Dataset(root)
+            return len(dataset), dataset.frames
+        shutil.rmtree(root)
+    return 0, 0
