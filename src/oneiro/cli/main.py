@@ -27,12 +27,13 @@ COMMANDS = {
     "bench world": "Time imagination at any size",
     "inspect": "Say what a dataset, policy, world or run is, and check it",
 }
+GROUPS = {name.split()[0] for name in COMMANDS if " " in name}
 INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    unspecific = words[1:] if words[:1] in (["fit"], ["bench"]) else words
+    unspecific = words[1:] if words and words[0] in GROUPS else words
     if not words or unspecific in (["-h"], ["--help"]):
         print(_overview())
         return 0
@@ -64,7 +65,7 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
 
     name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
     if name is None:
-        given = " ".join(words[: 2 if words[0] in ("fit", "bench") else 1])
+        given = " ".join(words[: 2 if words[0] in GROUPS else 1])
         raise OneiroError(f"'{given}' is not a command. Choose from: {', '.join(COMMANDS)}.")
     module = importlib.import_module(f"oneiro.cli.{name.replace(' ', '_')}")
     flags = words[len(name.split()) :]

@@ -9,7 +9,7 @@ import torch
 from oneiro.backend.weights import load_module
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
-from oneiro.world.bundle import is_bundle, open_bundle
+from oneiro.world.bundle import Part, is_bundle, open_bundle
 from oneiro.world.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.model import World, part_builders
 from oneiro.world.released import DIT_FILE, START_FILES_FOLDER
@@ -23,10 +23,15 @@ def own_starts(folder: Path) -> Path:
 
 def read_world_config(folder: Path) -> WorldConfig:
     """What the world offers, without loading its weights."""
+    return _open(folder)[0]
+
+
+def _open(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
+    """The config, and the tensors that had to be mapped to learn it."""
     if (folder / WORLD_FILE).is_file():
-        return read_document(folder / WORLD_FILE, "world", WorldConfig)
+        return read_document(folder / WORLD_FILE, "world", WorldConfig), {}
     if is_bundle(folder):
-        return open_bundle(folder)[0]
+        return open_bundle(folder)
     raise OneiroError(
         f"{folder} is not a world: it has no {WORLD_FILE} or {DIT_FILE}. "
         "Give a folder written by `oneiro fit world`, or one of WoVR's bundles."
@@ -39,8 +44,8 @@ def load_world(
     dtype: torch.dtype = torch.float32,
     sampling_steps: int | None = None,
 ) -> World:
-    config = read_world_config(folder).with_sampling_steps(sampling_steps)
-    given = {} if (folder / WORLD_FILE).is_file() else open_bundle(folder)[1]
+    config, given = _open(folder)
+    config = config.with_sampling_steps(sampling_steps)
     parts = {}
     for name, build in part_builders(config).items():
         path, tensors = given.get(name, (folder / f"{name}.safetensors", None))
