@@ -1,15 +1,20 @@
 import contextlib
 import io
 import json
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from oneiro.cli.main import main
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+if not torch.cuda.is_available():  # Triton then runs kernels in NumPy. It reads this on import.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
 

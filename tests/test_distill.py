@@ -23,7 +23,7 @@ from oneiro.world.model import World
 
 QUICK = (
     *("--codec-fit.steps", 2, "--dynamics-fit.steps", 2, "--head-fit.steps", 2, "--workers", 1),
-    *("--rollouts", 24, "--fidelity-groups", 2, "--exploration", 0.5),
+    *("--rollouts", 24, "--fidelity-groups", 1, "--exploration", 0.5),
     *("--encoder-widths", 8, 8, "--decoder-widths", 8, 8),
 )
 
@@ -96,7 +96,7 @@ def test_the_student_is_light_and_one_that_falls_short_is_marked(
         fidelity,
         None,
     )
-    assert fidelity["rollouts"] == 16
+    assert fidelity["rollouts"] == 8  # Too few pairs to pass.
     old, new = (load_file(w / "dynamics.safetensors") for w in (teacher, tmp_path / "student"))
     torch.testing.assert_close(new, old, atol=1e-3, rtol=0)
 

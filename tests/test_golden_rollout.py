@@ -142,7 +142,7 @@ def starts(folder):
 def test_two_chunks(world, folder, starts, monkeypatch):
     case, generate, seen = vectors(folder / "rollout.safetensors"), world.generate, []
 
-    def watched(clean, actions, noise):
+    def watched(clean, actions, noise, _tuned):
         seen.append((actions, noise, generate(clean, actions, noise)))
         return seen[-1][-1]
 

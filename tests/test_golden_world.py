@@ -88,9 +88,8 @@ def test_predicting_the_clean_latent_follows_the_same_path_as_velocity():
     class Oracle:
         config = DynamicsConfig(prediction="clean")
 
-        def __call__(self, latents, timestep, actions, first):
-            seen.append(latents[:, :, first:])
-            return target
+        def given(self, actions):
+            return lambda latents, _, first: seen.append(latents[:, :, first:]) or target
 
     result = flow.sample(Oracle(), torch.zeros_like(noise), None, noise, SamplerConfig(steps=4))
     torch.testing.assert_close(result, target)

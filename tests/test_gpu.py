@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from scenes import TINY_SIZES
+from scenes import TINY_SIZES, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.backend.graphs import bucket_size
 from oneiro.episodes.starts import Starts
+from oneiro.workflows.bench_errors import rounding_errors
+from oneiro.workflows.bench_inputs import random_actions, random_starts, random_world
+from oneiro.workflows.bench_settings import sized_config
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
@@ -39,9 +42,33 @@ def test_the_tuned_path_imagines_what_the_plain_one_does_as_the_batch_shrinks(st
 
 
 @needs_gpu
-@pytest.mark.parametrize("kind", ["light", "points"])
-def test_a_captured_fit_learns(oneiro, dots, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["light", "points", "wan"])
+def test_a_captured_fit_learns(oneiro, tmp_path, kind):
+    episodes = [widened(dot_episode(n, 24, success_at=15 if n % 2 else None)) for n in range(20)]
+    dots = write_dataset(tmp_path / "dots", episodes, spec=WIDE_SPEC)
     steps = "--codec-fit.steps", 400, "--dynamics-fit.steps", 400, "--head-fit.steps", 400
-    flags = *TINY_SIZES, *steps, "--codec.kind", kind
+    flags = *TINY_SIZES, *steps, "--codec.kind", kind, "--codec-fit.batch", 32, "--workers", 1
     found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *flags)
-    assert found["held_out"]["codec_psnr"] > {"light": 25, "points": 18}[kind]
+    assert found["held_out"]["codec_psnr"] > {"light": 25, "points": 18, "wan": 18}[kind]
+
+
+@needs_gpu
+def test_the_tuned_path_rounds_no_worse_than_plain_bf16():
+    world = random_world(sized_config("tiny"), torch.device("cuda"), torch.bfloat16)
+    errors = rounding_errors(world, fp8=torch.cuda.get_device_capability() >= (8, 9))
+    for result in ("encoded", "generated", "frames"):
+        assert 0 < errors["exact"][result] < 1.5 * errors["plain"][result]
+    assert errors.get("exact with fp8", errors["exact"])["generated"] < 0.1
+
+
+@needs_gpu
+def test_graphs_follow_the_anchors_as_their_bank_grows():
+    world = random_world(sized_config("tiny"), torch.device("cuda"), torch.bfloat16)
+    graphed, eager = Imagination(world), Imagination(world)
+    for groups in (2, 4, 3):
+        for imagination in (graphed, eager):
+            imagination.begin(random_starts(world.config, groups), 2, seed=0)
+        actions = random_actions(world, 2 * groups)
+        found = graphed.advance(actions, 1)[1].float()
+        expected = eager.advance(actions, 1, lambda _, work: work())[1].float()
+        assert (found - expected).abs().mean() < 0.1 * (expected[0] - expected[-1]).abs().mean()

@@ -10,10 +10,11 @@ from oneiro.backend.passes import InPasses
 from oneiro.episodes.starts import StartBatch
 from oneiro.fitting.dynamics import replay
 from oneiro.fitting.latents import LatentStore
-from oneiro.world import paths, released
+from oneiro.world import released
 from oneiro.world.config import CodecConfig, HeadConfig, SamplerConfig, WanConfig, WorldConfig
 from oneiro.world.imagination import Imagination, imagine
 from oneiro.world.model import World
+from oneiro.world.tuned import anchors
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def play(imagination, steps):
 @pytest.mark.parametrize("steps", [4, 8])
 @pytest.mark.parametrize("cache", [0, 2**30])
 def test_sharing_the_anchors_work_changes_nothing(world, monkeypatch, steps, cache):
-    monkeypatch.setattr(paths, "ANCHOR_CACHE_BYTES", cache)
+    monkeypatch.setattr(anchors, "BANK_BYTES", cache)
     plain, shared = (play(Imagination(world, tuned), steps) for tuned in (False, True))
     torch.testing.assert_close(shared[0], plain[0], atol=1e-3, rtol=0)
     difference = (shared[1].int() - plain[1].int()).abs()
@@ -54,11 +55,12 @@ def test_sharing_the_anchors_work_changes_nothing(world, monkeypatch, steps, cac
 
 
 def test_each_anchor_is_worked_out_once_for_its_group(world):
-    lengths = []
-    hook = world.codec.decoder.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[2]))
-    play(Imagination(world), 8)
+    imagination, passes = Imagination(world), []
+    play(imagination, 8)
+    hook = world.codec.decoder.register_forward_pre_hook(lambda _, x: passes.append(x[0].shape))
+    play(imagination, 8)
     hook.remove()
-    assert lengths == [1, 1, 3, 3]
+    assert [(shape[0], shape[2]) for shape in passes] == [(2 * len(WIDE_SPEC.cameras), 1)]
 
 
 def test_fitting_sees_the_windows_that_imagination_does(world):

@@ -227,7 +227,13 @@ def test_the_light_codec_can_be_fitted_to_another_codecs_latents():
     teacher, student = (LightCodec(LightConfig(8, 4, (w,), (w,))) for w in (48, 32))
     fit("teacher", teacher, codec_loss(teacher, pool, 16), Schedule(200, 3e-3), SILENT)
     frozen = {name: tensor.clone() for name, tensor in teacher.state_dict().items()}
-    fit("student", student, codec_loss(student, pool, 16, teacher), Schedule(300, 5e-3), SILENT)
+    fit(
+        "student",
+        student,
+        codec_loss(student, pool, 16, pool.last_latents(teacher)),
+        Schedule(300, 5e-3),
+        SILENT,
+    )
     clips = pool.draw(32)
     with torch.no_grad():
         latents = teacher.encode(clips)

@@ -31,9 +31,13 @@ def summarise(result: dict[str, Any]) -> str:
     for name, path in result["paths"].items():
         phases = (f"{phase} {1000 * spent:,.1f}" for phase, spent in path["phase_seconds"].items())
         memory = f", peak {peak / 2**30:.1f} GiB" if (peak := path["peak_gpu_bytes"]) else ""
+        name += " with fp8" if name == "fast" and result["fp8"] else ""
         lines += [
             "{name}: {frames_per_second:,.1f} imagined frames/s with {weights} weights, "
             "{share_of_limit:.0%} of the limit".format(name=name, **path),
             f"  ms a step: {', '.join(phases)}. Warm-up {path['warm_up_seconds']:.2f} s{memory}.",
         ]
+    for name, errors in result.get("errors", {}).items():
+        found = ", ".join(f"{what} {error:.2e}" for what, error in errors.items())
+        lines.append(f"Relative error of {name} against fp32: {found}.")
     return "\n".join(lines)

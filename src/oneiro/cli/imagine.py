@@ -16,7 +16,7 @@ from oneiro.cli.options import OnDevice, Writing
 from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.files import check_output_file, format_stamp, write_bytes
 from oneiro.core.hub import local_folder
-from oneiro.world.config import MAX_SAMPLING_STEPS
+from oneiro.world.config import MAX_SAMPLING_STEPS, require_one_way
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +38,15 @@ class Args(Writing, OnDevice):
     """Chooses the world's noise."""
     sampling_steps: int | None = None
     """Denoising steps for each chunk; by default the world's own. Fewer are faster."""
+    fp8: FlagCreatePairsOff[bool] = False
+    """Round the dynamics' matrix products to fp8: faster for a large world, and less exact."""
     reference: FlagCreatePairsOff[bool] = False
     """Compute exactly as WoVR's environment does, with all its quirks."""
 
     def __post_init__(self) -> None:
         require_seed(self, "seed")
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
+        require_one_way(self.reference, self.fp8)
 
 
 def run(args: Args) -> dict[str, Any]:
@@ -53,6 +56,7 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.world.classifiers import task_rows
     from oneiro.world.imagination import Imagination, imagine, require_reference_world
     from oneiro.world.loading import load_world, read_world_config
+    from oneiro.world.tuned.linear import require_fp8
 
     suffix = args.out.suffix.casefold()
     if suffix not in (".npz", ".mp4"):
@@ -64,6 +68,8 @@ def run(args: Args) -> dict[str, Any]:
     config = read_world_config(folder)
     if args.reference:
         require_reference_world(config, args.world)
+    if args.fp8:
+        require_fp8(config.dynamics, device)
     actions = read_actions(args.actions, config.spec)
     start = read_start(args.start, args.index, config.spec, args.reference)
     only_task = config.instructions[0] if len(config.instructions) == 1 else ""
@@ -74,7 +80,7 @@ def run(args: Args) -> dict[str, Any]:
         task_rows(config.instructions, [instruction], str(args.start))
 
     world = load_world(folder, device, fast_dtype(device), args.sampling_steps)
-    imagination = Imagination(world, reference=args.reference)
+    imagination = Imagination(world, reference=args.reference, fp8=args.fp8)
     start = replace(start, instructions=(instruction,))
     views, success = imagine(imagination, start, actions, args.seed)
     frames = stack_views(views)

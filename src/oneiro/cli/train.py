@@ -51,7 +51,8 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.rl.plan import check_run_folder, make_plan
     from oneiro.rl.trainer import train
 
-    plan, device = make_plan(settings_in(args, TrainSettings)), pick_device(args.device)
+    device = pick_device(args.device)
+    plan = make_plan(settings_in(args, TrainSettings), device)
     folder, terminal = RunFolder(args.out), Terminal()
     for warning in plan.warnings:
         terminal.warn(warning)

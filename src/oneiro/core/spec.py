@@ -82,6 +82,11 @@ class Spec:
         require_range(self, "height", "width", low=1, high=MAX_FRAME_SIDE)
         require_positive(self, "fps", "frame_stride")
 
+    @property
+    def pixels(self) -> int:
+        """In one moment's frames, over all cameras."""
+        return len(self.cameras) * self.height * self.width
+
     def views(self, cameras: Sequence[str]) -> list[int]:
         """Where each of `cameras` lies on the view axis."""
         return [self.cameras.index(name) for name in cameras]

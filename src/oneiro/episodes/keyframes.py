@@ -58,7 +58,7 @@ def mine_starts(
 
     spec = corpus.spec
     frames = sum(1 + MEMORY_FRAMES * bool(moment.step) for moment in moments)
-    if frames * len(spec.cameras) * spec.height * spec.width * 3 > MAX_STORE_BYTES:
+    if frames * spec.pixels * 3 > MAX_STORE_BYTES:
         raise OneiroError(
             f"{len(moments)} starts would pass the limit of {MAX_STORE_BYTES >> 30} GiB. "
             "Lower --initial or --keyframes."

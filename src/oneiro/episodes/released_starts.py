@@ -46,7 +46,7 @@ class ReleasedStarts(StartPool):
 
     def __init__(self, folder: Path, spec: Spec, truncate: bool = False) -> None:
         paths = start_files(folder)
-        start_bytes = (1 + MEMORY_FRAMES) * len(spec.cameras) * spec.height * spec.width * 3
+        start_bytes = (1 + MEMORY_FRAMES) * spec.pixels * 3
         if len(paths) * start_bytes > MAX_STORE_BYTES:
             raise OneiroError(
                 f"{folder} unpacks to more than the limit of {MAX_STORE_BYTES >> 30} GiB. "

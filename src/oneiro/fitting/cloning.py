@@ -90,7 +90,7 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
         monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
     spec = corpus.spec
     frames = sum(corpus.entries[number].length for number in numbers)
-    if frames * len(spec.cameras) * spec.height * spec.width * 3 > MAX_FRAME_BYTES:
+    if frames * spec.pixels * 3 > MAX_FRAME_BYTES:
         raise OneiroError(
             f"{corpus} decodes to more than the {MAX_FRAME_BYTES >> 30} GiB that cloning keeps in "
             "memory. Use fewer episodes or fewer --cameras."

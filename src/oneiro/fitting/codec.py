@@ -11,8 +11,9 @@ from torch import Tensor
 
 from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import from_pixels
+from oneiro.backend.passes import InPasses
 from oneiro.episodes.episode import Episode
-from oneiro.fitting.latents import window_frames
+from oneiro.fitting.latents import frames_per_pass, window_frames
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
@@ -38,34 +39,54 @@ class ClipPool:
             offset += len(episode)
         self._frames = torch.cat(frames)  # [N, V, H, W, 3]
         self._clips = torch.as_tensor(np.concatenate(clips), device=device)  # [N, 13]
+        self.device = device
+
+    def __len__(self) -> int:
+        return len(self._clips) * self._frames.shape[1]
 
     def spread(self, count: int) -> Tensor:
         """Up to `count` moments from all over the pool, each view on its own: [N, H, W, 3]."""
         return self._frames[:: -(-len(self._frames) // count)].flatten(0, 1)
 
+    def choose(self, count: int) -> Tensor:
+        return torch.randint(len(self), (count,), device=self.device)
+
+    def take(self, numbers: Tensor, last: int) -> Tensor:
+        """The `last` frames of windows that end anywhere in an episode: [B, last, H, W, 3]."""
+        views = self._frames.shape[1]
+        return self._frames[self._clips[numbers // views, -last:], numbers[:, None] % views]
+
     def draw(self, count: int, last: int = 1 + FRAMES_PER_LATENT) -> Tensor:
-        """The `last` frames of windows that end anywhere in an episode: [count, last, H, W, 3]."""
-        device = self._frames.device
-        clips = self._clips[torch.randint(len(self._clips), (count,), device=device), -last:]
-        return self._frames[clips, torch.randint(self._frames.shape[1], (count, 1), device=device)]
+        return self.take(self.choose(count), last)
+
+    @torch.no_grad()
+    def last_latents(self, codec: Codec) -> Tensor:
+        """[N, C, h, w] fp16: the last latent of every window."""
+        frames = frames_per_pass(self._frames[0, 0, :, :, 0].numel(), self.device)
+
+        def encode(numbers: Tensor) -> tuple[Tensor]:
+            return (codec.encode(self.take(numbers, WINDOW_FRAMES))[:, :, -1].half(),)
+
+        passes = InPasses(encode, max(1, frames // WINDOW_FRAMES))
+        return passes(torch.arange(len(self), device=self.device))[0]
 
 
 def codec_loss(
-    codec: LightCodec, pool: ClipPool, batch: int, teacher: Codec | None = None
+    codec: LightCodec, pool: ClipPool, batch: int, taught: Tensor | None = None
 ) -> BatchLoss:
-    """With a `teacher`, the codec learns to write and to read the teacher's latents."""
+    """With another codec's `last_latents`, this one learns to write and to read those."""
 
     def loss(_done: Tensor) -> Tensor:
-        clips = pool.draw(batch, FRAMES_PER_LATENT if teacher is None else WINDOW_FRAMES)
-        blocks = clips[:, -FRAMES_PER_LATENT:]
-        with mixed_precision(clips.device):
-            if teacher is None:
+        numbers = pool.choose(batch)
+        blocks = pool.take(numbers, FRAMES_PER_LATENT)
+        with mixed_precision(pool.device):
+            if taught is None:
                 latents, mismatch = _standardise(codec, codec.raw_latents(blocks).float()), 0.0
             else:
-                with torch.no_grad():
-                    latents = teacher.encode(clips)[:, :, -1].float()
-                mismatch = F.mse_loss(codec.encode_blocks(blocks).float(), latents)  # type: ignore[assignment]
-            level = torch.rand(batch, 1, 1, 1, device=clips.device) * MAX_LATENT_NOISE
+                own, theirs = codec.encode_blocks(blocks).float(), taught[numbers].float()
+                latents = torch.cat([own[: batch // 2], theirs[batch // 2 :]])
+                mismatch = F.mse_loss(own, theirs)  # type: ignore[assignment]
+            level = torch.rand(batch, 1, 1, 1, device=pool.device) * MAX_LATENT_NOISE
             decoded = codec.decode_blocks(latents + level * torch.randn_like(latents))
         return picture_loss(decoded.float() - from_pixels(blocks)) + mismatch
 
@@ -75,17 +96,35 @@ def codec_loss(
 def wan_loss(codec: WanCodec, pool: ClipPool, batch: int) -> BatchLoss:
     """On whole windows, since each latent is decoded with all that came before it."""
     clips = max(1, batch // WAN_BLOCKS_PER_CLIP)
+    codec.store_channels_last()
 
     def loss(_done: Tensor) -> Tensor:
-        pictures = from_pixels(pool.draw(clips, WINDOW_FRAMES))
-        with mixed_precision(pictures.device):
-            raw = codec.raw_latents(pictures).float()
+        frames = pool.draw(clips, WINDOW_FRAMES)
+        with mixed_precision(pool.device):
+            raw = codec.raw_latents(from_pixels(frames)).float()
             latents = _standardise(codec, raw.flatten(2, 3)).view_as(raw)
+            latents, frames = _with_cuts(latents, frames)
             level = torch.rand(clips, 1, 1, 1, 1, device=raw.device) * MAX_LATENT_NOISE
             decoded = codec.decode_pictures(latents + level * torch.randn_like(latents))
-        return picture_loss(decoded.float() - pictures)
+        return picture_loss(decoded.float() - from_pixels(frames))
 
     return loss
+
+
+def _with_cuts(latents: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    """Every other clip gets blocks from anywhere in the batch, so that a latent must stand alone.
+
+    Otherwise a scene that stands still would be written into the first latent only.
+    """
+    later = latents[:, :, 1:].transpose(1, 2)  # [B, 3, C, h, w]
+    own = torch.arange(later.shape[:2].numel(), device=later.device).view(later.shape[:2])
+    order = torch.where(own[:, :1] % 2 == 1, torch.randint_like(own, own.numel()), own)
+    blocks = frames[:, 1:].unflatten(1, (-1, FRAMES_PER_LATENT)).flatten(0, 1)
+    moved = later.flatten(0, 1).index_select(0, order.flatten()).view(later.shape)
+    return (
+        torch.cat([latents[:, :, :1], moved.transpose(1, 2)], dim=2),
+        torch.cat([frames[:, :1], blocks[order].flatten(1, 2)], dim=1),
+    )
 
 
 def picture_loss(error: Tensor) -> Tensor:

@@ -19,15 +19,18 @@ from oneiro.core.records import to_plain
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
 from oneiro.evaluation.fidelity import measure_fidelity
+from oneiro.fitting.held_out import codec_psnr
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.lessons import DatasetLessons, Lessons, PolicyLessons
 from oneiro.fitting.settings import DistillSettings
-from oneiro.fitting.stages import Stages, deadline_in, outcomes_in, training_episodes
+from oneiro.fitting.stages import Stages, deadline_in, most_frames, outcomes_in, training_episodes
 from oneiro.fitting.teaching import Teaching
 from oneiro.world.config import WAN_STRIDE, CodecConfig, LightConfig, WorldConfig
 from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world, own_starts, read_world_config
+from oneiro.world.loading import load_parts, load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
+
+LARGEST_TRAINED_WHOLE, ADAPTER_RANK = 500_000_000, 64
 
 
 def student_config(teacher: WorldConfig, settings: DistillSettings) -> WorldConfig:
@@ -86,7 +89,7 @@ def distill(
     job.open(resume, overwrite)
 
     teacher = Imagination(load_world(folder, device, fast_dtype(device)))
-    teaching = Teaching(teacher, lessons, settings, identity)
+    teaching = Teaching(teacher, lessons, settings, identity, most_frames(planned))
     corpus = teaching.imagine(job.work, deadline, workers, monitor)
     training = training_episodes(corpus, planned)
     if len(outcomes := outcomes_in(corpus, training)) < 2:
@@ -100,13 +103,14 @@ def distill(
     planned = replace(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
-    student = _first_student(folder, config, planned, settings.seed, device)
+    torch.manual_seed(settings.seed)
+    rank = _adapter_rank(config, settings)
+    student = _first_student(folder, config, planned, bool(rank), device)
     stages = Stages(student, corpus, training, settings, job.work, deadline, workers, monitor)
     if planned.codec != config.codec:
         stages.fit_codec(teacher.world.codec)
-    record = stages.fit_dynamics_and_head()
-    # That check was against the teacher, and must not pass for one against real episodes.
-    record["codec_psnr"] = record.pop("held_out", {}).get("codec_psnr")
+    record = stages.fit_dynamics_and_head(rank) | {"adapter_rank": rank}
+    record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
     # Imagining rounds a world's weights on a GPU, so it gets a copy.
     with monitor.task("fidelity", settings.fidelity_groups) as progress:
@@ -133,12 +137,23 @@ def _lessons(
     return lessons
 
 
+def _adapter_rank(config: WorldConfig, settings: DistillSettings) -> int:
+    if settings.adapter_rank is not None:
+        return settings.adapter_rank
+    with torch.device("meta"):
+        weights = sum(p.numel() for p in part_builders(config)["dynamics"]().parameters())
+    return ADAPTER_RANK if weights > LARGEST_TRAINED_WHOLE else 0
+
+
 def _first_student(
-    folder: Path, teacher: WorldConfig, planned: WorldConfig, seed: int, device: torch.device
+    folder: Path, teacher: WorldConfig, planned: WorldConfig, frozen: bool, device: torch.device
 ) -> World:
-    """A copy of the teacher in fp32, with new parts where the student's differ."""
-    torch.manual_seed(seed)
-    copy, build = load_world(folder, device), part_builders(planned)
-    codec = copy.codec if planned.codec == teacher.codec else build["codec"]()
-    head = copy.head if teacher.judge == "latents" else build["head"]()
-    return World(planned, codec, copy.dynamics, head).to(device)
+    """A copy of the teacher, with new parts where the student's differ. What learns is fp32."""
+    copied = {"dynamics": fast_dtype(device) if frozen else torch.float32}
+    if planned.codec == teacher.codec:
+        copied["codec"] = torch.float32
+    if teacher.judge == "latents":
+        copied["head"] = torch.float32
+    parts = load_parts(folder, copied, device)[1]
+    parts |= {name: build() for name, build in part_builders(planned).items() if name not in parts}
+    return World(planned, **parts).to(device)

@@ -15,6 +15,8 @@ from oneiro.world.config import CHUNK, CLEAN_LATENTS, FRAMES_PER_LATENT
 from oneiro.world.flow import flow_loss, training_levels
 from oneiro.world.model import World
 
+GPU_REPLAY_PIXELS, CPU_REPLAY_PIXELS, MOST_REPLAYS = 2**22, 2**20, 1024
+
 
 def dynamics_loss(world: World, store: LatentStore, how: WorldTraining, batch: int) -> BatchLoss:
     device = world.device
@@ -35,6 +37,11 @@ def dynamics_loss(world: World, store: LatentStore, how: WorldTraining, batch: i
         return (weight * errors).mean()
 
     return loss
+
+
+def episodes_per_pass(world: World) -> int:
+    pixels = GPU_REPLAY_PIXELS if world.device.type == "cuda" else CPU_REPLAY_PIXELS
+    return min(MOST_REPLAYS, max(1, pixels // world.config.spec.pixels))
 
 
 @torch.no_grad()

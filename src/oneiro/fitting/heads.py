@@ -9,13 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.backend.device import mixed_precision
-from oneiro.fitting.dynamics import replay
+from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore, Windows
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, NEW_LATENTS
 from oneiro.world.model import World
-
-EPISODES_PER_PASS = 256
 
 
 class Blocks(NamedTuple):
@@ -31,7 +29,7 @@ def imagined_blocks(world: World, store: LatentStore, episodes: int) -> Blocks:
     chosen = torch.randperm(len(store), device=world.device)[:episodes]
     parts = [
         _block(windows, number)
-        for part in chosen.split(EPISODES_PER_PASS)
+        for part in chosen.split(episodes_per_pass(world))
         for _, windows in replay(world, store, part)
         for number in range(NEW_LATENTS)
     ]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.dynamics import replay
-from oneiro.fitting.heads import EPISODES_PER_PASS
+from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore
 from oneiro.world.config import FRAMES_PER_LATENT, SuccessRule
 from oneiro.world.env import replay_succeeds
@@ -26,7 +25,7 @@ def check_held_out(
     """Replays real actions from the first frame, and compares the outcomes."""
     store = LatentStore(world, corpus.stream(numbers, workers=workers))
     chunks: list[list[Tensor]] = [[] for _ in numbers]
-    for episodes in torch.arange(len(store), device=world.device).split(EPISODES_PER_PASS):
+    for episodes in torch.arange(len(store), device=world.device).split(episodes_per_pass(world)):
         for running, windows in replay(world, store, episodes):
             probabilities = world.head(windows.latents[:, :, 1:], windows.text).sigmoid().cpu()
             for number, chunk in zip(episodes[running].tolist(), probabilities, strict=True):
@@ -39,13 +38,14 @@ def check_held_out(
         "failures": int((~real).sum()),
         "false_successes": int((imagined & ~real).sum()),
         "missed_successes": int((~imagined & real).sum()),
-        "codec_psnr": _codec_psnr(world, corpus, numbers[:PICTURE_EPISODES]),
+        "codec_psnr": codec_psnr(world, corpus, numbers),
     }
 
 
-def _codec_psnr(world: World, corpus: Corpus, numbers: list[int]) -> float:
+@torch.no_grad()
+def codec_psnr(world: World, corpus: Corpus, numbers: list[int]) -> float:
     errors = []
-    for episode in corpus.stream(numbers):
+    for episode in corpus.stream(numbers[:PICTURE_EPISODES]):
         length = 1 + (len(episode) - 1) // FRAMES_PER_LATENT * FRAMES_PER_LATENT
         frames = torch.as_tensor(episode.frames[None, :length], device=world.device)
         decoded = world.decode(world.encode(frames), length)

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.backend.device import mixed_precision
@@ -15,9 +16,17 @@ from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.episode import Episode
 from oneiro.world.codecs.base import BlockCodec
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, WINDOW_FRAMES
+from oneiro.world.dit import LATENTS
 from oneiro.world.model import World
 
-FRAMES_PER_PASS, CPU_FRAMES_PER_PASS = 1024, 64
+GPU_PASS_PIXELS, CPU_PASS_PIXELS = 2**25, 2**18
+WAITING_PIXELS = 2**25
+MOST_BLOCKS = 1024
+WINDOW_STRIDE = 2
+
+
+def frames_per_pass(pixels: int, device: torch.device) -> int:
+    return max(1, (GPU_PASS_PIXELS if device.type == "cuda" else CPU_PASS_PIXELS) // pixels)
 
 
 class Windows(NamedTuple):
@@ -31,20 +40,20 @@ class LatentStore:
     """With independent blocks, it holds for every frame the latent of the four that end there.
 
     The Wan VAE's latents depend on their whole window. Then it holds each episode's anchor, and
-    the other three latents of a window at every fourth step.
+    the other three latents of a window at every other step.
     """
 
     @torch.no_grad()
     def __init__(self, world: World, episodes: Iterable[Episode]) -> None:
         device, self._action = world.device, world.config.spec.action
         self.whole_windows = not isinstance(world.codec, BlockCodec)
-        self.stride = FRAMES_PER_LATENT if self.whole_windows else 1
+        self.stride = WINDOW_STRIDE if self.whole_windows else 1
         encode = _encode_windows if self.whole_windows else _encode_blocks
         latents, actions, success, instructions, first_frames = [], [], [], [], []
         waiting: list[np.ndarray] = []
         for episode in episodes:
             waiting.append(episode.frames)
-            if sum(map(len, waiting)) >= FRAMES_PER_PASS:
+            if sum(map(len, waiting)) * world.config.spec.pixels >= WAITING_PIXELS:
                 latents.append(encode(world, waiting))
                 waiting = []
             actions.append(episode.actions)
@@ -118,15 +127,20 @@ def window_frames(steps: np.ndarray, length: int) -> np.ndarray:
 
 def _encode_windows(world: World, episodes: list[np.ndarray]) -> Tensor:
     """[N, C, V * h, w] fp16: for each episode its anchor, then three latents for each window."""
-    encoded = []
-    for frames in episodes:
-        numbers = window_frames(np.arange(0, len(frames), FRAMES_PER_LATENT), len(frames))
-        pixels = torch.as_tensor(frames, device=world.device)
-        parts = torch.as_tensor(numbers).split(FRAMES_PER_PASS // WINDOW_FRAMES)
-        with mixed_precision(world.device):
-            windows = torch.cat([world.encode(pixels[part]) for part in parts]).transpose(1, 2)
-        encoded += [windows[:1, 0].half(), windows[:, 1:].flatten(0, 1).half()]
-    return torch.cat(encoded)
+    numbers, kept, offset = [], [], 0
+    for length in map(len, episodes):
+        steps = np.arange(0, length, WINDOW_STRIDE)
+        numbers.append(offset + window_frames(steps, length))
+        kept.append((steps[:, None] == 0) | (np.arange(LATENTS) > 0))
+        offset += length
+    frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
+    windows = torch.as_tensor(np.concatenate(numbers), device=world.device)
+    size = max(1, frames_per_pass(world.config.spec.pixels, world.device) // WINDOW_FRAMES)
+    # On a GPU, each new batch size costs more than the padding.
+    padded = F.pad(windows, (0, 0, 0, -len(windows) % size)) if frames.is_cuda else windows
+    with mixed_precision(world.device):
+        latents = torch.cat([world.encode(frames[part]).half() for part in padded.split(size)])
+    return latents[: len(windows)].transpose(1, 2)[torch.as_tensor(np.concatenate(kept))]
 
 
 def _encode_blocks(world: World, episodes: list[np.ndarray]) -> Tensor:
@@ -137,7 +151,9 @@ def _encode_blocks(world: World, episodes: list[np.ndarray]) -> Tensor:
     indices = torch.as_tensor(np.maximum(blocks, firsts[:, None]), device=world.device)
     frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
     encoded = []
-    for part in indices.split(FRAMES_PER_PASS if frames.is_cuda else CPU_FRAMES_PER_PASS):
+    for part in indices.split(
+        min(MOST_BLOCKS, frames_per_pass(frames[0, 0].numel() // 3, frames.device))
+    ):
         first, last = int(part[0, 0]), int(part[-1, -1])
         with mixed_precision(world.device):
             views = [

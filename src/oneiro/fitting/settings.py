@@ -47,7 +47,8 @@ class Stage:
     steps: int
     """Optimiser steps, unless --minutes ends the stage sooner."""
     batch: int
-    """Examples in a step on a GPU. A CPU takes an eighth, since it needs the steps more."""
+    """Examples in a step on a GPU. It is halved until it fits. A CPU takes an eighth, since it
+    needs the steps more."""
     rate: float
     """Peak learning rate."""
 
@@ -115,12 +116,16 @@ class DistillSettings(WorldTraining):
     """The light codec's, which replaces the Wan VAE: one width for each of 1 to 5 resolutions."""
     decoder_widths: tuple[int, ...] = (48, 96, 128)
     """Likewise, from the finest resolution to the latent's."""
+    adapter_rank: int | None = None
+    """Train only adapters of this rank in the dynamics, and merge them. 0 trains every weight.
+    By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
     dynamics_fit: Stage = Stage(steps=6000, batch=256, rate=1e-3)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "rollouts", low=2, high=1_000_000)
         require_range(self, "fidelity_groups", low=1, high=4096)
+        require_range(self, "adapter_rank", low=0, high=1024)
         require_positive(self, "exploration")
         if len(self.encoder_widths) > 5:
             raise OneiroError(

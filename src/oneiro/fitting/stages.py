@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from oneiro.backend.device import describe_device
 from oneiro.core.errors import OneiroError
@@ -22,9 +24,10 @@ from oneiro.fitting.codec import ClipPool, codec_loss, wan_loss
 from oneiro.fitting.dynamics import dynamics_loss
 from oneiro.fitting.heads import head_loss, imagined_blocks
 from oneiro.fitting.held_out import check_held_out
-from oneiro.fitting.latents import LatentStore
+from oneiro.fitting.latents import WINDOW_STRIDE, LatentStore
 from oneiro.fitting.points import points_loss
 from oneiro.fitting.settings import Stage, WorldTraining
+from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import BatchLoss, Schedule, fit
 from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
@@ -33,7 +36,8 @@ from oneiro.world.codecs.wan import WanCodec
 from oneiro.world.config import CHUNK, WorldConfig
 from oneiro.world.model import World
 
-CODEC_POOL_BYTES = 2**30
+# The codec learns from about this many frames, within these sizes.
+CODEC_POOL_FRAMES, CODEC_POOL_BYTES = 20_000, (2**30, 4 * 2**30)
 MAX_LATENT_BYTES = 16 * 2**30
 MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
@@ -46,7 +50,8 @@ def deadline_in(minutes: float | None) -> float:
 
 
 def most_frames(config: WorldConfig) -> int:
-    return MAX_LATENT_BYTES // (2 * math.prod(config.latent_shape))
+    latents = 3 / WINDOW_STRIDE if config.codec.kind == "wan" else 1
+    return int(MAX_LATENT_BYTES / (2 * latents * math.prod(config.latent_shape)))
 
 
 def training_episodes(corpus: Corpus, config: WorldConfig) -> list[int]:
@@ -89,48 +94,66 @@ class Stages:
     monitor: Monitor
     record: dict[str, Any] = field(default_factory=dict)
 
-    def fit_codec(self, teacher: Codec | None = None) -> None:
-        spec, codec = self.corpus.spec, self.world.codec
-        size = (
-            count_frames(self.corpus, self.training)
-            * len(spec.cameras)
-            * spec.height
-            * spec.width
-            * 3
-        )
-        sample = self.training[:: math.ceil(size / CODEC_POOL_BYTES)]
-        pool = ClipPool(self._read("reading", sample), self.world.device)
-        self._run("codec", codec, self.how.codec_fit, partial(_codec_loss, codec, pool, teacher))
+    @property
+    def held_out(self) -> list[int]:
+        return [number for number, entry in enumerate(self.corpus.entries) if entry.held_out]
 
-    def fit_dynamics_and_head(self) -> dict[str, Any]:
-        """Returns the record of all stages, with the check on held-out episodes."""
-        world, how, record = self.world, self.how, self.record
+    def fit_codec(self, teacher: Codec | None = None) -> None:
+        codec, frame_bytes = self.world.codec, 3 * self.corpus.spec.pixels
+        least, most = CODEC_POOL_BYTES
+        room = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
+        size = count_frames(self.corpus, self.training) * frame_bytes
+        sample = self.training[:: math.ceil(size / room)]
+        pool = ClipPool(self._read("reading", sample), self.world.device)
+        taught = pool.last_latents(teacher) if teacher else None
+        self._run("codec", codec, self.how.codec_fit, partial(_codec_loss, codec, pool, taught))
+
+    def fit_dynamics_and_head(self, adapter_rank: int = 0) -> dict[str, Any]:
+        """Returns the record of all stages."""
+        world, how, dynamics = self.world, self.how, self.world.dynamics
         store = LatentStore(world, self._read("encoding", self.training))
-        self._run(
-            "dynamics", world.dynamics, how.dynamics_fit, partial(dynamics_loss, world, store, how)
-        )
-        # A replayed episode costs about as much as a training example, so this stays a small share.
-        replays = max(16, record["dynamics"]["steps"] * record["dynamics"]["batch"] // 50)
-        imagined = imagined_blocks(world, store, replays)
+        predicting = partial(dynamics_loss, world, store, how)
+        with adapted(dynamics, dynamics.blocks, adapter_rank) if adapter_rank else nullcontext():
+            self._run("dynamics", dynamics, how.dynamics_fit, predicting)
+        imagined = imagined_blocks(world, store, self._affordable_replays())
         judging = partial(head_loss, world, store, imagined, noise=how.head_noise)
         self._run("head", world.head, how.head_fit, judging)
+        return {
+            "episodes": len(self.training),
+            "device": describe_device(world.device),
+        } | self.record
 
-        if held_out := [n for n, entry in enumerate(self.corpus.entries) if entry.held_out]:
-            checked = held_out[:: math.ceil(len(held_out) / min(MAX_HELD_OUT, replays))]
-            record["held_out"] = check_held_out(world, self.corpus, checked, self.workers)
-        return {"episodes": len(self.training), "device": describe_device(world.device)} | record
+    def check(self) -> dict[str, Any]:
+        """How the world does on the held-out episodes."""
+        every = math.ceil(len(self.held_out) / min(MAX_HELD_OUT, self._affordable_replays()))
+        return check_held_out(self.world, self.corpus, self.held_out[::every], self.workers)
+
+    def _affordable_replays(self) -> int:
+        """A replayed episode costs about as much as a training example."""
+        fitted = self.record["dynamics"]
+        return int(max(16, fitted["steps"] * fitted["batch"] // 50))
 
     def _run(
         self, name: str, part: nn.Module, stage: Stage, loss: Callable[[int], BatchLoss]
     ) -> None:
         on_gpu = self.world.device.type == "cuda"
         batch = stage.batch if on_gpu else max(2, stage.batch // CPU_BATCH_DIVISOR)
-        batch_loss = loss(batch)
         seconds = max(0.1, self.deadline - time.monotonic()) * TIME_SHARES[name]
         schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon)
         checkpoint = self.work / f"{name}.safetensors"
-        summary = fit(name, part, batch_loss, schedule, self.monitor, checkpoint)
-        self.record[name] = to_plain(summary) | {"batch": batch}
+        while batch:
+            try:
+                summary = fit(name, part, loss(batch), schedule, self.monitor, checkpoint)
+            except torch.OutOfMemoryError:
+                batch //= 2  # Retrying in here would keep the failed step's tensors alive.
+            else:
+                self.record[name] = to_plain(summary) | {"batch": batch}
+                return
+            self.monitor.info(f"The {name} does not fit the GPU's memory. Halving its batch.")
+        raise OneiroError(
+            f"The GPU has no room to train the {name} on even one example. Free its memory, or "
+            "use a larger one."
+        )
 
     def _read(self, name: str, numbers: list[int]) -> Iterator[Episode]:
         with self.monitor.task(name, len(numbers)) as progress:
@@ -140,10 +163,10 @@ class Stages:
                 progress(count)
 
 
-def _codec_loss(codec: Codec, pool: ClipPool, teacher: Codec | None, batch: int) -> BatchLoss:
+def _codec_loss(codec: Codec, pool: ClipPool, taught: Tensor | None, batch: int) -> BatchLoss:
     if isinstance(codec, PointCodec):
         return points_loss(codec, pool, batch)
     if isinstance(codec, WanCodec):
         return wan_loss(codec, pool, batch)
     assert isinstance(codec, LightCodec)
-    return codec_loss(codec, pool, batch, teacher)
+    return codec_loss(codec, pool, batch, taught)

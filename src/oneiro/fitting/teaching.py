@@ -20,12 +20,12 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.fitting.lessons import Lessons
 from oneiro.fitting.settings import DistillSettings
-from oneiro.fitting.stages import most_frames
 from oneiro.rollout.dreams import Takes, dream
 from oneiro.world.imagination import Imagination
 
 LESSON_GROUP, FIDELITY_GROUP = 4, 8
-MOST_GROUPS, BATCH_BYTES = 16, 2**30
+GPU_GROUPS, CPU_GROUPS, BATCH_BYTES = 128, 16, 2**30
+SHARD_EPISODES = 64
 ROLLOUT_TIME_SHARE = 0.3
 # If this many rollouts all end alike, more of them will not help.
 HOPELESS_ROLLOUTS = 512
@@ -39,6 +39,7 @@ class Teaching:
     settings: DistillSettings
     identity: dict[str, Any]
     """All that decides the rollouts. They are reused for as long as it stays the same."""
+    most_frames: int
 
     def imagine(self, work: Path, deadline: float, workers: int, monitor: Monitor) -> Corpus:
         """Stored as a dataset, so that an interruption loses only one batch."""
@@ -54,9 +55,9 @@ class Teaching:
         done, frames = _kept(root, origin)
         outcomes: set[bool] = set()
         began_at, full = done, self._groups_in_a_batch(LESSON_GROUP)
-        room = most_frames(config) - full * LESSON_GROUP * config.max_steps
+        room = self.most_frames - full * LESSON_GROUP * config.max_steps
         with (
-            closing(DatasetWriter(root, origin, video=False, workers=workers // 2)) as writer,
+            closing(DatasetWriter(root, origin, video=False, workers=workers - 1)) as writer,
             monitor.task("teacher", wanted, min(done, wanted)) as progress,
         ):
             while done < wanted and (not done or time.monotonic() < stop_at):
@@ -69,7 +70,8 @@ class Teaching:
                 source = self.lessons[done // (full * LESSON_GROUP) % len(self.lessons)]
                 takes = source.draw(groups, LESSON_GROUP, False, self._seed("takes", done))
                 episodes = dream(self.teacher, takes, self._seed("dream", done), record=True)
-                writer.append(episodes)
+                for first in range(0, len(episodes), SHARD_EPISODES):
+                    writer.append(episodes[first : first + SHARD_EPISODES])
                 done, frames = done + len(episodes), frames + sum(map(len, episodes))
                 outcomes |= {episode.succeeded for episode in episodes}
                 progress(min(done, wanted))
@@ -88,11 +90,10 @@ class Teaching:
         return derive_seed(self.settings.seed, purpose, done)
 
     def _groups_in_a_batch(self, group_size: int) -> int:
-        config = self.teacher.world.config
-        frame_bytes = len(config.spec.cameras) * config.spec.height * config.spec.width * 3
-        return min(
-            MOST_GROUPS, max(1, BATCH_BYTES // (frame_bytes * config.max_steps * group_size))
-        )
+        world = self.teacher.world
+        group_bytes = 3 * world.config.spec.pixels * world.config.max_steps * group_size
+        most = GPU_GROUPS if world.device.type == "cuda" else CPU_GROUPS
+        return min(most, max(1, BATCH_BYTES // group_bytes))
 
 
 def _kept(root: Path, origin: layout.Origin) -> tuple[int, int]:

@@ -56,7 +56,9 @@ def fit_world(
     if not settings.init:
         stages.fit_codec()
     record = stages.fit_dynamics_and_head()
-    if "held_out" not in record:
+    if stages.held_out:
+        record["held_out"] = stages.check()
+    else:
         monitor.warn("With fewer than 10 scenes none is held out, so this world is unchecked.")
     return job.finish(world, record)
 

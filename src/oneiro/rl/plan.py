@@ -10,9 +10,11 @@ import torch
 
 from oneiro import __version__
 from oneiro.backend.device import describe_device
+from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
+from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
@@ -24,6 +26,7 @@ from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.classifiers import task_rows
 from oneiro.world.imagination import require_reference_world, steps_per_call
 from oneiro.world.loading import own_starts, read_world_config
+from oneiro.world.tuned.linear import require_fp8
 
 # These decide when a run stops and what it keeps, but never what it learns.
 FREE_ON_RESUME = ("iterations", "hours", "patience", "checkpoint_every", "keep_checkpoints", "eval")
@@ -59,7 +62,7 @@ class Plan:
         )
 
 
-def make_plan(settings: TrainSettings) -> Plan:
+def make_plan(settings: TrainSettings, device: torch.device = CPU) -> Plan:
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
     policy, world_folder = read_policy_config(settings.policy), local_folder(settings.world)
@@ -70,6 +73,8 @@ def make_plan(settings: TrainSettings) -> Plan:
 
     if settings.reference:
         require_reference_world(world, named_world)
+    if settings.fp8:
+        require_fp8(world.dynamics, device)
 
     folder = settings.starts or own_starts(world_folder)
     starts = open_starts(folder, world.spec, f"The world {settings.world}", settings.reference)
@@ -122,9 +127,9 @@ def check_run_folder(
 def _require_same_run(run: RunFolder, record: RunRecord) -> None:
     def decisive(of: RunRecord) -> dict[str, object]:
         free = (*FREE_ON_RESUME, *PATH_SETTINGS)  # Inputs may move: their contents are compared.
-        return {
-            key: value for key, value in of.settings.items() if key not in free
-        } | of.fingerprints
+        # A run from before a setting existed went by its default.
+        settings = merged(to_plain(TrainSettings()), of.settings)
+        return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
 
     if changed := differences(decisive(run.read()), decisive(record)):
         raise OneiroError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
-from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessRule
+from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessRule, require_one_way
 
 PATH_SETTINGS = ("policy", "world", "starts")
 
@@ -113,6 +113,8 @@ class TrainSettings:
     build up, so its latest successes are its least true."""
     sampling_steps: int | None = None
     """Denoising steps for each chunk; by default the world's own. Fewer are faster."""
+    fp8: bool = False
+    """Round the dynamics' matrix products to fp8: faster for a large world, and less exact."""
     reference: bool = False
     """Imagine and pay exactly as WoVR's environment does, with all its quirks."""
     patience: int = 8
@@ -136,3 +138,4 @@ class TrainSettings:
         require_range(self, "keyframe_share", low=0, high=1)
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
         require_seed(self, "seed")
+        require_one_way(self.reference, self.fp8)

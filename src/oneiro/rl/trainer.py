@@ -82,7 +82,7 @@ def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
     world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
     if settings.reference:
         return ReferenceEnv(Imagination(world, reference=True), settings.horizon)
-    return ImaginedEnv(Imagination(world), settings.success, settings.horizon)
+    return ImaginedEnv(Imagination(world, fp8=settings.fp8), settings.success, settings.horizon)
 
 
 def _fresh_learner(plan: Plan, device: torch.device) -> Grpo:

@@ -46,26 +46,33 @@ def dream(imagination: Imagination, takes: Takes, seed: int, record: bool) -> li
         seen = Observation(rows, latest, None, tuple(instructions[row] for row in rows))
         chunk = torch.as_tensor(takes.act(seen), device=device)
         probabilities, pictures = imagination.advance(chunk, chunk.shape[1] if record else 1)
-        settled = np.array([bool(taken) and lasted(np.concatenate(success[row])) for row in rows])
-        flags = (probabilities > RULE.threshold).cpu().numpy()
+        settled = (
+            _lasted(np.stack([np.concatenate(success[row]) for row in rows])) if taken else False
+        )
+        played, flags = chunk.cpu().numpy(), (probabilities > RULE.threshold).cpu().numpy()
+        video = pictures.cpu().numpy() if record else None
         for position, row in enumerate(rows):
-            actions[row].append(chunk[position].cpu().numpy())
+            actions[row].append(played[position])
             success[row].append(flags[position])
-            if record:
-                frames[row].append(pictures[position].cpu().numpy())
+            if video is not None:
+                frames[row].append(video[position])
         taken += chunk.shape[1]
-        live = np.flatnonzero(~settled & (taken < takes.lengths[rows]))
+        live = np.flatnonzero(np.logical_not(settled) & (taken < takes.lengths[rows]))
         imagination.keep(live)
         latest = pictures[torch.as_tensor(live), -1]
 
     episodes = []
     for instruction, *parts in zip(instructions, frames, actions, success, strict=True):
-        video, played, flags = map(np.concatenate, parts)
+        clip, played, flags = map(np.concatenate, parts)
         state, violations = np.zeros((len(played), 0), np.float32), np.zeros((len(played), 0), bool)
-        episodes.append(Episode(instruction, video[:-1], state, played, flags, violations))
+        episodes.append(Episode(instruction, clip[:-1], state, played, flags, violations))
     return episodes
 
 
 def lasted(flags: np.ndarray) -> bool:
     """Whether [T] success flags hold a success that counts."""
-    return bool(lasting_success(torch.as_tensor(flags)[None].float(), RULE).any())
+    return bool(_lasted(flags[None])[0])
+
+
+def _lasted(flags: np.ndarray) -> np.ndarray:
+    return lasting_success(torch.as_tensor(flags).float(), RULE).any(dim=1).numpy()

@@ -96,17 +96,22 @@ def fit(
     return FitSummary(steps, seconds)
 
 
+def _changing(model: nn.Module) -> dict[str, Tensor]:
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in frozen}
+
+
 def _save(
     path: Path, model: nn.Module, optimizer: FitOptimizer, steps: int, seconds: float
 ) -> None:
-    weights = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    weights = {f"model.{name}": tensor for name, tensor in _changing(model).items()}
     position = {"steps": torch.tensor(steps), "seconds": torch.tensor(seconds, dtype=torch.float64)}
     write_tensors(path, weights | optimizer.state_tensors() | position)
 
 
 def _restore(path: Path, model: nn.Module, optimizer: FitOptimizer) -> tuple[int, float]:
     tensors = read_tensors(path)
-    model.load_state_dict({name: tensors[f"model.{name}"] for name in model.state_dict()})
+    model.load_state_dict({n: tensors[f"model.{n}"] for n in _changing(model)}, strict=False)
     optimizer.load_state_tensors(tensors)
     torch.manual_seed(torch.initial_seed() + int(tensors["steps"]))  # Do not repeat early batches.
     return int(tensors["steps"]), float(tensors["seconds"])

@@ -24,12 +24,13 @@ class FitOptimizer:
     """
 
     def __init__(self, model: nn.Module, muon: bool) -> None:
-        self._parameters = list(model.parameters())
+        self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         device = self._parameters[0].device
         self.rate = torch.zeros((), device=device)
         self._matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for layer in model.modules() if muon else ():
-            is_matrix = isinstance(layer, (nn.Linear, nn.Conv2d, nn.Conv3d))
+            kinds = nn.Linear, nn.Conv2d, nn.Conv3d
+            is_matrix = isinstance(layer, kinds) and layer.weight.requires_grad
             if is_matrix and min((weight := layer.weight).flatten(1).shape) >= NARROWEST_MATRIX:  # type: ignore[operator]
                 self._matrices[weight.shape].append(weight)  # type: ignore[index,arg-type]
         self._momenta = {

@@ -32,6 +32,10 @@ class BenchSettings:
     """Episodes from each start."""
     paths: tuple[Literal["exact", "fast"], ...] = ("exact", "fast")
     """What to time beside the plain path. `fast` is what `distill` makes of a Wan VAE world."""
+    fp8: bool = False
+    """Run the fast path with --fp8."""
+    errors: bool = False
+    """Also measure how far each path's results are from those in fp32."""
     repeats: int = 3
     """Timed steps after the warm-up. Their median counts."""
 

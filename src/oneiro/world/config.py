@@ -25,6 +25,11 @@ MAX_SAMPLING_STEPS = 1000
 POINT_CELL, WAN_STRIDE = 4, 16
 
 
+def require_one_way(reference: bool, fp8: bool) -> None:
+    if reference and fp8:
+        raise OneiroError("--reference computes as WoVR does, which is not in fp8. Leave one out.")
+
+
 @dataclass(frozen=True)
 class LightConfig:
     """The light codec, whose latent is a grid over the picture."""

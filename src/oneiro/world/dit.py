@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +22,17 @@ from oneiro.world.dit_block import Block, mlp, modulate
 from oneiro.world.rotary import rotary_turns
 
 LATENTS = CLEAN_LATENTS + NEW_LATENTS
+
+Denoiser = Callable[[Tensor, Tensor, int], Tensor]
+"""`DiT.forward`, less its actions."""
+
+
+class Dynamics(Protocol):
+    """What sampling needs. The actions stay the same through all of a chunk's steps."""
+
+    config: DynamicsConfig
+
+    def given(self, actions: Tensor) -> Denoiser: ...
 
 
 class OutputHead(nn.Module):
@@ -60,22 +73,42 @@ class DiT(nn.Module):
         if config.memory_shortcut:
             self.memory_embedding = nn.Linear(channels * PATCH**2, width)
 
+    @property
+    def layers(self) -> list[Block]:
+        return cast(list[Block], list(self.blocks))
+
     def forward(self, latents: Tensor, timestep: Tensor, actions: Tensor, first: int = 0) -> Tensor:
         """[B, C, 4, h, w] latents, [B] timesteps and [B, 13, D] actions to [B, C, 4 - first, h, w].
 
         Asking only for the frames from `first` on saves part of the last block.
         """
-        x, context = self._tokens(latents, timestep), self.action_mlp1(actions)
-        if self.config.learned_positions:
-            x, context = x + self.token_positions, context + self.action_positions
-        condition = self._condition(timestep, actions)  # [B, 4, width]
-        modulation = self.time_projection(condition).unflatten(-1, (6, -1))
-        turns = rotary_turns(self.grid, self.config.width // self.config.heads, x.device)
+        x, condition, modulation = self.embed(latents, timestep, actions)
+        context, turns = self.context(actions)[:, None], self.turns(x.device)
         for block in self.blocks:
-            x = block(
-                x, context[:, None], modulation, turns, first if block is self.blocks[-1] else 0
-            )
-        patches = self.head(x, condition[:, first:])
+            x = block(x, context, modulation, turns, first if block is self.blocks[-1] else 0)
+        return self.project(x, condition[:, first:], latents)
+
+    def given(self, actions: Tensor) -> Denoiser:
+        return lambda latents, timestep, first: self(latents, timestep, actions, first)
+
+    def context(self, actions: Tensor) -> Tensor:
+        """[B, 13, width] tokens for cross-attention."""
+        tokens = self.action_mlp1(actions)
+        return tokens + self.action_positions if self.config.learned_positions else tokens
+
+    def embed(self, latents: Tensor, timestep: Tensor, actions: Tensor) -> tuple[Tensor, ...]:
+        """[B, 4, N, width] tokens, [B, 4, width] conditions and [B, 4, 6, width] modulation."""
+        x, condition = self._tokens(latents, timestep), self._condition(timestep, actions)
+        if self.config.learned_positions:
+            x = x + self.token_positions
+        return x, condition, self.time_projection(condition).unflatten(-1, (6, -1))
+
+    def turns(self, device: torch.device) -> Tensor:
+        return rotary_turns(self.grid, self.config.width // self.config.heads, device)
+
+    def project(self, x: Tensor, condition: Tensor, latents: Tensor) -> Tensor:
+        """The last block's tokens as latents."""
+        patches = self.head(x, condition)
         cells = patches.view(*patches.shape[:2], *self.grid[1:], PATCH, PATCH, -1)
         output = cells.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
         if self.config.prediction == "change":

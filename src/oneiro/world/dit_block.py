@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from oneiro.world.rotary import rotate
 
 EPSILON = 1e-6
+FEW_QUERIES = 32
 
 
 def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
@@ -17,6 +18,14 @@ def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Seq
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPSILON), 1 + scale)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if not query.is_cuda or query.shape[2] > FEW_QUERIES:
+        return F.scaled_dot_product_attention(query, key, value)
+    # A GPU's fused kernels work in tiles of 64 tokens or more, which would be mostly empty.
+    scores = query @ key.mT * query.shape[3] ** -0.5
+    return scores.softmax(dim=3).to(value.dtype) @ value
 
 
 class RmsNorm(nn.RMSNorm):
@@ -41,7 +50,7 @@ class Attention(nn.Module):
         if turns is not None:
             query, key = rotate(query, turns[-x.shape[1] :]), rotate(key, turns)
         query, key, value = (part.flatten(1, 2).transpose(1, 2) for part in (query, key, value))
-        attended = F.scaled_dot_product_attention(query, key, value)  # [B, heads, F * N, size]
+        attended = _attend(query, key, value)  # [B, heads, F * N, size]
         return self.o(attended.transpose(1, 2).reshape(x.shape))
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.world.config import CLEAN_LATENTS, SamplerConfig
-from oneiro.world.dit import DiT
+from oneiro.world.dit import DiT, Dynamics
 
 TRAINING_LEVELS = 1000
 
@@ -32,15 +32,15 @@ def training_levels(shift: float) -> tuple[Tensor, Tensor]:
 
 
 def sample(
-    dit: DiT, clean: Tensor, actions: Tensor, noise: Tensor, sampler: SamplerConfig
+    dit: Dynamics, clean: Tensor, actions: Tensor, noise: Tensor, sampler: SamplerConfig
 ) -> Tensor:
     """From anchor and memory [B, C, 2, h, w] and noise of that shape, the two new latents."""
-    latents = noise
+    latents, denoise = noise, dit.given(actions)
     for sigma, following in pairwise(noise_levels(sampler.steps, sampler.shift).tolist()):
         timestep = torch.full((len(clean),), 1000 * sigma, device=clean.device)
         if sampler.bf16_timestep:  # The step itself still uses the exact sigma.
             timestep = timestep.bfloat16().float()
-        output = dit(torch.cat([clean, latents], dim=2), timestep, actions, first=CLEAN_LATENTS)
+        output = denoise(torch.cat([clean, latents], dim=2), timestep, CLEAN_LATENTS)
         if dit.config.prediction == "velocity":
             latents = latents + (following - sigma) * output
         else:

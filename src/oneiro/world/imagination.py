@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +22,19 @@ from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.starts import StartBatch
 from oneiro.world.config import CHUNK, CLEAN_LATENTS, FRAMES_PER_LATENT, NEW_LATENTS, WorldConfig
 from oneiro.world.model import World
-from oneiro.world.paths import CarriedPath, choose_path
+from oneiro.world.paths import choose_path
 from oneiro.world.quirks import FixedNoise
+from oneiro.world.tuned.dit import TunedDiT
 
-# Pixels of a frame, over all rows of one pass on a CPU. With more, activations leave the cache.
-CPU_PASS_PIXELS = 2**17
-MOST_ROWS = 4096
+# Pixels of a frame, over all rows of one pass. With more, a CPU's activations leave its cache,
+# and a GPU gets no faster.
+CPU_PASS_PIXELS, GPU_PASS_PIXELS = 2**17, 2**22
+# The dynamics' weights times their tokens. Larger worlds keep a GPU busy without graphs, and
+# would only lose by the padding.
+LARGEST_GRAPHED = 10**11
+
+Watcher = Callable[[str, Callable[[], Any]], Any]
+"""Gets each phase of a chunk by name, runs it, and returns its result."""
 
 
 def steps_per_call(policy_chunk: int, policy: object) -> int:
@@ -47,14 +57,21 @@ def require_reference_world(config: WorldConfig, world: object) -> None:
 
 
 class Imagination:
-    """`tuned` computes in bf16 on a GPU and saves what work it can. `reference` is WoVR's way."""
+    """`tuned` computes in bf16 on a GPU and saves what work it can. `reference` is WoVR's way.
 
-    def __init__(self, world: World, tuned: bool = True, reference: bool = False) -> None:
+    `fp8` rounds the dynamics' large matrix products further, and so changes the results.
+    """
+
+    def __init__(
+        self, world: World, tuned: bool = True, reference: bool = False, fp8: bool = False
+    ) -> None:
         self.world = world.cast(fast_dtype(world.device)) if tuned else world
-        self.path, self.reference = choose_path(world, tuned, reference), reference
-        self.rows = np.zeros(0, int)
-        self._tuned = tuned
         self._kernels: dict[tuple[int, int], RowWise] = {}
+        self.path = choose_path(world, tuned, reference, self._kernels.clear)
+        self.rows, self.reference = np.zeros(0, int), reference
+        rearranged = tuned and not reference
+        self._dynamics = TunedDiT(world.dynamics, fp8) if rearranged else None
+        self._graphed = rearranged and world.device.type == "cuda" and _is_small(world)
 
     @torch.no_grad()
     def begin(self, starts: StartBatch, group_size: int, seed: int) -> None:
@@ -77,10 +94,13 @@ class Imagination:
         )
 
     @torch.no_grad()
-    def advance(self, actions: Tensor, frames: int) -> tuple[Tensor, Tensor]:
+    def advance(
+        self, actions: Tensor, frames: int, watch: Watcher | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Run [B, K, D] actions, where K is 4 or 8.
 
         Returns [B, K] success probabilities, and the last `frames` as [B, frames, V, H, W, 3].
+        A chunk that is watched runs without graphs.
         """
         steps = actions.shape[1]
         if steps not in range(FRAMES_PER_LATENT, CHUNK + 1, FRAMES_PER_LATENT):
@@ -91,7 +111,7 @@ class Imagination:
         channels, *cells = self.world.config.latent_shape
         noise = self._noise.normal(self.rows, channels, NEW_LATENTS, *cells)
         inputs = self._anchor, self._memory, window, noise, self._tasks
-        self._memory, success, pictures = self._kernel(steps, frames)(*inputs)
+        self._memory, success, pictures = self._passes(steps, frames, watch)(*inputs)
         self._history = torch.cat([self._history[:, :1], actions[:, -MEMORY_FRAMES:]], dim=1)
         return success, pictures
 
@@ -103,29 +123,40 @@ class Imagination:
         )
         self.rows = self.rows[positions]
 
-    def _kernel(self, steps: int, frames: int) -> RowWise:
-        if (steps, frames) not in self._kernels:
-            kernel: RowWise = partial(self._chunk, steps, frames)
-            on_gpu = self.world.device.type == "cuda"
-            if on_gpu and self._tuned and isinstance(self.path, CarriedPath):
-                kernel = GraphedBatches(kernel)
-            self._kernels[steps, frames] = InPasses(kernel, self.rows_in_a_pass())
-        return self._kernels[steps, frames]
+    def _passes(self, steps: int, frames: int, watch: Watcher | None) -> RowWise:
+        if not watch and (steps, frames) in self._kernels:
+            return self._kernels[steps, frames]
+        kernel: RowWise = partial(self._chunk, steps, frames, watch or _unwatched)
+        if self._graphed and not watch:
+            kernel = GraphedBatches(kernel)
+        on_gpu = self.world.device.type == "cuda"
+        rows = (GPU_PASS_PIXELS if on_gpu else CPU_PASS_PIXELS) // self.world.config.spec.pixels
+        passes = InPasses(
+            lambda anchor, *rest: kernel(self.path.locate(anchor), *rest), max(1, rows)
+        )
+        return passes if watch else self._kernels.setdefault((steps, frames), passes)
 
-    def rows_in_a_pass(self) -> int:
-        if self.world.device.type == "cuda":
-            return MOST_ROWS
-        spec = self.world.config.spec
-        return max(1, CPU_PASS_PIXELS // (len(spec.cameras) * spec.height * spec.width))
-
-    def _chunk(self, steps: int, frames: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def _chunk(
+        self, steps: int, frames: int, watch: Watcher, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         anchor, memory, actions, noise, tasks = inputs
-        window = self.world.generate(self.path.encode(anchor, memory), actions, noise)
-        window = window[:, :, : CLEAN_LATENTS + steps // FRAMES_PER_LATENT]
-        needed = frames if self.world.config.judge == "latents" else steps
-        memory, pictures = self.path.decode(anchor, window, needed)
-        success = self.world.judge(window, pictures[:, -steps:], tasks)
+        world, path = self.world, self.path
+        needed = frames if world.config.judge == "latents" else steps
+        clean = watch("encode", lambda: path.encode(anchor, memory))
+        whole = watch("dynamics", lambda: world.generate(clean, actions, noise, self._dynamics))
+        window = whole[:, :, : CLEAN_LATENTS + steps // FRAMES_PER_LATENT]
+        memory, pictures = watch("decode", lambda: path.decode(anchor, window, needed))
+        success = watch("judge", lambda: world.judge(window, pictures[:, -steps:], tasks))
         return memory, success, pictures[:, -frames:]
+
+
+def _unwatched(_phase: str, work: Callable[[], Any]) -> Any:
+    return work()
+
+
+def _is_small(world: World) -> bool:
+    weights = sum(parameter.numel() for parameter in world.dynamics.parameters())
+    return weights * math.prod(world.dynamics.grid) < LARGEST_GRAPHED
 
 
 def imagine(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -44,11 +45,18 @@ def load_world(
     dtype: torch.dtype = torch.float32,
     sampling_steps: int | None = None,
 ) -> World:
+    config, parts = load_parts(folder, dict.fromkeys(("codec", "dynamics", "head"), dtype), device)
+    return World(config.with_sampling_steps(sampling_steps), **parts).to(device)
+
+
+def load_parts(
+    folder: Path, dtypes: dict[str, torch.dtype], device: torch.device
+) -> tuple[WorldConfig, dict[str, Any]]:
+    """Only the named networks, each in its precision. A classifier of frames stays fp32."""
     config, given = _open(folder)
-    config = config.with_sampling_steps(sampling_steps)
-    parts = {}
-    for name, build in part_builders(config).items():
+    build, parts = part_builders(config), {}
+    for name, dtype in dtypes.items():
         path, tensors = given.get(name, (folder / f"{name}.safetensors", None))
         precision = torch.float32 if name == "head" and config.judge != "latents" else dtype
-        parts[name] = load_module(build, path, device, precision, tensors)
-    return World(config, **parts).to(device)
+        parts[name] = load_module(build[name], path, device, precision, tensors)
+    return config, parts

@@ -19,7 +19,7 @@ from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.codecs.wan import WanCodec
 from oneiro.world.config import WORLD_FILE, WorldConfig
-from oneiro.world.dit import DiT
+from oneiro.world.dit import DiT, Dynamics
 from oneiro.world.heads import SuccessHead
 
 Head = SuccessHead | FrameClassifier | TaskClassifier
@@ -106,10 +106,12 @@ class World(nn.Module):
         scaled = (actions - self.action_center) / self.action_scale
         return (scaled.clamp(-1, 1) if self.config.clip_actions else scaled).to(self.dtype)
 
-    def generate(self, clean: Tensor, actions: Tensor, noise: Tensor) -> Tensor:
+    def generate(
+        self, clean: Tensor, actions: Tensor, noise: Tensor, tuned: Dynamics | None = None
+    ) -> Tensor:
         """From anchor and memory, and [B, 13, D] actions, the whole [B, C, 4, V * h, w] window."""
-        scaled = self.scale_actions(actions)
-        new = flow.sample(self.dynamics, clean, scaled, noise.to(clean.dtype), self.config.sampler)
+        scaled, dynamics = self.scale_actions(actions), tuned or self.dynamics
+        new = flow.sample(dynamics, clean, scaled, noise.to(clean.dtype), self.config.sampler)
         return torch.cat([clean, new], dim=2)
 
     def judge(self, window: Tensor, frames: Tensor, tasks: Tensor) -> Tensor:

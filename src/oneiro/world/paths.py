@@ -5,7 +5,8 @@ A path's state is one tensor for the anchor and one for the memory, with a row f
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,25 +15,34 @@ from oneiro.backend.inputs import from_pixels, to_pixels
 from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.world import quirks
 from oneiro.world.codecs.wan import WanCodec
-from oneiro.world.codecs.wan_layers import Past
 from oneiro.world.model import World
+from oneiro.world.tuned.anchors import AnchorBank
+from oneiro.world.tuned.wan import TunedWan
 
-# At the released size, one anchor's work takes about 150 MB. Further anchors are worked out anew.
-ANCHOR_CACHE_BYTES = 6 * 2**30
+# Pixels of a frame, over the rows that the VAE takes at once: enough to fill a GPU, in little
+# memory. The dynamics need more rows than that.
+PIECE_PIXELS = 2**19
 
 
-class Path(Protocol):
+class Path(ABC):
+    @abstractmethod
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """The state for starts of [G, 5, V, H, W, 3] frames."""
 
+    def locate(self, anchor: Tensor) -> Tensor:
+        """The `anchor` that `encode` and `decode` take. Only this may wait for the device."""
+        return anchor
+
+    @abstractmethod
     def encode(self, anchor: Tensor, memory: Tensor) -> Tensor:
         """The window's two clean latents."""
 
+    @abstractmethod
     def decode(self, anchor: Tensor, window: Tensor, last: int) -> tuple[Tensor, Tensor]:
         """The next memory, and at least the `last` frames as [B, T, V, H, W, 3] uint8."""
 
 
-class CarriedPath:
+class CarriedPath(Path):
     """For codecs whose blocks are independent: the last latent is the next memory."""
 
     def __init__(self, world: World) -> None:
@@ -49,7 +59,7 @@ class CarriedPath:
         return window[:, :, -1], self._world.decode(window, last)
 
 
-class PlainPath:
+class PlainPath(Path):
     """For the Wan VAE: the state is frames, and every chunk encodes and decodes a whole clip."""
 
     def __init__(self, world: World, codec: WanCodec, reference: bool) -> None:
@@ -72,60 +82,43 @@ class PlainPath:
         return frames[:, -MEMORY_FRAMES:], frames
 
 
-class _AnchorWork(NamedTuple):
-    """Each tensor has one row for each view."""
+class SharedAnchorPath(Path):
+    """The plain path's mathematics, tuned, with each anchor worked out once for its group."""
 
-    latent: list[Tensor]
-    encoder: list[Tensor]
-    decoder: list[Tensor]
-
-
-class SharedAnchorPath:
-    """The plain path's mathematics, with each anchor encoded and decoded once for its group."""
-
-    def __init__(self, world: World, codec: WanCodec) -> None:
-        self._world, self._codec = world, codec
+    def __init__(self, world: World, codec: WanCodec, moved: Callable[[], None]) -> None:
+        self._world, self._vae = world, TunedWan(codec)
+        self._piece = max(1, PIECE_PIXELS // world.config.spec.pixels)
+        self._bank = AnchorBank(codec, self._piece, moved)
 
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        self._anchors, self._room = frames[:, :1], ANCHOR_CACHE_BYTES
-        self._kept: dict[int, _AnchorWork] = {}
+        self._bank.begin(frames[:, 0])
         return torch.arange(len(frames)), frames[:, 1:]  # On the host, which looks them up.
 
+    def locate(self, anchor: Tensor) -> Tensor:
+        return self._bank.locate(anchor.tolist())
+
     def encode(self, anchor: Tensor, memory: Tensor) -> Tensor:
-        world, works = self._world, self._works(anchor)
-        pictures = from_pixels(world.split_frames(memory), world.dtype)
-        latent = self._codec.encode_pictures(pictures, Past(_joined([w.encoder for w in works])))
-        return world.stack_latents(torch.cat([*_joined([w.latent for w in works]), latent], dim=2))
+        world, bank, latents = self._world, self._bank, []
+        for rows, frames in zip(anchor.split(self._piece), memory.split(self._piece), strict=True):
+            pictures = from_pixels(world.split_frames(frames), world.dtype)
+            latents.append(self._vae.encode(pictures, bank.encoder, rows.flatten()))
+        clean = torch.cat([bank.latents[anchor.flatten()], torch.cat(latents)], dim=2)
+        return world.stack_latents(clean)
 
     def decode(self, anchor: Tensor, window: Tensor, last: int) -> tuple[Tensor, Tensor]:
-        past = Past(_joined([work.decoder for work in self._works(anchor)]))
-        pictures = self._codec.decode_pictures(self._world.split_latents(window[:, :, 1:]), past)
-        frames = self._world.stack_frames(to_pixels(pictures[:, -max(last, MEMORY_FRAMES) :]))
+        world, pieces, last = self._world, [], max(last, MEMORY_FRAMES)
+        for rows, part in zip(anchor.split(self._piece), window.split(self._piece), strict=True):
+            latents = world.split_latents(part[:, :, 1:])
+            pictures = self._vae.decode(latents, self._bank.decoder, rows.flatten(), last)
+            pieces.append(to_pixels(pictures))
+        frames = world.stack_frames(torch.cat(pieces))
         return frames[:, -MEMORY_FRAMES:], frames
 
-    def _works(self, anchor: Tensor) -> list[_AnchorWork]:
-        found = {n: self._kept.get(n) or self._work_out(n) for n in set(anchor.tolist())}
-        return [found[number] for number in anchor.tolist()]
 
-    def _work_out(self, number: int) -> _AnchorWork:
-        views = self._world.split_frames(self._anchors[number : number + 1])
-        encoder, decoder = Past(), Past()
-        latent = self._codec.encode_pictures(from_pixels(views, self._world.dtype), encoder)
-        self._codec.decode_pictures(latent, decoder)
-        work = _AnchorWork([latent], encoder.inputs, decoder.inputs)
-        size = sum(tensor.nbytes for part in work for tensor in part)
-        if size <= self._room:
-            self._kept[number], self._room = work, self._room - size
-        return work
-
-
-def choose_path(world: World, tuned: bool, reference: bool) -> Path:
+def choose_path(world: World, tuned: bool, reference: bool, moved: Callable[[], None]) -> Path:
+    """`moved` is called when tensors that a captured graph may read are replaced."""
     if not isinstance(world.codec, WanCodec):
         return CarriedPath(world)
     if tuned and not reference:
-        return SharedAnchorPath(world, world.codec)
+        return SharedAnchorPath(world, world.codec, moved)
     return PlainPath(world, world.codec, reference)
-
-
-def _joined(rows: list[list[Tensor]]) -> list[Tensor]:
-    return [torch.cat(layer) for layer in zip(*rows, strict=True)]

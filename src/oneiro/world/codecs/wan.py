@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.inputs import from_pixels, to_pixels
@@ -46,6 +45,10 @@ class Encoder(nn.Module):
         self.middle = _middle(4 * width)
         self.head = Chain(Norm(4 * width), nn.SiLU(), CausalConv(4 * width, outputs))
 
+    @property
+    def body(self) -> list[nn.Module]:
+        return [*self.downsamples, *self.middle]
+
     def forward(self, x: Tensor, past: Past) -> Tensor:
         return self.head(self.middle(self.downsamples(self.conv1(x, past), past), past), past)
 
@@ -62,6 +65,10 @@ class Decoder(nn.Module):
             DecoderStage(2 * width, width, spatial=False, temporal=False),
         )
         self.head = Chain(Norm(width), nn.SiLU(), CausalConv(width, FOLDED_CHANNELS))
+
+    @property
+    def body(self) -> list[nn.Module]:
+        return [*self.middle, *self.upsamples]
 
     def forward(self, x: Tensor, past: Past) -> Tensor:
         return self.head(self.upsamples(self.middle(self.conv1(x, past), past), past), past)
@@ -86,19 +93,42 @@ class WanCodec(Codec):
         return to_pixels(self.decode_pictures(latents)[:, -last:])
 
     def encode_pictures(self, pictures: Tensor, past: Past | None = None) -> Tensor:
-        raw = self.raw_latents(pictures, past)
-        return (raw - self.latent_mean[..., None]) / self.latent_scale[..., None]
+        return self.standardise(self.raw_latents(pictures, past))
 
     def decode_pictures(self, latents: Tensor, past: Past | None = None) -> Tensor:
         """Not clamped, so that fitting has a gradient everywhere."""
-        raw = latents * self.latent_scale[..., None] + self.latent_mean[..., None]
-        folded = _run(self.decoder, self.conv2(raw), past)
-        return F.pixel_shuffle(folded.permute(0, 2, 1, 4, 3), 2).permute(0, 1, 4, 3, 2)
+        return self.unfold(_run(self.decoder, self.features_of(latents), past))
 
     def raw_latents(self, pictures: Tensor, past: Past | None = None) -> Tensor:
-        # Swapping rows and columns around the fold puts the column offset first, as released.
-        folded = F.pixel_unshuffle(pictures.permute(0, 1, 4, 3, 2), 2).permute(0, 2, 1, 4, 3)
-        return self.conv1(_run(self.encoder, folded, past)).chunk(2, dim=1)[0]
+        return self.mean_of(_run(self.encoder, self.fold(pictures), past))
+
+    def mean_of(self, features: Tensor) -> Tensor:
+        return self.conv1(features).chunk(2, dim=1)[0]
+
+    def standardise(self, raw: Tensor) -> Tensor:
+        return (raw - self.latent_mean[..., None]) / self.latent_scale[..., None]
+
+    def features_of(self, latents: Tensor) -> Tensor:
+        return self.conv2(latents * self.latent_scale[..., None] + self.latent_mean[..., None])
+
+    @staticmethod
+    def fold(pictures: Tensor) -> Tensor:
+        """To [B, 12, T, H / 2, W / 2]. As released, the column offset comes before the row's."""
+        cells = pictures.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))  # [B, T, y, dy, x, dx, 3]
+        return cells.permute(0, 1, 2, 4, 6, 5, 3).flatten(4).permute(0, 4, 1, 2, 3)
+
+    @staticmethod
+    def unfold(video: Tensor) -> Tensor:
+        cells = video.unflatten(1, (3, 2, 2))  # [B, 3, dx, dy, T, y, x]
+        return cells.permute(0, 4, 5, 3, 6, 2, 1).flatten(4, 5).flatten(2, 3)
+
+    def store_channels_last(self) -> None:
+        """cuDNN would otherwise transpose every weight and every input, on every call."""
+        layouts = {nn.Conv2d: torch.channels_last, nn.Conv3d: torch.channels_last_3d}
+        for layer in self.modules():
+            for kind, layout in layouts.items():
+                if isinstance(layer, kind):
+                    layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
 
 
 def _run(network: Callable[[Tensor, Past], Tensor], video: Tensor, past: Past | None) -> Tensor:

@@ -127,9 +127,9 @@ class EncoderStage(nn.Module):
             self.downsamples.append(Down(outputs, temporal))
 
     def forward(self, x: Tensor, past: Past) -> Tensor:
-        return self.downsamples(x, past) + (self._pooled(x, past) if self._spatial else x)
+        return self.downsamples(x, past) + (self.pooled(x, past) if self._spatial else x)
 
-    def _pooled(self, x: Tensor, past: Past) -> Tensor:
+    def pooled(self, x: Tensor, past: Past) -> Tensor:
         """Fold each cell into channels, and average runs of those."""
         frames = 2 if self._temporal else 1
         if past.is_first_frame:

@@ -1,0 +1,138 @@
+"""Triton kernels. `fused.py` says what each computes, and checks and launches them.
+
+A program holds whole rows of a matrix and computes in fp32. No kernel is specialised on the
+number of rows, so a batch that shrinks compiles nothing.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _tile(rows: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < WIDTH)
+
+
+@triton.jit
+def _read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add_layer_norm(
+    x: tl.tensor,
+    change: tl.tensor,
+    gate: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    gate_stride: int,
+    scale_stride: int,
+    rows: int,
+    TOKENS: tl.constexpr,
+    SCALE_OFFSET: tl.constexpr,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    place, frame = row * WIDTH + column, row // TOKENS
+    value = _read(x + place, inside)
+    if change is not None:
+        step = _read(change + place, inside)
+        if gate is not None:
+            step *= _read(gate + frame * gate_stride + column, inside)
+        value += step
+        tl.store(x + place, value, inside)
+    centred = tl.where(inside, value - tl.sum(value, 1)[:, None] / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + EPSILON)
+    control = frame * scale_stride + column
+    normed *= SCALE_OFFSET + _read(scale + control, inside)
+    tl.store(out + place, normed + _read(shift + control, inside), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rms_norm_turn(
+    x: tl.tensor,
+    weight: tl.tensor,
+    turns: tl.tensor,
+    row_stride: int,
+    rows: int,
+    TOKENS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    value = _read(x + row * row_stride + column, inside)
+    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + EPSILON)
+    value *= _read(weight + column, column < WIDTH)
+    if turns is not None:
+        turn = _read(turns + row % TOKENS * HEAD_SIZE + column % HEAD_SIZE, inside)
+        cos, sin = tl.split(tl.reshape(turn, (ROWS, COLUMNS // 2, 2)))
+        real, imaginary = tl.split(tl.reshape(value, (ROWS, COLUMNS // 2, 2)))
+        turned = tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos)
+        value = tl.reshape(turned, (ROWS, COLUMNS))
+    tl.store(x + row * row_stride + column, value, inside)
+
+
+@triton.jit(do_not_specialize=["rows", "frames", "pixels"])
+def add_norm_silu_pad(
+    x: tl.tensor,
+    bias: tl.tensor,
+    skip: tl.tensor,
+    gamma: tl.tensor,
+    anchors: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    frames: int,
+    pixels: int,
+    rows: int,
+    KEEP_SUM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)  # Rows of `out`.
+    picture, pixel = row.to(tl.int32) // pixels, row.to(tl.int32) % pixels
+    clip, frame = picture // (2 + frames), picture % (2 + frames)
+    place, is_new = (row - 2 * (clip + 1) * pixels) * WIDTH + column, inside & (frame >= 2)
+    value = _read(x + place, is_new)
+    if bias is not None:
+        value += _read(bias + column, column < WIDTH)
+    if skip is not None:
+        value += _read(skip + place, is_new)
+    if KEEP_SUM:
+        tl.store(x + place, value, is_new)
+    value *= tl.rsqrt(tl.maximum(tl.sum(value * value, 1)[:, None], 1e-24) / WIDTH)
+    value *= _read(gamma + column, column < WIDTH)
+    slot = tl.load(slots + clip, row < rows, other=0)
+    front = _read(anchors + (slot * pixels + pixel) * WIDTH + column, inside & (frame == 1))
+    value = tl.where(frame >= 2, value * tl.sigmoid(value), front)
+    tl.store(out + row * WIDTH + column, value, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def to_fp8(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    rows: int,
+    GELU: tl.constexpr,
+    LARGEST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    value = _read(x + row * WIDTH + column, inside)
+    if GELU:  # The tanh form, since (1 + tanh(u)) / 2 is sigmoid(2u).
+        value *= tl.sigmoid(1.5957691216 * (value + 0.044715 * value * value * value))
+    scale = tl.maximum(tl.max(tl.abs(value), 1)[:, None], 1e-12) / LARGEST
+    tl.store(scales + row, scale, row < rows)
+    tl.store(out + row * WIDTH + column, (value * (1 / scale)).to(out.dtype.element_ty), inside)

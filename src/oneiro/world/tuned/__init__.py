@@ -1,0 +1,1 @@
+"""The plain networks' mathematics, rearranged for speed. Nothing here can be trained."""
