@@ -101,9 +101,9 @@ def add_norm_silu_pad(
     """
     out = x.new_empty(len(x), 2 + x.shape[1], *x.shape[2:])
     if has_kernels(x.device):
-        sizes = x.shape[1], x.shape[2] * x.shape[3]
         _launch(
-            "add_norm_silu_pad", out, (x, bias, skip, gamma, anchors, slots, out, *sizes),
+            "add_norm_silu_pad", x[0, 0], (x, bias, skip, gamma, anchors, slots, out, x.shape[1]),
+            matrices=out.shape[:2].numel(),
             KEEP_SUM=keep_sum and not (bias is None and skip is None),
         )  # fmt: skip
         return out
@@ -126,14 +126,16 @@ def to_fp8(x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
     return (values / scales).to(FP8), scales
 
 
-def _launch(name: str, matrix: Tensor, arguments: tuple[Any, ...], **constants: Any) -> None:
-    """Covers the rows of `matrix`, whose last axis is its columns."""
+def _launch(
+    name: str, matrix: Tensor, arguments: tuple[Any, ...], matrices: int = 1, **constants: Any
+) -> None:
+    """Covers the rows of so many matrices like `matrix`, whose last axis is its columns."""
     from oneiro.backend import kernels
 
     width = matrix.shape[-1]
     rows, columns = matrix.numel() // width, 1 << (width - 1).bit_length()
     tile_rows = max(1, SMALLEST_TILE // columns)
     warps = min(16, tile_rows * columns // ELEMENTS_PER_WARP)
-    getattr(kernels, name)[(-(-rows // tile_rows),)](
+    getattr(kernels, name)[(-(-rows // tile_rows), matrices)](
         *arguments, rows, **constants, WIDTH=width, ROWS=tile_rows, COLUMNS=columns, num_warps=warps
     )

@@ -81,7 +81,7 @@ def rms_norm_turn(
     tl.store(x + row * row_stride + column, value, inside)
 
 
-@triton.jit(do_not_specialize=["rows", "frames", "pixels"])
+@triton.jit(do_not_specialize=["rows", "frames"])
 def add_norm_silu_pad(
     x: tl.tensor,
     bias: tl.tensor,
@@ -91,30 +91,31 @@ def add_norm_silu_pad(
     slots: tl.tensor,
     out: tl.tensor,
     frames: int,
-    pixels: int,
     rows: int,
     KEEP_SUM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)  # Rows of `out`.
-    picture, pixel = row.to(tl.int32) // pixels, row.to(tl.int32) % pixels
+    pixel, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    picture, cell, size = tl.program_id(1), pixel * WIDTH + column, tl.cast(rows, tl.int64) * WIDTH
     clip, frame = picture // (2 + frames), picture % (2 + frames)
-    place, is_new = (row - 2 * (clip + 1) * pixels) * WIDTH + column, inside & (frame >= 2)
-    value = _read(x + place, is_new)
-    if bias is not None:
-        value += _read(bias + column, column < WIDTH)
-    if skip is not None:
-        value += _read(skip + place, is_new)
-    if KEEP_SUM:
-        tl.store(x + place, value, is_new)
-    value *= tl.rsqrt(tl.maximum(tl.sum(value * value, 1)[:, None], 1e-24) / WIDTH)
-    value *= _read(gamma + column, column < WIDTH)
-    slot = tl.load(slots + clip, row < rows, other=0)
-    front = _read(anchors + (slot * pixels + pixel) * WIDTH + column, inside & (frame == 1))
-    value = tl.where(frame >= 2, value * tl.sigmoid(value), front)
-    tl.store(out + row * WIDTH + column, value, inside)
+    channel = tl.broadcast_to(column, (ROWS, COLUMNS))
+    if frame < 2:
+        value = _read(anchors + tl.load(slots + clip) * size + cell, inside & (frame == 1))
+    else:
+        place = (picture - 2 * (clip + 1)) * size + cell
+        value = _read(x + place, inside)
+        if bias is not None:
+            value += _read(bias + channel, inside)
+        if skip is not None:
+            value += _read(skip + place, inside)
+        if KEEP_SUM:
+            tl.store(x + place, value, inside)
+        value *= tl.rsqrt(tl.maximum(tl.sum(value * value, 1)[:, None], 1e-24) / WIDTH)
+        value *= _read(gamma + channel, inside)
+        value *= tl.sigmoid(value)
+    tl.store(out + picture * size + cell, value, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
