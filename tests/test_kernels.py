@@ -60,6 +60,16 @@ def test_add_norm_silu_pad(monkeypatch, width, parts):
     torch.testing.assert_close(*both_ways(monkeypatch, compute), atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize(("repeats", "spread"), [(2, 1), (1, 2)])
+def test_join_corners(monkeypatch, width, repeats, spread):
+    def compute(draw):
+        entry = draw(4 // repeats, 3, 5, spread * width)
+        return fused.join_corners(draw(4, 4, 6, 2, 2, width), draw(width), entry)
+
+    torch.testing.assert_close(*both_ways(monkeypatch, compute))
+
+
 @pytest.mark.parametrize("gelu", [False, True])
 def test_to_fp8(monkeypatch, gelu):
     if DEVICE.type == "cpu":  # The interpreter rounds to fp8 wrongly, so it stops short of that.

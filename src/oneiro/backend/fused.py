@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -113,6 +114,27 @@ def add_norm_silu_pad(
     out[:, 0], out[:, 1] = 0, anchors[slots]
     out[:, 2:] = F.silu(F.rms_norm(x, x.shape[-1:], gamma, 1e-24 / x.shape[-1]))
     return out
+
+
+def join_corners(corners: Tensor, bias: Tensor, entry: Tensor) -> Tensor:
+    """[N, H + 1, W + 1, 2, 2, C] to [N, 2H, 2W, C], where (y, x) of a cell lies y down and x right.
+
+    It adds the bias, and [N / k, H, W, C] `entry` to k pictures in a row. An `entry` of 2C channels
+    gives the even ones to even rows, and the odd ones to odd rows.
+    """
+    pictures, channels, (height, width) = len(corners), len(bias), entry.shape[1:3]
+    out, repeats = entry.new_empty(pictures, height, 2, width, 2, channels), pictures // len(entry)
+    if has_kernels(entry.device):
+        _launch(
+            "join_corners", out[0], (corners, bias, entry, out, width, repeats),
+            matrices=pictures, SPREAD=entry.shape[3] // channels,
+        )  # fmt: skip
+    else:
+        spread = entry.repeat_interleave(repeats, dim=0).unflatten(3, (channels, -1))
+        for y, x in product((0, 1), repeat=2):
+            corner = corners[:, y : y + height, x : x + width, y, x]
+            out[:, :, y, :, x] = corner + bias + spread[..., -y]
+    return out.view(pictures, 2 * height, 2 * width, channels)
 
 
 def to_fp8(x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:

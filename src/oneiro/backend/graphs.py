@@ -11,7 +11,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 WARM_UP_CALLS = 3
-SMALLEST_BUCKET = 8
+SMALLEST_BUCKET, MOST_HEAVY_ROWS = 8, 4
 
 
 def capture(function: Callable[[], T], pool: Any = None) -> Callable[[], T]:
@@ -42,16 +42,22 @@ def bucket_size(rows: int) -> int:
 
 
 class GraphedBatches:
-    """Runs a row-wise function through graphs, padding so that a shrinking batch reuses them."""
+    """Runs a row-wise function through graphs, padding so that a shrinking batch reuses them.
 
-    def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
+    A `heavy` function is never padded, and beyond a few rows keeps a GPU busy without a graph.
+    """
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]], heavy: bool = False) -> None:
+        self._heavy = heavy
         # Results are copied out at once, so all sizes can work in the same memory.
         self._function, self._pool = function, torch.cuda.graph_pool_handle()
         self._graphs: dict[int, tuple[list[Tensor], Callable[[], tuple[Tensor, ...]]]] = {}
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         rows = len(inputs[0])
-        size = bucket_size(rows)
+        if self._heavy and rows > MOST_HEAVY_ROWS:
+            return self._function(*inputs)
+        size = rows if self._heavy else bucket_size(rows)
         if size not in self._graphs:
             fresh = [tensor.new_zeros(size, *tensor.shape[1:]) for tensor in inputs]
             try:

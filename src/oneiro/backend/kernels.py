@@ -118,6 +118,35 @@ def add_norm_silu_pad(
     tl.store(out + picture * size + cell, value, inside)
 
 
+@triton.jit(do_not_specialize=["rows", "columns", "repeats"])
+def join_corners(
+    corners: tl.tensor,
+    bias: tl.tensor,
+    entry: tl.tensor,
+    out: tl.tensor,
+    columns: int,
+    repeats: int,
+    rows: int,
+    SPREAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    pixel, channel, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    picture, cells = tl.program_id(1).to(tl.int64), rows // 4
+    y, x = pixel.to(tl.int32) // (2 * columns), pixel.to(tl.int32) % (2 * columns)
+    cell = (picture * (cells // columns + 1) + (y + 1) // 2) * (columns + 1) + (x + 1) // 2
+    value = _read(corners + (4 * cell + 2 * (y % 2) + x % 2) * WIDTH + channel, inside)
+    value += _read(bias + tl.broadcast_to(channel, (ROWS, COLUMNS)), inside)
+    source = (picture // repeats * cells + y // 2 * columns + x // 2) * WIDTH * SPREAD
+    wide = tl.arange(0, COLUMNS * SPREAD)[None, :]
+    spread = _read(entry + source + wide, (pixel < rows) & (wide < WIDTH * SPREAD))
+    if SPREAD == 2:
+        even, odd = tl.split(tl.reshape(spread, (ROWS, COLUMNS, 2)))
+        spread = tl.where(y % 2 == 0, even, odd)
+    tl.store(out + (picture * rows + pixel) * WIDTH + channel, value + spread, inside)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def to_fp8(
     x: tl.tensor,

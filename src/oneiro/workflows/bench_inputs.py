@@ -11,7 +11,7 @@ from oneiro.episodes.starts import StartBatch
 from oneiro.world.config import CHUNK, WorldConfig
 from oneiro.world.model import World
 
-CONSTANT_SPREAD = 0.1
+CONSTANT_SPREAD, MODULATION_SPREAD = 0.1, 0.5
 
 
 @torch.no_grad()
@@ -20,7 +20,9 @@ def random_world(config: WorldConfig, device: torch.device, dtype: torch.dtype) 
     torch.manual_seed(0)
     with device:
         world = World.untrained(config)
-    for tensor in world.state_dict().values():
+    for name, tensor in world.state_dict().items():
+        if name.endswith("modulation"):  # It holds the gates, which begin nearly shut.
+            tensor.normal_(std=MODULATION_SPREAD)
         if tensor.is_floating_point() and tensor.min() == tensor.max():
             tensor.add_(CONSTANT_SPREAD * torch.randn_like(tensor))
     return world.cast(dtype)

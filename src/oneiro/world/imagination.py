@@ -29,9 +29,7 @@ from oneiro.world.tuned.dit import TunedDiT
 # Pixels of a frame, over all rows of one pass. With more, a CPU's activations leave its cache,
 # and a GPU gets no faster.
 CPU_PASS_PIXELS, GPU_PASS_PIXELS = 2**17, 2**22
-# The dynamics' weights times their tokens. Larger worlds keep a GPU busy without graphs, and
-# would only lose by the padding.
-LARGEST_GRAPHED = 10**11
+HEAVY_DYNAMICS = 10**11  # Weights times tokens.
 
 Watcher = Callable[[str, Callable[[], Any]], Any]
 """Gets each phase of a chunk by name, runs it, and returns its result."""
@@ -71,7 +69,7 @@ class Imagination:
         self.rows, self.reference = np.zeros(0, int), reference
         rearranged = tuned and not reference
         self._dynamics = TunedDiT(world.dynamics, fp8) if rearranged else None
-        self._graphed = rearranged and world.device.type == "cuda" and _is_small(world)
+        self._graphed = rearranged and world.device.type == "cuda"
 
     @torch.no_grad()
     def begin(self, starts: StartBatch, group_size: int, seed: int) -> None:
@@ -128,7 +126,7 @@ class Imagination:
             return self._kernels[steps, frames]
         kernel: RowWise = partial(self._chunk, steps, frames, watch or _unwatched)
         if self._graphed and not watch:
-            kernel = GraphedBatches(kernel)
+            kernel = GraphedBatches(kernel, _is_heavy(self.world))
         on_gpu = self.world.device.type == "cuda"
         rows = (GPU_PASS_PIXELS if on_gpu else CPU_PASS_PIXELS) // self.world.config.spec.pixels
         passes = InPasses(
@@ -154,9 +152,9 @@ def _unwatched(_phase: str, work: Callable[[], Any]) -> Any:
     return work()
 
 
-def _is_small(world: World) -> bool:
+def _is_heavy(world: World) -> bool:
     weights = sum(parameter.numel() for parameter in world.dynamics.parameters())
-    return weights * math.prod(world.dynamics.grid) < LARGEST_GRAPHED
+    return weights * math.prod(world.dynamics.grid) > HEAVY_DYNAMICS
 
 
 def imagine(

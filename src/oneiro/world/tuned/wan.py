@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oneiro.backend.fused import add_norm_silu_pad
+from oneiro.backend.fused import add_norm_silu_pad, join_corners
 from oneiro.world.codecs import wan_layers as plain
 from oneiro.world.codecs.wan import Decoder, Encoder, WanCodec
 
@@ -53,7 +53,7 @@ class TunedWan:
         self._codec = codec
         codec.store_channels_last()
         ups = [layer for layer in codec.modules() if isinstance(layer, plain.Up)]
-        self._folded = {up: _fold_doubling(up.resample[1].weight) for up in ups}  # type: ignore[arg-type]
+        self._folded = {up: _fold_doubling(_layers(up.resample)[1].weight) for up in ups}
 
     def encode(self, pictures: Tensor, bank: Sequence[Tensor], slots: Tensor) -> Tensor:
         codec, anchors = self._codec, _Anchors(iter(bank), slots)
@@ -96,23 +96,15 @@ class TunedWan:
 
     def _up(self, up: plain.Up, x: Tensor, entry: Tensor) -> Tensor:
         """Doubles `x`, and adds the stage's `entry`, spread over the new cells."""
-        clips, frames, height, width, channels = x.shape
         if up.time_conv is not None:
             padded = _channels_first(F.pad(x, (0, 0, 0, 0, 0, 0, 2, 0)))
-            halves = _channels_last(up.time_conv(padded)).unflatten(4, (2, channels))
+            halves = _channels_last(up.time_conv(padded)).unflatten(4, (2, -1))
             x = halves.permute(0, 1, 4, 2, 3, 5).flatten(1, 2)
         images = x.flatten(0, 1).permute(0, 3, 1, 2)
-        corners = F.conv2d(images, self._folded[up], padding=1).permute(0, 2, 3, 1)
-        corners = corners.view(clips, frames, -1, height + 1, width + 1, 2, 2, channels)
-        out = x.new_empty(*corners.shape[:3], height, 2, width, 2, channels)
-        # Where the stage halves its width, even rows take the even channels and odd rows the odd.
-        spread = entry[:, :, None].unflatten(-1, (channels, -1))
-        for row in (0, 1):
-            skip = spread[..., -row] + up.resample[1].bias
-            for column in (0, 1):
-                corner = corners[:, :, :, row : row + height, column : column + width, row, column]
-                torch.add(corner, skip, out=out[:, :, :, :, row, :, column])
-        return out.view(clips, -1, 2 * height, 2 * width, channels)
+        corners = F.conv2d(images, self._folded[up], padding=1).permute(0, 2, 3, 1).contiguous()
+        bias = _layers(up.resample)[1].bias
+        doubled = join_corners(corners.unflatten(3, (2, 2, -1)), bias, entry.flatten(0, 1))
+        return doubled.unflatten(0, x.shape[:2])
 
 
 def _encoder_stage(stage: plain.EncoderStage, entry: Tensor, anchors: _Anchors) -> _Sum:
@@ -161,7 +153,7 @@ def _fold_doubling(weight: Tensor) -> Tensor:
     return folded.to(weight.dtype).contiguous(memory_format=torch.channels_last)
 
 
-def _layers(chain: plain.Chain) -> list[Any]:
+def _layers(chain: nn.Sequential) -> list[Any]:
     return list(chain)
 
 
