@@ -1,6 +1,6 @@
 """Is a distilled world as useful as its teacher? Trains in each on `tabletop`, and measures.
 
-python benchmarks/distilling.py --out runs/distilling --jobs 6
+python benchmarks/distilling.py --jobs 6
 """
 
 from __future__ import annotations
@@ -83,13 +83,14 @@ def gain(episodes: int, world: Path, seed: int) -> float:
 
 
 def main(
-    out: Path,
-    students: tuple[str, ...] = ("",),
+    students: tuple[str, ...] = ("--recipe tabletop",),
+    /,
+    out: Path = Path("runs/distilling"),
     seeds: int = 3,
     episodes: int = 1000,
     jobs: int = 1,
 ) -> None:
-    """Each of `students` is a quoted set of flags for `distill`. Finished steps are kept."""
+    """Each of `students`, after `--`, is a quoted set of flags for `distill`."""
     if not (out / "teacher/starts").exists():
         fit_teacher(out)
     workers = max(1, usable_cores() // (1 + len(students)))

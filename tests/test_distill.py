@@ -166,3 +166,30 @@ def test_a_bundle_and_a_policy_are_enough(oneiro, bundle, coin, tmp_path, monkey
     found = oneiro("inspect", tmp_path / "student")
     assert (found["codec"], found["starts"]) == ("light", {"initial": 10, "keyframe": 1})
     assert found["sampler"] == {"steps": 1, "shift": 5.0, "bf16_timestep": True}
+
+
+@pytest.mark.slow
+def test_adapters_change_the_blocks_by_their_rank_and_nothing_else(
+    oneiro, teacher, wide, coin, tmp_path
+):
+    recipe = "--recipe", "tabletop", "--adapter-rank", 1, "--dynamics-fit.rate", 0.05
+    found = oneiro("distill", teacher, wide, "--out", tmp_path / "student", *QUICK, *recipe)
+    assert (found["adapter_rank"], found["settings"]["huber"]) == (1, 0.1)
+    old, new = (load_file(w / "dynamics.safetensors") for w in (teacher, tmp_path / "student"))
+    changes = {name: (new[name] - old[name]).float() for name in old}
+    changed = {name for name, change in changes.items() if change.any()}
+    assert changed == {n for n in old if n.startswith("blocks") and old[n].ndim == 2}
+    first, second = torch.linalg.svdvals(changes["blocks.0.ffn.0.weight"])[:2]
+    assert first > 20 * second
+
+
+def test_a_batch_is_halved_until_it_fits(oneiro, dots, tmp_path, monkeypatch):
+    def greedy(world, store, how, batch):
+        if batch > 5:
+            raise torch.OutOfMemoryError
+        return loss(world, store, how, batch)
+
+    loss = stages.dynamics_loss
+    monkeypatch.setattr(stages, "dynamics_loss", greedy)
+    found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD)
+    assert found["dynamics"]["batch"] == 4

@@ -70,6 +70,7 @@ def test_join_corners(monkeypatch, width, repeats, spread):
     torch.testing.assert_close(*both_ways(monkeypatch, compute))
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("gelu", [False, True])
 def test_to_fp8(monkeypatch, gelu):
     if DEVICE.type == "cpu":  # The interpreter rounds to fp8 wrongly, so it stops short of that.

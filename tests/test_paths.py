@@ -15,6 +15,7 @@ from oneiro.world.config import CodecConfig, HeadConfig, SamplerConfig, WanConfi
 from oneiro.world.imagination import Imagination, imagine
 from oneiro.world.model import World
 from oneiro.world.tuned import anchors
+from oneiro.world.tuned.dit import TunedDiT
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +115,36 @@ def test_bench_times_each_path_and_says_that_its_weights_are_random(oneiro):
     assert {path["weights"] for path in found["paths"].values()} == {"random"}
     assert list(fast["phase_seconds"]) == ["encode", "dynamics", "decode", "judge"]
     assert fast["frames_per_second"] == pytest.approx(16 / fast["seconds_per_step"])
+
+
+def test_fp8_changes_the_dynamics_a_little(world):
+    plain, rounded = (TunedDiT(world.dynamics, fp8) for fp8 in (False, True))
+    generator = torch.Generator().manual_seed(0)
+    clean, noise = torch.randn(2, 3, 8, 2, *world.config.latent_shape[1:], generator=generator)
+    actions = torch.randn(3, 13, 2, generator=generator)
+    expected, found = (world.generate(clean, actions, noise, dit) for dit in (plain, rounded))
+    torch.testing.assert_close(expected, world.generate(clean, actions, noise), atol=1e-5, rtol=0)
+    assert 1e-4 < (found - expected).norm() / expected.norm() < 0.05
+
+
+def test_fp8_is_refused_where_it_would_gain_nothing(oneiro, starter, tmp_path):
+    train = "train", "--policy", starter / "baseline", "--world", starter / "world", "--fp8"
+    assert "fp8 units" in oneiro.refuses(*train, "--out", tmp_path / "run", "--device", "cpu")
+    assert "Leave one out" in oneiro.refuses(*train, "--out", tmp_path / "run", "--reference")
+
+
+def test_a_full_bank_gives_up_only_its_last_slots(world, monkeypatch):
+    frames = torch.randint(256, (6, 2, 32, 32, 3), dtype=torch.uint8)
+    roomy, tight = (anchors.AnchorBank(world.codec, 2, lambda: None) for _ in range(2))
+    roomy.begin(frames)
+    size = sum(t.nbytes for t in (roomy.latents, *roomy.encoder, *roomy.decoder)) // 6
+    monkeypatch.setattr(anchors, "BANK_BYTES", 4 * size)
+    tight.begin(frames)
+    work_out, done = tight._work_out, []
+    monkeypatch.setattr(
+        tight, "_work_out", lambda numbers: done.extend(numbers) or work_out(numbers)
+    )
+    for numbers in [[0, 0, 1], [2, 3], [4, 5, 5]] * 2:
+        rows, expected = tight.locate(numbers), roomy.locate(numbers)
+        torch.testing.assert_close(tight.decoder[-1][rows], roomy.decoder[-1][expected])
+    assert len(done) == 6 + 4

@@ -6,22 +6,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.cli.options import (
+    FromRecipe,
+    OnDevice,
+    Parallel,
+    Resumable,
+    recipe_settings,
+    settings_in,
+)
 from oneiro.cli.terminal import Terminal
 from oneiro.core.records import to_plain
 from oneiro.fitting.settings import DistillSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Resumable, OnDevice, Parallel, DistillSettings):
+class Args(FromRecipe, Resumable, OnDevice, Parallel, DistillSettings):
     world: Positional[Path]
     """The teacher's folder or Hugging Face id."""
     datasets: Positional[tuple[Path, ...]] = ()
     """LeRobot datasets whose first frames and actions the teacher plays."""
     out: Path
     """The student's folder."""
+
+
+def defaults(flags: list[str]) -> Args:
+    settings = recipe_settings(flags, "distill", DistillSettings)
+    return Args(**vars(settings), world=tyro.MISSING, out=tyro.MISSING)
 
 
 def run(args: Args) -> dict[str, Any]:

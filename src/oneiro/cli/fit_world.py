@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,29 +9,28 @@ from typing import Any
 import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.cli.options import (
+    FromRecipe,
+    OnDevice,
+    Parallel,
+    Resumable,
+    recipe_settings,
+    settings_in,
+)
 from oneiro.cli.terminal import Terminal
-from oneiro.core.recipes import read_recipe
-from oneiro.core.records import from_plain
 from oneiro.fitting.settings import WorldFitSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Resumable, OnDevice, Parallel, WorldFitSettings):
+class Args(FromRecipe, Resumable, OnDevice, Parallel, WorldFitSettings):
     datasets: Positional[tuple[Path, ...]]
     """LeRobot datasets of one robot, with successes and failures."""
     out: Path
     """The world's folder."""
-    recipe: str | None = None
-    """A TOML file of settings, or the name of a shipped one. Flags win over it."""
 
 
 def defaults(flags: list[str]) -> Args:
-    early = argparse.ArgumentParser("oneiro fit world", add_help=False, allow_abbrev=False)
-    early.add_argument("--recipe")
-    recipe = early.parse_known_args(flags)[0].recipe
-    source, table = read_recipe(recipe, "world") if recipe else ("the defaults", {})
-    settings = from_plain(WorldFitSettings, table, source)
+    settings = recipe_settings(flags, "world", WorldFitSettings)
     return Args(**vars(settings), datasets=tyro.MISSING, out=tyro.MISSING)
 
 

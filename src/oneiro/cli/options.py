@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tyro.conf import FlagCreatePairsOff
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.processes import MAX_WORKERS, usable_cores
+from oneiro.core.recipes import read_recipe
+from oneiro.core.records import from_plain
 
 T = TypeVar("T")
 
@@ -55,6 +59,28 @@ class Resumable(Writing):
         if self.resume and self.overwrite:
             raise OneiroError("Pass --resume or --overwrite, not both.")
         return {"resume": self.resume, "overwrite": self.overwrite}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromRecipe:
+    recipe: str | None = None
+    """A TOML file of settings, or the name of a shipped one. Flags win over it."""
+
+
+def early_flags(flags: list[str]) -> argparse.Namespace:
+    """The flags that decide the defaults of the others."""
+    early = argparse.ArgumentParser("oneiro", add_help=False, allow_abbrev=False)
+    early.add_argument("--recipe")
+    early.add_argument("--out", type=Path)
+    early.add_argument("--resume", action="store_true")
+    return early.parse_known_args(flags)[0]
+
+
+def recipe_settings(flags: list[str], command: str, kind: type[T]) -> T:
+    """The defaults, under the recipe that `flags` name."""
+    recipe = early_flags(flags).recipe
+    source, table = read_recipe(recipe, command) if recipe else ("the defaults", {})
+    return from_plain(kind, table, source)
 
 
 def settings_in(args: object, kind: type[T]) -> T:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import tyro
 from tyro.conf import FlagCreatePairsOff
 
-from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.cli.options import FromRecipe, OnDevice, Parallel, Resumable, early_flags, settings_in
 from oneiro.cli.terminal import Terminal
 from oneiro.core.recipes import anchored, merged, read_recipe
 from oneiro.core.records import from_plain, to_plain
@@ -20,22 +19,16 @@ from oneiro.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Resumable, OnDevice, Parallel, TrainSettings):
+class Args(FromRecipe, Resumable, OnDevice, Parallel, TrainSettings):
     out: Path
     """The run's folder. The result is RUN/policy."""
-    recipe: str | None = None
-    """A TOML file of settings, or the name of a shipped one. Flags win over it."""
     dry_run: FlagCreatePairsOff[bool] = False
     """Check the inputs and print the settings, without loading weights or writing anything."""
 
 
 def defaults(flags: list[str]) -> Args:
     """What flags then change: the defaults, under a resumed run's settings, under the recipe."""
-    early = argparse.ArgumentParser("oneiro train", add_help=False, allow_abbrev=False)
-    early.add_argument("--recipe")
-    early.add_argument("--out", type=Path)
-    early.add_argument("--resume", action="store_true")
-    known, _ = early.parse_known_args(flags)
+    known = early_flags(flags)
     table: dict[str, Any] = {}
     source: object = "the defaults"
     if known.resume and known.out and (resumed := RunFolder(known.out)).exists():
