@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from oneiro.core.errors import OneiroError
+
+# Not cuDNN's attention, which compiles anew for each batch size.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def pick_device(name: str = "auto") -> torch.device:

@@ -15,8 +15,8 @@ RowWise = Callable[..., tuple[Tensor, ...]]
 class InPasses:
     """Runs a row-wise function on at most `rows` at a time, and on fewer once memory runs out."""
 
-    def __init__(self, function: RowWise, rows: int) -> None:
-        self._function, self.rows = function, rows
+    def __init__(self, function: RowWise, rows: int, task: str = "imagine") -> None:
+        self._function, self.rows, self._task = function, rows, task
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         while True:
@@ -32,7 +32,7 @@ class InPasses:
                 )
             if passes == len(inputs[0]):
                 raise OneiroError(
-                    "The GPU has no room to imagine even one episode in this world. Free its "
-                    "memory, or use a larger one."
+                    f"The GPU has no room to {self._task} even one episode. Free its memory, or "
+                    "use a larger one."
                 )
             self.rows = -(-len(inputs[0]) // passes) // 2

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import FORMAT_VERSION, check_stamp, refuse_placeholder, write_bytes
+from oneiro.core.files import FORMAT_VERSION, check_stamp, refuse_placeholder, staged_file
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -24,7 +24,8 @@ CPU = torch.device("cpu")
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, save(plain, {VERSION_KEY: str(FORMAT_VERSION)}))
+    with staged_file(path) as aside:
+        save_file(plain, aside, {VERSION_KEY: str(FORMAT_VERSION)})
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -68,7 +69,7 @@ def load_module(
     build: Callable[[], ModuleT],
     path: Path,
     device: torch.device = CPU,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | Callable[[str], torch.dtype] = torch.float32,
     tensors: Mapping[str, Tensor] | None = None,
 ) -> ModuleT:
     """Build a module from `path`, or from the `tensors` that were read from it.
@@ -88,19 +89,22 @@ def load_module(
             faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}")
         elif tensor.is_floating_point() != expected[name].is_floating_point():
             faults.append(f"{name} holds {tensor.dtype}")
-    _refuse(path, faults)
+    refuse_faults(path, faults)
+    dtype_of = dtype if callable(dtype) else lambda _: dtype
     placed = {
-        name: tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True)
+        name: tensor.to(
+            device, dtype_of(name) if tensor.is_floating_point() else None, copy=True
+        ).contiguous()
         for name, tensor in stored.items()
     }
-    _refuse(
+    refuse_faults(
         path, [f"{n} holds NaN or infinity" for n, t in placed.items() if not t.isfinite().all()]
     )
     module.load_state_dict(placed, assign=True)
     return module.to(device)
 
 
-def _refuse(path: Path, faults: list[str]) -> None:
+def refuse_faults(path: Path, faults: list[str]) -> None:
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise OneiroError(

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class OneiroError(Exception):
     """A problem that the user can fix. The message names its cause and the remedy."""
+
+
+@contextmanager
+def needing_extra(purpose: str, package: str, extra: str) -> Iterator[None]:
+    """Around the import of a package that the plain install lacks."""
+    try:
+        yield
+    except ImportError:
+        raise OneiroError(
+            f"{purpose} needs {package}. Run `pip install 'oneiro[{extra}]'`."
+        ) from None
 
 
 def require_range(owner: object, *fields: str, low: float, high: float = math.inf) -> None:

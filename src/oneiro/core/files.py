@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_TEXT_BYTES = 64 * 2**20
+WEIGHT_FILES = ("*.safetensors", "*.pth", "**/full_weights.pt", "**/manifest.ocdbt")
 LFS_MARK = b"version https://git-lfs"
 FINGERPRINT_BLOCK, FINGERPRINT_BLOCKS = 2**20, 256
 
@@ -78,11 +79,18 @@ def read_document(path: Path, kind: str, record: type[T]) -> T:
     return from_plain(record, body, path)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Write a hidden file, which takes the place of `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.partial")
-    aside.write_bytes(content)
+    yield aside
     os.replace(aside, path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with staged_file(path) as aside:
+        aside.write_bytes(content)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -158,7 +166,7 @@ def copy_folder(source: Path, out: Path) -> None:
                 write_bytes(folder / path.relative_to(source), path.read_bytes())
 
 
-def fingerprint(folder: Path, patterns: Sequence[str] = ("*.safetensors", "*.pth")) -> str:
+def fingerprint(folder: Path, patterns: Sequence[str] = WEIGHT_FILES) -> str:
     """A short hash of the files that match, to tell whether two folders hold the same model.
 
     Of a file over 256 MiB it reads that much, evenly spread.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
@@ -15,14 +16,14 @@ def is_hub_id(name: Path, beside: Path = Path()) -> bool:
     return bool(HUB_ID.fullmatch(name.as_posix())) and not (beside / name.parts[0]).exists()
 
 
-def local_folder(name: Path) -> Path:
+def local_folder(name: Path, only: Sequence[str] = ()) -> Path:
     """The folder itself, or the model's place in the Hugging Face cache once it is downloaded."""
     if not is_hub_id(name):
         return name
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name.as_posix()))
+        return Path(snapshot_download(name.as_posix(), allow_patterns=list(only) or None))
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise OneiroError(

@@ -104,12 +104,15 @@ class Policy(Protocol):
     spec: Spec
     chunk: int
 
-    def act(self, observation: Observation[Any]) -> np.ndarray:
+    def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
         """[B, chunk, D] actions without exploration. Views come in the order of `spec.cameras`."""
 
 
 Trace = dict[str, "Tensor"]
-"""All that a policy needs to score a sample again. Every tensor has the batch axis first."""
+"""All that a policy needs to score a sample again. Every tensor has the batch axis first.
+
+Under `log_prob` it holds the score that the sample had when it was drawn.
+"""
 
 
 class TrainablePolicy(Policy, Protocol):

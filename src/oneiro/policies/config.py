@@ -1,4 +1,4 @@
-"""What `policy.json` holds."""
+"""What `policy.json` holds, and the sizes at which a policy can be made."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.spec import Spec
+from oneiro.core.vla import VlaOptions
 
 POLICY_FILE = "policy.json"
 POLICY_WEIGHTS = "model.safetensors"
+CHANGES_FILE = "changes.safetensors"
+ARCHITECTURES = ("mini", "openvla_oft", "pi05")
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,65 @@ class MiniSize:
 
 
 @dataclass(frozen=True)
+class VlaSize:
+    """The size of a new OpenVLA-OFT or pi0.5. The default suits `tabletop`."""
+
+    side: int = 64
+    """Pictures are resized to a square of this side."""
+    patch: int = 8
+    """Pixels on a side of one image token."""
+    vision_width: int = 64
+    """Width of the vision towers."""
+    vision_depth: int = 1
+    """Their blocks that are used."""
+    width: int = 64
+    """Width of the language model, and of pi0.5's action expert."""
+    depth: int = 4
+    """Their layers."""
+    heads: int = 2
+    """Attention heads, in all of those."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "side", "patch", "vision_width", "width", low=1, high=16384)
+        require_range(self, "vision_depth", "depth", "heads", low=1, high=256)
+        if (
+            self.side % self.patch
+            or self.width % (2 * self.heads)
+            or self.vision_width % self.heads
+        ):
+            raise OneiroError(
+                "side must be a multiple of patch, width of twice heads, and vision_width of heads."
+            )
+
+
+@dataclass(frozen=True)
+class Base:
+    """The checkpoint to which a trained policy's changes apply."""
+
+    path: str
+    """Relative to the policy's folder, or absolute."""
+    fingerprint: str
+
+
+@dataclass(frozen=True)
 class PolicyConfig:
     architecture: str
     spec: Spec
-    size: MiniSize
+    size: MiniSize | None = None
     seen_scenes: tuple[str, ...] = ()
     """The `ENV:SEED` of every collection that shaped these weights, so that `eval` can warn."""
+    vla: VlaOptions | None = None
+    base: Base | None = None
 
     def __post_init__(self) -> None:
-        if self.architecture != "mini":
+        if self.architecture not in ARCHITECTURES:
             raise OneiroError(f"the architecture '{self.architecture}' is unknown. Upgrade Oneiro.")
+        if (self.size if self.architecture == "mini" else self.vla and self.vla.chunk) is None:
+            key = "size" if self.architecture == "mini" else "vla.chunk"
+            raise OneiroError(f"the key '{key}' is missing.")
+
+    @property
+    def chunk(self) -> int:
+        chunk = self.size.chunk if self.size else self.vla and self.vla.chunk
+        assert isinstance(chunk, int)
+        return chunk

@@ -1,31 +1,187 @@
-"""Opening a policy's folder."""
+"""Opening a policy: one of ours, a maker's checkpoint, or changes to such a checkpoint."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from oneiro.backend.weights import load_module
+from oneiro.backend.device import fast_dtype
+from oneiro.backend.weights import load_module, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import read_document
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.core.files import fingerprint
+from oneiro.core.hub import local_folder
+from oneiro.core.libero import LIBERO
+from oneiro.core.spec import ActionSpec, Spec
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.policies.config import CHANGES_FILE, POLICY_FILE, POLICY_WEIGHTS, Base, PolicyConfig
+from oneiro.policies.folders import architecture_of, own_config, weight_files
 from oneiro.policies.mini import MiniPolicy
+from oneiro.policies.openvla import checkpoint as openvla
+from oneiro.policies.pi05 import checkpoint as pi05
+from oneiro.policies.vla import lora
+from oneiro.policies.vla.blueprint import Blueprint
+from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.policies.vla.stored import read_file, read_shapes
+
+AnyPolicy = MiniPolicy | VlaPolicy
+
+
+@dataclass(frozen=True)
+class PolicyFiles:
+    """A policy that has been checked, but whose weights are not loaded."""
+
+    folder: Path
+    config: PolicyConfig
+    blueprint: Blueprint | None = None
+    """The checkpoint of a large policy. It lies elsewhere if `folder` holds only changes."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.blueprint.warnings if self.blueprint else []
+
+    def changes(self) -> dict[str, Tensor]:
+        elsewhere = self.blueprint and self.blueprint.folder != self.folder
+        return read_tensors(self.folder / CHANGES_FILE) if elsewhere else {}
+
+    def load(self, device: torch.device, whole: bool = False) -> AnyPolicy:
+        """With `whole`, every weight can be trained: all are fp32, and adapters are merged."""
+        if self.blueprint is None:
+            return load_module(
+                lambda: MiniPolicy(self.config), self.folder / POLICY_WEIGHTS, device
+            )
+        return _load_large(self.blueprint, self.config, self.changes(), self.folder, device, whole)
+
+
+def open_policy(
+    name: Path,
+    options: VlaOptions = NO_OPTIONS,
+    offered: Spec | None = None,
+    base: Path | None = None,
+) -> PolicyFiles:
+    """A maker's checkpoint does not know its robot, and takes it to be the `offered` one.
+
+    `base` says where the checkpoint is now to which the folder's changes apply.
+    """
+    folder = local_folder(name)
+    architecture, own = architecture_of(folder), own_config(folder)
+    if own and architecture == "mini":
+        return PolicyFiles(folder, own)
+    source = _base_folder(folder, own.base, base) if own and own.base else folder
+    options = _anchored(options, Path(), architecture)
+    if own and own.vla:
+        options = options.over(_anchored(own.vla, folder, architecture))
+    known = own.spec if own else offered
+    describe = openvla.describe if architecture == "openvla_oft" else pi05.describe
+    if not (files := weight_files(source)):
+        raise OneiroError(f"{source / POLICY_WEIGHTS} is missing. Restore it.")
+    blueprint = describe(source, read_shapes(files), options, known and known.action.size)
+    config = PolicyConfig(
+        architecture,
+        needs(blueprint, known or LIBERO),
+        seen_scenes=own.seen_scenes if own else (),
+        vla=blueprint.options,
+        base=Base(str(source.resolve()), fingerprint(source)),
+    )
+    return PolicyFiles(folder, config, blueprint)
 
 
 def read_policy_config(folder: Path) -> PolicyConfig:
-    """What the policy needs, without loading its weights."""
-    if not (folder / POLICY_FILE).is_file():
-        nested = folder / "policy"
-        remedy = (
-            f"Did you mean {nested}?"
-            if (nested / POLICY_FILE).is_file()
-            else "Give a folder written by `oneiro fit policy`, or a run's `policy` folder."
+    return open_policy(folder).config
+
+
+def load_policy(folder: Path, device: torch.device) -> AnyPolicy:
+    return open_policy(folder).load(device)
+
+
+def needs(blueprint: Blueprint, robot: Spec) -> Spec:
+    """What the policy needs of that robot. Where it differs, comparing the two names how."""
+    size, action, state = blueprint.action_size, robot.action, robot.state
+    if action.size != size:
+        numbers = tuple(map(str, range(size)))
+        action = ActionSpec(
+            numbers, ("delta",) * size, (0.0,) * size, (-1.0,) * size, (1.0,) * size
         )
-        raise OneiroError(f"{folder} is not a policy: it has no {POLICY_FILE}. {remedy}")
-    return read_document(folder / POLICY_FILE, "policy", PolicyConfig)
+    if len(state) != blueprint.state_size:
+        state = tuple(map(str, range(blueprint.state_size)))
+    spelled = {name.casefold(): name for name in robot.cameras}
+    cameras = tuple(spelled.get(n.casefold(), n) for n in blueprint.options.cameras or ())
+    if not cameras:
+        raise OneiroError("--vla.cameras names no camera. Name at least the main one.")
+    return replace(robot, cameras=cameras, action=action, state=state, cost_channels=())
 
 
-def load_policy(folder: Path, device: torch.device) -> MiniPolicy:
-    config = read_policy_config(folder)
-    return load_module(lambda: MiniPolicy(config), folder / POLICY_WEIGHTS, device)
+def _anchored(options: VlaOptions, folder: Path, architecture: str) -> VlaOptions:
+    """Files are named in full, so that a trained policy finds them from anywhere."""
+    keys = ("tokenizer", "statistics") if architecture == "pi05" else ("tokenizer",)
+    given = {
+        key: folder / Path(value).expanduser() for key in keys if (value := getattr(options, key))
+    }
+    return replace(options, **{k: str(p.absolute()) for k, p in given.items() if p.exists()})  # type: ignore[arg-type]
+
+
+def _base_folder(folder: Path, base: Base, moved_to: Path | None) -> Path:
+    place = moved_to or folder / base.path
+    if not place.is_dir() or fingerprint(place) != base.fingerprint:
+        fault = "has changed" if place.is_dir() else "is gone"
+        raise OneiroError(
+            f"{folder} holds only what training changed in {place}, which {fault}. Restore it, or "
+            f"give its new place as base.path in {folder / POLICY_FILE}."
+        )
+    return place
+
+
+def _load_large(
+    blueprint: Blueprint,
+    config: PolicyConfig,
+    changes: dict[str, Tensor],
+    folder: Path,
+    device: torch.device,
+    whole: bool,
+) -> VlaPolicy:
+    adapters = {} if whole else {n: t for n, t in changes.items() if lora.is_adapter(n)}
+    applied = {name: tensor for name, tensor in changes.items() if name not in adapters}
+    weights = {
+        name: view
+        for path in weight_files(blueprint.folder)
+        for stored, tensor in read_file(path).items()
+        for name, view in blueprint.views(stored, tensor).items()
+    }
+    check_changes(changes, {name: tuple(view.shape) for name, view in weights.items()}, folder)
+    replaced = {
+        name: new
+        for name, old in weights.items()
+        if (new := lora.changed_weight(applied, name, old)) is not None
+    }
+    rounded = fast_dtype(device) if blueprint.is_large and not whole else torch.float32
+    policy = load_module(
+        lambda: blueprint.make(config),
+        blueprint.folder,
+        device,
+        lambda name: (
+            torch.float32 if blueprint.keeps_fp32(name.removeprefix("network.")) else rounded
+        ),
+        {f"network.{name}": tensor for name, tensor in (weights | replaced).items()},
+    )
+    if adapters:
+        lora.add_adapters(policy.network, lora.rank_of(adapters))
+        policy.network.load_state_dict(adapters, strict=False)
+    policy.changed = {*replaced, *adapters}
+    return policy
+
+
+def check_changes(
+    changes: dict[str, Tensor], shapes: dict[str, tuple[int, ...]], folder: Path
+) -> None:
+    expected, rank = dict(shapes), lora.rank_of(changes)
+    for name, shape in shapes.items():
+        layer = name.removesuffix(".weight")
+        if len(shape) == 2 and {layer + lora.DOWN, layer + lora.UP} <= changes.keys():
+            expected |= {layer + lora.DOWN: (rank, shape[1]), layer + lora.UP: (shape[0], rank)}
+    faults = [
+        f"{n} does not fit its base" for n, t in changes.items() if t.shape != expected.get(n)
+    ]
+    faults += [f"{n} holds NaN or infinity" for n, t in changes.items() if not t.isfinite().all()]
+    refuse_faults(folder / CHANGES_FILE, faults)

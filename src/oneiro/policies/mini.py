@@ -68,7 +68,8 @@ class MiniPolicy(nn.Module):
 
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
-        self.config, self.spec, self.chunk = config, config.spec, config.size.chunk
+        assert config.size is not None
+        self.config, self.spec, self.chunk = config, config.spec, config.chunk
         self.exploration = 0.1
         spec, size = config.spec, config.size
         self.eyes = nn.ModuleList(Keypoints(size) for _ in spec.cameras)
@@ -101,7 +102,7 @@ class MiniPolicy(nn.Module):
         return self.trunk(torch.cat(parts, dim=1)).unflatten(1, (self.chunk, -1))
 
     @torch.no_grad()
-    def act(self, observation: Observation[Any]) -> np.ndarray:
+    def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
         # fp32 results vary in their last digit with the batch size, and contacts amplify that.
         # In fp64 the variation vanishes on rounding, so an episode never depends on its batch.
         exact = {name: tensor.double() for name, tensor in self.state_dict().items()}
@@ -114,15 +115,19 @@ class MiniPolicy(nn.Module):
     ) -> tuple[Tensor, Trace]:
         inputs = self._inputs(observation)
         draw = noise.normal(observation.rows, 1, self.spec.action.size)
-        sampled = self(**inputs)[:, :steps] + draw * self.noise_shape * self.exploration
-        return self._to_actions(sampled), inputs | {"sampled": sampled}
+        mean = self(**inputs)[:, :steps]
+        sampled = mean + draw.to(mean.device) * self.noise_shape * self.exploration
+        scored = {"sampled": sampled, "log_prob": self._density(sampled, mean)}
+        return self._to_actions(sampled), inputs | scored
 
     def log_prob(self, trace: Trace) -> Tensor:
-        """The density of the shared draw, spread evenly over the steps that were run."""
         sampled = trace["sampled"]  # [B, steps, D]
-        steps = sampled.shape[1]
-        mean = self(trace["frames"], trace["text"], trace.get("state"))[:, :steps]
-        deviation = self.noise_shape * self.exploration
+        mean = self(trace["frames"], trace["text"], trace.get("state"))
+        return self._density(sampled, mean[:, : sampled.shape[1]])
+
+    def _density(self, sampled: Tensor, mean: Tensor) -> Tensor:
+        """That of the shared draw, spread evenly over the steps that were run."""
+        steps, deviation = sampled.shape[1], self.noise_shape * self.exploration
         draw = (sampled - mean).mean(dim=1, keepdim=True) / deviation
         density = -draw.square() / 2 - deviation.log() - math.log(2 * math.pi) / 2
         return (density / steps).expand_as(sampled)

@@ -1,6 +1,6 @@
 """Facts about WoVR's released worlds: their files, and what those do not say."""
 
-from oneiro.core.spec import ActionSpec, Spec
+from oneiro.core.libero import LIBERO
 from oneiro.world.config import (
     CodecConfig,
     DynamicsConfig,
@@ -18,20 +18,6 @@ START_FILES_FOLDER = "dataset"
 HEAD_SIZE = 128
 MAX_STEPS = 256
 SAMPLING_STEPS = 5
-
-LIBERO = Spec(
-    cameras=("image",),
-    height=256,
-    width=256,
-    action=ActionSpec(
-        names=("dx", "dy", "dz", "droll", "dpitch", "dyaw", "grip"),
-        kinds=("delta", "delta", "delta", "delta", "delta", "delta", "absolute"),
-        rest=(0.0,) * 6 + (-1.0,),
-        low=(-1.0,) * 7,
-        high=(1.0,) * 7,
-    ),
-    fps=20.0,
-)
 
 # LIBERO-Goal's instructions. In alphabetical order, they are the rows of its task classifier.
 GOAL_TASKS = (

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import OneiroError, needing_extra
 from oneiro.core.files import is_vacant, read_json, refuse_placeholder, staged_folder, write_json
 
 if TYPE_CHECKING:
@@ -209,10 +209,6 @@ def _cause(error: Exception) -> str:
 
 
 def _tensorstore() -> Any:
-    try:
+    with needing_extra("A JAX checkpoint", "TensorStore", "orbax"):
         import tensorstore
-    except ImportError:
-        raise OneiroError(
-            "openpi's JAX checkpoints need TensorStore. Run `pip install 'oneiro[orbax]'`."
-        ) from None
     return tensorstore

@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
+from oneiro.backend.device import ATTENTION_KERNELS
 from oneiro.backend.fused import add_layer_norm, rms_norm_turn
 from oneiro.world.dit import Denoiser, DiT
 from oneiro.world.dit_block import EPSILON, Block
 from oneiro.world.tuned.linear import Product
-
-# Not cuDNN's attention, which compiles anew for each batch size.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Tokens(NamedTuple):
@@ -37,7 +35,7 @@ class TunedDiT:
         def denoise(latents: Tensor, timestep: Tensor, first: int) -> Tensor:
             x, condition, modulation = dit.embed(latents, timestep, actions)
             tokens, turns = _Tokens(x.contiguous()), dit.turns(x.device).flatten(0, 2)
-            with sdpa_kernel(ATTENTION):
+            with sdpa_kernel(ATTENTION_KERNELS):
                 for block, memory in zip(self._blocks, memories, strict=True):
                     skipped = first if block is self._blocks[-1] else 0
                     tokens = block(tokens, memory, modulation, turns, skipped)

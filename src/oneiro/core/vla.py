@@ -1,0 +1,48 @@
+"""What a user can say of a large policy that its files do not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from oneiro.core.errors import require_range
+
+
+@dataclass(frozen=True)
+class VlaOptions:
+    """For OpenVLA-OFT and pi0.5. A policy that Oneiro has written remembers its own."""
+
+    statistics: str | None = None
+    """OpenVLA-OFT: the key of its action statistics. pi0.5: a norm_stats.json. By default the
+    only one that fits."""
+    tokenizer: str | None = None
+    """A tokenizer's file, folder or Hugging Face id; by default the one beside the weights."""
+    cameras: tuple[str, ...] | None = None
+    """The cameras that it sees, the main one first. By default `image`, and for pi0.5 also
+    `wrist_image`."""
+    chunk: int | None = None
+    """Actions that one call gives; by default 8."""
+    vision_heads: int | None = None
+    """Attention heads of the vision towers; 16 at the released widths."""
+    flip_gripper: bool | None = None
+    """OpenVLA-OFT: its last number is 0 to close and 1 to open, and becomes +1 and -1. By default
+    it is, as in LIBERO."""
+    prompt: Literal["plain", "state"] | None = None
+    """pi0.5: whether the robot's state is written into the prompt. The weights do not show it. By
+    default `state` for LeRobot's checkpoints, and otherwise `plain`."""
+    horizon: int | None = None
+    """pi0.5: actions that are denoised together; by default 10, or a LeRobot config's."""
+    flow_steps: int | None = None
+    """pi0.5: denoising steps; by default 5, or a LeRobot config's."""
+    exact_gelu: bool | None = None
+    """pi0.5: use the exact GELU, as RLinf's own model does, and not openpi's tanh form."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "chunk", "vision_heads", "horizon", "flow_steps", low=1, high=1024)
+
+    def over(self, under: VlaOptions) -> VlaOptions:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(under, **{name: value for name, value in given.items() if value is not None})
+
+
+NO_OPTIONS = VlaOptions()

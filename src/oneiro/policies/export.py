@@ -1,0 +1,128 @@
+"""Writing a policy in the layout that it came in."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from oneiro.backend.weights import VERSION_KEY
+from oneiro.core.files import FORMAT_VERSION, write_document
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.policies.folders import weight_files
+from oneiro.policies.vla import lora
+from oneiro.policies.vla.blueprint import Blueprint
+from oneiro.policies.vla.stored import read_file, rewrite
+
+Precision = Literal["auto", "same", "fp32"]
+
+# `auto` keeps the checkpoint's precision unless its rounding is more than this share of a change.
+BEARABLE_ROUNDING = 0.25
+LEFT_BEHIND = ("train_state",)
+
+
+@dataclass(frozen=True)
+class Exported:
+    changed_tensors: int
+    rounding: float
+    """What the checkpoint's own precision does to the change, as a share of its size."""
+    widened: bool
+
+
+def write_changed(
+    blueprint: Blueprint,
+    config: PolicyConfig,
+    changes: Mapping[str, Tensor],
+    out: Path,
+    precision: Precision = "auto",
+) -> Exported:
+    """The checkpoint with `changes` merged in. Everything else in its folder is copied."""
+    files = weight_files(blueprint.folder)
+    count, rounding = _survey(blueprint, files, changes)
+    widened = precision == "fp32" or (precision == "auto" and rounding > BEARABLE_ROUNDING)
+
+    def change(name: str, old: Tensor) -> Tensor | None:
+        new = _merged(blueprint, changes, name, old)
+        return new if new is None or widened else new.to(old.dtype)
+
+    _copy_the_rest(blueprint.folder, files, out)
+    rewrite(blueprint.folder, files, out, change)
+    _write_config(blueprint, config, out)
+    return Exported(count, rounding, widened)
+
+
+def write_new(blueprint: Blueprint, config: PolicyConfig, weights: Mapping[str, Tensor]) -> None:
+    """Completes the folder of a checkpoint that has no weights yet. Unused tensors are zeros."""
+    stored = {name: torch.zeros(shape) for name, shape in blueprint.shapes.items()}
+    for name, tensor in stored.items():
+        for ours, view in blueprint.views(name, tensor).items():
+            view.copy_(weights[ours].detach())
+    stamp = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
+    save_file(stored, blueprint.folder / POLICY_WEIGHTS, stamp)
+    _write_config(blueprint, config, blueprint.folder)
+
+
+def _merged(
+    blueprint: Blueprint, changes: Mapping[str, Tensor], name: str, old: Tensor
+) -> Tensor | None:
+    found = {
+        ours: weight
+        for ours, view in blueprint.views(name, old).items()
+        if (weight := lora.changed_weight(changes, ours, view)) is not None
+    }
+    if not found:
+        return None
+    new = old.to(torch.float32, copy=True)
+    for ours, view in blueprint.views(name, new).items():
+        if ours in found:
+            view.copy_(found[ours])
+    return new
+
+
+def _survey(
+    blueprint: Blueprint, files: list[Path], changes: Mapping[str, Tensor]
+) -> tuple[int, float]:
+    count, moved, lost = 0, 0.0, 0.0
+    for path in files:
+        for name, old in read_file(path).items():
+            if (new := _merged(blueprint, changes, name, old)) is not None:
+                count += 1
+                moved += float((new - old).square().sum())
+                lost += float((new - new.to(old.dtype)).square().sum())
+    return count, (lost / moved) ** 0.5 if moved else 0.0
+
+
+def _copy_the_rest(folder: Path, weights: list[Path], out: Path) -> None:
+    def skipped(place: str, names: list[str]) -> list[str]:
+        return [n for n in names if n[0] == "." or n in LEFT_BEHIND or Path(place, n) in weights]
+
+    # Contents only: files in a cache may be links, and read-only.
+    shutil.copytree(folder, out, ignore=skipped, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    for place in (out, *out.rglob("*/")):
+        place.chmod(place.stat().st_mode | 0o200)
+
+
+def _write_config(blueprint: Blueprint, config: PolicyConfig, out: Path) -> None:
+    """What was given from outside the checkpoint goes into it, so that it stands alone."""
+    options, given = blueprint.options, {}
+    if options.tokenizer and blueprint.tokenizer_file:
+        given["tokenizer"] = blueprint.tokenizer_file
+    if options.statistics and config.architecture == "pi05":
+        given["statistics"] = Path(options.statistics)
+    places = {}
+    for key, path in given.items():
+        inside = path.absolute().is_relative_to(blueprint.folder.absolute())
+        place = (
+            path.absolute().relative_to(blueprint.folder.absolute()) if inside else Path(path.name)
+        )
+        if not inside:
+            shutil.copyfile(path, out / place)
+        places[key] = place.as_posix()
+    alone = replace(config, vla=replace(options, **places), base=None)  # type: ignore[arg-type]
+    write_document(out / POLICY_FILE, "policy", alone)

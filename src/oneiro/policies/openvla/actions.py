@@ -1,0 +1,93 @@
+"""From OpenVLA-OFT's action tokens to a robot's actions, and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_json
+from oneiro.core.records import from_plain
+
+STATISTICS_FILE = "dataset_statistics.json"
+
+
+@dataclass(frozen=True)
+class ActionStatistics:
+    q01: tuple[float, ...]
+    q99: tuple[float, ...]
+    mask: tuple[bool, ...] = ()
+    """Which numbers were normalised. Without it, all were."""
+
+    def __post_init__(self) -> None:
+        equal = len(self.q01) == len(self.q99) == len(self.mask or self.q01) > 0
+        if not equal or not np.isfinite([self.q01, self.q99]).all():
+            raise OneiroError("q01, q99 and mask must be equally long, and finite.")
+
+
+def choose_statistics(
+    folder: Path, config: dict[str, Any], key: str | None, action_size: int | None
+) -> tuple[str, ActionStatistics]:
+    """The config also lists what the model was pretrained on, so the fine-tuning's own come first."""
+    own = read_json(folder / STATISTICS_FILE) if (folder / STATISTICS_FILE).is_file() else {}
+    listed = config.get("norm_stats")
+    known = (listed if isinstance(listed, dict) else {}) | own
+    if not known:
+        raise OneiroError(
+            f"{folder} has no action statistics, in {STATISTICS_FILE} or in config.json, so its "
+            f"tokens cannot become actions. Copy the {STATISTICS_FILE} of its training into it."
+        )
+    if key is None:
+        fitting = [
+            name
+            for name in own or known
+            if action_size in (None, len(_statistics(folder, known, name).q01))
+        ] or list(own or known)
+        if len(fitting) > 1:
+            raise OneiroError(
+                f"{folder} has several action statistics that could fit. Give --vla.statistics, "
+                f"one of: {', '.join(fitting)}."
+            )
+        key = fitting[0]
+    spelled = {name.casefold(): name for name in known}
+    name = spelled.get(key.casefold()) or spelled.get(f"{key.casefold()}_no_noops")
+    if name is None:
+        raise OneiroError(
+            f"{folder} has no statistics '{key}'. Give --vla.statistics, one of: {', '.join(known)}."
+        )
+    return name, _statistics(folder, known, name)
+
+
+def _statistics(folder: Path, known: dict[str, Any], name: str) -> ActionStatistics:
+    table = known[name].get("action") if isinstance(known[name], dict) else None
+    if isinstance(table, dict):
+        table = {key: table[key] for key in ("q01", "q99", "mask") if key in table}
+    return from_plain(ActionStatistics, table, f"{folder}, statistics '{name}'")
+
+
+def decoding_table(statistics: ActionStatistics, bins: int, flip_gripper: bool) -> np.ndarray:
+    """[bins, D] the action that each token stands for. Later tokens mean lower values."""
+    cell = np.minimum(bins - 1 - np.arange(bins), bins - 2)
+    centres = (-1 + (2 * cell + 1) / (bins - 1))[:, None]
+    low, high = np.array(statistics.q01), np.array(statistics.q99)
+    scaled = (centres + 1) / 2 * (high - low + 1e-8) + low
+    table = np.where(statistics.mask or True, scaled, centres)
+    if flip_gripper:
+        table[:, -1] = -np.sign(2 * table[:, -1] - 1)
+    return table
+
+
+def nearest_tokens(
+    actions: np.ndarray, statistics: ActionStatistics, bins: int, flip_gripper: bool
+) -> np.ndarray:
+    """For [..., D] actions. Those beyond the statistics' range get the outermost token."""
+    if flip_gripper:
+        actions = np.concatenate([actions[..., :-1], actions[..., -1:] < 0], axis=-1)
+    low, high = np.array(statistics.q01), np.array(statistics.q99)
+    shares = np.where(
+        statistics.mask or True, (actions - low) / (high - low + 1e-8), (actions + 1) / 2
+    )
+    return bins - 1 - np.clip(np.floor(shares * (bins - 1)), 0, bins - 2).astype(np.int64)

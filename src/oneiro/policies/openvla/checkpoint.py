@@ -1,0 +1,190 @@
+"""An OpenVLA-OFT folder, as released: reading what it says, and writing a new one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from oneiro.core.errors import OneiroError, require_positive
+from oneiro.core.files import read_json, write_json
+from oneiro.core.libero import LIBERO
+from oneiro.core.records import from_plain, to_plain
+from oneiro.core.vla import VlaOptions
+from oneiro.policies.config import PolicyConfig, VlaSize
+from oneiro.policies.openvla import tensors
+from oneiro.policies.openvla.actions import STATISTICS_FILE, ActionStatistics, choose_statistics
+from oneiro.policies.openvla.network import OpenVlaSize
+from oneiro.policies.openvla.policy import BOS, PROMPT, OpenVla
+from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost
+from oneiro.policies.vla.decoder import DecoderSize
+from oneiro.policies.vla.stored import Shapes, Sizes
+from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
+from oneiro.policies.vla.vit import VitSize, vision_heads
+
+T = TypeVar("T")
+
+CONFIG_FILE, IMAGE_FILE = "config.json", "preprocessor_config.json"
+USUAL_PROMPT_TOKENS = 36
+
+
+@dataclass(frozen=True)
+class _Llama:
+    """The defaults are transformers', as in the reference."""
+
+    num_attention_heads: int = 32
+    rms_norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        require_positive(self, "num_attention_heads", "rms_norm_eps")
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    n_action_bins: int = 256
+    pad_to_multiple_of: int = 64
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not len(self.mean) == len(self.std) == 3 or min(self.std) <= 0:
+            raise OneiroError("each tower needs 3 means and 3 positive deviations.")
+
+
+@dataclass(kw_only=True)
+class OpenVlaBlueprint(Blueprint):
+    size: OpenVlaSize
+    first_action: int
+    statistics: ActionStatistics
+    normalisations: list[Normalisation]
+
+    @property
+    def cost(self) -> Cost:
+        size, views = self.size, len(self.options.cameras or ())
+        towers, patches = (size.dino, size.siglip), views * size.dino.grid**2
+        tokens = patches + USUAL_PROMPT_TOKENS + (self.options.chunk or 0) * self.action_size
+        seeing = sum(tower.block_weights for tower in towers) + size.projector * size.llama.width
+        flop = 2.0 * (tokens * size.llama.weights + patches * seeing)
+        kept = tokens * size.llama.kept_numbers + views * sum(t.kept_numbers for t in towers)
+        matrices = [s for n, s in self.shapes.items() if len(s) == 2 and s[0] != size.vocabulary]
+        weights = sum(map(math.prod, self.shapes.values()))
+        return Cost(weights, weights, sum(map(sum, matrices)), flop, flop, kept, tokens)
+
+    def make(self, config: PolicyConfig) -> OpenVla:
+        return OpenVla(self, config)
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        return tensors.views(self.size, self.first_action, name, tensor)
+
+
+def describe(
+    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
+) -> OpenVlaBlueprint:
+    config, sizes = read_json(folder / CONFIG_FILE), Sizes(shapes, folder)
+    llama = _known(_Llama, config.get("text_config", {}), folder / CONFIG_FILE)
+    vocabulary = _known(_Tokens, config, folder / CONFIG_FILE)
+    towers = tensors.DINO, tensors.SIGLIP
+    widths = [sizes(f"{tower}pos_embed", 2) for tower in towers]
+    heads, warnings = vision_heads(widths, options.vision_heads, folder)
+    dino, siglip = (tensors.tower_size(sizes, tower, heads) for tower in towers)
+    size = OpenVlaSize(
+        dino, siglip, sizes("projector.fc1.weight", 0), _llama_size(sizes, llama, folder),
+        sizes(tensors.HEAD, 0), vocabulary.n_action_bins, llama.rms_norm_eps,
+    )  # fmt: skip
+    sizes.require(tensors.stored_shapes(size))
+    first_action = size.vocabulary - vocabulary.pad_to_multiple_of - size.bins
+    if not (size.bins > 2 and 0 < first_action <= size.vocabulary - size.bins):
+        raise OneiroError(f"{folder / CONFIG_FILE}: n_action_bins do not fit the vocabulary.")
+    key, statistics = choose_statistics(folder, config, options.statistics, action_size)
+    defaults = VlaOptions(
+        cameras=LIBERO.cameras, chunk=DEFAULT_CHUNK, vision_heads=heads, flip_gripper=True
+    )
+    return OpenVlaBlueprint(
+        folder=folder,
+        layout="openvla",
+        shapes=shapes,
+        options=replace(options.over(defaults), statistics=key),
+        action_size=len(statistics.q01),
+        state_size=0,
+        vocabulary=size.vocabulary,
+        tokenizer_file=find_tokenizer(folder, options.tokenizer),
+        tokenizer_remedy="Copy Llama-2's tokenizer.json into it, or give --vla.tokenizer.",
+        warnings=warnings,
+        size=size,
+        first_action=first_action,
+        statistics=statistics,
+        normalisations=_normalisations(folder / IMAGE_FILE),
+    )
+
+
+def _llama_size(sizes: Sizes, llama: _Llama, folder: Path) -> DecoderSize:
+    layer, heads = f"{tensors.LLAMA}layers.0.", llama.num_attention_heads
+    width = sizes(tensors.HEAD, 1)
+    if width % (2 * heads):
+        raise OneiroError(
+            f"{folder / CONFIG_FILE}: num_attention_heads is {heads}, which does not suit a width "
+            f"of {width}. Use the config that came with the weights."
+        )
+    key_heads = max(1, sizes(f"{layer}self_attn.k_proj.weight", 0) * heads // width)
+    layers, ffn = sizes.count(f"{tensors.LLAMA}layers."), sizes(f"{layer}mlp.up_proj.weight", 0)
+    return DecoderSize(width, layers, heads, key_heads, width // heads, ffn)
+
+
+def _normalisations(path: Path) -> list[Normalisation]:
+    content = read_json(path)
+    tables = content.get("tvf_normalize_params")
+    means, deviations = content.get("means"), content.get("stds")
+    if tables is None and isinstance(means, list) and isinstance(deviations, list):
+        tables = [{"mean": m, "std": s} for m, s in zip(means, deviations, strict=False)]
+    if not isinstance(tables, list) or len(tables) != 2:
+        raise OneiroError(
+            f"{path} does not say how to normalise for two towers. Download it again."
+        )
+    return [_known(Normalisation, table, path) for table in tables]
+
+
+def _known(kind: type[T], table: Any, source: Path) -> T:
+    """Others' files hold more than we read."""
+    if isinstance(table, dict):
+        table = {key: value for key, value in table.items() if key in kind.__annotations__}
+    return from_plain(kind, table, source)
+
+
+def network_size(size: VlaSize) -> OpenVlaSize:
+    width, grid = size.vision_width, size.side // size.patch
+    tower = VitSize(width, size.vision_depth, size.heads, 2 * width, size.patch, grid)
+    llama = DecoderSize(
+        size.width, size.depth, size.heads, size.heads, size.width // size.heads, 3 * size.width
+    )
+    tokens = _Tokens()
+    vocabulary = NEW_VOCABULARY + tokens.n_action_bins + tokens.pad_to_multiple_of
+    return OpenVlaSize(replace(tower, registers=1), tower, 2 * size.width, llama, vocabulary)
+
+
+def create(
+    folder: Path,
+    size: OpenVlaSize,
+    options: VlaOptions,
+    instructions: Sequence[str],
+    ranges: dict[str, np.ndarray],
+) -> OpenVlaBlueprint:
+    """Writes all but the weights. `ranges` has the [2, D] quantiles of the `actions`."""
+    llama = to_plain(_Llama(size.llama.heads, size.epsilon))
+    write_json(folder / CONFIG_FILE, {"model_type": "openvla", "text_config": llama})
+    halves = to_plain(Normalisation((0.5,) * 3, (0.5,) * 3))
+    write_json(folder / IMAGE_FILE, {"tvf_normalize_params": [halves, halves]})
+    low, high = ranges["actions"].tolist()
+    write_json(folder / STATISTICS_FILE, {"cloned": {"action": {"q01": low, "q99": high}}})
+    prompts = [PROMPT.format(text.lower()) for text in instructions]
+    write_tokenizer(folder / "tokenizer.model", prompts, bos=BOS, pad=0)
+    options = options.over(VlaOptions(vision_heads=size.dino.heads, flip_gripper=False))
+    return describe(folder, tensors.stored_shapes(size), options, None)

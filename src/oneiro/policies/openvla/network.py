@@ -1,0 +1,72 @@
+"""OpenVLA-OFT's network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oneiro.policies.vla.decoder import DecoderLayer, DecoderSize, RmsNorm, rotation
+from oneiro.policies.vla.layers import EPSILON, Layers
+from oneiro.policies.vla.vit import Vit, VitSize
+
+
+@dataclass(frozen=True)
+class OpenVlaSize:
+    dino: VitSize
+    siglip: VitSize
+    """Both without their last block, which is stored but never run."""
+    projector: int
+    llama: DecoderSize
+    vocabulary: int
+    bins: int = 256
+    epsilon: float = EPSILON
+
+
+RELEASED = OpenVlaSize(
+    VitSize(1024, 23, 16, 4096, patch=14, grid=16, registers=4),
+    VitSize(1152, 26, 16, 4304, patch=14, grid=16),
+    projector=8704,
+    llama=DecoderSize(4096, 32, 32, 32, 128, 11008),
+    vocabulary=32064,
+)
+
+
+class OpenVlaNetwork(nn.Module):
+    def __init__(self, size: OpenVlaSize) -> None:
+        super().__init__()
+        self.size, width = size, size.llama.width
+        self.dino, self.siglip = Vit(size.dino, "none"), Vit(size.siglip, "none")
+        self.fc1 = nn.Linear(size.dino.width + size.siglip.width, size.projector)
+        self.fc2, self.fc3 = nn.Linear(size.projector, width), nn.Linear(width, width)
+        self.embedding = nn.Embedding(size.vocabulary, width)
+        norm = partial(RmsNorm, epsilon=size.epsilon)
+        self.layers = Layers(
+            DecoderLayer(size.llama, norm, F.silu) for _ in range(size.llama.layers)
+        )
+        self.norm = norm(width)
+        self.action_head = nn.Linear(width, size.bins, bias=False)  # Those rows of `lm_head`.
+
+    def features(self, images: Tensor) -> Tensor:
+        """[B, 6, side, side], normalised once for each tower, to [B, patches, both widths]."""
+        return torch.cat([self.dino(images[:, :3]), self.siglip(images[:, 3:])], dim=2)
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.fc3(F.gelu(self.fc2(F.gelu(self.fc1(features)))))
+
+    def forward(self, images: Tensor, tokens: Tensor, mask: Tensor, count: int) -> Tensor:
+        """[B, V, 6, side, side] and [B, S] (BOS, padding, prompt) to [B, count, bins] logits."""
+        words = self.embedding(tokens)
+        seen = self.project(self.features(images.flatten(0, 1))).to(words.dtype)
+        seen = seen.unflatten(0, (len(tokens), -1)).flatten(1, 2)
+        placeholders = words.new_zeros(len(tokens), count, words.shape[2])
+        x = torch.cat([words[:, :1], seen, words[:, 1:], placeholders], dim=1)
+        mask = F.pad(mask[:, 1:], (1 + seen.shape[1], count), value=True)
+        turn = rotation(mask.cumsum(dim=1) - 1, self.size.llama.head_size)
+        for layer in self.layers:
+            x = self.layers.run(layer, x, turn, mask)[0]
+        # As in a causal model, each token is read one place before its own.
+        return self.action_head(self.norm(x[:, -count - 1 : -1])[0]).float()

@@ -1,0 +1,132 @@
+"""OpenVLA-OFT as a policy. It explores by sampling each token at a temperature."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.policies.config import PolicyConfig
+from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
+from oneiro.policies.openvla.network import OpenVlaNetwork
+from oneiro.policies.tokens import token_log_prob
+from oneiro.policies.vla import lora
+from oneiro.policies.vla.policy import VlaPolicy, computing
+
+if TYPE_CHECKING:
+    from oneiro.policies.openvla.checkpoint import OpenVlaBlueprint
+
+PROMPT = "In: What action should the robot take to {}?\nOut: "
+BOS, PROMPT_TOKENS = 1, 128
+# Cloning spreads each target over about this many bins, so that neighbours learn from each other.
+TARGET_SPREAD = 3.0
+
+
+class OpenVla(VlaPolicy):
+    network: OpenVlaNetwork
+    table: Tensor
+    image_mean: Tensor
+    image_deviation: Tensor
+
+    def __init__(self, blueprint: OpenVlaBlueprint, config: PolicyConfig) -> None:
+        super().__init__(blueprint, config)
+        self.network = OpenVlaNetwork(blueprint.size)
+        self._coding = (
+            blueprint.statistics,
+            blueprint.size.bins,
+            bool(blueprint.options.flip_gripper),
+        )
+        for name, values in (
+            ("table", decoding_table(*self._coding)),
+            ("image_mean", [value for part in blueprint.normalisations for value in part.mean]),
+            ("image_deviation", [value for part in blueprint.normalisations for value in part.std]),
+        ):
+            constant = torch.tensor(values, dtype=torch.float32, device="cpu")
+            self.register_buffer(name, constant, persistent=False)
+
+    def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
+        tokens = np.zeros((len(instructions), PROMPT_TOKENS), np.int64)
+        mask = np.zeros(tokens.shape, bool)
+        prompts = {text: self._tokenizer(PROMPT.format(text.lower())) for text in set(instructions)}
+        for row, text in enumerate(instructions):
+            if len(ids := prompts[text]) >= PROMPT_TOKENS:
+                raise OneiroError(
+                    f"The instruction {text!r:.80} makes a prompt of {len(ids)} tokens, and "
+                    f"OpenVLA-OFT takes {PROMPT_TOKENS - 1}. Shorten it."
+                )
+            tokens[row, -len(ids) :], mask[row, -len(ids) :] = ids, True
+        tokens[:, 0], mask[:, 0] = BOS, True
+        return {"tokens": torch.from_numpy(tokens), "mask": torch.from_numpy(mask)}
+
+    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        used = inputs["mask"].any(dim=0)
+        return inputs | {name: inputs[name][:, used] for name in ("tokens", "mask")}
+
+    def resized(self, frames: Tensor) -> Tensor:
+        """[N, H, W, 3] to [N, 3, side, side] whole levels, whatever the aspect ratio."""
+        images, side = frames.permute(0, 3, 1, 2).float(), self.network.size.dino.side
+        if images.shape[2:] != (side, side):
+            images = F.interpolate(images, (side, side), mode="bicubic", antialias=True)
+        return images.clamp(0, 255).round()
+
+    def normalised(self, resized: Tensor) -> Tensor:
+        mean, deviation = self.image_mean[:, None, None], self.image_deviation[:, None, None]
+        return (resized.repeat(1, 2, 1, 1) / 255 - mean) / deviation
+
+    def logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        """[B, chunk, D, bins]"""
+        frames, shape = inputs["frames"], (self.chunk, self.spec.action.size)
+        images = self.normalised(self.resized(frames.flatten(0, 1))).unflatten(0, frames.shape[:2])
+        with computing(self.network.embedding.weight):
+            logits = self.network(images, inputs["tokens"], inputs["mask"], shape[0] * shape[1])
+        return logits.unflatten(1, shape)
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self.table[tokens, torch.arange(tokens.shape[-1], device=tokens.device)]
+
+    @torch.no_grad()
+    def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
+        inputs = self._inputs(observation)
+        (tokens,) = self._in_passes(lambda part: (self.logits(part).argmax(dim=3),), inputs)
+        return self.decode(tokens).cpu().numpy()
+
+    @torch.no_grad()
+    def sample(
+        self, observation: Observation[Any], steps: int, noise: Noise
+    ) -> tuple[Tensor, Trace]:
+        inputs = self._inputs(observation)
+        (logits,) = self._in_passes(lambda part: (self.logits(part)[:, :steps],), inputs)
+        shares = torch.special.ndtr(noise.normal(observation.rows, *logits.shape[1:3], 1))
+        below = (logits / self.exploration).softmax(dim=3).cumsum(dim=3)
+        sampled = (below < shares.to(below.device) * below[..., -1:]).sum(dim=3)
+        log_prob = token_log_prob(logits, sampled, self.exploration)[0]
+        return self.decode(sampled), self._kept(inputs | {"sampled": sampled, "log_prob": log_prob})
+
+    def log_prob(self, trace: Trace) -> Tensor:
+        placed = self._placed(trace)
+        logits = self.logits(placed)[:, : placed["sampled"].shape[1]]
+        return token_log_prob(logits, placed["sampled"], self.exploration)[0]
+
+    def targets(self, actions: np.ndarray) -> Tensor:
+        return torch.from_numpy(nearest_tokens(actions, *self._coding))
+
+    def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
+        logits = self.logits(inputs)
+        distance = torch.arange(logits.shape[3], device=logits.device) - targets[..., None]
+        wanted = (-((distance / TARGET_SPREAD) ** 2) / 2).softmax(dim=3)
+        return -(wanted * logits.log_softmax(dim=3)).sum(dim=3).mean()
+
+    def choose_learners(self, adapter_rank: int, cloning: bool = False) -> None:
+        has_adapters = any(map(lora.is_adapter, self.changed))
+        if adapter_rank and not has_adapters:
+            lora.add_adapters(self.network, adapter_rank)
+
+    def freeze_vision(self) -> None:
+        self.network.dino.requires_grad_(False)
+        self.network.siglip.requires_grad_(False)

@@ -1,0 +1,95 @@
+"""The names and shapes of an OpenVLA-OFT checkpoint's tensors, and where ours lie in them."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from torch import Tensor
+
+from oneiro.policies.openvla.network import OpenVlaSize
+from oneiro.policies.vla.decoder import our_name
+from oneiro.policies.vla.stored import Shapes, Sizes, linear_shapes, norm_shapes
+from oneiro.policies.vla.vit import VitSize
+
+DINO, SIGLIP = "vision_backbone.featurizer.", "vision_backbone.fused_featurizer."
+LLAMA, HEAD = "language_model.model.", "language_model.lm_head.weight"
+TOWER_NAMES = {
+    "patch_embed.proj": "patches", "cls_token": "class_token", "reg_token": "registers",
+    "attn.proj": "o", "mlp.": "", "ls1.scale_factor": "scale1", "ls2.scale_factor": "scale2",
+}  # fmt: skip
+
+
+def tower_size(sizes: Sizes, prefix: str, heads: int) -> VitSize:
+    return VitSize(
+        width=sizes(f"{prefix}pos_embed", 2),
+        blocks=max(1, sizes.count(f"{prefix}blocks.") - 1),
+        heads=heads,
+        mlp=sizes(f"{prefix}blocks.0.mlp.fc1.weight", 0),
+        patch=sizes(f"{prefix}patch_embed.proj.weight", 2),
+        grid=math.isqrt(sizes(f"{prefix}pos_embed", 1)),
+        registers=sizes(f"{prefix}reg_token", 1) if prefix == DINO else None,
+    )
+
+
+def stored_shapes(size: OpenVlaSize) -> Shapes:
+    width, shapes = size.llama.width, _tower(DINO, size.dino) | _tower(SIGLIP, size.siglip)
+    shapes |= linear_shapes("projector.fc1", size.projector, size.dino.width + size.siglip.width)
+    shapes |= linear_shapes("projector.fc2", width, size.projector)
+    shapes |= linear_shapes("projector.fc3", width, width)
+    for number in range(size.llama.layers):
+        layer = f"{LLAMA}layers.{number}."
+        shapes |= size.llama.shapes(layer)
+        shapes |= {
+            f"{layer}{norm}_layernorm.weight": (width,) for norm in ("input", "post_attention")
+        }
+    table = size.vocabulary, width
+    return shapes | {
+        f"{LLAMA}embed_tokens.weight": table,
+        f"{LLAMA}norm.weight": (width,),
+        HEAD: table,
+    }
+
+
+def _tower(prefix: str, size: VitSize) -> Shapes:
+    width = size.width
+    mlp = linear_shapes("mlp.fc1", size.mlp, width) | linear_shapes("mlp.fc2", width, size.mlp)
+    block = norm_shapes("norm1", width) | norm_shapes("norm2", width) | mlp
+    block |= linear_shapes("attn.qkv", 3 * width, width) | linear_shapes("attn.proj", width, width)
+    shapes = norm_shapes("norm", width) | {
+        "pos_embed": (1, size.grid**2, width),
+        "patch_embed.proj.weight": (width, 3, size.patch, size.patch),
+        "patch_embed.proj.bias": (width,),
+    }
+    if size.registers is None:
+        pool = mlp | norm_shapes("norm", width) | {"latent": (1, 1, width)}
+        for name, outputs in (("q", width), ("kv", 2 * width), ("proj", width)):
+            pool |= linear_shapes(name, outputs, width)
+        shapes |= {f"attn_pool.{name}": shape for name, shape in pool.items()}
+    else:
+        block |= {"ls1.scale_factor": (width,), "ls2.scale_factor": (width,)}
+        shapes |= {"cls_token": (1, 1, width), "reg_token": (1, size.registers, width)}
+    for number in range(size.blocks + 1):
+        shapes |= {f"blocks.{number}.{name}": shape for name, shape in block.items()}
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def views(size: OpenVlaSize, first_action: int, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    if name == HEAD:
+        return {"action_head.weight": tensor[first_action : first_action + size.bins]}
+    if name.startswith(LLAMA):
+        return {our_name(name.removeprefix(LLAMA)).replace("embed_tokens", "embedding"): tensor}
+    if name.startswith("projector."):
+        return {name.removeprefix("projector."): tensor}
+    tower, blocks = ("dino", size.dino.blocks) if DINO in name else ("siglip", size.siglip.blocks)
+    name = name.split(".", 2)[2]
+    if re.match(rf"norm\.|attn_pool\.|blocks\.{blocks}\.", name):
+        return {}
+    if name == "pos_embed":
+        return {f"{tower}.positions": tensor[0]}
+    if "attn.qkv" in name:
+        parts = zip("qkv", tensor.chunk(3), strict=True)
+        return {f"{tower}.{name.replace('attn.qkv', part)}": view for part, view in parts}
+    for theirs, ours in TOWER_NAMES.items():
+        name = name.replace(theirs, ours)
+    return {f"{tower}.{name}": tensor}

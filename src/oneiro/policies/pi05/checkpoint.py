@@ -1,0 +1,202 @@
+"""A pi0.5 folder in any layout: reading what it says, and writing a new one."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_json, write_json
+from oneiro.core.libero import LIBERO, WRIST_CAMERA
+from oneiro.core.records import from_plain
+from oneiro.core.spec import CAMERA_PREFIX
+from oneiro.core.vla import VlaOptions
+from oneiro.policies.config import PolicyConfig, VlaSize
+from oneiro.policies.folders import weight_files
+from oneiro.policies.pi05 import tensors
+from oneiro.policies.pi05.network import Pi05Size
+from oneiro.policies.pi05.policy import BOS, PAD, Pi05, cleaned
+from oneiro.policies.pi05.statistics import (
+    PROCESSOR_FILE,
+    STATISTICS_FILE,
+    Range,
+    find_statistics,
+    read_ranges,
+)
+from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost
+from oneiro.policies.vla.decoder import DecoderSize
+from oneiro.policies.vla.stored import Shapes, Sizes
+from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
+from oneiro.policies.vla.vit import VitSize, vision_heads
+
+USUAL_PROMPT_TOKENS = 24
+OPENPI_DEFAULTS = VlaOptions(
+    cameras=(*LIBERO.cameras, WRIST_CAMERA),
+    prompt="plain",
+    horizon=10,
+    flow_steps=5,
+    exact_gelu=False,
+)
+FP32_WEIGHTS = re.compile(r"expert\.|prefix\.(siglip\.(patches|positions)|(layers\.\d+\.)?norm)")
+TOKENIZER_REMEDY = (
+    "No pi0.5 checkpoint holds PaliGemma's. Give --vla.tokenizer google/paligemma-3b-pt-224 once "
+    "you have accepted its licence on Hugging Face, or the path of openpi's "
+    "paligemma_tokenizer.model."
+)
+
+
+@dataclass(kw_only=True)
+class Pi05Blueprint(Blueprint):
+    size: Pi05Size
+    actions: Range
+    state: Range | None
+
+    @property
+    def cost(self) -> Cost:
+        size, options = self.size, self.options
+        patches, rows = len(options.cameras or ()) * size.siglip.grid**2, options.horizon or 0
+        prefix = patches * size.siglip.block_weights
+        prefix += (patches + USUAL_PROMPT_TOKENS) * size.gemma.weights
+        trained = size.expert.weights + (2 * size.expert.layers + 1) * 3 * size.expert.width**2
+        step = 2.0 * rows * size.expert.weights
+        memory = 4 * size.gemma.layers * size.gemma.head_size * (patches + USUAL_PROMPT_TOKENS)
+        weights = sum(math.prod(s) for n, s in self.shapes.items() if "expert.lm_head" not in n)
+        acting, kept = (
+            2.0 * prefix + (options.flow_steps or 0) * step,
+            2 * rows * size.expert.kept_numbers,
+        )
+        return Cost(weights, trained, 0, acting, step, kept + memory, rows)
+
+    def make(self, config: PolicyConfig) -> Pi05:
+        return Pi05(self, config)
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        return tensors.views(name, tensor)
+
+    def keeps_fp32(self, name: str) -> bool:
+        return bool(FP32_WEIGHTS.match(name))
+
+
+def describe(
+    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
+) -> Pi05Blueprint:
+    if any(tensors.plain_name(name).startswith("state_proj.") for name in shapes):
+        raise OneiroError(f"{folder} holds pi0, not pi0.5. Give a checkpoint of pi0.5.")
+    layout = _layout(folder, shapes)
+    ours = {
+        name: tuple(view.shape)
+        for stored, shape in shapes.items()
+        for name, view in tensors.views(stored, torch.empty(shape, device="meta")).items()
+    }
+    sizes = Sizes(ours, folder)
+    heads, warnings = vision_heads(
+        [sizes("prefix.siglip.positions", 1)], options.vision_heads, folder
+    )
+    size = tensors.network_size(sizes, heads)
+    _require_shapes(folder, shapes, size, layout)
+
+    defaults = _lerobot_defaults(folder) if layout == "lerobot" else OPENPI_DEFAULTS
+    options = options.over(replace(defaults, vision_heads=heads))
+    assert options.horizon is not None
+    options = options.over(VlaOptions(chunk=min(DEFAULT_CHUNK, options.horizon)))
+    if (options.chunk or 0) > (options.horizon or 0):
+        raise OneiroError(
+            f"--vla.chunk is {options.chunk}, but {folder} denoises {options.horizon} actions. "
+            "Lower it, or raise --vla.horizon."
+        )
+    statistics = find_statistics(folder, options.statistics)
+    actions, state = read_ranges(statistics, action_size)
+    if options.prompt == "state" and not state:
+        raise OneiroError(f"{statistics} has no statistics of the state. Give --vla.prompt plain.")
+    if not 0 < len(actions) <= size.padded_action:
+        raise OneiroError(
+            f"{statistics} is for actions of {len(actions)} numbers, and {folder} gives up to "
+            f"{size.padded_action}. Give its own with --vla.statistics."
+        )
+    return Pi05Blueprint(
+        folder=folder,
+        layout=layout,
+        shapes=shapes,
+        options=options,
+        action_size=len(actions),
+        state_size=len(state) if state and options.prompt == "state" else 0,
+        vocabulary=size.vocabulary,
+        tokenizer_file=find_tokenizer(folder, options.tokenizer),
+        tokenizer_remedy=TOKENIZER_REMEDY,
+        warnings=warnings,
+        size=size,
+        actions=actions,
+        state=state,
+    )
+
+
+def _layout(folder: Path, shapes: Shapes) -> str:
+    if any(tensors.plain_name(name).startswith("llm.") for name in shapes):
+        return "rlinf"
+    if any(path.is_dir() for path in weight_files(folder)):
+        return "orbax"
+    wrapped = all(name.startswith("model.") for name in shapes)
+    return "lerobot" if wrapped or (folder / PROCESSOR_FILE).is_file() else "openpi"
+
+
+def _require_shapes(folder: Path, shapes: Shapes, size: Pi05Size, layout: str) -> None:
+    stored = {tensors.plain_name(name): shape for name, shape in shapes.items()}
+    expected = (tensors.rlinf_shapes if layout == "rlinf" else tensors.openpi_shapes)(size)
+    if layout != "rlinf":  # The embedding is tied, and is stored under either name or both.
+        expected[tensors.TIED_EMBEDDING] = expected[tensors.EMBEDDING]
+        for name in {tensors.EMBEDDING, tensors.TIED_EMBEDDING, tensors.UNUSED_HEAD} - set(stored):
+            del expected[name]
+        if tensors.UNUSED_HEAD in stored:  # Never read, and its vocabulary may be another.
+            expected[tensors.UNUSED_HEAD] = stored[tensors.UNUSED_HEAD]
+    Sizes(stored, folder).require(expected)
+
+
+def _lerobot_defaults(folder: Path) -> VlaOptions:
+    config = read_json(path) if (path := folder / "config.json").is_file() else {}
+    features = config.get("input_features")
+    cameras = [
+        name.removeprefix(CAMERA_PREFIX)
+        for name in (features if isinstance(features, dict) else ())
+        if name.startswith(CAMERA_PREFIX) and "empty_camera" not in name
+    ]
+    table = {
+        "prompt": "state",
+        "horizon": config.get("chunk_size", 50),
+        "flow_steps": config.get("num_inference_steps", 10),
+        "cameras": cameras or None,
+    }
+    return from_plain(VlaOptions, table, path).over(OPENPI_DEFAULTS)
+
+
+def network_size(size: VlaSize, action_size: int) -> Pi05Size:
+    width, grid = size.vision_width, size.side // size.patch
+    tower = VitSize(width, size.vision_depth, size.heads, 2 * width, size.patch, grid)
+    stream = DecoderSize(
+        size.width, size.depth, size.heads, 1, size.width // size.heads, 3 * size.width
+    )
+    return Pi05Size(tower, stream, stream, NEW_VOCABULARY, action_size)
+
+
+def create(
+    folder: Path,
+    size: Pi05Size,
+    options: VlaOptions,
+    instructions: Sequence[str],
+    ranges: dict[str, np.ndarray],
+) -> Pi05Blueprint:
+    """Writes all but the weights. `ranges` has the [2, D] quantiles of `actions` and `state`."""
+    tables = {
+        name: {"q01": low.tolist(), "q99": high.tolist()} for name, (low, high) in ranges.items()
+    }
+    write_json(folder / "assets/cloned" / STATISTICS_FILE, {"norm_stats": tables})
+    texts = [*map(cleaned, instructions), "Task: , State: 0 1 2 3 4 5 6 7 8 9; Action: "]
+    write_tokenizer(folder / "paligemma_tokenizer.model", texts, bos=BOS, pad=PAD)
+    options = options.over(VlaOptions(vision_heads=size.siglip.heads))
+    return describe(folder, tensors.openpi_shapes(size), options, ranges["actions"].shape[1])

@@ -1,0 +1,201 @@
+"""pi0.5 as a policy. RL trains its expert alone, which explores by Flow-SDE."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from oneiro.backend.noise import RowNoise
+from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.policies.config import PolicyConfig
+from oneiro.policies.pi05.flow_sde import random_step, step_log_prob, step_times
+from oneiro.policies.pi05.network import Pi05Network, Prefix
+from oneiro.policies.pi05.prefix_cache import PrefixCache
+from oneiro.policies.vla.policy import VlaPolicy
+
+if TYPE_CHECKING:
+    from oneiro.policies.pi05.checkpoint import Pi05Blueprint
+
+BOS, PAD, PROMPT_TOKENS, STATE_BINS = 2, 0, 200, 256
+SEEN = ("frames", "tokens", "mask")
+
+
+def state_prompt(instruction: str, state: np.ndarray) -> str:
+    """`state` is normalised. Below its range it reads -1."""
+    bins = np.clip(np.floor((state + 1) * STATE_BINS / 2), -1, STATE_BINS - 1).astype(int)
+    return f"Task: {cleaned(instruction)}, State: {' '.join(map(str, bins))};\nAction: "
+
+
+def cleaned(instruction: str) -> str:
+    return instruction.strip().replace("_", " ").replace("\n", " ")
+
+
+class Pi05(VlaPolicy):
+    network: Pi05Network
+    blueprint: Pi05Blueprint
+
+    def __init__(self, blueprint: Pi05Blueprint, config: PolicyConfig) -> None:
+        super().__init__(blueprint, config)
+        self.network = Pi05Network(
+            blueprint.size, "none" if blueprint.options.exact_gelu else "tanh"
+        )
+        self.shared_noise = False
+        self._steps, self._cache = blueprint.options.flow_steps or 1, PrefixCache(0)
+
+    @property
+    def horizon(self) -> int:
+        return self.blueprint.options.horizon or self.chunk
+
+    @property
+    def learner(self) -> nn.Module:
+        return self.network.expert
+
+    def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
+        if state is None:
+            newline = self._tokenizer("\n")
+            known = {text: self._tokenizer(cleaned(text)) + newline for text in set(instructions)}
+            prompts = [known[text] for text in instructions]
+        else:
+            assert self.blueprint.state is not None
+            pairs = zip(instructions, self.blueprint.state.normalise(state), strict=True)
+            prompts = [self._tokenizer(state_prompt(*pair)) for pair in pairs]
+        tokens = np.full((len(prompts), PROMPT_TOKENS), PAD, np.int64)
+        for row, ids in enumerate(prompts):
+            tokens[row, : 1 + len(ids)] = [BOS, *ids][:PROMPT_TOKENS]
+        mask = np.arange(PROMPT_TOKENS) <= np.array([len(ids) for ids in prompts])[:, None]
+        return {"tokens": torch.from_numpy(tokens), "mask": torch.from_numpy(mask)}
+
+    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        used = int(inputs["mask"].sum(dim=1).max())
+        return inputs | {name: inputs[name][:, :used] for name in ("tokens", "mask")}
+
+    def resized(self, frames: Tensor) -> Tensor:
+        """[N, H, W, 3] to [N, 3, side, side] whole levels, in proportion and centred on black."""
+        side, smooth = self.network.size.siglip.side, self.blueprint.layout != "lerobot"
+        height, width = (int(n / (max(frames.shape[1:3]) / side)) for n in frames.shape[1:3])
+        if smooth and frames.shape[1:3] != (height, width) and frames.is_cpu:
+            # Pillow is what openpi uses. PyTorch, which a GPU takes, is within one level of it.
+            pictures = map(Image.fromarray, frames.clamp(0, 255).to(torch.uint8).numpy())
+            smaller = [p.resize((width, height), Image.Resampling.BILINEAR) for p in pictures]
+            frames = torch.from_numpy(np.stack(smaller))  # type: ignore[arg-type]
+        images = frames.permute(0, 3, 1, 2).float()
+        if images.shape[2:] != (height, width):
+            images = F.interpolate(
+                images, (height, width), mode="bilinear", antialias=smooth
+            ).round()
+        top, left = (side - height) // 2, (side - width) // 2
+        return F.pad(images, (left, side - width - left, top, side - height - top))
+
+    def prefix(self, inputs: dict[str, Tensor]) -> Prefix:
+        frames = inputs["frames"]
+        images = (self.resized(frames.flatten(0, 1)) / 127.5 - 1).unflatten(0, frames.shape[:2])
+        prefix: Prefix = self.network.prefix(images, inputs["tokens"], inputs["mask"])
+        return prefix
+
+    def denoise(
+        self, prefix: Prefix, x: Tensor, chosen: Tensor | None = None, draw: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Every state from `x` on and every mean, [B, steps (+ 1), horizon, padded action].
+
+        Each row's step number `chosen` is random, and adds its `draw`.
+        """
+        states, means = [x], []
+        for number, time in enumerate(step_times(self._steps).to(x.device)):
+            velocity = self.network.expert(x, time.expand(len(x)), *prefix)
+            mean = x = x - velocity / self._steps
+            if chosen is not None and draw is not None:
+                mean, deviation = self._random_step(states[-1], velocity, time.expand(len(x)))
+                x = torch.where((chosen == number)[:, None, None], mean + deviation * draw, x)
+            states.append(x)
+            means.append(mean)
+        return torch.stack(states, dim=1), torch.stack(means, dim=1)
+
+    def decode(self, final: Tensor, steps: int) -> Tensor:
+        actions = final[:, :steps, : self.spec.action.size]
+        return self.blueprint.actions.restore(actions.double()).float()
+
+    @torch.no_grad()
+    def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
+        """Even without exploration, the actions depend on the noise that they start from."""
+        noise = noise or RowNoise(0, int(observation.rows.max()) + 1, self.device)
+        inputs = self._inputs(observation) | {"start": self._draw(observation, noise, self.horizon)}
+        (final,) = self._in_passes(
+            lambda part: (self.denoise(self.prefix(part), part["start"])[0][:, -1],), inputs
+        )
+        return self.decode(final, self.chunk).cpu().numpy()
+
+    @torch.no_grad()
+    def sample(
+        self, observation: Observation[Any], steps: int, noise: Noise
+    ) -> tuple[Tensor, Trace]:
+        inputs, shares = (
+            self._inputs(observation),
+            torch.special.ndtr(noise.normal(observation.rows)),
+        )
+        draws = {
+            "chosen": (shares * self._steps).long().clamp(max=self._steps - 1),
+            "start": self._draw(observation, noise, self.horizon),
+            "draw": self._draw(observation, noise, 1 if self.shared_noise else self.horizon),
+        }
+
+        def explore(part: dict[str, Tensor]) -> tuple[Tensor, ...]:
+            prefix, chosen = self.prefix(part), part["chosen"]
+            states, means = self.denoise(prefix, part["start"], chosen, part["draw"])
+            rows = torch.arange(len(chosen), device=chosen.device)
+            around = states[rows, chosen], states[rows, chosen + 1], means[rows, chosen]
+            return states[:, -1], *around, self._cache.keep(prefix)
+
+        final, before, after, mean, ticket = self._in_passes(explore, inputs | draws)
+        time = step_times(self._steps).to(self.device)[draws["chosen"]]
+        after = after[:, :steps, : self.spec.action.size]
+        log_prob = self._log_prob(after, mean, self._random_step(before, before, time)[1])
+        trace = {"before": before, "after": after, "time": time, "ticket": ticket}
+        return self.decode(final, steps), self._kept(inputs | trace | {"log_prob": log_prob})
+
+    def log_prob(self, trace: Trace) -> Tensor:
+        def work_out(rows: list[int]) -> Prefix:
+            return self.prefix(self._placed({name: trace[name][rows] for name in SEEN}))
+
+        with torch.no_grad():
+            prefix = self._cache.fetch(trace["ticket"].tolist(), work_out)
+        before, after, time = (trace[name].to(self.device) for name in ("before", "after", "time"))
+        velocity = self.network.expert(before, time, *prefix)
+        return self._log_prob(after, *self._random_step(before, velocity, time))
+
+    def targets(self, actions: np.ndarray) -> Tensor:
+        normalised = torch.from_numpy(self.blueprint.actions.normalise(actions)).float()
+        return F.pad(normalised, (0, self.network.size.padded_action - actions.shape[2]))
+
+    def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
+        noise = torch.randn_like(targets)
+        time = 0.001 + 0.999 * torch.rand(len(targets), device=noise.device) ** (1 / 1.5)  # Beta.
+        noisy = targets.lerp(noise, time[:, None, None])
+        return F.mse_loss(self.network.expert(noisy, time, *self.prefix(inputs)), noise - targets)
+
+    def choose_learners(self, adapter_rank: int, cloning: bool = False) -> None:
+        prefix = self.network.prefix.requires_grad_(cloning and not self.blueprint.is_large)
+        for part in prefix.idle_parts():
+            part.requires_grad_(False)
+
+    def freeze_vision(self) -> None:
+        self.network.prefix.siglip.requires_grad_(False)
+
+    def begin_rollouts(self, cache_bytes: int) -> None:
+        self._cache = PrefixCache(cache_bytes)
+
+    def _draw(self, observation: Observation[Any], noise: Noise, rows: int) -> Tensor:
+        return noise.normal(observation.rows, rows, self.network.size.padded_action)
+
+    def _random_step(self, x: Tensor, velocity: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        return random_step(x, velocity, time, self._steps, self.exploration, self.shared_noise)
+
+    def _log_prob(self, after: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+        """Only of the numbers that were run."""
+        mean = mean[:, : after.shape[1], : after.shape[2]]
+        return step_log_prob(after, mean, deviation, self.shared_noise)

@@ -1,0 +1,1 @@
+"""What the large vision-language-action policies share."""

@@ -1,0 +1,97 @@
+"""A checkpoint's tensors under its maker's names: reading, checking and writing them again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from oneiro.backend.weights import read_pickled_tensors, read_tensors, refuse_faults
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_json, write_json
+from oneiro.policies.folders import INDEX_FILE
+from oneiro.policies.pi05 import orbax_files
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def linear_shapes(name: str, outputs: int, inputs: int) -> Shapes:
+    return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
+
+
+def norm_shapes(name: str, width: int) -> Shapes:
+    return {f"{name}.weight": (width,), f"{name}.bias": (width,)}
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    """Mapped where the format allows, so that only what is used is read."""
+    if path.is_dir():
+        return orbax_files.read_tensors(path)
+    return read_tensors(path) if path.suffix == ".safetensors" else read_pickled_tensors(path, "")
+
+
+def read_shapes(files: list[Path]) -> Shapes:
+    shapes: Shapes = {}
+    for path in files:
+        if path.is_dir():
+            return orbax_files.read_shapes(path)
+        shapes |= {name: tuple(tensor.shape) for name, tensor in read_file(path).items()}
+    return shapes
+
+
+class Sizes:
+    """Reads a network's sizes off its tensors' shapes."""
+
+    def __init__(self, shapes: Shapes, folder: Path) -> None:
+        self._shapes, self._folder = shapes, folder
+
+    def __call__(self, name: str, axis: int) -> int:
+        if len(self._shapes.get(name, ())) <= axis or not self._shapes[name][axis]:
+            raise OneiroError(f"{self._folder}: {name} is missing or misshapen. Download it again.")
+        return self._shapes[name][axis]
+
+    def count(self, prefix: str) -> int:
+        """Of the numbered layers after `prefix`."""
+        inside = (name.removeprefix(prefix) for name in self._shapes if name.startswith(prefix))
+        return len({name.split(".")[0] for name in inside})
+
+    def require(self, expected: Shapes) -> None:
+        faults = [f"{name} is missing" for name in expected if name not in self._shapes]
+        for name, shape in self._shapes.items():
+            if name not in expected:
+                faults.append(f"{name} is surplus")
+            elif shape != expected[name]:
+                faults.append(f"{name} is {list(shape)}, not {list(expected[name])}")
+        refuse_faults(self._folder, faults)
+
+
+def rewrite(
+    folder: Path, files: list[Path], out: Path, change: Callable[[str, Tensor], Tensor | None]
+) -> None:
+    """Write `files` under `out`, one at a time. `change` gives None for a tensor that stays."""
+    total = 0
+    for path in files:
+        target, tensors = out / path.relative_to(folder), read_file(path)
+        changed = {n: new for n, old in tensors.items() if (new := change(n, old)) is not None}
+        target.parent.mkdir(parents=True, exist_ok=True)
+        total += _write(path, target, tensors | changed, changed)
+    if (folder / INDEX_FILE).is_file():
+        index = read_json(folder / INDEX_FILE)
+        write_json(out / INDEX_FILE, index | {"metadata": {"total_size": total}})
+
+
+def _write(
+    path: Path, target: Path, whole: dict[str, Tensor], changed: Mapping[str, Tensor]
+) -> int:
+    if path.is_dir():
+        orbax_files.write_tensors(path, changed, target)
+    elif path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            save_file(whole, target, file.metadata())
+    else:
+        torch.save(whole, target)
+    return sum(tensor.nbytes for tensor in whole.values())
