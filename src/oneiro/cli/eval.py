@@ -7,30 +7,47 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Writing, settings_in
+from oneiro.cli.options import OnDevice, Parallel, Writing, recipe_settings, settings_in
 from oneiro.cli.scores import describe_scores
 from oneiro.cli.terminal import Terminal
+from oneiro.core.errors import OneiroError
 from oneiro.evaluation.settings import EvalSettings
+from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import run_holding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Args(Writing, OnDevice, Parallel, EvalSettings):
-    env: Positional[str]
-    """The real environment: tabletop."""
+    env: Positional[str | None] = None
+    """The real environment: tabletop. A recipe may name it."""
     out: Path | None = None
     """Where to save the result and videos. For a run's policy, a new folder in that run."""
+    recipe: str | None = None
+    """A recipe of `train`. Its protocol is used, and its policy is the baseline."""
+
+
+def defaults(flags: list[str]) -> Args:
+    recipe = recipe_settings(flags, "train", TrainSettings)
+    given = {key: value for key, value in vars(recipe.protocol).items() if value is not None}
+    del given["published"]
+    baseline = str(recipe.policy) if recipe.policy else None
+    return Args(policy=tyro.MISSING, baseline=baseline, vla=recipe.vla, **given)
 
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.envs.registry import find_env
     from oneiro.evaluation.evaluate import evaluate
 
+    if args.env is None:
+        raise OneiroError(
+            "Name the environment, as in `oneiro eval tabletop`, or give a --recipe that does."
+        )
     holder = None if args.out else run_holding(Path(args.policy))
     with holder.new_evaluation() if holder else nullcontext(args.out) as out:
-        return evaluate(
+        result = evaluate(
             find_env(args.env),
             settings_in(args, EvalSettings),
             out,
@@ -39,8 +56,21 @@ def run(args: Args) -> dict[str, Any]:
             overwrite=args.overwrite,
             monitor=Terminal(),
         ).to_json()
+    recipe = recipe_settings(
+        ["--recipe", args.recipe] if args.recipe else [], "train", TrainSettings
+    )
+    published = dict(zip(("baseline", "policy"), recipe.protocol.published, strict=False))
+    return result | ({"published": published} if published else {})
 
 
 def summarise(result: dict[str, Any]) -> str:
     saved = f"Saved to {result['saved_to']}." if "saved_to" in result else "Pass --out to save it."
-    return f"{describe_scores(result)}\n{saved}"
+    lines = [describe_scores(result), saved]
+    if published := result.get("published"):
+        lines.insert(
+            1,
+            "Published for this recipe: {baseline:.1%} before, {policy:.1%} after.".format(
+                **published
+            ),
+        )
+    return "\n".join(lines)

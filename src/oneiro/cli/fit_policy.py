@@ -6,10 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Writing, settings_in
+from oneiro.cli.options import (
+    OnDevice,
+    Parallel,
+    Writing,
+    architecture_at,
+    early_flags,
+    settings_in,
+)
 from oneiro.cli.terminal import Terminal
+from oneiro.core.recipes import architecture_defaults
+from oneiro.core.records import from_plain
 from oneiro.fitting.settings import CloneSettings
 
 
@@ -19,6 +29,16 @@ class Args(Writing, OnDevice, Parallel, CloneSettings):
     """LeRobot datasets of one robot."""
     out: Path
     """The policy's folder."""
+
+
+def defaults(flags: list[str]) -> Args:
+    known = early_flags(flags)
+    architecture = (
+        architecture_at(known.init) if known.init and not known.help else known.architecture
+    )
+    table = architecture_defaults(architecture or "mini", "tune" if known.init else "clone")
+    settings = from_plain(CloneSettings, table, "the defaults")
+    return Args(**vars(settings), datasets=tyro.MISSING, out=tyro.MISSING)
 
 
 def run(args: Args) -> dict[str, Any]:

@@ -11,18 +11,20 @@ from tyro.conf import Positional
 
 from oneiro.cli.options import Parallel, Printing
 from oneiro.cli.terminal import Terminal
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class Args(Printing, Parallel):
     path: Positional[Path]
     """A dataset, policy, world, run or folder of starts."""
+    vla: VlaOptions = NO_OPTIONS
 
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.workflows.inspection import inspect
 
-    return inspect(args.path, args.worker_count, Terminal())
+    return inspect(args.path, args.worker_count, Terminal(), args.vla)
 
 
 def summarise(result: dict[str, Any]) -> str:
@@ -31,6 +33,9 @@ def summarise(result: dict[str, Any]) -> str:
             return f"{value:.1%} (measured)"
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    known = {name: value for name, value in result.items() if value is not None}
+    known = {
+        name: value for name, value in result.items() if value is not None and name != "warnings"
+    }
     lines = [f"{name.replace('_', ' '):<20}{show(name, value)}" for name, value in known.items()]
-    return "\n".join([*lines, "Everything was read without a fault."])
+    closing = [f"warning: {text}" for text in result.get("warnings", ())]
+    return "\n".join(lines + (closing or ["Everything was read without a fault."]))

@@ -25,6 +25,8 @@ COMMANDS = {
     "imagine": "Play actions in a world model",
     "distill": "Make a faster world model, with a fidelity report",
     "bench world": "Time imagination at any size",
+    "bench train": "Time a whole training iteration at any size",
+    "export": "Write a trained policy in the layout that it came in",
     "inspect": "Say what a dataset, policy, world or run is, and check it",
 }
 GROUPS = {name.split()[0] for name in COMMANDS if " " in name}

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tyro.conf import FlagCreatePairsOff
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.hub import local_folder
 from oneiro.core.processes import MAX_WORKERS, usable_cores
 from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
@@ -71,9 +72,19 @@ def early_flags(flags: list[str]) -> argparse.Namespace:
     """The flags that decide the defaults of the others."""
     early = argparse.ArgumentParser("oneiro", add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
-    early.add_argument("--out", type=Path)
+    early.add_argument("--architecture")
+    for name in ("--out", "--policy", "--init"):
+        early.add_argument(name, type=Path)
+    early.add_argument("-h", "--help", action="store_true")
     early.add_argument("--resume", action="store_true")
     return early.parse_known_args(flags)[0]
+
+
+def architecture_at(policy: Path | str | None) -> str:
+    """Anything that is no policy passes for the built-in one here, and is refused later."""
+    from oneiro.policies.folders import find_architecture
+
+    return (policy and find_architecture(local_folder(Path(policy)))) or "mini"
 
 
 def recipe_settings(flags: list[str], command: str, kind: type[T]) -> T:

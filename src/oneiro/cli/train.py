@@ -10,10 +10,18 @@ from typing import Any
 import tyro
 from tyro.conf import FlagCreatePairsOff
 
-from oneiro.cli.options import FromRecipe, OnDevice, Parallel, Resumable, early_flags, settings_in
-from oneiro.cli.terminal import Terminal
-from oneiro.core.recipes import anchored, merged, read_recipe
-from oneiro.core.records import from_plain, to_plain
+from oneiro.cli.options import (
+    FromRecipe,
+    OnDevice,
+    Parallel,
+    Resumable,
+    architecture_at,
+    early_flags,
+    settings_in,
+)
+from oneiro.cli.terminal import monitor_for
+from oneiro.core.recipes import anchored, architecture_defaults, merged, read_recipe
+from oneiro.core.records import from_plain
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder
 
@@ -27,7 +35,7 @@ class Args(FromRecipe, Resumable, OnDevice, Parallel, TrainSettings):
 
 
 def defaults(flags: list[str]) -> Args:
-    """What flags then change: the defaults, under a resumed run's settings, under the recipe."""
+    """What flags then change: the policy's defaults, under a resumed run's, under the recipe."""
     known = early_flags(flags)
     table: dict[str, Any] = {}
     source: object = "the defaults"
@@ -36,25 +44,38 @@ def defaults(flags: list[str]) -> Args:
     if known.recipe:
         source, recipe = read_recipe(known.recipe, "train")
         table = merged(table, recipe)
+    if not known.help:
+        policy = known.policy or table.get("policy")
+        own = architecture_defaults(
+            architecture_at(policy if isinstance(policy, (str, Path)) else None), "train"
+        )
+        table = merged(own, table)
     return Args(**vars(from_plain(TrainSettings, table, source)), out=tyro.MISSING)
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
     from oneiro.rl.plan import check_run_folder, make_plan
     from oneiro.rl.trainer import train
+    from oneiro.training.ranks import joined_ranks
 
-    device = pick_device(args.device)
-    plan = make_plan(settings_in(args, TrainSettings), device)
-    folder, terminal = RunFolder(args.out), Terminal()
-    for warning in plan.warnings:
-        terminal.warn(warning)
-    if args.dry_run:
-        check_run_folder(folder, plan, plan.record(folder, device), **args.on_existing)
-        return {"dry_run": True, "device": str(device), "settings": to_plain(plan.settings)}
-    rows = train(
-        plan, folder, device, workers=args.worker_count, monitor=terminal, **args.on_existing
-    )
+    with joined_ranks(args.device) as ranks:
+        plan = make_plan(settings_in(args, TrainSettings), ranks)
+        folder, monitor = RunFolder(args.out), monitor_for(ranks.leads)
+        for warning in plan.warnings:
+            monitor.warn(warning)
+        if args.dry_run:
+            check_run_folder(folder, plan, plan.record(folder, ranks.device), **args.on_existing)
+            result = {"dry_run": True, "device": str(ranks.device)} | plan.forecast(ranks)
+        else:
+            rows = train(
+                plan, folder, ranks, workers=args.worker_count, monitor=monitor, **args.on_existing
+            )
+    if not ranks.leads:
+        raise SystemExit(0)
+    return result if args.dry_run else _result(args, folder, rows)
+
+
+def _result(args: Args, folder: RunFolder, rows: list[dict[str, Any]]) -> dict[str, Any]:
     frames = sum(row.get("imagined/frames", 0) for row in rows)
     result = {
         "run": str(args.out),
@@ -76,7 +97,8 @@ def run(args: Args) -> dict[str, Any]:
 def summarise(result: dict[str, Any]) -> str:
     if "dry_run" in result:
         settings = json.dumps(result["settings"], indent=2, ensure_ascii=False)
-        return f"The inputs fit together. Training on {result['device']} would use:\n{settings}"
+        opening = f"The inputs fit together. Training on {result['device']} would use:"
+        return "\n".join([opening, settings, *_forecast(result)])
     lines = [
         "Trained {policy} for {iterations} iterations in {seconds:.0f} s, imagining "
         "{imagined_frames_per_second:,.0f} frames/s.".format(**result)
@@ -86,3 +108,17 @@ def summarise(result: dict[str, Any]) -> str:
             change = "from {success_before:.0%} to {success:.0%} over {episodes} episodes"
             lines.append(f"{source.capitalize()} success went {change.format(**result[source])}.")
     return "\n".join([*lines, "Only `oneiro eval --baseline` can say whether it is better."])
+
+
+def _forecast(result: dict[str, Any]) -> list[str]:
+    memory = result["memory"]
+    lines = [
+        f"By calculation it needs {memory['peak_bytes'] / 2**30:.1f} GiB on each device, "
+        f"with offload {memory['offload']} and micro-batch {memory['micro_batch'] or 'any'}."
+    ]
+    if hours := result["h100_hours"]:
+        lines.append(
+            f"By calculation it takes up to {hours:,.1f} hours on {result['ranks']} x H100. "
+            "Episodes that succeed early, and groups with nothing to teach, make it shorter."
+        )
+    return lines

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tomllib
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,45 @@ from oneiro.core.files import read_text
 from oneiro.core.hub import is_hub_id
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
+MOST_NESTING = 4
 # The settings that hold paths, and those of them that may be a Hugging Face id instead.
-PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init"), ("world",)
+PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init"), ("policy", "world", "init")
 
 
 def read_recipe(recipe: str, command: str) -> tuple[Path, dict[str, Any]]:
-    """The file and its settings. `recipe` is a path, or the name of one shipped for `command`."""
-    path = _find(recipe, SHIPPED / command)
+    """The file and its settings. `recipe` is a path, or the name of one shipped for `command`.
+
+    Its `extends` names other recipes, which it overrides, as each does those before it.
+    """
+    path = _find(recipe, Path(), command)
+    return path, _read(path, command, MOST_NESTING)
+
+
+def _read(path: Path, command: str, depth: int) -> dict[str, Any]:
     try:
-        return path, anchored(_tidied(tomllib.loads(read_text(path))), path.parent)
+        table = anchored(_tidied(tomllib.loads(read_text(path))), path.parent)
     except tomllib.TOMLDecodeError as error:
         raise OneiroError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    given = table.pop("extends", [])
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise OneiroError(f"{path}: 'extends' must be a recipe's name, or a list of them.")
+    if names and not depth:
+        raise OneiroError(f"{path} extends itself, or recipes more than {MOST_NESTING} deep.")
+    under = [_read(_find(name, path.parent, command), command, depth - 1) for name in names]
+    return reduce(merged, [*under, table])
 
 
-def _find(recipe: str, folder: Path) -> Path:
-    shipped = {path.stem: path for path in folder.glob("*.toml")}
-    if Path(recipe).is_file():
-        return Path(recipe)
+def architecture_defaults(architecture: str, command: str) -> dict[str, Any]:
+    """The settings that take the place of the built-in policy's defaults."""
+    path = SHIPPED / "defaults" / f"{architecture}.toml"
+    return dict(tomllib.loads(read_text(path)).get(command, {})) if path.is_file() else {}
+
+
+def _find(recipe: str, beside: Path, command: str) -> Path:
+    shipped = {path.stem: path for path in sorted((SHIPPED / command).glob("*.toml"))}
+    if (beside / recipe).is_file():
+        return beside / recipe
     if recipe.casefold() not in shipped:
         raise OneiroError(
             f"There is no recipe '{recipe}'. Give a TOML file, or one of: {', '.join(shipped)}."
@@ -50,6 +73,11 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A relative path counts from the file that gives it."""
     given = [key for key in PATH_KEYS if isinstance(table.get(key), str)]
     given = [key for key in given if key not in HUB_KEYS or not is_hub_id(Path(table[key]), folder)]
+    if isinstance(vla := table.get("vla"), dict):  # These may also be a key or an id.
+        files = [
+            k for k in ("tokenizer", "statistics") if vla.get(k) and (folder / str(vla[k])).exists()
+        ]
+        table = table | {"vla": vla | {key: str(folder / str(vla[key])) for key in files}}
     return table | {key: str(folder / Path(table[key]).expanduser()) for key in given}
 
 

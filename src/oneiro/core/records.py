@@ -40,6 +40,8 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
         before, after = old.get(key), new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):
             found += differences(before, after, f"{prefix}{key}.")
+        elif before is None and isinstance(after, dict):  # An older file lacks the whole table.
+            found += differences({}, after, f"{prefix}{key}.")
         elif before != after:
             found.append(f"{prefix}{key}: {before} against {after}")
     return found

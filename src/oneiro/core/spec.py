@@ -111,7 +111,7 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
     if missing := [name for name in needs.cameras if name not in offers.cameras]:
         problems.append(
             f"it needs the camera {', '.join(missing)}, and is offered only "
-            f"{', '.join(offers.cameras)} (choose with --cameras when fitting)"
+            f"{', '.join(offers.cameras)} (choose with --cameras when fitting, or --vla.cameras)"
         )
     if needs.cameras and (needs.height, needs.width) != (offers.height, offers.width):
         problems.append(
@@ -121,10 +121,14 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
     if needs.state and len(needs.state) != len(offers.state):
         problems.append(
             f"it needs a robot state of {len(needs.state)} numbers, and is offered "
-            f"{len(offers.state) or 'none'} (fit the policy without --state)"
+            f"{len(offers.state) or 'none'} (fit the policy without --state, "
+            "or pass --vla.prompt plain if it was trained so)"
         )
     if needs.action.size != offers.action.size:
-        problems.append(f"its actions have {needs.action.size} numbers, not {offers.action.size}")
+        problems.append(
+            f"its actions have {needs.action.size} numbers, not {offers.action.size} "
+            "(check --vla.statistics)"
+        )
     elif needs.action.kinds != offers.action.kinds:
         problems.append(f"its actions are {needs.action.kinds}, not {offers.action.kinds}")
     if (needs.fps, needs.frame_stride) != (offers.fps, offers.frame_stride):

@@ -137,15 +137,18 @@ class StartPool:
     def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:
         raise NotImplementedError
 
-    def draw(self, count: int, keyframe_share: float, seed: int) -> StartBatch:
-        """Each start is a keyframe with probability `keyframe_share`."""
+    def choose(self, count: int, keyframe_share: float, seed: int) -> np.ndarray:
+        """Positions for `take`. Each is a keyframe with probability `keyframe_share`."""
         random = np.random.default_rng(seed)
         from_keyframes = random.binomial(count, keyframe_share)
         pools = ((self.initial, count - from_keyframes), (self.keyframes, from_keyframes))
         drawn = [
             random.choice(pool, size, replace=size > len(pool)) for pool, size in pools if size
         ]
-        return self.take(np.concatenate(drawn))
+        return np.concatenate(drawn)
+
+    def draw(self, count: int, keyframe_share: float, seed: int) -> StartBatch:
+        return self.take(self.choose(count, keyframe_share, seed))
 
 
 class Starts(StartPool):

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-from oneiro.core.files import check_output_folder, staged_folder, write_bytes, write_json
+from oneiro.core.files import (
+    check_output_folder,
+    fingerprint,
+    staged_folder,
+    write_bytes,
+    write_json,
+)
+from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.vla import VlaOptions
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import EnvKind
 from oneiro.episodes import layout
@@ -18,6 +27,7 @@ from oneiro.evaluation.measure import measure
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
+from oneiro.policies.folders import own_config
 from oneiro.rollout.actors import Player, open_player
 
 
@@ -38,9 +48,13 @@ def evaluate(
 ) -> Evaluation:
     if out:
         check_output_folder(out, (RESULT_FILE, "episodes", "videos"), overwrite)
+    kind = replace(kind, max_steps=settings.max_steps or kind.max_steps)
     names = {"baseline": settings.baseline, "policy": settings.policy}
     players = {
-        role: open_player(name, kind, device, settings.chunk)
+        role: replace(
+            open_player(name, kind, device, settings.chunk, _options(name, settings), monitor),
+            exploration=settings.exploration,
+        )
         for role, name in names.items()
         if name
     }
@@ -63,6 +77,15 @@ def evaluate(
             for role, episodes in recordings.items():
                 _save_recordings(folder, role, episodes, origin)
     return result
+
+
+def _options(name: str, settings: EvalSettings) -> VlaOptions:
+    """The checkpoint that the policy was trained from is run as it was in that training."""
+    trained = own_config(Path(settings.policy))
+    if name == settings.policy or not (trained and trained.base and trained.vla):
+        return settings.vla
+    same = fingerprint(local_folder(Path(name))) == trained.base.fingerprint
+    return settings.vla.over(trained.vla) if same else settings.vla
 
 
 def _cameras_in_use(players: dict[str, Player], kind: EnvKind) -> Sequence[str]:

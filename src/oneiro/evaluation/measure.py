@@ -30,16 +30,21 @@ def measure(
     with monitor.task(label, episodes) as progress:
         for part, record in ((scenes[:recorded], True), (scenes[recorded:], False)):
             for start in range(0, len(part), SCENES_PER_BATCH):
-                played = play(
-                    env, part[start : start + SCENES_PER_BATCH], player.actor(env), record
-                )
+                batch = part[start : start + SCENES_PER_BATCH]
+                played = play(env, batch, player.actor(env, batch), record)
                 success += [episode.succeeded for episode in played]
                 violated += [episode.violations.any(axis=0) for episode in played]
                 recordings += played if record else []
                 progress(len(success), f"measured success {np.mean(success):.0%}")
     kind = env.kind
     protocol = Protocol(
-        kind.name, seed, kind.max_steps, player.chunk, 0.0, kind.spec.action.rest, kind.versions
+        kind.name,
+        seed,
+        kind.max_steps,
+        player.chunk,
+        player.exploration,
+        kind.spec.action.rest,
+        kind.versions,
     )
     fields = tally(np.array(success), np.array(violated), kind.spec.cost_channels)
     if f"{kind.name}:{seed}" in player.seen_scenes:

@@ -80,6 +80,8 @@ class Evaluation(Score):
     verdict: Verdict | None = None
     comparison: Comparison | None = None
     saved_to: str | None = None
+    published: dict[str, float] | None = None
+    """Others' success under the recipe's protocol."""
 
     def to_json(self) -> dict[str, Any]:
         present = {key: value for key, value in to_plain(self).items() if value is not None}

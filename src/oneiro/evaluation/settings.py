@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from oneiro.core.errors import require_range, require_seed
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.rollout.settings import MAX_EPISODES
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings:
     policy: str
-    """A policy's folder, or `expert`."""
+    """A policy's folder or Hugging Face id, or `expert`."""
     baseline: str | None = None
     """A second policy to play the same scenes, for a verdict."""
     episodes: int = 300
@@ -20,6 +21,11 @@ class EvalSettings:
     """Chooses the scenes. Use one that nothing was trained or tuned on."""
     chunk: int | None = None
     """Actions to run from each call of a policy; all of them by default."""
+    max_steps: int | None = None
+    """Steps that an episode may last; by default the environment's own."""
+    exploration: float = 0.0
+    """Sample as training does, with this noise or temperature. 0 is the policy's best guess."""
+    vla: VlaOptions = NO_OPTIONS
     videos: int = 6
     """How many of the first scenes to save as videos."""
 
@@ -27,4 +33,6 @@ class EvalSettings:
         require_range(self, "episodes", low=1, high=MAX_EPISODES)
         require_range(self, "videos", low=0, high=100)
         require_range(self, "chunk", low=1, high=4096)
+        require_range(self, "max_steps", low=1, high=100_000)
+        require_range(self, "exploration", low=0)
         require_seed(self, "seed")

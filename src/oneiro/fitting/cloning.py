@@ -1,9 +1,10 @@
-"""Behaviour cloning of the built-in policy."""
+"""Behaviour cloning, of the built-in policy, OpenVLA-OFT or pi0.5."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneiro.backend.inputs import text_features
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
@@ -20,11 +20,15 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import Episode
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
-from oneiro.policies.loading import load_policy, read_policy_config
+from oneiro.policies.creating import create_policy
+from oneiro.policies.export import write_changed, write_new
+from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
-from oneiro.training.fit_loop import Schedule, fit
+from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.training.fit_loop import BatchLoss, Schedule, fit_what_fits
 
 MAX_FRAME_BYTES = 8 * 2**30
+ADAPTER_RANK = 32
 
 
 def clone_policy(
@@ -37,39 +41,27 @@ def clone_policy(
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> dict[str, Any]:
-    check_output_folder(out, (POLICY_FILE, POLICY_WEIGHTS), overwrite)
-    if settings.init:
-        config = read_policy_config(settings.init)
-        corpus = Corpus(datasets, config.spec.cameras, bool(config.spec.state))
-        require_compatible(config.spec, f"The policy {settings.init}", corpus.spec, corpus)
-    else:
-        corpus = Corpus(datasets, settings.cameras, settings.state)
-        config = PolicyConfig("mini", corpus.spec, settings.size)
+    corpus, start = _plan(datasets, settings, monitor)
+    is_mini = (start.config.architecture if start else settings.architecture) == "mini"
+    check_output_folder(out, (POLICY_FILE, POLICY_WEIGHTS if is_mini else "*"), overwrite)
     episodes = list(corpus.stream(_choose_episodes(corpus, settings, monitor), workers=workers))
 
-    torch.manual_seed(settings.seed)
-    policy = load_policy(settings.init, device) if settings.init else MiniPolicy(config).to(device)
-    policy.config = replace(
-        config, seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes}))
-    )
-    examples = _examples(episodes, config, device)
-    if config.spec.state and not settings.init:
-        policy.state_mean.copy_(examples["state"].mean(dim=0))
-        deviation = examples["state"].std(dim=0, correction=0)
-        policy.state_scale.copy_(torch.where(deviation > 1e-6, deviation, 1))
-
-    def batch_loss(_done: Tensor) -> Tensor:
-        rows = torch.randint(len(examples["frames"]), (settings.batch,), device=device)
-        batch = {name: values[rows] for name, values in examples.items()}
-        frames = _shift(batch["frames"], settings.shift).float()
-        batch["frames"] = frames + settings.pixel_noise * torch.randn_like(frames)
-        targets = batch.pop("targets")
-        return torch.nn.functional.smooth_l1_loss(policy(**batch), targets, beta=0.1)
-
-    schedule = Schedule(settings.steps, settings.rate, muon=False)
-    summary = fit("policy", policy, batch_loss, schedule, monitor)
     with staged_folder(out) as folder:
-        policy.save(folder)
+        torch.manual_seed(settings.seed)
+        policy = (
+            _continued(start, settings, device)
+            if start
+            else _new(corpus, episodes, settings, folder)
+        )
+        policy.to(device)
+        scenes = tuple(sorted({*policy.config.seen_scenes, *corpus.seen_scenes}))
+        policy.config = replace(policy.config, seen_scenes=scenes)
+        examples = _examples(episodes, policy, device)
+        # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
+        schedule = Schedule(settings.steps, settings.rate, muon=not is_mini and not start)
+        loss = partial(_loss, policy, examples, settings)
+        summary, _ = fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor)
+        _write(policy, folder, new=not start)
     return {
         "policy": str(out),
         "episodes": len(episodes),
@@ -77,6 +69,62 @@ def clone_policy(
         "steps": summary.steps,
         "seconds": summary.seconds,
     }
+
+
+def _plan(
+    datasets: Sequence[Path], settings: CloneSettings, monitor: Monitor
+) -> tuple[Corpus, PolicyFiles | None]:
+    if not settings.init:
+        return Corpus(
+            datasets, settings.cameras or settings.vla.cameras or (), settings.state
+        ), None
+    start = open_policy(settings.init, settings.vla, Corpus(datasets[:1], ()).datasets[0].spec)
+    for warning in start.warnings:
+        monitor.warn(warning)
+    needs = start.config.spec
+    corpus = Corpus(datasets, needs.cameras, bool(needs.state))
+    require_compatible(needs, f"The policy {settings.init}", corpus.spec, corpus)
+    return corpus, start
+
+
+def _new(
+    corpus: Corpus, episodes: list[Episode], settings: CloneSettings, folder: Path
+) -> AnyPolicy:
+    seen = {"actions": np.concatenate([episode.actions for episode in episodes])}
+    if corpus.spec.state:
+        seen["state"] = np.concatenate([episode.states for episode in episodes])
+    if settings.architecture == "mini":
+        mini = MiniPolicy(PolicyConfig("mini", corpus.spec, settings.size))
+        if "state" in seen:
+            mini.adopt_states(torch.from_numpy(seen["state"]))
+        return mini
+    instructions = sorted({episode.instruction for episode in episodes})
+    chosen = settings.architecture, settings.vla_size, settings.vla
+    files = create_policy(folder, *chosen, corpus.spec, instructions, seen)
+    assert files.blueprint is not None
+    policy = files.blueprint.make(files.config)
+    policy.choose_learners(0, whole=True)
+    return policy
+
+
+def _continued(start: PolicyFiles, settings: CloneSettings, device: torch.device) -> AnyPolicy:
+    large = bool(start.blueprint and start.blueprint.is_large)
+    rank = ADAPTER_RANK * large if settings.adapter_rank is None else settings.adapter_rank
+    policy = start.load(device, whole=not rank)
+    if isinstance(policy, VlaPolicy):
+        policy.choose_learners(rank, whole=not rank)
+        policy.recompute(large)
+    return policy
+
+
+def _write(policy: AnyPolicy, folder: Path, new: bool) -> None:
+    if isinstance(policy, MiniPolicy):
+        policy.save(folder)
+    elif new:
+        write_new(policy.blueprint, policy.config, policy.network.state_dict())
+    else:
+        changes = {name: weight.detach().cpu() for name, weight in policy.changes().items()}
+        write_changed(policy.blueprint, policy.config, changes, folder)
 
 
 def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) -> list[int]:
@@ -88,9 +136,8 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
         if not numbers:
             raise OneiroError(f"{corpus} holds no success. Leave out --successes-only.")
         monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
-    spec = corpus.spec
     frames = sum(corpus.entries[number].length for number in numbers)
-    if frames * spec.pixels * 3 > MAX_FRAME_BYTES:
+    if frames * corpus.spec.pixels * 3 > MAX_FRAME_BYTES:
         raise OneiroError(
             f"{corpus} decodes to more than the {MAX_FRAME_BYTES >> 30} GiB that cloning keeps in "
             "memory. Use fewer episodes or fewer --cameras."
@@ -99,21 +146,34 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
 
 
 def _examples(
-    episodes: list[Episode], config: PolicyConfig, device: torch.device
+    episodes: list[Episode], policy: AnyPolicy, device: torch.device
 ) -> dict[str, Tensor]:
-    """For every frame, the policy's inputs and the [chunk, D] actions that followed."""
-    action, chunk = config.spec.action, config.size.chunk
-    targets = []
-    for episode in episodes:
-        actions = (action.pad(episode.actions, len(episode) + chunk) - action.center) / action.scale
-        targets.append(actions[np.arange(len(episode))[:, None] + np.arange(chunk)])
-    arrays = {"targets": targets, "frames": [episode.frames for episode in episodes]}
-    if config.spec.state:
-        arrays["state"] = [episode.states for episode in episodes]
+    """For every frame, the policy's inputs and its targets for the actions that followed."""
+    action, horizon = policy.spec.action, policy.horizon
+    following = [
+        action.pad(e.actions, len(e) + horizon)[np.arange(len(e))[:, None] + np.arange(horizon)]
+        for e in episodes
+    ]
     instructions = [episode.instruction for episode in episodes for _ in range(len(episode))]
-    examples = {name: torch.from_numpy(np.concatenate(parts)) for name, parts in arrays.items()}
-    examples["text"] = text_features(instructions, device)
+    states = np.concatenate([e.states for e in episodes]) if policy.spec.state else None
+    examples = policy.trimmed(policy.read(instructions, states))
+    examples["frames"] = torch.from_numpy(np.concatenate([e.frames for e in episodes]))
+    examples["targets"] = policy.targets(np.concatenate(following))
     return {name: values.to(device) for name, values in examples.items()}
+
+
+def _loss(
+    policy: AnyPolicy, examples: dict[str, Tensor], settings: CloneSettings, batch: int
+) -> BatchLoss:
+    def loss(done: Tensor) -> Tensor:
+        rows = torch.randint(len(examples["frames"]), (batch,), device=done.device)
+        inputs = {name: values[rows] for name, values in examples.items()}
+        frames = _shift(inputs["frames"], settings.shift).float()
+        inputs["frames"] = frames + settings.pixel_noise * torch.randn_like(frames)
+        targets = inputs.pop("targets")
+        return policy.cloning_loss(inputs, targets)
+
+    return loss
 
 
 def _shift(frames: Tensor, limit: int) -> Tensor:

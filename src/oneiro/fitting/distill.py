@@ -131,7 +131,7 @@ def _lessons(
     if datasets:
         lessons.append(DatasetLessons(datasets, config, settings.exploration))
     if settings.policy and starts is not None:
-        lessons.append(PolicyLessons(settings.policy, starts, config, settings.exploration, device))
+        lessons.append(PolicyLessons(settings.policy, starts, config, settings, device))
     if not lessons:
         raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
     return lessons

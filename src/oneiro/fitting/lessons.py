@@ -14,11 +14,13 @@ from oneiro.backend.noise import RowNoise
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Observation
+from oneiro.core.recipes import architecture_defaults
 from oneiro.core.spec import require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.metadata import HELD_OUT_EVERY
 from oneiro.episodes.starts import StartBatch, StartPool
-from oneiro.policies.loading import load_policy, read_policy_config
+from oneiro.fitting.settings import DistillSettings
+from oneiro.policies.loading import open_policy
 from oneiro.rollout.actors import replaying, with_noise
 from oneiro.rollout.dreams import Takes
 from oneiro.rollout.loop import narrow
@@ -56,19 +58,21 @@ class PolicyLessons(Lessons):
         folder: Path,
         starts: StartPool,
         world: WorldConfig,
-        exploration: float,
+        settings: DistillSettings,
         device: torch.device,
     ) -> None:
-        config, named = read_policy_config(folder), f"The policy {folder}"
+        files, named = open_policy(folder, settings.vla, world.spec), f"The policy {folder}"
+        config = files.config
         require_compatible(config.spec, named, world.spec, "the teacher")
-        self._steps = steps_per_call(config.size.chunk, named)
+        self._steps = steps_per_call(config.chunk, named)
         numbers = range(1, 1 + len(starts.initial))
         super().__init__(starts.folder, [number % HELD_OUT_EVERY == 0 for number in numbers])
         self._starts, self._world, self._device = starts, world, device
-        self._policy = load_policy(folder, device)
-        self._policy.exploration = exploration
+        self._policy = files.load(device)
+        own = architecture_defaults(config.architecture, "train").get("grpo", {})
+        self._policy.exploration = own.get("exploration", settings.exploration)
         self.identity = {
-            "policy": fingerprint(folder),
+            "policy": fingerprint(files.folder),
             "starts": fingerprint(starts.folder, [starts.files]),
         }
         self.seen_scenes = {*config.seen_scenes, *starts.config.seen_scenes}

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
-from oneiro.policies.config import MiniSize
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.policies.config import MiniSize, VlaSize
 from oneiro.world.config import CodecConfig, DynamicsConfig, HeadConfig, SamplerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class CloneSettings:
     init: Path | None = None
-    """A policy to start from. It keeps its own cameras, state and size."""
+    """A policy's folder or Hugging Face id to start from. It keeps its own architecture, cameras,
+    state, statistics and size."""
+    architecture: Literal["mini", "openvla_oft", "pi05"] = "mini"
+    """Of a new policy. `mini` is the built-in one. The others have defaults of their own."""
+    adapter_rank: int | None = None
+    """With --init: OpenVLA-OFT learns adapters of this rank, and pi0.5 only its expert. 0 trains
+    every weight. By default 32 for a policy of more than 0.5 B weights, and otherwise 0."""
     cameras: tuple[str, ...] = ()
     """Cameras that the policy sees; all by default."""
     state: bool = False
@@ -33,10 +41,14 @@ class CloneSettings:
     seed: int = 0
     """Chooses the first weights and the batches."""
     size: MiniSize = MiniSize()
+    vla_size: VlaSize = VlaSize()
+    vla: VlaOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "batch", "rate")
-        require_range(self, "shift", "pixel_noise", low=0)
+        require_range(self, "shift", "pixel_noise", "adapter_rank", low=0)
+        if self.state and self.architecture == "openvla_oft":
+            raise OneiroError("This OpenVLA-OFT reads no state. Leave out --state.")
         require_seed(self, "seed")
 
 
@@ -109,7 +121,8 @@ class DistillSettings(WorldTraining):
     rollouts: int = 4000
     """Episodes that the teacher imagines for the student."""
     exploration: float = 0.08
-    """The deviation of the noise on each chunk of actions, where an action spans -1 to 1."""
+    """The deviation of the noise on each chunk of actions, where an action spans -1 to 1.
+    OpenVLA-OFT and pi0.5 explore as they do in `train` by default."""
     fidelity_groups: int = 64
     """Held-out starts of the fidelity report. Each is played eight times."""
     encoder_widths: tuple[int, ...] = (64, 96, 128)
@@ -120,6 +133,7 @@ class DistillSettings(WorldTraining):
     """Train only adapters of this rank in the dynamics, and merge them. 0 trains every weight.
     By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
     dynamics_fit: Stage = Stage(steps=6000, batch=256, rate=1e-3)
+    vla: VlaOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
         super().__post_init__()

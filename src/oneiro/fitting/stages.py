@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from oneiro.backend.device import describe_device
@@ -28,7 +27,7 @@ from oneiro.fitting.latents import WINDOW_STRIDE, LatentStore
 from oneiro.fitting.points import points_loss
 from oneiro.fitting.settings import Stage, WorldTraining
 from oneiro.training.adapters import adapted
-from oneiro.training.fit_loop import BatchLoss, Schedule, fit
+from oneiro.training.fit_loop import BatchLoss, Schedule, fit_what_fits
 from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
@@ -141,19 +140,8 @@ class Stages:
         seconds = max(0.1, self.deadline - time.monotonic()) * TIME_SHARES[name]
         schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon)
         checkpoint = self.work / f"{name}.safetensors"
-        while batch:
-            try:
-                summary = fit(name, part, loss(batch), schedule, self.monitor, checkpoint)
-            except torch.OutOfMemoryError:
-                batch //= 2  # Retrying in here would keep the failed step's tensors alive.
-            else:
-                self.record[name] = to_plain(summary) | {"batch": batch}
-                return
-            self.monitor.info(f"The {name} does not fit the GPU's memory. Halving its batch.")
-        raise OneiroError(
-            f"The GPU has no room to train the {name} on even one example. Free its memory, or "
-            "use a larger one."
-        )
+        summary, batch = fit_what_fits(name, part, loss, batch, schedule, self.monitor, checkpoint)
+        self.record[name] = to_plain(summary) | {"batch": batch}
 
     def _read(self, name: str, numbers: list[int]) -> Iterator[Episode]:
         with self.monitor.task(name, len(numbers)) as progress:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,8 +44,11 @@ class PolicyFiles:
         return self.blueprint.warnings if self.blueprint else []
 
     def changes(self) -> dict[str, Tensor]:
-        elsewhere = self.blueprint and self.blueprint.folder != self.folder
-        return read_tensors(self.folder / CHANGES_FILE) if elsewhere else {}
+        if self.blueprint is None or self.blueprint.folder == self.folder:
+            return {}
+        changes = read_tensors(self.folder / CHANGES_FILE)
+        _check_changes(changes, self.blueprint.our_shapes(), self.folder)
+        return changes
 
     def load(self, device: torch.device, whole: bool = False) -> AnyPolicy:
         """With `whole`, every weight can be trained: all are fp32, and adapters are merged."""
@@ -52,24 +56,20 @@ class PolicyFiles:
             return load_module(
                 lambda: MiniPolicy(self.config), self.folder / POLICY_WEIGHTS, device
             )
-        return _load_large(self.blueprint, self.config, self.changes(), self.folder, device, whole)
+        return _load_large(self.blueprint, self.config, self.changes(), device, whole)
 
 
 def open_policy(
     name: Path,
     options: VlaOptions = NO_OPTIONS,
     offered: Spec | None = None,
-    base: Path | None = None,
 ) -> PolicyFiles:
-    """A maker's checkpoint does not know its robot, and takes it to be the `offered` one.
-
-    `base` says where the checkpoint is now to which the folder's changes apply.
-    """
+    """A maker's checkpoint does not know its robot, and takes it to be the `offered` one."""
     folder = local_folder(name)
     architecture, own = architecture_of(folder), own_config(folder)
     if own and architecture == "mini":
         return PolicyFiles(folder, own)
-    source = _base_folder(folder, own.base, base) if own and own.base else folder
+    source = _base_folder(folder, own.base) if own and own.base else folder
     options = _anchored(options, Path(), architecture)
     if own and own.vla:
         options = options.over(_anchored(own.vla, folder, architecture))
@@ -77,7 +77,7 @@ def open_policy(
     describe = openvla.describe if architecture == "openvla_oft" else pi05.describe
     if not (files := weight_files(source)):
         raise OneiroError(f"{source / POLICY_WEIGHTS} is missing. Restore it.")
-    blueprint = describe(source, read_shapes(files), options, known and known.action.size)
+    blueprint = describe(source, read_shapes(files), options, known.action.size if known else None)
     config = PolicyConfig(
         architecture,
         needs(blueprint, known or LIBERO),
@@ -88,10 +88,6 @@ def open_policy(
     return PolicyFiles(folder, config, blueprint)
 
 
-def read_policy_config(folder: Path) -> PolicyConfig:
-    return open_policy(folder).config
-
-
 def load_policy(folder: Path, device: torch.device) -> AnyPolicy:
     return open_policy(folder).load(device)
 
@@ -100,10 +96,8 @@ def needs(blueprint: Blueprint, robot: Spec) -> Spec:
     """What the policy needs of that robot. Where it differs, comparing the two names how."""
     size, action, state = blueprint.action_size, robot.action, robot.state
     if action.size != size:
-        numbers = tuple(map(str, range(size)))
-        action = ActionSpec(
-            numbers, ("delta",) * size, (0.0,) * size, (-1.0,) * size, (1.0,) * size
-        )
+        numbers, kinds = tuple(map(str, range(size))), LIBERO.action.kinds[:1] * size
+        action = ActionSpec(numbers, kinds, (0.0,) * size, (-1.0,) * size, (1.0,) * size)
     if len(state) != blueprint.state_size:
         state = tuple(map(str, range(blueprint.state_size)))
     spelled = {name.casefold(): name for name in robot.cameras}
@@ -122,8 +116,8 @@ def _anchored(options: VlaOptions, folder: Path, architecture: str) -> VlaOption
     return replace(options, **{k: str(p.absolute()) for k, p in given.items() if p.exists()})  # type: ignore[arg-type]
 
 
-def _base_folder(folder: Path, base: Base, moved_to: Path | None) -> Path:
-    place = moved_to or folder / base.path
+def _base_folder(folder: Path, base: Base) -> Path:
+    place = folder / base.path
     if not place.is_dir() or fingerprint(place) != base.fingerprint:
         fault = "has changed" if place.is_dir() else "is gone"
         raise OneiroError(
@@ -133,11 +127,17 @@ def _base_folder(folder: Path, base: Base, moved_to: Path | None) -> Path:
     return place
 
 
+def weight_dtypes(
+    blueprint: Blueprint, device: torch.device, whole: bool
+) -> Callable[[str], torch.dtype]:
+    rounded = fast_dtype(device) if blueprint.is_large and not whole else torch.float32
+    return lambda name: torch.float32 if blueprint.keeps_fp32(name.partition(".")[2]) else rounded
+
+
 def _load_large(
     blueprint: Blueprint,
     config: PolicyConfig,
     changes: dict[str, Tensor],
-    folder: Path,
     device: torch.device,
     whole: bool,
 ) -> VlaPolicy:
@@ -149,22 +149,14 @@ def _load_large(
         for stored, tensor in read_file(path).items()
         for name, view in blueprint.views(stored, tensor).items()
     }
-    check_changes(changes, {name: tuple(view.shape) for name, view in weights.items()}, folder)
     replaced = {
         name: new
         for name, old in weights.items()
         if (new := lora.changed_weight(applied, name, old)) is not None
     }
-    rounded = fast_dtype(device) if blueprint.is_large and not whole else torch.float32
-    policy = load_module(
-        lambda: blueprint.make(config),
-        blueprint.folder,
-        device,
-        lambda name: (
-            torch.float32 if blueprint.keeps_fp32(name.removeprefix("network.")) else rounded
-        ),
-        {f"network.{name}": tensor for name, tensor in (weights | replaced).items()},
-    )
+    named = {f"network.{name}": tensor for name, tensor in (weights | replaced).items()}
+    dtypes = weight_dtypes(blueprint, device, whole)
+    policy = load_module(lambda: blueprint.make(config), blueprint.folder, device, dtypes, named)
     if adapters:
         lora.add_adapters(policy.network, lora.rank_of(adapters))
         policy.network.load_state_dict(adapters, strict=False)
@@ -172,7 +164,7 @@ def _load_large(
     return policy
 
 
-def check_changes(
+def _check_changes(
     changes: dict[str, Tensor], shapes: dict[str, tuple[int, ...]], folder: Path
 ) -> None:
     expected, rank = dict(shapes), lora.rank_of(changes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ class MiniPolicy(nn.Module):
         super().__init__()
         assert config.size is not None
         self.config, self.spec, self.chunk = config, config.spec, config.chunk
-        self.exploration = 0.1
+        self.horizon, self.exploration = config.chunk, 0.1
         spec, size = config.spec, config.size
         self.eyes = nn.ModuleList(Keypoints(size) for _ in spec.cameras)
         self.text = nn.Linear(TEXT_FEATURES, TEXT_WIDTH)
@@ -139,15 +140,32 @@ class MiniPolicy(nn.Module):
         save_weights(self, folder / POLICY_WEIGHTS)
         write_document(folder / POLICY_FILE, "policy", self.config)
 
-    def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
+    def adopt_states(self, states: Tensor) -> None:
+        """Standardise the state as these [N, S] examples need."""
+        deviation = states.std(dim=0, correction=0)
+        self.state_mean.copy_(states.mean(dim=0))
+        self.state_scale.copy_(torch.where(deviation > 1e-6, deviation, 1))
+
+    def read(self, instructions: Sequence[str], state: Any) -> dict[str, Tensor]:
+        """The inputs beside the frames."""
         device = self.action_center.device
-        inputs = {
-            "frames": torch.as_tensor(observation.frames, device=device),
-            "text": text_features(observation.instructions, device),
-        }
-        if self.spec.state:
-            inputs["state"] = torch.as_tensor(observation.state, device=device)
+        inputs = {"text": text_features(instructions, device)}
+        return inputs | (
+            {"state": torch.as_tensor(state, device=device)} if self.spec.state else {}
+        )
+
+    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return inputs
+
+    def targets(self, actions: np.ndarray) -> Tensor:
+        return torch.from_numpy((actions - self.spec.action.center) / self.spec.action.scale)
+
+    def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
+        return nn.functional.smooth_l1_loss(self(**inputs), targets, beta=0.1)
+
+    def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
+        frames = torch.as_tensor(observation.frames, device=self.action_center.device)
+        return {"frames": frames} | self.read(observation.instructions, observation.state)
 
     def _to_actions(self, normalised: Tensor) -> Tensor:
         return normalised.clamp(-1, 1) * self.action_scale + self.action_center

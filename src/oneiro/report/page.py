@@ -12,7 +12,7 @@ from oneiro.core.files import FORMAT_VERSION, fingerprint, write_bytes
 from oneiro.core.records import from_plain
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
 from oneiro.evaluation.verdict import explain
-from oneiro.policies.loading import read_policy_config
+from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
 from oneiro.training.run_folder import RunFolder, RunRecord
@@ -28,7 +28,7 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         folder = folder.parent
     replays, replay_problem, held_out = _world_section(run, record, folder, device)
     training = [row for row in rows if "imagined/return" in row]
-    cameras = read_policy_config(run.policy).spec.cameras if run.policy.exists() else None
+    cameras = config.spec.cameras if (config := own_config(run.policy)) else None
     page = _templates().get_template("page.html")
     html = page.render(
         format_version=FORMAT_VERSION,

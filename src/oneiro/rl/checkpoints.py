@@ -1,27 +1,36 @@
 """Checkpoints of a run. Each is also a policy's folder, which `eval` can measure.
 
-There is no random state to save: every draw is derived from the seed and the iteration.
+There is no random state to save: every draw is derived from the seed and the iteration. All ranks
+call these functions, and any number of ranks can resume from what another number saved.
 """
 
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from oneiro.backend.weights import read_tensors, write_tensors
+from oneiro.backend.weights import read_tensors, refuse_faults, write_tensors
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, staged_folder, write_document
 from oneiro.core.monitor import Monitor
-from oneiro.policies.loading import load_policy
-from oneiro.rl.grpo import Grpo
-from oneiro.rl.settings import GrpoSettings
+from oneiro.policies.config import CHANGES_FILE, POLICY_WEIGHTS
+from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.rl.rig import Rig
 from oneiro.training.optimizers import load_optimizer_tensors, optimizer_tensors
+from oneiro.training.parallel import is_sharded, placed_like, whole
+from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
+from oneiro.training.shards import read_shards, write_shards
 
 STATE_FILE, OPTIMIZER_FILE = "trainer/state.json", "trainer/optimizer.safetensors"
+SHARDS_FOLDER = "trainer/shards"
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass
@@ -32,32 +41,88 @@ class TrainerState:
     empty_streak: int = 0
 
 
-def save_checkpoint(run: RunFolder, grpo: Grpo, state: TrainerState, keep: int) -> None:
-    with staged_folder(run.checkpoints / f"{state.iteration:06d}") as folder:
-        grpo.policy.save(folder)
-        write_tensors(folder / OPTIMIZER_FILE, optimizer_tensors(grpo.optimizer))
-        write_document(folder / STATE_FILE, "checkpoint", state)
+@contextmanager
+def staged_by_all(out: Path, ranks: Ranks) -> Iterator[Path]:
+    with staged_folder(out) if ranks.leads else nullcontext() as folder:
+        yield Path(ranks.gather(str(folder))[0])
+        ranks.wait()
+
+
+def save_policy(rig: Rig, folder: Path) -> None:
+    """Tensors go to the host one by one, so that the GPU never holds a second copy."""
+    policy, leads = rig.policy, rig.ranks.leads
+    if isinstance(policy, VlaPolicy):
+        gathered = ((name, whole(weight.detach())) for name, weight in policy.changes().items())
+        changes = {name: tensor.cpu() for name, tensor in gathered if leads}
+        if leads:
+            policy.save(folder, changes)
+    elif leads:
+        policy.save(folder)
+
+
+def save_checkpoint(run: RunFolder, rig: Rig, state: TrainerState, keep: int) -> None:
+    tensors = optimizer_tensors(rig.grpo.optimizer)
+    shards = {name: tensors.pop(name) for name in list(tensors) if is_sharded(tensors[name])}
+    with staged_by_all(run.checkpoints / f"{state.iteration:06d}", rig.ranks) as folder:
+        save_policy(rig, folder)
+        if rig.ranks.leads:
+            write_tensors(folder / OPTIMIZER_FILE, tensors)
+            write_document(folder / STATE_FILE, "checkpoint", state)
+        if shards:
+            write_shards(folder / SHARDS_FOLDER, shards)
     reached = [folder for folder in _checkpoints(run) if int(folder.name) <= state.iteration]
-    for folder in reached[:-keep]:
+    for folder in reached[:-keep] if rig.ranks.leads else ():
         shutil.rmtree(folder)
 
 
-def load_latest_checkpoint(
-    run: RunFolder, settings: GrpoSettings, device: torch.device, monitor: Monitor
-) -> tuple[Grpo, TrainerState] | None:
-    for folder in run.checkpoints.glob(".*.partial"):
+@torch.no_grad()
+def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> TrainerState | None:
+    for folder in run.checkpoints.glob(".*.partial") if rig.ranks.leads else ():
         monitor.warn(f"Skipping the incomplete checkpoint {folder}.")
         shutil.rmtree(folder)
+    policy = rig.policy
+    large = isinstance(policy, VlaPolicy)
+    weights = policy.changes() if isinstance(policy, VlaPolicy) else policy.state_dict()
     for folder in reversed(_checkpoints(run)):
         try:
             state = read_document(folder / STATE_FILE, "checkpoint", TrainerState)
-            grpo = Grpo(load_policy(folder, device), settings)
-            load_optimizer_tensors(grpo.optimizer, read_tensors(folder / OPTIMIZER_FILE))
+            stored = _read_weights(folder / (CHANGES_FILE if large else POLICY_WEIGHTS), weights)
+            moments, fault = _read_optimizer(folder, rig.grpo.parameters), None
         except OneiroError as error:
-            monitor.warn(f"Skipping the incomplete checkpoint {folder}: {error}")
-        else:
-            return grpo, state
+            fault = str(error)
+        if fault := next(filter(None, rig.ranks.gather(fault)), None):
+            monitor.warn(f"Skipping the incomplete checkpoint {folder}: {fault}")
+            continue
+        for name, weight in weights.items():
+            weight.copy_(placed_like(stored[name], weight))
+        load_optimizer_tensors(rig.grpo.optimizer, moments)
+        return state
     return None
+
+
+def _read_weights(path: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    stored = read_tensors(path)
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
+    wrong = [name for name, weight in weights.items() if shapes.get(name) != weight.shape]
+    refuse_faults(path, [f"{name} is missing or misshapen" for name in wrong])
+    refuse_faults(
+        path, [f"{n} holds NaN or infinity" for n, t in stored.items() if not t.isfinite().all()]
+    )
+    return stored
+
+
+def _read_optimizer(folder: Path, weights: Sequence[Tensor]) -> dict[str, Tensor]:
+    tensors = read_tensors(folder / OPTIMIZER_FILE)
+    owners = {
+        f"state.{number}.{moment}": weight
+        for number, weight in enumerate(weights)
+        for moment in MOMENTS
+        if f"state.{number}.step" in tensors
+    }
+    tensors |= {n: placed_like(tensors[n], weight) for n, weight in owners.items() if n in tensors}
+    if shards := {n: torch.zeros_like(weight) for n, weight in owners.items() if n not in tensors}:
+        read_shards(folder / SHARDS_FOLDER, shards)
+    return tensors | shards
 
 
 def _checkpoints(run: RunFolder) -> list[Path]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oneiro.backend.noise import RowNoise, derive_seed
-from oneiro.core.interfaces import Env, Observation, Trace, TrainablePolicy
+from oneiro.backend.noise import Place, RowNoise, derive_seed
+from oneiro.core.interfaces import Observation, Trace, TrainablePolicy
 from oneiro.rl.settings import GrpoSettings
 from oneiro.rollout.loop import narrow, roll_out
 
@@ -23,20 +23,26 @@ class Experience:
     succeeded: Tensor  # [B]
     trace: Trace  # [N, ...]
     episode_of: Tensor  # [N]
+    order: Tensor  # [N] on the host: sorts the chunks of all ranks as one rank would have run them
+    counts: bool = True
+
+    def discarded(self) -> Experience:
+        return replace(self, counts=False)
 
 
 def gather_experience(
     policy: TrainablePolicy,
-    env: Env[Any, Any],
+    env: Any,
     starts: Any,
     settings: GrpoSettings,
     steps: int,
     seed: int,
+    place: Place,
 ) -> Experience:
     """Run `steps` actions from each call of the policy."""
     device = next(policy.parameters()).device
-    first = env.reset(starts, settings.group_size, derive_seed(seed, "env"))
-    noise = RowNoise(derive_seed(seed, "policy"), len(first.rows), device)
+    first = env.reset(starts, settings.group_size, derive_seed(seed, "env"), place)
+    noise = RowNoise(derive_seed(seed, "policy"), place.total, device, place.first)
     traces = []
 
     def explore(observation: Observation[Any]) -> Tensor:
@@ -53,12 +59,13 @@ def gather_experience(
     rewards = torch.zeros(shape, device=device)
     dones = torch.zeros(shape, dtype=torch.bool, device=device)
     succeeded = torch.zeros(len(first.rows), dtype=torch.bool, device=device)
-    episode_of = []
+    episode_of, order = [], []
     for chunk, (observation, actions, step) in enumerate(roll_out(env, first, explore)):
         rows, ran = torch.as_tensor(observation.rows, device=device), actions.shape[1]
         rewards[rows, chunk, :ran] = torch.as_tensor(step.reward, device=device)
         dones[rows, chunk, ran - 1] = torch.as_tensor(step.done, device=device)
         succeeded[rows] = torch.as_tensor(step.success, device=device).any(dim=1)
         episode_of.append(rows)
+        order.append(torch.as_tensor(chunk * place.total + place.first + observation.rows))
     trace = {name: torch.cat([part[name] for part in traces]) for name in traces[0]}
-    return Experience(rewards, dones, succeeded, trace, torch.cat(episode_of))
+    return Experience(rewards, dones, succeeded, trace, torch.cat(episode_of), torch.cat(order))

@@ -20,6 +20,11 @@ class Loss(NamedTuple):
     clip_fraction: Tensor
 
 
+def log_ratios(log_probs: Tensor, old_log_probs: Tensor, settings: LossSettings) -> Tensor:
+    axes, log_ratio = _SUMMED_AXES[settings.ratio], log_probs - old_log_probs
+    return log_ratio.sum(dim=axes, keepdim=True) if axes else log_ratio
+
+
 def grpo_loss(
     log_probs: Tensor,
     old_log_probs: Tensor,
@@ -33,9 +38,7 @@ def grpo_loss(
     `length_weights` [N] is the step limit over the episode's length, so that every episode counts
     equally. With it the mean runs over all entries, and without it over the valid ones.
     """
-    log_ratio = log_probs - old_log_probs
-    if axes := _SUMMED_AXES[settings.ratio]:
-        log_ratio = log_ratio.sum(dim=axes, keepdim=True)
+    log_ratio = log_ratios(log_probs, old_log_probs, settings)
     log_ratio, advantages, mask = torch.broadcast_tensors(
         log_ratio, advantages[..., None], mask[..., None].bool()
     )

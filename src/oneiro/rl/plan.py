@@ -5,12 +5,12 @@ from __future__ import annotations
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from oneiro import __version__
-from oneiro.backend.device import describe_device
-from oneiro.backend.weights import CPU
+from oneiro.backend.device import card_bytes, describe_device
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
@@ -20,23 +20,38 @@ from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
-from oneiro.policies.loading import read_policy_config
+from oneiro.policies.loading import PolicyFiles, open_policy
+from oneiro.policies.vla.lora import require_peft
+from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
 from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
+from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.classifiers import task_rows
+from oneiro.world.config import WorldConfig
 from oneiro.world.imagination import require_reference_world, steps_per_call
 from oneiro.world.loading import own_starts, read_world_config
 from oneiro.world.tuned.linear import require_fp8
 
 # These decide when a run stops and what it keeps, but never what it learns.
-FREE_ON_RESUME = ("iterations", "hours", "patience", "checkpoint_every", "keep_checkpoints", "eval")
+FREE_ON_RESUME = (
+    "iterations",
+    "hours",
+    "patience",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "eval",
+    "memory",
+    "protocol",
+)
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: TrainSettings
-    policy: Path
+    policy: PolicyFiles
     world: Path
+    world_config: WorldConfig
+    memory: MemoryPlan
     starts: StartPool
     steps: int
     """Actions that are run from each call of the policy."""
@@ -44,12 +59,26 @@ class Plan:
     seen_scenes: tuple[str, ...]
     warnings: tuple[str, ...]
 
+    def forecast(self, ranks: Ranks) -> dict[str, Any]:
+        seconds = h100_seconds(self.policy.blueprint, self.world_config, self.settings, self.memory)
+        busiest = len(Ranks(ranks.device, 0, ranks.count).share(self.settings.grpo.groups))
+        hours = (
+            seconds
+            and seconds * busiest / self.settings.grpo.groups * self.settings.iterations / 3600
+        )
+        return {
+            "settings": to_plain(self.settings),
+            "ranks": ranks.count,
+            "memory": to_plain(self.memory),
+            "h100_hours": hours and min(hours, self.settings.hours or hours),
+        }
+
     def record(self, run: RunFolder, device: torch.device) -> RunRecord:
-        paths = {"policy": self.policy, "world": self.world, "starts": self.starts.folder}
+        paths = {"policy": self.policy.folder, "world": self.world, "starts": self.starts.folder}
         return RunRecord(
             settings=to_plain(self.settings) | {k: str(run.portable(v)) for k, v in paths.items()},
             fingerprints={
-                "policy": fingerprint(self.policy),
+                "policy": fingerprint(self.policy.folder),
                 "world": fingerprint(self.world),
                 "starts": fingerprint(self.starts.folder, [self.starts.files]),
             },
@@ -62,14 +91,22 @@ class Plan:
         )
 
 
-def make_plan(settings: TrainSettings, device: torch.device = CPU) -> Plan:
+def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
-    policy, world_folder = read_policy_config(settings.policy), local_folder(settings.world)
+    world_folder, device = local_folder(settings.world), ranks.device
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
+    files = open_policy(settings.policy, settings.vla, world.spec)
+    policy, blueprint = files.config, files.blueprint
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
     require_compatible(policy.spec, named_policy, world.spec, named_world)
-    steps = steps_per_call(policy.size.chunk, named_policy)
+    steps = steps_per_call(policy.chunk, named_policy)
+    if blueprint:
+        blueprint.tokenizer()
+        settings = replace(settings, vla=blueprint.options)
+    if policy.architecture == "openvla_oft" and settings.adapter_rank:
+        require_peft()
+    memory = plan_memory(blueprint, world, settings, card_bytes(device), ranks.count)
 
     if settings.reference:
         require_reference_world(world, named_world)
@@ -83,7 +120,10 @@ def make_plan(settings: TrainSettings, device: torch.device = CPU) -> Plan:
     if not len(starts.initial):
         raise OneiroError(f"{folder} holds only keyframes. Add the starts of whole episodes.")
     if not settings.reference:
-        starts.drop_keyframes_from(min(settings.horizon or world.max_steps, world.max_steps))
+        starts.drop_keyframes_from(world.steps_within(settings.horizon))
+    if settings.even_starts:
+        keyframes = len(starts.keyframes)
+        settings = replace(settings, keyframe_share=keyframes / (keyframes + len(starts.initial)))
     if settings.keyframe_share and not len(starts.keyframes):
         raise OneiroError(
             f"{folder} holds no keyframes within the horizon. "
@@ -94,13 +134,13 @@ def make_plan(settings: TrainSettings, device: torch.device = CPU) -> Plan:
     real_env = find_env(settings.eval.env) if settings.eval.env else None
     if real_env:
         require_compatible(policy.spec, named_policy, real_env.spec, real_env.name)
-    warnings = tuple(
+    warnings = tuple(files.warnings) + tuple(
         f"The distilled world {settings.world} falls short of its teacher: {shortfall}"
         for shortfall in (world.fidelity.shortfalls if world.fidelity else ())
     )
     resolved, seen_scenes = replace(settings, starts=folder), tuple(sorted(seen))
     return Plan(
-        resolved, settings.policy, world_folder, starts, steps, real_env, seen_scenes, warnings
+        resolved, files, world_folder, world, memory, starts, steps, real_env, seen_scenes, warnings
     )
 
 
@@ -112,7 +152,7 @@ def check_run_folder(
             taken = next(iter(run.contents()), run.path)
             raise OneiroError(f"{taken} exists and is not part of a run. Choose another --out.")
         return
-    for path in (plan.policy, plan.world, plan.starts.folder):
+    for path in (plan.policy.folder, plan.world, plan.starts.folder):
         if any(path.resolve().is_relative_to(own.resolve()) for own in run.contents()):
             raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
     if resume:
@@ -129,6 +169,7 @@ def _require_same_run(run: RunFolder, record: RunRecord) -> None:
         free = (*FREE_ON_RESUME, *PATH_SETTINGS)  # Inputs may move: their contents are compared.
         # A run from before a setting existed went by its default.
         settings = merged(to_plain(TrainSettings()), of.settings)
+        settings["vla"] = settings["vla"] | {"tokenizer": None}  # It may move too.
         return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
 
     if changed := differences(decisive(run.read()), decisive(record)):

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessRule, require_one_way
 
 PATH_SETTINGS = ("policy", "world", "starts")
+
+Offload = Literal["never", "update", "always"]
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,20 @@ class GrpoSettings:
     group_size: int = 8
     """Rollouts from each start."""
     exploration: float = 0.08
-    """The deviation of the noise on a chunk, where an action spans -1 to 1."""
+    """The built-in policy: the deviation of the noise on a chunk, where an action spans -1 to 1.
+    OpenVLA-OFT: the temperature. pi0.5: the level of Flow-SDE's noise."""
+    shared_noise: bool = False
+    """pi0.5: one draw for all of a chunk's actions. Separate draws mostly cancel over a chunk."""
     rate: float = 3e-4
     """Adam's learning rate."""
+    betas: tuple[float, ...] = (0.9, 0.999)
+    """Adam's two."""
+    epsilon: float = 1e-8
+    """Adam's."""
+    weight_decay: float = 0.0
+    """AdamW's."""
+    kl: float = 0.0
+    """The weight of a penalty on the KL divergence from the starting policy, for each number."""
     decay: tuple[int, ...] = ()
     """Two iterations, between which the rate falls to a twentieth. It does not follow
     --iterations, so that a run can be extended without changing its past."""
@@ -67,8 +81,10 @@ class GrpoSettings:
                 "GRPO learns by comparing rollouts from one start."
             )
         require_range(self, "groups", "group_size", "epochs", "minibatches", low=1, high=4096)
-        require_positive(self, "exploration", "rate")
-        require_range(self, "deviation_floor", "pixel_noise", low=0)
+        require_positive(self, "exploration", "rate", "epsilon")
+        require_range(self, "deviation_floor", "pixel_noise", "weight_decay", "kl", low=0)
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise OneiroError(f"betas is {list(self.betas)}, but must be two numbers in [0, 1).")
         if self.decay and not (len(self.decay) == 2 and 0 <= self.decay[0] < self.decay[1]):
             raise OneiroError(f"decay is {list(self.decay)}, but must be two rising iterations.")
 
@@ -92,10 +108,48 @@ class ValidationSettings:
         require_seed(self, "seed")
 
 
+@dataclass(frozen=True)
+class MemorySettings:
+    """Each is chosen from the GPU's size unless it is given. None changes what is learned."""
+
+    micro_batch: int | None = None
+    """Chunks in one backward pass."""
+    recompute: bool | None = None
+    """Gradient checkpointing."""
+    offload: Offload | None = None
+    """`update` moves the world to the host during the update. `always` also swaps the world and
+    the policy for every chunk."""
+    sharded: bool | None = None
+    """Under torchrun: FSDP2, as for training all of OpenVLA-OFT, and not DDP."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "micro_batch", low=1)
+
+
+@dataclass(frozen=True)
+class FinalProtocol:
+    """What `eval --recipe` measures with. Training never reads it."""
+
+    env: str | None = None
+    """The real environment."""
+    episodes: int | None = None
+    """Episodes for each policy."""
+    max_steps: int | None = None
+    """Steps that an episode may last."""
+    exploration: float | None = None
+    """The noise or temperature of the policies."""
+    published: tuple[float, ...] = ()
+    """Others' measured success under it: of the starting policy, and of their trained one."""
+
+    def __post_init__(self) -> None:
+        if len(self.published) not in (0, 2) or not all(0 <= rate <= 1 for rate in self.published):
+            raise OneiroError("published must be two rates from 0 to 1: before and after.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
     policy: Path | None = None
-    """The policy to improve. Required, here or in the recipe."""
+    """The policy's folder or Hugging Face id. Required, here or in the recipe."""
     world: Path | None = None
     """The world to train in. Required, here or in the recipe."""
     starts: Path | None = None
@@ -108,6 +162,10 @@ class TrainSettings:
     """Chooses the starts, the exploration and the world's noise."""
     keyframe_share: float = 0.0
     """The share of groups that begin at a keyframe instead of an episode's start."""
+    even_starts: bool = False
+    """In place of that share, draw every start equally often, as WoVR does."""
+    adapter_rank: int = 32
+    """OpenVLA-OFT: the rank of its LoRA adapters. 0 trains every weight."""
     horizon: int | None = None
     """Steps that an imagined episode may last; by default as many as a real one. A world's errors
     build up, so its latest successes are its least true."""
@@ -126,6 +184,9 @@ class TrainSettings:
     success: SuccessRule = SuccessRule()
     grpo: GrpoSettings = GrpoSettings()
     eval: ValidationSettings = ValidationSettings()
+    vla: VlaOptions = NO_OPTIONS
+    memory: MemorySettings = MemorySettings()
+    protocol: FinalProtocol = FinalProtocol()
 
     def __post_init__(self) -> None:
         counts = (
@@ -136,6 +197,7 @@ class TrainSettings:
         )
         require_positive(self, "hours", "horizon", *counts)
         require_range(self, "keyframe_share", low=0, high=1)
+        require_range(self, "adapter_rank", low=0, high=1024)
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
         require_seed(self, "seed")
         require_one_way(self.reference, self.fp8)

@@ -6,25 +6,32 @@ import math
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from oneiro.backend.device import fast_dtype, synchronize
+from oneiro.backend.device import fast_dtype
 from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import staged_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.processes import deferred_interrupt
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
-from oneiro.policies.loading import load_policy
-from oneiro.rl.checkpoints import TrainerState, load_latest_checkpoint, save_checkpoint
-from oneiro.rl.experience import gather_experience
-from oneiro.rl.grpo import Grpo
+from oneiro.policies.loading import AnyPolicy
+from oneiro.rl.checkpoints import (
+    TrainerState,
+    restore_latest_checkpoint,
+    save_checkpoint,
+    save_policy,
+    staged_by_all,
+)
+from oneiro.rl.forecast import trains_whole
 from oneiro.rl.looks import look
 from oneiro.rl.plan import Plan, check_run_folder
+from oneiro.rl.rig import Rig
 from oneiro.training.logs import MetricLog
+from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
 from oneiro.world.env import ImaginedEnv, ReferenceEnv
 from oneiro.world.imagination import Imagination
@@ -34,7 +41,7 @@ from oneiro.world.loading import load_world
 def train(
     plan: Plan,
     run: RunFolder,
-    device: torch.device,
+    ranks: Ranks,
     *,
     workers: int = 1,
     resume: bool = False,
@@ -42,80 +49,82 @@ def train(
     monitor: Monitor = SILENT,
 ) -> list[dict[str, Any]]:
     """Leaves the trained policy in `run.policy`, and returns the run's metrics."""
-    record, settings = plan.record(run, device), plan.settings
+    record = plan.record(run, ranks.device)
     check_run_folder(run, plan, record, resume, overwrite)
-    env = _open_env(plan, device)
-    restored = load_latest_checkpoint(run, settings.grpo, device, monitor) if resume else None
-    grpo, state = restored or (_fresh_learner(plan, device), TrainerState())
+    env, load = _open_env(plan, ranks.device), partial(_load_policy, plan, ranks.device)
+    rig = Rig(env, load, plan.settings, plan.memory, ranks)
+    restored = restore_latest_checkpoint(run, rig, monitor) if resume else None
     if restored:
-        monitor.info(f"Resuming after iteration {state.iteration}.")
-    elif not resume:
-        run.clear()
-    elif run.policy.exists():
+        monitor.info(f"Resuming after iteration {restored.iteration}.")
+    elif resume and run.policy.exists():
         raise OneiroError(
             f"{run.path} has a trained policy but no checkpoint to resume from. Train on from it "
             f"with --policy {run.policy} and another --out, or pass --overwrite to start again."
         )
-    elif run.metrics.exists():
+    elif resume and run.metrics.exists():
         monitor.warn("No checkpoint was finished, so training begins again.")
-    run.write(record)
-    if plan.steps < grpo.policy.chunk:
+    if plan.steps < rig.policy.chunk:
         monitor.info(
-            f"The world runs {plan.steps} of the policy's {grpo.policy.chunk} actions from each "
+            f"The world runs {plan.steps} of the policy's {rig.policy.chunk} actions from each "
             f"call, and only those are trained. Evaluate with --chunk {plan.steps}."
         )
 
+    ranks.wait()  # All have checked the folder before it changes.
     with ExitStack() as stack:
-        log = stack.enter_context(closing(MetricLog(run, state.iteration + 1 if restored else 0)))
-        real = None
-        if plan.real_env:
-            real = RealEnv(plan.real_env, grpo.policy.spec.cameras, workers)
+        log, real = None, None
+        if ranks.leads:
+            if not resume:
+                run.clear()
+            run.write(record)
+            first = restored.iteration + 1 if restored else 0
+            log = stack.enter_context(closing(MetricLog(run, first)))
+        if ranks.leads and plan.real_env:
+            real = RealEnv(plan.real_env, rig.policy.spec.cameras, workers)
             stack.callback(real.close)
-        _Loop(plan, run, grpo, state, env, real, log, monitor).run()
-    with staged_folder(run.policy) as folder:
-        grpo.policy.save(folder)
-    return log.rows
+        _Loop(plan, run, rig, restored or TrainerState(), real, log, monitor).run()
+    with staged_by_all(run.policy, ranks) as folder:
+        save_policy(rig, folder)
+    return log.rows if log else []
 
 
 def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
-    settings = plan.settings
+    settings, graphs = plan.settings, plan.memory.offload == "never"
     world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
+    imagination = Imagination(world, reference=settings.reference, fp8=settings.fp8, graphs=graphs)
     if settings.reference:
-        return ReferenceEnv(Imagination(world, reference=True), settings.horizon)
-    return ImaginedEnv(Imagination(world, fp8=settings.fp8), settings.success, settings.horizon)
+        return ReferenceEnv(imagination, settings.horizon)
+    return ImaginedEnv(imagination, settings.success, settings.horizon)
 
 
-def _fresh_learner(plan: Plan, device: torch.device) -> Grpo:
-    policy = load_policy(plan.policy, device)
+def _load_policy(plan: Plan, device: torch.device) -> AnyPolicy:
+    blueprint = plan.policy.blueprint
+    policy = plan.policy.load(
+        device, blueprint is not None and trains_whole(blueprint, plan.settings)
+    )
     policy.config = replace(policy.config, seen_scenes=plan.seen_scenes)
-    return Grpo(policy, plan.settings.grpo)
+    return policy
 
 
 class _Loop:
+    """Every rank runs it in step. Only the first has a `log` and a `real` environment."""
+
     def __init__(
         self,
         plan: Plan,
         run: RunFolder,
-        grpo: Grpo,
+        rig: Rig,
         state: TrainerState,
-        env: ImaginedEnv,
         real: RealEnv | None,
-        log: MetricLog,
+        log: MetricLog | None,
         monitor: Monitor,
     ) -> None:
-        self._plan, self._settings, self._run, self._grpo = plan, plan.settings, run, grpo
-        self._state, self._env, self._real, self._log, self._monitor = (
-            state,
-            env,
-            real,
-            log,
-            monitor,
-        )
+        self._plan, self._settings, self._run, self._rig = plan, plan.settings, run, rig
+        self._state, self._real, self._log, self._monitor = state, real, log, monitor
 
     def run(self) -> None:
-        settings, state = self._settings, self._state
-        if not self._log.rows:
-            self._log.add(state.iteration, self._look())
+        settings, state, ranks = self._settings, self._state, self._rig.ranks
+        if ranks.gather(self._log is not None and not self._log.rows)[0]:
+            self._record(self._look())
         began = time.monotonic() - state.seconds
         with (
             deferred_interrupt() as interrupted,
@@ -124,22 +133,26 @@ class _Loop:
             while self._share_done() < 1:
                 state.iteration += 1
                 metrics = self._iterate()
-                state.seconds = time.monotonic() - began
+                state.seconds = ranks.gather(time.monotonic() - began)[0]
                 state.empty_streak = 0 if metrics["train/useful_groups"] else state.empty_streak + 1
                 last = self._share_done() >= 1 or self._is_stuck()
                 if last or state.iteration % settings.eval.every == 0:
                     metrics |= self._look()
-                self._log.add(state.iteration, metrics | {"time/total": state.seconds})
+                self._record(metrics | {"time/total": state.seconds})
                 progress(min(1.0, self._share_done()), self._describe(metrics))
 
-                stopping = interrupted.is_set()
+                stopping = any(ranks.gather(interrupted.is_set()))
                 if last or stopping or state.iteration % settings.checkpoint_every == 0:
-                    save_checkpoint(self._run, self._grpo, state, settings.keep_checkpoints)
+                    save_checkpoint(self._run, self._rig, state, settings.keep_checkpoints)
                 if stopping:
                     raise KeyboardInterrupt
                 if self._is_stuck():
                     self._give_up(metrics)
                     return
+
+    def _record(self, metrics: dict[str, float]) -> None:
+        if self._log:
+            self._log.add(self._state.iteration, metrics)
 
     def _share_done(self) -> float:
         by_time = self._state.seconds / 3600 / (self._settings.hours or math.inf)
@@ -152,32 +165,29 @@ class _Loop:
             for purpose in ("starts", "rollout", "update")
         }
         began = time.monotonic()
-        starts = plan.starts.draw(settings.grpo.groups, settings.keyframe_share, seeds["starts"])
-        experience = gather_experience(
-            self._grpo.policy,
-            self._env,
-            starts,
-            settings.grpo,
-            plan.steps,
-            seeds["rollout"],
-        )
-        synchronize(experience.rewards.device)
+        grpo, rig = settings.grpo, self._rig
+        chosen = plan.starts.choose(grpo.groups, settings.keyframe_share, seeds["starts"])
+        experience = rig.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
+        frames = sum(rig.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
         rolled_out = time.monotonic()
-        learned = self._grpo.update(experience, iteration, seeds["update"])
+        learned = rig.grpo.update(experience, iteration, seeds["update"])
         ended = time.monotonic()
-        frames = len(experience.episode_of) * plan.steps
         return {
             "imagined/return": learned.pop("return"),
-            "imagined/rollouts": len(experience.rewards),
+            "imagined/rollouts": grpo.groups * grpo.group_size,
             "imagined/frames": frames,
             "time/rollout": rolled_out - began,
+            "time/world": rig.world_seconds,
             "time/update": ended - rolled_out,
             "speed/imagined_frames": frames / (rolled_out - began),
             "speed/useful_frames": learned.pop("useful_chunks") * plan.steps / (ended - began),
         } | {f"train/{name}": value for name, value in learned.items()}
 
     def _look(self) -> dict[str, float]:
-        seen = look(self._grpo.policy, self._plan, self._env, self._real)
+        with self._rig.acting():
+            if not self._rig.ranks.leads:
+                return {}
+            seen = look(self._rig.policy, self._plan, self._rig, self._real)
         scores = [
             f"{source} {seen[f'{source}/success']:.0%} of {seen[f'{source}/episodes']}"
             for source in ("imagined", "measured")
@@ -207,7 +217,10 @@ class _Loop:
         return self._state.empty_streak >= self._settings.patience
 
     def _give_up(self, metrics: dict[str, float]) -> None:
-        shares = [row["train/useful_groups"] for row in self._log.rows if row["iteration"]]
+        rows = self._log.rows if self._log else []
+        shares = self._rig.ranks.gather(
+            [row["train/useful_groups"] for row in rows if row["iteration"]]
+        )[0]
         facts = (
             f"Stopped after {self._state.empty_streak} iterations in a row with 0% useful groups "
             f"({sum(shares) / len(shares):.0%} over the run): a group teaches only if some of its "

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
-from oneiro.core.interfaces import Observation, Policy
+from oneiro.core.interfaces import Observation, Policy, Scene, TrainablePolicy
+from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import ActionSpec, require_compatible
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import EnvKind
 from oneiro.rollout.loop import Actor, narrow
@@ -32,32 +34,56 @@ class Player:
     chunk: int
     """Actions that are run from each call."""
     seen_scenes: tuple[str, ...] = ()
+    exploration: float = 0.0
 
     @property
     def cameras(self) -> tuple[str, ...]:
         return self.policy.spec.cameras if self.policy else ()
 
-    def actor(self, env: RealEnv) -> Actor:
+    def actor(self, env: RealEnv, scenes: Sequence[Scene]) -> Actor:
         policy, chunk = self.policy, self.chunk
         if policy is None:
             return lambda observation: env.expert_actions(chunk)
-        return lambda observation: policy.act(narrow(observation, env.spec, policy.spec))[:, :chunk]
+        from oneiro.backend.noise import SceneNoise
+
+        noise = SceneNoise(scenes)
+
+        def act(observation: Observation[Any]) -> np.ndarray:
+            seen = narrow(observation, env.spec, policy.spec)
+            if not self.exploration:
+                return policy.act(seen, noise)[:, :chunk]
+            explorer = cast(TrainablePolicy, policy)
+            explorer.exploration = self.exploration
+            return explorer.sample(seen, chunk, noise)[0].cpu().numpy()
+
+        return act
 
 
-def open_player(name: str, kind: EnvKind, device: str, chunk: int | None = None) -> Player:
+def open_player(
+    name: str,
+    kind: EnvKind,
+    device: str,
+    chunk: int | None = None,
+    options: VlaOptions = NO_OPTIONS,
+    monitor: Monitor = SILENT,
+) -> Player:
     if name.casefold() == EXPERT:
         return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK)
     # The expert needs no torch, which takes seconds to import.
     from oneiro.backend.device import pick_device
-    from oneiro.policies.loading import load_policy, read_policy_config
+    from oneiro.policies.loading import open_policy
 
-    folder = Path(name)
-    config = read_policy_config(folder)
-    require_compatible(config.spec, f"The policy {folder}", kind.spec, kind.name)
-    if chunk and chunk > config.size.chunk:
-        raise OneiroError(f"--chunk is {chunk}, but {folder} gives {config.size.chunk} actions.")
-    policy = load_policy(folder, pick_device(device))
-    return Player(name, fingerprint(folder), policy, chunk or policy.chunk, config.seen_scenes)
+    files = open_policy(Path(name), options, kind.spec)
+    config = files.config
+    require_compatible(config.spec, f"The policy {name}", kind.spec, kind.name)
+    if chunk and chunk > config.chunk:
+        raise OneiroError(f"--chunk is {chunk}, but {name} gives {config.chunk} actions.")
+    for warning in files.warnings:
+        monitor.warn(warning)
+    policy = files.load(pick_device(device))
+    return Player(
+        name, fingerprint(files.folder), policy, chunk or policy.chunk, config.seen_scenes
+    )
 
 
 def replaying(

@@ -51,7 +51,7 @@ def collect(
         require_video_support("pass --frames png")
     video = settings.frames != "png" and has_video_support()
     check_output_folder(out, (layout.ORIGIN, "data", "videos"), overwrite or resume, resumable=True)
-    player = open_player(settings.policy, kind, device)
+    player = open_player(settings.policy, kind, device, None, settings.vla, monitor)
 
     # A resumed collection may ask for more episodes, and find its policy in another place.
     fixed = to_plain(settings) | {
@@ -115,7 +115,7 @@ def _play_with_replays(
         noisy = with_noise(act, env.spec.action, noise, settings.step_noise, generators, first)
         return play(env, [scene for scene, _ in takes], noisy, record=True)
 
-    originals = attempt(player.actor(env), [(scene, 0) for scene in scenes], settings.noise)
+    originals = attempt(player.actor(env, scenes), [(scene, 0) for scene in scenes], settings.noise)
     families = {scene: [episode] for scene, episode in zip(scenes, originals, strict=True)}
     takes = [
         (scene, take)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_range, require_seed
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 MAX_EPISODES = 1_000_000
 
@@ -14,7 +15,7 @@ MAX_EPISODES = 1_000_000
 @dataclass(frozen=True, kw_only=True)
 class CollectSettings:
     policy: str
-    """A policy's folder, or `expert` for the environment's scripted one."""
+    """A policy's folder or Hugging Face id, or `expert` for the environment's scripted one."""
     episodes: int = 100
     """Scenes to play. Replays come on top."""
     seed: int = 0
@@ -35,6 +36,7 @@ class CollectSettings:
     late_replays: bool = False
     """Perturb each replay only from a random chunk on, so that near misses of the task's later
     stages are as common as those of its first."""
+    vla: VlaOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", low=1, high=MAX_EPISODES)

@@ -96,6 +96,28 @@ def fit(
     return FitSummary(steps, seconds)
 
 
+def fit_what_fits(
+    name: str,
+    model: nn.Module,
+    loss_for: Callable[[int], BatchLoss],
+    batch: int,
+    schedule: Schedule,
+    monitor: Monitor,
+    checkpoint: Path | None = None,
+) -> tuple[FitSummary, int]:
+    """`fit`, halving the batch until the GPU has room. Also returns the batch that it took."""
+    while batch:
+        try:
+            return fit(name, model, loss_for(batch), schedule, monitor, checkpoint), batch
+        except torch.OutOfMemoryError:
+            batch //= 2  # Retrying in here would keep the failed step's tensors alive.
+        monitor.info(f"Training the {name} does not fit the GPU's memory. Halving its batch.")
+    raise OneiroError(
+        f"The GPU has no room to train the {name} on even one example. Free its memory, or use a "
+        "larger one."
+    )
+
+
 def _changing(model: nn.Module) -> dict[str, Tensor]:
     frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
     return {name: tensor for name, tensor in model.state_dict().items() if name not in frozen}

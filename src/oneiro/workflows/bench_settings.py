@@ -1,4 +1,4 @@
-"""Settings of `bench world`, and the sizes that it knows."""
+"""Settings of `bench world` and `bench train`, and the sizes that they know."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_range
+from oneiro.rl.settings import MemorySettings
 from oneiro.world import released
 from oneiro.world.config import WanConfig, WorldConfig
 
@@ -45,6 +46,29 @@ class BenchSettings:
             raise OneiroError(
                 f"rows is {self.rows}, but must be a multiple of group_size, {self.group_size}."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainBenchSettings:
+    policy: Literal["openvla_oft", "pi05"] = "openvla_oft"
+    """Its architecture. It sees the world's one camera."""
+    size: Size = "small"
+    """Of the world. With `released`, the policy has its released size too."""
+    path: Literal["exact", "fast"] = "exact"
+    """As in `bench world`."""
+    episodes: int = 64
+    """In groups of 8."""
+    steps: int = 32
+    """Of each episode."""
+    adapter_rank: int = 32
+    """As in `train`."""
+    memory: MemorySettings = MemorySettings()
+
+    def __post_init__(self) -> None:
+        require_range(self, "episodes", "steps", low=8, high=4096)
+        require_range(self, "adapter_rank", low=0, high=1024)
+        if self.episodes % 8 or self.steps % 8:
+            raise OneiroError("episodes and steps must be multiples of 8.")
 
 
 def sized_config(size: Size) -> WorldConfig:

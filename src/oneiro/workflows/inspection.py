@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.released_starts import start_files
@@ -20,19 +24,29 @@ from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
 from oneiro.evaluation.results import read_evaluation
 from oneiro.policies.config import POLICY_FILE
+from oneiro.policies.folders import find_architecture, weight_files
 from oneiro.training.run_folder import RUN_FILE, RunFolder
 from oneiro.world.config import WORLD_FILE
 from oneiro.world.released import BUNDLE_FILES, LIBERO
 
 
-def inspect(path: Path, workers: int, monitor: Monitor) -> dict[str, Any]:
+def inspect(
+    path: Path, workers: int, monitor: Monitor, options: VlaOptions = NO_OPTIONS
+) -> dict[str, Any]:
     path = local_folder(path)
     if (path / layout.INFO).is_file():
         return {"kind": "dataset"} | summarise_dataset(Dataset(path), True, workers, monitor)
-    readers = {RUN_FILE: _run, WORLD_FILE: _world, POLICY_FILE: _policy, STARTS_FILE: _starts}
+    readers: dict[str, Callable[[Path], dict[str, Any]]] = {
+        RUN_FILE: _run,
+        WORLD_FILE: _world,
+        POLICY_FILE: partial(_policy, options=options),
+        STARTS_FILE: _starts,
+    }
     for marker, read in (readers | dict.fromkeys(BUNDLE_FILES, _world)).items():
         if (path / marker).is_file():
             return read(path)
+    if find_architecture(path):
+        return _policy(path, options)
     if start_files(path):
         starts = open_starts(path, LIBERO, "WoVR's worlds")
         return {"kind": "starts", "starts": len(starts), "kinds": _kinds(starts)} | _spec(LIBERO)
@@ -54,18 +68,34 @@ def _spec(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _policy(path: Path) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
-    from oneiro.policies.loading import load_policy
+def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
+    from oneiro.backend.weights import CPU
+    from oneiro.policies.loading import open_policy
+    from oneiro.policies.vla.stored import require_finite
 
-    policy = load_policy(path, pick_device("cpu"))
-    return {
-        "kind": "policy",
-        "architecture": policy.config.architecture,
-        "parameters": sum(parameter.numel() for parameter in policy.parameters()),
-        "fingerprint": fingerprint(path),
-        "chunk": policy.chunk,
-    } | _spec(policy.spec)
+    files = open_policy(path, options)
+    config, blueprint, warnings = files.config, files.blueprint, list(files.warnings)
+    found = {"kind": "policy", "architecture": config.architecture}
+    if blueprint is None:
+        details: dict[str, Any] = {
+            "parameters": sum(weight.numel() for weight in files.load(CPU).parameters())
+        }
+    else:
+        files.changes()
+        if blueprint.folder == files.folder:
+            require_finite(weight_files(path))
+        try:
+            blueprint.tokenizer()
+        except OneiroError as error:
+            warnings.append(str(error))
+        details = {
+            "layout": blueprint.layout,
+            "parameters": sum(map(math.prod, blueprint.shapes.values())),
+            "base": None if blueprint.folder == files.folder else str(blueprint.folder),
+            "options": {k: v for k, v in to_plain(config.vla).items() if v is not None},
+        }
+    last = {"fingerprint": fingerprint(path), "chunk": config.chunk} | _spec(config.spec)
+    return found | details | last | ({"warnings": warnings} if warnings else {})
 
 
 def _world(path: Path) -> dict[str, Any]:

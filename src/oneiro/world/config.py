@@ -239,6 +239,9 @@ class WorldConfig:
                 f"that are multiples of {cell}. Resize them, or change the codec."
             )
 
+    def steps_within(self, horizon: int | None) -> int:
+        return min(horizon or self.max_steps, self.max_steps)
+
     def with_sampling_steps(self, steps: int | None) -> WorldConfig:
         return replace(self, sampler=replace(self.sampler, steps=steps or self.sampler.steps))
 

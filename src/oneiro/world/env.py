@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneiro.backend.noise import Place
 from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
 from oneiro.world import quirks
@@ -37,13 +38,15 @@ class ImaginedEnv:
         self, imagination: Imagination, rule: SuccessRule, horizon: int | None = None
     ) -> None:
         config = imagination.world.config
-        self.spec, self.max_steps = config.spec, min(horizon or config.max_steps, config.max_steps)
-        self.recording = False
+        self.spec, self.max_steps = config.spec, config.steps_within(horizon)
+        self.world, self.recording = imagination.world, False
         self._imagination, self._rule = imagination, rule
         self._device = imagination.world.device
 
-    def reset(self, starts: StartBatch, group_size: int = 1, seed: int = 0) -> Observation[Tensor]:
-        self._imagination.begin(starts, group_size, seed)
+    def reset(
+        self, starts: StartBatch, group_size: int = 1, seed: int = 0, place: Place | None = None
+    ) -> Observation[Tensor]:
+        self._imagination.begin(starts, group_size, seed, place)
         self._instructions = [text for text in starts.instructions for _ in range(group_size)]
         self._steps_left = np.repeat(self.max_steps - self._steps_taken(starts), group_size)
         rows = len(self._steps_left)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oneiro.backend.device import fast_dtype
 from oneiro.backend.graphs import GraphedBatches
-from oneiro.backend.noise import RowNoise
+from oneiro.backend.noise import Place, RowNoise
 from oneiro.backend.passes import InPasses, RowWise
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise
@@ -41,7 +41,7 @@ def steps_per_call(policy_chunk: int, policy: object) -> int:
     if not steps:
         raise OneiroError(
             f"{policy} gives {policy_chunk} actions in a call, and a world needs at least "
-            f"{FRAMES_PER_LATENT}. Fit it with a larger --size.chunk."
+            f"{FRAMES_PER_LATENT}. Fit it with a larger --size.chunk, or raise --vla.chunk."
         )
     return steps
 
@@ -61,7 +61,12 @@ class Imagination:
     """
 
     def __init__(
-        self, world: World, tuned: bool = True, reference: bool = False, fp8: bool = False
+        self,
+        world: World,
+        tuned: bool = True,
+        reference: bool = False,
+        fp8: bool = False,
+        graphs: bool = True,
     ) -> None:
         self.world = world.cast(fast_dtype(world.device)) if tuned else world
         self._kernels: dict[tuple[int, int], RowWise] = {}
@@ -69,10 +74,12 @@ class Imagination:
         self.rows, self.reference = np.zeros(0, int), reference
         rearranged = tuned and not reference
         self._dynamics = TunedDiT(world.dynamics, fp8) if rearranged else None
-        self._graphed = rearranged and world.device.type == "cuda"
+        self._graphed = graphs and rearranged and world.device.type == "cuda"
 
     @torch.no_grad()
-    def begin(self, starts: StartBatch, group_size: int, seed: int) -> None:
+    def begin(
+        self, starts: StartBatch, group_size: int, seed: int, place: Place | None = None
+    ) -> None:
         world, device = self.world, self.world.device
         rest = np.tile(world.config.spec.action.rest, (len(starts), 1, 1))
         history = np.concatenate([rest, starts.actions], axis=1).astype(np.float32)
@@ -85,10 +92,11 @@ class Imagination:
             )
         )
         self.rows = np.arange(len(starts) * group_size)
+        place = place or Place(0, len(self.rows))
         self._noise: Noise = (
-            FixedNoise(len(self.rows), world.config.latent_shape, device)
+            FixedNoise(place.total, world.config.latent_shape, device, place.first)
             if self.reference
-            else RowNoise(seed, len(self.rows), device)
+            else RowNoise(seed, place.total, device, place.first)
         )
 
     @torch.no_grad()

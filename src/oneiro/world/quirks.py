@@ -37,12 +37,12 @@ class FixedNoise:
     """The same draw for every chunk: seed 0, on the CPU, and over the clean latents too."""
 
     def __init__(
-        self, batch: int, latent_shape: tuple[int, int, int], device: torch.device
+        self, batch: int, latent_shape: tuple[int, int, int], device: torch.device, first: int = 0
     ) -> None:
         channels, *cells = latent_shape
         generator = torch.Generator().manual_seed(0)
         whole = torch.randn(batch, channels, 2 * CLEAN_LATENTS, *cells, generator=generator)
-        self._draws = whole[:, :, CLEAN_LATENTS:].to(device)
+        self._draws = whole[first:, :, CLEAN_LATENTS:].to(device)
 
     def normal(self, rows: np.ndarray, *shape: int) -> Tensor:
         return self._draws[torch.as_tensor(rows, device=self._draws.device)]

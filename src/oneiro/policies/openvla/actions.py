@@ -31,7 +31,7 @@ class ActionStatistics:
 def choose_statistics(
     folder: Path, config: dict[str, Any], key: str | None, action_size: int | None
 ) -> tuple[str, ActionStatistics]:
-    """The config also lists what the model was pretrained on, so the fine-tuning's own come first."""
+    """The config also lists the data of pretraining, so the fine-tuning's own come first."""
     own = read_json(folder / STATISTICS_FILE) if (folder / STATISTICS_FILE).is_file() else {}
     listed = config.get("norm_stats")
     known = (listed if isinstance(listed, dict) else {}) | own
@@ -56,7 +56,8 @@ def choose_statistics(
     name = spelled.get(key.casefold()) or spelled.get(f"{key.casefold()}_no_noops")
     if name is None:
         raise OneiroError(
-            f"{folder} has no statistics '{key}'. Give --vla.statistics, one of: {', '.join(known)}."
+            f"{folder} has no statistics '{key}'. Give --vla.statistics, "
+            f"one of: {', '.join(known)}."
         )
     return name, _statistics(folder, known, name)
 

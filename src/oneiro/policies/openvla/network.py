@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.policies.vla.decoder import DecoderLayer, DecoderSize, RmsNorm, rotation
-from oneiro.policies.vla.layers import EPSILON, Layers
+from oneiro.policies.vla.layers import EPSILON, Layers, computing
 from oneiro.policies.vla.vit import Vit, VitSize
 
 
@@ -59,6 +59,10 @@ class OpenVlaNetwork(nn.Module):
 
     def forward(self, images: Tensor, tokens: Tensor, mask: Tensor, count: int) -> Tensor:
         """[B, V, 6, side, side] and [B, S] (BOS, padding, prompt) to [B, count, bins] logits."""
+        with computing(self.embedding.weight):
+            return self._logits(images, tokens, mask, count)
+
+    def _logits(self, images: Tensor, tokens: Tensor, mask: Tensor, count: int) -> Tensor:
         words = self.embedding(tokens)
         seen = self.project(self.features(images.flatten(0, 1))).to(words.dtype)
         seen = seen.unflatten(0, (len(tokens), -1)).flatten(1, 2)

@@ -17,7 +17,7 @@ from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
 from oneiro.policies.openvla.network import OpenVlaNetwork
 from oneiro.policies.tokens import token_log_prob
 from oneiro.policies.vla import lora
-from oneiro.policies.vla.policy import VlaPolicy, computing
+from oneiro.policies.vla.policy import VlaPolicy
 
 if TYPE_CHECKING:
     from oneiro.policies.openvla.checkpoint import OpenVlaBlueprint
@@ -83,8 +83,7 @@ class OpenVla(VlaPolicy):
         """[B, chunk, D, bins]"""
         frames, shape = inputs["frames"], (self.chunk, self.spec.action.size)
         images = self.normalised(self.resized(frames.flatten(0, 1))).unflatten(0, frames.shape[:2])
-        with computing(self.network.embedding.weight):
-            logits = self.network(images, inputs["tokens"], inputs["mask"], shape[0] * shape[1])
+        logits = self.network(images, inputs["tokens"], inputs["mask"], shape[0] * shape[1])
         return logits.unflatten(1, shape)
 
     def decode(self, tokens: Tensor) -> Tensor:
@@ -122,7 +121,7 @@ class OpenVla(VlaPolicy):
         wanted = (-((distance / TARGET_SPREAD) ** 2) / 2).softmax(dim=3)
         return -(wanted * logits.log_softmax(dim=3)).sum(dim=3).mean()
 
-    def choose_learners(self, adapter_rank: int, cloning: bool = False) -> None:
+    def choose_learners(self, adapter_rank: int, whole: bool = False) -> None:
         has_adapters = any(map(lora.is_adapter, self.changed))
         if adapter_rank and not has_adapters:
             lora.add_adapters(self.network, adapter_rank)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from oneiro.core.errors import OneiroError
@@ -32,7 +31,7 @@ from oneiro.policies.pi05.statistics import (
 )
 from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost
 from oneiro.policies.vla.decoder import DecoderSize
-from oneiro.policies.vla.stored import Shapes, Sizes
+from oneiro.policies.vla.stored import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 from oneiro.policies.vla.vit import VitSize, vision_heads
 
@@ -90,12 +89,7 @@ def describe(
     if any(tensors.plain_name(name).startswith("state_proj.") for name in shapes):
         raise OneiroError(f"{folder} holds pi0, not pi0.5. Give a checkpoint of pi0.5.")
     layout = _layout(folder, shapes)
-    ours = {
-        name: tuple(view.shape)
-        for stored, shape in shapes.items()
-        for name, view in tensors.views(stored, torch.empty(shape, device="meta")).items()
-    }
-    sizes = Sizes(ours, folder)
+    sizes = Sizes(shapes_of_views(shapes, tensors.views), folder)
     heads, warnings = vision_heads(
         [sizes("prefix.siglip.positions", 1)], options.vision_heads, folder
     )

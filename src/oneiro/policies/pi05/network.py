@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.policies.vla.decoder import AdaptiveNorm, DecoderLayer, DecoderSize, RmsNorm, rotation
-from oneiro.policies.vla.layers import EPSILON, Layers
-from oneiro.policies.vla.policy import computing
+from oneiro.policies.vla.layers import EPSILON, Layers, computing
 from oneiro.policies.vla.vit import Vit, VitSize
 
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
@@ -60,7 +59,7 @@ class PaliGemma(nn.Module):
         self.norm = norm(width)
 
     def image_tokens(self, images: Tensor) -> Tensor:
-        return self.projector(self.image_norm(self.siglip(images)))
+        return self.projector(self.image_norm(self.siglip(images, self.projector.weight.dtype)))
 
     def embed(self, images: Tensor, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """[B, V, 3, side, side] and [B, S] to the [B, T, width] prefix and its mask."""

@@ -152,7 +152,7 @@ class Pi05(VlaPolicy):
             return states[:, -1], *around, self._cache.keep(prefix)
 
         final, before, after, mean, ticket = self._in_passes(explore, inputs | draws)
-        time = step_times(self._steps).to(self.device)[draws["chosen"]]
+        time = step_times(self._steps).to(self.device)[draws["chosen"].to(self.device)]
         after = after[:, :steps, : self.spec.action.size]
         log_prob = self._log_prob(after, mean, self._random_step(before, before, time)[1])
         trace = {"before": before, "after": after, "time": time, "ticket": ticket}
@@ -178,8 +178,8 @@ class Pi05(VlaPolicy):
         noisy = targets.lerp(noise, time[:, None, None])
         return F.mse_loss(self.network.expert(noisy, time, *self.prefix(inputs)), noise - targets)
 
-    def choose_learners(self, adapter_rank: int, cloning: bool = False) -> None:
-        prefix = self.network.prefix.requires_grad_(cloning and not self.blueprint.is_large)
+    def choose_learners(self, adapter_rank: int, whole: bool = False) -> None:
+        prefix = self.network.prefix.requires_grad_(whole)
         for part in prefix.idle_parts():
             part.requires_grad_(False)
 

@@ -10,7 +10,7 @@ from oneiro.backend.device import ATTENTION_KERNELS
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    """[B, S, heads, d] queries on [B, T, key heads, d], of which [B, T] `mask` count: [B, S, -1]."""
+    """[B, S, heads, d] queries on [B, T, key heads, d] under a [B, T] mask, to [B, S, width]."""
     tokens, groups = query.shape[1], key.shape[2]
     # Heads that share a key head are just more queries of it.
     folded = query.unflatten(2, (groups, -1)).transpose(1, 2).flatten(2, 3)

@@ -12,7 +12,7 @@ from torch import Tensor
 from oneiro.core.errors import OneiroError
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.vla.stored import Shapes
+from oneiro.policies.vla.stored import Shapes, shapes_of_views
 from oneiro.policies.vla.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -65,6 +65,9 @@ class Blueprint(ABC):
     @abstractmethod
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Our weights that lie in a stored tensor. Being views, they also say how to store them."""
+
+    def our_shapes(self) -> Shapes:
+        return shapes_of_views(self.shapes, self.views)
 
     def keeps_fp32(self, name: str) -> bool:
         return False

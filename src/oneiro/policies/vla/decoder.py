@@ -123,7 +123,7 @@ class DecoderLayer(nn.Module):
         earlier: Tensor | None = None,
         condition: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The new `x`, and its keys and values. It also attends to [2, B, T, ...] `earlier` ones."""
+        """The new `x`, and its keys and values. `earlier` ones are [2, B, T, ...]."""
         normed, gate = self.norm1(x, condition)
         own = self.keys_and_values(normed, turn)
         seen = own if earlier is None else [torch.cat(p, 1) for p in zip(earlier, own, strict=True)]

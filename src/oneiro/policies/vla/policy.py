@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from oneiro.backend.device import mixed_precision
 from oneiro.backend.passes import InPasses
 from oneiro.backend.weights import write_tensors
 from oneiro.core.files import write_document
@@ -69,8 +67,8 @@ class VlaPolicy(nn.Module):
     def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def choose_learners(self, adapter_rank: int, cloning: bool = False) -> None:
-        """Freeze all that is not to learn. A rank of 0 means no adapters."""
+    def choose_learners(self, adapter_rank: int, whole: bool = False) -> None:
+        """Freeze what is not to learn. A rank of 0 means no adapters, and `whole` all weights."""
         raise NotImplementedError
 
     def freeze_vision(self) -> None:
@@ -124,8 +122,3 @@ class VlaPolicy(nn.Module):
         """A large policy's iteration has too many frames for the GPU."""
         place = "cpu" if self.blueprint.is_large else self.device
         return {name: values.to(place) for name, values in trace.items()}
-
-
-def computing(weight: Tensor) -> AbstractContextManager[Any]:
-    """Weights in bf16 need no autocast, which would only move their norms to fp32."""
-    return mixed_precision(weight.device) if weight.dtype == torch.float32 else nullcontext()

@@ -43,6 +43,22 @@ def read_shapes(files: list[Path]) -> Shapes:
     return shapes
 
 
+def require_finite(files: list[Path]) -> None:
+    for path in files:
+        tensors = read_file(path).items()
+        refuse_faults(
+            path, [f"{n} holds NaN or infinity" for n, t in tensors if not t.isfinite().all()]
+        )
+
+
+def shapes_of_views(shapes: Shapes, views: Callable[[str, Tensor], dict[str, Tensor]]) -> Shapes:
+    return {
+        name: tuple(view.shape)
+        for stored, shape in shapes.items()
+        for name, view in views(stored, torch.empty(shape, device="meta")).items()
+    }
+
+
 class Sizes:
     """Reads a network's sizes off its tensors' shapes."""
 

@@ -42,7 +42,8 @@ class Tokenizer:
         try:
             if is_json:
                 fast = Fast.from_str(read_text(path))
-                fast.no_padding(), fast.no_truncation()
+                fast.no_padding()
+                fast.no_truncation()
                 self._encode = lambda text: fast.encode(text, add_special_tokens=False).ids
             else:
                 self._encode = SentencePieceProcessor(model_proto=path.read_bytes()).encode

@@ -93,13 +93,16 @@ class Vit(nn.Module):
             self.registers = nn.Parameter(torch.randn(1, size.registers, size.width) * 0.1)
         self.blocks = Layers(_Block(size, gelu) for _ in range(size.blocks))
 
-    def forward(self, images: Tensor) -> Tensor:
-        """[B, 3, side, side] to the [B, patches, width] that the last block gives."""
+    def forward(self, images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """[B, 3, side, side] to the [B, patches, width] that the last block gives.
+
+        `dtype` is that of the blocks, where the patches are kept in another.
+        """
         size, weight = self.size, self.patches.weight
         cells = images.unflatten(3, (size.grid, -1)).unflatten(2, (size.grid, -1))
         rows = cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2).to(weight.dtype)
         x = F.linear(rows, weight.flatten(1), self.patches.bias) + self.positions
-        x = x.to(self.blocks[0].norm1.weight.dtype)  # type: ignore[union-attr,arg-type]
+        x = x.to(dtype or x.dtype)
         if size.registers is not None:
             extra = torch.cat([self.class_token, self.registers], dim=1)
             x = torch.cat([extra.expand(len(x), -1, -1), x], dim=1)

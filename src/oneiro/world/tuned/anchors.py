@@ -7,12 +7,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import card_bytes
 from oneiro.backend.inputs import from_pixels
 from oneiro.world.codecs.wan import WanCodec
 from oneiro.world.codecs.wan_layers import Past
 
 # At the released size, one anchor's work takes about 150 MB. Further anchors are worked out anew.
-BANK_BYTES = 6 * 2**30
+BANK_BYTES, BANK_SHARE_OF_CARD = 6 * 2**30, 0.08
 
 
 class AnchorBank:
@@ -42,7 +43,9 @@ class AnchorBank:
             self._moved()
             self._slots, self._tensors = 0, []
             one = self._work_out([0])
-            self._most_slots = max(1, BANK_BYTES // sum(tensor.nbytes for tensor in one))
+            card = card_bytes(anchors.device)
+            room = min(BANK_BYTES, int(BANK_SHARE_OF_CARD * card)) if card else BANK_BYTES
+            self._most_slots = max(1, room // sum(tensor.nbytes for tensor in one))
             slots = min(len(anchors), self._most_slots)
             self._tensors = [tensor.new_zeros(slots * views, *tensor.shape[1:]) for tensor in one]
             self._slots = slots

@@ -1,0 +1,41 @@
+"""`oneiro bench train`"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from oneiro.cli.options import OnDevice, Printing, settings_in
+from oneiro.cli.terminal import monitor_for
+from oneiro.workflows.bench_settings import TrainBenchSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Printing, OnDevice, TrainBenchSettings):
+    pass
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.training.ranks import joined_ranks
+    from oneiro.workflows.bench_train import bench_train
+
+    with joined_ranks(args.device) as ranks:
+        result = bench_train(settings_in(args, TrainBenchSettings), ranks, monitor_for(ranks.leads))
+    if not ranks.leads:
+        raise SystemExit(0)
+    return result
+
+
+def summarise(result: dict[str, Any]) -> str:
+    phases = ", ".join(f"{name} {spent:.2f}" for name, spent in result["phase_seconds"].items())
+    peak = f", peak {peak / 2**30:.1f} GiB" if (peak := result["peak_gpu_bytes"]) else ""
+    lines = (
+        "{ranks} x {device}, PyTorch {torch}: {policy} and the {path} path, at the size `{size}`.",
+        "{frames_per_second:,.1f} imagined frames/s with random weights, over a whole iteration of "
+        "{episodes} episodes of {steps} steps.",
+        f"  Seconds: {phases}. Warm-up {{warm_up_seconds:.1f}} s{peak}.",
+        "  Micro-batch {memory[micro_batch]}, offload {memory[offload]}, recompute "
+        "{memory[recompute]}, {trained_weights:,} trained weights, ratio drift {ratio_drift:.1e}.",
+        "  Rewards were {rewards}.",
+    )
+    return "\n".join(lines).format(**result)

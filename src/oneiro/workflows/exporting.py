@@ -1,0 +1,54 @@
+"""`export`: a run's policy, in the layout that it came in."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from oneiro.backend.weights import CPU
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import check_output_folder, staged_folder
+from oneiro.core.monitor import Monitor
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS
+from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed
+from oneiro.policies.loading import open_policy
+from oneiro.training.run_folder import RunFolder
+
+
+def export(
+    source: Path, out: Path, precision: Precision, overwrite: bool, monitor: Monitor
+) -> dict[str, Any]:
+    run = RunFolder(source)
+    if run.exists() and not run.policy.exists():
+        raise OneiroError(
+            f"{source} has not finished. Continue it with `oneiro train --resume`, or export one "
+            f"of {run.checkpoints}."
+        )
+    files = open_policy(run.policy if run.exists() else source)
+    blueprint = files.blueprint
+    for folder in (files.folder, blueprint.folder if blueprint else files.folder):
+        if out.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(
+            out.resolve()
+        ):
+            raise OneiroError(f"--out {out} would overwrite its source, {folder}. Choose another.")
+    check_output_folder(out, (POLICY_FILE, "*"), overwrite)
+    result = {"policy": str(out), "architecture": files.config.architecture}
+    with staged_folder(out) as folder:
+        if blueprint is None:
+            files.load(CPU)
+            for name in (POLICY_FILE, POLICY_WEIGHTS):
+                shutil.copyfile(files.folder / name, folder / name)
+            return result | {"layout": "oneiro"}
+        done = write_changed(blueprint, files.config, files.changes(), folder, precision)
+    if done.rounding > BEARABLE_ROUNDING:
+        kept = (
+            "It is stored in fp32, so load it in fp32."
+            if done.widened
+            else "Pass --precision fp32."
+        )
+        monitor.warn(
+            f"What training changed is so small that the checkpoint's own precision would round it "
+            f"by {done.rounding:.0%}. {kept}"
+        )
+    return result | {"layout": blueprint.layout} | vars(done)
