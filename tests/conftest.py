@@ -104,3 +104,18 @@ def bundle(folder, tmp_path_factory):
     from bundles import write_bundle
 
     return write_bundle(folder, tmp_path_factory.mktemp("bundle") / "goal")
+
+
+@pytest.fixture(scope="session")
+def vlas(oneiro, dots, tmp_path_factory):
+    """A barely cloned OpenVLA-OFT and pi0.5 of the dot scene."""
+    for package in ("peft", "sentencepiece"):
+        pytest.importorskip(package, reason="needs the extra `vla`")
+    folder = tmp_path_factory.mktemp("vlas")
+    size = "--vla-size.side", 16, "--vla-size.width", 16, "--vla-size.vision-width", 16
+    for architecture in ("openvla_oft", "pi05"):
+        oneiro(
+            "fit", "policy", dots, "--architecture", architecture, "--out", folder / architecture,
+            *size, "--vla-size.depth", 2, "--steps", 3, "--batch", 4, "--workers", 1,
+        )  # fmt: skip
+    return folder

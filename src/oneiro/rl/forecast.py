@@ -14,14 +14,14 @@ from oneiro.world.config import CHUNK, WorldConfig
 from oneiro.world.model import part_builders
 
 GIB = 2**30
-H100_BYTES = 79 * GIB
 USABLE_SHARE, CACHE_SHARE = 0.85, 0.3
 # A micro-batch gets no faster with more tokens, and is too slow with fewer rows.
 MOST_TOKENS, MOST_ROWS, FEWEST_ROWS, CPU_ROWS = 4500, 256, 4, 64
 KEPT_MARGIN, RECOMPUTED_SHARE = 1.15, 1 / 6
 SMALLEST_ROLLOUT_BYTES = 4 * GIB
-# Measured on an H100 at the released sizes. docs/policies.md has the method.
-WORLD_FLOP_PER_SECOND, POLICY_FLOP_PER_SECOND = 600e12, 400e12
+# Measured on an H100 at the released sizes. docs/speed.md has the method.
+WORLD_FLOP_PER_SECOND, POLICY_FLOP_PER_SECOND = 600e12, 285e12
+REFERENCE_SLOWDOWN = 1.5
 RELEASED_VAE_FLOP, RELEASED_VAE_SIZE = 14.3e12, 256**2 * 256**2
 
 
@@ -108,7 +108,8 @@ def h100_seconds(
         grpo.kl
     )
     policy = (cost.acting_flop + passes * cost.scoring_flop) / POLICY_FLOP_PER_SECOND
-    return chunks * (policy + _world_flop(world) / WORLD_FLOP_PER_SECOND)
+    imagining = _world_flop(world) / WORLD_FLOP_PER_SECOND
+    return chunks * (policy + imagining * (REFERENCE_SLOWDOWN if settings.reference else 1))
 
 
 def _weights(world: WorldConfig, part: str) -> int:

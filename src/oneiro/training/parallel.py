@@ -56,7 +56,7 @@ class Replicated(Alone):
 
 
 class Sharded(Alone):
-    """Weights stay gathered from a forward pass to its backward pass, and while acting."""
+    """Weights stay gathered through a minibatch, and while acting."""
 
     def __init__(
         self,
@@ -80,6 +80,11 @@ class Sharded(Alone):
 
     def passes(self, needed: int) -> int:
         return max(self._ranks.gather(needed))
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        # Gradients are still reduced on every pass: whole, they would not fit.
+        self._parts[-1].set_reshard_after_backward(last)
+        return nullcontext()
 
     @contextmanager
     def acting(self) -> Iterator[None]:

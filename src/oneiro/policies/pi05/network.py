@@ -114,7 +114,7 @@ class Expert(nn.Module):
 
     def _condition(self, time: Tensor) -> Tensor:
         shares = torch.linspace(0, 1, self.size.width // 2, dtype=torch.float64, device=time.device)
-        periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** shares
+        periods = SHORTEST_PERIOD * torch.exp(math.log(LONGEST_PERIOD / SHORTEST_PERIOD) * shares)
         angles = 2 * math.pi * time.double()[:, None] / periods
         waves = torch.cat([angles.sin(), angles.cos()], dim=1).float()
         return F.silu(self.time_mlp_out(F.silu(self.time_mlp_in(waves))))

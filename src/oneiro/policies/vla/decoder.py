@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -61,8 +62,8 @@ def our_name(name: str) -> str:
 
 def rotation(positions: Tensor, head_size: int) -> Rotation:
     """From [B, S] positions, the cosines and signed sines that `DecoderLayer` takes."""
-    exponents = torch.arange(0, head_size, 2, device=positions.device) / head_size
-    angles = (positions[..., None] * 10000**-exponents)[:, :, None]
+    shares = torch.arange(0, head_size, 2, dtype=torch.float64, device=positions.device) / head_size
+    angles = (positions[..., None] * torch.exp(-math.log(10000) * shares).float())[:, :, None]
     return angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=3)
 
 

@@ -1,0 +1,38 @@
+"""Runs `oneiro` in a world that pays for pushing. Each rank of a test's torchrun is this script."""
+
+import os
+import signal
+import sys
+
+from oneiro.cli.main import main
+from oneiro.rl.grpo import Grpo
+from oneiro.world.imagination import Imagination
+
+
+def pay_for_pushing(patch=setattr):
+    """The rule looks at one row alone, so that it does not matter which rank has the row."""
+    advance = Imagination.advance
+
+    def paid(self, actions, frames):
+        success, pictures = advance(self, actions, frames)
+        pushed = (actions[:, 0, 1] > actions[:, 1, 1]) & (actions[:, 2, 1] > actions[:, 3, 1])
+        return pushed.to(success)[:, None].expand_as(success), pictures
+
+    patch(Imagination, "advance", paid)
+
+
+def die_in(doomed):
+    update = Grpo.update
+
+    def dying(self, experience, iteration, seed):
+        if iteration == doomed and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return update(self, experience, iteration, seed)
+
+    Grpo.update = dying
+
+
+if __name__ == "__main__":
+    pay_for_pushing()
+    die_in(int(os.environ.get("DIE_IN", "0")))
+    sys.exit(main())
