@@ -108,12 +108,12 @@ def bundle(folder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vlas(oneiro, dots, tmp_path_factory):
-    """A barely cloned OpenVLA-OFT and pi0.5 of the dot scene."""
+    """A barely cloned policy of the dot scene in each architecture."""
     for package in ("peft", "sentencepiece"):
         pytest.importorskip(package, reason="needs the extra `vla`")
     folder = tmp_path_factory.mktemp("vlas")
     size = "--vla-size.side", 16, "--vla-size.width", 16, "--vla-size.vision-width", 16
-    for architecture in ("openvla_oft", "pi05"):
+    for architecture in ("mini", "openvla_oft", "pi05"):
         oneiro(
             "fit", "policy", dots, "--architecture", architecture, "--out", folder / architecture,
             *size, "--vla-size.depth", 2, "--steps", 3, "--batch", 4, "--workers", 1,

@@ -1,22 +1,24 @@
-"""Runs `oneiro` in a world that pays for pushing. Each rank of a test's torchrun is this script."""
+"""Runs `oneiro` in a world that pays for about one chunk in four. Each rank of a test's torchrun is this script."""
 
 import os
 import signal
 import sys
+
+import torch
 
 from oneiro.cli.main import main
 from oneiro.rl.grpo import Grpo
 from oneiro.world.imagination import Imagination
 
 
-def pay_for_pushing(patch=setattr):
+def pay_now_and_then(patch=setattr):
     """The rule looks at one row alone, so that it does not matter which rank has the row."""
     advance = Imagination.advance
 
     def paid(self, actions, frames):
         success, pictures = advance(self, actions, frames)
-        pushed = (actions[:, 0, 1] > actions[:, 1, 1]) & (actions[:, 2, 1] > actions[:, 3, 1])
-        return pushed.to(success)[:, None].expand_as(success), pictures
+        pays = torch.sin(20 * (actions[:, 0, 0] + actions[:, 1, 1])) > 0.7
+        return pays.to(success)[:, None].expand_as(success), pictures
 
     patch(Imagination, "advance", paid)
 
@@ -33,6 +35,6 @@ def die_in(doomed):
 
 
 if __name__ == "__main__":
-    pay_for_pushing()
+    pay_now_and_then()
     die_in(int(os.environ.get("DIE_IN", "0")))
     sys.exit(main())

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from paying import pay_for_pushing
+from paying import pay_now_and_then
 from safetensors.torch import load_file
 
 from oneiro.backend.weights import CPU
@@ -61,7 +61,7 @@ def assert_same_last_step(found, expected):
 
 @pytest.fixture
 def train(vlas, dot_world, monkeypatch):
-    pay_for_pushing(monkeypatch.setattr)
+    pay_now_and_then(monkeypatch.setattr)
 
     def words(policy, *flags):
         inputs = "--policy", vlas / policy, "--world", dot_world
@@ -76,7 +76,7 @@ def train(vlas, dot_world, monkeypatch):
     [
         ("openvla_oft", ("--grpo.groups", 3, "--grpo.kl", 0.5), False),
         ("openvla_oft", ("--grpo.groups", 3, "--adapter-rank", 0, "--grpo.kl", 0.5), True),
-        ("pi05", ("--grpo.groups", 1), False),
+        ("mini", ("--grpo.groups", 1, "--grpo.group-size", 8), False),
         ("pi05", ("--grpo.groups", 1, "--memory.sharded", True, "--memory.recompute", True), True),
     ],
     ids=["DDP", "FSDP2", "DDP, one rank idle", "FSDP2, one rank idle"],

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from paying import pay_for_pushing
+from paying import pay_now_and_then
 from safetensors.torch import load_file, save_file
 from scenes import dot_episode, write_dataset
 from test_policy import constant_episode, first_pushes
@@ -51,7 +51,7 @@ def writable_copy(source, target):
 
 @pytest.fixture
 def train(oneiro, vlas, dot_world, tmp_path, monkeypatch):
-    pay_for_pushing(monkeypatch.setattr)
+    pay_now_and_then(monkeypatch.setattr)
 
     def run(policy, name, *flags):
         inputs = "--policy", vlas / policy, "--world", dot_world, "--out", tmp_path / name

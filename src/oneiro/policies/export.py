@@ -45,7 +45,8 @@ def write_changed(
     """The checkpoint with `changes` merged in. Everything else in its folder is copied."""
     files = weight_files(blueprint.folder)
     count, rounding = _survey(blueprint, files, changes)
-    widened = precision == "fp32" or (precision == "auto" and rounding > BEARABLE_ROUNDING)
+    needs_fp32 = rounding > BEARABLE_ROUNDING or blueprint.layout == "orbax"  # Its writer widens.
+    widened = precision == "fp32" or (precision == "auto" and needs_fp32)
 
     def change(name: str, old: Tensor) -> Tensor | None:
         new = _merged(blueprint, changes, name, old)

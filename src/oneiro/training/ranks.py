@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import signal
@@ -79,4 +80,7 @@ def joined_ranks(device_name: str) -> Iterator[Ranks]:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             raise lost from None
         raise
+    # A thread that still holds the last message's tensors would abort the process as it exits.
+    gc.collect()
+    dist.barrier()
     dist.destroy_process_group()
