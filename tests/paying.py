@@ -1,4 +1,4 @@
-"""Runs `oneiro` in a world that pays for about one chunk in four. Each rank of a test's torchrun is this script."""
+"""Runs `oneiro` in a world that pays for about one chunk in four. Tests give it to torchrun."""
 
 import os
 import signal

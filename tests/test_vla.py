@@ -67,7 +67,7 @@ def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
 ):
     run = train(architecture, "run")
     oneiro("export", run.path, "--out", tmp_path / "out")
-    code = "import sys, test_vla as t; print(t.acts(t.load_policy(t.Path(sys.argv[1]), t.CPU)).tolist())"
+    code = "from test_vla import *; print(acts(load_policy(Path(sys.argv[1]), CPU)).tolist())"
     done = subprocess.run(
         [sys.executable, "-c", code, tmp_path / "out"],
         cwd=Path(__file__).parent, capture_output=True, text=True,
@@ -309,34 +309,70 @@ ONE_CAMERA = ("--vla.cameras", "image")
 FAULTS = {
     "no statistics": (OFT, no_statistics, (), "dataset_statistics.json"),
     "two statistics": (
-        OFT, edit("dataset_statistics.json", lambda s: s | {"more": s["libero_spatial_no_noops"]}),
-        (), "Give --vla.statistics, one of: libero_spatial_no_noops, more",
+        OFT,
+        edit("dataset_statistics.json", lambda s: s | {"more": s["libero_spatial_no_noops"]}),
+        (),
+        "Give --vla.statistics, one of: libero_spatial_no_noops, more",
     ),
     "unknown statistics": (OFT, None, ("--vla.statistics", "moon"), "no statistics 'moon'"),
     "action size": (
-        OFT, edit("dataset_statistics.json", lambda _: {"two": {"action": {"q01": [0, 0], "q99": [1, 1]}}}),
-        (), "2 numbers, not 7 (check --vla.statistics)",
+        OFT,
+        edit(
+            "dataset_statistics.json", lambda _: {"two": {"action": {"q01": [0, 0], "q99": [1, 1]}}}
+        ),
+        (),
+        "2 numbers, not 7 (check --vla.statistics)",
     ),
     "no tokenizer": (OFT, lambda f: (f / "tokenizer.json").unlink(), (), "--vla.tokenizer"),
-    "bad tokenizer": (OFT, lambda f: (f / "tokenizer.json").write_text("{}"), (), "not a tokenizer"),
-    "lost shard": (OFT, lambda f: (f / "model-00002-of-00003.safetensors").unlink(), (), "00002-of-00003.safetensors is missing"),
+    "bad tokenizer": (
+        OFT,
+        lambda f: (f / "tokenizer.json").write_text("{}"),
+        (),
+        "not a tokenizer",
+    ),
+    "lost shard": (
+        OFT,
+        lambda f: (f / "model-00002-of-00003.safetensors").unlink(),
+        (),
+        "00002-of-00003.safetensors is missing",
+    ),
     "index escapes": (
-        OFT, edit("model.safetensors.index.json", lambda _: {"weight_map": {"a": "../x"}}), (), "own files",
+        OFT,
+        edit("model.safetensors.index.json", lambda _: {"weight_map": {"a": "../x"}}),
+        (),
+        "own files",
     ),
     "short chunk": (OFT, None, ("--vla.chunk", 3), "raise --vla.chunk"),
     "wrist camera": (PI, None, (), "needs the camera wrist_image"),
     "state": (PI, None, (*ONE_CAMERA, "--vla.prompt", "state"), "--vla.prompt plain"),
     "long chunk": (PI, None, (*ONE_CAMERA, "--vla.chunk", 11), "raise --vla.horizon"),
     "PaliGemma's tokenizer": (PI, None, ONE_CAMERA, "google/paligemma-3b-pt-224"),
-    "no norm_stats": (PI, lambda f: shutil.rmtree(f / "physical-intelligence"), (), "--vla.statistics"),
-    "surplus": (PI, respell(lambda t: t | {"value_head.w": torch.ones(1)}), (), "value_head.w is surplus"),
+    "no norm_stats": (
+        PI,
+        lambda f: shutil.rmtree(f / "physical-intelligence"),
+        (),
+        "--vla.statistics",
+    ),
+    "surplus": (
+        PI,
+        respell(lambda t: t | {"value_head.w": torch.ones(1)}),
+        (),
+        "value_head.w is surplus",
+    ),
     "missing": (
-        PI, respell(lambda t: {k: v for k, v in t.items() if k != "time_mlp_in.bias"}),
-        (), "time_mlp_in.bias is missing",
+        PI,
+        respell(lambda t: {k: v for k, v in t.items() if k != "time_mlp_in.bias"}),
+        (),
+        "time_mlp_in.bias is missing",
     ),
     "pi0": (PI, respell(lambda t: t | {"state_proj.bias": torch.ones(1)}), (), "holds pi0, not"),
-    "pointer": (PI, lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), (), "git lfs pull"),
-}  # fmt: skip
+    "pointer": (
+        PI,
+        lambda f: (f / "model.safetensors").write_text("version https://git-lfs"),
+        (),
+        "git lfs pull",
+    ),
+}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

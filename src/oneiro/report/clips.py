@@ -60,11 +60,19 @@ def before_and_after(evaluation: Path, cameras: Sequence[str] | None) -> list[Cl
     ]
 
 
-def real_and_imagined(evaluation: Path, world: Path, rule: SuccessRule, device: str) -> list[Clip]:
+def real_and_imagined(
+    evaluation: Path,
+    world: Path,
+    rule: SuccessRule,
+    device: str,
+    sampling_steps: int | None,
+    reference: bool,
+) -> list[Clip]:
     """The world gets each episode's first frame and its actions, and never another frame."""
     roles = [r for r in ("baseline", "policy") if recordings_folder(evaluation, r).exists()]
     chosen = pick_device(device)
-    imagination = Imagination(load_world(world, chosen, fast_dtype(chosen)))
+    loaded = load_world(world, chosen, fast_dtype(chosen), sampling_steps)
+    imagination = Imagination(loaded, reference=reference)
     spec, clips = imagination.world.config.spec, []
     for role in roles:
         dataset = Dataset(recordings_folder(evaluation, role))

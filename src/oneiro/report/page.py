@@ -125,7 +125,8 @@ def _world_section(
         if fingerprint(world) != record.fingerprints["world"]:
             return [], f"The world at {world} has changed since this run.", None
         rule = from_plain(SuccessRule, record.settings["success"], run.path)
-        clips = real_and_imagined(evaluation, world, rule, device) if evaluation else []
+        how = record.settings.get("sampling_steps"), bool(record.settings.get("reference"))
+        clips = real_and_imagined(evaluation, world, rule, device, *how) if evaluation else []
         return clips, "", held_out
     except OneiroError as error:
         return [], str(error), None
