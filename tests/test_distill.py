@@ -107,7 +107,7 @@ def test_the_student_is_light_and_one_that_falls_short_is_marked(
     config["fidelity"]["shortfalls"] = []
     (tmp_path / "student/world.json").write_text(json.dumps(config))
     oneiro("train", "--world", tmp_path / "student", *run)
-    assert oneiro.err == ""
+    assert "falls short" not in oneiro.err
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ COMMANDS = {
     "fit policy": "Clone a policy from episodes",
     "fit world": "Fit a world model to episodes",
     "keyframes": "Mine the starts that imagination begins from",
+    "audit": "Say whether a world model can be trusted",
     "train": "Improve a policy with GRPO in imagination",
     "eval": "Measure a policy in real episodes, against a baseline",
     "compare": "Give the verdict on two saved results",

@@ -17,7 +17,7 @@ def describe_scores(result: dict[str, Any]) -> str:
     lines = [f"{'measured':<10}{'episodes':<10}{header}"]
     for name, score in (("baseline", result.get("baseline")), ("policy", result)):
         if score:
-            cells = "".join(f"{_rate(score, rate):<22}" for rate in RATES)
+            cells = "".join(f"{describe_rate(score, rate):<22}" for rate in RATES)
             lines.append(f"{name:<10}{score['episodes']:<10}{cells}")
     lines.append("Brackets hold 95 % Wilson intervals.")
     if "comparison" in result:
@@ -28,6 +28,6 @@ def describe_scores(result: dict[str, Any]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _rate(score: dict[str, Any], name: str) -> str:
+def describe_rate(score: dict[str, Any], name: str) -> str:
     low, high = score[f"{name}_interval"]
     return f"{100 * score[name]:.1f} % [{100 * low:.1f}, {100 * high:.1f}]"

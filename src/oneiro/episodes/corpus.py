@@ -13,7 +13,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.spec import require_compatible
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.episode import Episode
+from oneiro.episodes.episode import Episode, episode_hash
 
 
 class Corpus:
@@ -54,6 +54,29 @@ class Corpus:
                     f"{dataset.root} has no '{layout.SUCCESS}' column, so it does not say which "
                     "episodes succeeded. Add one, or record with `oneiro collect`."
                 )
+
+    def with_own_hashes(self, earlier: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        """Adds those of the episodes that may be trained on and name no scene to be known by."""
+        if earlier is None:
+            return None
+        numbers = [n for n, entry in enumerate(self.entries) if not (entry.scene or entry.held_out)]
+        return tuple(sorted({*earlier, *map(episode_hash, self.stream(numbers, frames=False))}))
+
+    def unseen_by(self, scenes: Sequence[str], hashes: Sequence[str] | None) -> list[int]:
+        """The episodes that a model with this record has surely not been trained on."""
+        nameless = [number for number, entry in enumerate(self.entries) if not entry.scene]
+        found = dict(
+            zip(nameless, map(episode_hash, self.stream(nameless, frames=False)), strict=True)
+        )
+        known = set(hashes or ())
+
+        def is_unseen(number: int) -> bool:
+            entry = self.entries[number]
+            if entry.scene:
+                return entry.held_out or self._owners[number].scene_name(entry.scene) not in scenes
+            return entry.held_out if hashes is None else found[number] not in known
+
+        return list(filter(is_unseen, range(len(self))))
 
     def stream(
         self, numbers: Iterable[int], frames: bool = True, workers: int = 1

@@ -13,6 +13,7 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
+from oneiro.core.interfaces import Scene
 from oneiro.core.processes import worker_pool
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec
 from oneiro.episodes import layout
@@ -59,8 +60,11 @@ class Dataset:
 
     @property
     def seen_scenes(self) -> set[str]:
-        env = self.origin.env if self.origin else "unknown"
-        return {f"{env}:{entry.scene.seed}" for entry in self.entries if entry.scene}
+        return {self.scene_name(entry.scene) for entry in self.entries if entry.scene}
+
+    def scene_name(self, scene: Scene) -> str:
+        """Shared by all scenes of one collection's seed."""
+        return f"{self.origin.env if self.origin else 'unknown'}:{scene.seed}"
 
     @cached_property
     def spec(self) -> Spec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,12 @@ class Episode:
     @property
     def succeeded(self) -> bool:
         return bool(self.success.any())
+
+
+def episode_hash(episode: Episode) -> str:
+    """Not of the frames, which change when a dataset is encoded again."""
+    numbers = np.concatenate([episode.actions, episode.states], axis=1).astype("<f4")
+    return hashlib.blake2b(numbers.tobytes(), digest_size=6).hexdigest()
 
 
 def history(

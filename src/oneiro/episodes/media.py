@@ -14,6 +14,7 @@ from PIL import Image
 
 from oneiro.core.errors import OneiroError
 
+DIVIDER_PIXELS = 4
 WATCHABLE_WIDTH = 256
 
 # Codec, pixel format and options. Datasets keep full colour resolution, which small objects need.
@@ -54,6 +55,13 @@ def enlarge(frames: np.ndarray) -> np.ndarray:
     """Repeat the pixels of small [T, H, W, 3] frames, which a player would blur instead."""
     factor = max(1, WATCHABLE_WIDTH // frames.shape[2])
     return frames.repeat(factor, axis=1).repeat(factor, axis=2)
+
+
+def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Two [T, V, H, W, 3] videos as one of [T, H, W, 3], large enough to watch."""
+    first, second = (enlarge(stack_views(frames)) for frames in (left, right))
+    divider = np.full((*first.shape[:2], DIVIDER_PIXELS, 3), 255, np.uint8)
+    return np.concatenate([first, divider, second], axis=2)
 
 
 def encode_clip(

@@ -1,4 +1,4 @@
-"""Settings of `eval`."""
+"""Settings of `eval` and `audit`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from oneiro.core.errors import require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.rollout.settings import MAX_EPISODES
+from oneiro.world.config import SuccessRule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,4 +36,20 @@ class EvalSettings:
         require_range(self, "chunk", low=1, high=4096)
         require_range(self, "max_steps", low=1, high=100_000)
         require_range(self, "exploration", low=0)
+        require_seed(self, "seed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSettings:
+    episodes: int = 1000
+    """At most this many are replayed, from all over the dataset."""
+    seed: int = 0
+    """Chooses the world's noise."""
+    videos: int = 6
+    """How many of the worst cases to save in --out."""
+    success: SuccessRule = SuccessRule()
+
+    def __post_init__(self) -> None:
+        require_range(self, "episodes", low=1, high=MAX_EPISODES)
+        require_range(self, "videos", low=0, high=100)
         require_seed(self, "seed")

@@ -16,6 +16,7 @@ from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
+from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
 from oneiro.evaluation.fidelity import measure_fidelity
@@ -103,6 +104,9 @@ def distill(
     planned = replace(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
+    if datasets:
+        taught = Corpus(datasets, config.spec.cameras).with_own_hashes(config.seen_episodes)
+        planned = replace(planned, seen_episodes=taught)
     torch.manual_seed(settings.seed)
     rank = _adapter_rank(config, settings)
     student = _first_student(folder, config, planned, bool(rank), device)

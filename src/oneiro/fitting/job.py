@@ -18,7 +18,7 @@ from oneiro.core.files import (
     write_document,
 )
 from oneiro.core.records import differences
-from oneiro.world.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.loading import read_world_config
 from oneiro.world.model import World
 
@@ -31,7 +31,7 @@ class _Record:
 
 
 def check_world_output(out: Path, may_exist: bool) -> None:
-    check_output_folder(out, (WORLD_FILE, "*.safetensors", STARTS_FOLDER), may_exist)
+    check_output_folder(out, (WORLD_FILE, "*.safetensors", STARTS_FOLDER, AUDIT_FILE), may_exist)
 
 
 class Job:

@@ -76,12 +76,13 @@ def _plan(datasets: Sequence[Path], settings: WorldFitSettings) -> tuple[Corpus,
     else:
         corpus = Corpus(datasets, settings.cameras)
         parts = settings.codec, settings.dynamics, settings.sampler, settings.head
-        config = WorldConfig(corpus.spec, corpus.max_steps, *parts)
+        config = WorldConfig(corpus.spec, corpus.max_steps, *parts, seen_episodes=())
     tasks = [task for dataset in corpus.datasets for task in dataset.tasks]
     return corpus, replace(
         config,
         instructions=tuple(dict.fromkeys([*config.instructions, *tasks])),
         seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes})),
+        seen_episodes=corpus.with_own_hashes(config.seen_episodes),
         one_step_only=settings.pure_noise_share == 1,
         fidelity=None,  # Refitted to real episodes, it no longer answers to a teacher.
     )

@@ -14,7 +14,7 @@ from oneiro.backend.device import fast_dtype, pick_device
 from oneiro.core.spec import require_compatible
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import encode_clip, encode_png, enlarge, stack_views
+from oneiro.episodes.media import encode_clip, encode_png, side_by_side
 from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import recordings_folder
 from oneiro.world.config import SuccessRule
@@ -24,7 +24,6 @@ from oneiro.world.loading import load_world
 
 MAX_SCENES = 6
 PAUSE_SECONDS = 1.0
-DIVIDER_PIXELS = 4
 
 
 @dataclass(frozen=True)
@@ -100,12 +99,9 @@ def _side(name: str, episode: Episode) -> Side:
 
 def _clip(caption: str, left: Side, right: Side, fps: float) -> Clip:
     length = max(len(left.frames), len(right.frames)) + round(PAUSE_SECONDS * fps)
-    first, second = (
-        enlarge(stack_views(side.frames[np.arange(length).clip(max=len(side.frames) - 1)]))
-        for side in (left, right)
+    frames = side_by_side(
+        *(side.frames[np.arange(length).clip(max=len(side.frames) - 1)] for side in (left, right))
     )
-    divider = np.full((*first.shape[:2], DIVIDER_PIXELS, 3), 255, np.uint8)
-    frames = np.concatenate([first, divider, second], axis=2)
     content, suffix = encode_clip(frames, fps, "webm")
     source = data_uri(content, "video/webm" if suffix == "webm" else "image/webp")
     return Clip(caption, (left, right), source, data_uri(encode_png(frames[-1]), "image/png"))

@@ -20,6 +20,7 @@ from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
+from oneiro.evaluation.trust import stored_audit
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
@@ -42,6 +43,7 @@ FREE_ON_RESUME = (
     "eval",
     "memory",
     "protocol",
+    "ignore_audit",
 )
 
 
@@ -138,10 +140,27 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         f"The distilled world {settings.world} falls short of its teacher: {shortfall}"
         for shortfall in (world.fidelity.shortfalls if world.fidelity else ())
     )
+    warnings += _audit_warnings(world_folder, settings)
     resolved, seen_scenes = replace(settings, starts=folder), tuple(sorted(seen))
     return Plan(
         resolved, files, world_folder, world, memory, starts, steps, real_env, seen_scenes, warnings
     )
+
+
+def _audit_warnings(world: Path, settings: TrainSettings) -> tuple[str, ...]:
+    found = stored_audit(world)
+    if found is None:
+        return (
+            f"The world {settings.world} has not been audited, so nothing shows that what it "
+            f"imagines is true. Run `oneiro audit {settings.world} DATASET`.",
+        )
+    failure = f"The world {settings.world} failed its audit. {' '.join(found.reasons)}"
+    if found.failed and not settings.ignore_audit:
+        raise OneiroError(
+            f"{failure} A policy would improve only in imagination. Refit the world with more "
+            "episodes, or pass --ignore-audit."
+        )
+    return (failure,) if found.failed else ()
 
 
 def check_run_folder(

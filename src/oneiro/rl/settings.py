@@ -175,6 +175,8 @@ class TrainSettings:
     """Round the dynamics' matrix products to fp8: faster for a large world, and less exact."""
     reference: bool = False
     """Imagine and pay exactly as WoVR's environment does, with all its quirks."""
+    ignore_audit: bool = False
+    """Train even in a world that failed its audit."""
     patience: int = 8
     """Stop after this many iterations in a row with nothing to learn from."""
     checkpoint_every: int = 25

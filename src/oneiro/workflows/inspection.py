@@ -23,6 +23,7 @@ from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
 from oneiro.evaluation.results import read_evaluation
+from oneiro.evaluation.trust import stored_audit
 from oneiro.policies.config import POLICY_FILE
 from oneiro.policies.folders import find_architecture, weight_files
 from oneiro.training.run_folder import RUN_FILE, RunFolder
@@ -104,7 +105,7 @@ def _world(path: Path) -> dict[str, Any]:
     from oneiro.world.loading import load_world, own_starts
 
     world, folder = load_world(path, torch.device("cpu"), torch.bfloat16), own_starts(path)
-    config, starts = world.config, None
+    config, starts, audit = world.config, None, stored_audit(path)
     if folder.exists():
         starts = _kinds(open_starts(folder, config.spec, f"The world {path}"))
     return {
@@ -118,6 +119,7 @@ def _world(path: Path) -> dict[str, Any]:
         "instructions": list(config.instructions),
         "starts": starts,
         "held_out": config.fit.get("held_out"),
+        "audit": audit and {"trusted": audit.trusted, "reasons": list(audit.reasons)},
         "fidelity": to_plain(config.fidelity),
     }
 

@@ -15,6 +15,7 @@ from oneiro.core.spec import MEMORY_FRAMES, Spec
 
 WORLD_FILE = "world.json"
 STARTS_FOLDER = "starts"
+AUDIT_FILE = "audit.json"
 
 FRAMES_PER_LATENT = 4
 CLEAN_LATENTS, NEW_LATENTS = 2, 2
@@ -216,6 +217,8 @@ class WorldConfig:
     instructions: tuple[str, ...] = ()
     """Those that it was fitted on."""
     seen_scenes: tuple[str, ...] = ()
+    seen_episodes: tuple[str, ...] | None = None
+    """Hashes of the training episodes that name no scene. None where they were not recorded."""
     judge: Literal["latents", "frames", "frames_and_task"] = "latents"
     """What success is read from. WoVR's classifiers read frames."""
     clip_actions: bool = True

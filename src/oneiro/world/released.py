@@ -68,6 +68,7 @@ def world_config(
         SamplerConfig(SAMPLING_STEPS, bf16_timestep=True),
         HeadConfig(),
         instructions=tasks,
+        seen_episodes=(),
         judge="frames_and_task" if tasks else "frames",
         clip_actions=False,
     )

@@ -1,0 +1,65 @@
+"""`oneiro audit`"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import Positional
+
+from oneiro.cli.options import OnDevice, Parallel, Writing, settings_in
+from oneiro.cli.scores import describe_rate
+from oneiro.cli.terminal import Terminal
+from oneiro.core.files import format_stamp
+from oneiro.core.records import to_plain
+from oneiro.evaluation.settings import AuditSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Writing, OnDevice, Parallel, AuditSettings):
+    world: Positional[Path]
+    """The world's folder or Hugging Face id."""
+    dataset: Positional[Path]
+    """Real successes and failures. Those that the world was fitted to are left out."""
+    out: Path | None = None
+    """A folder for the result and the videos."""
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.evaluation.audit import audit
+
+    result = audit(
+        args.world, args.dataset, settings_in(args, AuditSettings), args.out,
+        pick_device(args.device), workers=args.worker_count, overwrite=args.overwrite,
+        monitor=Terminal(),
+    )  # fmt: skip
+    return format_stamp("audit") | to_plain(result)
+
+
+def summarise(result: dict[str, Any]) -> str:
+    lines = [
+        "Replayed the actions of {episodes} real episodes from their first frame.".format(**result)
+    ]
+    for name, of in (
+        ("false_success", "of {failures} real failures were imagined as successes"),
+        ("missed_success", "of {successes} real successes were imagined as failures"),
+        ("follows_actions", "looked truer with their own actions than with another episode's"),
+    ):
+        if result[name] is not None:
+            lines.append(f"  {describe_rate(result, name):<22}{of.format(**result)}")
+    for error in result["picture_error"]:
+        lines.append(
+            "  Up to step {steps:<4} frames are {imagined:.1f} levels off, "
+            "and a frozen one {frozen:.1f}".format(**error)
+        )
+    verdict = (
+        "Trusted" if result["trusted"] else "Failed" if result["failed"] else "Not trusted yet"
+    )
+    lines += ["", f"{verdict}. {' '.join(result['reasons'])}"]
+    if result["videos"]:
+        lines.append(
+            f"The worst cases, real beside imagined, are in {Path(result['videos'][0]).parent}."
+        )
+    return "\n".join(lines)
