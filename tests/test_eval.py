@@ -6,6 +6,9 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import torch
+
+from oneiro.policies.loading import load_policy
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
@@ -78,3 +81,25 @@ def test_a_nan_action_names_its_episode():
         env.reset([Scene(0, 4), Scene(0, 7)])
         with pytest.raises(OneiroError, match="episode 7"):
             env.step(np.stack([np.zeros((8, 2)), np.full((8, 2), np.nan)]))
+
+
+def test_imagined_scores_rank_checkpoints_but_give_no_verdict(oneiro, starter, short_run, tmp_path):
+    still = load_policy(starter / "baseline", torch.device("cpu")).requires_grad_(False)
+    for weight in still.trunk[-1].parameters():
+        weight.zero_()
+    still.save(tmp_path / "still")
+    words = "eval", "--world", starter / "world", "--policy", short_run, "--episodes", 20
+    found = oneiro(*words, "--baseline", tmp_path / "still")
+    best, worst = found["ranking"]
+    assert (best["policy"], worst["policy"]) == (
+        str(short_run / "checkpoints/000002"),
+        str(tmp_path / "still"),
+    )
+    assert best["imagined_success"] > worst["imagined_success"] == 0
+    assert (found["source"], found["episodes"], found["warnings"]) == ("imagined", 20, [])
+    assert not {"verdict", "success"} & found.keys()
+    (tmp_path / "imagined.json").write_text(oneiro.out)
+    assert "not an Oneiro evaluation" in oneiro.refuses(
+        "compare", *[tmp_path / "imagined.json"] * 2
+    )
+    assert "Leave out the environment" in oneiro.refuses(*words, "tabletop")

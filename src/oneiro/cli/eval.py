@@ -11,18 +11,27 @@ import tyro
 from tyro.conf import Positional
 
 from oneiro.cli.options import OnDevice, Parallel, Writing, recipe_settings, settings_in
-from oneiro.cli.scores import describe_scores
+from oneiro.cli.scores import describe_ranking, describe_scores
 from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
+from oneiro.core.files import format_stamp
+from oneiro.core.records import to_plain
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import run_holding
+from oneiro.world.config import SuccessRule
 
 
 @dataclass(frozen=True, kw_only=True)
 class Args(Writing, OnDevice, Parallel, EvalSettings):
     env: Positional[str | None] = None
     """The real environment: tabletop. A recipe may name it."""
+    world: Path | None = None
+    """In place of that, imagine the episodes in this world. It ranks the policy, or all of a run's
+    checkpoints, and the baseline, and gives no verdict."""
+    starts: Path | None = None
+    """With --world: by default its own."""
+    success: SuccessRule = SuccessRule()
     out: Path | None = None
     """Where to save the result and videos. For a run's policy, a new folder in that run."""
     recipe: str | None = None
@@ -34,13 +43,17 @@ def defaults(flags: list[str]) -> Args:
     given = {key: value for key, value in vars(recipe.protocol).items() if value is not None}
     del given["published"]
     baseline = str(recipe.policy) if recipe.policy else None
-    return Args(policy=tyro.MISSING, baseline=baseline, vla=recipe.vla, **given)
+    return Args(
+        policy=tyro.MISSING, baseline=baseline, vla=recipe.vla, success=recipe.success, **given
+    )
 
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.envs.registry import find_env
     from oneiro.evaluation.evaluate import evaluate
 
+    if args.world:
+        return _imagine(args, args.world)
     if args.env is None:
         raise OneiroError(
             "Name the environment, as in `oneiro eval tabletop`, or give a --recipe that does."
@@ -63,7 +76,22 @@ def run(args: Args) -> dict[str, Any]:
     return result | ({"published": published} if published else {})
 
 
+def _imagine(args: Args, world: Path) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.evaluation.imagined import rank_in_imagination
+
+    if args.out or (args.env and not args.recipe):
+        raise OneiroError(
+            "With --world nothing is real or saved. Leave out the environment and --out."
+        )
+    settings, device = settings_in(args, EvalSettings), pick_device(args.device)
+    ranking = rank_in_imagination(world, settings, args.starts, args.success, device, Terminal())
+    return format_stamp("ranking") | to_plain(ranking)
+
+
 def summarise(result: dict[str, Any]) -> str:
+    if result["source"] == "imagined":
+        return describe_ranking(result)
     saved = f"Saved to {result['saved_to']}." if "saved_to" in result else "Pass --out to save it."
     lines = [describe_scores(result), saved]
     if published := result.get("published"):

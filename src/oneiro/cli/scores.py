@@ -1,4 +1,4 @@
-"""Measured scores as text."""
+"""Scores as text."""
 
 from __future__ import annotations
 
@@ -26,6 +26,14 @@ def describe_scores(result: dict[str, Any]) -> str:
         lines.append(explain(comparison))
     lines += [f"warning: {warning}" for warning in result["warnings"]]
     return "\n".join(line.rstrip() for line in lines)
+
+
+def describe_ranking(result: dict[str, Any]) -> str:
+    lines = ["Imagined success in {world}, over {episodes} episodes each:".format(**result)]
+    for score in result["ranking"]:
+        lines.append(f"  {describe_rate(score, 'imagined_success'):<22}{score['policy']}")
+    lines.append("Nothing here was measured. Only real episodes can say that a policy is better.")
+    return "\n".join(lines + [f"warning: {warning}" for warning in result["warnings"]])
 
 
 def describe_rate(score: dict[str, Any], name: str) -> str:

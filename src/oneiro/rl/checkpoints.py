@@ -70,7 +70,7 @@ def save_checkpoint(run: RunFolder, rig: Rig, state: TrainerState, keep: int) ->
             write_document(folder / STATE_FILE, "checkpoint", state)
         if shards:
             write_shards(folder / SHARDS_FOLDER, shards)
-    reached = [folder for folder in _checkpoints(run) if int(folder.name) <= state.iteration]
+    reached = [folder for folder in run.saved_checkpoints() if int(folder.name) <= state.iteration]
     for folder in reached[:-keep] if rig.ranks.leads else ():
         shutil.rmtree(folder)
 
@@ -83,7 +83,7 @@ def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> Tra
     policy = rig.policy
     large = isinstance(policy, VlaPolicy)
     weights = policy.changes() if isinstance(policy, VlaPolicy) else policy.state_dict()
-    for folder in reversed(_checkpoints(run)):
+    for folder in reversed(run.saved_checkpoints()):
         try:
             state = read_document(folder / STATE_FILE, "checkpoint", TrainerState)
             stored = _read_weights(folder / (CHANGES_FILE if large else POLICY_WEIGHTS), weights)
@@ -123,8 +123,3 @@ def _read_optimizer(folder: Path, weights: Sequence[Tensor]) -> dict[str, Tensor
     if shards := {n: torch.zeros_like(weight) for n, weight in owners.items() if n not in tensors}:
         read_shards(folder / SHARDS_FOLDER, shards)
     return tensors | shards
-
-
-def _checkpoints(run: RunFolder) -> list[Path]:
-    folders = [path for path in run.checkpoints.glob("*") if path.name.isdecimal()]
-    return sorted(folders, key=lambda folder: int(folder.name))

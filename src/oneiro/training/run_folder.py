@@ -78,6 +78,10 @@ class RunFolder:
             check_stamp(rows[-1], "metrics", self.metrics)
         return rows
 
+    def saved_checkpoints(self) -> list[Path]:
+        folders = [path for path in self.checkpoints.glob("*") if path.name.isdecimal()]
+        return sorted(folders, key=lambda folder: int(folder.name))
+
     def saved_evaluations(self) -> list[Path]:
         return sorted(path for path in self.evaluations.glob("[!.]*/") if not is_vacant(path))
 

@@ -139,7 +139,7 @@ def _run(path: Path) -> dict[str, Any]:
     run = RunFolder(path)
     record, rows = run.read(), run.read_metrics()
     results = {folder.name: read_evaluation(folder) for folder in run.saved_evaluations()}
-    checkpoints = sorted(run.checkpoints.glob("[0-9]*"))
+    checkpoints = run.saved_checkpoints()
     for folder in checkpoints:
         _policy(folder)
     return {

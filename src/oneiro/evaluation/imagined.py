@@ -1,0 +1,118 @@
+"""Scoring policies in a world. That can rank them, but can never call one better."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from oneiro.backend.device import fast_dtype
+from oneiro.backend.noise import SceneNoise, derive_seed
+from oneiro.core.errors import OneiroError
+from oneiro.core.hub import local_folder
+from oneiro.core.interfaces import Env, Observation, Policy
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.spec import require_compatible
+from oneiro.episodes.start_files import open_starts
+from oneiro.episodes.starts import StartPool
+from oneiro.evaluation.measure import SCENES_PER_BATCH
+from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.statistics import wilson_interval
+from oneiro.evaluation.trust import stored_audit
+from oneiro.policies.loading import open_policy
+from oneiro.rollout.loop import narrow, roll_out
+from oneiro.training.run_folder import RunFolder
+from oneiro.world.config import SuccessRule
+from oneiro.world.env import ImaginedEnv
+from oneiro.world.imagination import Imagination, steps_per_call
+from oneiro.world.loading import load_world, own_starts, read_world_config
+
+
+@dataclass(frozen=True)
+class ImaginedScore:
+    policy: str
+    imagined_success: float
+    imagined_success_interval: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    source: str
+    world: str
+    episodes: int
+    ranking: tuple[ImaginedScore, ...]
+    """The highest first."""
+    warnings: tuple[str, ...]
+
+
+def imagined_successes(
+    policy: Policy, env: Env[Any, Any], starts: StartPool, episodes: int, steps: int, seed: int
+) -> list[bool]:
+    """Without exploration, from up to `episodes` of the starts of whole episodes, evenly spread."""
+    chosen = starts.initial[:: max(1, len(starts.initial) // episodes)][:episodes]
+    outcomes = []
+
+    def act(noise: SceneNoise, seen: Observation[Any]) -> np.ndarray:
+        return policy.act(narrow(seen, env.spec, policy.spec), noise)[:, :steps]
+
+    for batch in np.array_split(chosen, -(-len(chosen) // SCENES_PER_BATCH)):
+        first = env.reset(starts.take(batch), seed=derive_seed(seed, "look", int(batch[0])))
+        noise = SceneNoise([(seed, int(number)) for number in batch])
+        succeeded = np.zeros(len(batch), bool)
+        for seen, _, step in roll_out(env, first, partial(act, noise)):
+            succeeded[seen.rows] |= step.success.any(dim=1).cpu().numpy()
+        outcomes += succeeded.tolist()
+    return outcomes
+
+
+def rank_in_imagination(
+    name: Path,
+    settings: EvalSettings,
+    starts: Path | None,
+    rule: SuccessRule,
+    device: torch.device,
+    monitor: Monitor = SILENT,
+) -> Ranking:
+    if settings.exploration:
+        raise OneiroError("--exploration is for real episodes. In a world, pass --exploration 0.")
+    folder, named = local_folder(name), f"the world {name}"
+    config = read_world_config(folder)
+    pool = open_starts(starts or own_starts(folder), config.spec, f"The world {name}")
+    if not len(pool.initial):
+        raise OneiroError(f"{pool.folder} holds only keyframes. Add the starts of whole episodes.")
+    candidates = {}
+    for policy in _policies([settings.policy, *filter(None, [settings.baseline])]):
+        files = open_policy(policy, settings.vla, config.spec)
+        require_compatible(files.config.spec, f"The policy {policy}", config.spec, named)
+        chunk = min(files.config.chunk, settings.chunk or files.config.chunk)
+        candidates[policy] = files, steps_per_call(chunk, f"The policy {policy}")
+
+    world = load_world(folder, device, fast_dtype(device))
+    env, scores = ImaginedEnv(Imagination(world), rule, settings.max_steps), []
+    with monitor.task("imagine", len(candidates)) as progress:
+        for policy, (files, steps) in candidates.items():
+            found = imagined_successes(
+                files.load(device), env, pool, settings.episodes, steps, settings.seed
+            )
+            interval = wilson_interval(sum(found), len(found))
+            scores.append(ImaginedScore(str(policy), sum(found) / len(found), interval))
+            progress(len(scores))
+    audit = stored_audit(folder)
+    fault = "failed its audit" if audit else "has not been audited"
+    warnings = () if audit and audit.trusted else (f"The world {name} {fault}.",)
+    scores.sort(key=lambda score: -score.imagined_success)
+    return Ranking("imagined", str(name), len(found), tuple(scores), warnings)
+
+
+def _policies(names: Sequence[str]) -> list[Path]:
+    """A run stands for its checkpoints."""
+    found = []
+    for path in map(Path, names):
+        run = RunFolder(path)
+        found += (run.saved_checkpoints() or [run.policy]) if run.exists() else [path]
+    return found
