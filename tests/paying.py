@@ -37,4 +37,4 @@ def die_in(doomed):
 if __name__ == "__main__":
     pay_now_and_then()
     die_in(int(os.environ.get("DIE_IN", "0")))
-    sys.exit(main())
+    sys.exit(main([word.replace("{rank}", os.environ["RANK"]) for word in sys.argv[1:]]))

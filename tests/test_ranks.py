@@ -111,3 +111,10 @@ def test_a_killed_rank_ends_the_run_and_any_number_of_ranks_resume_it(oneiro, tr
     oneiro(*words, "--iterations", 5, "--out", run, "--resume")
     assert "Resuming after iteration 3" in oneiro.err
     assert_same_last_step(run, tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_ranks_with_disks_of_their_own_are_refused(train, tmp_path):
+    done = torchrun(*train("mini"), "--out", tmp_path / "disk{rank}/run")
+    assert "Rank 1 does not see what rank 0 writes" in done.stderr
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []

@@ -1,6 +1,7 @@
 """Training, exporting and cloning OpenVLA-OFT and pi0.5, as a user would."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation
 from oneiro.core.libero import LIBERO
 from oneiro.core.vla import VlaOptions
-from oneiro.policies.loading import load_policy, open_policy
+from oneiro.policies.loading import load_policy, open_policy, options_of_training
 from oneiro.policies.pi05.policy import Pi05
 from oneiro.policies.vla.lora import is_adapter
 from oneiro.training.run_folder import RunFolder
@@ -278,6 +279,13 @@ def test_lerobots_own_statistics_and_config_are_followed(oneiro, vlas, golden, t
         0.5,
         10,
     ]
+    elsewhere = VlaOptions(
+        str(folder / "policy_preprocessor.json"), str(byte_tokenizer(tmp_path / "b.model"))
+    )
+    policy = nudged(golden / "policies/pi05_tiny_openpi", elsewhere, tmp_path / "trained", 0.02)
+    np.testing.assert_allclose(
+        acts(load_policy(tmp_path / "trained", CPU)), acts(policy), atol=1e-5
+    )
     steps.append({"registry_name": "relative_actions_processor", "config": {"enabled": True}})
     (folder / "policy_preprocessor.json").write_text(json.dumps({"steps": steps}))
     assert "relative" in oneiro.refuses("inspect", folder)
@@ -443,3 +451,42 @@ def test_bench_train_says_that_its_weights_and_rewards_are_made_up(oneiro, vlas,
     assert found["frames_per_second"] == pytest.approx(
         8 * 32 / sum(found["phase_seconds"].values())
     )
+
+
+def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train, tmp_path):
+    own = vlas / "pi05/assets/cloned/norm_stats.json"
+    wider = json.loads(own.read_text())
+    wider["norm_stats"]["actions"]["q99"][1] += 1
+    (given := tmp_path / "wider.json").write_text(json.dumps(wider))
+    tokenizer = shutil.copyfile(vlas / "pi05/paligemma_tokenizer.model", tmp_path / "t.model")
+    sideways = vlas / "pi05" / os.path.relpath(tokenizer, vlas / "pi05")
+    run = train(
+        "pi05", "run", "--vla.statistics", given, "--vla.tokenizer", sideways, "--vla.flow-steps", 2
+    )
+    assert "statistics" in oneiro.refuses(
+        "train", "--out", run.path, "--resume", "--vla.statistics", own
+    )
+    train("pi05", "run", "--resume", "--vla.statistics", given.rename(tmp_path / "moved.json"))
+    for path in (tokenizer, tmp_path / "moved.json"):
+        path.unlink()
+
+    oneiro("export", run.path, "--out", out := tmp_path / "out")
+    assert [json.loads(path.read_text()) for path in out.rglob("norm_stats.json")] == [wider] * 2
+    np.testing.assert_allclose(*(acts(load_policy(f, CPU)) for f in (out, run.policy)), atol=1e-5)
+    for trained in (run.policy, out):
+        baseline = open_policy(vlas / "pi05", options_of_training(trained, vlas / "pi05"))
+        assert baseline.config.vla.flow_steps == 2
+        assert baseline.blueprint.fingerprints() == open_policy(trained).blueprint.fingerprints()
+    oneiro("export", run.path, "--out", out, "--overwrite")
+    (out / "notes.txt").write_text("mine")
+    assert "notes.txt" in oneiro.refuses("export", run.path, "--out", out, "--overwrite")
+
+
+def test_changed_statistics_or_another_rank_are_refused(oneiro, vlas, dot_world, train, tmp_path):
+    base = shutil.copytree(vlas / "openvla_oft", tmp_path / "base")
+    run = train(base, "run", "--iterations", 1)
+    again = "train", "--policy", run.policy, "--world", dot_world, "--out", tmp_path / "again"
+    assert "adapters of rank 32" in oneiro.refuses(*again, "--adapter-rank", 4)
+    other = {"cloned": {"action": {"q01": [-9, -9], "q99": [9, 9]}}}
+    (base / "dataset_statistics.json").write_text(json.dumps(other))
+    assert "no longer those" in oneiro.refuses("export", run.path, "--out", tmp_path / "out")

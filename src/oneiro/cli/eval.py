@@ -58,22 +58,20 @@ def run(args: Args) -> dict[str, Any]:
         raise OneiroError(
             "Name the environment, as in `oneiro eval tabletop`, or give a --recipe that does."
         )
+    flags = ["--recipe", args.recipe] if args.recipe else []
+    published = recipe_settings(flags, "train", TrainSettings).protocol.published
     holder = None if args.out else run_holding(Path(args.policy))
     with holder.new_evaluation() if holder else nullcontext(args.out) as out:
-        result = evaluate(
+        return evaluate(
             find_env(args.env),
             settings_in(args, EvalSettings),
             out,
             workers=args.worker_count,
             device=args.device,
             overwrite=args.overwrite,
+            published=dict(zip(("baseline", "policy"), published, strict=False)) or None,
             monitor=Terminal(),
         ).to_json()
-    recipe = recipe_settings(
-        ["--recipe", args.recipe] if args.recipe else [], "train", TrainSettings
-    )
-    published = dict(zip(("baseline", "policy"), recipe.protocol.published, strict=False))
-    return result | ({"published": published} if published else {})
 
 
 def _imagine(args: Args, world: Path) -> dict[str, Any]:

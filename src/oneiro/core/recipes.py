@@ -75,10 +75,17 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     given = [key for key in given if key not in HUB_KEYS or not is_hub_id(Path(table[key]), folder)]
     if isinstance(vla := table.get("vla"), dict):  # These may also be a key or an id.
         files = [
-            k for k in ("tokenizer", "statistics") if vla.get(k) and (folder / str(vla[k])).exists()
+            k
+            for k in ("tokenizer", "statistics")
+            if vla.get(k) and _is_given(folder / str(vla[k]), k)
         ]
         table = table | {"vla": vla | {key: str(folder / str(vla[key])) for key in files}}
     return table | {key: str(folder / Path(table[key]).expanduser()) for key in given}
+
+
+def _is_given(path: Path, key: str) -> bool:
+    """A statistics key is often also the name of its dataset's folder."""
+    return path.is_file() if key == "statistics" else path.exists()
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,10 @@ from pathlib import Path
 
 from oneiro.core.files import (
     check_output_folder,
-    fingerprint,
     staged_folder,
     write_bytes,
     write_json,
 )
-from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.vla import VlaOptions
 from oneiro.envs.real import RealEnv
@@ -27,8 +25,7 @@ from oneiro.evaluation.measure import measure
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
-from oneiro.policies.folders import own_config
-from oneiro.rollout.actors import Player, open_player
+from oneiro.rollout.actors import EXPERT, Player, open_player
 
 
 def recordings_folder(evaluation: Path, role: str) -> Path:
@@ -44,6 +41,7 @@ def evaluate(
     workers: int = 1,
     device: str = "auto",
     overwrite: bool = False,
+    published: dict[str, float] | None = None,
     monitor: Monitor = SILENT,
 ) -> Evaluation:
     if out:
@@ -70,6 +68,7 @@ def evaluate(
     result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
     if baseline := scores.get("baseline"):
         result = judge(result, baseline)
+    result = replace(result, published=published)
     if out:
         origin = layout.Origin(kind.name, env.spec, kind.max_steps, {"versions": kind.versions})
         with staged_folder(out) as folder:
@@ -81,11 +80,11 @@ def evaluate(
 
 def _options(name: str, settings: EvalSettings) -> VlaOptions:
     """The checkpoint that the policy was trained from is run as it was in that training."""
-    trained = own_config(Path(settings.policy))
-    if name == settings.policy or not (trained and trained.base and trained.vla):
+    if name == settings.policy or EXPERT in (name.casefold(), settings.policy.casefold()):
         return settings.vla
-    same = fingerprint(local_folder(Path(name))) == trained.base.fingerprint
-    return settings.vla.over(trained.vla) if same else settings.vla
+    from oneiro.policies.loading import options_of_training  # The expert needs no torch.
+
+    return settings.vla.over(options_of_training(Path(settings.policy), Path(name)))
 
 
 def _cameras_in_use(players: dict[str, Player], kind: EnvKind) -> Sequence[str]:

@@ -21,9 +21,10 @@ from oneiro.episodes.episode import Episode
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.creating import create_policy
-from oneiro.policies.export import write_changed, write_new
+from oneiro.policies.export import write_changed, write_new, written_names
 from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
+from oneiro.policies.vla.lora import require_rank
 from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.training.fit_loop import BatchLoss, Schedule, fit_what_fits
 
@@ -43,7 +44,13 @@ def clone_policy(
 ) -> dict[str, Any]:
     corpus, start = _plan(datasets, settings, monitor)
     is_mini = (start.config.architecture if start else settings.architecture) == "mini"
-    check_output_folder(out, (POLICY_FILE, POLICY_WEIGHTS if is_mini else "*"), overwrite)
+    check_output_folder(
+        out,
+        (POLICY_FILE, POLICY_WEIGHTS)
+        if is_mini
+        else written_names(start.blueprint if start else None),
+        overwrite,
+    )
     episodes = list(corpus.stream(_choose_episodes(corpus, settings, monitor), workers=workers))
 
     with staged_folder(out) as folder:
@@ -79,6 +86,10 @@ def _plan(
             datasets, settings.cameras or settings.vla.cameras or (), settings.state
         ), None
     start = open_policy(settings.init, settings.vla, Corpus(datasets[:1], ()).datasets[0].spec)
+    if settings.architecture not in ("mini", start.config.architecture):
+        raise OneiroError(
+            f"--init {settings.init} is {start.config.architecture}. Leave out --architecture."
+        )
     for warning in start.warnings:
         monitor.warn(warning)
     needs = start.config.spec
@@ -110,6 +121,7 @@ def _new(
 def _continued(start: PolicyFiles, settings: CloneSettings, device: torch.device) -> AnyPolicy:
     large = bool(start.blueprint and start.blueprint.is_large)
     rank = ADAPTER_RANK * large if settings.adapter_rank is None else settings.adapter_rank
+    require_rank(start.changes(), rank, start.folder)
     policy = start.load(device, whole=not rank)
     if isinstance(policy, VlaPolicy):
         policy.choose_learners(rank, whole=not rank)

@@ -108,7 +108,7 @@ def distill(
         taught = Corpus(datasets, config.spec.cameras).with_own_hashes(config.seen_episodes)
         planned = replace(planned, seen_episodes=taught)
     torch.manual_seed(settings.seed)
-    rank = _adapter_rank(config, settings)
+    rank = 0 if job.began_before("adapter_rank") else _adapter_rank(config, settings)
     student = _first_student(folder, config, planned, bool(rank), device)
     stages = Stages(student, corpus, training, settings, job.work, deadline, workers, monitor)
     if planned.codec != config.codec:

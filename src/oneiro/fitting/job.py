@@ -63,6 +63,10 @@ class Job:
                 path.unlink()
         write_document(self.work / JOB_FILE, "fitting", _Record(self._settings))
 
+    def began_before(self, setting: str) -> bool:
+        """Whether the open job is from a release that lacked this setting."""
+        return setting not in read_document(self.work / JOB_FILE, "fitting", _Record).settings
+
     def finish(
         self,
         world: World,

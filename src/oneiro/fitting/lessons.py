@@ -70,7 +70,8 @@ class PolicyLessons(Lessons):
         self._starts, self._world, self._device = starts, world, device
         self._policy = files.load(device)
         own = architecture_defaults(config.architecture, "train").get("grpo", {})
-        self._policy.exploration = own.get("exploration", settings.exploration)
+        usual = DistillSettings.exploration
+        self._policy.exploration = settings.exploration * (own.get("exploration", usual) / usual)
         self.identity = {
             "policy": fingerprint(files.folder),
             "starts": fingerprint(starts.folder, [starts.files]),

@@ -122,7 +122,7 @@ class DistillSettings(WorldTraining):
     """Episodes that the teacher imagines for the student."""
     exploration: float = 0.08
     """The deviation of the noise on each chunk of actions, where an action spans -1 to 1.
-    OpenVLA-OFT and pi0.5 explore as they do in `train` by default."""
+    OpenVLA-OFT and pi0.5 explore as in `train` at the default, and otherwise in proportion."""
     fidelity_groups: int = 64
     """Held-out starts of the fidelity report. Each is played eight times."""
     encoder_widths: tuple[int, ...] = (64, 96, 128)

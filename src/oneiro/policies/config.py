@@ -74,6 +74,8 @@ class Base:
     path: str
     """Relative to the policy's folder, or absolute."""
     fingerprint: str
+    statistics: str
+    """A hash of those that training used."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class PolicyConfig:
     """The `ENV:SEED` of every collection that shaped these weights, so that `eval` can warn."""
     vla: VlaOptions | None = None
     base: Base | None = None
+    trained_from: str | None = None
+    """In an export, the fingerprint of what was its base."""
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:

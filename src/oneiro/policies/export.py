@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,9 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from oneiro.backend.weights import VERSION_KEY
-from oneiro.core.files import FORMAT_VERSION, write_document
+from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.folders import weight_files
+from oneiro.policies.pi05.statistics import STATISTICS_FILE
 from oneiro.policies.vla import lora
 from oneiro.policies.vla.blueprint import Blueprint
 from oneiro.policies.vla.stored import read_file, rewrite
@@ -110,20 +112,18 @@ def _copy_the_rest(folder: Path, weights: list[Path], out: Path) -> None:
 
 
 def _write_config(blueprint: Blueprint, config: PolicyConfig, out: Path) -> None:
-    """What was given from outside the checkpoint goes into it, so that it stands alone."""
-    options, given = blueprint.options, {}
-    if options.tokenizer and blueprint.tokenizer_file:
-        given["tokenizer"] = blueprint.tokenizer_file
-    if options.statistics and config.architecture == "pi05":
-        given["statistics"] = Path(options.statistics)
-    places = {}
-    for key, path in given.items():
-        inside = path.absolute().is_relative_to(blueprint.folder.absolute())
-        place = (
-            path.absolute().relative_to(blueprint.folder.absolute()) if inside else Path(path.name)
-        )
-        if not inside:
-            shutil.copyfile(path, out / place)
-        places[key] = place.as_posix()
-    alone = replace(config, vla=replace(options, **places), base=None)  # type: ignore[arg-type]
-    write_document(out / POLICY_FILE, "policy", alone)
+    # The maker's code reads the checkpoint's own statistics, so those must be the ones in use.
+    for path in list(out.rglob(STATISTICS_FILE)) if blueprint.outside_statistics else ():
+        write_bytes(path, blueprint.outside_statistics or b"")
+    options = blueprint.standing_alone(out, relative=True)
+    origin = config.base.fingerprint if config.base else None
+    write_document(
+        out / POLICY_FILE, "policy", replace(config, vla=options, base=None, trained_from=origin)
+    )
+
+
+def written_names(blueprint: Blueprint | None) -> tuple[str, ...]:
+    """Patterns of all that is written of a policy. No `blueprint` means a new one."""
+    copied = [glob.escape(path.name) for path in blueprint.folder.iterdir()] if blueprint else []
+    ours = "*config.json", "dataset_statistics.json", STATISTICS_FILE, "*tokenizer.*", "assets"
+    return POLICY_FILE, POLICY_WEIGHTS, *ours, *copied

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -70,7 +71,7 @@ def open_policy(
     if own and architecture == "mini":
         return PolicyFiles(folder, own)
     source = _base_folder(folder, own.base) if own and own.base else folder
-    options = _anchored(options, Path(), architecture)
+    options, chosen = _anchored(options, Path(), architecture), options.statistics
     if own and own.vla:
         options = options.over(_anchored(own.vla, folder, architecture))
     known = own.spec if own else offered
@@ -78,14 +79,29 @@ def open_policy(
     if not (files := weight_files(source)):
         raise OneiroError(f"{source / POLICY_WEIGHTS} is missing. Restore it.")
     blueprint = describe(source, read_shapes(files), options, known.action.size if known else None)
+    if own and own.base and not chosen and own.base.statistics != blueprint.statistics_hash:
+        raise OneiroError(
+            f"The action statistics in {source} are no longer those that {folder} was trained "
+            "with. Restore them."
+        )
     config = PolicyConfig(
         architecture,
         needs(blueprint, known or LIBERO),
         seen_scenes=own.seen_scenes if own else (),
         vla=blueprint.options,
-        base=Base(str(source.resolve()), fingerprint(source)),
+        base=Base(str(source.resolve()), fingerprint(source), blueprint.statistics_hash),
     )
     return PolicyFiles(folder, config, blueprint)
+
+
+def options_of_training(trained: Path, other: Path) -> VlaOptions:
+    """Those with which `other` was run, if it is the checkpoint that `trained` was trained from."""
+    own = own_config(folder := local_folder(trained))
+    if not (own and own.vla):
+        return NO_OPTIONS
+    origin = own.base.fingerprint if own.base else own.trained_from
+    same = origin == fingerprint(local_folder(other))
+    return _anchored(own.vla, folder, own.architecture) if same else NO_OPTIONS
 
 
 def load_policy(folder: Path, device: torch.device) -> AnyPolicy:
@@ -113,7 +129,7 @@ def _anchored(options: VlaOptions, folder: Path, architecture: str) -> VlaOption
     given = {
         key: folder / Path(value).expanduser() for key in keys if (value := getattr(options, key))
     }
-    return replace(options, **{k: str(p.absolute()) for k, p in given.items() if p.exists()})  # type: ignore[arg-type]
+    return replace(options, **{k: os.path.abspath(p) for k, p in given.items() if p.exists()})  # type: ignore[arg-type]
 
 
 def _base_folder(folder: Path, base: Base) -> Path:

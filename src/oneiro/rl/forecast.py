@@ -54,6 +54,10 @@ def plan_memory(
         return MemoryPlan(given.offload or "never", given.micro_batch, peak_bytes=2 * world_bytes)
     cost, whole = blueprint.cost, trains_whole(blueprint, settings)
     sharded = ranks > 1 and (whole if given.sharded is None else given.sharded)
+    if sharded and cost.adapter_weights_per_rank and not whole:
+        raise OneiroError(
+            "Adapters are too small to be worth sharding. Leave out --memory.sharded."
+        )
     trained = cost.adapter_weights_per_rank * settings.adapter_rank or cost.trained_weights
     # A trained weight is four numbers in fp32: itself, its gradient and Adam's two moments.
     policy = 2 * cost.weights * (sharded or not whole) + 16 * trained // (ranks if sharded else 1)

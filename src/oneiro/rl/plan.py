@@ -22,7 +22,7 @@ from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.trust import stored_audit
 from oneiro.policies.loading import PolicyFiles, open_policy
-from oneiro.policies.vla.lora import require_peft
+from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
 from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
 from oneiro.training.ranks import Ranks
@@ -83,7 +83,8 @@ class Plan:
                 "policy": fingerprint(self.policy.folder),
                 "world": fingerprint(self.world),
                 "starts": fingerprint(self.starts.folder, [self.starts.files]),
-            },
+            }
+            | (self.policy.blueprint.fingerprints() if self.policy.blueprint else {}),
             device=describe_device(device),
             versions={
                 "oneiro": __version__,
@@ -108,6 +109,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         settings = replace(settings, vla=blueprint.options)
     if policy.architecture == "openvla_oft" and settings.adapter_rank:
         require_peft()
+        require_rank(files.changes(), settings.adapter_rank, files.folder)
     memory = plan_memory(blueprint, world, settings, card_bytes(device), ranks.count)
 
     if settings.reference:
@@ -188,7 +190,7 @@ def _require_same_run(run: RunFolder, record: RunRecord) -> None:
         free = (*FREE_ON_RESUME, *PATH_SETTINGS)  # Inputs may move: their contents are compared.
         # A run from before a setting existed went by its default.
         settings = merged(to_plain(TrainSettings()), of.settings)
-        settings["vla"] = settings["vla"] | {"tokenizer": None}  # It may move too.
+        settings["vla"] = settings["vla"] | {"tokenizer": None, "statistics": None}  # Likewise.
         return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
 
     if changed := differences(decisive(run.read()), decisive(record)):

@@ -49,6 +49,7 @@ def train(
     monitor: Monitor = SILENT,
 ) -> list[dict[str, Any]]:
     """Leaves the trained policy in `run.policy`, and returns the run's metrics."""
+    ranks.require_shared(run.path)
     record = plan.record(run, ranks.device)
     check_run_folder(run, plan, record, resume, overwrite)
     env, load = _open_env(plan, ranks.device), partial(_load_policy, plan, ranks.device)

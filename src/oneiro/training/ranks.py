@@ -6,22 +6,27 @@ import gc
 import os
 import re
 import signal
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from oneiro.backend.device import pick_device
 from oneiro.core.errors import OneiroError
+from oneiro.core.files import beside, write_bytes
 
 T = TypeVar("T")
 
-# The others wait while the first measures real episodes. A rank that dies is noticed at once.
-PATIENCE = timedelta(hours=6)
+# The others wait for a message while the first measures real episodes. Gradients come promptly.
+MESSAGE_PATIENCE, GRADIENT_PATIENCE = timedelta(hours=6), timedelta(minutes=20)
+NETWORK_DISK_SECONDS = 5
 LOST_PEER = re.compile(r"gloo|nccl|connection (closed|reset)", re.IGNORECASE)
 
 
@@ -30,6 +35,7 @@ class Ranks:
     device: torch.device
     number: int = 0
     count: int = 1
+    messages: Any = None
 
     @property
     def leads(self) -> bool:
@@ -46,11 +52,31 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.messages)
         return values
 
     def wait(self) -> None:
         self.gather(None)
+
+    def require_shared(self, folder: Path) -> None:
+        """Refuse to go on unless all ranks see the same disk there."""
+        if self.count == 1:
+            return
+        token = beside(folder, self.gather(uuid.uuid4().hex)[0])
+        if self.leads:
+            write_bytes(token, b"")
+        self.wait()
+        deadline = time.monotonic() + NETWORK_DISK_SECONDS
+        while not token.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        blind = [number for number, seen in enumerate(self.gather(token.exists())) if not seen]
+        if self.leads:
+            token.unlink()
+        if blind:
+            raise OneiroError(
+                f"Rank {blind[0]} does not see what rank 0 writes at {folder}. Give an --out on a "
+                "file system that all machines share."
+            )
 
 
 @contextmanager
@@ -59,28 +85,29 @@ def joined_ranks(device_name: str) -> Iterator[Ranks]:
     if count == 1:
         yield Ranks(pick_device(device_name))
         return
-    on_gpus = pick_device(device_name).type == "cuda"
-    device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=PATIENCE)
-    ranks = Ranks(device, dist.get_rank(), count)
-    lost = OneiroError(
-        f"Rank {ranks.number} of {count} stopped, because another rank died or the job was ended. "
-        "Run the same command with --resume to continue from the last checkpoint."
-    )
+    kind = device_name.casefold().partition(":")[0]
+    on_gpus = kind == "cuda" or (kind == "auto" and torch.cuda.is_available())
+    device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else device_name)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=GRADIENT_PATIENCE)
+    messages = dist.new_group(backend="gloo", timeout=MESSAGE_PATIENCE)
+    ranks = Ranks(device, dist.get_rank(), count, messages)
 
-    def end(*_: object) -> None:
+    def stop(cause: str) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise lost
+        raise OneiroError(
+            f"Rank {ranks.number} of {count} stopped, because another rank died or could not be "
+            f"reached ({cause:.300}). Once that is mended, run the same command with --resume."
+        ) from None
 
-    signal.signal(signal.SIGTERM, end)  # That is how torchrun ends the others when one dies.
+    # That is how torchrun ends the others when one dies.
+    signal.signal(signal.SIGTERM, lambda *_: stop("it was told to end"))
     try:
         yield ranks
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or LOST_PEER.search(str(error)):
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            raise lost from None
+            stop(" ".join(str(error).split()))
         raise
     # A thread that still holds the last message's tensors would abort the process as it exits.
     gc.collect()
-    dist.barrier()
+    dist.barrier(messages)
     dist.destroy_process_group()

@@ -11,8 +11,9 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, staged_folder
 from oneiro.core.monitor import Monitor
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS
-from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed
+from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed, written_names
 from oneiro.policies.loading import open_policy
+from oneiro.policies.pi05.statistics import PROCESSOR_FILE, STATISTICS_FILE
 from oneiro.training.run_folder import RunFolder
 
 
@@ -32,7 +33,9 @@ def export(
             out.resolve()
         ):
             raise OneiroError(f"--out {out} would overwrite its source, {folder}. Choose another.")
-    check_output_folder(out, (POLICY_FILE, "*"), overwrite)
+    check_output_folder(
+        out, written_names(blueprint) if blueprint else (POLICY_FILE, POLICY_WEIGHTS), overwrite
+    )
     result = {"policy": str(out), "architecture": files.config.architecture}
     with staged_folder(out) as folder:
         if blueprint is None:
@@ -41,6 +44,11 @@ def export(
                 shutil.copyfile(files.folder / name, folder / name)
             return result | {"layout": "oneiro"}
         done = write_changed(blueprint, files.config, files.changes(), folder, precision)
+    if blueprint.outside_statistics and (blueprint.folder / PROCESSOR_FILE).exists():
+        monitor.warn(
+            f"Training used the statistics in {out / STATISTICS_FILE}, and LeRobot will read "
+            f"those of {PROCESSOR_FILE}. Make them the same."
+        )
     if done.rounding > BEARABLE_ROUNDING:
         kept = (
             "It is stored in fp32, so load it in fp32."

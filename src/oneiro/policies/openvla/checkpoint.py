@@ -21,7 +21,7 @@ from oneiro.policies.openvla import tensors
 from oneiro.policies.openvla.actions import STATISTICS_FILE, ActionStatistics, choose_statistics
 from oneiro.policies.openvla.network import OpenVlaSize
 from oneiro.policies.openvla.policy import BOS, PROMPT, OpenVla
-from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost
+from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost, short_hash
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
@@ -118,6 +118,7 @@ def describe(
         vocabulary=size.vocabulary,
         tokenizer_file=find_tokenizer(folder, options.tokenizer),
         tokenizer_remedy="Copy Llama-2's tokenizer.json into it, or give --vla.tokenizer.",
+        statistics_hash=short_hash(repr(statistics).encode()),
         warnings=warnings,
         size=size,
         first_action=first_action,

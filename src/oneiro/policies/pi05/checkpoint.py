@@ -26,10 +26,11 @@ from oneiro.policies.pi05.statistics import (
     PROCESSOR_FILE,
     STATISTICS_FILE,
     Range,
+    as_openpi,
     find_statistics,
     read_ranges,
 )
-from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost
+from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost, lies_inside, short_hash
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
@@ -79,6 +80,10 @@ class Pi05Blueprint(Blueprint):
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         return tensors.views(name, tensor)
 
+    def _given_files(self) -> dict[str, Path]:
+        given = self.options.statistics
+        return super()._given_files() | ({"statistics": Path(given)} if given else {})
+
     def keeps_fp32(self, name: str) -> bool:
         return bool(FP32_WEIGHTS.match(name))
 
@@ -114,6 +119,9 @@ def describe(
             f"{statistics} is for actions of {len(actions)} numbers, and {folder} gives up to "
             f"{size.padded_action}. Give its own with --vla.statistics."
         )
+    numbers = b"".join(
+        np.array([part.low, part.span], np.float32).tobytes() for part in (actions, state) if part
+    )
     return Pi05Blueprint(
         folder=folder,
         layout=layout,
@@ -124,6 +132,10 @@ def describe(
         vocabulary=size.vocabulary,
         tokenizer_file=find_tokenizer(folder, options.tokenizer),
         tokenizer_remedy=TOKENIZER_REMEDY,
+        statistics_hash=short_hash(numbers),
+        outside_statistics=None
+        if lies_inside(statistics, folder)
+        else as_openpi(statistics, actions, state),
         warnings=warnings,
         size=size,
         actions=actions,

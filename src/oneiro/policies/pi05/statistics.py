@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,18 @@ def read_ranges(path: Path, action_size: int | None) -> tuple[Range, Range | Non
     if actions is None:
         raise OneiroError(f"{path} has no statistics of actions. Give --vla.statistics.")
     return actions, state
+
+
+def as_openpi(path: Path, actions: Range, state: Range | None) -> bytes:
+    """The file that these were read from, as a norm_stats.json."""
+    if "steps" not in read_json(path):
+        return path.read_bytes()
+    tables = {
+        name: {"q01": part.low.tolist(), "q99": (part.low + part.span - OPENPI_EPSILON).tolist()}
+        for name, part in (("actions", actions), ("state", state))
+        if part
+    }
+    return json.dumps({"norm_stats": tables}).encode()
 
 
 def _openpi(content: dict[str, Any], name: str, action_size: int | None) -> Range | None:

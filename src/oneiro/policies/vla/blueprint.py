@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.files import write_bytes
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
+from oneiro.policies.pi05.statistics import STATISTICS_FILE
 from oneiro.policies.vla.stored import Shapes, shapes_of_views
 from oneiro.policies.vla.text import Tokenizer
 
@@ -21,6 +26,15 @@ if TYPE_CHECKING:
 DEFAULT_CHUNK = 8
 # Up to this many weights, a policy is held in fp32 and cloned whole.
 LARGEST_SMALL = 500_000_000
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def lies_inside(path: Path, folder: Path) -> bool:
+    """Links are not followed: in Hugging Face's cache, every file is one that leads out."""
+    return Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,9 @@ class Blueprint(ABC):
     vocabulary: int
     tokenizer_file: Path | None
     tokenizer_remedy: str
+    statistics_hash: str
+    outside_statistics: bytes | None = None
+    """A norm_stats.json of the statistics, if those lie outside `folder`."""
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -75,6 +92,37 @@ class Blueprint(ABC):
     @property
     def is_large(self) -> bool:
         return self.cost.weights > LARGEST_SMALL
+
+    def standing_alone(self, out: Path, relative: bool = False) -> VlaOptions:
+        """Copies the files that were given from outside into `out`, and names them there.
+
+        Those inside the checkpoint are named in full, or as in a copy of it if `relative`.
+        """
+        places: dict[str, Any] = {}
+        for key, path in self._given_files().items():
+            if lies_inside(path, self.folder):
+                inside = os.path.relpath(path, self.folder)
+                places[key] = Path(inside).as_posix() if relative else os.path.abspath(path)
+                continue
+            is_text = key == "tokenizer"
+            places[key] = f"given_tokenizer{path.suffix}" if is_text else STATISTICS_FILE
+            write_bytes(
+                out / places[key],
+                self._tokenizer_bytes if is_text else self.outside_statistics or b"",
+            )
+        return replace(self.options, **places)
+
+    def _given_files(self) -> dict[str, Path]:
+        given = self.options.tokenizer and self.tokenizer_file
+        return {"tokenizer": given} if given else {}
+
+    @cached_property
+    def _tokenizer_bytes(self) -> bytes:
+        return self.tokenizer_file.read_bytes() if self.tokenizer_file else b""
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of what decides the actions beside the weights."""
+        return {"statistics": self.statistics_hash, "tokenizer": short_hash(self._tokenizer_bytes)}
 
     def tokenizer(self) -> Tokenizer:
         if self.tokenizer_file is None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oneiro.core.errors import needing_extra
+from oneiro.core.errors import OneiroError, needing_extra
 
 DOWN, UP, BASE = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer"
 
@@ -54,6 +54,14 @@ def is_adapter(name: str) -> bool:
 
 def rank_of(changes: Mapping[str, Tensor]) -> int:
     return next((len(tensor) for name, tensor in changes.items() if name.endswith(DOWN)), 0)
+
+
+def require_rank(changes: Mapping[str, Tensor], rank: int, policy: object) -> None:
+    if rank and rank_of(changes) not in (0, rank):
+        raise OneiroError(
+            f"{policy} has adapters of rank {rank_of(changes)}, which would be trained on. "
+            "Pass that as --adapter-rank, or export the policy first."
+        )
 
 
 def changed_weight(changes: Mapping[str, Tensor], name: str, old: Tensor) -> Tensor | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,8 @@ class VlaPolicy(nn.Module):
 
     def save(self, folder: Path, changes: dict[str, Tensor] | None = None) -> None:
         write_tensors(folder / CHANGES_FILE, self.changes() if changes is None else changes)
-        write_document(folder / POLICY_FILE, "policy", self.config)
+        config = replace(self.config, vla=self.blueprint.standing_alone(folder))
+        write_document(folder / POLICY_FILE, "policy", config)
 
     def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
         state = observation.state if self.spec.state else None
