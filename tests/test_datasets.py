@@ -1,8 +1,9 @@
-"""Reading and writing LeRobot v3.0."""
+"""Reading LeRobot v2.1 and v3.0, and writing v3.0."""
 
 import json
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,8 @@ import pytest
 from scenes import SPEC, dot_episode, write_dataset
 
 from oneiro import OneiroError
+from oneiro.core.files import copy_folder
+from oneiro.core.hub import model_or_dataset_folder
 from oneiro.episodes import layout, media
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.writer import DatasetWriter
@@ -29,8 +32,10 @@ def dataset(tmp_path):
     return write_dataset(tmp_path / "data", [dot_episode(n, 10 + n) for n in range(3)], video=True)
 
 
-def test_the_librarys_own_sample_reads_frame_by_frame(golden):
-    dataset = Dataset(golden / "lerobot" / "v30_video")
+@pytest.mark.parametrize("sample", ["v30_video", "v21_video", "v21_image"])
+def test_the_librarys_own_sample_reads_frame_by_frame(golden, sample):
+    dataset = Dataset(golden / "lerobot" / sample)
+    assert dataset.spec.cameras == ("image", "wrist_image")
     first_frames = {1: 24, 3: 89}
     for number, episode in zip((3, 1), dataset.stream([3, 1]), strict=True):
         for step, views in enumerate(episode.frames):
@@ -41,7 +46,9 @@ def test_the_librarys_own_sample_reads_frame_by_frame(golden):
                 shown = int(bits[1:4], 2), int(bits[4:8], 2), int(bits[8:], 2)
                 assert shown == (camera, number, first_frames[number] + step)
         assert np.flatnonzero(episode.actions[:, 0]).tolist() == [5]
-        assert np.flatnonzero(episode.success).tolist() == ([32] if number == 3 else [])
+        assert episode.states[7, 1:4].tolist() == [7, number, first_frames[number] + 7]
+        marked = number == 3 and sample != "v21_image"
+        assert np.flatnonzero(episode.success).tolist() == ([32] if marked else [])
     assert episode.instruction == "déplace le point à gauche (点を左へ)"
 
 
@@ -107,6 +114,13 @@ def cut_video(root):
     (root / VIDEO).write_bytes(media.encode_video(dot_episode(0, 25).frames[:, 1], 10, "dataset"))
 
 
+def shorten_clip(root):
+    path = root / "meta/episodes/chunk-000/file-000.parquet"
+    rows = pq.read_table(path).to_pydict()
+    rows["videos/observation.images.right/to_timestamp"][0] = 0.7
+    pq.write_table(pa.table(rows), path)
+
+
 def poison_action(root):
     rows = pq.read_table(root / DATA).to_pydict()
     rows["action"][13] = [float("nan"), 0.0]
@@ -115,7 +129,11 @@ def poison_action(root):
 
 FAULTS = {
     "short video": (cut_video, ["episode 2", "observation.images.right", "4 of 12 frames"]),
-    "no video": (lambda root: (root / VIDEO).unlink(), [VIDEO, "missing"]),
+    "short clip": (shorten_clip, ["episode 0, camera observation.images.right", "7 of 10 frames"]),
+    "no video": (
+        lambda root: (root / VIDEO).unlink(),
+        [VIDEO, "missing", "episode 0, camera observation.images.right"],
+    ),
     "junk video": (lambda root: (root / VIDEO).write_text("junk"), [VIDEO, "damaged"]),
     "junk data": (lambda root: (root / DATA).write_text("junk"), [DATA, "damaged"]),
     "NaN": (poison_action, ["episode 1", "'action'", "frame 3"]),
@@ -135,6 +153,50 @@ def test_inspect_names_the_fault(oneiro, dataset, fault):
     damage(dataset)
     message = oneiro.refuses("inspect", dataset)
     assert all(part in message for part in expected), message
+
+
+V2_VIDEO = "videos/chunk-000/observation.images.wrist_image/episode_00000{}.mp4"
+V2_FAULTS = {
+    "short video": (
+        lambda root: shutil.copy(root / V2_VIDEO.format(2), root / V2_VIDEO.format(1)),
+        ["episode 1, camera observation.images.wrist_image", "20 of 45 frames"],
+    ),
+    "no video": (
+        lambda root: (root / V2_VIDEO.format(3)).unlink(),
+        ["episode 3, camera observation.images.wrist_image", "missing"],
+    ),
+    "junk table": (
+        lambda root: (root / layout.V2_EPISODES).write_text("\n{"),
+        [layout.V2_EPISODES, "line 2"],
+    ),
+    "count": (lambda root: edit_info(root, total_episodes=5), ["episodes.jsonl lacks episode 4"]),
+    "chunks": (lambda root: edit_info(root, chunks_size=2), ["chunk-001/episode_000002.parquet"]),
+    "no chunks": (lambda root: edit_info(root, chunks_size=0), [layout.INFO, "chunks"]),
+}
+
+
+@pytest.mark.parametrize("fault", V2_FAULTS)
+def test_inspect_names_the_fault_in_version_2(oneiro, golden, tmp_path, fault):
+    damage, expected = V2_FAULTS[fault]
+    copy_folder(golden / "lerobot/v21_video", tmp_path / "data")
+    damage(tmp_path / "data")
+    message = oneiro.refuses("inspect", tmp_path / "data", "--workers", 1)
+    assert all(part in message for part in expected), message
+
+
+def test_a_hugging_face_id_is_read_from_the_hubs_cache(oneiro, dataset, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache/datasets--lab--dots", "0" * 40
+    shutil.copytree(dataset, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    assert Dataset(Path("lab/dots")).frames == 33
+    assert model_or_dataset_folder(Path("lab/dots")) == repository / "snapshots" / commit
+    assert "lab/other is not a folder here" in oneiro.refuses(
+        "keyframes", "lab/other", "--out", "s"
+    )
 
 
 def test_without_pyav_video_says_what_to_install(dataset, monkeypatch):

@@ -18,12 +18,31 @@ def is_hub_id(name: Path, beside: Path = Path()) -> bool:
 
 def local_folder(name: Path, only: Sequence[str] = ()) -> Path:
     """The folder itself, or the model's place in the Hugging Face cache once it is downloaded."""
+    return _fetch(name, "model", only)
+
+
+def dataset_folder(name: Path) -> Path:
+    """The same for a dataset. Hugging Face keeps their ids apart from those of models."""
+    return _fetch(name, "dataset")
+
+
+def model_or_dataset_folder(name: Path) -> Path:
+    """For a name that may be either. Where both exist, it is the model."""
+    try:
+        return local_folder(name)
+    except OneiroError:
+        return dataset_folder(name)
+
+
+def _fetch(name: Path, kind: str, only: Sequence[str] = ()) -> Path:
     if not is_hub_id(name):
         return name
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name.as_posix(), allow_patterns=list(only) or None))
+        return Path(
+            snapshot_download(name.as_posix(), repo_type=kind, allow_patterns=list(only) or None)
+        )
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise OneiroError(

@@ -51,8 +51,10 @@ class Corpus:
         for dataset in self.datasets:
             if not dataset.has_success:
                 raise OneiroError(
-                    f"{dataset.root} has no '{layout.SUCCESS}' column, so it does not say which "
-                    "episodes succeeded. Add one, or record with `oneiro collect`."
+                    f"{dataset.root} has no '{layout.SUCCESS}' column and no reward column that "
+                    "is always 0 or 1, so it does not say which episodes succeeded. Save a "
+                    f"{layout.FLAGS} in that folder, with a line such as `0,yes` or `1,no` for "
+                    "each episode, or record with `oneiro collect`."
                 )
 
     def with_own_hashes(self, earlier: tuple[str, ...] | None) -> tuple[str, ...] | None:

@@ -1,4 +1,4 @@
-"""A LeRobot v3.0 dataset, opened for reading. Frames are decoded only when asked for."""
+"""A LeRobot or WoVR dataset, opened for reading. Frames are decoded only when asked for."""
 
 from __future__ import annotations
 
@@ -13,13 +13,18 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
+from oneiro.core.hub import dataset_folder
 from oneiro.core.interfaces import Scene
+from oneiro.core.libero import LIBERO
 from oneiro.core.processes import worker_pool
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.metadata import Entry, Feature, read_entries, read_info, read_tasks
+from oneiro.episodes.flags import find_flags, read_flags
+from oneiro.episodes.labels import flagged, success_column
+from oneiro.episodes.metadata import Entry, Feature, Info, read_entries, read_info, read_tasks
 from oneiro.episodes.rows import Columns, read_episodes
+from oneiro.episodes.trajectories import describe_trajectories, read_trajectories, trajectory_files
 
 JOB_BYTES = 32 * 2**20
 MAX_EPISODE_BYTES = 8 * 2**30
@@ -27,18 +32,28 @@ MAX_EPISODE_BYTES = 8 * 2**30
 JOBS_PER_WORKER = 2
 
 
+def is_dataset(folder: Path) -> bool:
+    return (folder / layout.INFO).is_file() or bool(trajectory_files(folder))
+
+
 class Dataset:
-    def __init__(self, root: Path) -> None:
-        self.root, self.info = root, read_info(root)
-        self.entries, self.tasks = read_entries(root, self.info), read_tasks(root)
-        self.has_success = layout.SUCCESS in self.info.features
+    def __init__(self, name: Path, use_flags: bool = True) -> None:
+        """`name` is a folder or a Hugging Face id. Without `use_flags`, success.csv is ignored."""
+        self.root = root = dataset_folder(name)
+        arrays = [] if (root / layout.INFO).is_file() else trajectory_files(root)
+        self._is_wovr = bool(arrays)
+        self.info, self.entries = describe_trajectories(root, arrays) if arrays else _describe(root)
+        self.tasks = ("",) if arrays else read_tasks(root, self.info)
+        self._flags_file = find_flags(root) if use_flags else None
+        self._action_key = self.info.first_of(layout.ACTION_KEYS) or layout.ACTION
+        self._state_key = self.info.first_of(layout.STATE_KEYS) or layout.STATE
         self.camera_keys = {key.removeprefix(CAMERA_PREFIX): key for key in self.info.camera_keys}
         self._channels = tuple(
             key.removeprefix(layout.VIOLATION_PREFIX)
             for key in self.info.features
             if key.startswith(layout.VIOLATION_PREFIX)
         )
-        if layout.ACTION not in self.info.features or not self.camera_keys:
+        if self._action_key not in self.info.features or not self.camera_keys:
             raise OneiroError(
                 f"{root / layout.INFO} must list an '{layout.ACTION}' feature and a camera. "
                 f"It lists: {', '.join(self.info.features)}."
@@ -53,6 +68,23 @@ class Dataset:
     @property
     def frames(self) -> int:
         return sum(entry.length for entry in self.entries)
+
+    @property
+    def success_source(self) -> str | None:
+        """The file or the column that says which episodes succeeded."""
+        return layout.FLAGS if self._flags else self._success_key
+
+    @property
+    def has_success(self) -> bool:
+        return self.success_source is not None
+
+    @cached_property
+    def _flags(self) -> list[bool] | None:
+        return read_flags(self._flags_file, len(self)) if self._flags_file else None
+
+    @cached_property
+    def _success_key(self) -> str | None:
+        return success_column(self.info, self.entries)
 
     @property
     def max_steps(self) -> int:
@@ -70,7 +102,7 @@ class Dataset:
     def spec(self) -> Spec:
         declared = self.origin.spec if self.origin else None
         action = declared.action if declared else self._infer_actions()
-        if action.size != len(self._names(layout.ACTION)):
+        if action.size != len(self._names(self._action_key)):
             raise OneiroError(
                 f"{self.root}: {layout.INFO} and {layout.ORIGIN} disagree on the action's size. "
                 "Restore both from the same source."
@@ -81,7 +113,7 @@ class Dataset:
             action=action,
             fps=self.info.fps,
             frame_stride=declared.frame_stride if declared else 1,
-            state=self._names(layout.STATE),
+            state=self._names(self._state_key),
             cost_channels=self._channels,
         )
 
@@ -89,13 +121,21 @@ class Dataset:
         self, numbers: Iterable[int], cameras: Sequence[str] | None = None, workers: int = 1
     ) -> Iterator[Episode]:
         """Episodes in the order given, with all cameras unless some, or none, are named."""
-        names = self.camera_keys if cameras is None else cameras
+        numbers, flags = list(numbers), self._flags
+        names = list(self.camera_keys) if cameras is None else cameras
+        for number, episode in zip(numbers, self._read(numbers, names, workers), strict=True):
+            yield flagged(episode, flags[number]) if flags else episode
+
+    def _read(self, numbers: list[int], names: Sequence[str], workers: int) -> Iterator[Episode]:
+        read = read_trajectories if self._is_wovr else read_episodes
         columns = Columns(
             cameras=tuple(self.camera_keys[name] for name in names),
             frame_size=self._frame_size,
-            action_size=len(self._names(layout.ACTION)),
-            state_size=len(self._names(layout.STATE)),
-            has_success=self.has_success,
+            action_key=self._action_key,
+            action_size=len(self._names(self._action_key)),
+            state_key=self._state_key,
+            state_size=len(self._names(self._state_key)),
+            success_key=self._success_key,
             cost_channels=self._channels,
             tasks=self.tasks,
             fps=self.info.fps,
@@ -105,7 +145,7 @@ class Dataset:
         with worker_pool(workers) as pool:
             pending: deque[Future[list[Episode]]] = deque()
             for job in jobs:
-                pending.append(pool.submit(read_episodes, job, columns))
+                pending.append(pool.submit(read, job, columns))
                 if len(pending) > workers:
                     yield from pending.popleft().result()
             while pending:
@@ -152,9 +192,11 @@ class Dataset:
 
     def _infer_actions(self) -> ActionSpec:
         """Without `meta/oneiro.json`, actions are read as deltas within the range recorded."""
+        if self._is_wovr:
+            return LIBERO.action
         episodes = self.stream(range(len(self)), cameras=())
         actions = np.concatenate([episode.actions for episode in episodes])
-        names = self._names(layout.ACTION)
+        names = self._names(self._action_key)
         return ActionSpec(
             names,
             kinds=tuple("delta" for _ in names),
@@ -162,6 +204,11 @@ class Dataset:
             low=tuple(actions.min(axis=0).tolist()),
             high=tuple(actions.max(axis=0).tolist()),
         )
+
+
+def _describe(root: Path) -> tuple[Info, list[Entry]]:
+    info = read_info(root)
+    return info, read_entries(root, info)
 
 
 def _picture_size(feature: Feature) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Names and places in a LeRobot v3.0 dataset, and in what Oneiro adds to one."""
+"""Names and places in a LeRobot dataset, and in what Oneiro adds to one."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from oneiro.core.spec import Spec
 INFO = "meta/info.json"
 STATS = "meta/stats.json"
 TASKS = "meta/tasks.parquet"
+V2_TASKS, V2_EPISODES = "meta/tasks.jsonl", "meta/episodes.jsonl"
+FLAGS = "success.csv"
 ORIGIN = "meta/oneiro.json"
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
@@ -20,6 +22,9 @@ ACTION = "action"
 STATE = "observation.state"
 SUCCESS = "next.success"
 VIOLATION_PREFIX = "next.violation."
+# The names that are read, in order of preference: LeRobot's own, then those of openpi and others.
+ACTION_KEYS, STATE_KEYS = (ACTION, "actions"), (STATE, "state")
+REWARD_KEYS = ("next.reward", "reward", "rewards")
 
 # Extra columns of the episode table.
 SCENE_SEED, SCENE_NUMBER, REPLAY = "oneiro/seed", "oneiro/scene", "oneiro/replay"

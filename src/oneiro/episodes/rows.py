@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from PIL import Image
 
 from oneiro.core.errors import OneiroError
 from oneiro.episodes import layout
@@ -22,9 +23,11 @@ class Columns:
 
     cameras: tuple[str, ...]
     frame_size: tuple[int, int]
+    action_key: str
     action_size: int
+    state_key: str
     state_size: int
-    has_success: bool
+    success_key: str | None
     cost_channels: tuple[str, ...]
     tasks: tuple[str, ...]
     fps: float
@@ -34,8 +37,9 @@ def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
     """All `entries` share a data file."""
     path = entries[0].data_path
     flags = [layout.VIOLATION_PREFIX + name for name in columns.cost_channels]
-    wanted = ["episode_index", "frame_index", "task_index", layout.ACTION, *flags]
-    wanted += [layout.STATE] * bool(columns.state_size) + [layout.SUCCESS] * columns.has_success
+    wanted = ["episode_index", "frame_index", "task_index", columns.action_key, *flags]
+    wanted += [columns.state_key] * bool(columns.state_size)
+    wanted += [columns.success_key] if columns.success_key else []
     wanted += [key for key in columns.cameras if key not in entries[0].videos]
     with reading(path, f"episode {entries[0].number}"):
         file = pq.ParquetFile(path)
@@ -76,27 +80,34 @@ def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -
         violations[:, channel] = _numbers(rows, flag, 1)[:, 0]
     task = rows["task_index"][0].as_py()
     if not 0 <= task < len(columns.tasks):
-        raise ValueError(f"its task_index {task} is not in {layout.TASKS}")
-    unlabelled = np.zeros(0, bool)
+        raise ValueError(
+            f"its task_index {task} is not among the dataset's {len(columns.tasks)} tasks"
+        )
+    label, unlabelled = columns.success_key, np.zeros(0, bool)
     return Episode(
         instruction=columns.tasks[task],
         frames=frames,
-        states=_numbers(rows, layout.STATE, columns.state_size),
-        actions=_numbers(rows, layout.ACTION, columns.action_size),
-        success=_numbers(rows, layout.SUCCESS, 1)[:, 0] > 0 if columns.has_success else unlabelled,
+        states=_numbers(rows, columns.state_key, columns.state_size),
+        actions=_numbers(rows, columns.action_key, columns.action_size),
+        success=_numbers(rows, label, 1)[:, 0] > 0 if label else unlabelled,
         violations=violations,
         scene=entry.scene,
         replay=entry.replay,
     )
 
 
+def read_numbers(rows: pa.Table, name: str) -> np.ndarray:
+    """All of a column's numbers in one float32 vector."""
+    column = rows[name].combine_chunks()
+    flat = column.flatten() if pa.types.is_nested(column.type) else column
+    return np.asarray(flat.to_numpy(zero_copy_only=False).astype(np.float32))
+
+
 def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
     """[T, size] float32"""
     if size == 0:
         return np.zeros((len(rows), 0), np.float32)
-    column = rows[name].combine_chunks()
-    flat = column.flatten() if pa.types.is_nested(column.type) else column
-    values = flat.to_numpy(zero_copy_only=False).astype(np.float32)
+    values = read_numbers(rows, name)
     if values.size != len(rows) * size:
         raise ValueError(f"'{name}' does not have {size} numbers in every frame")
     values = values.reshape(len(rows), size)
@@ -107,15 +118,15 @@ def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
 
 
 def _camera(entry: Entry, rows: pa.Table, key: str, columns: Columns) -> list[np.ndarray]:
-    if key in entry.videos:
-        path, start = entry.videos[key]
-        with reading(path, f"episode {entry.number}, camera {key}"):
-            frames = decode_video(path, start, entry.length, columns.fps)
-            if len(frames) != entry.length:
-                raise ValueError(f"it has only {len(frames)} of {entry.length} frames")
-    else:
-        path = entry.data_path
-        frames = [decode_image(cell["bytes"]) for cell in rows[key].to_pylist()]
+    clip = entry.videos.get(key)
+    path = clip.path if clip else entry.data_path
+    with reading(path, f"episode {entry.number}, camera {key}"):
+        if clip:
+            frames = decode_video(path, clip.start, min(clip.frames, entry.length), columns.fps)
+        else:
+            frames = [_picture(cell, step) for step, cell in enumerate(rows[key].to_pylist())]
+        if len(frames) != entry.length:
+            raise ValueError(f"it has only {len(frames)} of {entry.length} frames")
     for frame in frames:
         if frame.shape[:2] != columns.frame_size:
             raise OneiroError(
@@ -123,3 +134,10 @@ def _camera(entry: Entry, rows: pa.Table, key: str, columns: Columns) -> list[np
                 f"but {layout.INFO} says {columns.frame_size}. Correct the shape there."
             )
     return frames
+
+
+def _picture(cell: dict[str, bytes], step: int) -> np.ndarray:
+    try:
+        return decode_image(cell["bytes"])
+    except (OSError, TypeError, SyntaxError, Image.DecompressionBombError):
+        raise ValueError(f"frame {step} is not a readable PNG or JPEG picture") from None

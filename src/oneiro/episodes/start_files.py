@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.hub import is_hub_id
 from oneiro.core.spec import Spec, require_compatible
-from oneiro.episodes import layout
-from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.dataset import Dataset, is_dataset
 from oneiro.episodes.media import decode_image
 from oneiro.episodes.released_starts import (
     START_FILES,
@@ -29,6 +29,7 @@ from oneiro.episodes.starts import (
 
 MAX_ACTIONS = 10_000
 MAX_PICTURE_BYTES = 64 * 2**20
+FILE_SUFFIXES = (".png", ".jpg", ".jpeg", ".npy")
 
 
 def open_starts(folder: Path, spec: Spec, world: object, truncate: bool = False) -> StartPool:
@@ -45,13 +46,13 @@ def read_start(path: Path, index: int, spec: Spec, truncate: bool = False) -> St
     if (folder / STARTS_FILE).is_file():
         starts = open_starts(folder, spec, "The world")
         return starts.take([_checked(index, len(starts), folder)])
-    if files := [path] if path.match(START_FILES) else start_files(path):
-        return read_start_file(files[_checked(index, len(files), path)], spec, truncate)
-    if (path / layout.INFO).is_file():
+    if is_dataset(path) or (is_hub_id(path) and path.suffix.casefold() not in FILE_SUFFIXES):
         dataset = Dataset(path)
         require_compatible(spec, "The world", dataset.spec, path)
         (episode,) = dataset.stream([_checked(index, len(dataset), path)], spec.cameras)
         return StartBatch.at(episode, 0, spec.action.rest)
+    if files := [path] if path.match(START_FILES) else start_files(path):
+        return read_start_file(files[_checked(index, len(files), path)], spec, truncate)
     return StartBatch.from_picture(_read_views(path, spec), "", spec.action.rest)
 
 

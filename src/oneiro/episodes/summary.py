@@ -31,5 +31,6 @@ def summarise_dataset(
         "replays": sum(entry.replay for entry in dataset.entries),
         "held_out": sum(entry.held_out for entry in dataset.entries),
         "success": successes / len(dataset) if dataset.has_success else None,
+        "success_from": dataset.success_source,
         "unsafe": unsafe / len(dataset) if spec.cost_channels else None,
     }

@@ -68,9 +68,9 @@ class DatasetWriter:
         finally:
             self._pool.shutdown(cancel_futures=True)
         if (self._root / layout.INFO).is_file():
-            write_json(
-                self._root / layout.STATS, dataset_statistics(Dataset(self._root), self._workers)
-            )
+            # Flags that a user has added cannot cover the new episodes yet.
+            dataset = Dataset(self._root, use_flags=False)
+            write_json(self._root / layout.STATS, dataset_statistics(dataset, self._workers))
 
     def _commit(self, at_most_pending: int) -> None:
         while self._pending and (

@@ -1,0 +1,42 @@
+"""Which frames count as success when a dataset has no `next.success`, or flags that overrule it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from oneiro.episodes import layout
+from oneiro.episodes.episode import Episode
+from oneiro.episodes.metadata import Entry, Info, reading
+from oneiro.episodes.rows import read_numbers
+
+# A world judges frames in fours, and pays only for a success that lasts.
+FLAGGED_STEPS = 4
+
+
+def success_column(info: Info, entries: Sequence[Entry]) -> str | None:
+    """A reward serves only if it is always 0 or 1: a shaped one does not say what success is."""
+    if layout.SUCCESS in info.features:
+        return layout.SUCCESS
+    key = info.first_of(layout.REWARD_KEYS)
+    if key is None or info.features[key].dtype == "string":
+        return None
+    if np.prod(info.features[key].shape) != 1:
+        return None
+    for path in dict.fromkeys(entry.data_path for entry in entries):
+        with reading(path):
+            rows = pq.ParquetFile(path).read([key], use_threads=False)
+            if key not in rows.column_names or not np.isin(read_numbers(rows, key), (0, 1)).all():
+                return None
+    return key
+
+
+def flagged(episode: Episode, succeeded: bool) -> Episode:
+    """The flag decides the outcome. A column that agrees with it still gives the moment."""
+    if succeeded and episode.succeeded:
+        return episode
+    ending = np.arange(len(episode)) >= len(episode) - FLAGGED_STEPS
+    return replace(episode, success=ending & succeeded)
