@@ -51,8 +51,8 @@ def full_size(golden, tmp_path_factory):
 def test_each_recipe_names_its_inputs_its_protocol_and_the_published_scores(suite):
     ours, theirs = recipe(f"libero-{suite}"), recipe(f"libero-{suite}-wovr")
     for settings in (ours, theirs):
-        assert str(settings.policy) == f"Haozhan72/Openvla-oft-SFT-libero-{suite}-traj1"
-        assert str(settings.world) == f"RLinf/RLinf-Wan-LIBERO-{suite.title()}"
+        assert str(settings.policy) == f"hf:Haozhan72/Openvla-oft-SFT-libero-{suite}-traj1"
+        assert str(settings.world) == f"hf:RLinf/RLinf-Wan-LIBERO-{suite.title()}"
         assert settings.vla.statistics == f"libero_{suite}_no_noops"
         assert (settings.protocol.env, settings.protocol.published) == (
             f"libero/{suite}",
@@ -95,10 +95,11 @@ def test_the_calculated_time_is_near_the_measured_one(full_size):
 def test_a_recipes_name_is_all_that_a_dry_run_needs(vlas, full_size, bundle, tmp_path):
     settings, commit = recipe("libero-spatial"), "0" * 40
     for name, folder in ((settings.policy, full_size), (settings.world, bundle)):
-        repository = tmp_path / "cache" / "--".join(["models", *name.parts])
+        repository = tmp_path / "cache" / "--".join(["models", *name.parts]).replace("hf:", "")
         shutil.copytree(folder, repository / "snapshots" / commit, copy_function=os.symlink)
         (repository / "refs").mkdir()
         (repository / "refs/main").write_text(commit)
+    (tmp_path / "RLinf").mkdir()  # A clone of that project must not hide the id.
     offline = os.environ | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     words = "train", "--recipe", "libero-spatial", "--out", "run", "--dry-run", "--json"
     done = subprocess.run(

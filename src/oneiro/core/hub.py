@@ -8,12 +8,14 @@ from pathlib import Path
 
 from oneiro.core.errors import OneiroError
 
+HUB_PREFIX = "hf:"
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9_][\w.-]*")
 
 
 def is_hub_id(name: Path, beside: Path = Path()) -> bool:
-    """`owner/name`, unless there is a folder `owner`: then it is a path, if perhaps mistyped."""
-    return bool(HUB_ID.fullmatch(name.as_posix())) and not (beside / name.parts[0]).exists()
+    """`hf:owner/name`, or `owner/name` unless there is a folder `owner`: then it is a path."""
+    plain = name.as_posix().removeprefix(HUB_PREFIX)
+    return bool(HUB_ID.fullmatch(plain)) and not (beside / name.parts[0]).exists()
 
 
 def local_folder(name: Path, only: Sequence[str] = ()) -> Path:
@@ -39,10 +41,9 @@ def _fetch(name: Path, kind: str, only: Sequence[str] = ()) -> Path:
         return name
     from huggingface_hub import snapshot_download
 
+    plain = name.as_posix().removeprefix(HUB_PREFIX)
     try:
-        return Path(
-            snapshot_download(name.as_posix(), repo_type=kind, allow_patterns=list(only) or None)
-        )
+        return Path(snapshot_download(plain, repo_type=kind, allow_patterns=list(only) or None))
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise OneiroError(

@@ -51,7 +51,7 @@ def audit(
         check_output_folder(out, (AUDIT_FILE, "videos"), overwrite)
     folder = local_folder(name)
     config = read_world_config(folder)
-    corpus = Corpus([local_folder(dataset)], config.spec.cameras)
+    corpus = Corpus([dataset], config.spec.cameras)
     require_compatible(config.spec, f"The world {name}", corpus.spec, corpus)
     corpus.require_success_labels()
     if config.judge == "frames_and_task":

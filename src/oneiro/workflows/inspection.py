@@ -11,13 +11,13 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
-from oneiro.core.hub import local_folder
+from oneiro.core.hub import model_or_dataset_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.episodes import layout
-from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.dataset import Dataset, is_dataset
 from oneiro.episodes.released_starts import start_files
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
@@ -34,8 +34,8 @@ from oneiro.world.released import BUNDLE_FILES, LIBERO
 def inspect(
     path: Path, workers: int, monitor: Monitor, options: VlaOptions = NO_OPTIONS
 ) -> dict[str, Any]:
-    path = local_folder(path)
-    if (path / layout.INFO).is_file():
+    path = model_or_dataset_folder(path)
+    if is_dataset(path):
         return {"kind": "dataset"} | summarise_dataset(Dataset(path), True, workers, monitor)
     readers: dict[str, Callable[[Path], dict[str, Any]]] = {
         RUN_FILE: _run,
