@@ -119,3 +119,31 @@ def vlas(oneiro, dots, tmp_path_factory):
             *size, "--vla-size.depth", 2, "--steps", 3, "--batch", 4, "--workers", 1,
         )  # fmt: skip
     return folder
+
+
+@pytest.fixture
+def train(dot_world, tmp_path):
+    """The start of a `train` command line."""
+    from scenes import make_policy
+
+    small = "--grpo.groups", 3, "--grpo.group-size", 4, "--eval.episodes", 2
+    make_policy().save(tmp_path / "policy")
+    return "train", "--policy", tmp_path / "policy", "--world", dot_world, *small
+
+
+@pytest.fixture
+def head(monkeypatch):
+    """Sets the rule from (rows, actions) to [B] success probabilities."""
+    from oneiro.world.imagination import Imagination
+
+    advance = Imagination.advance
+
+    def install(rule):
+        def ruled(self, actions, frames):
+            success, pictures = advance(self, actions, frames)
+            verdicts = torch.as_tensor(rule(self.rows, actions)).to(success)
+            return verdicts[:, None].expand_as(success), pictures
+
+        monkeypatch.setattr(Imagination, "advance", ruled)
+
+    return install

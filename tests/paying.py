@@ -11,6 +11,11 @@ from oneiro.rl.grpo import Grpo
 from oneiro.world.imagination import Imagination
 
 
+def pays_pushing(rows, actions):
+    pushes = actions[:, :, 0].mean(dim=1)
+    return pushes > pushes.median()
+
+
 def pay_now_and_then(patch=setattr):
     """The rule looks at one row alone, so that it does not matter which rank has the row."""
     advance = Imagination.advance

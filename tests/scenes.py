@@ -4,12 +4,15 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from oneiro.core.spec import ActionSpec, Spec
 from oneiro.envs.registry import EnvKind
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.writer import DatasetWriter
+from oneiro.policies.config import MiniSize, PolicyConfig
+from oneiro.policies.mini import MiniPolicy
 
 SIDE = 16
 REST = (0.0, -1.0)
@@ -88,6 +91,12 @@ def write_dataset(root, episodes, video=False, spec=SPEC):
     with closing(DatasetWriter(root, origin, video)) as writer:
         writer.append(episodes)
     return root
+
+
+def make_policy(chunk=8, **spec):
+    torch.manual_seed(0)
+    needs = replace(SPEC, **{"cameras": ("right",), "state": ()} | spec)
+    return MiniPolicy(PolicyConfig("mini", needs, MiniSize(chunk=chunk, hidden=16, keypoints=2)))
 
 
 class DotSimulator:

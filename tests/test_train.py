@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import signal
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from paying import pays_pushing
 from safetensors.torch import load_file
-from scenes import SPEC
+from scenes import make_policy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oneiro.backend.noise import RowNoise
@@ -19,44 +19,7 @@ from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.rl.grpo import Grpo
 from oneiro.training.run_folder import RunFolder
-from oneiro.world.imagination import Imagination
 from oneiro.world.model import World
-
-SMALL = ("--grpo.groups", 3, "--grpo.group-size", 4, "--eval.episodes", 2)
-
-
-def make_policy(chunk=8, **spec):
-    torch.manual_seed(0)
-    needs = replace(SPEC, **{"cameras": ("right",), "state": ()} | spec)
-    return MiniPolicy(PolicyConfig("mini", needs, MiniSize(chunk=chunk, hidden=16, keypoints=2)))
-
-
-@pytest.fixture
-def train(dot_world, tmp_path):
-    """The start of a `train` command line."""
-    make_policy().save(tmp_path / "policy")
-    return "train", "--policy", tmp_path / "policy", "--world", dot_world, *SMALL
-
-
-@pytest.fixture
-def head(monkeypatch):
-    """Sets the rule from (rows, actions) to [B] success probabilities."""
-    advance = Imagination.advance
-
-    def install(rule):
-        def ruled(self, actions, frames):
-            success, pictures = advance(self, actions, frames)
-            verdicts = torch.as_tensor(rule(self.rows, actions)).to(success)
-            return verdicts[:, None].expand_as(success), pictures
-
-        monkeypatch.setattr(Imagination, "advance", ruled)
-
-    return install
-
-
-def pays_pushing(rows, actions):
-    pushes = actions[:, :, 0].mean(dim=1)
-    return pushes > pushes.median()
 
 
 def weights(folder):

@@ -11,6 +11,10 @@ class OneiroError(Exception):
     """A problem that the user can fix. The message names its cause and the remedy."""
 
 
+class NothingToLearnError(OneiroError):
+    """The episodes, real or imagined, all end alike."""
+
+
 @contextmanager
 def needing_extra(purpose: str, package: str, extra: str) -> Iterator[None]:
     """Around the import of a package that the plain install lacks."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
@@ -91,13 +91,13 @@ def _plan(datasets: Sequence[Path], settings: WorldFitSettings) -> tuple[Corpus,
 def _require_both_outcomes(corpus: Corpus, training: list[int]) -> None:
     outcomes = outcomes_in(corpus, training)
     if False not in outcomes:
-        raise OneiroError(
+        raise NothingToLearnError(
             f"Failures are missing from {corpus}: a world that has seen only successes imagines "
             "success whatever the policy does. Add a dataset of the policy's own episodes, "
             "with `oneiro collect ENV --policy POLICY --noise 0.1 --replays 2`."
         )
     if True not in outcomes:
-        raise OneiroError(
+        raise NothingToLearnError(
             f"Successes are missing from {corpus}, so the world cannot learn what to pay for. "
             "Add a dataset of demonstrations."
         )

@@ -39,6 +39,8 @@ class TrainerState:
     """Iterations that are finished."""
     seconds: float = 0.0
     empty_streak: int = 0
+    differing: tuple[int, ...] = ()
+    """Starts to revisit."""
 
 
 @contextmanager

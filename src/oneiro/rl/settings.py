@@ -101,8 +101,12 @@ class ValidationSettings:
     """Episodes in a look."""
     seed: int = 500_000
     """Chooses the scenes. Keep another seed for the final `eval`."""
+    stop_gap: float = 0.2
+    """Stop once imagined success leads measured success by this much more than it did at first.
+    1 never stops."""
 
     def __post_init__(self) -> None:
+        require_range(self, "stop_gap", low=0, high=1)
         require_range(self, "every", low=1)
         require_range(self, "episodes", low=1, high=10_000)
         require_seed(self, "seed")
@@ -164,6 +168,10 @@ class TrainSettings:
     """The share of groups that begin at a keyframe instead of an episode's start."""
     even_starts: bool = False
     """In place of that share, draw every start equally often, as WoVR does."""
+    drop_decided: bool = True
+    """Never draw a keyframe at which the world would pay for holding still."""
+    revisit_share: float = 0.0
+    """The share of groups that begin where a recent group had both outcomes."""
     adapter_rank: int = 32
     """OpenVLA-OFT: the rank of its LoRA adapters. 0 trains every weight."""
     horizon: int | None = None
@@ -198,7 +206,7 @@ class TrainSettings:
             "keep_checkpoints",
         )
         require_positive(self, "hours", "horizon", *counts)
-        require_range(self, "keyframe_share", low=0, high=1)
+        require_range(self, "keyframe_share", "revisit_share", low=0, high=1)
         require_range(self, "adapter_rank", low=0, high=1024)
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
         require_seed(self, "seed")

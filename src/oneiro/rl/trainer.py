@@ -9,16 +9,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from oneiro.backend.device import fast_dtype
 from oneiro.backend.noise import derive_seed
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.processes import deferred_interrupt
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
 from oneiro.policies.loading import AnyPolicy
+from oneiro.rl.advantages import episode_scores, kept_episodes, valid_steps
 from oneiro.rl.checkpoints import (
     TrainerState,
     restore_latest_checkpoint,
@@ -26,6 +28,8 @@ from oneiro.rl.checkpoints import (
     save_policy,
     staged_by_all,
 )
+from oneiro.rl.defences import decided_keyframes, gap_growth, revisiting, still_differing
+from oneiro.rl.experience import Experience
 from oneiro.rl.forecast import trains_whole
 from oneiro.rl.looks import look
 from oneiro.rl.plan import Plan, check_run_folder
@@ -69,6 +73,8 @@ def train(
             f"The world runs {plan.steps} of the policy's {rig.policy.chunk} actions from each "
             f"call, and only those are trained. Evaluate with --chunk {plan.steps}."
         )
+    if plan.settings.drop_decided and plan.settings.keyframe_share and not plan.settings.reference:
+        _drop_decided(plan, rig, monitor)
 
     ranks.wait()  # All have checked the folder before it changes.
     with ExitStack() as stack:
@@ -106,6 +112,19 @@ def _load_policy(plan: Plan, device: torch.device) -> AnyPolicy:
     return policy
 
 
+def _drop_decided(plan: Plan, rig: Rig, monitor: Monitor) -> None:
+    starts = plan.starts
+    with rig.acting():
+        own = decided_keyframes(rig, starts, plan.settings.seed) if rig.ranks.leads else []
+    if decided := rig.ranks.gather(own)[0]:
+        say = monitor.warn if len(decided) == len(starts.keyframes) else monitor.info
+        say(
+            f"Dropping {len(decided)} of {len(starts.keyframes)} keyframes, where the world pays "
+            "for holding still."
+        )
+        starts.keyframes = np.setdiff1d(starts.keyframes, decided)
+
+
 class _Loop:
     """Every rank runs it in step. Only the first has a `log` and a `real` environment."""
 
@@ -126,6 +145,8 @@ class _Loop:
         settings, state, ranks = self._settings, self._state, self._rig.ranks
         if ranks.gather(self._log is not None and not self._log.rows)[0]:
             self._record(self._look())
+        if self._runs_ahead():
+            return
         began = time.monotonic() - state.seconds
         with (
             deferred_interrupt() as interrupted,
@@ -143,10 +164,13 @@ class _Loop:
                 progress(min(1.0, self._share_done()), self._describe(metrics))
 
                 stopping = any(ranks.gather(interrupted.is_set()))
-                if last or stopping or state.iteration % settings.checkpoint_every == 0:
+                fooled = "imagined/success" in metrics and self._runs_ahead()
+                if last or stopping or fooled or state.iteration % settings.checkpoint_every == 0:
                     save_checkpoint(self._run, self._rig, state, settings.keep_checkpoints)
                 if stopping:
                     raise KeyboardInterrupt
+                if fooled:
+                    return
                 if self._is_stuck():
                     self._give_up(metrics)
                     return
@@ -163,16 +187,21 @@ class _Loop:
         settings, plan, iteration = self._settings, self._plan, self._state.iteration
         seeds = {
             purpose: derive_seed(settings.seed, purpose, iteration)
-            for purpose in ("starts", "rollout", "update")
+            for purpose in ("starts", "revisit", "rollout", "update")
         }
         began = time.monotonic()
         grpo, rig = settings.grpo, self._rig
-        chosen = plan.starts.choose(grpo.groups, settings.keyframe_share, seeds["starts"])
+        share = settings.keyframe_share if len(plan.starts.keyframes) else 0.0
+        fresh = plan.starts.choose(grpo.groups, share, seeds["starts"])
+        chosen = revisiting(fresh, self._state.differing, settings.revisit_share, seeds["revisit"])
         experience = rig.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
         frames = sum(rig.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
         rolled_out = time.monotonic()
         learned = rig.grpo.update(experience, iteration, seeds["update"])
         ended = time.monotonic()
+        if settings.revisit_share:
+            differed = self._groups_that_differed(experience)
+            self._state.differing = still_differing(self._state.differing, chosen, differed)
         return {
             "imagined/return": learned.pop("return"),
             "imagined/rollouts": grpo.groups * grpo.group_size,
@@ -183,6 +212,27 @@ class _Loop:
             "speed/imagined_frames": frames / (rolled_out - began),
             "speed/useful_frames": learned.pop("useful_chunks") * plan.steps / (ended - began),
         } | {f"train/{name}": value for name, value in learned.items()}
+
+    def _groups_that_differed(self, experience: Experience) -> np.ndarray:
+        size = self._settings.grpo.group_size
+        scores = episode_scores(experience.rewards, valid_steps(experience.dones))
+        own = kept_episodes(scores, size)[::size].tolist() if experience.counts else []
+        return np.array([flag for flags in self._rig.ranks.gather(own) for flag in flags])
+
+    def _runs_ahead(self) -> bool:
+        """Whether the gap stops the run. If so, it says why."""
+        rows, limit = self._log.rows if self._log else [], self._settings.eval.stop_gap
+        growth = self._rig.ranks.gather(gap_growth(rows) if self._real else 0.0)[0]
+        if growth > limit and rows:
+            looks = [row for row in rows if "measured/success" in row]
+            best = max(looks, key=lambda row: row["measured/success"])
+            self._monitor.warn(
+                f"Stopping, since the lead of imagined over measured success has grown by "
+                f"{100 * growth:.0f} points. Measured success was highest after "
+                f"{best['iteration']} iterations. Record this policy's real episodes and refit "
+                "the world, or resume with a higher --eval.stop-gap."
+            )
+        return growth > limit
 
     def _look(self) -> dict[str, float]:
         with self._rig.acting():
@@ -228,7 +278,7 @@ class _Loop:
             "rollouts succeed and some fail."
         )
         if metrics["imagined/return"] == 0:
-            raise OneiroError(
+            raise NothingToLearnError(
                 f"{facts} The policy never succeeds in this world. Use later starts: mine "
                 "keyframes from successful episodes and raise --keyframe-share. Or raise "
                 "--grpo.exploration, or begin with a stronger policy."

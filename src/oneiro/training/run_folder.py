@@ -6,7 +6,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_stamp, is_vacant, read_document, read_text, write_document
 
 RUN_FILE = "run.json"
+# How a run went that does not name these settings, where that is not their default.
+UNNAMED_SETTINGS = {"drop_decided": False}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class RunFolder:
             raise OneiroError(
                 f"{self.path} is not a run: it has no {RUN_FILE}. Give the --out of `oneiro train`."
             )
-        return read_document(self.path / RUN_FILE, "run", RunRecord)
+        record = read_document(self.path / RUN_FILE, "run", RunRecord)
+        return replace(record, settings=UNNAMED_SETTINGS | record.settings)
 
     def write(self, record: RunRecord) -> None:
         write_document(self.path / RUN_FILE, "run", record)

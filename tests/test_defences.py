@@ -1,0 +1,117 @@
+"""Which starts `train` draws, and when the gap to real episodes stops it."""
+
+import json
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from paying import pays_pushing
+from scenes import DOT_ENV
+
+from oneiro.episodes.starts import Starts
+from oneiro.rl import plan, trainer
+from oneiro.rl.defences import gap_growth, revisiting, still_differing
+from oneiro.rl.rig import Rig
+from oneiro.training.run_folder import RunFolder
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The starts of each iteration."""
+    found, roll_out = [], Rig.roll_out
+
+    def watched(self, take, chosen, *rest):
+        found.append(chosen.tolist())
+        return roll_out(self, take, chosen, *rest)
+
+    monkeypatch.setattr(Rig, "roll_out", watched)
+    return found
+
+
+def test_keyframes_that_pay_for_holding_still_are_never_drawn(
+    oneiro, train, head, drawn, dot_world, tmp_path
+):
+    def rule(rows, actions):
+        still = (actions[:, :, 0] == 0).all(dim=1).numpy()
+        return np.where(still, rows % 2 == 0, pays_pushing(rows, actions))
+
+    head(rule)
+    keyframes = Starts(dot_world / "starts").keyframes.tolist()
+    flags = *train, "--keyframe-share", 1, "--iterations", 6
+    oneiro(*flags, "--out", tmp_path / "run")
+    assert f"Dropping {len(keyframes[::2])} of {len(keyframes)} keyframes" in oneiro.err
+    assert set(np.ravel(drawn)) <= set(keyframes[1::2])
+    oneiro(*flags, "--out", tmp_path / "all", "--no-drop-decided")
+    assert set(np.ravel(drawn)) & set(keyframes[::2])
+
+
+def test_a_run_that_names_no_such_setting_keeps_its_keyframes(oneiro, train, head, tmp_path):
+    head(lambda rows, _: np.ones(len(rows)))
+    run = tmp_path / "run"
+    oneiro(*train, "--keyframe-share", 1, "--iterations", 1, "--out", run, "--no-drop-decided")
+    record = json.loads((run / "run.json").read_text())
+    del record["settings"]["drop_decided"]
+    (run / "run.json").write_text(json.dumps(record))
+    oneiro("train", "--out", run, "--resume", "--iterations", 2)
+    assert "Dropping" not in oneiro.err
+
+
+def test_only_starts_that_differed_are_revisited_and_resuming_remembers_them(
+    oneiro, train, head, drawn, tmp_path
+):
+    head(lambda rows, _: rows == 0)  # Only the first group has both outcomes.
+    flags = *train, "--revisit-share", 1
+    oneiro(*flags, "--out", tmp_path / "whole", "--iterations", 4)
+    whole = drawn[:]
+    assert all(before[0] in after for before, after in pairwise(whole))
+    drawn.clear()
+    for iterations in (2, 4):
+        oneiro(*flags, "--out", tmp_path / "parts", "--iterations", iterations, "--resume")
+    assert drawn == whole
+
+
+@given(st.sets(st.integers(0, 30), min_size=1), st.sets(st.integers(0, 30)), st.floats(0, 1))
+def test_revisiting_brings_in_no_other_start_and_none_twice(chosen, differing, share):
+    found = revisiting(np.array(sorted(chosen)), sorted(differing), share, seed=0).tolist()
+    assert len(set(found)) == len(chosen)
+    assert set(found) <= chosen | (differing if share else set())
+
+
+def test_a_start_is_forgotten_once_its_group_agrees():
+    assert still_differing((1, 2, 3), np.array([2, 1, 7]), np.array([0, 1, 1], bool)) == (3, 1, 7)
+
+
+def look(imagined, measured, episodes=200):
+    scores = {"imagined/success": imagined, "measured/success": measured}
+    return scores | {"imagined/episodes": episodes, "measured/episodes": episodes}
+
+
+@pytest.mark.parametrize(
+    ("looks", "growth"),
+    [
+        ([look(0.9, 0.3)], 0),
+        ([look(0.5, 0.4), look(0.9, 0.5)], 0.3),
+        ([look(0.2, 0.4), look(0.8, 0.55)], 0.25),
+        ([look(0.7, 0.4), look(0.9, 0.7)], 0),
+        ([look(0.5, 0.5, 8), look(0.75, 0.25, 8)], 0),
+    ],
+)
+def test_the_growth_of_the_gap(looks, growth):
+    assert gap_growth(looks) == pytest.approx(growth)
+
+
+def test_a_growing_gap_stops_the_run_until_it_is_allowed(
+    oneiro, train, head, tmp_path, monkeypatch
+):
+    head(pays_pushing)
+    scores = iter([(0.4, 0.4), (0.6, 0.5), (0.8, 0.45), (0.9, 0.4)])
+    monkeypatch.setattr(plan, "find_env", lambda _: DOT_ENV)
+    monkeypatch.setattr(trainer, "look", lambda *_: look(*next(scores)))
+    run = RunFolder(tmp_path / "run")
+    flags = "--eval.env", "dots", "--eval.every", 1, "--iterations", 3, "--workers", 1
+    for _ in range(2):
+        assert oneiro(*train, *flags, "--out", run.path, "--resume")["iterations"] == 2
+        assert "grown by 35 points. Measured success was highest after 1 iter" in oneiro.err
+    assert oneiro("train", "--out", run.path, "--resume", "--eval.stop-gap", 1)["iterations"] == 3
