@@ -48,7 +48,7 @@ def main(steps: int = 2500, batch: int = 4, scenes: int = 60, held_out: int = 10
     cameras = [RayCamera(load_model(), name, *size) for name in names]
     torch.manual_seed(0)
     codec = LightCodec(config.codec.light).to(device)
-    pool = ClipPool((record(scene, cameras) for scene in range(scenes)), device)
+    pool = ClipPool([record(scene, cameras) for scene in range(scenes)], device)
     schedule = Schedule(steps, settings.codec_fit.rate)
     summary = fit("codec", codec, codec_loss(codec, pool, batch), schedule, Terminal())
     print(f"{summary.steps} steps in {summary.seconds:.0f} s on {describe_device(device)}")

@@ -11,6 +11,8 @@ from oneiro.envs.registry import EnvKind
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.writer import DatasetWriter
+from oneiro.fitting.encoding import encode_episodes
+from oneiro.fitting.latents import LatentStore
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 
@@ -91,6 +93,10 @@ def write_dataset(root, episodes, video=False, spec=SPEC):
     with closing(DatasetWriter(root, origin, video)) as writer:
         writer.append(episodes)
     return root
+
+
+def stored(world, episodes):
+    return LatentStore(world, [encode_episodes(world, episodes)])
 
 
 def make_policy(chunk=8, **spec):

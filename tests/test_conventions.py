@@ -16,6 +16,7 @@ from scenes import (
     dot_episode,
     has_marked_corner,
     picture,
+    stored,
     write_dataset,
 )
 
@@ -23,7 +24,6 @@ from oneiro.core.interfaces import Scene
 from oneiro.envs.real import RealEnv
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.starts import StartBatch
-from oneiro.fitting.latents import LatentStore
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings
 from oneiro.world.config import SuccessRule
@@ -69,7 +69,7 @@ def test_windows_of_selected_episodes_match_imagination_and_stay_inside(dot_worl
         assert [counters(frame) for frame in episode.frames[:, 1]] == expected
 
     world = load_world(dot_world, CPU)
-    store = LatentStore(world, episodes)
+    store = stored(world, episodes)
     places = {tuple(place) for place in store.places.tolist()}
     assert places == {(n, step) for n, e in enumerate(episodes) for step in range(len(e) - 8)}
     for number, step in places:

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.evaluation.fidelity import agreement, judge_fidelity
-from oneiro.fitting import distill, stages, teaching
+from oneiro.fitting import beginning, stages, teaching
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.world import released
@@ -185,10 +185,10 @@ def test_adapters_change_the_blocks_by_their_rank_and_nothing_else(
 
 
 def test_a_batch_is_halved_until_it_fits(oneiro, dots, tmp_path, monkeypatch):
-    def greedy(world, store, how, batch):
+    def greedy(world, store, how, ranks, batch):
         if batch > 5:
             raise torch.OutOfMemoryError
-        return loss(world, store, how, batch)
+        return loss(world, store, how, ranks, batch)
 
     loss = stages.dynamics_loss
     monkeypatch.setattr(stages, "dynamics_loss", greedy)
@@ -207,5 +207,5 @@ def test_a_job_from_before_adapters_goes_on_training_every_weight(
     job = json.loads((path := tmp_path / ".student.fitting/job.json").read_text())
     del job["settings"]["adapter_rank"], job["settings"]["vla"]
     path.write_text(json.dumps(job))
-    monkeypatch.setattr(distill, "LARGEST_TRAINED_WHOLE", 1)
+    monkeypatch.setattr(beginning, "LARGEST_TRAINED_WHOLE", 1)
     assert oneiro(*flags, "--resume")["adapter_rank"] == 0

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from scenes import REST, WIDE_SPEC, dot_episode, widened
+from scenes import REST, WIDE_SPEC, dot_episode, stored, widened
 
 from oneiro import OneiroError
 from oneiro.backend.passes import InPasses
 from oneiro.episodes.starts import StartBatch
 from oneiro.fitting.dynamics import replay
-from oneiro.fitting.latents import LatentStore
 from oneiro.world import released
 from oneiro.world.config import CodecConfig, HeadConfig, SamplerConfig, WanConfig, WorldConfig
 from oneiro.world.imagination import Imagination, imagine
@@ -66,7 +65,7 @@ def test_each_anchor_is_worked_out_once_for_its_group(world):
 
 def test_fitting_sees_the_windows_that_imagination_does(world):
     episodes = [widened(dot_episode(number, length)) for number, length in ((1, 13), (2, 24))]
-    store, second = LatentStore(world, episodes), episodes[1]
+    store, second = stored(world, episodes), episodes[1]
     window = store.windows(torch.tensor([1]), torch.tensor([8])).latents
     expected = world.encode(torch.tensor(second.frames[None, [0, *range(5, 17)]]))
     torch.testing.assert_close(window, expected, atol=5e-3, rtol=2e-3)

@@ -5,12 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from scenes import dot_column, dot_episode
+from scenes import dot_column, dot_episode, stored
 
 from oneiro.core.monitor import SILENT
 from oneiro.fitting.codec import ClipPool
 from oneiro.fitting.heads import real_blocks
-from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.points import points_loss
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.world.codecs.points import PointCodec
@@ -75,7 +74,7 @@ def test_flags_win_over_the_shipped_world_recipe(oneiro, dots, tmp_path):
 
 
 def test_the_head_sees_successes_that_last_only_an_episodes_last_frames(dot_world):
-    store = LatentStore(load_world(dot_world, CPU), [dot_episode(0, 48, success_at=44)])
+    store = stored(load_world(dot_world, CPU), [dot_episode(0, 48, success_at=44)])
     torch.manual_seed(0)
     shares = real_blocks(store, 4000).success.float().mean(dim=0)
     assert np.allclose(shares, np.arange(4) * (1 / 8 + 1 / 44) / 2, atol=0.02)

@@ -223,14 +223,15 @@ def test_an_interrupted_fit_resumes_without_repeating_a_stage(
 @pytest.mark.slow
 def test_the_light_codec_can_be_fitted_to_another_codecs_latents():
     torch.manual_seed(0)
-    pool = ClipPool([dot_episode(0, 12, push_at=n, counted=False) for n in range(8)], CPU)
+    episodes = [dot_episode(0, 12, push_at=n, counted=False) for n in range(8)]
+    pool = ClipPool(episodes, CPU)
     teacher, student = (LightCodec(LightConfig(8, 4, (w,), (w,))) for w in (48, 32))
     fit("teacher", teacher, codec_loss(teacher, pool, 16), Schedule(200, 3e-3), SILENT)
     frozen = {name: tensor.clone() for name, tensor in teacher.state_dict().items()}
     fit(
         "student",
         student,
-        codec_loss(student, pool, 16, pool.last_latents(teacher)),
+        codec_loss(student, ClipPool(episodes, CPU, teacher), 16),
         Schedule(300, 5e-3),
         SILENT,
     )

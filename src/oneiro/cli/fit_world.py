@@ -14,10 +14,14 @@ from oneiro.cli.options import (
     OnDevice,
     Parallel,
     Resumable,
-    recipe_settings,
+    early_flags,
+    recipe_table,
     settings_in,
+    world_defaults,
 )
-from oneiro.cli.terminal import Terminal
+from oneiro.cli.terminal import monitor_for
+from oneiro.core.recipes import merged
+from oneiro.core.records import from_plain, to_plain
 from oneiro.fitting.settings import WorldFitSettings
 
 
@@ -30,32 +34,53 @@ class Args(FromRecipe, Resumable, OnDevice, Parallel, WorldFitSettings):
 
 
 def defaults(flags: list[str]) -> Args:
-    settings = recipe_settings(flags, "world", WorldFitSettings)
+    known, (source, table) = early_flags(flags), recipe_table(flags, "world")
+    if not known.help:
+        init = known.init or table.get("init")
+        own = world_defaults(
+            None if str(init) == "None" else init, known.adapter_rank or table.get("adapter_rank")
+        )
+        table = merged(own, table)
+    settings = from_plain(WorldFitSettings, merged(to_plain(WorldFitSettings()), table), source)
     return Args(**vars(settings), datasets=tyro.MISSING, out=tyro.MISSING)
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
     from oneiro.fitting.world import fit_world
+    from oneiro.training.ranks import joined_ranks
 
-    config = fit_world(
-        args.datasets,
-        settings_in(args, WorldFitSettings),
-        args.out,
-        pick_device(args.device),
-        workers=args.worker_count,
-        monitor=Terminal(),
-        **args.on_existing,
-    )
+    with joined_ranks(args.device) as ranks:
+        config = fit_world(
+            args.datasets,
+            settings_in(args, WorldFitSettings),
+            args.out,
+            ranks,
+            workers=args.worker_count,
+            monitor=monitor_for(ranks.leads),
+            **args.on_existing,
+        )
+    if not ranks.leads:
+        raise SystemExit(0)
     return {"world": str(args.out)} | config.fit
 
 
 def summarise(result: dict[str, Any]) -> str:
-    text = "Fitted {world} to {episodes} episodes.".format(**result)
+    lines = ["Fitted {world} to {episodes} episodes.".format(**result)]
+    if "kept_step" in (dynamics := result["dynamics"]):
+        outlook = (
+            "It was still falling, so a longer fit should help."
+            if dynamics["still_improving"]
+            else "It had stopped falling, so more episodes should help more than more steps."
+        )
+        lines.append(
+            "Its dynamics are those of step {kept_step} of {steps}, where the held-out loss was "
+            "lowest. ".format(**dynamics)
+            + outlook
+        )
     if "held_out" in result:
-        text += (
-            " Replaying held-out actions, it imagined success in {false_successes} of {failures} "
+        lines.append(
+            "Replaying held-out actions, it imagined success in {false_successes} of {failures} "
             "real failures and missed {missed_successes} of {successes} real successes. "
-            "Its codec reaches {codec_psnr:.1f} dB."
-        ).format(**result["held_out"])
-    return text
+            "Its codec reaches {codec_psnr:.1f} dB.".format(**result["held_out"])
+        )
+    return "\n".join(lines)

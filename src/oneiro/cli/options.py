@@ -73,6 +73,7 @@ def early_flags(flags: list[str]) -> argparse.Namespace:
     early = argparse.ArgumentParser("oneiro", add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
     early.add_argument("--architecture")
+    early.add_argument("--adapter-rank")
     for name in ("--out", "--policy", "--init"):
         early.add_argument(name, type=Path)
     early.add_argument("-h", "--help", action="store_true")
@@ -87,10 +88,25 @@ def architecture_at(policy: Path | str | None) -> str:
     return (policy and find_architecture(local_folder(Path(policy)))) or "mini"
 
 
+def world_defaults(init: object, adapter_rank: object) -> dict[str, Any]:
+    """Those of a fit that begins from `init`. Values of the wrong kind are refused later."""
+    if not isinstance(init, (str, Path)):
+        return {}
+    from oneiro.fitting.beginning import Beginning
+
+    rank = int(str(adapter_rank)) if str(adapter_rank).isdecimal() else None
+    return Beginning(Path(init)).defaults(rank)
+
+
+def recipe_table(flags: list[str], command: str) -> tuple[object, dict[str, Any]]:
+    """Where the settings come from, and those of the recipe that `flags` name."""
+    recipe = early_flags(flags).recipe
+    return read_recipe(recipe, command) if recipe else ("the defaults", {})
+
+
 def recipe_settings(flags: list[str], command: str, kind: type[T]) -> T:
     """The defaults, under the recipe that `flags` name."""
-    recipe = early_flags(flags).recipe
-    source, table = read_recipe(recipe, command) if recipe else ("the defaults", {})
+    source, table = recipe_table(flags, command)
     return from_plain(kind, table, source)
 
 

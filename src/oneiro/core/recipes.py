@@ -14,7 +14,7 @@ from oneiro.core.hub import is_hub_id
 SHIPPED = Path(__file__).parents[1] / "recipes"
 MOST_NESTING = 4
 # The settings that hold paths, and those of them that may be a Hugging Face id instead.
-PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init"), ("policy", "world", "init")
+PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init", "cache"), ("policy", "world", "init")
 
 
 def read_recipe(recipe: str, command: str) -> tuple[Path, dict[str, Any]]:

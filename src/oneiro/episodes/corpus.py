@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -80,9 +80,23 @@ class Corpus:
 
         return list(filter(is_unseen, range(len(self))))
 
+    def by_dataset(self, numbers: Iterable[int]) -> list[list[int]]:
+        """The same numbers, cut wherever the dataset changes."""
+        return [list(run) for _, run in groupby(numbers, lambda number: self._owners[number])]
+
+    def stored_as(self, number: int) -> tuple[object, ...]:
+        """It changes whenever the files of the episode's frames do."""
+        entry = self.entries[number]
+        files = [
+            path.stat()
+            for path in (entry.data_path, *(c.path for c in entry.videos.values()))
+            if path.exists()
+        ]
+        return entry.number, entry.length, *((file.st_size, file.st_mtime_ns) for file in files)
+
     def stream(
         self, numbers: Iterable[int], frames: bool = True, workers: int = 1
-    ) -> Iterator[Episode]:
-        for dataset, run in groupby(numbers, lambda number: self._owners[number]):
-            local = [self.entries[number].number for number in run]
+    ) -> Generator[Episode]:
+        for run in self.by_dataset(numbers):
+            dataset, local = self._owners[run[0]], [self.entries[number].number for number in run]
             yield from dataset.stream(local, self.spec.cameras if frames else (), workers)

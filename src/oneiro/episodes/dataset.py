@@ -195,7 +195,7 @@ class Dataset:
         if self._is_wovr:
             return LIBERO.action
         episodes = self.stream(range(len(self)), cameras=())
-        actions = np.concatenate([episode.actions for episode in episodes])
+        actions = np.concatenate([(e.actions.min(axis=0), e.actions.max(axis=0)) for e in episodes])
         names = self._names(self._action_key)
         return ActionSpec(
             names,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
@@ -16,7 +17,7 @@ from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.failures import FailureClock
+from oneiro.episodes.failures import MAX_SUCCESSES, FailureClock
 from oneiro.episodes.settings import KeyframeSettings
 from oneiro.episodes.starts import (
     MAX_STORE_BYTES,
@@ -52,8 +53,7 @@ def mine_starts(
     shuffled = np.random.default_rng(settings.seed).permutation(usable).tolist()
     moments = [Moment(number, 0, "initial") for number in shuffled[: settings.initial]]
     if settings.keyframes:
-        episodes = dict(zip(usable, corpus.stream(usable, False, workers), strict=True))
-        moments += _choose_keyframes({number: episodes[number] for number in shuffled}, settings)
+        moments += _choose_keyframes(corpus, shuffled, settings, workers)
     moments.sort(key=lambda moment: (moment.episode, moment.step))
 
     spec = corpus.spec
@@ -63,32 +63,51 @@ def mine_starts(
             f"{len(moments)} starts would pass the limit of {MAX_STORE_BYTES >> 30} GiB. "
             "Lower --initial or --keyframes."
         )
-    by_episode = defaultdict(list)
-    for moment in moments:
-        by_episode[moment.episode].append(moment)
-    rows: list[dict[str, object]] = []
-    with monitor.task("keyframes", len(moments)) as progress:
-        stream = corpus.stream(by_episode, workers=workers)
-        for own, episode in zip(by_episode.values(), stream, strict=True):
-            for moment in own:
-                start = StartBatch.at(episode, moment.step, spec.action.rest)
-                rows.append(start_row(moment, start, episode.states[moment.step].tolist()))
-            progress(len(rows))
     with staged_folder(out) as folder:
-        write_starts(folder, StartsConfig(spec, tuple(sorted(corpus.seen_scenes))), rows)
+        config = StartsConfig(spec, tuple(sorted(corpus.seen_scenes)))
+        write_starts(folder, config, _rows(corpus, moments, workers, monitor))
     return moments
 
 
-def _choose_keyframes(episodes: dict[int, Episode], settings: KeyframeSettings) -> list[Moment]:
-    successes: dict[str, list[Episode]] = defaultdict(list)
-    for episode in episodes.values():
-        successes[episode.instruction] += [episode] * episode.succeeded
-    clocks = {task: FailureClock(own) for task, own in successes.items()}
+def _rows(
+    corpus: Corpus, moments: list[Moment], workers: int, monitor: Monitor
+) -> Iterator[dict[str, object]]:
+    by_episode = defaultdict(list)
+    for moment in moments:
+        by_episode[moment.episode].append(moment)
+    with monitor.task("keyframes", len(by_episode)) as progress:
+        stream = corpus.stream(by_episode, workers=workers)
+        for count, (own, episode) in enumerate(zip(by_episode.values(), stream, strict=True), 1):
+            for moment in own:
+                start = StartBatch.at(episode, moment.step, corpus.spec.action.rest)
+                yield start_row(moment, start, episode.states[moment.step].tolist())
+            progress(count)
+
+
+def _choose_keyframes(
+    corpus: Corpus, numbers: list[int], settings: KeyframeSettings, workers: int
+) -> list[Moment]:
+    """Earlier `numbers` are preferred. The episodes are read twice, and never all kept."""
+    place = {number: position for position, number in enumerate(numbers)}
+
+    def episodes() -> Iterator[tuple[int, Episode]]:
+        return zip(sorted(numbers), corpus.stream(sorted(numbers), False, workers), strict=True)
+
+    successes: dict[str, list[tuple[int, Episode]]] = defaultdict(list)
+    for number, episode in episodes():
+        own = successes[episode.instruction]
+        if episode.succeeded:
+            insort(own, (place[number], episode), key=lambda pair: pair[0])
+            del own[MAX_SUCCESSES:]
+    clocks = {task: FailureClock([e for _, e in own]) for task, own in successes.items()}
+    found = [
+        Moment(number, max(0, event - settings.lead) // settings.align * settings.align, kind)
+        for number, episode in episodes()
+        for kind, event in _events(episode, clocks[episode.instruction])
+    ]
     by_kind: dict[Kind, list[Moment]] = defaultdict(list)
-    for number, episode in episodes.items():
-        for kind, event in _events(episode, clocks[episode.instruction]):
-            step = max(0, event - settings.lead) // settings.align * settings.align
-            by_kind[kind].append(Moment(number, step, kind))
+    for moment in sorted(found, key=lambda moment: place[moment.episode]):
+        by_kind[moment.kind].append(moment)
     in_turn = chain.from_iterable(zip_longest(*by_kind.values()))
     return list(islice(filter(None, in_turn), settings.keyframes))
 

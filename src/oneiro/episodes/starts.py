@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from oneiro.episodes.episode import Episode, history
 from oneiro.episodes.metadata import reading
 
 STARTS_FILE, STARTS_TABLE = "starts.json", "starts.parquet"
-MAX_STORE_BYTES = 8 * 2**30
+MAX_STORE_BYTES, GROUP_BYTES = 8 * 2**30, 4 * 2**20
 
 Kind = Literal["initial", "success", "failure", "violation", "keyframe"]
 
@@ -90,17 +90,26 @@ def start_row(moment: Moment, start: StartBatch, state: Sequence[float] = ()) ->
     }
 
 
-def write_starts(folder: Path, config: StartsConfig, rows: list[dict[str, object]]) -> None:
+def write_starts(folder: Path, config: StartsConfig, rows: Iterable[dict[str, Any]]) -> None:
+    """A group of rows at a time, so that no more than that is ever in memory."""
     stamp = {key: str(value) for key, value in format_stamp("starts").items()}
-    pq.write_table(
-        pa.Table.from_pylist(rows, metadata=stamp),
-        folder / STARTS_TABLE,
-        compression="zstd",
-        compression_level=17,
-        use_dictionary=False,
-        write_statistics=False,
-        row_group_size=256,
+    whole, numbers = pa.int64(), pa.list_(pa.float64())
+    columns = {"kind": pa.string(), "episode": whole, "step": whole, "instruction": pa.string()}
+    schema = pa.schema(
+        columns | {"frames": pa.binary(), "actions": numbers, "state": numbers}, stamp
     )
+    with pq.ParquetWriter(
+        folder / STARTS_TABLE, schema, compression="zstd", compression_level=17,
+        use_dictionary=False, write_statistics=False,
+    ) as writer:  # fmt: skip
+        group: list[dict[str, Any]] = []
+        for row in rows:
+            group.append(row)
+            if sum(len(member["frames"]) for member in group) >= GROUP_BYTES:
+                writer.write_table(pa.Table.from_pylist(group, schema))
+                group = []
+        if group:
+            writer.write_table(pa.Table.from_pylist(group, schema))
     write_document(folder / STARTS_FILE, "starts", config)
 
 
@@ -193,6 +202,6 @@ class Starts(StartPool):
 def copy_starts(pool: StartPool, folder: Path) -> None:
     """Store any pool in our own format, with the cameras that it is seen through."""
     folder.mkdir()
-    rows = [start_row(moment, pool.take([n])) for n, moment in enumerate(pool.moments)]
+    rows = (start_row(moment, pool.take([n])) for n, moment in enumerate(pool.moments))
     spec = replace(pool.config.spec, cameras=pool.cameras, state=())
     write_starts(folder, replace(pool.config, spec=spec), rows)

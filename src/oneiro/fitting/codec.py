@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import from_pixels
 from oneiro.backend.passes import InPasses
 from oneiro.episodes.episode import Episode
-from oneiro.fitting.latents import frames_per_pass, window_frames
+from oneiro.fitting.encoding import frames_per_pass, window_frames
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
@@ -30,16 +30,28 @@ WAN_BLOCKS_PER_CLIP = 4
 class ClipPool:
     """Frames on the device, from which single cameras' clips are drawn."""
 
-    def __init__(self, episodes: Iterable[Episode], device: torch.device) -> None:
-        frames, clips, offset = [], [], 0
+    def __init__(
+        self, episodes: Sequence[Episode], device: torch.device, teacher: Codec | None = None
+    ) -> None:
+        self.device, self._teacher = device, teacher
+        self.taught: Tensor | None = None
+        """[N, C, h, w] fp16: the teacher's last latent of every window."""
+        if episodes:
+            self.fill(episodes, sum(map(len, episodes)))
+
+    def fill(self, episodes: Iterable[Episode], frames: int) -> None:
+        """Hold these instead, which have that many `frames` in all."""
+        clips, offset, self._frames = [], 0, torch.empty(0)
         for episode in episodes:
             steps = np.arange(-CHUNK, len(episode) - CHUNK)
             clips.append(offset + window_frames(steps, len(episode)))
-            frames.append(torch.as_tensor(episode.frames, device=device))
+            if not offset:
+                shape = frames, *episode.frames.shape[1:]  # [N, V, H, W, 3]
+                self._frames = torch.empty(shape, dtype=torch.uint8, device=self.device)
+            self._frames[offset : offset + len(episode)] = torch.as_tensor(episode.frames)
             offset += len(episode)
-        self._frames = torch.cat(frames)  # [N, V, H, W, 3]
-        self._clips = torch.as_tensor(np.concatenate(clips), device=device)  # [N, 13]
-        self.device = device
+        self._clips = torch.as_tensor(np.concatenate(clips), device=self.device)  # [N, 13]
+        self.taught = self._last_latents(self._teacher) if self._teacher else None
 
     def __len__(self) -> int:
         return len(self._clips) * self._frames.shape[1]
@@ -60,8 +72,7 @@ class ClipPool:
         return self.take(self.choose(count), last)
 
     @torch.no_grad()
-    def last_latents(self, codec: Codec) -> Tensor:
-        """[N, C, h, w] fp16: the last latent of every window."""
+    def _last_latents(self, codec: Codec) -> Tensor:
         frames = frames_per_pass(self._frames[0, 0, :, :, 0].numel(), self.device)
 
         def encode(numbers: Tensor) -> tuple[Tensor]:
@@ -71,19 +82,17 @@ class ClipPool:
         return passes(torch.arange(len(self), device=self.device))[0]
 
 
-def codec_loss(
-    codec: LightCodec, pool: ClipPool, batch: int, taught: Tensor | None = None
-) -> BatchLoss:
-    """With another codec's `last_latents`, this one learns to write and to read those."""
+def codec_loss(codec: LightCodec, pool: ClipPool, batch: int) -> BatchLoss:
+    """Where the pool has a teacher, this codec learns to write and to read that one's latents."""
 
     def loss(_done: Tensor) -> Tensor:
         numbers = pool.choose(batch)
         blocks = pool.take(numbers, FRAMES_PER_LATENT)
         with mixed_precision(pool.device):
-            if taught is None:
+            if pool.taught is None:
                 latents, mismatch = _standardise(codec, codec.raw_latents(blocks).float()), 0.0
             else:
-                own, theirs = codec.encode_blocks(blocks).float(), taught[numbers].float()
+                own, theirs = codec.encode_blocks(blocks).float(), pool.taught[numbers].float()
                 latents = torch.cat([own[: batch // 2], theirs[batch // 2 :]])
                 mismatch = F.mse_loss(own, theirs)  # type: ignore[assignment]
             level = torch.rand(batch, 1, 1, 1, device=pool.device) * MAX_LATENT_NOISE

@@ -20,18 +20,21 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
 from oneiro.evaluation.fidelity import measure_fidelity
+from oneiro.fitting.beginning import adapter_rank
+from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.lessons import DatasetLessons, Lessons, PolicyLessons
 from oneiro.fitting.settings import DistillSettings
-from oneiro.fitting.stages import Stages, deadline_in, most_frames, outcomes_in, training_episodes
+from oneiro.fitting.stages import Learners, Stages, deadline_in, outcomes_in, training_episodes
 from oneiro.fitting.teaching import Teaching
+from oneiro.training.ranks import Ranks
 from oneiro.world.config import WAN_STRIDE, CodecConfig, LightConfig, WorldConfig
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_parts, load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
 
-LARGEST_TRAINED_WHOLE, ADAPTER_RANK = 500_000_000, 64
+MAX_LATENT_BYTES = 16 * 2**30
 
 
 def student_config(teacher: WorldConfig, settings: DistillSettings) -> WorldConfig:
@@ -90,9 +93,10 @@ def distill(
     job.open(resume, overwrite)
 
     teacher = Imagination(load_world(folder, device, fast_dtype(device)))
-    teaching = Teaching(teacher, lessons, settings, identity, most_frames(planned))
+    most_frames = int(MAX_LATENT_BYTES / latent_bytes(planned))
+    teaching = Teaching(teacher, lessons, settings, identity, most_frames)
     corpus = teaching.imagine(job.work, deadline, workers, monitor)
-    training = training_episodes(corpus, planned)
+    training = training_episodes(corpus)
     if len(outcomes := outcomes_in(corpus, training)) < 2:
         raise OneiroError(
             f"{'All' if True in outcomes else 'None'} of the teacher's {len(corpus)} rollouts "
@@ -108,12 +112,14 @@ def distill(
         taught = Corpus(datasets, config.spec.cameras).with_own_hashes(config.seen_episodes)
         planned = replace(planned, seen_episodes=taught)
     torch.manual_seed(settings.seed)
-    rank = 0 if job.began_before("adapter_rank") else _adapter_rank(config, settings)
+    rank = 0 if job.began_before("adapter_rank") else adapter_rank(config, settings.adapter_rank)
     student = _first_student(folder, config, planned, bool(rank), device)
-    stages = Stages(student, corpus, training, settings, job.work, deadline, workers, monitor)
+    stages = Stages(
+        student, corpus, training, settings, job.work, deadline, Ranks(device), workers, monitor
+    )
     if planned.codec != config.codec:
         stages.fit_codec(teacher.world.codec)
-    record = stages.fit_dynamics_and_head(rank) | {"adapter_rank": rank}
+    record = stages.fit_dynamics_and_head(Learners(rank)) | {"adapter_rank": rank}
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
     # Imagining rounds a world's weights on a GPU, so it gets a copy.
@@ -139,14 +145,6 @@ def _lessons(
     if not lessons:
         raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
     return lessons
-
-
-def _adapter_rank(config: WorldConfig, settings: DistillSettings) -> int:
-    if settings.adapter_rank is not None:
-        return settings.adapter_rank
-    with torch.device("meta"):
-        weights = sum(p.numel() for p in part_builders(config)["dynamics"]().parameters())
-    return ADAPTER_RANK if weights > LARGEST_TRAINED_WHOLE else 0
 
 
 def _first_student(

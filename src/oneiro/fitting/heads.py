@@ -28,9 +28,9 @@ def imagined_blocks(world: World, store: LatentStore, episodes: int) -> Blocks:
     """Imagined latents under real labels: they teach the head what the world's errors look like."""
     chosen = torch.randperm(len(store), device=world.device)[:episodes]
     parts = [
-        _block(windows, number)
+        _block(windows._replace(latents=windows.latents.half()), number)
         for part in chosen.split(episodes_per_pass(world))
-        for _, windows in replay(world, store, part)
+        for _, windows in replay(world, store, part, store.lengths[part])
         for number in range(NEW_LATENTS)
     ]
     return Blocks(*(torch.cat(values) for values in zip(*parts, strict=True)))

@@ -3,51 +3,88 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+import time
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import mixed_precision
+from oneiro.core.files import write_bytes
 from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.media import encode_clip, side_by_side
+from oneiro.episodes.starts import StartBatch
+from oneiro.fitting.calibration import platt_scaling
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore
-from oneiro.world.config import FRAMES_PER_LATENT, SuccessRule
-from oneiro.world.env import replay_succeeds
+from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, SuccessRule
+from oneiro.world.heads import SuccessHead
+from oneiro.world.imagination import Imagination, imagine
 from oneiro.world.model import World
 
 PICTURE_EPISODES = 8
+# The codec is tried on an episode's start alone, so that a long one takes no more memory.
+PICTURE_FRAMES, FILMED_STEPS = 64, 512
 
 
 @torch.no_grad()
-def check_held_out(
-    world: World, corpus: Corpus, numbers: list[int], workers: int
-) -> dict[str, Any]:
-    """Replays real actions from the first frame, and compares the outcomes."""
-    store = LatentStore(world, corpus.stream(numbers, workers=workers))
-    chunks: list[list[Tensor]] = [[] for _ in numbers]
-    for episodes in torch.arange(len(store), device=world.device).split(episodes_per_pass(world)):
-        for running, windows in replay(world, store, episodes):
-            probabilities = world.head(windows.latents[:, :, 1:], windows.text).sigmoid().cpu()
-            for number, chunk in zip(episodes[running].tolist(), probabilities, strict=True):
-                chunks[number].append(chunk)
-    replays = zip(chunks, store.lengths.tolist(), strict=True)
-    imagined = torch.tensor([replay_succeeds(torch.cat(c)[:n], SuccessRule()) for c, n in replays])
-    real = store.succeeded.cpu()
-    return {
+def check_held_out(world: World, store: LatentStore, most: int, calibrate: bool) -> dict[str, Any]:
+    """Replays the actions of at `most` so many episodes, and compares the outcomes."""
+    episodes = torch.arange(0, len(store), -(-len(store) // most), device=world.device)
+    scores = torch.cat(
+        [_scores(world, store, part) for part in episodes.split(episodes_per_pass(world))]
+    )
+    real, found = store.succeeded[episodes].cpu(), {}
+    if calibrate and (line := platt_scaling(scores, real)):
+        cast(SuccessHead, world.head).rescale(*line)
+        scores, found = line[0] * scores + line[1], {"calibration": list(line)}
+    imagined = scores > 0
+    return found | {
         "successes": int(real.sum()),
         "failures": int((~real).sum()),
         "false_successes": int((imagined & ~real).sum()),
         "missed_successes": int((~imagined & real).sum()),
-        "codec_psnr": codec_psnr(world, corpus, numbers),
     }
+
+
+def _scores(world: World, store: LatentStore, episodes: Tensor) -> Tensor:
+    """[N] for each, the highest logit that lasts as a success must."""
+    # A recording stops soon after its success, which would have lasted. So it gets a chunk more.
+    lengths = store.lengths[episodes] + CHUNK * store.succeeded[episodes]
+    steps = -(-int(lengths.max()) // CHUNK) * CHUNK
+    logits = torch.zeros(len(episodes), steps, device=world.device)
+    for chunk, (running, windows) in enumerate(replay(world, store, episodes, lengths)):
+        logits.view(len(episodes), -1, CHUNK)[running, chunk] = world.head(
+            windows.latents[:, :, 1:], windows.text
+        )
+    frames = SuccessRule().frames
+    beyond = torch.arange(steps, device=world.device) >= lengths.clamp(min=frames)[:, None]
+    return logits.masked_fill(beyond, -math.inf).unfold(1, frames, 1).amin(2).amax(1).cpu()
+
+
+def film_held_out(
+    world: World, corpus: Corpus, numbers: list[int], deadline: float, folder: Path
+) -> None:
+    """Real beside imagined. On a GPU this rounds the world's weights, so save those first."""
+    imagination, spec = Imagination(world, graphs=False), world.config.spec
+    for number, episode in zip(numbers, corpus.stream(numbers), strict=True):
+        real = episode.frames[1 : 1 + FILMED_STEPS]
+        start = StartBatch.at(episode, 0, spec.action.rest)
+        frames, _ = imagine(imagination, start, episode.actions[: len(real)])
+        content, suffix = encode_clip(side_by_side(real, frames), spec.fps, "mp4")
+        write_bytes(folder / f"episode-{number}.{suffix}", content)
+        if time.monotonic() > deadline:
+            return
 
 
 @torch.no_grad()
 def codec_psnr(world: World, corpus: Corpus, numbers: list[int]) -> float:
     errors = []
     for episode in corpus.stream(numbers[:PICTURE_EPISODES]):
-        length = 1 + (len(episode) - 1) // FRAMES_PER_LATENT * FRAMES_PER_LATENT
+        length = 1 + min(len(episode) - 1, PICTURE_FRAMES) // FRAMES_PER_LATENT * FRAMES_PER_LATENT
         frames = torch.as_tensor(episode.frames[None, :length], device=world.device)
-        decoded = world.decode(world.encode(frames), length)
+        with mixed_precision(world.device):
+            decoded = world.decode(world.encode(frames), length)
         errors.append((decoded.float() - frames.float()).square().mean().item())
     return 10 * math.log10(255**2 / max(1e-4, sum(errors) / len(errors)))

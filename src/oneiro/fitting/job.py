@@ -18,11 +18,13 @@ from oneiro.core.files import (
     write_document,
 )
 from oneiro.core.records import differences
-from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER, VIDEOS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.loading import read_world_config
 from oneiro.world.model import World
 
 JOB_FILE = "job.json"
+# A job that does not name one of these goes on with any value of it.
+OPTIONAL_SETTINGS = ("adapter_rank", "new_actions", "ema", "calibrate")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class _Record:
 
 
 def check_world_output(out: Path, may_exist: bool) -> None:
-    check_output_folder(out, (WORLD_FILE, "*.safetensors", STARTS_FOLDER, AUDIT_FILE), may_exist)
+    entries = WORLD_FILE, "*.safetensors", STARTS_FOLDER, AUDIT_FILE, VIDEOS_FOLDER
+    check_output_folder(out, entries, may_exist)
 
 
 class Job:
@@ -72,6 +75,7 @@ class Job:
         world: World,
         record: dict[str, Any],
         add_starts: Callable[[Path], None] | None = None,
+        add_videos: Callable[[Path], None] | None = None,
     ) -> WorldConfig:
         world.config = replace(world.config, fit=record | {"settings": self._settings})
         with staged_folder(self.out) as folder:
@@ -80,11 +84,14 @@ class Job:
                 add_starts(folder / STARTS_FOLDER)
             elif (self.out / STARTS_FOLDER).is_dir():  # They are pictures, and outlast a refit.
                 copy_folder(self.out / STARTS_FOLDER, folder / STARTS_FOLDER)
+            if add_videos:
+                add_videos(folder / VIDEOS_FOLDER)
         shutil.rmtree(self.work)
         return world.config
 
     def _require_same(self, earlier: dict[str, Any]) -> None:
-        if changed := differences(earlier, self._settings):
+        unnamed = {key: self._settings.get(key) for key in OPTIONAL_SETTINGS}
+        if changed := differences(unnamed | earlier, self._settings):
             raise OneiroError(
                 f"The fit of {self.out} had other settings or data ({'; '.join(changed[:4])}). "
                 "Repeat those, or pass --overwrite to start again."

@@ -103,11 +103,33 @@ class WorldTraining:
 @dataclass(frozen=True, kw_only=True)
 class WorldFitSettings(WorldTraining):
     init: Path | None = None
-    """A world to start from. It keeps its cameras, sizes, sampler and codec; the rest trains on."""
+    """The folder or Hugging Face id of a world, a WoVR bundle or Wan2.2-TI2V-5B to start from. It
+    keeps its sizes, sampler and codec, and the rest trains on. A world also keeps its cameras."""
     cameras: tuple[str, ...] = ()
     """Cameras that the world imagines; all by default."""
+    new_actions: bool | None = None
+    """With --init: replace the layers that read actions. By default, where the actions differ."""
+    adapter_rank: int | None = None
+    """With --init: train only adapters of this rank in the dynamics, and merge them. 0 trains
+    every weight. By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
+    ema: float = 0.0
+    """End with a moving average of the dynamics' weights, which keeps this share at each step."""
+    calibrate: bool = True
+    """Scale the success head to the outcomes of held-out episodes."""
+    recompute: bool | None = None
+    """Gradient checkpointing; by default for dynamics of more than 0.5 B weights."""
+    cache: Path | None = None
+    """A folder in which the latents outlast this fit, for others with the same codec."""
+    videos: int = 4
+    """Held-out episodes to film, real beside imagined."""
     codec: CodecConfig = CodecConfig()
     dynamics: DynamicsConfig = DynamicsConfig()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "adapter_rank", low=0, high=1024)
+        require_range(self, "ema", low=0, high=0.99999)
+        require_range(self, "videos", low=0, high=100)
 
 
 @dataclass(frozen=True, kw_only=True)

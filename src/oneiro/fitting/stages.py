@@ -4,65 +4,61 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from oneiro.backend.device import describe_device
+from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
-from oneiro.core.records import to_plain
 from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.episode import Episode
 from oneiro.fitting.codec import ClipPool, codec_loss, wan_loss
-from oneiro.fitting.dynamics import dynamics_loss
+from oneiro.fitting.dynamics import dynamics_loss, held_out_loss
+from oneiro.fitting.encoding import encoded_bytes
 from oneiro.fitting.heads import head_loss, imagined_blocks
-from oneiro.fitting.held_out import check_held_out
-from oneiro.fitting.latents import WINDOW_STRIDE, LatentStore
+from oneiro.fitting.held_out import check_held_out, codec_psnr
+from oneiro.fitting.latent_cache import LatentCache
+from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.points import points_loss
+from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
 from oneiro.training.adapters import adapted
-from oneiro.training.fit_loop import BatchLoss, Schedule, fit_what_fits
+from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
+from oneiro.training.ranks import Ranks
 from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.codecs.wan import WanCodec
-from oneiro.world.config import CHUNK, WorldConfig
+from oneiro.world.config import CHUNK
 from oneiro.world.model import World
 
 # The codec learns from about this many frames, within these sizes.
 CODEC_POOL_FRAMES, CODEC_POOL_BYTES = 20_000, (2**30, 4 * 2**30)
-MAX_LATENT_BYTES = 16 * 2**30
 MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
 # Each stage's share of the time that is left when it begins. The head leaves some for the checks.
-TIME_SHARES = {"codec": 0.25, "dynamics": 0.8, "head": 0.6}
+TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
+# Held-out batches, as a share of those that train, and at most in one check.
+CHECKING_SHARE, MOST_CHECKED_BATCHES = 0.05, 32
+LEAST_IMPROVEMENT = 0.01
 
 
 def deadline_in(minutes: float | None) -> float:
     return time.monotonic() + 60 * (minutes or math.inf)
 
 
-def most_frames(config: WorldConfig) -> int:
-    latents = 3 / WINDOW_STRIDE if config.codec.kind == "wan" else 1
-    return int(MAX_LATENT_BYTES / (2 * latents * math.prod(config.latent_shape)))
-
-
-def training_episodes(corpus: Corpus, config: WorldConfig) -> list[int]:
+def training_episodes(corpus: Corpus) -> list[int]:
     numbers = [n for n, e in enumerate(corpus.entries) if not e.held_out and e.length > CHUNK]
     if not numbers:
         raise OneiroError(
             f"{corpus} has no episode of more than {CHUNK} frames. Record longer ones."
-        )
-    if count_frames(corpus, numbers) > most_frames(config):
-        raise OneiroError(
-            f"{corpus} encodes to more than the {MAX_LATENT_BYTES >> 30} GiB of latents that "
-            "fitting keeps in memory. Use fewer episodes or fewer cameras."
         )
     return numbers
 
@@ -80,8 +76,22 @@ def count_frames(corpus: Corpus, numbers: list[int]) -> int:
     return sum(corpus.entries[number].length for number in numbers)
 
 
+@dataclass(frozen=True)
+class Learners:
+    """What of the dynamics learns, and how."""
+
+    adapter_rank: int = 0
+    new_actions: bool = False
+    """The action layers then learn whole, even beside adapters."""
+    ema: float = 0.0
+    recompute: bool = False
+    validated: bool = False
+
+
 @dataclass
 class Stages:
+    """All ranks encode and train the dynamics. The first does the rest alone."""
+
     world: World
     corpus: Corpus
     training: list[int]
@@ -89,72 +99,161 @@ class Stages:
     work: Path
     """Where checkpoints go, and are resumed from."""
     deadline: float
+    ranks: Ranks
     workers: int
     monitor: Monitor
+    cache: Path | None = None
     record: dict[str, Any] = field(default_factory=dict)
+    _held_out_store: LatentStore | None = None
 
     @property
     def held_out(self) -> list[int]:
-        return [number for number, entry in enumerate(self.corpus.entries) if entry.held_out]
+        entries = enumerate(self.corpus.entries)
+        return [number for number, entry in entries if entry.held_out and entry.length > 1]
 
     def fit_codec(self, teacher: Codec | None = None) -> None:
-        codec, frame_bytes = self.world.codec, 3 * self.corpus.spec.pixels
-        least, most = CODEC_POOL_BYTES
-        room = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
-        size = count_frames(self.corpus, self.training) * frame_bytes
-        sample = self.training[:: math.ceil(size / room)]
-        pool = ClipPool(self._read("reading", sample), self.world.device)
-        taught = pool.last_latents(teacher) if teacher else None
-        self._run("codec", codec, self.how.codec_fit, partial(_codec_loss, codec, pool, taught))
+        if self.ranks.leads:
+            self._fit_codec(teacher)
+        self.ranks.follow_the_first(self.world.codec)
+        # As it will be stored, so that a later fit finds the same latents.
+        self.world.codec.half().float()
 
-    def fit_dynamics_and_head(self, adapter_rank: int = 0) -> dict[str, Any]:
+    def fit_dynamics_and_head(self, learners: Learners) -> dict[str, Any]:
         """Returns the record of all stages."""
-        world, how, dynamics = self.world, self.how, self.world.dynamics
-        store = LatentStore(world, self._read("encoding", self.training))
-        predicting = partial(dynamics_loss, world, store, how)
-        with adapted(dynamics, dynamics.blocks, adapter_rank) if adapter_rank else nullcontext():
-            self._run("dynamics", dynamics, how.dynamics_fit, predicting)
-        imagined = imagined_blocks(world, store, self._affordable_replays())
-        judging = partial(head_loss, world, store, imagined, noise=how.head_noise)
-        self._run("head", world.head, how.head_fit, judging)
-        return {
-            "episodes": len(self.training),
-            "device": describe_device(world.device),
-        } | self.record
+        world, how = self.world, self.how
+        place = self.cache or self.work / "latents"
+        cache = LatentCache(place, world, self.corpus, self.ranks, self.workers, self.monitor)
+        if learners.validated and self.held_out:
+            self._held_out_store = self._encode_held_out(cache)
+        shards = cache.encode(cache.shards(self.training), self._end_of("encoding"))
+        if (episodes := sum(len(shard.numbers) for shard in shards)) < len(self.training):
+            self.monitor.warn(
+                f"There was time to encode only {episodes} of {len(self.training)} episodes. "
+                "Raise --minutes to use them all."
+            )
+        store = LatentStore(world)
 
-    def check(self) -> dict[str, Any]:
+        def load(chosen: list[int]) -> int:
+            store.fill([shards[position].read() for position in chosen])
+            return len(store.places)
+
+        rotation = Rotation([shard.size for shard in shards], load, world.device, how.seed)
+        self._fit_dynamics(store, rotation, learners)
+        if self.ranks.leads:
+            imagined = imagined_blocks(world, store, self._affordable_replays())
+            judging = partial(head_loss, world, store, imagined, noise=how.head_noise)
+            self._run("head", world.head, how.head_fit, judging, Setup())
+        return {"episodes": episodes, "device": describe_device(world.device)} | self.record
+
+    def check(self, calibrate: bool) -> dict[str, Any] | None:
         """How the world does on the held-out episodes."""
-        every = math.ceil(len(self.held_out) / min(MAX_HELD_OUT, self._affordable_replays()))
-        return check_held_out(self.world, self.corpus, self.held_out[::every], self.workers)
+        if self._held_out_store is None:
+            return None
+        found = check_held_out(
+            self.world, self._held_out_store, self._affordable_replays(), calibrate
+        )
+        return found | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
+
+    def _fit_codec(self, teacher: Codec | None) -> None:
+        corpus, codec, frame_bytes = self.corpus, self.world.codec, 3 * self.corpus.spec.pixels
+        least, most = CODEC_POOL_BYTES
+        wanted = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
+        every = math.ceil(count_frames(corpus, self.training) * frame_bytes / wanted)
+        sample, pool = self.training[::every], ClipPool((), self.world.device, teacher)
+
+        def load(chosen: list[int]) -> int:
+            numbers = [sample[position] for position in chosen]
+            pool.fill(corpus.stream(numbers, workers=self.workers), count_frames(corpus, numbers))
+            return len(pool)
+
+        sizes = [corpus.entries[number].length * frame_bytes for number in sample]
+        rotation = Rotation(sizes, load, self.world.device, self.how.seed)
+        setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.how.codec_fit)))
+        self._run("codec", codec, self.how.codec_fit, partial(_codec_loss, codec, pool), setup)
+
+    def _encode_held_out(self, cache: LatentCache) -> LatentStore:
+        numbers = self.held_out[:: math.ceil(len(self.held_out) / MAX_HELD_OUT)]
+        sizes = [encoded_bytes(self.world.config, self.corpus.entries[n].length) for n in numbers]
+        chosen = [numbers[n] for n in sample_within(sizes, room_on(self.world.device) // 4, 0)]
+        shards = cache.encode(cache.shards(chosen), self._end_of("held out"))
+        return LatentStore(self.world, (shard.read() for shard in shards))
+
+    def _fit_dynamics(self, store: LatentStore, rotation: Rotation, learners: Learners) -> None:
+        world, how, dynamics, stage = (
+            self.world,
+            self.how,
+            self.world.dynamics,
+            self.how.dynamics_fit,
+        )
+        batch = self._batch(stage)
+        # A large model keeps a GPU busy by itself, and has no memory to spare for a graph.
+        setup = Setup(
+            renew=partial(rotation.renew, batch=batch),
+            ranks=self.ranks,
+            graphed=not learners.recompute,
+        )
+        if self._held_out_store and len(self._held_out_store.places):
+            batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * stage.steps / CHECKS))
+            own = -(-batch // self.ranks.count)
+            check = held_out_loss(world, self._held_out_store, how, own, batches)
+            setup = replace(setup, held_out_loss=check)
+        torch.manual_seed(derive_seed(how.seed, "dynamics"))  # The ranks must draw alike.
+        dynamics.blocks.recompute, rank = learners.recompute, learners.adapter_rank
+        with adapted(dynamics, dynamics.blocks, rank) if rank else nullcontext():
+            for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
+                layers.requires_grad_(True)
+            predicting = partial(dynamics_loss, world, store, how, self.ranks)
+            self._run("dynamics", dynamics, stage, predicting, setup, learners.ema)
 
     def _affordable_replays(self) -> int:
         """A replayed episode costs about as much as a training example."""
         fitted = self.record["dynamics"]
         return int(max(16, fitted["steps"] * fitted["batch"] // 50))
 
-    def _run(
-        self, name: str, part: nn.Module, stage: Stage, loss: Callable[[int], BatchLoss]
-    ) -> None:
+    def _batch(self, stage: Stage) -> int:
         on_gpu = self.world.device.type == "cuda"
-        batch = stage.batch if on_gpu else max(2, stage.batch // CPU_BATCH_DIVISOR)
-        seconds = max(0.1, self.deadline - time.monotonic()) * TIME_SHARES[name]
-        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon)
-        checkpoint = self.work / f"{name}.safetensors"
-        summary, batch = fit_what_fits(name, part, loss, batch, schedule, self.monitor, checkpoint)
-        self.record[name] = to_plain(summary) | {"batch": batch}
+        return stage.batch if on_gpu else max(2, stage.batch // CPU_BATCH_DIVISOR)
 
-    def _read(self, name: str, numbers: list[int]) -> Iterator[Episode]:
-        with self.monitor.task(name, len(numbers)) as progress:
-            stream = self.corpus.stream(numbers, workers=self.workers)
-            for count, episode in enumerate(stream, start=1):
-                yield episode
-                progress(count)
+    def _end_of(self, name: str) -> float:
+        return time.monotonic() + max(0.1, self.deadline - time.monotonic()) * TIME_SHARES[name]
+
+    def _run(
+        self,
+        name: str,
+        part: nn.Module,
+        stage: Stage,
+        loss: Callable[[int], BatchLoss],
+        setup: Setup,
+        ema: float = 0.0,
+    ) -> None:
+        seconds = max(0.01, self._end_of(name) - time.monotonic())
+        seconds = setup.ranks.gather(seconds)[0] if setup.ranks else seconds
+        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, ema)
+        setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
+        summary, batch = fit_what_fits(
+            name, part, loss, self._batch(stage), schedule, self.monitor, setup
+        )
+        found = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}
+        self.record[name] = found | _validation(summary)
 
 
-def _codec_loss(codec: Codec, pool: ClipPool, taught: Tensor | None, batch: int) -> BatchLoss:
+def _validation(summary: FitSummary) -> dict[str, Any]:
+    if not summary.curve:
+        return {}
+    best, loss = min(summary.curve, key=lambda point: point[1])
+    before = summary.curve[max(0, len(summary.curve) - 3)][1]
+    falling = len(summary.curve) == 1 or loss < (1 - LEAST_IMPROVEMENT) * before
+    return {
+        "held_out_loss": [list(point) for point in summary.curve],
+        "kept_step": best,
+        "still_improving": best == summary.curve[-1][0] and falling,
+    }
+
+
+def _codec_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
     if isinstance(codec, PointCodec):
         return points_loss(codec, pool, batch)
     if isinstance(codec, WanCodec):
         return wan_loss(codec, pool, batch)
     assert isinstance(codec, LightCodec)
-    return codec_loss(codec, pool, batch, taught)
+    return codec_loss(codec, pool, batch)

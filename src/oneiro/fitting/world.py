@@ -4,81 +4,113 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from oneiro.core.errors import NothingToLearnError, OneiroError
+from oneiro.core.errors import NothingToLearnError
 from oneiro.core.files import fingerprint
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
-from oneiro.core.spec import require_compatible
 from oneiro.episodes.corpus import Corpus
+from oneiro.fitting.beginning import Beginning, adapter_rank, is_large
+from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.settings import WorldFitSettings
-from oneiro.fitting.stages import Stages, count_frames, deadline_in, outcomes_in, training_episodes
+from oneiro.fitting.stages import (
+    Learners,
+    Stages,
+    count_frames,
+    deadline_in,
+    outcomes_in,
+    training_episodes,
+)
+from oneiro.training.ranks import Ranks
 from oneiro.world.config import WorldConfig
-from oneiro.world.loading import load_world, read_world_config
 from oneiro.world.model import World
+
+# These change nothing that is learned.
+FREE_ON_RESUME = ("cache", "recompute", "videos")
 
 
 def fit_world(
     datasets: Sequence[Path],
     settings: WorldFitSettings,
     out: Path,
-    device: torch.device,
+    ranks: Ranks,
     *,
     workers: int = 1,
     resume: bool = False,
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> WorldConfig:
-    deadline = deadline_in(settings.minutes)
+    """Only the first rank's result is whole."""
+    deadline, device = deadline_in(settings.minutes), ranks.device
     check_world_output(out, overwrite or resume)
-    corpus, config = _plan(datasets, settings)
+    start = Beginning(settings.init) if settings.init else None
+    corpus, config, learners = _plan(datasets, settings, start)
     corpus.require_success_labels()
-    training = training_episodes(corpus, config)
+    training = training_episodes(corpus)
     _require_both_outcomes(corpus, training)
+    decisive = {k: v for k, v in to_plain(settings).items() if k not in FREE_ON_RESUME}
     # The starting world may move, so it is known by its weights.
-    given = {"init": settings.init and fingerprint(settings.init), "episodes": len(corpus)}
-    job = Job(out, to_plain(settings) | given | {"frames": count_frames(corpus, training)})
+    given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
+    job = Job(out, decisive | given | {"frames": count_frames(corpus, training)})
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return finished
-    job.open(resume, overwrite)
+    for folder in filter(None, (out, settings.cache)):
+        ranks.require_shared(folder)
+    if ranks.leads:
+        job.open(resume, overwrite)
+    ranks.wait()
     if device.type == "cpu" and settings.minutes is None:
         monitor.info("On a CPU, a fit can take hours. --minutes sets a limit.")
+    if start:
+        kind = "new" if learners.new_actions else "its own"
+        monitor.info(f"Starting from {settings.init}, with {kind} action layers.")
 
     torch.manual_seed(settings.seed)
-    world = load_world(settings.init, device) if settings.init else World.untrained(config)
-    world.to(device).config = config
-    stages = Stages(world, corpus, training, settings, job.work, deadline, workers, monitor)
-    if not settings.init:
+    world = (
+        start.load(config, learners.new_actions, learners.adapter_rank, device)
+        if start
+        else World.untrained(config).to(device)
+    )
+    stages = Stages(
+        world, corpus, training, settings, job.work, deadline, ranks, workers, monitor,
+        settings.cache,
+    )  # fmt: skip
+    if not start:
         stages.fit_codec()
-    record = stages.fit_dynamics_and_head()
-    if stages.held_out:
-        record["held_out"] = stages.check()
+    record = stages.fit_dynamics_and_head(learners)
+    if not ranks.leads:
+        return config
+    record |= {"adapter_rank": learners.adapter_rank, "new_actions": learners.new_actions}
+    if checked := stages.check(settings.calibrate):
+        record["held_out"] = checked
     else:
         monitor.warn("With fewer than 10 scenes none is held out, so this world is unchecked.")
-    return job.finish(world, record)
+    filmed = stages.held_out[:: max(1, len(stages.held_out) // max(1, settings.videos))]
+    film = partial(film_held_out, world, corpus, filmed[: settings.videos], deadline)
+    return job.finish(world, record, add_videos=film if filmed and settings.videos else None)
 
 
-def _plan(datasets: Sequence[Path], settings: WorldFitSettings) -> tuple[Corpus, WorldConfig]:
-    if settings.init:
-        config = read_world_config(settings.init)
-        if config.judge != "latents":
-            raise OneiroError(
-                f"--init {settings.init} is one of WoVR's bundles, whose classifier cannot be "
-                "refitted. Distil it with `oneiro distill`, and start from that."
-            )
-        corpus = Corpus(datasets, config.spec.cameras)
-        require_compatible(config.spec, f"The world {settings.init}", corpus.spec, corpus)
+def _plan(
+    datasets: Sequence[Path], settings: WorldFitSettings, start: Beginning | None
+) -> tuple[Corpus, WorldConfig, Learners]:
+    corpus = Corpus(datasets, (start and start.cameras) or settings.cameras)
+    if start:
+        new_actions = start.needs_new_actions(corpus.spec.action, settings.new_actions)
+        config = start.planned(corpus, settings, new_actions)
+        rank = adapter_rank(config, settings.adapter_rank)
     else:
-        corpus = Corpus(datasets, settings.cameras)
         parts = settings.codec, settings.dynamics, settings.sampler, settings.head
         config = WorldConfig(corpus.spec, corpus.max_steps, *parts, seen_episodes=())
+        new_actions, rank = False, 0
+    recompute = is_large(config) if settings.recompute is None else settings.recompute
     tasks = [task for dataset in corpus.datasets for task in dataset.tasks]
-    return corpus, replace(
+    config = replace(
         config,
         instructions=tuple(dict.fromkeys([*config.instructions, *tasks])),
         seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes})),
@@ -86,6 +118,7 @@ def _plan(datasets: Sequence[Path], settings: WorldFitSettings) -> tuple[Corpus,
         one_step_only=settings.pure_noise_share == 1,
         fidelity=None,  # Refitted to real episodes, it no longer answers to a teacher.
     )
+    return corpus, config, Learners(rank, new_actions, settings.ema, recompute, validated=True)
 
 
 def _require_both_outcomes(corpus: Corpus, training: list[int]) -> None:

@@ -14,11 +14,11 @@ from torch import Tensor
 from oneiro.backend.device import fast_dtype, synchronize
 from oneiro.backend.noise import Place, derive_seed
 from oneiro.backend.offload import Parkable
+from oneiro.backend.recompute import Layers
 from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
 from oneiro.policies.loading import AnyPolicy
 from oneiro.policies.pi05.policy import Pi05
-from oneiro.policies.vla.layers import Layers
 from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.rl.experience import Experience, gather_experience
 from oneiro.rl.forecast import MemoryPlan, trains_whole

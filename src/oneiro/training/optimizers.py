@@ -21,6 +21,10 @@ class FitOptimizer:
 
     `torch.optim.Muon` orthogonalises one matrix at a time and takes no convolutions. For a small
     model its kernel launches would outlast the backward pass, so equal shapes are stacked here.
+
+    A weight in bf16 would lose most updates to rounding. So AdamW moves a second bf16 number, the
+    remainder, and the weight takes from that what it can hold (Kahan's summation). With gradient
+    and moments that is 10 bytes for a weight, against 16 in fp32.
     """
 
     def __init__(self, model: nn.Module, muon: bool) -> None:
@@ -30,7 +34,7 @@ class FitOptimizer:
         self._matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for layer in model.modules() if muon else ():
             kinds = nn.Linear, nn.Conv2d, nn.Conv3d
-            is_matrix = isinstance(layer, kinds) and layer.weight.requires_grad
+            is_matrix = isinstance(layer, kinds) and _learns_in_fp32(layer.weight)
             if is_matrix and min((weight := layer.weight).flatten(1).shape) >= NARROWEST_MATRIX:  # type: ignore[operator]
                 self._matrices[weight.shape].append(weight)  # type: ignore[index,arg-type]
         self._momenta = {
@@ -38,8 +42,11 @@ class FitOptimizer:
             for shape, weights in self._matrices.items()
         }
         taken = {id(weight) for weights in self._matrices.values() for weight in weights}
+        self._rounded = [weight for weight in self._parameters if not _learns_in_fp32(weight)]
+        self._remainders = [torch.zeros_like(weight) for weight in self._rounded]
+        whole = [w for w in self._parameters if id(w) not in taken and _learns_in_fp32(w)]
         self.adam = torch.optim.AdamW(
-            [parameter for parameter in self._parameters if id(parameter) not in taken],
+            whole + self._remainders,
             lr=self.rate,
             betas=(0.9, 0.99),
             weight_decay=0.0,
@@ -52,8 +59,14 @@ class FitOptimizer:
             parameter.grad = None
         loss.backward()
         nn.utils.clip_grad_norm_(self._parameters, 1.0)
+        for weight, remainder in zip(self._rounded, self._remainders, strict=True):
+            remainder.grad = weight.grad
         self.adam.step()
         with torch.no_grad():
+            for weight, remainder in zip(self._rounded, self._remainders, strict=True):
+                exact = weight.float().add_(remainder)
+                remainder.grad = None
+                remainder.copy_(exact.sub_(weight.copy_(exact)))
             for shape, weights in self._matrices.items():
                 gradients = torch.stack([w.grad for w in weights if w.grad is not None])
                 momentum = self._momenta[shape].lerp_(gradients, 1 - MOMENTUM)
@@ -65,14 +78,21 @@ class FitOptimizer:
                 torch._foreach_sub_(weights, list(update.unbind()))
 
     def state_tensors(self) -> dict[str, Tensor]:
-        momenta = {f"muon.{number}": value for number, value in enumerate(self._momenta.values())}
-        return momenta | optimizer_tensors(self.adam)
+        return self._own_tensors() | optimizer_tensors(self.adam)
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
-        for number, momentum in enumerate(self._momenta.values()):
-            momentum.copy_(tensors[f"muon.{number}"])
+        for name, tensor in self._own_tensors().items():
+            tensor.copy_(tensors[name])
         load_optimizer_tensors(self.adam, tensors)
         self.adam.param_groups[0]["lr"] = self.rate  # Loading replaced it with a copy.
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        kinds = {"muon": list(self._momenta.values()), "remainder": self._remainders}
+        return {f"{kind}.{n}": value for kind in kinds for n, value in enumerate(kinds[kind])}
+
+
+def _learns_in_fp32(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.dtype == torch.float32
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -43,7 +43,9 @@ class _Call(nn.Module):
 class Replicated(Alone):
     def __init__(self, forward: Callable[[Any], Tensor], model: nn.Module) -> None:
         # Every rank has loaded the same weights, most of them frozen.
-        self._wrapped = nn.parallel.DistributedDataParallel(_Call(model, forward), init_sync=False)
+        self._wrapped = nn.parallel.DistributedDataParallel(
+            _Call(model, forward), init_sync=False, gradient_as_bucket_view=True
+        )
         super().__init__(self._wrapped)
 
     def passes(self, needed: int) -> int:

@@ -58,6 +58,13 @@ class Ranks:
     def wait(self) -> None:
         self.gather(None)
 
+    def follow_the_first(self, model: torch.nn.Module) -> None:
+        """Give every rank the first one's weights, however long that takes to get here."""
+        self.wait()
+        for tensor in model.state_dict().values() if self.count > 1 else ():
+            dist.broadcast(plain := tensor.contiguous(), 0)
+            tensor.copy_(plain)
+
     def require_shared(self, folder: Path) -> None:
         """Refuse to go on unless all ranks see the same disk there."""
         if self.count == 1:

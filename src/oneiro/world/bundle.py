@@ -1,4 +1,4 @@
-"""WoVR's released bundles, read as they are. Sizes come from the tensors."""
+"""WoVR's released bundles and stock Wan2.2, read as they are. Sizes come from the tensors."""
 
 from __future__ import annotations
 
@@ -51,9 +51,26 @@ def is_bundle(folder: Path) -> bool:
     return any((folder / name).exists() for name in released.BUNDLE_FILES)
 
 
+def is_stock_wan(folder: Path) -> bool:
+    return any(folder.glob(released.STOCK_DIT_FILES)) and not (folder / DIT_FILE).exists()
+
+
+def open_stock_wan(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
+    """The codec, and dynamics that lack their action layers."""
+    paths = sorted(folder.glob(released.STOCK_DIT_FILES))
+    tensors = {
+        name: tensor
+        for path in paths
+        for name, tensor in read_tensors(path).items()
+        if not name.startswith(released.STOCK_TEXT_LAYERS)
+    }
+    dit, vae = Part(folder / released.STOCK_DIT_FILES, tensors), _vae(folder / VAE_FILE)
+    return _config(folder, dit, vae, ()), {"codec": vae, "dynamics": dit}
+
+
 def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     """The config, and each network's mapped tensors."""
-    extras = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    extras = _extras(folder)
     dit, vae = Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE)), _vae(folder / VAE_FILE)
     knows_tasks = (folder / TASK_JUDGE_FILE).exists()
     if not knows_tasks and not (folder / PLAIN_JUDGE_FILE).exists():
@@ -71,14 +88,19 @@ def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
             f"{path} knows {rows} tasks, not {len(given.instructions)}. List them in order under "
             f"'instructions' in {folder / CONFIG_FILE}."
         )
-    widths = vae.size("encoder.conv1.weight", 0), vae.size("decoder.head.2.weight", 1)
-    config = released.world_config(
-        _dynamics(dit, extras, folder / CONFIG_FILE),
-        WanConfig(len(released.WAN_MEAN), *widths),
-        given.instructions if knows_tasks else (),
-    )
+    config = _config(folder, dit, vae, given.instructions if knows_tasks else ())
     config = replace(config, spec=replace(config.spec, fps=given.fps))
     return config, {"codec": vae, "dynamics": dit, "head": judge}
+
+
+def _extras(folder: Path) -> dict[str, Any]:
+    return read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+
+
+def _config(folder: Path, dit: Part, vae: Part, tasks: tuple[str, ...]) -> WorldConfig:
+    widths = vae.size("encoder.conv1.weight", 0), vae.size("decoder.head.2.weight", 1)
+    dynamics = _dynamics(dit, _extras(folder), folder / CONFIG_FILE)
+    return released.world_config(dynamics, WanConfig(len(released.WAN_MEAN), *widths), tasks)
 
 
 def _vae(path: Path) -> Part:

@@ -16,6 +16,7 @@ from oneiro.core.spec import MEMORY_FRAMES, Spec
 WORLD_FILE = "world.json"
 STARTS_FOLDER = "starts"
 AUDIT_FILE = "audit.json"
+VIDEOS_FOLDER = "videos"
 
 FRAMES_PER_LATENT = 4
 CLEAN_LATENTS, NEW_LATENTS = 2, 2

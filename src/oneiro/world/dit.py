@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oneiro.backend.recompute import Layers
 from oneiro.world.config import (
     CLEAN_LATENTS,
     FRAMES_PER_LATENT,
@@ -35,6 +36,13 @@ class Dynamics(Protocol):
     def given(self, actions: Tensor) -> Denoiser: ...
 
 
+def action_layers(width: int, action_size: int) -> nn.ModuleDict:
+    """All of the DiT that depends on the robot's actions, under its names."""
+    tokens = mlp(action_size, width, width, nn.GELU())
+    groups = mlp(FRAMES_PER_LATENT * action_size, 4 * width, width, nn.SiLU())
+    return nn.ModuleDict({"action_mlp1": tokens, "action_mlp2": groups})
+
+
 class OutputHead(nn.Module):
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
@@ -58,13 +66,10 @@ class DiT(nn.Module):
         self.grid = (LATENTS, rows // PATCH, columns // PATCH)
         patch = (1, PATCH, PATCH)
         self.patch_embedding = nn.Conv3d(channels, width, patch, stride=patch)
-        self.action_mlp1 = mlp(action_size, width, width, nn.GELU())
-        self.action_mlp2 = mlp(FRAMES_PER_LATENT * action_size, 4 * width, width, nn.SiLU())
+        self.action_mlp1, self.action_mlp2 = action_layers(width, action_size).values()
         self.time_embedding = mlp(config.time_features, width, width, nn.SiLU())
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
-        self.blocks = nn.ModuleList(
-            Block(width, config.heads, config.ffn) for _ in range(config.blocks)
-        )
+        self.blocks = Layers(Block(width, config.heads, config.ffn) for _ in range(config.blocks))
         self.head = OutputHead(width, channels * PATCH**2)
         if config.learned_positions:
             tokens = self.grid[1] * self.grid[2]
@@ -85,7 +90,8 @@ class DiT(nn.Module):
         x, condition, modulation = self.embed(latents, timestep, actions)
         context, turns = self.context(actions)[:, None], self.turns(x.device)
         for block in self.blocks:
-            x = block(x, context, modulation, turns, first if block is self.blocks[-1] else 0)
+            skipped = first if block is self.blocks[-1] else 0
+            x = self.blocks.run(block, x, context, modulation, turns, skipped)
         return self.project(x, condition[:, first:], latents)
 
     def given(self, actions: Tensor) -> Denoiser:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -40,3 +41,10 @@ class SuccessHead(nn.Module):
         features = self.body((features + self.text(text)[:, None, :, None, None]).flatten(0, 1))
         pooled = torch.cat([features.amax(dim=(2, 3)), features.mean(dim=(2, 3))], dim=1)
         return self.logits(pooled).view(len(latents), -1)
+
+    @torch.no_grad()
+    def rescale(self, slope: float, offset: float) -> None:
+        """From now on a logit is `slope` times what it was, plus `offset`."""
+        last = cast(nn.Linear, self.logits[-1])
+        last.weight.mul_(slope)
+        last.bias.mul_(slope).add_(offset)

@@ -10,7 +10,7 @@ import torch
 from oneiro.backend.weights import load_module
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
-from oneiro.world.bundle import Part, is_bundle, open_bundle
+from oneiro.world.bundle import Part, is_bundle, is_stock_wan, open_bundle
 from oneiro.world.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.model import World, part_builders
 from oneiro.world.released import DIT_FILE, START_FILES_FOLDER
@@ -24,13 +24,18 @@ def own_starts(folder: Path) -> Path:
 
 def read_world_config(folder: Path) -> WorldConfig:
     """What the world offers, without loading its weights."""
-    return _open(folder)[0]
+    return open_world(folder)[0]
 
 
-def _open(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
+def open_world(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     """The config, and the tensors that had to be mapped to learn it."""
     if (folder / WORLD_FILE).is_file():
         return read_document(folder / WORLD_FILE, "world", WorldConfig), {}
+    if is_stock_wan(folder):
+        raise OneiroError(
+            f"{folder} is a video model that takes no actions. Make a world of it with "
+            f"`oneiro fit world DATASET --init {folder}`."
+        )
     if is_bundle(folder):
         return open_bundle(folder)
     raise OneiroError(
@@ -53,7 +58,7 @@ def load_parts(
     folder: Path, dtypes: dict[str, torch.dtype], device: torch.device
 ) -> tuple[WorldConfig, dict[str, Any]]:
     """Only the named networks, each in its precision. A classifier of frames stays fp32."""
-    config, given = _open(folder)
+    config, given = open_world(folder)
     build, parts = part_builders(config), {}
     for name, dtype in dtypes.items():
         path, tensors = given.get(name, (folder / f"{name}.safetensors", None))

@@ -44,6 +44,11 @@ def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
     }
 
 
+def dynamics_weights(config: WorldConfig) -> int:
+    with torch.device("meta"):
+        return sum(weight.numel() for weight in part_builders(config)["dynamics"]().parameters())
+
+
 class World(nn.Module):
     """Each view passes through the codec alone. The dynamics see them stacked, top to bottom."""
 

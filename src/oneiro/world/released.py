@@ -14,6 +14,8 @@ DIT_FILE, VAE_FILE = "model-00001.safetensors", "Wan2.2_VAE.pth"
 PLAIN_JUDGE_FILE, TASK_JUDGE_FILE = "resnet_rm.pth", "taskemb_resnet_rm.pth"
 BUNDLE_FILES = (DIT_FILE, VAE_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE)
 START_FILES_FOLDER = "dataset"
+# Stock Wan2.2-TI2V-5B, from which they were trained. It reads text where they read actions.
+STOCK_DIT_FILES, STOCK_TEXT_LAYERS = "diffusion_pytorch_model*.safetensors", "text_embedding."
 
 HEAD_SIZE = 128
 MAX_STEPS = 256

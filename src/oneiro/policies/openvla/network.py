@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oneiro.backend.recompute import Layers
 from oneiro.policies.vla.decoder import DecoderLayer, DecoderSize, RmsNorm, rotation
-from oneiro.policies.vla.layers import EPSILON, Layers, computing
+from oneiro.policies.vla.layers import EPSILON, computing
 from oneiro.policies.vla.vit import Vit, VitSize
 
 

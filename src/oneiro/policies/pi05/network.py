@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oneiro.backend.recompute import Layers
 from oneiro.policies.vla.decoder import AdaptiveNorm, DecoderLayer, DecoderSize, RmsNorm, rotation
-from oneiro.policies.vla.layers import EPSILON, Layers, computing
+from oneiro.policies.vla.layers import EPSILON, computing
 from oneiro.policies.vla.vit import Vit, VitSize
 
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0

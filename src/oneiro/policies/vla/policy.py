@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from oneiro.backend.passes import InPasses
+from oneiro.backend.recompute import Layers
 from oneiro.backend.weights import write_tensors
 from oneiro.core.files import write_document
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import CHANGES_FILE, POLICY_FILE, PolicyConfig
 from oneiro.policies.vla import lora
 from oneiro.policies.vla.blueprint import Blueprint
-from oneiro.policies.vla.layers import Layers
 
 # Acting gets no faster with more rows at once.
 GPU_PASS_ROWS, CPU_PASS_ROWS, SMALL_GPU_PASS_ROWS = 64, 32, 1024

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oneiro.backend.recompute import Layers
 from oneiro.core.errors import OneiroError
 from oneiro.policies.vla.attention import attend
-from oneiro.policies.vla.layers import EPSILON, Layers
+from oneiro.policies.vla.layers import EPSILON
 
 RELEASED_WIDTHS, RELEASED_HEADS, FEWEST_HEADS = (1024, 1152), 16, 2
 

@@ -1,0 +1,130 @@
+"""The weights that a fit begins with: one of our worlds, a WoVR bundle, or stock Wan2.2."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from oneiro.backend.device import fast_dtype
+from oneiro.backend.weights import load_module, read_tensors
+from oneiro.core.errors import OneiroError
+from oneiro.core.hub import local_folder
+from oneiro.core.recipes import architecture_defaults, merged
+from oneiro.core.spec import ActionSpec, Spec, require_compatible
+from oneiro.episodes.corpus import Corpus
+from oneiro.fitting.settings import WorldFitSettings
+from oneiro.world import released
+from oneiro.world.bundle import Part, is_stock_wan, open_stock_wan
+from oneiro.world.config import WorldConfig
+from oneiro.world.dit import action_layers
+from oneiro.world.loading import open_world
+from oneiro.world.model import World, dynamics_weights, part_builders
+
+LARGEST_TRAINED_WHOLE, ADAPTER_RANK = 500_000_000, 64
+# Not Wan's text encoder, which is 11 GB and never used.
+NEEDED_FILES = ("*.safetensors", "*.json", *released.BUNDLE_FILES)
+# How far beyond a bundle's range of actions, in halves of that range, the same robot may go.
+RANGE_SLACK = 0.5
+
+
+def is_large(config: WorldConfig) -> bool:
+    return dynamics_weights(config) > LARGEST_TRAINED_WHOLE
+
+
+def adapter_rank(config: WorldConfig, given: int | None) -> int:
+    return ADAPTER_RANK * is_large(config) if given is None else given
+
+
+class Beginning:
+    def __init__(self, name: Path) -> None:
+        self._name, self.folder = name, local_folder(name, NEEDED_FILES)
+        self._is_stock = is_stock_wan(self.folder)
+        self.config, self._parts = (open_stock_wan if self._is_stock else open_world)(self.folder)
+        self._is_ours = self.config.judge == "latents"
+
+    @property
+    def cameras(self) -> tuple[str, ...]:
+        """Those that it is tied to. Wan's networks take any number, of any size."""
+        return self.config.spec.cameras if self._is_ours else ()
+
+    def defaults(self, rank: int | None) -> dict[str, Any]:
+        """What takes the place of the settings that suit a small world trained from nothing."""
+        if self._is_ours and not is_large(self.config):
+            return {}
+        tables = ["world", "adapters" if adapter_rank(self.config, rank) else "whole"]
+        tables += ["several_steps"] * (self.config.sampler.steps > 1)
+        found: dict[str, Any] = {}
+        for table in tables:
+            found = merged(found, architecture_defaults("wan", table))
+        return found
+
+    def needs_new_actions(self, theirs: ActionSpec, asked: bool | None) -> bool:
+        own = self.config.spec.action
+        if self._is_stock or theirs.size != own.size:
+            if asked is False:
+                raise OneiroError(
+                    f"--init {self._name} has no layers for actions of {theirs.size} numbers. "
+                    "Leave out --new-actions False."
+                )
+            return True
+        if asked is not None or self._is_ours:
+            return bool(asked)
+        # Most datasets do not say what their actions are, so a bundle goes by their range.
+        reach = np.abs(np.array([theirs.low, theirs.high]) - own.center) / own.scale
+        return bool(reach.max() > 1 + RANGE_SLACK)
+
+    def planned(self, corpus: Corpus, settings: WorldFitSettings, new_actions: bool) -> WorldConfig:
+        """Action layers that are kept also keep their scaling."""
+        config, action = self.config, corpus.spec.action
+        if self._is_ours:
+            spec = replace(config.spec, action=action) if new_actions else config.spec
+            require_compatible(spec, f"The world {self._name}", corpus.spec, corpus)
+            return replace(config, spec=spec, clip_actions=config.clip_actions or new_actions)
+        own = config.spec.action
+        kept = action if new_actions else replace(action, low=own.low, high=own.high)
+        return replace(
+            config,
+            spec=replace(corpus.spec, action=kept),
+            max_steps=corpus.max_steps,
+            head=settings.head,
+            judge="latents",
+            instructions=(),
+            clip_actions=new_actions,
+        )
+
+    def load(
+        self, config: WorldConfig, new_actions: bool, rank: int, device: torch.device
+    ) -> World:
+        """Large networks are held in the device's fast precision, and all else in fp32."""
+        coarse = fast_dtype(device) if is_large(config) else torch.float32
+        build, dynamics = part_builders(config), self._part("dynamics")
+        fresh = _new_action_layers(config.dynamics.width, config.spec) if new_actions else {}
+
+        def dtype_of(name: str) -> torch.dtype:
+            return torch.float32 if rank and name in fresh else coarse
+
+        def loaded(name: str, part: Part, dtype: Any) -> Any:
+            return load_module(build[name], part.path, device, dtype, part.tensors)
+
+        return World(
+            config,
+            loaded("codec", self._part("codec"), coarse),
+            loaded("dynamics", dynamics._replace(tensors={**dynamics.tensors, **fresh}), dtype_of),
+            loaded("head", self._part("head"), torch.float32) if self._is_ours else build["head"](),
+        ).to(device)
+
+    def _part(self, name: str) -> Part:
+        path = self.folder / f"{name}.safetensors"
+        return self._parts.get(name) or Part(path, read_tensors(path))
+
+
+def _new_action_layers(width: int, spec: Spec) -> dict[str, torch.Tensor]:
+    """The modulation begins undisturbed, so that what the rest has learned still holds."""
+    tensors = dict(action_layers(width, spec.action.size).state_dict())
+    for name in ("action_mlp2.2.weight", "action_mlp2.2.bias"):
+        tensors[name].zero_()
+    return tensors

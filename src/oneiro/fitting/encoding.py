@@ -1,0 +1,122 @@
+"""Turning episodes into latents.
+
+With independent blocks, every frame has the latent of the four that end there. The Wan VAE's
+latents depend on their whole window. Then an episode has its anchor, and the other three latents
+of a window at every other step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from oneiro.backend.device import mixed_precision
+from oneiro.backend.inputs import TEXT_FEATURES, text_features
+from oneiro.backend.weights import CPU
+from oneiro.core.spec import MEMORY_FRAMES
+from oneiro.episodes.episode import Episode
+from oneiro.world.codecs.base import BlockCodec
+from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, WINDOW_FRAMES, WorldConfig
+from oneiro.world.dit import LATENTS
+from oneiro.world.model import World
+
+GPU_PASS_PIXELS, CPU_PASS_PIXELS = 2**25, 2**18
+WAITING_PIXELS = 2**22
+MOST_BLOCKS = 1024
+WINDOW_STRIDE = 2
+
+Encoded = dict[str, Tensor]
+"""Some episodes, end to end: all that the dynamics and the head learn from."""
+
+
+def has_whole_windows(config: WorldConfig) -> bool:
+    return config.codec.kind == "wan"
+
+
+def latent_bytes(config: WorldConfig) -> float:
+    """For each frame."""
+    latents = 3 / WINDOW_STRIDE if has_whole_windows(config) else 1
+    return 2 * latents * math.prod(config.latent_shape)
+
+
+def encoded_bytes(config: WorldConfig, frames: int) -> int:
+    """Of one episode, with its actions and the three indices that name each window."""
+    once = 4 * TEXT_FEATURES + 3 * config.spec.pixels * has_whole_windows(config)
+    return int(once + frames * (latent_bytes(config) + 4 * config.spec.action.size + 24))
+
+
+def frames_per_pass(pixels: int, device: torch.device) -> int:
+    return max(1, (GPU_PASS_PIXELS if device.type == "cuda" else CPU_PASS_PIXELS) // pixels)
+
+
+@torch.no_grad()
+def encode_episodes(world: World, episodes: Iterable[Episode]) -> Encoded:
+    whole, pixels = has_whole_windows(world.config), world.config.spec.pixels
+    encode = _encode_windows if whole else _encode_blocks
+    enough = max(WAITING_PIXELS // pixels, frames_per_pass(pixels, world.device))
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+    waiting: list[np.ndarray] = []
+    for episode in episodes:
+        waiting.append(episode.frames)
+        if sum(map(len, waiting)) >= enough:
+            parts["latents"].append(encode(world, waiting))
+            waiting = []
+        parts["actions"].append(torch.tensor(episode.actions))
+        parts["success"].append(torch.tensor(episode.success))
+        parts["lengths"].append(torch.tensor([len(episode)]))
+        parts["text"].append(text_features([episode.instruction], CPU))
+        parts["first_frames"].append(torch.tensor(episode.frames[: int(whole)]))
+    parts["latents"] += [encode(world, waiting)] if waiting else []
+    return {name: torch.cat(values) for name, values in parts.items()}
+
+
+def window_frames(steps: np.ndarray, length: int) -> np.ndarray:
+    """[N, 13] the frames of the windows at [N] `steps` of an episode."""
+    rest = (steps[:, None] + np.arange(1 - MEMORY_FRAMES, 1 + CHUNK)).clip(0, length - 1)
+    return np.pad(rest, ((0, 0), (1, 0)))
+
+
+def _encode_windows(world: World, episodes: list[np.ndarray]) -> Tensor:
+    """[N, C, V * h, w] fp16: for each episode its anchor, then three latents for each window."""
+    numbers, kept, offset = [], [], 0
+    for length in map(len, episodes):
+        steps = np.arange(0, length, WINDOW_STRIDE)
+        numbers.append(offset + window_frames(steps, length))
+        kept.append((steps[:, None] == 0) | (np.arange(LATENTS) > 0))
+        offset += length
+    frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
+    windows = torch.as_tensor(np.concatenate(numbers), device=world.device)
+    size = max(1, frames_per_pass(world.config.spec.pixels, world.device) // WINDOW_FRAMES)
+    # On a GPU, each new batch size costs more than the padding.
+    padded = F.pad(windows, (0, 0, 0, -len(windows) % size)) if frames.is_cuda else windows
+    with mixed_precision(world.device):
+        latents = torch.cat([world.encode(frames[part]).half() for part in padded.split(size)])
+    return latents[: len(windows)].transpose(1, 2)[torch.as_tensor(np.concatenate(kept))]
+
+
+def _encode_blocks(world: World, episodes: list[np.ndarray]) -> Tensor:
+    """[N, C, V * h, w] fp16 for the N frames of some [T, V, H, W, 3] episodes."""
+    codec, lengths = cast(BlockCodec, world.codec), [len(frames) for frames in episodes]
+    firsts = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    blocks = np.arange(len(firsts))[:, None] + np.arange(1 - FRAMES_PER_LATENT, 1)
+    indices = torch.as_tensor(np.maximum(blocks, firsts[:, None]), device=world.device)
+    frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
+    encoded = []
+    for part in indices.split(
+        min(MOST_BLOCKS, frames_per_pass(frames[0, 0].numel() // 3, frames.device))
+    ):
+        first, last = int(part[0, 0]), int(part[-1, -1])
+        with mixed_precision(world.device):
+            views = [
+                codec.encode_overlapping(view, part - first)
+                for view in frames[first : last + 1].unbind(1)
+            ]
+        encoded.append(torch.cat(views, dim=2).half())
+    return torch.cat(encoded)
