@@ -20,7 +20,7 @@ from oneiro.evaluation.settings import AuditSettings
 class Args(Writing, OnDevice, Parallel, AuditSettings):
     world: Positional[Path]
     """The world's folder or Hugging Face id."""
-    dataset: Positional[Path]
+    datasets: Positional[tuple[Path, ...]]
     """Real successes and failures. Those that the world was fitted to are left out."""
     out: Path | None = None
     """A folder for the result and the videos."""
@@ -31,7 +31,7 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.evaluation.audit import audit
 
     result = audit(
-        args.world, args.dataset, settings_in(args, AuditSettings), args.out,
+        args.world, args.datasets, settings_in(args, AuditSettings), args.out,
         pick_device(args.device), workers=args.worker_count, overwrite=args.overwrite,
         monitor=Terminal(),
     )  # fmt: skip

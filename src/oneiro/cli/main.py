@@ -22,6 +22,7 @@ COMMANDS = {
     "train": "Improve a policy with GRPO in imagination",
     "eval": "Measure a policy in real episodes, against a baseline",
     "compare": "Give the verdict on two saved results",
+    "improve": "Collect, refit, train and measure in rounds, and keep only a proven policy",
     "report": "Write a run's HTML report",
     "imagine": "Play actions in a world model",
     "distill": "Make a faster world model, with a fidelity report",
@@ -72,13 +73,16 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
         raise OneiroError(f"'{given}' is not a command. Choose from: {', '.join(COMMANDS)}.")
     module = importlib.import_module(f"oneiro.cli.{name.replace(' ', '_')}")
     flags = words[len(name.split()) :]
-    args = tyro.cli(
-        module.Args,
-        args=flags,
-        prog=f"oneiro {name}",
-        description=f"{COMMANDS[name]}.",
-        default=module.defaults(flags) if hasattr(module, "defaults") else tyro.MISSING_NONPROP,
-    )
+
+    def parse(default: Any) -> Any:
+        about = f"{COMMANDS[name]}."
+        return tyro.cli(
+            module.Args, args=flags, prog=f"oneiro {name}", description=about, default=default
+        )
+
+    args = parse(module.defaults(flags) if hasattr(module, "defaults") else tyro.MISSING_NONPROP)
+    if hasattr(module, "defaults_under"):  # A recipe without a flag is found only by parsing.
+        args = parse(module.defaults_under(args))
     args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
     return module, args, module.run(args)
 

@@ -9,6 +9,7 @@ from typing import Any
 from tyro.conf import Positional
 
 from oneiro.cli.options import OnDevice, Printing
+from oneiro.core.errors import OneiroError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +21,15 @@ class Args(Printing, OnDevice):
 
 
 def run(args: Args) -> dict[str, Any]:
+    from oneiro.evaluation.rounds import ImproveFolder
     from oneiro.report.page import write_report
+    from oneiro.report.rounds import write_rounds_report
     from oneiro.training.run_folder import RunFolder
 
+    if (rounds := ImproveFolder(args.run)).exists():
+        if args.evaluation:
+            raise OneiroError(f"Each round of {args.run} has its own. Leave out --evaluation.")
+        return {"report": str(write_rounds_report(rounds))}
     return {"report": str(write_report(RunFolder(args.run), args.evaluation, args.device))}
 
 

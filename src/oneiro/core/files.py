@@ -102,7 +102,13 @@ def write_document(path: Path, kind: str, record: object) -> None:
 
 
 def is_vacant(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    """What a killed write left aside does not count."""
+    if not path.is_dir():
+        return not path.exists()
+    return all(
+        entry.match(".*.partial") or (not entry.is_symlink() and is_vacant(entry))
+        for entry in path.iterdir()
+    )
 
 
 def check_output_folder(
@@ -163,7 +169,8 @@ def copy_folder(source: Path, out: Path) -> None:
     with staged_folder(out) as folder:
         for path in source.rglob("*"):
             if path.is_file():
-                write_bytes(folder / path.relative_to(source), path.read_bytes())
+                with staged_file(folder / path.relative_to(source)) as aside:
+                    shutil.copyfile(path, aside)
 
 
 def fingerprint(folder: Path, patterns: Sequence[str] = WEIGHT_FILES) -> str:

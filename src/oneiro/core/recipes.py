@@ -13,6 +13,8 @@ from oneiro.core.hub import is_hub_id
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
 MOST_NESTING = 4
+# The tables of `improve` that are themselves recipes, and of which command.
+STAGES = {"fit": "world", "train": "train"}
 # The settings that hold paths, and those of them that may be a Hugging Face id instead.
 PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init", "cache"), ("policy", "world", "init")
 
@@ -28,9 +30,17 @@ def read_recipe(recipe: str, command: str) -> tuple[Path, dict[str, Any]]:
 
 def _read(path: Path, command: str, depth: int) -> dict[str, Any]:
     try:
-        table = anchored(_tidied(tomllib.loads(read_text(path))), path.parent)
+        table = _tidied(tomllib.loads(read_text(path)))
     except tomllib.TOMLDecodeError as error:
         raise OneiroError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    for key, own_command in STAGES.items() if command == "improve" else ():
+        if isinstance(table.get(key), dict):
+            table[key] = _extended(table[key], path, own_command, depth)
+    return _extended(table, path, command, depth)
+
+
+def _extended(table: dict[str, Any], path: Path, command: str, depth: int) -> dict[str, Any]:
+    table = anchored(table, path.parent)
     given = table.pop("extends", [])
     names = [given] if isinstance(given, str) else given
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -71,8 +81,14 @@ def _tidied(table: dict[str, Any]) -> dict[str, Any]:
 
 def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A relative path counts from the file that gives it."""
-    given = [key for key in PATH_KEYS if isinstance(table.get(key), str)]
-    given = [key for key in given if key not in HUB_KEYS or not is_hub_id(Path(table[key]), folder)]
+
+    def located(name: Any, may_be_an_id: bool) -> Any:
+        if not isinstance(name, str) or (may_be_an_id and is_hub_id(Path(name), folder)):
+            return name
+        return str(folder / Path(name).expanduser())
+
+    if isinstance(table.get("datasets"), list):
+        table = table | {"datasets": [located(name, True) for name in table["datasets"]]}
     if isinstance(vla := table.get("vla"), dict):  # These may also be a key or an id.
         files = [
             k
@@ -80,7 +96,7 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
             if vla.get(k) and _is_given(folder / str(vla[k]), k)
         ]
         table = table | {"vla": vla | {key: str(folder / str(vla[key])) for key in files}}
-    return table | {key: str(folder / Path(table[key]).expanduser()) for key in given}
+    return table | {key: located(table[key], key in HUB_KEYS) for key in PATH_KEYS if key in table}
 
 
 def _is_given(path: Path, key: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ BATCH_BYTES, MOST_ROWS = 2**29, 128
 
 def audit(
     name: Path,
-    dataset: Path,
+    datasets: Sequence[Path],
     settings: AuditSettings,
     out: Path | None,
     device: torch.device,
@@ -51,11 +51,11 @@ def audit(
         check_output_folder(out, (AUDIT_FILE, "videos"), overwrite)
     folder = local_folder(name)
     config = read_world_config(folder)
-    corpus = Corpus([dataset], config.spec.cameras)
+    corpus = Corpus(datasets, config.spec.cameras)
     require_compatible(config.spec, f"The world {name}", corpus.spec, corpus)
     corpus.require_success_labels()
-    if config.judge == "frames_and_task":
-        task_rows(config.instructions, corpus.datasets[0].tasks, str(dataset))
+    for dataset in corpus.datasets if config.judge == "frames_and_task" else ():
+        task_rows(config.instructions, dataset.tasks, str(dataset.root))
     unseen = corpus.unseen_by(config.seen_scenes, config.seen_episodes)
     numbers = [n for n in unseen if corpus.entries[n].length > 1]
     numbers = [

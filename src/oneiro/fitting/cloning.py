@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import check_output_folder, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import require_compatible
@@ -146,7 +146,7 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
         outcomes = corpus.stream(numbers, frames=False)
         numbers = [number for number, episode in enumerate(outcomes) if episode.succeeded]
         if not numbers:
-            raise OneiroError(f"{corpus} holds no success. Leave out --successes-only.")
+            raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
         monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
     frames = sum(corpus.entries[number].length for number in numbers)
     if frames * corpus.spec.pixels * 3 > MAX_FRAME_BYTES:

@@ -47,12 +47,14 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def before_and_after(evaluation: Path, cameras: Sequence[str] | None) -> list[Clip]:
+def before_and_after(
+    evaluation: Path, cameras: Sequence[str] | None, scenes: int = MAX_SCENES
+) -> list[Clip]:
     folders = [recordings_folder(evaluation, role) for role in ("baseline", "policy")]
     if not all(folder.exists() for folder in folders):
         return []
     before, after = (Dataset(folder) for folder in folders)
-    pairs = zip(_first_scenes(before, cameras), _first_scenes(after, cameras), strict=True)
+    pairs = zip(*(_first_scenes(side, cameras, scenes) for side in (before, after)), strict=True)
     return [
         _clip(f"Scene {number}", _side("Before", old), _side("After", new), after.spec.fps)
         for number, (old, new) in enumerate(pairs)
@@ -89,8 +91,8 @@ def real_and_imagined(
     return clips
 
 
-def _first_scenes(dataset: Dataset, cameras: Sequence[str] | None) -> list[Episode]:
-    return list(dataset.stream(range(min(len(dataset), MAX_SCENES)), cameras))
+def _first_scenes(dataset: Dataset, cameras: Sequence[str] | None, scenes: int) -> list[Episode]:
+    return list(dataset.stream(range(min(len(dataset), scenes)), cameras))
 
 
 def _side(name: str, episode: Episode) -> Side:

@@ -5,16 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import FORMAT_VERSION, fingerprint, write_bytes
+from oneiro.core.files import fingerprint
 from oneiro.core.records import from_plain
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
 from oneiro.evaluation.verdict import explain
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
+from oneiro.report.rendering import flattened, write_page
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.config import SuccessRule
 from oneiro.world.loading import read_world_config
@@ -29,12 +28,12 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
     replays, replay_problem, held_out = _world_section(run, record, folder, device)
     training = [row for row in rows if "imagined/return" in row]
     cameras = config.spec.cameras if (config := own_config(run.policy)) else None
-    page = _templates().get_template("page.html")
-    html = page.render(
-        format_version=FORMAT_VERSION,
-        name=run.path.resolve().name,
+    return write_page(
+        run.report,
+        "page.html",
+        verdict=result.verdict if result and result.verdict else "unproven",
         record=record,
-        settings=_flatten(record.settings),
+        settings=flattened(record.settings),
         result=result,
         evidence=explain(result.comparison) if result and result.comparison else "",
         warnings=_warnings(run, record, result),
@@ -47,21 +46,6 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         replay_problem=replay_problem,
         held_out=held_out,
     )
-    write_bytes(run.report, html.encode())
-    return run.report
-
-
-def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["percent"] = lambda rate: f"{100 * rate:.1f}"
-    environment.filters["thousands"] = lambda number: f"{number:,.0f}"
-    return environment
 
 
 def _latest_evaluation(run: RunFolder) -> Path | None:
@@ -130,12 +114,3 @@ def _world_section(
         return clips, "", held_out
     except OneiroError as error:
         return [], str(error), None
-
-
-def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat

@@ -11,7 +11,7 @@ import torch
 
 from oneiro import __version__
 from oneiro.backend.device import card_bytes, describe_device
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.recipes import merged
@@ -129,7 +129,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         keyframes = len(starts.keyframes)
         settings = replace(settings, keyframe_share=keyframes / (keyframes + len(starts.initial)))
     if settings.keyframe_share and not len(starts.keyframes):
-        raise OneiroError(
+        raise NothingToLearnError(
             f"{folder} holds no keyframes within the horizon. "
             "Mine some, or pass --keyframe-share 0."
         )

@@ -58,9 +58,10 @@ def collect(
         "policy": player.fingerprint,
         "frames": "video" if video else "png",
     }
-    del fixed["episodes"]
+    del fixed["episodes"], fixed["limit"]
     origin = layout.Origin(kind.name, spec, kind.max_steps, fixed | {"versions": kind.versions})
-    first = 0 if overwrite else _scenes_done(out, origin)
+    start, played = (0, 0) if overwrite else _done(out, origin)
+    limit = settings.limit or settings.episodes * (1 + settings.replays)
 
     workers = min(workers, settings.episodes)
     batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
@@ -68,12 +69,14 @@ def collect(
     with (
         closing(RealEnv(kind, cameras, workers)) as env,
         closing(DatasetWriter(out, origin, video, workers // 2, overwrite)) as writer,
-        monitor.task("collect", settings.episodes, first) as progress,
+        monitor.task("collect", 1.0, max(start / settings.episodes, played / limit)) as progress,
     ):
-        for start in range(first, settings.episodes, batch):
-            end = min(start + batch, settings.episodes)
+        while start < settings.episodes and played < limit:
+            # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
+            affordable = max(1, (limit - played) // (1 + settings.replays))
+            end = min(start + min(batch, affordable), settings.episodes)
             scenes = [Scene(settings.seed, number) for number in range(start, end)]
-            families = _play_with_replays(env, player, scenes, settings)
+            families = _play_with_replays(env, player, scenes, settings, limit - played)
             for offset in range(0, len(families), SCENES_PER_FILE):
                 writer.append(
                     [
@@ -82,26 +85,29 @@ def collect(
                         for episode in family
                     ]
                 )
-            progress(end)
+            start, played = end, played + sum(map(len, families))
+            progress(max(start / settings.episodes, played / limit))
     return Dataset(out)
 
 
-def _scenes_done(out: Path, origin: layout.Origin) -> int:
+def _done(out: Path, origin: layout.Origin) -> tuple[int, int]:
+    """The scenes that the dataset holds, and its episodes."""
     if not (out / layout.INFO).is_file():
-        return 0
+        return 0, 0
     earlier = read_document(out / layout.ORIGIN, "dataset", layout.Origin)
     if changed := differences(to_plain(earlier), to_plain(origin)):
         raise OneiroError(
             f"{out} was collected with other settings ({'; '.join(changed)}). "
             "Repeat those, or choose another --out."
         )
-    return sum(not entry.replay for entry in Dataset(out).entries)
+    entries = Dataset(out).entries
+    return sum(not entry.replay for entry in entries), len(entries)
 
 
 def _play_with_replays(
-    env: RealEnv, player: Player, scenes: list[Scene], settings: CollectSettings
+    env: RealEnv, player: Player, scenes: list[Scene], settings: CollectSettings, most: int
 ) -> list[list[Episode]]:
-    """For each scene, its episode followed by that episode's replays."""
+    """For each scene, its episode followed by that episode's replays; `most` episodes in all."""
 
     def attempt(
         act: Actor, takes: list[tuple[Scene, int]], noise: tuple[float, ...], late: bool = False
@@ -122,7 +128,7 @@ def _play_with_replays(
         for scene in scenes
         if families[scene][0].succeeded
         for take in range(1, settings.replays + 1)
-    ]
+    ][: most - len(scenes)]
     if takes:
         scripts = [families[scene][0].actions for scene, _ in takes]
         act = replaying(scripts, player.chunk, env.spec.action, env.max_steps)

@@ -18,6 +18,8 @@ class CollectSettings:
     """A policy's folder or Hugging Face id, or `expert` for the environment's scripted one."""
     episodes: int = 100
     """Scenes to play. Replays come on top."""
+    limit: int | None = None
+    """Stop once this many episodes have been played, replays included."""
     seed: int = 0
     """Chooses the scenes. Evaluate on another."""
     cameras: tuple[str, ...] = ()
@@ -39,7 +41,7 @@ class CollectSettings:
     vla: VlaOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
-        require_range(self, "episodes", low=1, high=MAX_EPISODES)
+        require_range(self, "episodes", "limit", low=1, high=MAX_EPISODES)
         require_range(self, "replays", low=0, high=16)
         require_range(self, "step_noise", low=0)
         require_seed(self, "seed")

@@ -86,10 +86,13 @@ class Ranks:
             )
 
 
+def rank_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
+
+
 @contextmanager
 def joined_ranks(device_name: str) -> Iterator[Ranks]:
-    count = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
-    if count == 1:
+    if (count := rank_count()) == 1:
         yield Ranks(pick_device(device_name))
         return
     kind = device_name.casefold().partition(":")[0]

@@ -10,6 +10,7 @@ from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, staged_folder
 from oneiro.core.monitor import Monitor
+from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS
 from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed, written_names
 from oneiro.policies.loading import open_policy
@@ -26,7 +27,15 @@ def export(
             f"{source} has not finished. Continue it with `oneiro train --resume`, or export one "
             f"of {run.checkpoints}."
         )
-    files = open_policy(run.policy if run.exists() else source)
+    rounds = ImproveFolder(source)
+    if rounds.exists() and not rounds.policy.exists():
+        raise OneiroError(
+            f"{source} has shown no policy to be better, so keep the one that you began with. "
+            f"{rounds.report} says why."
+        )
+    files = open_policy(
+        run.policy if run.exists() else rounds.policy if rounds.exists() else source
+    )
     blueprint = files.blueprint
     for folder in (files.folder, blueprint.folder if blueprint else files.folder):
         if out.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(

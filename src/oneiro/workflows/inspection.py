@@ -23,6 +23,7 @@ from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
 from oneiro.evaluation.results import read_evaluation
+from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
 from oneiro.evaluation.trust import stored_audit
 from oneiro.policies.config import POLICY_FILE
 from oneiro.policies.folders import find_architecture, weight_files
@@ -39,6 +40,7 @@ def inspect(
         return {"kind": "dataset"} | summarise_dataset(Dataset(path), True, workers, monitor)
     readers: dict[str, Callable[[Path], dict[str, Any]]] = {
         RUN_FILE: _run,
+        IMPROVE_FILE: _rounds,
         WORLD_FILE: _world,
         POLICY_FILE: partial(_policy, options=options),
         STARTS_FILE: _starts,
@@ -153,4 +155,18 @@ def _run(path: Path) -> dict[str, Any]:
             name: {"measured_success": r.success, "episodes": r.episodes, "verdict": r.verdict}
             for name, r in results.items()
         },
+    }
+
+
+def _rounds(path: Path) -> dict[str, Any]:
+    run = ImproveFolder(path)
+    record, rounds = run.read(), run.finished_rounds()
+    return {
+        "kind": "run",
+        "rounds": len(rounds),
+        "planned_rounds": record.settings["rounds"],
+        "promoted_rounds": [found.number for found in rounds if found.promoted],
+        "real_episodes": sum(found.real_episodes for found in rounds),
+        "device": record.device,
+        "policy": _policy(run.policy)["fingerprint"] if run.policy.exists() else None,
     }

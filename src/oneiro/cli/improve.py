@@ -1,0 +1,89 @@
+"""`oneiro improve`"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tyro
+from tyro.conf import FlagCreatePairsOff, Positional
+
+from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.cli.terminal import Terminal
+from oneiro.core.errors import OneiroError
+from oneiro.core.recipes import read_recipe
+from oneiro.core.records import from_plain
+from oneiro.workflows.improve.settings import Loop, Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Resumable, OnDevice, Parallel, Loop):
+    recipe: Positional[str]
+    """A TOML file of settings, or the name of a shipped one, such as tabletop. Flags win."""
+    out: Path
+    """The run's folder. A policy that was shown to be better is left in RUN/policy."""
+    dry_run: FlagCreatePairsOff[bool] = False
+    """Check the inputs and print the settings, without spending an episode or writing anything."""
+
+
+def defaults_under(args: Args) -> Args:
+    """The recipe's settings, for the flags to be read over again."""
+    source, table = read_recipe(args.recipe, "improve")
+    loop = settings_in(from_plain(Recipe, table, source), Loop)
+    return Args(**vars(loop), recipe=tyro.MISSING, out=tyro.MISSING)
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.evaluation.promotion import promotion_level
+    from oneiro.evaluation.rounds import ImproveFolder
+    from oneiro.training.ranks import rank_count
+    from oneiro.workflows.improve.loop import check_improve_folder, improve
+    from oneiro.workflows.improve.plan import plan_rounds
+
+    if rank_count() > 1:
+        raise OneiroError("`improve` runs on one device. Start it without torchrun.")
+    source, table = read_recipe(args.recipe, "improve")
+    recipe = replace(from_plain(Recipe, table, source), **vars(settings_in(args, Loop)))
+    device, plan = pick_device(args.device), plan_rounds(recipe, source)
+    folder = ImproveFolder(args.out)
+    if not args.dry_run:
+        how = {"workers": args.worker_count, "monitor": Terminal()} | args.on_existing
+        return improve(plan, folder, device, **how)
+    check_improve_folder(plan, folder, device, **args.on_existing)
+    return {
+        "dry_run": True,
+        "settings": plan.record(device).settings,
+        "recorded_episodes": list(plan.recorded),
+        "promotion_level": promotion_level(args.rounds),
+    }
+
+
+def summarise(result: dict[str, Any]) -> str:
+    if "dry_run" in result:
+        return json.dumps(result["settings"], indent=2, ensure_ascii=False) + (
+            "\nThe inputs fit together. The rounds would record {recorded_episodes} episodes, and "
+            "promote at p < {promotion_level:.2g}.".format(**result)
+        )
+    lines = [line for found in result["rounds"] for line in _describe_round(found)]
+    outcome = (
+        "The proven policy is {policy}."
+        if result["promoted"]
+        else "Nothing was shown to be better, so keep {policy}."
+    )
+    closing = " It took {real_episodes:,} of {budget:,} real episodes. Open {report} in a browser."
+    return "\n".join([*lines, "", (outcome + closing).format(**result)])
+
+
+def _describe_round(found: dict[str, Any]) -> list[str]:
+    head = f"Round {found['number']}: {'promoted' if found['promoted'] else 'not promoted'}."
+    if measured := found["measured"]:
+        head += (
+            f" Measured {found['measured_before']['success']:.1%} before and "
+            f"{measured['success']:.1%} after, over {measured['episodes']} episodes."
+        )
+    if imagined := found["imagined"]:
+        head += " Imagined {success:.1%}, over {episodes}.".format(**imagined)
+    return [head, f"  {found['reason']}", *(f"  warning: {text}" for text in found["warnings"])]

@@ -1,0 +1,34 @@
+"""Filling a template. Every value is escaped, so that users' text stays text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from oneiro.core.files import FORMAT_VERSION, write_bytes
+
+
+def write_page(out: Path, template: str, **values: Any) -> Path:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = lambda rate: f"{100 * rate:.1f}"
+    environment.filters["thousands"] = lambda number: f"{number:,.0f}"
+    name = out.resolve().parent.name
+    page = environment.get_template(template)
+    write_bytes(out, page.render(format_version=FORMAT_VERSION, name=name, **values).encode())
+    return out
+
+
+def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        name = prefix + key
+        flat |= flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat

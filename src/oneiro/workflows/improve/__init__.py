@@ -1,0 +1,1 @@
+"""`improve`: rounds of collect, refit, audit, train and eval."""

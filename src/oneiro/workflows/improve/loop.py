@@ -1,0 +1,74 @@
+"""Playing the rounds in turn, and handing back only a policy that was shown to be better."""
+
+from __future__ import annotations
+
+import shutil
+from typing import Any
+
+import torch
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import check_output_folder, copy_folder, fingerprint, write_document
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.records import to_plain
+from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.report.rounds import write_rounds_report
+from oneiro.workflows.improve.plan import ImprovePlan
+from oneiro.workflows.improve.round import RoundRunner
+
+
+def check_improve_folder(
+    plan: ImprovePlan, run: ImproveFolder, device: torch.device, resume: bool, overwrite: bool
+) -> None:
+    # Other files may stay: overwriting removes only what a run wrote.
+    check_output_folder(run.path, (run.record.name, "*"), resume or overwrite, resumable=True)
+    for path in filter(None, (plan.policy, plan.stages.fit.init, *plan.loop.datasets)):
+        if any(path.resolve().is_relative_to(own.resolve()) for own in run.entries()):
+            raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
+    if resume and run.exists():
+        plan.require_same(run, device)
+
+
+def improve(
+    plan: ImprovePlan,
+    run: ImproveFolder,
+    device: torch.device,
+    *,
+    workers: int = 1,
+    resume: bool = False,
+    overwrite: bool = False,
+    monitor: Monitor = SILENT,
+) -> dict[str, Any]:
+    check_improve_folder(plan, run, device, resume, overwrite)
+    for path in filter(lambda path: path.exists(), run.entries()[1:] if overwrite else ()):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    write_document(run.record, "improve", plan.record(device))
+    monitor.info(
+        f"Of {plan.loop.budget:,} real episodes, {sum(plan.recorded):,} will be recorded to learn "
+        "from, and the rest are for measuring."
+    )
+    _publish(run)
+    for number in range(len(run.finished_rounds()) + 1, plan.loop.rounds + 1):
+        result = RoundRunner(plan, run, number, device, workers, monitor).play()
+        write_document(run.round(number).record, "round", result)
+        outcome = "Promoted" if result.promoted else "Kept the earlier policy"
+        monitor.info(f"Round {number} of {plan.loop.rounds}: {outcome}. {result.reason}")
+        _publish(run)
+    shutil.rmtree(run.latents, ignore_errors=True)
+    rounds = run.finished_rounds()
+    return {
+        "run": str(run.path),
+        "promoted": any(found.promoted for found in rounds),
+        "policy": str(run.policy if run.promoted() else plan.loop.policy),
+        "budget": plan.loop.budget,
+        "real_episodes": sum(found.real_episodes for found in rounds),
+        "rounds": to_plain(rounds),
+        "report": str(run.report),
+    }
+
+
+def _publish(run: ImproveFolder) -> None:
+    """The rounds' records are what counts, so a kill in here is mended on resuming."""
+    if (best := run.promoted()) and fingerprint(best) != fingerprint(run.policy):
+        copy_folder(best, run.policy)
+    write_rounds_report(run)

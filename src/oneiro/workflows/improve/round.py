@@ -1,0 +1,204 @@
+"""One round. Every stage leaves its output whole or not at all, so what exists is skipped."""
+
+from __future__ import annotations
+
+import gc
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from oneiro.backend.noise import derive_seed
+from oneiro.core.errors import NothingToLearnError
+from oneiro.core.files import read_document
+from oneiro.core.monitor import Monitor
+from oneiro.episodes.keyframes import mine_starts
+from oneiro.evaluation.audit import audit
+from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
+from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
+from oneiro.evaluation.statistics import wilson_interval
+from oneiro.evaluation.trust import Audit
+from oneiro.fitting.cloning import clone_policy
+from oneiro.fitting.world import fit_world
+from oneiro.rl.plan import make_plan
+from oneiro.rl.trainer import train
+from oneiro.rollout.collect import collect
+from oneiro.training.ranks import Ranks
+from oneiro.workflows.improve.plan import ImprovePlan
+from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER
+
+
+@dataclass
+class RoundRunner:
+    plan: ImprovePlan
+    run: ImproveFolder
+    number: int
+    device: torch.device
+    workers: int
+    monitor: Monitor
+    _setbacks: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._folder, self._stages = self.run.round(self.number), self.plan.stages
+        self._kept = self.run.promoted() or self.plan.policy
+        self._own = [self.run.round(number).episodes for number in range(1, self.number + 1)]
+        self._all = [*self.plan.loop.datasets, *self._own]
+
+    def play(self) -> Round:
+        self._collect()
+        candidate: Literal["train", "clone"] | None = None
+        if self.number in self.plan.loop.clone_rounds and self._clone():
+            candidate = "clone"
+        found = self._audit() if self._fit() else None
+        if found and found.failed and not self._stages.train.ignore_audit:
+            self._set_back(f"The world failed its audit. {' '.join(found.reasons)}")
+        elif found and self._train(self._folder.clone if candidate else self._kept):
+            candidate = "train"
+
+        recorded, rows = self.plan.recorded[self.number - 1], self._folder.train.read_metrics()
+        result = Round(
+            number=self.number,
+            recorded_episodes=recorded,
+            real_episodes=recorded + sum(row.get("measured/episodes", 0) for row in rows),
+            audit=_outcome(found) if found else None,
+            candidate=candidate,
+            imagined=_imagined(rows[-1]) if candidate == "train" else None,
+            reason="There was no new policy to measure.",
+            warnings=tuple(self._setbacks),
+        )
+        if candidate is None:
+            return result
+        return _judged(result, self._evaluate(candidate), self.plan.loop.rounds)
+
+    def _collect(self) -> None:
+        """The last candidate plays even if it was not promoted: it shows where the world errs."""
+        player, episodes = self._kept, self.plan.recorded[self.number - 1]
+        for last in self.run.finished_rounds()[-1:]:
+            if last.verdict in ("better", "inconclusive"):
+                player = self.run.round(last.number).policy_of(last.candidate)
+        settings = replace(
+            self._stages.collect, policy=str(player), episodes=episodes, limit=episodes,
+            seed=self._seed("collect"), vla=self.plan.loop.vla,
+        )  # fmt: skip
+        if self._begins(f"recording {episodes} episodes of {player}", self._folder.world):
+            collect(
+                self.plan.env, settings, self._folder.episodes, device=str(self.device),
+                resume=True, **self._shared,
+            )  # fmt: skip
+
+    def _clone(self) -> bool:
+        settings = replace(
+            self._stages.clone, init=self._kept, successes_only=True, seed=self._seed("clone"),
+            vla=self.plan.loop.vla,
+        )  # fmt: skip
+        if self._begins("cloning its successes", out := self._folder.clone):
+            try:
+                clone_policy(self._own[-1:], settings, out, self.device, **self._shared)
+            except NothingToLearnError:
+                self._set_back("No episode succeeded, so there was nothing to clone.")
+        return out.exists()
+
+    def _fit(self) -> bool:
+        fit, out = self._stages.fit, self._folder.world
+        settings = replace(fit, seed=self._seed("fit"), cache=fit.cache or self.run.latents)
+        for number in range(1, self.number):
+            if (earlier := self.run.round(number).world).exists():
+                settings = replace(settings, init=earlier, new_actions=None)
+        if self._begins("refitting the world" if settings.init else "fitting a world", out):
+            try:
+                fit_world(self._all, settings, out, Ranks(self.device), resume=True, **self._shared)
+            except NothingToLearnError as error:
+                self._set_back(f"No world was fitted. {error}")
+        return out.exists()
+
+    def _audit(self) -> Audit:
+        settings, folder = replace(self._stages.audit, seed=self._seed("audit")), self._folder
+        if self._begins("auditing the world", folder.audit):
+            audit(folder.world, self._all, settings, folder.audit, self.device, **self._shared)
+        return read_document(folder.audit / AUDIT_FILE, "audit", Audit)
+
+    def _train(self, policy: Path) -> bool:
+        world, run, ranks = self._folder.world, self._folder.train, Ranks(self.device)
+        if self._begins("mining starts", starts := world / STARTS_FOLDER):
+            mining = replace(self._stages.keyframes, seed=self._seed("keyframes"))
+            mine_starts(self._own, mining, starts, **self._shared)
+        settings = replace(
+            self._stages.train, policy=policy, world=world, seed=self._seed("train"),
+            vla=self.plan.loop.vla,
+        )  # fmt: skip
+        if self._begins(f"training {policy} in imagination", run.policy):
+            try:
+                train(make_plan(settings, ranks), run, ranks, resume=True, **self._shared)
+            except NothingToLearnError as error:
+                self._set_back(f"Training gave no policy. {error}")
+        return run.policy.exists()
+
+    def _evaluate(self, candidate: str) -> Evaluation:
+        settings = replace(
+            self._stages.eval, policy=str(self._folder.policy_of(candidate)),
+            baseline=str(self._kept), seed=self._seed("eval"), vla=self.plan.loop.vla,
+        )  # fmt: skip
+        if self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation):
+            evaluate(self.plan.env, settings, out, device=str(self.device), **self._shared)
+        return read_evaluation(out)
+
+    @property
+    def _shared(self) -> dict[str, Any]:
+        return {"workers": self.workers, "monitor": self.monitor}
+
+    def _seed(self, stage: str) -> int:
+        """A run that goes on from another's policy meets new scenes, even under the same seed."""
+        purpose = f"{stage} {self.plan.inputs['policy']}"
+        return derive_seed(self.plan.loop.seed, purpose, self.number) % 2**32
+
+    def _begins(self, doing: str, unless: Path) -> bool:
+        if unless.exists():
+            return False
+        gc.collect()  # The stage before may have filled the GPU.
+        torch.cuda.empty_cache()
+        self.monitor.info(f"Round {self.number} of {self.plan.loop.rounds}: {doing}.")
+        return True
+
+    def _set_back(self, message: str) -> None:
+        self.monitor.warn(message)
+        self._setbacks.append(message)
+
+
+def _outcome(found: Audit) -> Literal["trusted", "failed", "too few episodes"]:
+    return "trusted" if found.trusted else "failed" if found.failed else "too few episodes"
+
+
+def _imagined(row: dict[str, Any]) -> Rate | None:
+    if "imagined/success" not in row:
+        return None
+    success, episodes = row["imagined/success"], row["imagined/episodes"]
+    return Rate(success, wilson_interval(round(success * episodes), episodes), episodes)
+
+
+def _measured(score: Score) -> Rate:
+    return Rate(score.success, score.success_interval, score.episodes)
+
+
+def _judged(result: Round, evaluation: Evaluation, rounds: int) -> Round:
+    assert evaluation.comparison is not None
+    assert evaluation.baseline is not None
+    promoted, reason = decide(evaluation.comparison, rounds)
+    warnings = [*result.warnings, *evaluation.warnings]
+    if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
+        warnings.append(
+            f"Imagined success is {100 * gap:.0f} points above measured success. "
+            "The policy may be exploiting the world."
+        )
+    return replace(
+        result,
+        real_episodes=result.real_episodes + 2 * evaluation.episodes,
+        measured=_measured(evaluation),
+        measured_before=_measured(evaluation.baseline),
+        verdict=evaluation.verdict,
+        promoted=promoted,
+        reason=reason,
+        warnings=tuple(warnings),
+    )
