@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import torch
@@ -26,6 +27,23 @@ def pay_now_and_then(patch=setattr):
         return pays.to(success)[:, None].expand_as(success), pictures
 
     patch(Imagination, "advance", paid)
+
+
+def torchrun(*words, **environment):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    script = ["--nproc-per-node", 2, __file__]
+    return subprocess.run(
+        [str(word) for word in (*launch, *script, *words, "--json")],
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
+        capture_output=True, text=True, timeout=300,
+    )  # fmt: skip
 
 
 def die_in(doomed):

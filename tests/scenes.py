@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from oneiro.core.spec import ActionSpec, Spec
 from oneiro.envs.registry import EnvKind
@@ -129,3 +130,16 @@ class DotSimulator:
 
 
 DOT_ENV = EnvKind("dots", SPEC, 20, DotSimulator, {"scene": "1"})
+
+
+# Ways to ruin the starter world: a file, and what becomes of each of its tensors.
+SPOILERS = {
+    "ignores actions": ("dynamics.safetensors", lambda n, t: t * 0 if "action_mlp" in n else t),
+    "pays for failures": ("head.safetensors", lambda n, t: -t if "logits.2" in n else t),
+    "never pays": ("head.safetensors", lambda n, t: t * 0 - 99 if n == "logits.2.bias" else t),
+}
+
+
+def spoil(path, change):
+    tensors = {name: change(name, tensor.clone()) for name, tensor in load_file(path).items()}
+    save_file(tensors, path)

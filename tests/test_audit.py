@@ -5,11 +5,9 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
-from scenes import dot_episode, write_dataset
+from scenes import SPOILERS, dot_episode, spoil, write_dataset
 
 from oneiro.evaluation.trust import PictureError, find_faults, stored_audit
 
@@ -60,11 +58,6 @@ def world(starter, tmp_path):
     return shutil.copytree(starter / "world", tmp_path / "world", ignore=lambda *_: ["audit.json"])
 
 
-def spoil(path, change):
-    tensors = {name: change(name, tensor.clone()) for name, tensor in load_file(path).items()}
-    save_file(tensors, path)
-
-
 def dry_run(starter, world):
     inputs = "--policy", starter / "baseline", "--world", world
     return "train", *inputs, "--out", world.with_name("run"), "--dry-run"
@@ -95,28 +88,22 @@ def test_the_starter_world_is_trusted_and_train_stops_warning(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("file", "change", "reason"),
+    ("fault", "reason"),
     [
-        ("dynamics", lambda n, t: t * 0 if n.startswith("action_mlp") else t, "another's actions"),
-        ("head", lambda n, t: -t if n.startswith("logits.2") else t, "imagines success in"),
-        (
-            "head",
-            lambda n, t: torch.full_like(t, -99) if n == "logits.2.bias" else t,
-            "imagines failure in",
-        ),
+        ("ignores actions", "another's actions"),
+        ("pays for failures", "imagines success in"),
+        ("never pays", "imagines failure in"),
     ],
-    ids=["ignores actions", "pays for failures", "never pays"],
 )
-def test_a_spoilt_world_fails_and_train_refuses_it(
-    oneiro, starter, world, fresh, file, change, reason
-):
-    spoil(world / f"{file}.safetensors", change)
+def test_a_spoilt_world_fails_and_train_refuses_it(oneiro, starter, world, fresh, fault, reason):
+    file, change = SPOILERS[fault]
+    spoil(world / file, change)
     found = oneiro("audit", world, fresh, "--episodes", 40, "--workers", 1)
     assert (found["trusted"], found["failed"]) == (False, True)
     assert reason in oneiro.refuses(*dry_run(starter, world))
     oneiro(*dry_run(starter, world), "--ignore-audit")
     assert "failed its audit" in oneiro.err
-    shutil.copyfile(starter / f"world/{file}.safetensors", world / f"{file}.safetensors")
+    shutil.copyfile(starter / "world" / file, world / file)
     oneiro(*dry_run(starter, world))
     assert "has not been audited" in oneiro.err
 

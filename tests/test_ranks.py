@@ -1,16 +1,12 @@
 """`train` under torchrun, in two CPU processes."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from paying import pay_now_and_then
+from paying import pay_now_and_then, torchrun
 from safetensors.torch import load_file
 
 from oneiro.backend.weights import CPU
@@ -26,23 +22,6 @@ def test_shares_cover_everything_evenly_and_the_first_rank_has_most(items, count
     shares = [Ranks(CPU, number, count).share(items) for number in range(count)]
     assert [item for share in shares for item in share] == list(range(items))
     assert len(shares[0]) == max(map(len, shares)) <= min(map(len, shares)) + 1
-
-
-def torchrun(*words, **environment):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    script = ["--nproc-per-node", 2, Path(__file__).with_name("paying.py")]
-    return subprocess.run(
-        [str(word) for word in (*launch, *script, *words, "--json")],
-        env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
-        capture_output=True, text=True, timeout=300,
-    )  # fmt: skip
 
 
 def learned(run, iteration=None):

@@ -50,8 +50,9 @@ def run(args: Args) -> dict[str, Any]:
     device, plan = pick_device(args.device), plan_rounds(recipe, source)
     folder = ImproveFolder(args.out)
     if not args.dry_run:
-        how = {"workers": args.worker_count, "monitor": Terminal()} | args.on_existing
-        return improve(plan, folder, device, **how)
+        return improve(
+            plan, folder, device, workers=args.worker_count, monitor=Terminal(), **args.on_existing
+        )
     check_improve_folder(plan, folder, device, **args.on_existing)
     return {
         "dry_run": True,

@@ -138,12 +138,34 @@ class Stages:
             return len(store.places)
 
         rotation = Rotation([shard.size for shard in shards], load, world.device, how.seed)
-        self._fit_dynamics(store, rotation, learners)
+        self.fit_dynamics(store, rotation, learners)
         if self.ranks.leads:
             imagined = imagined_blocks(world, store, self._affordable_replays())
             judging = partial(head_loss, world, store, imagined, noise=how.head_noise)
             self._run("head", world.head, how.head_fit, judging, Setup())
         return {"episodes": episodes, "device": describe_device(world.device)} | self.record
+
+    def fit_dynamics(self, store: LatentStore, rotation: Rotation, learners: Learners) -> None:
+        world, how, stage = self.world, self.how, self.how.dynamics_fit
+        dynamics, batch = world.dynamics, self._batch(stage)
+        # A large model keeps a GPU busy by itself, and has no memory to spare for a graph.
+        setup = Setup(
+            renew=partial(rotation.renew, batch=batch),
+            ranks=self.ranks,
+            graphed=not learners.recompute,
+        )
+        if self._held_out_store and len(self._held_out_store.places):
+            batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * stage.steps / CHECKS))
+            own = -(-batch // self.ranks.count)
+            check = held_out_loss(world, self._held_out_store, how, own, batches)
+            setup = replace(setup, held_out_loss=check)
+        torch.manual_seed(derive_seed(how.seed, "dynamics"))  # The ranks must draw alike.
+        dynamics.blocks.recompute, rank = learners.recompute, learners.adapter_rank
+        with adapted(dynamics, dynamics.blocks, rank) if rank else nullcontext():
+            for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
+                layers.requires_grad_(True)
+            predicting = partial(dynamics_loss, world, store, how, self.ranks)
+            self._run("dynamics", dynamics, stage, predicting, setup, learners.ema)
 
     def check(self, calibrate: bool) -> dict[str, Any] | None:
         """How the world does on the held-out episodes."""
@@ -177,33 +199,6 @@ class Stages:
         chosen = [numbers[n] for n in sample_within(sizes, room_on(self.world.device) // 4, 0)]
         shards = cache.encode(cache.shards(chosen), self._end_of("held out"))
         return LatentStore(self.world, (shard.read() for shard in shards))
-
-    def _fit_dynamics(self, store: LatentStore, rotation: Rotation, learners: Learners) -> None:
-        world, how, dynamics, stage = (
-            self.world,
-            self.how,
-            self.world.dynamics,
-            self.how.dynamics_fit,
-        )
-        batch = self._batch(stage)
-        # A large model keeps a GPU busy by itself, and has no memory to spare for a graph.
-        setup = Setup(
-            renew=partial(rotation.renew, batch=batch),
-            ranks=self.ranks,
-            graphed=not learners.recompute,
-        )
-        if self._held_out_store and len(self._held_out_store.places):
-            batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * stage.steps / CHECKS))
-            own = -(-batch // self.ranks.count)
-            check = held_out_loss(world, self._held_out_store, how, own, batches)
-            setup = replace(setup, held_out_loss=check)
-        torch.manual_seed(derive_seed(how.seed, "dynamics"))  # The ranks must draw alike.
-        dynamics.blocks.recompute, rank = learners.recompute, learners.adapter_rank
-        with adapted(dynamics, dynamics.blocks, rank) if rank else nullcontext():
-            for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
-                layers.requires_grad_(True)
-            predicting = partial(dynamics_loss, world, store, how, self.ranks)
-            self._run("dynamics", dynamics, stage, predicting, setup, learners.ema)
 
     def _affordable_replays(self) -> int:
         """A replayed episode costs about as much as a training example."""

@@ -30,6 +30,17 @@ SCENES_PER_WORKER = 8
 SCENES_PER_FILE = 16
 
 
+def check_collection(kind: EnvKind, settings: CollectSettings) -> None:
+    action = kind.spec.action
+    for name in ("noise", "replay_noise"):
+        if len(getattr(settings, name)) not in (1, action.size):
+            raise OneiroError(
+                f"{name} needs one number, or one for each of {', '.join(action.names)}."
+            )
+    if settings.frames == "video":
+        require_video_support("pass --frames png")
+
+
 def collect(
     kind: EnvKind,
     settings: CollectSettings,
@@ -42,13 +53,7 @@ def collect(
     monitor: Monitor = SILENT,
 ) -> Dataset:
     spec = kind.spec.with_cameras(settings.cameras, kind.name)
-    for name in ("noise", "replay_noise"):
-        if len(getattr(settings, name)) not in (1, spec.action.size):
-            raise OneiroError(
-                f"{name} needs one number, or one for each of {', '.join(spec.action.names)}."
-            )
-    if settings.frames == "video":
-        require_video_support("pass --frames png")
+    check_collection(kind, settings)
     video = settings.frames != "png" and has_video_support()
     check_output_folder(out, (layout.ORIGIN, "data", "videos"), overwrite or resume, resumable=True)
     player = open_player(settings.policy, kind, device, None, settings.vla, monitor)

@@ -22,7 +22,7 @@ class _Adapted(nn.Module):
         self.up = nn.Parameter(torch.zeros(layer.out_features, rank, device=device))
 
     def forward(self, x: Tensor) -> Tensor:
-        change = F.linear(F.linear(x.to(self.down.dtype), self.down), self.up)
+        change = F.linear(F.linear(x, self.down.to(x.dtype)), self.up.to(x.dtype))
         return self.layer(x).add(change, alpha=SCALE)
 
     @torch.no_grad()

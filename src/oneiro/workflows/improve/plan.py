@@ -27,6 +27,7 @@ from oneiro.fitting.settings import CloneSettings, WorldFitSettings
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
 from oneiro.rl.settings import TrainSettings
+from oneiro.rollout.collect import check_collection
 from oneiro.rollout.settings import MAX_EPISODES, CollectSettings
 from oneiro.workflows.improve.settings import Loop, Recipe
 from oneiro.world.config import WorldConfig
@@ -99,6 +100,7 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     start = Beginning(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
     stages = _stage_settings(recipe, source, policy, start)
 
+    check_collection(env, stages.collect)
     recorded = env.spec.with_cameras(stages.collect.cameras, env.name)
     imagined = recorded.with_cameras(stages.fit.cameras, "The recording")
     offered = replace(imagined, state=())

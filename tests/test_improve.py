@@ -1,0 +1,224 @@
+"""`improve`: its budget, its promotions, and resuming."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scenes import SPOILERS, spoil
+
+from oneiro.core.errors import NothingToLearnError
+from oneiro.core.files import copy_folder, fingerprint
+from oneiro.episodes.dataset import Dataset
+from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.results import Protocol, Score, tally
+from oneiro.evaluation.verdict import compare
+from oneiro.workflows.improve import round as rounds
+
+pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+
+TINY = """
+extends = "tabletop"
+budget = 121
+rounds = 2
+clone_rounds = []
+clone = {{ steps = 2 }}
+eval = {{ episodes = 20, videos = 1 }}
+audit = {{ videos = 0 }}
+keyframes = {{ keyframes = 0 }}
+
+[fit]
+init = {world}
+videos = 0
+dynamics_fit = {{ steps = 2, batch = 16, rate = 1e-6 }}
+head_fit = {{ steps = 2, batch = 16, rate = 1e-6 }}
+
+[train]
+iterations = 2
+eval = {{ episodes = 4 }}
+grpo = {{ groups = 2, group_size = 4 }}
+"""
+
+
+def write_recipe(folder, world, changes=""):
+    (folder / "tiny.toml").write_text(TINY.format(world=json.dumps(str(world))))
+    (folder / "recipe.toml").write_text(f'extends = "tiny.toml"\n{changes}')
+    return folder / "recipe.toml"
+
+
+@pytest.fixture
+def improve(starter, tmp_path):
+    """Gives the command line of a tiny recipe with some changes."""
+
+    def line(changes="", world=starter / "world"):
+        recipe = write_recipe(tmp_path, world, changes)
+        return "improve", recipe, "--out", tmp_path / "run", "--workers", 1
+
+    return line
+
+
+def score(outcomes):
+    fields = tally(outcomes, np.zeros((len(outcomes), 0), bool), ())
+    return Score(policy="", fingerprint="", protocol=Protocol("", 0, 1, 1, 0, (), {}), **fields)
+
+
+def promotes(random, before, after, rounds, episodes=300):
+    scores = (score(random.random(episodes) < rate) for rate in (before, after))
+    return decide(compare(*scores), rounds)[0]
+
+
+@pytest.mark.parametrize("rounds", [1, 2, 3, 10])
+def test_equal_policies_are_promoted_in_at_most_one_run_in_twenty(rounds):
+    random = np.random.default_rng(rounds)
+    runs = [any(promotes(random, 0.5, 0.5, rounds) for _ in range(rounds)) for _ in range(1500)]
+    assert 0.005 < np.mean(runs) <= 0.05
+    assert np.mean([promotes(random, 0.5, 0.7, rounds) for _ in range(100)]) > 0.95
+
+
+def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
+    comparison = compare(score(np.arange(50) < 0), score(np.arange(50) < 7))
+    assert decide(comparison, 2)[0]
+    promoted, reason = decide(comparison, 10)
+    assert (comparison.verdict, promoted) == ("better", False)
+    assert "p < 0.01" in reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ("budget = 99", "Raise it above 99"),
+        ("train = { eval = { env = 'tabletop' } }", "measures 48 episodes"),
+        ("eval = { episodes = 5 }", "could ever be promoted"),
+        ("round = 2", "Did you mean 'rounds'?"),
+        ("train = { iteratons = 2 }", "in [train]: unknown key 'iteratons'"),
+        ("train = { extends = 'nowhere' }", "no recipe 'nowhere'"),
+        ("collect = { seed = 2 }", "'collect.seed'"),
+        ("collect = { cameras = ['wrist'] }", "no camera 'front'"),
+        ("collect = { noise = [0.1, 0.2] }", "dx, dy, dz, grip"),
+        ("fit = { init = 'nowhere' }", "nowhere"),
+        ("datasets = ['nowhere']", "nowhere is not a LeRobot dataset"),
+        ("fit = 3", "must be a table"),
+    ],
+)
+def test_a_faulty_recipe_is_refused_before_any_episode(
+    oneiro, improve, tmp_path, changes, expected
+):
+    assert expected in oneiro.refuses(*improve(changes))
+    assert not (tmp_path / "run").exists()
+
+
+def test_flags_win_over_the_recipe_and_its_tables_extend_others(oneiro, improve, tmp_path):
+    found = oneiro(*improve("[train]\nextends = 'demo'"), "--dry-run", "--budget", 2283)
+    assert found["recorded_episodes"] == [102, 101]  # Each round also takes five looks of 200.
+    assert found["settings"]["fit"]["huber"] == 0.03
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_only_a_policy_that_is_measurably_better_is_handed_back(
+    oneiro, improve, starter, tmp_path, monkeypatch
+):
+    weak, run = shutil.copytree(starter / "baseline", tmp_path / "weak"), tmp_path / "run"
+    spoil(weak / "model.safetensors", lambda _, tensor: 0.5 * tensor)
+    lessons = iter([starter / "baseline", weak, None])
+
+    def train(plan, run, *_, **__):
+        if (policy := next(lessons)) is None:
+            raise NothingToLearnError("It never succeeds.")
+        copy_folder(policy, run.policy)
+
+    monkeypatch.setattr(rounds, "train", train)
+    oneiro("collect", "tabletop", "--policy", "expert", "--episodes", 2, "--out", tmp_path / "d")
+    changes = "datasets = ['d']\neval = { episodes = 40 }\ntrain = { ignore_audit = true }"
+    found = oneiro(*improve(changes), "--policy", weak, "--rounds", 3, "--budget", 270)
+    outcomes = [(r["verdict"], r["promoted"]) for r in found["rounds"]]
+    assert outcomes == [("better", True), ("worse", False), (None, False)]
+    assert (found["policy"], found["real_episodes"]) == (str(run / "policy"), 190)
+    oneiro("export", run, "--out", tmp_path / "exported")
+    assert fingerprint(tmp_path / "exported") == fingerprint(starter / "baseline")
+    assert oneiro("inspect", run)["promoted_rounds"] == [1]
+
+    origins = [json.loads(p.read_text()) for p in sorted(run.glob("*/*/episodes/meta/oneiro.json"))]
+    players = [origin["settings"]["policy"] for origin in origins]
+    assert players == [fingerprint(weak), *[fingerprint(starter / "baseline")] * 2]
+    results = [json.loads(path.read_text()) for path in run.glob("*/*/evaluation/result.json")]
+    seeds = [o["settings"]["seed"] for o in origins] + [r["protocol"]["seed"] for r in results]
+    assert len(set(seeds)) == 5
+
+    page = (run / "report.html").read_text()
+    assert all(f'id="round-{number}"' in page for number in (1, 2, 3))
+    assert "It never succeeds." in page
+    (run / "report.html").unlink()
+    shutil.rmtree(run / "rounds/1/evaluation")
+    assert "Verdict: better" in (run / oneiro("report", run)["report"]).read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["ignores actions", "pays for failures"])
+def test_training_in_a_spoilt_world_is_not_promoted(oneiro, improve, starter, tmp_path, fault):
+    world, run = shutil.copytree(starter / "world", tmp_path / "world"), tmp_path / "run"
+    file, change = SPOILERS[fault]
+    spoil(world / file, change)
+    changes = "[train]\nignore_audit = true\niterations = 6\ngrpo = { groups = 8, rate = 1e-3 }"
+    found = oneiro(*improve(changes, world), "--rounds", 1, "--budget", 70)
+    assert (found["promoted"], found["rounds"][0]["candidate"]) == (False, "train")
+    assert fingerprint(run / found["policy"]) == fingerprint(starter / "baseline")
+    assert not (run / "policy").exists()
+    assert "no policy to be better" in oneiro.refuses("export", run, "--out", tmp_path / "e")
+
+
+@pytest.mark.slow
+def test_a_failed_audit_stops_training_and_the_clone_is_measured(oneiro, improve, monkeypatch):
+    judged = rounds.read_document
+    failing = {"trusted": False, "failed": True, "reasons": ("It pays for all.",)}
+    monkeypatch.setattr(rounds, "read_document", lambda *a: replace(judged(*a), **failing))
+    monkeypatch.setattr(rounds, "train", None)
+    (found,) = oneiro(*improve("clone_rounds = [1]"), "--rounds", 1, "--budget", 60)["rounds"]
+    assert (found["audit"], found["candidate"], found["imagined"]) == ("failed", "clone", None)
+    assert "It pays for all." in found["warnings"][0]
+
+
+STAGES = "clone", "world", "audit", "train/policy", "evaluation"
+
+
+def finished_stages(run):
+    paths = (path for stage in STAGES for path in run.glob(f"rounds/*/{stage}"))
+    return {path: path.stat().st_ino for path in [*paths, *run.glob("rounds/*/round.json")]}
+
+
+@pytest.mark.slow
+def test_killed_at_random_it_repeats_no_stage_and_keeps_its_budget(oneiro, improve, tmp_path):
+    line, run, chance = (
+        [*improve("clone_rounds = [2]"), "--resume"],
+        tmp_path / "run",
+        random.Random(0),
+    )
+    seen = {}
+    for mark in ("1/episodes/meta", "1/.world.fitting", "1/train", "2/clone", "2/train/policy"):
+        command = [sys.executable, "-m", "oneiro", *map(str, line)]
+        process = subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        while not (run / "rounds" / mark).exists() and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(chance.uniform(0, 0.3))
+        process.kill()
+        assert process.wait() in (0, -signal.SIGKILL)
+        assert finished_stages(run).items() >= seen.items()
+        seen = finished_stages(run)
+    found = oneiro(*line)
+    assert finished_stages(run).items() >= seen.items()
+    assert [len(Dataset(run / f"rounds/{n}/episodes")) for n in (1, 2)] == [21, 20]
+    assert found["real_episodes"] == found["budget"] == 121
+
+    assert oneiro(*line) == found
+    assert "Round" not in oneiro.err
+    assert "seed: 0 against 1" in oneiro.refuses(*line, "--seed", 1)
+    assert "--resume" in oneiro.refuses(*line[:-1])
+    inside = "--policy", run / "rounds/2/clone", "--overwrite"
+    assert "would be overwritten" in oneiro.refuses(*line[:-1], *inside)
