@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from oneiro import OneiroError
 from oneiro.core.files import copy_folder
 from oneiro.core.hub import model_or_dataset_folder
 from oneiro.episodes import layout, media
+from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.writer import DatasetWriter
 
@@ -204,3 +206,15 @@ def test_without_pyav_video_says_what_to_install(dataset, monkeypatch):
     with pytest.raises(OneiroError, match="pip install av"):
         list(Dataset(dataset).stream([0]))
     assert media.encode_clip(dot_episode(0, 9).frames[:, 0], 10, "mp4")[1] == "webp"
+
+
+def test_actions_that_a_dataset_does_not_describe_take_those_of_one_that_does(dots, tmp_path):
+    foreign = shutil.copytree(dots, tmp_path / "foreign")
+    (foreign / "meta/oneiro.json").unlink()
+    assert Corpus([foreign], ()).spec.action.kinds == ("delta", "delta")
+    assert Corpus([foreign, dots], ()).spec.action.kinds == ("delta", "absolute")
+
+    stated = replace(SPEC, action=replace(SPEC.action, kinds=("absolute", "absolute")))
+    other = write_dataset(tmp_path / "other", [dot_episode(0, 12)], spec=stated)
+    with pytest.raises(OneiroError, match="its actions are"):
+        Corpus([foreign, dots, other], ())

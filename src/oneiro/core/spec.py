@@ -22,7 +22,7 @@ CAMERA_PREFIX = "observation.images."
 
 @dataclass(frozen=True)
 class ActionSpec:
-    """Every field has one entry for each number in an action."""
+    """Every tuple has one entry for each number in an action."""
 
     names: tuple[str, ...]
     kinds: tuple[Literal["delta", "absolute"], ...]
@@ -32,6 +32,8 @@ class ActionSpec:
     low: tuple[float, ...]
     high: tuple[float, ...]
     """Actions are clipped to [low, high], and networks see that range as [-1, 1]."""
+    assumed: bool = False
+    """The source did not state its kinds, so they cannot show that it is another robot."""
 
     def __post_init__(self) -> None:
         sizes = {len(part) for part in (self.names, self.kinds, self.rest, self.low, self.high)}
@@ -129,7 +131,9 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
             f"its actions have {needs.action.size} numbers, not {offers.action.size} "
             "(check --vla.statistics)"
         )
-    elif needs.action.kinds != offers.action.kinds:
+    elif needs.action.kinds != offers.action.kinds and not (
+        needs.action.assumed or offers.action.assumed
+    ):
         problems.append(f"its actions are {needs.action.kinds}, not {offers.action.kinds}")
     if (needs.fps, needs.frame_stride) != (offers.fps, offers.frame_stride):
         problems.append(

@@ -27,9 +27,12 @@ class Corpus:
         if state and not spec.state:
             raise OneiroError(f"{roots[0]} has no '{layout.STATE}'. Leave out --state.")
         spec = replace(spec, state=spec.state if state else (), cost_channels=())
+        actions = [dataset.spec.action for dataset in self.datasets]
+        stated = next((action for action in actions if not action.assumed), spec.action)
+        if stated.size == spec.action.size:
+            spec = replace(spec, action=stated)
         for dataset in self.datasets[1:]:
             require_compatible(spec, roots[0], dataset.spec, dataset.root)
-        actions = [dataset.spec.action for dataset in self.datasets]
         widest = replace(
             spec.action,
             low=tuple(np.min([action.low for action in actions], axis=0).tolist()),

@@ -203,6 +203,7 @@ class Dataset:
             rest=(0.0,) * len(names),
             low=tuple(actions.min(axis=0).tolist()),
             high=tuple(actions.max(axis=0).tolist()),
+            assumed=True,
         )
 
 
