@@ -114,3 +114,20 @@ def test_overwriting_waits_for_new_episodes(oneiro, tmp_path, monkeypatch):
         assert oneiro.call(*flags, "--episodes", 1) == 130
     assert oneiro("inspect", tmp_path)["episodes"] == 2
     assert oneiro(*flags, "--episodes", 1)["episodes"] == 1
+
+
+def test_a_limit_counts_replays_and_holds_across_a_resume(oneiro, tmp_path):
+    flags = *COLLECT, "--policy", "expert", "--episodes", 50, "--replays", 2, "--workers", 1
+    oneiro(*flags, "--limit", 7, "--out", tmp_path)
+    assert [episode.replay for episode in episodes(tmp_path)] == [False, True, True] * 2 + [False]
+    oneiro(*flags, "--limit", 7, "--out", tmp_path, "--resume")
+    assert len(Dataset(tmp_path)) == 7
+    oneiro(*flags, "--limit", 9, "--out", tmp_path, "--resume")
+    assert len(Dataset(tmp_path)) == 9
+
+
+def test_a_folder_with_only_a_killed_write_in_it_is_taken_as_empty(oneiro, tmp_path):
+    (tmp_path / "meta").mkdir()
+    (tmp_path / "meta/.info.json.partial").write_text("{")
+    oneiro(*COLLECT, "--policy", "expert", "--episodes", 1, "--workers", 1, "--out", tmp_path)
+    assert len(Dataset(tmp_path)) == 1

@@ -21,6 +21,7 @@ from oneiro.fitting.calibration import platt_scaling
 from oneiro.training import fit_loop
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.optimizers import FitOptimizer
+from oneiro.training.selection import UPDATES_PER_HORIZON
 from oneiro.world.released import DIT_FILE, VAE_FILE
 
 BRIEFLY = "--dynamics-fit.steps", 2, "--head-fit.steps", 2, "--head.width", 8, "--workers", 1
@@ -172,10 +173,10 @@ def test_a_minute_gets_an_estimate_the_best_weights_and_an_outlook(
     assert found["kept_step"] == min(found["held_out_loss"], key=lambda point: point[1])[0]
 
 
-def climb(schedule, setup=Setup(), model=None):
+def climb(schedule, setup=None, model=None):
     """Each step raises the one weight by the rate."""
     model = model or nn.Linear(1, 1, bias=False).apply(lambda m: nn.init.zeros_(m.weight))
-    summary = fit("climb", model, lambda _: -model.weight.sum(), schedule, SILENT, setup)
+    summary = fit("climb", model, lambda _: -model.weight.sum(), schedule, SILENT, setup or Setup())
     return model.weight.item(), summary
 
 
@@ -191,7 +192,7 @@ def test_a_fit_ends_with_the_weights_that_did_best_when_held_out():
 def test_the_average_trails_the_weights_by_its_horizon(monkeypatch):
     monkeypatch.setattr(fit_loop, "DECAY_SHARE", 1e-9)
     last, averaged = (climb(Schedule(400, 0.01, ema=ema))[0] for ema in (0, 0.9))
-    assert last - averaged == pytest.approx(9 * 0.01, rel=0.02)
+    assert last - averaged == pytest.approx(9 * 0.01, rel=1 / UPDATES_PER_HORIZON)
 
 
 def test_bf16_weights_keep_updates_that_rounding_would_lose():

@@ -94,7 +94,7 @@ def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
     ("changes", "expected"),
     [
         ("budget = 99", "Raise it above 99"),
-        ("train = { eval = { env = 'tabletop' } }", "measures 48 episodes"),
+        ("train = { eval = { env = 'tabletop', episodes = 6 } }", "measures 52 episodes"),
         ("eval = { episodes = 5 }", "could ever be promoted"),
         ("round = 2", "Did you mean 'rounds'?"),
         ("train = { iteratons = 2 }", "in [train]: unknown key 'iteratons'"),

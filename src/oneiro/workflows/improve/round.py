@@ -65,7 +65,7 @@ class RoundRunner:
             real_episodes=recorded + sum(row.get("measured/episodes", 0) for row in rows),
             audit=_outcome(found) if found else None,
             candidate=candidate,
-            imagined=_imagined(rows[-1]) if candidate == "train" else None,
+            imagined=_imagined(rows[-1]) if rows and candidate == "train" else None,
             reason="There was no new policy to measure.",
             warnings=tuple(self._setbacks),
         )
