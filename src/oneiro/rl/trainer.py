@@ -158,13 +158,13 @@ class _Loop:
                 state.seconds = ranks.gather(time.monotonic() - began)[0]
                 state.empty_streak = 0 if metrics["train/useful_groups"] else state.empty_streak + 1
                 last = self._share_done() >= 1 or self._is_stuck()
-                if last or state.iteration % settings.eval.every == 0:
+                if looked := last or state.iteration % settings.eval.every == 0:
                     metrics |= self._look()
                 self._record(metrics | {"time/total": state.seconds})
                 progress(min(1.0, self._share_done()), self._describe(metrics))
 
                 stopping = any(ranks.gather(interrupted.is_set()))
-                fooled = "imagined/success" in metrics and self._runs_ahead()
+                fooled = looked and self._runs_ahead()
                 if last or stopping or fooled or state.iteration % settings.checkpoint_every == 0:
                     save_checkpoint(self._run, self._rig, state, settings.keep_checkpoints)
                 if stopping:
