@@ -21,7 +21,7 @@ WATCHABLE_WIDTH = 256
 _ENCODINGS: dict[str, tuple[str, str, str, dict[str, str]]] = {
     "dataset": ("mp4", "libx264", "yuv444p", {"crf": "10", "g": "8", "bf": "0"}),
     "mp4": ("mp4", "libx264", "yuv420p", {"crf": "18"}),
-    "webm": ("webm", "libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "cpu-used": "5"}),
+    "webm": ("webm", "libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "deadline": "realtime"}),
 }
 
 
