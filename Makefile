@@ -1,6 +1,8 @@
 PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
+# The tests' models are too small to share among threads, so each core takes its own tests.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test quick lint lock
 
@@ -9,10 +11,10 @@ demo: .venv/.installed
 	$(BIN)/oneiro demo --seed $(SEED) --out runs/demo$(filter-out -0,-$(SEED)) --resume
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/.developing
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ settings.load_profile("quick")
 
 if not torch.cuda.is_available():  # Triton then runs kernels in NumPy. It reads this on import.
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell starts background jobs deaf to Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
 

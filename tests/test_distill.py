@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.evaluation.fidelity import agreement, judge_fidelity
-from oneiro.fitting import beginning, stages, teaching
+from oneiro.fitting import beginning, distill, stages, teaching
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.world import released
@@ -133,7 +133,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
 def test_imagining_stops_where_fitting_would_run_out_of_memory(
     oneiro, teacher, wide, dot_world, coin, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(stages, "MAX_LATENT_BYTES", 150 * 16 * 2 * (8 * 4 * 2))
+    monkeypatch.setattr(distill, "MAX_LATENT_BYTES", 150 * 16 * 2 * (8 * 4 * 2))
     student = shutil.copytree(dot_world, tmp_path / "student")
     flags = "--out", student, *QUICK, "--rollouts", 10_000, "--overwrite"
     assert oneiro("distill", teacher, wide, *flags)["episodes"] == 116  # Of two batches of 64.

@@ -71,7 +71,8 @@ def test_fitting_sees_the_windows_that_imagination_does(world):
     torch.testing.assert_close(window, expected, atol=5e-3, rtol=2e-3)
 
     imagination, seen = Imagination(world, tuned=False), []
-    replayed = [windows.latents for _, windows in replay(world, store, torch.tensor([1]))]
+    chunks = replay(world, store, torch.tensor([1]), store.lengths[1:])
+    replayed = [windows.latents for _, windows in chunks]
     decode = imagination.path.decode
     imagination.path.decode = lambda anchor, _, last: decode(anchor, replayed[len(seen) - 1], last)
     encode = imagination.path.encode
