@@ -108,6 +108,7 @@ def test_a_spoilt_world_fails_and_train_refuses_it(oneiro, starter, world, fresh
     assert "has not been audited" in oneiro.err
 
 
+@pytest.mark.slow
 def test_the_scenes_that_a_world_was_fitted_to_do_not_count(oneiro, starter, world, tmp_path):
     pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
     flags = "--episodes", 10, "--seed", 930_000, "--out", tmp_path / "own", "--workers", 1

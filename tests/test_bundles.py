@@ -71,6 +71,7 @@ def test_a_bad_config_is_named_with_its_key(oneiro, copy, given):
     assert next(iter(given)) in message
 
 
+@pytest.mark.slow
 def test_imagine_reference_rounds_the_timestep_and_ignores_the_seed(
     oneiro, bundle, actions, tmp_path
 ):
@@ -87,6 +88,7 @@ def test_imagine_reference_rounds_the_timestep_and_ignores_the_seed(
     assert (found["frames"] != imagine(Imagination(world, reference=True), *played)[0][:, 0]).any()
 
 
+@pytest.mark.slow
 def test_the_plain_classifier_needs_no_instruction(oneiro, folder, actions, tmp_path):
     spatial = write_bundle(folder, tmp_path / "spatial", tasks=False)
     flags = "--start", spatial / "dataset", "--index", 2, "--actions", actions, "--overwrite"

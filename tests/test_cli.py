@@ -47,6 +47,7 @@ print(RealEnv(find_env("tabletop")).reset([Scene(0, 0)]).frames.shape)
     assert python_without(heavy, code).strip() == "(1, 2, 64, 64, 3)"
 
 
+@pytest.mark.slow
 def test_training_needs_no_simulator(starter, tmp_path):
     words = ["train", "--policy", str(starter / "baseline"), "--world", str(starter / "world")]
     words += ["--out", str(tmp_path), "--iterations", "1", "--eval.episodes", "8"]

@@ -36,6 +36,7 @@ def test_by_default_both_cameras_are_recorded_as_video(oneiro, tmp_path):
     assert len(list(tmp_path.glob("d/videos/*/*/*.mp4"))) == 2
 
 
+@pytest.mark.slow
 def test_an_episode_depends_on_neither_workers_nor_its_neighbours(oneiro, starter, tmp_path):
     flags = *COLLECT, "--policy", starter / "baseline", "--noise", 0.05, "--replays", 1
     oneiro(*flags, "--episodes", 9, "--workers", 1, "--out", tmp_path / "one")

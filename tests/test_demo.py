@@ -17,6 +17,7 @@ def test_the_starter_files_fit_in_8_mb(starter):
     assert sum(path.stat().st_size for path in starter.rglob("*") if path.is_file()) <= 8_000_000
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_its_policies_world_and_report(oneiro, short_run):
     found = {
         name: oneiro("inspect", short_run / name) for name in ("baseline", "policy", "world", "")
@@ -26,6 +27,7 @@ def test_the_demo_leaves_its_policies_world_and_report(oneiro, short_run):
     assert "Verdict" in (short_run / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_demo_is_kept_unless_told_otherwise(oneiro, short_run, tmp_path):
     run = shutil.copytree(short_run, tmp_path / "run")
     flags = "demo", "--out", run, "--iterations", 2, "--episodes", 12, "--workers", 1

@@ -140,6 +140,7 @@ def test_imagining_stops_where_fitting_would_run_out_of_memory(
     assert oneiro("inspect", student)["starts"] == oneiro("inspect", teacher)["starts"]
 
 
+@pytest.mark.slow
 def test_a_teacher_that_pays_for_nothing_is_refused(oneiro, teacher, wide, tmp_path, monkeypatch):
     monkeypatch.setattr(World, "judge", lambda self, window, *_: torch.zeros(len(window), 8))
     monkeypatch.setattr(teaching, "HOPELESS_ROLLOUTS", 50)

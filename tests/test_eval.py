@@ -21,6 +21,7 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.workflows.starter import COLLECTION_SEED
 
 
+@pytest.mark.slow
 def test_a_paired_evaluation_is_saved_with_its_protocol_and_videos(oneiro, starter, tmp_path):
     players = "--policy", "expert", "--baseline", starter / "baseline"
     out = tmp_path / "result"
@@ -39,6 +40,7 @@ def test_a_paired_evaluation_is_saved_with_its_protocol_and_videos(oneiro, start
     assert oneiro("compare", out, out)["verdict"] == "inconclusive"
 
 
+@pytest.mark.slow
 def test_outcomes_are_those_of_collect_with_any_number_of_workers(oneiro, starter, tmp_path):
     scenes = "tabletop", "--policy", starter / "baseline", "--episodes", 14, "--seed", 8
     one, three = (oneiro("eval", *scenes, "--workers", workers) for workers in (1, 3))
@@ -50,6 +52,7 @@ def test_outcomes_are_those_of_collect_with_any_number_of_workers(oneiro, starte
     assert set(recorded) == {0, 1}
 
 
+@pytest.mark.slow
 def test_scenes_that_trained_the_world_are_flagged(oneiro, short_run, tmp_path):
     flags = "eval", "tabletop", "--policy", short_run / "policy", "--episodes", 1, "--workers", 1
     (warning,) = oneiro(*flags, "--seed", COLLECTION_SEED, "--out", tmp_path / "a")["warnings"]
@@ -57,6 +60,7 @@ def test_scenes_that_trained_the_world_are_flagged(oneiro, short_run, tmp_path):
     assert oneiro(*flags, "--seed", 1, "--out", tmp_path / "b")["warnings"] == []
 
 
+@pytest.mark.slow
 def test_a_runs_policy_is_saved_in_that_run(oneiro, short_run, tmp_path):
     run = shutil.copytree(short_run, tmp_path / "run")
     result = oneiro("eval", "tabletop", "--policy", run / "checkpoints/000002", "--episodes", 1)
@@ -69,6 +73,7 @@ class DyingSimulator(DotSimulator):
         raise SystemExit(3)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_no_failure():
     with closing(RealEnv(replace(DOT_ENV, make_simulator=DyingSimulator), workers=2)) as env:
         env.reset([Scene(0, 0), Scene(0, 1)])
@@ -83,6 +88,7 @@ def test_a_nan_action_names_its_episode():
             env.step(np.stack([np.zeros((8, 2)), np.full((8, 2), np.nan)]))
 
 
+@pytest.mark.slow
 def test_imagined_scores_rank_checkpoints_but_give_no_verdict(oneiro, starter, short_run, tmp_path):
     still = load_policy(starter / "baseline", torch.device("cpu")).requires_grad_(False)
     for weight in still.trunk[-1].parameters():

@@ -153,6 +153,7 @@ def test_two_ranks_fit_what_one_does(oneiro, dots, dot_world, tmp_path):
     assert (two - one).norm() < 0.05 * (one - start).norm()
 
 
+@pytest.mark.slow
 def test_a_minute_gets_an_estimate_the_best_weights_and_an_outlook(
     oneiro, dots, tmp_path, monkeypatch
 ):

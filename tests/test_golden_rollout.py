@@ -139,6 +139,7 @@ def starts(folder):
     return StartBatch.joined([read_start_file(path, released.LIBERO) for path in files])
 
 
+@pytest.mark.slow
 def test_two_chunks(world, folder, starts, monkeypatch):
     case, generate, seen = vectors(folder / "rollout.safetensors"), world.generate, []
 

@@ -74,6 +74,7 @@ def promotes(random, before, after, rounds, episodes=300):
     return decide(compare(*scores), rounds)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounds", [1, 2, 3, 10])
 def test_equal_policies_are_promoted_in_at_most_one_run_in_twenty(rounds):
     random = np.random.default_rng(rounds)

@@ -205,6 +205,7 @@ def test_shapes_need_no_weights_but_a_lost_chunk_is_refused(arrays, tensors, tmp
         read_tensors(folder)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_sharded_over_devices_that_are_not_here(tensors, tmp_path):
     script = """
 import sys, jax, numpy, orbax_trees as trees
@@ -222,6 +223,7 @@ trees.save_tree(jax.tree.map(spread, trees.random_tree(trees.TINY)), sys.argv[1]
     assert_same(read_tensors(tmp_path / "params"), tensors)
 
 
+@pytest.mark.slow
 def test_imports_wait_until_they_are_needed_and_jax_never_is(params):
     script = """
 import pathlib, sys

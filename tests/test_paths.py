@@ -106,6 +106,7 @@ def test_no_room_for_one_row_is_our_own_error():
         InPasses(never, 4096)(torch.arange(5))
 
 
+@pytest.mark.slow
 def test_bench_times_each_path_and_says_that_its_weights_are_random(oneiro):
     found = oneiro(
         "bench", "world", "--size", "tiny", "--rows", 2, "--group-size", 2, "--repeats", 1

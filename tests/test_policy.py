@@ -54,6 +54,7 @@ def test_it_sees_what_a_real_policy_would(oneiro, tmp_path, cue, flags, told_apa
     )
 
 
+@pytest.mark.slow
 def test_it_can_clone_successes_alone_on_top_of_an_earlier_policy(oneiro, tmp_path):
     episodes = [constant_episode(0.5), *[constant_episode(-0.5, succeeded=False)] * 3]
     fit = "fit", "policy", write_dataset(tmp_path / "data", episodes), *QUICK

@@ -23,6 +23,7 @@ def simulator():
     return simulator
 
 
+@pytest.mark.slow
 def test_the_expert_succeeds_safely(oneiro):
     result = oneiro("eval", "tabletop", "--policy", "expert", "--episodes", 100, "--seed", 11)
     assert result["safe_success"] >= 0.95

@@ -62,6 +62,7 @@ def train(oneiro, vlas, dot_world, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @BOTH
 def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     oneiro, vlas, train, tmp_path, architecture
@@ -159,6 +160,7 @@ def test_a_moved_or_changed_base_is_named(oneiro, vlas, train, tmp_path):
     assert "has changed" in oneiro.refuses("inspect", run.policy)
 
 
+@pytest.mark.slow
 def test_exporting_the_built_in_policy_copies_it(oneiro, short_run, tmp_path):
     oneiro("export", short_run, "--out", tmp_path / "out")
     assert oneiro("inspect", tmp_path / "out") == oneiro("inspect", short_run / "policy")
