@@ -25,6 +25,11 @@ from oneiro.workflows.starter import Command
 BASELINE = STARTER / "baseline"
 
 
+class OneRankEnv(RealEnv):
+    def reset(self, starts: Any, group_size: int, seed: int, _place: Place) -> Any:
+        return super().reset(starts, group_size, seed)
+
+
 def clone_successes(
     settings: dict[str, Any], episodes: int, seed: int, folder: Path, command: Command
 ) -> Path:
@@ -58,7 +63,7 @@ def real_grpo(
     how = replace(how, decay=(round(settings["decay_from"] * iterations), iterations + 1))
     policy = load_policy(BASELINE, CPU)
     grpo = Grpo(policy, how, Alone(policy.log_prob), Ranks(CPU))
-    with closing(RealEnv(find_env("tabletop"), policy.spec.cameras, workers)) as env:
+    with closing(OneRankEnv(find_env("tabletop"), policy.spec.cameras, workers)) as env:
         for iteration in range(1, iterations + 1):
             scenes = [Scene(_scenes(seed, iteration), group) for group in range(how.groups)]
             rollout, update = (derive_seed(seed, part, iteration) for part in ("rollout", "update"))
