@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scenes import dot_episode, picture, write_dataset
+from scenes import dot_episode, make_policy, picture, write_dataset
 
+from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation
+from oneiro.fitting import cloning
 from oneiro.policies.loading import load_policy
 
 QUICK = ("--steps", 150, "--shift", 0, "--size.hidden", 32, "--size.keypoints", 4, "--workers", 1)
@@ -84,3 +86,13 @@ def test_an_action_does_not_depend_on_the_batch(starter):
 
     alone = np.concatenate([act(np.array([row])) for row in range(37)])
     np.testing.assert_array_equal(act(np.arange(37)), alone)
+
+
+def test_every_takes_the_frames_at_which_a_chunk_began(oneiro, tmp_path):
+    data = write_dataset(tmp_path / "data", [dot_episode(0, 20, push_at=9), dot_episode(1, 8)])
+    flags = "--out", tmp_path / "policy", "--steps", 1, "--every", 8, "--state"
+    assert oneiro("fit", "policy", data, *flags)["frames"] == 4
+
+    episode, policy = dot_episode(0, 20, push_at=9), make_policy()
+    some, everything = (cloning._examples([episode], policy, n, CPU) for n in (8, 1))
+    assert all(some[name].equal(everything[name][::8]) for name in everything)

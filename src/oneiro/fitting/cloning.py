@@ -63,7 +63,7 @@ def clone_policy(
         policy.to(device)
         scenes = tuple(sorted({*policy.config.seen_scenes, *corpus.seen_scenes}))
         policy.config = replace(policy.config, seen_scenes=scenes)
-        examples = _examples(episodes, policy, device)
+        examples = _examples(episodes, policy, settings.every, device)
         # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
         schedule = Schedule(settings.steps, settings.rate, muon=not is_mini and not start)
         loss = partial(_loss, policy, examples, settings)
@@ -158,18 +158,19 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
 
 
 def _examples(
-    episodes: list[Episode], policy: AnyPolicy, device: torch.device
+    episodes: list[Episode], policy: AnyPolicy, every: int, device: torch.device
 ) -> dict[str, Tensor]:
-    """For every frame, the policy's inputs and its targets for the actions that followed."""
+    """For each frame taken, the policy's inputs and its targets for the actions that followed."""
     action, horizon = policy.spec.action, policy.horizon
+    taken = [(episode, np.arange(0, len(episode), every)) for episode in episodes]
     following = [
-        action.pad(e.actions, len(e) + horizon)[np.arange(len(e))[:, None] + np.arange(horizon)]
-        for e in episodes
+        action.pad(e.actions, len(e) + horizon)[steps[:, None] + np.arange(horizon)]
+        for e, steps in taken
     ]
-    instructions = [episode.instruction for episode in episodes for _ in range(len(episode))]
-    states = np.concatenate([e.states for e in episodes]) if policy.spec.state else None
+    instructions = [episode.instruction for episode, steps in taken for _ in steps]
+    states = np.concatenate([e.states[::every] for e in episodes]) if policy.spec.state else None
     examples = policy.trimmed(policy.read(instructions, states))
-    examples["frames"] = torch.from_numpy(np.concatenate([e.frames for e in episodes]))
+    examples["frames"] = torch.from_numpy(np.concatenate([e.frames[::every] for e in episodes]))
     examples["targets"] = policy.targets(np.concatenate(following))
     return {name: values.to(device) for name, values in examples.items()}
 

@@ -28,6 +28,9 @@ class CloneSettings:
     """Let the policy read the robot's state. A world offers none, so `train` would refuse it."""
     successes_only: bool = False
     """Leave out the episodes that failed."""
+    every: int = 1
+    """Learn from one frame in this many. For a policy's own episodes, give the length of its chunk:
+    it chose nothing at the frames between."""
     steps: int = 1500
     """Optimiser steps."""
     batch: int = 32
@@ -45,7 +48,7 @@ class CloneSettings:
     vla: VlaOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
-        require_positive(self, "steps", "batch", "rate")
+        require_positive(self, "every", "steps", "batch", "rate")
         require_range(self, "shift", "pixel_noise", "adapter_rank", low=0)
         if self.state and self.architecture == "openvla_oft":
             raise OneiroError("This OpenVLA-OFT reads no state. Leave out --state.")

@@ -158,7 +158,9 @@ def _stage_settings(
     trained_steps = steps_per_call(chunk, f"The policy {recipe.policy}")
     return StageSettings(
         resolved("collect", CollectSettings, {"policy": "", "cameras": cameras}),
-        resolved("clone", CloneSettings, architecture_defaults(architecture, "tune")),
+        resolved(
+            "clone", CloneSettings, architecture_defaults(architecture, "tune") | {"every": chunk}
+        ),
         replace(fit, cameras=tuple(cameras)),
         resolved("keyframes", KeyframeSettings, {"cameras": cameras}),
         resolved("audit", AuditSettings, {"success": to_plain(train.success)}),
