@@ -80,7 +80,7 @@ def find_faults(
         share, interval = rate(flags)
         if share and interval and (share if len(flags) >= fewest else interval[0]) > limit + 1e-9:
             faults.append(
-                f"It {finding} {share:.0%} of {len(flags)} {kind}, and may in {limit:.0%}."
+                f"It {finding} {share:.0%} of {len(flags)} {kind}. The limit is {limit:.0%}."
             )
         elif len(flags) < fewest:
             gaps.append(f"It was tried on {len(flags)} {kind}, and trust takes {fewest}.")
