@@ -64,6 +64,7 @@ def test_each_recipe_names_its_inputs_its_protocol_and_the_published_scores(suit
     assert (grpo.rate, grpo.decay, theirs.reference, theirs.adapter_rank) == (2e-5, (), True, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gib", "offload", "recompute"),
     [(79, "never", False), (47, "update", False), (39, "update", False), (23, "always", True)],

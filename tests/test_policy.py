@@ -36,6 +36,7 @@ def first_pushes(folder, episodes):
     return load_policy(folder, torch.device("cpu")).act(seen)[:, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cue", "flags", "told_apart"),
     [

@@ -92,6 +92,7 @@ def test_only_adapters_or_the_expert_learn_unless_told_otherwise(train):
     assert not any(is_adapter(name) or name.startswith(("dino", "siglip")) for name in whole)
 
 
+@pytest.mark.slow
 @BOTH
 def test_the_first_ratio_is_one_and_resuming_is_exact(train, architecture):
     whole = train(architecture, "whole", "--iterations", 3, "--grpo.kl", 0.1)
@@ -102,6 +103,7 @@ def test_the_first_ratio_is_one_and_resuming_is_exact(train, architecture):
     torch.testing.assert_close(changes(parts.policy), changes(whole.policy), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @BOTH
 def test_saving_memory_changes_nothing_that_is_learned(train, architecture):
     steady = "--grpo.epsilon", 1e-2
