@@ -17,6 +17,11 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
     return (centre - half if successes else 0.0, centre + half if successes < episodes else 1.0)
 
 
+def rate_interval(rate: float, episodes: int) -> tuple[float, float]:
+    """Wilson's, for a log that keeps the rate and not the count."""
+    return wilson_interval(round(rate * episodes), episodes)
+
+
 def paired_p_value(wins: int, losses: int) -> float:
     """McNemar's exact test. Between equal policies, each disagreement is a coin toss."""
     tosses = wins + losses

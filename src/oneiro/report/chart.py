@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from oneiro.evaluation.rounds import Round
-from oneiro.evaluation.statistics import wilson_interval
+from oneiro.evaluation.statistics import rate_interval
 
 IMAGINED, MEASURED, INK, EARLIER = "#7a52d1", "#0b7f6b", "#4a5262", "#9aa2b1"
 SMOOTHING = 10
@@ -44,7 +44,7 @@ def _draw_training(rows: list[dict[str, Any]], axes: Axes) -> None:
         label = f"{source.capitalize()} ({scores[-1][1]} episodes)"
         axes.plot(iterations, [rate for rate, _ in scores], f"o{line}", color=colour, label=label)
         if source == "measured":
-            low, high = np.transpose([wilson_interval(round(rate * n), n) for rate, n in scores])
+            low, high = np.transpose([rate_interval(rate, n) for rate, n in scores])
             axes.fill_between(iterations, low, high, color=colour, alpha=0.12, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 

@@ -12,7 +12,7 @@ from oneiro.backend.noise import derive_seed
 from oneiro.core.interfaces import Env
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.measure import SCENES_PER_BATCH
-from oneiro.evaluation.statistics import wilson_interval
+from oneiro.evaluation.statistics import rate_interval
 from oneiro.world.config import CHUNK
 
 REMEMBERED_STARTS = 256
@@ -69,5 +69,4 @@ def _gap(row: dict[str, Any]) -> float:
 
 
 def _interval(row: dict[str, Any], source: str) -> tuple[float, float]:
-    episodes = row[f"{source}/episodes"]
-    return wilson_interval(round(row[f"{source}/success"] * episodes), episodes)
+    return rate_interval(row[f"{source}/success"], row[f"{source}/episodes"])

@@ -19,7 +19,7 @@ from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
-from oneiro.evaluation.statistics import wilson_interval
+from oneiro.evaluation.statistics import rate_interval
 from oneiro.evaluation.trust import Audit
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.world import fit_world
@@ -175,7 +175,7 @@ def _imagined(row: dict[str, Any]) -> Rate | None:
     if "imagined/success" not in row:
         return None
     success, episodes = row["imagined/success"], row["imagined/episodes"]
-    return Rate(success, wilson_interval(round(success * episodes), episodes), episodes)
+    return Rate(success, rate_interval(success, episodes), episodes)
 
 
 def _measured(score: Score) -> Rate:
