@@ -1,0 +1,1 @@
+"""The environment and policy servers, their sessions, and who may reach them."""
