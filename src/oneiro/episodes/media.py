@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib.util
 import io
 from collections.abc import Iterable
+from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -17,10 +18,12 @@ from oneiro.core.errors import OneiroError
 DIVIDER_PIXELS = 4
 WATCHABLE_WIDTH = 256
 
+Encoding = Literal["dataset", "mp4", "live", "webm"]
 # Codec, pixel format and options. Datasets keep full colour resolution, which small objects need.
 _ENCODINGS: dict[str, tuple[str, str, str, dict[str, str]]] = {
     "dataset": ("mp4", "libx264", "yuv444p", {"crf": "10", "g": "8", "bf": "0"}),
     "mp4": ("mp4", "libx264", "yuv420p", {"crf": "18"}),
+    "live": ("mp4", "libx264", "yuv420p", {"crf": "20", "preset": "ultrafast"}),
     "webm": ("webm", "libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "deadline": "realtime"}),
 }
 
@@ -40,6 +43,12 @@ def encode_png(frame: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
+def encode_jpeg(frame: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(frame).save(buffer, "JPEG", quality=90)
+    return buffer.getvalue()
+
+
 def decode_image(content: bytes) -> np.ndarray:
     """[H, W, 3] uint8. Other formats are refused, since some of Pillow's start programs."""
     with Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]) as image:
@@ -51,9 +60,9 @@ def stack_views(frames: np.ndarray) -> np.ndarray:
     return frames.reshape(len(frames), -1, *frames.shape[3:])
 
 
-def enlarge(frames: np.ndarray) -> np.ndarray:
+def enlarge(frames: np.ndarray, width: int = WATCHABLE_WIDTH) -> np.ndarray:
     """Repeat the pixels of small [T, H, W, 3] frames, which a player would blur instead."""
-    factor = max(1, WATCHABLE_WIDTH // frames.shape[2])
+    factor = max(1, width // frames.shape[2])
     return frames.repeat(factor, axis=1).repeat(factor, axis=2)
 
 
@@ -64,12 +73,10 @@ def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.concatenate([first, divider, second], axis=2)
 
 
-def encode_clip(
-    frames: np.ndarray, fps: float, encoding: Literal["mp4", "webm"]
-) -> tuple[bytes, str]:
+def encode_clip(frames: np.ndarray, fps: float, encoding: Encoding) -> tuple[bytes, str]:
     """[T, H, W, 3] for people to watch, and its file suffix. Without PyAV, an animated WebP."""
     if has_video_support():
-        return encode_video(frames, fps, encoding), encoding
+        return encode_video(frames, fps, encoding), _ENCODINGS[encoding][0]
     buffer = io.BytesIO()
     first, *rest = (Image.fromarray(frame) for frame in frames)
     first.save(
@@ -78,26 +85,42 @@ def encode_clip(
     return buffer.getvalue(), "webp"
 
 
-def encode_video(
-    frames: Iterable[np.ndarray], fps: float, encoding: Literal["dataset", "mp4", "webm"]
-) -> bytes:
-    import av
+class VideoEncoder:
+    """Takes [H, W, 3] frames one at a time. The file is whole once it is closed."""
 
-    container_format, codec, pixel_format, options = _ENCODINGS[encoding]
+    def __init__(self, file: IO[bytes], fps: float, encoding: Encoding) -> None:
+        import av
+
+        container_format, codec, self._pixel_format, options = _ENCODINGS[encoding]
+        self._container = av.open(file, "w", format=container_format)
+        rate = Fraction(fps).limit_denominator(1001)
+        self._stream: Any = self._container.add_stream(codec, rate, options)
+        self._stream.pix_fmt = self._pixel_format
+        self._stream.thread_count = 1  # More threads would change the bytes.
+        self._sized = False
+
+    def add(self, frame: np.ndarray) -> None:
+        import av
+
+        if self._pixel_format == "yuv420p":  # It needs even sides.
+            padding = [(0, side % 2) for side in frame.shape[:2]]
+            frame = np.pad(frame, [*padding, (0, 0)], mode="edge")
+        if not self._sized:
+            self._stream.height, self._stream.width = frame.shape[:2]
+            self._sized = True
+        picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
+        self._container.mux(self._stream.encode(picture))
+
+    def close(self) -> None:
+        with self._container:
+            self._container.mux(self._stream.encode())
+
+
+def encode_video(frames: Iterable[np.ndarray], fps: float, encoding: Encoding) -> bytes:
     buffer = io.BytesIO()
-    with av.open(buffer, "w", format=container_format) as container:
-        stream: Any = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options)
-        stream.pix_fmt = pixel_format
-        stream.thread_count = 1  # More threads would change the bytes.
-        for number, frame in enumerate(frames):
-            if pixel_format == "yuv420p":  # It needs even sides.
-                padding = [(0, side % 2) for side in frame.shape[:2]]
-                frame = np.pad(frame, [*padding, (0, 0)], mode="edge")
-            if number == 0:
-                stream.height, stream.width = frame.shape[:2]
-            picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
-            container.mux(stream.encode(picture))
-        container.mux(stream.encode())
+    with closing(VideoEncoder(buffer, fps, encoding)) as encoder:
+        for frame in frames:
+            encoder.add(frame)
     return buffer.getvalue()
 
 
