@@ -63,7 +63,7 @@ def stack_views(frames: np.ndarray) -> np.ndarray:
 def enlarge(frames: np.ndarray, width: int = WATCHABLE_WIDTH) -> np.ndarray:
     """Repeat the pixels of small [T, H, W, 3] frames, which a player would blur instead."""
     factor = max(1, width // frames.shape[2])
-    return frames.repeat(factor, axis=1).repeat(factor, axis=2)
+    return frames if factor == 1 else frames.repeat(factor, axis=2).repeat(factor, axis=1)
 
 
 def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -102,8 +102,8 @@ class VideoEncoder:
     def add(self, frame: np.ndarray) -> None:
         import av
 
-        if self._pixel_format == "yuv420p":  # It needs even sides.
-            padding = [(0, side % 2) for side in frame.shape[:2]]
+        padding = [(0, side % 2) for side in frame.shape[:2]]
+        if self._pixel_format == "yuv420p" and np.any(padding):  # It needs even sides.
             frame = np.pad(frame, [*padding, (0, 0)], mode="edge")
         if not self._sized:
             self._stream.height, self._stream.width = frame.shape[:2]

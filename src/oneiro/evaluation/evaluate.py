@@ -21,6 +21,7 @@ from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import encode_clip, enlarge, stack_views
 from oneiro.episodes.writer import DatasetWriter
+from oneiro.evaluation.live import keep_records, live_records
 from oneiro.evaluation.measure import measure
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.settings import EvalSettings
@@ -45,7 +46,7 @@ def evaluate(
     monitor: Monitor = SILENT,
 ) -> Evaluation:
     if out:
-        check_output_folder(out, (RESULT_FILE, "episodes", "videos"), overwrite)
+        check_output_folder(out, (RESULT_FILE, "episodes", "videos", "records"), overwrite)
     kind = replace(kind, max_steps=settings.max_steps or kind.max_steps)
     names = {"baseline": settings.baseline, "policy": settings.policy}
     players = {
@@ -60,21 +61,23 @@ def evaluate(
     cameras = () if out and settings.videos else _cameras_in_use(players, kind)
     recorded, workers = settings.videos if out else 0, min(workers, settings.episodes)
     scores, recordings = {}, {}
-    with closing(RealEnv(kind, cameras, workers)) as env:
-        for role, player in players.items():
-            scores[role], recordings[role] = measure(
-                env, player, settings.seed, settings.episodes, recorded, monitor, role
-            )
-    result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
-    if baseline := scores.get("baseline"):
-        result = judge(result, baseline)
-    result = replace(result, published=published)
-    if out:
-        origin = layout.Origin(kind.name, env.spec, kind.max_steps, {"versions": kind.versions})
-        with staged_folder(out) as folder:
-            write_json(folder / RESULT_FILE, result.to_json())
-            for role, episodes in recordings.items():
-                _save_recordings(folder, role, episodes, origin)
+    with live_records(out, recorded > 0, monitor) as recorder:
+        with closing(RealEnv(kind, cameras, workers)) as env:
+            for role, player in players.items():
+                scores[role], recordings[role] = measure(
+                    env, player, settings.seed, settings.episodes, recorded, monitor, role, recorder
+                )
+        result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
+        if baseline := scores.get("baseline"):
+            result = judge(result, baseline)
+        result = replace(result, published=published)
+        if out:
+            origin = layout.Origin(kind.name, env.spec, kind.max_steps, {"versions": kind.versions})
+            with staged_folder(out) as folder:
+                write_json(folder / RESULT_FILE, result.to_json())
+                for role, episodes in recordings.items():
+                    _save_recordings(folder, role, episodes, origin)
+                keep_records(recorder, folder)
     return result
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.steps.recorder import Recorder
+from oneiro.evaluation.live import recorded_steps
 from oneiro.evaluation.results import Protocol, Score, tally
 from oneiro.rollout.actors import Player
 from oneiro.rollout.recording import play
@@ -23,6 +27,7 @@ def measure(
     recorded: int = 0,
     monitor: Monitor = SILENT,
     label: str = "eval",
+    recorder: Recorder | None = None,
 ) -> tuple[Score, list[Episode]]:
     """Also returns the first `recorded` episodes, with all their frames."""
     scenes = [Scene(seed, number) for number in range(episodes)]
@@ -31,7 +36,10 @@ def measure(
         for part, record in ((scenes[:recorded], True), (scenes[recorded:], False)):
             for start in range(0, len(part), SCENES_PER_BATCH):
                 batch = part[start : start + SCENES_PER_BATCH]
-                played = play(env, batch, player.actor(env, batch), record)
+                follow = recorder and partial(recorded_steps, recorder, label, env, batch)
+                played = play(
+                    env, batch, player.actor(env, batch), record, follow if record else None
+                )
                 success += [episode.succeeded for episode in played]
                 violated += [episode.violations.any(axis=0) for episode in played]
                 recordings += played if record else []

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from oneiro.core.interfaces import Scene
+from oneiro.core.interfaces import Observation, Scene
 from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
-from oneiro.rollout.loop import Actor, roll_out
+from oneiro.rollout.loop import Actor, Transition, roll_out
+
+Follower = Callable[[Observation[np.ndarray], Iterator[Transition]], Iterator[Transition]]
+"""Given the first observation, it watches the chunks as they are played and passes them on."""
 
 
-def play(env: RealEnv, scenes: Sequence[Scene], act: Actor, record: bool) -> list[Episode]:
+def play(
+    env: RealEnv, scenes: Sequence[Scene], act: Actor, record: bool, follow: Follower | None = None
+) -> list[Episode]:
     """One episode for each scene. Unless `record` is set, its frames and states are left empty."""
     env.recording = record
     first = env.reset(scenes)
@@ -20,7 +25,8 @@ def play(env: RealEnv, scenes: Sequence[Scene], act: Actor, record: bool) -> lis
     parts: list[dict[str, list[np.ndarray]]] = [
         {"frames": [first.frames[[row]]], "states": [first.state[[row]]]} for row in first.rows
     ]
-    for observation, actions, step in roll_out(env, first, act):
+    transitions = roll_out(env, first, act)
+    for observation, actions, step in follow(first, transitions) if follow else transitions:
         chunk = {"actions": actions, "success": step.success, "violations": step.costs > 0}
         if record:
             chunk |= {"frames": step.frames, "states": step.states}

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_stamp, read_document
+from oneiro.core.files import beside, check_stamp, read_document
 
 RECORDS_FILE, EPISODE_FILE, STEPS_FILE = "records.json", "episode.json", "steps.jsonl"
+RECORDS_FOLDER = "records"
 
 Source = Literal["served", "evaluated"]
 Outcome = Literal["success", "failure", "cancelled", "abandoned", "lost"]
@@ -39,6 +40,11 @@ class EpisodeRecord:
     video: str | None = None
     size: int = 0
     """Bytes on disk."""
+
+
+def unfinished_records(evaluation: Path) -> Path:
+    """Where an evaluation's records are while it runs."""
+    return beside(evaluation, f"{RECORDS_FOLDER}.partial")
 
 
 class RecordsFolder:
