@@ -75,7 +75,11 @@ class Env(Protocol[StartsT, Array]):
 
 
 class Simulator(Protocol):
-    """One real episode at a time. `envs.batch` makes an `Env` of several."""
+    """One real episode at a time. `envs.real` makes an `Env` of several.
+
+    It may also have `ended`, true once an episode cannot go on, and `queries`, a mapping from names
+    to the further functions that a client of the env server may call.
+    """
 
     def reset(self, scene: Scene) -> str:
         """Lay out the scene, and return its instruction."""

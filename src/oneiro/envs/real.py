@@ -9,8 +9,9 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene, Step
-from oneiro.envs.crew import Crew, RowReport
-from oneiro.envs.registry import EnvKind
+from oneiro.envs.crew import Crew
+from oneiro.envs.handle import Report
+from oneiro.envs.kind import EnvKind
 from oneiro.envs.workers import Workers
 
 
@@ -21,6 +22,7 @@ class RealEnv:
         self.kind, self.max_steps = kind, kind.max_steps
         self.spec = kind.spec.with_cameras(cameras, kind.name)
         self.recording = False
+        assert kind.make_simulator is not None
         self._workers = Workers(partial(Crew, kind.make_simulator, self.spec.cameras), workers)
         self._scenes: list[Scene] = []
         self._live: list[int] = []
@@ -73,7 +75,7 @@ class RealEnv:
 
 
 def _observe(
-    rows: list[int], reports: dict[int, RowReport], keep: np.ndarray
+    rows: list[int], reports: dict[int, Report], keep: np.ndarray
 ) -> Observation[np.ndarray]:
     kept = np.array(rows)[keep]
     return Observation(

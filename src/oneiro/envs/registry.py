@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Simulator
-from oneiro.core.spec import Spec
+from oneiro.envs.kind import EnvKind
+from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
+from oneiro.envs.process import Launch
 
 
-@dataclass(frozen=True)
-class EnvKind:
-    name: str
-    spec: Spec
-    max_steps: int
-    make_simulator: Callable[[], Simulator]
-    versions: dict[str, str]
-    """Everything installed that decides how an episode unfolds."""
+def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
+    if name.casefold() == "tabletop":
+        return _tabletop(options)
+    raise OneiroError(f"There is no environment '{name}'. Choose from: tabletop.")
 
 
-def find_env(name: str) -> EnvKind:
-    if name.casefold() != "tabletop":
-        raise OneiroError(f"There is no environment '{name}'. Choose from: tabletop.")
+def _tabletop(options: SimulatorOptions) -> EnvKind:
     try:
         import mujoco
 
@@ -32,4 +24,6 @@ def find_env(name: str) -> EnvKind:
     from oneiro.envs.tabletop.spec import MAX_STEPS, SCENE_VERSION, SPEC
 
     versions = {"mujoco": mujoco.__version__, "scene": str(SCENE_VERSION)}
-    return EnvKind("tabletop", SPEC, MAX_STEPS, Tabletop, versions)
+    launch = Launch("oneiro.envs.tabletop.simulator:Tabletop", timeout=options.simulator_timeout)
+    meta = {"suite": "tabletop", "task": 0}
+    return EnvKind("tabletop", SPEC, MAX_STEPS, Tabletop, versions, launch, meta=meta)

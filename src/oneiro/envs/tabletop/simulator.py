@@ -10,6 +10,7 @@ from oneiro.core.interfaces import Scene
 from oneiro.envs.tabletop.camera import RayCamera
 from oneiro.envs.tabletop.expert import expert_action
 from oneiro.envs.tabletop.physics import Physics, load_model
+from oneiro.envs.tabletop.queries import queries
 from oneiro.envs.tabletop.spec import INSTRUCTION, SPEC
 
 # A cube that merely slides across the pad is no success.
@@ -24,6 +25,7 @@ def _camera(name: str) -> RayCamera:
 class Tabletop:
     def __init__(self) -> None:
         self.physics = Physics()
+        self.queries = queries(self.physics)
         self._steps_placed = 0
 
     def reset(self, scene: Scene) -> str:

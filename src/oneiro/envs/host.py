@@ -1,0 +1,77 @@
+"""A simulator's own process. It does all its work on one thread, which OpenGL needs."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import select
+import socket
+import sys
+import time
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Scene
+from oneiro.envs.channel import Channel
+from oneiro.envs.handle import Stepper
+
+SECONDS_BETWEEN_BEATS = 0.02
+
+
+class Host:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._incoming = select.poll()
+        self._incoming.register(channel.connection, select.POLLIN)
+        self._last_beat = 0.0
+        self._simulator: Any = None
+        self._stepper: Stepper
+
+    def serve(self) -> None:
+        methods = {
+            "start": self._start,
+            "describe": lambda: self._simulator.describe(),
+            "reset": self._reset,
+            "run": self._run,
+            "expert_actions": lambda steps: self._stepper.expert_actions(steps),
+            "query": lambda name, arguments: self._stepper.query(name, **arguments),
+        }
+        while True:
+            method, arguments = self._channel.receive()
+            if method == "cancel":  # It came after its chunk had ended.
+                continue
+            try:
+                self._channel.send(["result", methods[method](**arguments)])
+            except OneiroError as error:
+                self._channel.send(["refused", str(error)])
+            except Exception as error:
+                traceback.print_exc()
+                self._channel.send(["broke", f"{type(error).__name__}: {error}"])
+
+    def is_set(self) -> bool:
+        """Asked between two steps: whether to stop. It also shows the parent that steps go on."""
+        if time.monotonic() > self._last_beat + SECONDS_BETWEEN_BEATS:
+            self._channel.send(["beat", None])
+            self._last_beat = time.monotonic()
+        # During a chunk the parent sends nothing but a cancellation.
+        return bool(self._incoming.poll(0))
+
+    def _start(self, target: str, arguments: dict[str, Any]) -> None:
+        module, _, name = target.partition(":")
+        self._simulator = getattr(importlib.import_module(module), name)(**arguments)
+        self._stepper = Stepper(self._simulator)
+
+    def _reset(self, scene: list[int], cameras: list[str]) -> Any:
+        return self._stepper.reset(Scene(*scene), cameras)
+
+    def _run(self, **chunk: Any) -> Any:
+        self._last_beat = time.monotonic()
+        return self._stepper.run(**chunk, cancel=self)
+
+
+def main() -> None:
+    faulthandler.enable()  # So that a crash in native code leaves some last output.
+    with suppress(EOFError, ConnectionError):
+        Host(Channel(socket.socket(fileno=int(sys.argv[-1])))).serve()
