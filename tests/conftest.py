@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -49,6 +50,18 @@ class Cli:
 @pytest.fixture(scope="session")
 def oneiro():
     return Cli()
+
+
+@pytest.fixture(scope="module")  # Playwright's event loop would be in the way of other tests' own.
+def browser():
+    api = pytest.importorskip("playwright.sync_api", reason="needs Playwright to drive a browser")
+    names = "chromium", "chromium-browser", "google-chrome"
+    if not (found := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("needs Chromium on the PATH")
+    with api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=found)
+        yield browser
+        browser.close()
 
 
 @pytest.fixture(scope="session")

@@ -80,6 +80,10 @@ MISTAKES = {
     "imagine w --start s --actions a --out o.gif": ".npz or .mp4",
     "compare a b": "a does not exist",
     "report nowhere": "nowhere is not a run",
+    "report nowhere --serve": "no run, evaluation or step records",
+    "report . --port 8000": "Add --serve",
+    "report . --serve --host 0.0.0.0": "needs a token",
+    "report . --serve --evaluation e": "Leave out --evaluation",
 }
 
 

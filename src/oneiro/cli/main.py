@@ -23,7 +23,7 @@ COMMANDS = {
     "eval": "Measure a policy in real episodes, against a baseline",
     "compare": "Give the verdict on two saved results",
     "improve": "Collect, refit, train and measure in rounds, and keep only a proven policy",
-    "report": "Write a run's HTML report",
+    "report": "Write a run's HTML report, or serve a live dashboard",
     "imagine": "Play actions in a world model",
     "distill": "Make a faster world model, with a fidelity report",
     "bench world": "Time imagination at any size",

@@ -6,21 +6,52 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tyro.conf import Positional
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.cli.options import OnDevice, Printing
+from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Args(Printing, OnDevice):
     run: Positional[Path]
-    """The run's folder. Its report.html is written afresh."""
+    """The run's folder. Its report.html is written afresh. --serve also takes the folder of an
+    evaluation, or of a server's records."""
     evaluation: Path | None = None
     """A saved result of `eval`; by default the run's latest for its policy."""
+    serve: FlagCreatePairsOff[bool] = False
+    """Write nothing, and serve a dashboard that follows the folder as it grows."""
+    host: str = "127.0.0.1"
+    """With --serve: the address to listen on. Any but loopback needs a token in ONEIRO_TOKEN."""
+    port: int = 0
+    """With --serve: 0 takes a free one."""
 
 
 def run(args: Args) -> dict[str, Any]:
+    if args.serve:
+        return _serve(args)
+    if (args.host, args.port) != (Args.host, Args.port):
+        raise OneiroError("--host and --port belong to the dashboard. Add --serve.")
+    return _write(args)
+
+
+def _serve(args: Args) -> dict[str, Any]:
+    from oneiro.report.dashboard.server import serve_dashboard
+    from oneiro.serving.access import Address
+
+    if args.evaluation:
+        raise OneiroError("The dashboard shows every evaluation. Leave out --evaluation.")
+    address = Address(args.host, args.port)
+
+    def announce(url: str) -> None:
+        link = f"{url}/?token=TOKEN, with ONEIRO_TOKEN's value" if address.token else url
+        Terminal().info(f"The dashboard of {args.run} is at {link} (Ctrl-C stops it).")
+
+    return {"url": serve_dashboard(args.run, address, announce)}
+
+
+def _write(args: Args) -> dict[str, Any]:
     from oneiro.evaluation.rounds import ImproveFolder
     from oneiro.report.page import write_report
     from oneiro.report.rounds import write_rounds_report
@@ -34,4 +65,4 @@ def run(args: Args) -> dict[str, Any]:
 
 
 def summarise(result: dict[str, Any]) -> str:
-    return f"Open {result['report']} in a browser."
+    return f"Open {result['report']} in a browser." if "report" in result else "Stopped."

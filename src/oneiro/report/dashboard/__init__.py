@@ -1,0 +1,1 @@
+"""The live dashboard: a page that follows a folder while another process writes it."""

@@ -1,0 +1,103 @@
+"""What the page asks for, as plain data."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.records import to_plain
+from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
+from oneiro.evaluation.results import Score, read_evaluation
+from oneiro.evaluation.verdict import explain
+from oneiro.report.dashboard.watched import Watched
+
+EPISODES_PER_PAGE = 50
+RATES = ("success", "unsafe", "safe_success")
+
+
+def overview(watched: Watched) -> dict[str, Any]:
+    """A damaged file spoils only its own part, and is named under `problems`."""
+    results, rounds, problems = [], [], []
+    for name, file in watched.results().items():
+        try:
+            results.append({"name": name} | _result(file, _changed(file)))
+        except OneiroError as error:
+            problems.append(str(error))
+    try:
+        rounds = to_plain(watched.improve.finished_rounds())
+    except OneiroError as error:
+        problems.append(str(error))
+    return {
+        "name": watched.path.name,
+        "trainings": [
+            {"name": name, "changed": _changed(run.metrics)}
+            for name, run in watched.trainings().items()
+        ],
+        "records": list(watched.records()),
+        "results": results,
+        "rounds": rounds,
+        "problems": problems,
+    }
+
+
+def episodes(records: RecordsFolder, before: int) -> dict[str, Any]:
+    """The latest whose numbers are below `before`, newest first. 0 sets no such bound."""
+    numbers = records.numbers()
+    earlier = [number for number in numbers if not before or number < before]
+    found, problems = [], []
+    for number in reversed(earlier[-EPISODES_PER_PAGE:]):
+        try:
+            found.append(_episode(records, number))
+        except OneiroError as error:
+            if (records.episode(number) / EPISODE_FILE).exists():  # Not just begun, or deleted.
+                problems.append(str(error))
+    return {
+        "episodes": found,
+        "total": len(numbers),
+        "older": earlier[-EPISODES_PER_PAGE] if len(earlier) > EPISODES_PER_PAGE else None,
+        "problems": problems,
+    }
+
+
+def steps(records: RecordsFolder, number: int, offset: int, began: str) -> dict[str, Any]:
+    """`offset` counts only if `began` is this episode's: `--overwrite` reuses the numbers."""
+    episode = _episode(records, number)
+    start = offset if began == episode["began"] else 0
+    found, end = records.read_steps(number, start)
+    return {"episode": episode, "steps": found, "offset": end}
+
+
+def _episode(records: RecordsFolder, number: int) -> dict[str, Any]:
+    record = records.read_episode(number)
+    latest = max(record.began, _changed(records.episode(number) / STEPS_FILE))
+    own = {"number": number, "began": f"{record.began:.3f}", "idle": time.time() - latest}
+    return vars(record) | own
+
+
+@lru_cache(maxsize=256)
+def _result(file: Path, changed: float) -> dict[str, Any]:
+    """It may hold a million outcomes, so it is read again only once it has `changed`."""
+    result = read_evaluation(file)
+    sides = {"Baseline": result.baseline, "Policy": result}
+    return {
+        "env": result.protocol.env,
+        "verdict": result.verdict,
+        "evidence": explain(result.comparison) if result.comparison else "",
+        "warnings": result.warnings,
+        "scores": [{"role": role} | _score(score) for role, score in sides.items() if score],
+    }
+
+
+def _score(score: Score) -> dict[str, Any]:
+    rates = [(getattr(score, name), *getattr(score, f"{name}_interval")) for name in RATES]
+    return {"policy": score.policy, "episodes": score.episodes, "rates": rates}
+
+
+def _changed(file: Path) -> float:
+    with suppress(OSError):
+        return file.stat().st_mtime
+    return 0

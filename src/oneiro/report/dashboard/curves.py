@@ -1,0 +1,58 @@
+"""A run's metrics as curves that are small enough to send again whenever they grow."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from oneiro.evaluation.results import WORRYING_GAP
+from oneiro.evaluation.statistics import rate_interval
+from oneiro.training.run_folder import RunFolder
+
+MAX_POINTS = 400
+SOURCES = ("imagined", "measured")
+GROUPS = (*SOURCES, "train", "speed", "time")
+# These count episodes and time, or are drawn in the chart of success.
+UNPLOTTED = ("/episodes", "/rollouts", "/frames", "/total", "/success")
+
+
+def curves(run: RunFolder) -> dict[str, Any]:
+    rows = run.read_metrics()
+    logged = dict.fromkeys(name for row in rows for name in row if not name.endswith(UNPLOTTED))
+    names = [name for group in GROUPS for name in logged if name.startswith(f"{group}/")]
+    compared = [row for row in rows if all(f"{source}/success" in row for source in SOURCES)]
+    gap = compared[-1]["imagined/success"] - compared[-1]["measured/success"] if compared else 0
+    return {
+        "iteration": rows[-1]["iteration"] if rows else 0,
+        "planned": run.read().settings.get("iterations"),
+        "seconds": rows[-1].get("time/total", 0) if rows else 0,
+        "success": {source: _looks(rows, source) for source in SOURCES},
+        "others": {name: _points(rows, name) for name in names},
+        "worrying_gap": gap if gap > WORRYING_GAP else None,
+    }
+
+
+def _looks(rows: list[dict[str, Any]], source: str) -> list[dict[str, Any]]:
+    """Each keeps its own episodes and interval, so too many are thinned and not averaged."""
+    looks = [row for row in rows if f"{source}/success" in row]
+    stride = max(1, math.ceil(len(looks) / MAX_POINTS))
+    return [
+        {
+            "iteration": row["iteration"],
+            "success": (rate := row[f"{source}/success"]),
+            "episodes": (episodes := row[f"{source}/episodes"]),
+            "interval": rate_interval(rate, episodes),
+        }
+        for row in looks[::-stride][::-1]
+    ]
+
+
+def _points(rows: list[dict[str, Any]], name: str) -> list[list[float]]:
+    """Pairs of iteration and value. In a long run each is the mean of several."""
+    pairs = np.array([(row["iteration"], row[name]) for row in rows if name in row], float)
+    pairs = pairs[np.isfinite(pairs[:, 1])]
+    if len(pairs) <= MAX_POINTS:
+        return pairs.tolist()
+    return [[part[-1, 0], part[:, 1].mean()] for part in np.array_split(pairs, MAX_POINTS)]

@@ -1,0 +1,143 @@
+// One episode: its timeline, and the frames, video, actions and state of the chosen command.
+
+import { address, ask } from "./api.js";
+import { badge, byId, count, duration, html, quiet, row, update } from "./dom.js";
+
+const TONES = { success: "good", failure: "bad", lost: "open" };
+// A writer that was killed never says so. Its episode merely falls silent.
+const SILENCE_SECONDS = 60;
+const TIMELINE_ROWS = 200;
+const MAX_MARKS = 200;
+
+const slider = byId("slider");
+let shown = {};
+
+export const isRunning = (episode) => !episode.outcome && episode.idle < SILENCE_SECONDS;
+
+export function outcomeBadge(episode) {
+  if (episode.outcome) return badge(episode.outcome, TONES[episode.outcome] ?? "");
+  return isRunning(episode) ? badge("running", "busy") : badge("idle", "");
+}
+
+export async function showEpisode(records, number) {
+  if (shown.records !== records || shown.number !== number) {
+    shown = { records, number, steps: [], offset: 0, position: null };
+  }
+  let answer;
+  do {
+    const began = shown.episode?.began ?? "";
+    answer = number !== null && await ask("steps", { records, episode: number, offset: shown.offset, began });
+    if (!answer) break;
+    if (answer.episode.began !== began) Object.assign(shown, { steps: [], position: null });
+    Object.assign(shown, { episode: answer.episode, offset: answer.offset, steps: shown.steps.concat(answer.steps) });
+  } while (answer.steps.length > 1);
+  byId("viewer").hidden = !answer;
+  if (answer) draw();
+}
+
+function choose(position) {
+  byId("follow").checked = false;
+  shown.position = position;
+  if (shown.episode) draw();
+}
+
+slider.addEventListener("input", () => choose(slider.valueAsNumber));
+
+function draw() {
+  const { records, episode, steps } = shown;
+  const latest = steps.length - 1;
+  if (byId("follow").checked) shown.position = null;
+  const position = shown.position ?? latest;
+  const step = steps[position];
+  const identity = [records, episode.number, episode.began];
+  const source = (name) => address(`media/${encodeURIComponent(name)}`, { records, episode: episode.number, began: episode.began });
+
+  update(byId("instruction"), identity, () => episode.instruction || "No instruction");
+  update(byId("outcome"), [episode.outcome, isRunning(episode)], () => outcomeBadge(episode));
+  const about = [
+    episode.env, episode.label, count(episode.steps || (steps.at(-1)?.step ?? 0), "step"),
+    `began ${new Date(1000 * episode.began).toLocaleString()}`,
+  ].join(" · ");
+  update(byId("about"), about, () => about);
+  update(byId("reason"), episode.reason, () => episode.reason);
+  byId("reason").hidden = !episode.reason;
+
+  Object.assign(slider, { max: Math.max(0, latest), value: position });
+  showCameras(episode.cameras, steps.findLast((found, n) => n <= position && found.frames.length), identity, source);
+  update(byId("action-video"), [identity, position], () =>
+    (step?.video ? clip(source(step.video), `Video of command ${step.index}, ${step.command}`, true) : []));
+  update(byId("episode-video"), [identity, episode.video], () =>
+    (episode.video ? [html("h4", {}, "The whole episode"), clip(source(episode.video), "The whole episode", false)[0]] : []));
+  update(byId("marks"), [identity, latest], () => marks(steps));
+  showTimeline(steps, position, identity);
+  update(byId("actions"), [identity, position], () => actions(step?.actions ?? [], episode.action_names));
+  update(byId("state"), [identity, position], () => (step?.state ?? []).map((value, n) =>
+    html("div", {}, html("dt", {}, episode.state_names[n] ?? n), html("dd", {}, fixed(value)))));
+}
+
+/** The pictures are kept and only their sources change, so that they do not flicker. */
+function showCameras(names, step, identity, source) {
+  const cameras = byId("cameras");
+  update(cameras, [names, step?.frames.length], () => (step
+    ? step.frames.map((_, view) => html("figure", {}, html("img", { alt: `Camera ${names[view]}` }), html("figcaption")))
+    : quiet("No frame has been rendered.")));
+  step?.frames.forEach((name, view) => {
+    const [picture, caption] = cameras.children[view].children;
+    update(caption, [identity, name], () => {
+      picture.src = source(name);
+      return [html("b", {}, names[view] ?? view), ` at step ${step.step}`];
+    });
+  });
+}
+
+function clip(source, title, plays) {
+  const caption = html("figcaption", {}, title);
+  if (source.includes(".webp?")) return [html("img", { src: source, alt: title }), caption];
+  const autoplay = plays && !matchMedia("(prefers-reduced-motion: reduce)").matches;
+  const video = html("video", { src: source, "aria-label": title, playsinline: "", preload: "auto" });
+  // The browser's controls would cover a small picture, so a clip that loops has none until clicked.
+  video.addEventListener("click", () => { if (!video.controls) video.controls = true; });
+  return [Object.assign(video, { muted: true, loop: plays, autoplay, controls: !autoplay }), caption];
+}
+
+/** One for each command, or in a long episode for several. A violation is never hidden. */
+function marks(steps) {
+  const size = Math.ceil(steps.length / MAX_MARKS) || 1;
+  return Array.from({ length: Math.ceil(steps.length / size) }, (_, n) => {
+    const part = steps.slice(n * size, (n + 1) * size);
+    const unsafe = part.some((step) => step.violations.length);
+    const mark = html("span", { class: unsafe ? "bad" : part.some((step) => step.success) ? "good" : "" });
+    mark.addEventListener("click", () => choose(n * size));
+    return mark;
+  });
+}
+
+function showTimeline(steps, position, identity) {
+  const [box, body] = [byId("timeline-box"), byId("timeline").tBodies[0]];
+  const first = Math.max(0, position - (position % TIMELINE_ROWS));
+  const part = steps.slice(first, first + TIMELINE_ROWS);
+  update(body, [identity, first, part.length], () => part.map((step, n) => {
+    const events = step.violations.map((name) => badge(name, "bad"));
+    if (step.success) events.push(badge("success", "good"));
+    if (step.truncated) events.push(badge("step limit", ""));
+    const took = step.seconds === null ? "" : duration(step.seconds);
+    const line = row([step.index, step.command, step.step, duration(step.time), took, events]);
+    line.addEventListener("click", () => choose(first + n));
+    return line;
+  }));
+  const line = body.rows[position - first];
+  if (!line || line.classList.contains("chosen")) return;
+  body.querySelector(".chosen")?.classList.remove("chosen");
+  line.classList.add("chosen");
+  const [top, bottom] = [line.offsetTop - line.offsetHeight, line.offsetTop + line.offsetHeight];
+  box.scrollTop = Math.min(top, Math.max(box.scrollTop, bottom - box.clientHeight));
+}
+
+function actions(chunk, names) {
+  if (!chunk.length) return quiet("This command ran none.");
+  return html("table", {},
+    html("thead", {}, row(chunk[0].map((_, n) => names[n] ?? n), "th")),
+    html("tbody", {}, chunk.map((action) => row(action.map(fixed)))));
+}
+
+const fixed = (value) => (value === null ? "not finite" : value.toFixed(3));
