@@ -143,3 +143,17 @@ SPOILERS = {
 def spoil(path, change):
     tensors = {name: change(name, tensor.clone()) for name, tensor in load_file(path).items()}
     save_file(tensors, path)
+
+
+def dot_frames(*steps):
+    """[T, V, H, W, 3] whose counters show `steps`."""
+    return np.array([[picture(0, view, step=step) for view in (0, 1)] for step in steps])
+
+
+def begin_record(recorder, **changes):
+    """A step record of the dot scene, with its reset."""
+    about = {"env": "dots", "label": "session 1", "instruction": "push the dot", "fps": SPEC.fps}
+    names = {"cameras": SPEC.cameras, "state_names": SPEC.state, "action_names": SPEC.action.names}
+    writer = recorder.begin(**about | names | changes)
+    writer.add("reset", frames=dot_frames(0), state=[0])
+    return writer

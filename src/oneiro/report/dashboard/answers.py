@@ -44,14 +44,15 @@ def overview(watched: Watched) -> dict[str, Any]:
     }
 
 
-def episodes(records: RecordsFolder, before: int) -> dict[str, Any]:
+def episodes(watched: Watched, records: RecordsFolder, before: int) -> dict[str, Any]:
     """The latest whose numbers are below `before`, newest first. 0 sets no such bound."""
     numbers = records.numbers()
     earlier = [number for number in numbers if not before or number < before]
     found, problems = [], []
     for number in reversed(earlier[-EPISODES_PER_PAGE:]):
         try:
-            found.append(_episode(records, number))
+            if watched.holds(records.episode(number)):
+                found.append(_episode(records, number))
         except OneiroError as error:
             if (records.episode(number) / EPISODE_FILE).exists():  # Not just begun, or deleted.
                 problems.append(str(error))

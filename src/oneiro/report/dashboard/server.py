@@ -77,7 +77,8 @@ def _curves(watched: Watched, query: Query) -> dict[str, Any]:
 
 
 def _episodes(watched: Watched, query: Query) -> dict[str, Any]:
-    return answers.episodes(_named(watched.records(), query, "records"), _number(query, "before"))
+    records = _named(watched.records(), query, "records")
+    return answers.episodes(watched, records, _number(query, "before"))
 
 
 def _steps(watched: Watched, query: Query) -> dict[str, Any]:

@@ -1,0 +1,289 @@
+"""`report --serve`: what it answers, and what Chromium makes of that."""
+
+import asyncio
+import http.client
+import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import AsyncExitStack, closing
+from urllib.parse import urlsplit
+
+import pytest
+from scenes import DOT_ENV, begin_record, dot_frames
+
+from oneiro.core.files import format_stamp, write_document
+from oneiro.episodes.steps.folder import unfinished_records
+from oneiro.episodes.steps.recorder import Recorder
+from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Rate, Round
+from oneiro.evaluation.settings import EvalSettings
+from oneiro.report.dashboard.server import dashboard
+from oneiro.serving.access import Address
+from oneiro.serving.hosting import listening
+from oneiro.training.run_folder import RunFolder, RunRecord
+
+MARKUP = "<img src=x onerror=alert(1)> & </b>"
+TOKEN = "a-token-for-this-test"
+
+
+@pytest.fixture
+def serve():
+    """Starts the dashboard of a folder in a thread, and gives its URL."""
+    loop, servers = asyncio.new_event_loop(), AsyncExitStack()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+
+    def run(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(30)
+
+    def start(folder, token=None):
+        server = listening(dashboard(folder), Address(token=token), pages=True)
+        return run(servers.enter_async_context(server))
+
+    yield start
+    run(servers.aclose())
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def page(browser):
+    trouble = []
+    with browser.new_page() as page:
+        page.on("pageerror", trouble.append)
+        page.on(
+            "console", lambda message: "Security Policy" in message.text and trouble.append(message)
+        )
+        yield page
+    assert trouble == []
+
+
+def get(url, path, method="GET", **headers):
+    """Sends `path` as it is, where other clients would tidy it."""
+    with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=30)) as connection:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def ask(url, question):
+    status, content = get(url, f"/api/{question}")
+    assert status == 200, content
+    return json.loads(content)
+
+
+def begin_run(path):
+    (run := RunFolder(path)).write(RunRecord({"iterations": 5}, {}, "cpu", {}))
+    return run
+
+
+def log(run, *rows):
+    with run.metrics.open("a") as file:
+        file.writelines(json.dumps(format_stamp("metrics") | row) + "\n" for row in rows)
+
+
+def look(iteration, imagined, measured):
+    rates = {"imagined/success": imagined, "measured/success": measured}
+    return {"iteration": iteration, "imagined/episodes": 40, "measured/episodes": 20} | rates
+
+
+def sees(page, selector, text):
+    page.locator(selector).filter(has_text=text).first.wait_for()
+
+
+def counter_in(page, selector):
+    """The step that the first camera's counter shows in a picture or video, as it is decoded."""
+    return page.locator(selector).first.evaluate("""async (source) => {
+        await source.decode?.();
+        const side = source.naturalHeight ?? source.videoHeight;
+        const canvas = new OffscreenCanvas(side, side).getContext("2d");
+        canvas.drawImage(source, 0, 0);
+        return Math.round(canvas.getImageData(0.875 * side, 0.125 * side, 1, 1).data[1] / 6);
+    }""")
+
+
+def test_the_command_serves_on_loopback_without_torch_until_it_is_stopped(tmp_path):
+    code = "import sys, oneiro.cli.main as cli; sys.exit(cli.main() or 'torch' in sys.modules)"
+    words = [sys.executable, "-c", code, "report", tmp_path, "--serve", "--json"]
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
+            assert ask(url, "overview")["name"] == tmp_path.name
+        finally:
+            server.terminate()
+        assert json.loads(server.stdout.read()) == {"url": url}
+    assert server.returncode == 0
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_it_has_the_guards_of_the_other_servers(serve, tmp_path):
+    url, locked = serve(tmp_path), serve(tmp_path, TOKEN)
+    assert get(url, "/api/overview", Origin="http://elsewhere.test")[0] == 403
+    assert get(url, "/api/overview", Host="elsewhere.test")[0] == 403
+    assert get(url, "/api/overview", "POST")[0] == 405
+    assert get(locked, "/api/overview")[0] == 401
+    assert get(locked, "/api/overview", Authorization=f"Bearer {TOKEN}")[0] == 200
+
+
+def test_no_request_reaches_a_file_outside_the_records(serve, tmp_path):
+    ours, others = Recorder(tmp_path / "ours", "served"), Recorder(tmp_path / "others", "served")
+    for recorder in (ours, others):
+        begin_record(recorder).finish("failure")
+    ours.folder.episode(2).symlink_to(others.folder.episode(1))
+    (ours.folder.episode(1) / "00001-view0.png").symlink_to(
+        others.folder.episode(1) / "00000-view0.png"
+    )
+    (ours.folder.path / "records").symlink_to(others.folder.path)
+    url = serve(ours.folder.path)
+    assert get(url, "/media/00000-view0.png?records=Episodes&episode=1")[1].startswith(b"\x89PNG")
+    for path in (
+        "/media/00001-view0.png?records=Episodes&episode=1",
+        "/media/00000-view0.png?records=Episodes&episode=2",
+        "/media/00000-view0.png?records=Evaluation&episode=1",
+        "/media/00000-view0.png?records=../others&episode=1",
+        "/media/00000-view0.png?records=Episodes&episode=../others/000001",
+        "/media/..%2F..%2Fothers%2F000001%2F00000-view0.png?records=Episodes&episode=1",
+        "/media/steps.jsonl?records=Episodes&episode=1",
+        "/../server.py",
+        "/api/steps?records=Episodes&episode=2",
+        "/api/steps?records=Episodes&episode=1&offset=-1",
+    ):
+        assert get(url, path)[0] in (400, 404), path
+    assert [found["number"] for found in ask(url, "episodes?records=Episodes")["episodes"]] == [1]
+
+
+def test_a_long_run_is_thinned_and_keeps_its_last_score(serve, tmp_path):
+    run = begin_run(tmp_path)
+    log(run, *(look(n, n / 1000, 0.9) | {"train/loss": n or float("nan")} for n in range(1000)))
+    with run.metrics.open("a") as file:
+        file.write('{"half a li')
+    curves = ask(serve(tmp_path), "curves?training=Training")
+    looks, losses = curves["success"]["imagined"], curves["others"]["train/loss"]
+    assert len(looks) <= len(losses) == 400
+    assert (looks[-1]["success"], losses[0], losses[-1]) == (0.999, [3, 2], [999, 998.5])
+
+
+def test_a_running_evaluation_is_found_from_its_run_and_from_its_own_folder(serve, tmp_path):
+    out = begin_run(tmp_path).evaluations / "001"
+    begin_record(Recorder(unfinished_records(out), "evaluated")).finish("failure")
+    for folder, name in ((tmp_path, "Evaluation 001"), (out, "Evaluation")):
+        assert ask(url := serve(folder), "overview")["records"] == [name]
+        query = f"records={name.replace(' ', '+')}&episode=1"
+        assert get(url, f"/media/episode.mp4?{query}")[0] == 200
+
+
+@pytest.mark.slow
+def test_frames_videos_and_the_timeline_appear_as_they_arrive(serve, page, tmp_path):
+    page.goto(f"{serve(tmp_path, TOKEN)}/?token={TOKEN}")
+    sees(page, "#waiting", "Nothing has been written")
+    writer = begin_record(recorder := Recorder(tmp_path, "served"))
+    sees(page, "#outcome", "running")
+    assert page.locator("#cameras b").all_inner_texts() == ["left", "right"]
+
+    writer.add(
+        "chunk", frames=dot_frames(9, 10), state=[2], actions=[[1, 0]] * 2, violations=["bump"]
+    )
+    sees(page, "#timeline .chosen", "bump")
+    assert counter_in(page, "#cameras img") == 10
+    assert page.inner_text("#state").split() == ["column", "2.000"]
+    assert page.inner_text("#actions").split()[:4] == ["push", "grip", "1.000", "0.000"]
+    page.locator("#action-video video").scroll_into_view_if_needed()
+    page.wait_for_function("() => document.querySelector('#action-video video').played.length")
+    assert counter_in(page, "#action-video video") in (9, 10)
+
+    writer.add("step", actions=[0, 0], success=True)
+    writer.finish("success")
+    sees(page, "#outcome", "success")
+    sees(page, "#cameras", "at step 2")  # The latest that was rendered, and it says so.
+    page.wait_for_function("() => document.querySelector('#episode-video video').duration > 0.25")
+
+    page.click("#timeline tbody tr:first-child")
+    assert counter_in(page, "#cameras img") == 0
+    begin_record(recorder, instruction="the next").finish("lost", "The simulator exited.")
+    sees(page, "#episode-list", "lost")
+    assert page.inner_text("#instruction") == "push the dot"  # The user has stopped following.
+    page.check("#follow")
+    sees(page, "#reason", "The simulator exited.")
+
+
+@pytest.mark.slow
+def test_curves_grow_and_a_damaged_log_spoils_only_them(serve, page, tmp_path):
+    log(run := begin_run(tmp_path), look(0, 0.25, 0.2))
+    page.goto(serve(tmp_path))
+    sees(page, "#legend", "25.0 % imagined success in 40 episodes")
+    assert page.is_hidden("#gap")
+    log(run, {"iteration": 1, "train/loss": 0.5}, look(2, 0.9, 0.1) | {"train/loss": 0.25})
+    sees(page, "#legend", "10.0 % measured success in 20 episodes")
+    heights = "dots => dots.map(dot => dot.cy.baseVal.value)"
+    imagined, measured = (
+        page.eval_on_selector_all(f"#success-chart .{source} circle", heights)
+        for source in ("imagined", "measured")
+    )
+    assert imagined[1] < imagined[0] < measured[0] < measured[1]
+    assert page.inner_text("#small-charts figcaption").split() == ["train/loss", "0.25"]
+    assert "80 points above" in page.inner_text("#gap")
+
+    run.metrics.write_text("damaged\n")
+    begin_record(Recorder(run.evaluations / "001/records", "evaluated")).finish("failure")
+    sees(page, "#problems", "metrics.jsonl: line 1 is damaged")
+    sees(page, "#outcome", "failure")
+
+
+@pytest.mark.slow
+def test_rounds_and_their_evaluations_are_shown_and_fit_a_phone(serve, page, tmp_path):
+    folder = ImproveFolder(tmp_path)
+    write_document(folder.record, "improve", ImproveRecord({}, {}, "cpu"))
+    for number in (1, 2):
+        log(begin_run(folder.round(number).train.path), look(0, number / 10, 0.1))
+    settings = EvalSettings(policy="expert", baseline="expert", episodes=2, videos=1)
+    evaluate(DOT_ENV, settings, folder.round(1).evaluation)
+    spent = {"number": 1, "recorded_episodes": 4, "real_episodes": 8}
+    first = Round(**spent, measured=Rate(0.5, (0.1, 0.9), 2), reason=MARKUP)
+    write_document(folder.round(1).record, "round", first)
+
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(serve(tmp_path))
+    sees(page, "#legend", "20.0 % imagined")
+    sees(page, "#about", "policy, scene 0")
+    assert all(text in page.inner_text("#rounds") for text in ("50.0 % of 2", MARKUP))
+    assert all(text in page.inner_text(".result") for text in ("Verdict: inconclusive", "Measured"))
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    page.select_option("#training-choice", "Round 1")
+    sees(page, "#legend", "10.0 % imagined")
+    page.goto(serve(folder.round(1).evaluation))
+    page.click("#episode-list button:has-text('baseline')")
+    sees(page, "#about", "baseline, scene 0")
+    assert "50.0 %" in page.inner_text(".result")
+
+
+@pytest.mark.slow
+def test_a_users_text_stays_text_and_replaced_records_are_not_mixed(serve, page, tmp_path):
+    folder = tmp_path / MARKUP.replace("/", "")
+    texts = dict.fromkeys(("env", "label", "instruction"), MARKUP)
+    texts |= dict.fromkeys(("cameras", "state_names", "action_names"), (MARKUP, MARKUP))
+    writer = begin_record(Recorder(folder, "served"), **texts)
+    writer.add(MARKUP, state=[1], actions=[1, 1], violations=[MARKUP])
+    writer.finish("lost", MARKUP)
+    page.goto(serve(folder))
+    for part in (
+        "episode-list",
+        "instruction",
+        "reason",
+        "cameras",
+        "timeline",
+        "state",
+        "actions",
+    ):
+        sees(page, f"#{part}", MARKUP)
+    assert page.inner_text("#name") == folder.name
+    assert page.locator("img").count() == 2
+
+    shutil.rmtree(folder)
+    begin_record(Recorder(folder, "served")).finish("failure")
+    sees(page, "#instruction", "push the dot")
+    assert page.locator("#timeline tbody tr").count() == 1
