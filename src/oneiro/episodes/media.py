@@ -94,10 +94,10 @@ class VideoEncoder:
         container_format, codec, self._pixel_format, options = _ENCODINGS[encoding]
         self._container = av.open(file, "w", format=container_format)
         rate = Fraction(fps).limit_denominator(1001)
-        self._stream: Any = self._container.add_stream(codec, rate, options)
-        self._stream.pix_fmt = self._pixel_format
-        self._stream.thread_count = 1  # More threads would change the bytes.
-        self._sized = False
+        stream: Any = self._container.add_stream(codec, rate, options)
+        stream.pix_fmt = self._pixel_format
+        stream.thread_count = 1  # More threads would change the bytes.
+        self._stream, self._sized = stream, False
 
     def add(self, frame: np.ndarray) -> None:
         import av

@@ -36,7 +36,7 @@ def measure(
         for part, record in ((scenes[:recorded], True), (scenes[recorded:], False)):
             for start in range(0, len(part), SCENES_PER_BATCH):
                 batch = part[start : start + SCENES_PER_BATCH]
-                follow = recorder and partial(recorded_steps, recorder, label, env, batch)
+                follow = partial(recorded_steps, recorder, label, env, batch) if recorder else None
                 played = play(
                     env, batch, player.actor(env, batch), record, follow if record else None
                 )
