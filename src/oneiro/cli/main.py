@@ -29,6 +29,8 @@ COMMANDS = {
     "bench world": "Time imagination at any size",
     "bench train": "Time a whole training iteration at any size",
     "export": "Write a trained policy in the layout that it came in",
+    "serve env": "Serve an environment to RPent's clients and to eval and collect",
+    "serve policy": "Serve a policy to openpi's and RPent's clients",
     "inspect": "Say what a dataset, policy, world or run is, and check it",
 }
 GROUPS = {name.split()[0] for name in COMMANDS if " " in name}

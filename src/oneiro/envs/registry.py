@@ -6,9 +6,14 @@ from oneiro.core.errors import OneiroError
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
 from oneiro.envs.process import Launch
+from oneiro.wire.urls import is_url
 
 
 def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
+    if is_url(name):
+        from oneiro.envs.remote import remote_env
+
+        return remote_env(name, options)
     if name.casefold() == "tabletop":
         return _tabletop(options)
     raise OneiroError(f"There is no environment '{name}'. Choose from: tabletop.")

@@ -27,6 +27,7 @@ from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
 from oneiro.rollout.actors import EXPERT, Player, open_player
+from oneiro.wire.urls import is_url
 
 
 def recordings_folder(evaluation: Path, role: str) -> Path:
@@ -84,6 +85,8 @@ def evaluate(
 def _options(name: str, settings: EvalSettings) -> VlaOptions:
     """The checkpoint that the policy was trained from is run as it was in that training."""
     if name == settings.policy or EXPERT in (name.casefold(), settings.policy.casefold()):
+        return settings.vla
+    if is_url(name) or is_url(settings.policy):
         return settings.vla
     from oneiro.policies.loading import options_of_training  # The expert needs no torch.
 

@@ -13,7 +13,7 @@ from oneiro.world.config import SuccessRule
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings:
     policy: str
-    """A policy's folder or Hugging Face id, or `expert`."""
+    """A policy's folder, Hugging Face id or server's URL, or `expert`."""
     baseline: str | None = None
     """A second policy to play the same scenes, for a verdict."""
     episodes: int = 300

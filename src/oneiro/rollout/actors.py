@@ -18,7 +18,9 @@ from oneiro.core.spec import ActionSpec, require_compatible
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import EnvKind
+from oneiro.policies.remote.policy import RemotePolicy
 from oneiro.rollout.loop import Actor, narrow
+from oneiro.wire.urls import is_url
 
 EXPERT = "expert"
 EXPERT_CHUNK = 8
@@ -30,7 +32,7 @@ class Player:
 
     name: str
     fingerprint: str
-    policy: Policy | None
+    policy: Policy | RemotePolicy | None
     chunk: int
     """Actions that are run from each call."""
     seen_scenes: tuple[str, ...] = ()
@@ -44,6 +46,11 @@ class Player:
         policy, chunk = self.policy, self.chunk
         if policy is None:
             return lambda observation: env.expert_actions(chunk)
+        if isinstance(policy, RemotePolicy):
+            if self.exploration:
+                raise OneiroError(f"--exploration needs a local policy, and {self.name} is not.")
+            ask = policy.actor(scenes, chunk)
+            return lambda observation: ask(narrow(observation, env.spec, policy.spec))
         from oneiro.backend.noise import SceneNoise
 
         noise = SceneNoise(scenes)
@@ -69,6 +76,8 @@ def open_player(
 ) -> Player:
     if name.casefold() == EXPERT:
         return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK)
+    if is_url(name):
+        return _remote_player(name, kind, chunk, options)
     # The expert needs no torch, which takes seconds to import.
     from oneiro.backend.device import pick_device
     from oneiro.policies.loading import open_policy
@@ -84,6 +93,16 @@ def open_player(
     return Player(
         name, fingerprint(files.folder), policy, chunk or policy.chunk, config.seen_scenes
     )
+
+
+def _remote_player(url: str, kind: EnvKind, chunk: int | None, options: VlaOptions) -> Player:
+    policy = RemotePolicy(url, kind.spec, options)
+    require_compatible(policy.spec, f"The policy at {url}", kind.spec, kind.name)
+    ours = policy.description
+    if ours and chunk and chunk > ours.chunk:
+        raise OneiroError(f"--chunk is {chunk}, but {url} gives {ours.chunk} actions.")
+    seen_scenes = ours.seen_scenes if ours else ()
+    return Player(url, policy.fingerprint, policy, chunk or policy.chunk, seen_scenes)
 
 
 def replaying(

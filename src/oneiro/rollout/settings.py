@@ -15,7 +15,7 @@ MAX_EPISODES = 1_000_000
 @dataclass(frozen=True, kw_only=True)
 class CollectSettings:
     policy: str
-    """A policy's folder or Hugging Face id, or `expert` for the environment's scripted one."""
+    """A policy's folder, Hugging Face id or server's URL, or `expert` for the scripted one."""
     episodes: int = 100
     """Scenes to play. Replays come on top."""
     limit: int | None = None

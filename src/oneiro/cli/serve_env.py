@@ -1,0 +1,35 @@
+"""`oneiro serve env`"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tyro.conf import Positional
+
+from oneiro.cli.options import Printing, settings_in
+from oneiro.cli.serving import run_server
+from oneiro.cli.terminal import Terminal
+from oneiro.envs.options import SimulatorOptions
+from oneiro.serving.settings import EnvServerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Printing, SimulatorOptions, EnvServerSettings):
+    env: Positional[str]
+    """The real environment, named as for `eval`."""
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.envs.registry import find_env
+    from oneiro.serving.access import Address
+    from oneiro.serving.env.server import env_server
+
+    settings = settings_in(args, EnvServerSettings)
+    Address(settings.host, settings.port)  # A missing token is refused before anything is made.
+    kind = find_env(args.env, settings_in(args, SimulatorOptions))
+    return run_server(env_server(kind, settings, Terminal()), args.json) | {"env": kind.name}
+
+
+def summarise(result: dict[str, Any]) -> str:
+    return "Stopped serving {env}.".format(**result)

@@ -1,0 +1,62 @@
+"""What playing needs of a policy server, whichever protocol it speaks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Scene
+from oneiro.core.records import from_plain
+from oneiro.core.spec import Spec
+
+PROTOCOL = 1
+# A server's first pass may compile its model, and each request may wait for many others.
+SECONDS_TO_ANSWER = 600.0
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `oneiro serve policy` says of its policy. Other servers say nothing of the kind."""
+
+    spec: Spec
+    chunk: int
+    fingerprint: str
+    seen_scenes: tuple[str, ...]
+    protocol: int = PROTOCOL
+
+
+def read_description(told: Any, url: str) -> Description:
+    if not isinstance(told, dict) or told.get("protocol") != PROTOCOL:
+        raise OneiroError(f"{url} speaks another protocol. Install the same Oneiro on both sides.")
+    return from_plain(Description, told, url)
+
+
+class Sight(NamedTuple):
+    frames: np.ndarray  # [T, V, H, W, 3], one moment for each of the link's `history`
+    state: np.ndarray | None  # [S]
+    instruction: str
+
+
+class Conversation(Protocol):
+    """One episode's session with the server."""
+
+    def ask(self, sight: Sight) -> np.ndarray:
+        """[K, D] actions"""
+
+    def close(self) -> None: ...
+
+
+class Link(Protocol):
+    description: Description | None
+    history: Sequence[int]
+    """The steps whose frames the policy sees, counted from the present, which is 0."""
+    usual_chunk: int
+    """The actions that this protocol's own clients run from a reply."""
+
+    def usual_cameras(self, offered: Spec) -> Sequence[str]: ...
+
+    def begin(self, spec: Spec, scene: Scene) -> Conversation: ...

@@ -1,0 +1,136 @@
+"""Playing a batch of episodes with a policy server."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Observation, Scene
+from oneiro.core.spec import Spec
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.policies.remote.link import Conversation, Link, Sight
+from oneiro.wire.arrays import MessageError
+from oneiro.wire.urls import split_url
+
+MAX_REQUESTS_AT_ONCE = 64
+
+
+class RemotePolicy:
+    """Another's server does not say what its policy needs, so that is taken to be `offered`."""
+
+    def __init__(self, url: str, offered: Spec, options: VlaOptions = NO_OPTIONS) -> None:
+        self.url, self.link = url, _link(url)
+        self.description = ours = self.link.description
+        if ours:
+            self.spec, self.chunk, self.fingerprint = ours.spec, ours.chunk, ours.fingerprint
+        else:
+            cameras = options.cameras or self.link.usual_cameras(offered)
+            self.spec = offered.with_cameras(cameras, "The environment")
+            self.chunk, self.fingerprint = options.chunk or self.link.usual_chunk, url
+
+    def actor(self, scenes: Sequence[Scene], chunk: int) -> RemoteActor:
+        return RemoteActor(self, scenes, chunk)
+
+
+def _link(url: str) -> Link:
+    if split_url(url, "ws", "wss", "http", "https").scheme.startswith("ws"):
+        from oneiro.policies.remote.openpi import OpenpiLink
+
+        return OpenpiLink(url)
+    from oneiro.policies.remote.rpent import RpentLink
+
+    return RpentLink(url)
+
+
+class RemoteActor:
+    """Asks for all rows at once, so that the server can batch them.
+
+    A policy may see frames from within its last chunk. The chunk is then handed out in pieces that
+    end at those frames, so that the environment renders them and no others.
+    """
+
+    def __init__(self, policy: RemotePolicy, scenes: Sequence[Scene], chunk: int) -> None:
+        self._policy, self._scenes, self._chunk = policy, scenes, chunk
+        self._piece = math.gcd(chunk, *policy.link.history)
+        self._rows: dict[int, _Row] = {}
+        self._threads = ThreadPoolExecutor(MAX_REQUESTS_AT_ONCE, "policy")
+        # An actor is not told that its last episode has ended: it is only dropped.
+        self.close = weakref.finalize(self, _close, self._rows, self._threads)
+
+    def __call__(self, observation: Observation[Any]) -> np.ndarray:
+        """[B, piece, D]"""
+        live = observation.rows.tolist()
+        for row in self._rows.keys() - live:
+            self._rows.pop(row).close()
+        for row in live:
+            if row not in self._rows:
+                self._rows[row] = _Row(self._policy, self._scenes[row], self._chunk, self._piece)
+        states = [None] * len(live) if observation.state is None else observation.state
+        seen = zip(live, observation.frames, states, observation.instructions, strict=True)
+        try:
+            asked = [
+                self._threads.submit(self._rows[row].act, frames, state, instruction)
+                for row, frames, state, instruction in seen
+            ]
+            return np.stack([answer.result() for answer in asked])
+        except BaseException:
+            self.close()
+            raise
+
+
+class _Row:
+    def __init__(self, policy: RemotePolicy, scene: Scene, chunk: int, piece: int) -> None:
+        self._policy, self._scene, self._chunk, self._piece = policy, scene, chunk, piece
+        self._pieces_back = [-step // piece for step in policy.link.history]
+        self._frames: deque[np.ndarray] = deque(maxlen=max(self._pieces_back) + 1)
+        self._planned = np.empty((0, 0), np.float32)
+        self._conversation: Conversation | None = None
+        self._closed = False
+
+    def act(self, frames: np.ndarray, state: np.ndarray | None, instruction: str) -> np.ndarray:
+        self._frames.appendleft(frames)
+        if not len(self._planned):
+            # The first frame stands for those before it.
+            past = [self._frames[min(back, len(self._frames) - 1)] for back in self._pieces_back]
+            self._planned = self._ask(Sight(np.stack(past), state, instruction))
+        piece, self._planned = np.split(self._planned, [self._piece])
+        return piece
+
+    def close(self) -> None:
+        self._closed = True
+        if self._conversation:
+            self._conversation.close()
+
+    def _ask(self, sight: Sight) -> np.ndarray:
+        policy = self._policy
+        if self._conversation is None:
+            self._conversation = policy.link.begin(policy.spec, self._scene)
+            if self._closed:  # Another row failed meanwhile.
+                self.close()
+                raise OneiroError("The episode was given up.")
+        try:
+            actions = self._conversation.ask(sight)
+        except MessageError as error:
+            raise OneiroError(
+                f"{policy.url} gave a bad reply in episode {self._scene.number}: {error} "
+                "Check that its policy is one for this robot."
+            ) from None
+        if len(actions) < self._chunk:
+            raise OneiroError(
+                f"{policy.url} gives {len(actions)} actions, and {self._chunk} are to be run. "
+                f"Pass --vla.chunk {len(actions)}, or fewer."
+            )
+        return actions[: self._chunk].astype(np.float32)
+
+
+def _close(rows: dict[int, _Row], threads: ThreadPoolExecutor) -> None:
+    threads.shutdown(wait=False, cancel_futures=True)
+    while rows:
+        rows.popitem()[1].close()

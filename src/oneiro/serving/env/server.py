@@ -1,0 +1,67 @@
+"""Putting the environment server together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.envs.kind import EnvKind
+from oneiro.serving.env.libero_table import LiberoTable
+from oneiro.serving.env.own_table import OwnTable
+from oneiro.serving.env.robocasa_table import RoboCasaTable
+from oneiro.serving.env.seat import Seat
+from oneiro.serving.env.station import Station
+from oneiro.serving.rpc import Method
+from oneiro.serving.server import Server
+from oneiro.serving.sessions import Call, Sessions
+from oneiro.serving.settings import EnvServerSettings
+from oneiro.wire.arrays import MIB
+
+if TYPE_CHECKING:
+    from oneiro.episodes.steps.recorder import Recorder
+
+MAX_REQUEST_BYTES = 2 * MIB
+
+
+def env_server(kind: EnvKind, settings: EnvServerSettings, monitor: Monitor = SILENT) -> Server:
+    kind, recorder = kind.lasting(settings.max_episode_steps), _recorder(settings, monitor)
+
+    def make_seat(number: int) -> Seat:
+        return Seat(Station(f"session {number}" if number else "shared session", recorder))
+
+    sessions = Sessions(make_seat, settings)
+    own = OwnTable(kind, settings.max_episode_steps)
+    rpent = (
+        RoboCasaTable(kind, settings) if kind.table == "robocasa" else LiberoTable(kind, settings)
+    )
+
+    async def describe(call: Call, /, training: Any = False) -> dict[str, Any]:
+        sessions.require_known(call)
+        return own.describe(training)
+
+    table = rpent.methods() | own.methods()
+    methods = {name: _at_station(sessions, method) for name, method in table.items()}
+    return Server(
+        sessions, methods | {"oneiro.describe": describe}, settings, MAX_REQUEST_BYTES, monitor
+    )
+
+
+def _at_station(sessions: Sessions[Seat], method: Callable[..., Any]) -> Method:
+    """`method` runs on its session's thread, with that session's station in place of the call."""
+
+    @wraps(method)
+    async def run(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        async with sessions.use(call) as seat:
+            return await seat.work(call, lambda station: method(station, *args, **kwargs))
+
+    return run
+
+
+def _recorder(settings: EnvServerSettings, monitor: Monitor) -> Recorder | None:
+    if settings.records is None:
+        return None
+    from oneiro.episodes.steps.recorder import Recorder  # It brings in the video libraries.
+
+    return Recorder(settings.records, "served", monitor)

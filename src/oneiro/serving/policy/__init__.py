@@ -1,0 +1,1 @@
+"""`serve policy`: one policy behind openpi's WebSocket and RPent's methods."""
