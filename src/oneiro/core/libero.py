@@ -1,4 +1,6 @@
-"""What the released worlds and policies assume of LIBERO."""
+"""What the released worlds and policies assume of LIBERO, and all that it offers."""
+
+from dataclasses import replace
 
 from oneiro.core.spec import ActionSpec, Spec
 
@@ -16,3 +18,9 @@ LIBERO = Spec(
     fps=20.0,
 )
 WRIST_CAMERA = "wrist_image"
+
+LIBERO_ENV = replace(
+    LIBERO,
+    cameras=(*LIBERO.cameras, WRIST_CAMERA),
+    state=("x", "y", "z", "rx", "ry", "rz", "left_finger", "right_finger"),
+)
