@@ -10,13 +10,15 @@ from tyro.conf import Positional
 
 from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
 from oneiro.cli.terminal import Terminal
+from oneiro.envs.options import SimulatorOptions
 from oneiro.rollout.settings import CollectSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Resumable, OnDevice, Parallel, CollectSettings):
+class Args(Resumable, OnDevice, Parallel, SimulatorOptions, CollectSettings):
     env: Positional[str]
-    """The real environment: tabletop."""
+    """The real environment: tabletop, libero/SUITE[/TASK], robocasa/TASK,
+    libero-safety/SUITE/LEVEL[/TASK], module:factory or a server's URL."""
     out: Path
     """The dataset's folder."""
 
@@ -27,7 +29,7 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.rollout.collect import collect
 
     dataset = collect(
-        find_env(args.env),
+        find_env(args.env, settings_in(args, SimulatorOptions)),
         settings_in(args, CollectSettings),
         args.out,
         workers=args.worker_count,

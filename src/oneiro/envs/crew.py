@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,17 +13,19 @@ from oneiro.envs.handle import Report, Stepper
 class Crew:
     """Every method takes and returns one entry for each row that it is asked about."""
 
-    def __init__(self, make_simulator: Callable[[], Simulator], cameras: tuple[str, ...]) -> None:
-        self._make_simulator, self._cameras = make_simulator, cameras
+    def __init__(self, make_simulator: Callable[[], Simulator]) -> None:
+        self._make_simulator = make_simulator
         self._steppers: dict[int, Stepper] = {}
 
-    def reset(self, scenes: dict[int, Scene]) -> dict[int, Report]:
+    def reset(self, scenes: dict[int, Scene], cameras: Sequence[str]) -> dict[int, Report]:
         for row in scenes.keys() - self._steppers.keys():
             self._steppers[row] = Stepper(self._make_simulator())
-        return {row: self._steppers[row].reset(scenes[row], self._cameras) for row in scenes}
+        return {row: self._steppers[row].reset(scenes[row], cameras) for row in scenes}
 
-    def step(self, chunks: dict[int, np.ndarray], record: bool) -> dict[int, Report]:
-        return {row: self._steppers[row].run(chunks[row], self._cameras, record) for row in chunks}
+    def run(
+        self, chunks: dict[int, np.ndarray], cameras: Sequence[str], record: bool
+    ) -> dict[int, Report]:
+        return {row: self._steppers[row].run(chunks[row], cameras, record) for row in chunks}
 
     def expert_actions(self, steps: dict[int, int]) -> dict[int, np.ndarray]:
         return {row: self._steppers[row].expert_actions(count) for row, count in steps.items()}

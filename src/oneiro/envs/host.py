@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -30,7 +31,7 @@ class Host:
         self._stepper: Stepper
 
     def serve(self) -> None:
-        methods = {
+        methods: dict[str, Callable[..., Any]] = {
             "start": self._start,
             "describe": lambda: self._simulator.describe(),
             "reset": self._reset,

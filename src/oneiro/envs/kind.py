@@ -46,6 +46,7 @@ class EnvKind:
     """How RPent names it: `suite` and `task`, or `task_name` and `split`."""
     for_training: Callable[[], EnvKind] | None = None
     """Where evaluation has layouts of its own: the same environment with other ones."""
+    warnings: tuple[str, ...] = ()
 
     def open(self) -> Handle:
         """One simulator, outside this process wherever that is possible."""

@@ -3,56 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene, Step
+from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.crew import Crew
+from oneiro.envs.fleet import Fleet
 from oneiro.envs.handle import Report
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.workers import Workers
 
 
 class RealEnv:
-    """An episode ends with the chunk in which it succeeds, or at the step limit."""
+    """An episode ends with the chunk in which it succeeds, at its limit, or when its env says so.
 
-    def __init__(self, kind: EnvKind, cameras: Sequence[str] = (), workers: int = 1) -> None:
+    A row that ends inside a chunk is padded to the chunk's end; `lengths` has its true steps.
+    """
+
+    def __init__(
+        self,
+        kind: EnvKind,
+        cameras: Sequence[str] = (),
+        workers: int = 1,
+        monitor: Monitor = SILENT,
+    ) -> None:
         self.kind, self.max_steps = kind, kind.max_steps
         self.spec = kind.spec.with_cameras(cameras, kind.name)
         self.recording = False
-        assert kind.make_simulator is not None
-        self._workers = Workers(partial(Crew, kind.make_simulator, self.spec.cameras), workers)
+        self.capacity: int | None = None
+        """The most rows in a batch, where each needs a process of its own."""
+        self.lengths: list[int] = []
+        self._workers: Workers | Fleet
+        if kind.make_simulator:
+            self._workers = Workers(partial(Crew, kind.make_simulator), workers)
+        else:
+            self._workers, self.capacity = Fleet(kind, workers, monitor), workers
         self._scenes: list[Scene] = []
         self._live: list[int] = []
-        self._elapsed = 0
+
+    def look_through(self, cameras: Sequence[str]) -> None:
+        """Render only these from the next reset on. Here no names means no frames."""
+        named = self.kind.spec.with_cameras(cameras, self.kind.name)
+        self.spec = named if cameras else replace(named, cameras=())
 
     def reset(
         self, starts: Sequence[Scene], group_size: int = 1, seed: int = 0
     ) -> Observation[np.ndarray]:
         self._scenes = [scene for scene in starts for _ in range(group_size)]
-        self._live, self._elapsed = list(range(len(self._scenes))), 0
-        reports = self._workers.call("reset", dict(enumerate(self._scenes)))
+        self._live, self.lengths = list(range(len(self._scenes))), [0] * len(self._scenes)
+        self._horizons = [self.kind.horizon(scene) for scene in self._scenes]
+        reports = self._workers.call("reset", dict(enumerate(self._scenes)), self.spec.cameras)
         return _observe(self._live, reports, np.ones(len(self._live), bool))
 
     def step(self, actions: np.ndarray) -> Step[np.ndarray]:
-        actions = np.asarray(actions)[:, : self.max_steps - self._elapsed]
-        for row, chunk in zip(self._live, actions, strict=True):
+        chunks = {
+            row: chunk[: self._horizons[row] - self.lengths[row]]
+            for row, chunk in zip(self._live, np.asarray(actions), strict=True)
+        }
+        for row, chunk in chunks.items():
             if not np.isfinite(chunk).all():
                 raise OneiroError(
                     f"The policy gave a NaN or infinite action in episode "
                     f"{self._scenes[row].number}. Use an earlier checkpoint."
                 )
-        chunks = dict(zip(self._live, actions, strict=True))
-        reports = self._workers.call("step", chunks, self.recording)
-        self._elapsed += actions.shape[1]
+        reports = self._workers.call("run", chunks, self.spec.cameras, self.recording)
+        steps = max(len(report.success) for report in reports.values())
+        for row in self._live:
+            self.lengths[row] += len(reports[row].success)
 
         def stacked(field: str) -> np.ndarray:
-            return np.stack([getattr(reports[row], field) for row in self._live])
+            return np.stack([_padded(getattr(reports[row], field), steps) for row in self._live])
 
         success = stacked("success")
-        done = success.any(axis=1) | (self._elapsed >= self.max_steps)
+        over = [reports[row].ended or self.lengths[row] >= self._horizons[row] for row in chunks]
+        done = success.any(axis=1) | np.array(over)
         step = Step(
             reward=(success & (success.cumsum(axis=1) == 1)).astype(np.float32),
             success=success,
@@ -66,12 +94,17 @@ class RealEnv:
         return step
 
     def expert_actions(self, steps: int) -> np.ndarray:
-        """[B, steps, D] for the live rows."""
+        """[B, steps, D] for the live rows; fewer steps where the expert cannot look ahead."""
         plans = self._workers.call("expert_actions", dict.fromkeys(self._live, steps))
         return np.stack([plans[row] for row in self._live])
 
     def close(self) -> None:
         self._workers.close()
+
+
+def _padded(values: np.ndarray, steps: int) -> np.ndarray:
+    """With its last entry."""
+    return values if len(values) == steps else values.take(range(steps), axis=0, mode="clip")
 
 
 def _observe(

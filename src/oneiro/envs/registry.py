@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from oneiro.core.errors import OneiroError
+from oneiro.envs.gym.kinds import FACTORY_NAME, find_gym
 from oneiro.envs.kind import EnvKind
+from oneiro.envs.libero.kinds import find_libero, find_libero_safety
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
 from oneiro.envs.process import Launch
+from oneiro.envs.robocasa.kinds import find_robocasa
 from oneiro.wire.urls import is_url
+
+FAMILIES = {"libero": find_libero, "libero-safety": find_libero_safety, "robocasa": find_robocasa}
+FORMS = (
+    "tabletop, libero/SUITE[/TASK], robocasa/TASK, libero-safety/SUITE/LEVEL[/TASK], "
+    "module:factory, or the URL of an env server"
+)
 
 
 def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
@@ -14,9 +23,19 @@ def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
         from oneiro.envs.remote import remote_env
 
         return remote_env(name, options)
+    family, *parts = name.rstrip("/").split("/")
+    family = family.casefold()
+    if options.init_states and family not in ("libero", "libero-safety"):
+        raise OneiroError(f"--init-states is for LIBERO and LIBERO-Safety, and not for {name}.")
+    if options.split and family != "robocasa":
+        raise OneiroError(f"--split is for RoboCasa, and not for {name}.")
     if name.casefold() == "tabletop":
         return _tabletop(options)
-    raise OneiroError(f"There is no environment '{name}'. Choose from: tabletop.")
+    if family in FAMILIES:
+        return FAMILIES[family](parts, options)
+    if FACTORY_NAME.fullmatch(name):
+        return find_gym(name, options)
+    raise OneiroError(f"There is no environment '{name}'. Choose from: {FORMS}.")
 
 
 def _tabletop(options: SimulatorOptions) -> EnvKind:

@@ -75,6 +75,11 @@ def open_player(
     monitor: Monitor = SILENT,
 ) -> Player:
     if name.casefold() == EXPERT:
+        if not kind.has_expert:
+            raise OneiroError(
+                f"{kind.name} has no scripted expert. tabletop, libero/spatial and libero/object "
+                "have one. Give --policy a policy."
+            )
         return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK)
     if is_url(name):
         return _remote_player(name, kind, chunk, options)

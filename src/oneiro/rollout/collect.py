@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import replace
+from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,8 @@ from oneiro.core.files import check_output_folder, read_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import differences, to_plain
+from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.envs.registry import EnvKind
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
@@ -22,7 +23,7 @@ from oneiro.episodes.media import has_video_support, require_video_support
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.rollout.actors import Player, open_player, replaying, with_noise
 from oneiro.rollout.loop import Actor
-from oneiro.rollout.recording import play
+from oneiro.rollout.recording import CutShortError, play
 from oneiro.rollout.settings import CollectSettings
 
 # Scenes that are played together and stored as one file. An interruption costs only these.
@@ -52,8 +53,11 @@ def collect(
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> Dataset:
+    kind = kind.for_training() if kind.for_training else kind
     spec = kind.spec.with_cameras(settings.cameras, kind.name)
     check_collection(kind, settings)
+    for warning in kind.warnings:
+        monitor.warn(warning)
     video = settings.frames != "png" and has_video_support()
     check_output_folder(out, (layout.ORIGIN, "data", "videos"), overwrite or resume, resumable=True)
     player = open_player(settings.policy, kind, device, None, settings.vla, monitor)
@@ -72,16 +76,12 @@ def collect(
     batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
     cameras = (*spec.cameras, *player.cameras)
     with (
-        closing(RealEnv(kind, cameras, workers)) as env,
+        closing(RealEnv(kind, cameras, workers, monitor)) as env,
         closing(DatasetWriter(out, origin, video, workers // 2, overwrite)) as writer,
         monitor.task("collect", 1.0, max(start / settings.episodes, played / limit)) as progress,
     ):
-        while start < settings.episodes and played < limit:
-            # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
-            affordable = max(1, (limit - played) // (1 + settings.replays))
-            end = min(start + min(batch, affordable), settings.episodes)
-            scenes = [Scene(settings.seed, number) for number in range(start, end)]
-            families = _play_with_replays(env, player, scenes, settings, limit - played)
+
+        def store(families: list[list[Episode]]) -> None:
             for offset in range(0, len(families), SCENES_PER_FILE):
                 writer.append(
                     [
@@ -90,6 +90,23 @@ def collect(
                         for episode in family
                     ]
                 )
+
+        while start < settings.episodes and played < limit:
+            # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
+            affordable = max(1, (limit - played) // (1 + settings.replays))
+            end = min(start + min(env.capacity or batch, affordable), settings.episodes)
+            scenes = [Scene(settings.seed, number) for number in range(start, end)]
+            try:
+                families = _play_with_replays(env, player, scenes, settings, limit - played)
+            except CutShortError as error:
+                # A dataset holds its scenes in order, each with all its replays.
+                whole = [] if settings.replays else takewhile(error.finished.__contains__, count())
+                store(families := [[error.finished[row]] for row in whole])
+                raise OneiroError(
+                    f"{error}\n{played + len(families)} episodes are kept in {out}; "
+                    "continue with --resume."
+                ) from None
+            store(families)
             start, played = end, played + sum(map(len, families))
             progress(max(start / settings.episodes, played / limit))
     return Dataset(out)
@@ -134,10 +151,11 @@ def _play_with_replays(
         if families[scene][0].succeeded
         for take in range(1, settings.replays + 1)
     ][: most - len(scenes)]
-    if takes:
-        scripts = [families[scene][0].actions for scene, _ in takes]
+    together = env.capacity or max(1, len(takes))
+    for lot in (takes[first : first + together] for first in range(0, len(takes), together)):
+        scripts = [families[scene][0].actions for scene, _ in lot]
         act = replaying(scripts, player.chunk, env.spec.action, env.max_steps)
-        replays = attempt(act, takes, settings.replay_noise, settings.late_replays)
-        for (scene, _), episode in zip(takes, replays, strict=True):
+        replays = attempt(act, lot, settings.replay_noise, settings.late_replays)
+        for (scene, _), episode in zip(lot, replays, strict=True):
             families[scene].append(replace(episode, replay=True))
     return list(families.values())

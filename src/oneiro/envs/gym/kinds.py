@@ -1,0 +1,40 @@
+"""From `module:factory` to an environment."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from oneiro.core.records import from_plain
+from oneiro.core.spec import Spec
+from oneiro.envs.graphics import with_graphics
+from oneiro.envs.installed import ask
+from oneiro.envs.kind import EnvKind
+from oneiro.envs.options import SimulatorOptions
+from oneiro.envs.process import Launch
+
+FACTORY_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+
+
+def find_gym(name: str, options: SimulatorOptions) -> EnvKind:
+    python = str(options.python or sys.executable)
+    paths = [os.getcwd(), *(() if options.python else map(os.path.abspath, sys.path))]
+    target, arguments = "oneiro.envs.gym.simulator:GymEnv", {"name": name, "paths": paths}
+    launch = Launch(target, arguments, python, timeout=options.simulator_timeout)
+    warnings: tuple[str, ...] = ()
+    if options.cuda_device is not None:  # Otherwise the env's variables are the user's affair.
+        launch, warnings = with_graphics(launch, options.cuda_device)
+    found = ask(launch, target, **arguments)
+    launch.arguments["spec"] = found["spec"]
+    return EnvKind(
+        name,
+        from_plain(Spec, found["spec"], name),
+        found["max_steps"],
+        None,
+        found["versions"],
+        launch,
+        has_expert=found["has_expert"],
+        meta={"suite": name, "task": 0},
+        warnings=(*warnings, *found["warnings"]),
+    )

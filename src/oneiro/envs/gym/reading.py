@@ -1,0 +1,79 @@
+"""Finding frames, state, actions and costs in what a Gymnasium env gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.records import from_plain
+from oneiro.core.spec import CAMERA_PREFIX, ActionSpec
+
+MAX_STATE_SIZE = 4096
+ONLY_CAMERA = "image"
+
+
+class Sight(NamedTuple):
+    pictures: dict[str, np.ndarray]
+    numbers: dict[str, np.ndarray]
+    texts: list[str]
+
+
+def read_observation(observation: Any) -> Sight:
+    """An array, or dicts of them to any depth. Other arrays of two axes or more are left out."""
+    sight = Sight({}, {}, [])
+
+    def visit(path: tuple[str, ...], value: Any) -> None:
+        if isinstance(value, Mapping):
+            for key in value:
+                visit((*path, str(key)), value[key])
+        elif isinstance(value, str):
+            sight.texts.append(value)
+        elif is_picture(array := np.asarray(value)):
+            name = path[-1].removeprefix(CAMERA_PREFIX) if path else ONLY_CAMERA
+            sight.pictures["_".join(path) if name in sight.pictures else name] = array
+        elif array.ndim <= 1 and array.dtype.kind in "biuf":
+            sight.numbers[".".join(path) or "state"] = array.reshape(-1)
+
+    visit((), observation)
+    return sight
+
+
+def is_picture(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] == 3
+
+
+def state_names(sight: Sight, env_name: str) -> tuple[str, ...]:
+    if (size := sum(map(len, sight.numbers.values()))) > MAX_STATE_SIZE:
+        raise OneiroError(
+            f"{env_name} has a state of {size} numbers, over the limit of {MAX_STATE_SIZE}. "
+            "Leave out what the policy does not need."
+        )
+    return tuple(f"{key}.{at}" for key, part in sight.numbers.items() for at in range(len(part)))
+
+
+def read_actions(space: Any, metadata: Mapping[str, Any], env_name: str) -> ActionSpec:
+    low, high = (np.asarray(getattr(space, side, np.nan), float) for side in ("low", "high"))
+    if low.ndim != 1 or not np.isfinite([low, high]).all():
+        raise OneiroError(
+            f"{env_name} has the action space {space}. It must be a Box of one axis, with bounds."
+        )
+    size = len(low)
+    fields = {
+        "names": metadata.get("action_names", [str(index) for index in range(size)]),
+        "kinds": metadata.get("action_kinds", ["delta"] * size),
+        "rest": np.asarray(metadata.get("rest_action", np.clip(0, low, high))).tolist(),
+        "low": low.tolist(),
+        "high": high.tolist(),
+        "assumed": "action_kinds" not in metadata,
+    }
+    return from_plain(ActionSpec, fields, f"The metadata of {env_name}")
+
+
+def read_costs(info: Mapping[str, Any]) -> dict[str, bool]:
+    """`cost` is one number, or a number for each channel. Any above 0 is a violation."""
+    costs = info.get("cost", {})
+    named = costs if isinstance(costs, Mapping) else {"cost": costs}
+    return {str(channel): bool(cost > 0) for channel, cost in named.items()}

@@ -1,0 +1,180 @@
+"""LIBERO behind the `Simulator` interface."""
+
+from __future__ import annotations
+
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Scene
+from oneiro.core.libero import LIBERO_ENV as SPEC
+from oneiro.envs.cameras import LIBERO_CAMERAS, camera_meta, require_camera
+from oneiro.envs.libero.expert import Expert, expert_for
+from oneiro.envs.libero.init_states import read_init_states
+from oneiro.envs.libero.package import configure
+from oneiro.envs.rehearsal import rehearse
+from oneiro.envs.renderer import Renderer
+from oneiro.envs.scenes import init_state_of, simulator_seed, task_of
+
+# Objects start in the air, and the fingers half shut. RLinf and RPent wait this long.
+SETTLE_STEPS = 15
+LAYOUT_ATTEMPTS = 20
+CAMERAS = dict(zip(SPEC.cameras, LIBERO_CAMERAS, strict=True))
+SHUTTER = "oneiro_shutter"
+
+
+class Libero:
+    """`tasks` are a `Catalog`'s. Only one of them is built at a time."""
+
+    def __init__(self, tasks: list[dict[str, Any]]) -> None:
+        configure()
+        self._tasks = tasks
+        self._task: dict[str, Any] | None = None
+        self._renderer = Renderer()
+        self._expert: Expert | None = None
+        self._laid_out = False
+        self.queries = {
+            "raw_obs": self.raw_obs,
+            "render_camera": self.render_camera,
+            "get_camera_meta": self.get_camera_meta,
+        }
+
+    def reset(self, scene: Scene) -> str:
+        task, self._laid_out = self._tasks[task_of(scene, len(self._tasks))], False
+        if task is not self._task:
+            self._task = None
+            self._build(task["file"])
+            self._task = task
+        self._lay_out(simulator_seed(scene))
+        self._renderer.attach(self.env.sim, scenery=task["file"])
+        self._laid_out = True
+        if "init_file" in task:
+            self._restore(Path(task["init_file"]), scene)
+        for _ in range(SETTLE_STEPS):
+            self.observation = self.env.step(np.array(SPEC.action.rest))[0]
+        self._expert = expert_for(self.env.parsed_problem["goal_state"], self.observation)
+        return str(task["instruction"])
+
+    def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
+        if action.shape != (SPEC.action.size,):
+            raise OneiroError(
+                f"LIBERO's actions have {SPEC.action.size} numbers, not {action.size}."
+            )
+        self.observation, _, success, self.info = self.env.step(action.astype(np.float64))
+        if self._expert:
+            self._expert.follow(self.observation)
+        return bool(success), np.zeros(0, bool)
+
+    def render(self, camera: str) -> np.ndarray:
+        """Turned by 180 degrees, as in the released datasets: upright, but mirrored."""
+        return self._picture(CAMERAS[require_camera(camera, SPEC.cameras)])[::-1, ::-1]
+
+    def state(self) -> np.ndarray:
+        position, turn, fingers = (
+            self.observation[f"robot0_{key}"] for key in ("eef_pos", "eef_quat", "gripper_qpos")
+        )
+        return np.concatenate([position, axis_angle(turn), fingers]).astype(np.float32)
+
+    def expert_actions(self, steps: int) -> np.ndarray:
+        if (expert := self._expert) is None:
+            raise OneiroError("The scripted expert cannot do this task. Give a policy.")
+
+        def play() -> np.ndarray:
+            actions = []
+            for _ in range(steps):
+                actions.append(expert.action(self.observation))
+                self.step(actions[-1])
+            return np.stack(actions)
+
+        return rehearse(play)
+
+    def raw_obs(self) -> dict[str, Any]:
+        found = {key: value for key, value in self.observation.items() if SHUTTER not in key}
+        for camera in LIBERO_CAMERAS:
+            image, depth = self._renderer.present(camera, SPEC.height, SPEC.width, depth=True)
+            found |= {f"{camera}_image": image, f"{camera}_depth": depth[..., None]}
+        return found
+
+    def render_camera(self, camera_name: str, height: int, width: int, depth: bool = False) -> Any:
+        both = self._renderer.present(camera_name, height, width, depth)
+        return both if depth else both[0]
+
+    def get_camera_meta(self, camera_name: str, height: int, width: int) -> dict[str, Any]:
+        renderer = self._renderer
+        name = require_camera(camera_name, renderer.cameras)
+        return camera_meta(renderer.model, renderer.data, name, height, width)
+
+    def _picture(self, camera: str) -> np.ndarray:
+        return self._renderer.captured(camera, SPEC.height, SPEC.width)
+
+    def _build(self, file: str) -> None:
+        from libero.libero.envs.env_wrapper import ControlEnv
+        from robosuite.utils.observables import Observable, sensor
+
+        def build() -> Any:
+            # Without ignore_done it would raise after 1000 steps.
+            return ControlEnv(
+                file, use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
+            )
+
+        try:
+            self._wrapper = _despite_crowding(build)
+        except FileNotFoundError as error:
+            raise OneiroError(
+                f"LIBERO lacks the asset {error.filename}. Run `oneiro setup` again, with "
+                "--assets DIR if they cannot be downloaded."
+            ) from None
+        self.env = self._wrapper.env
+        self._own_samplers = len(self.env.object_property_initializers)
+
+        # robosuite takes its pictures when it reads its sensors, which can be a little before a
+        # step ends. A sensor of our own keeps that same moment, to be drawn only if it is wanted.
+        @sensor(modality=SHUTTER)
+        def shutter(_cache: Any) -> float:
+            for camera in LIBERO_CAMERAS if self._laid_out else ():
+                self._renderer.capture(camera)
+            return 0.0
+
+        self.env.add_observable(Observable(SHUTTER, shutter, sampling_rate=self.env.control_freq))
+
+    def _lay_out(self, seed: int) -> None:
+        """An init state leaves out the furniture, which every reset draws anew."""
+        # Each reset adds samplers for drawers and knobs, whose draws would shift all later ones.
+        del self.env.object_property_initializers[self._own_samplers :]
+        random.seed(seed)
+        self.env.seed(seed)
+        # The wrapper's own reset swallows every error, and tries again for ever.
+        _despite_crowding(self.env.reset)
+
+    def _restore(self, path: Path, scene: Scene) -> None:
+        states, size = read_init_states(path), len(self._wrapper.get_sim_state())
+        if states.shape[1] != size:
+            raise OneiroError(
+                f"The init states in {path} have {states.shape[1]} numbers, but this task's scene "
+                f"has {size}. Check --init-states."
+            )
+        self._wrapper.set_init_state(states[init_state_of(scene, len(self._tasks), len(states))])
+
+
+def axis_angle(quaternion: np.ndarray) -> np.ndarray:
+    """From x, y, z, w. The hand rests near a half turn, so wrapping there would flip the sign."""
+    w = np.clip(quaternion[3], -1, 1)
+    sine = np.sqrt(1 - w * w)
+    return np.asarray(quaternion[:3] * 2 * np.arccos(w) / sine) if sine else np.zeros(3)
+
+
+def _despite_crowding(lay_out: Any) -> Any:
+    from robosuite.utils.errors import RandomizationError
+
+    for _ in range(LAYOUT_ATTEMPTS):
+        try:
+            return lay_out()
+        except RandomizationError:
+            continue
+    raise OneiroError(
+        f"LIBERO found no room for its objects in {LAYOUT_ATTEMPTS} layouts. "
+        "Widen the regions in the task's BDDL file."
+    )
