@@ -10,12 +10,13 @@ from typing import Any
 import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Writing, recipe_settings, settings_in
+from oneiro.cli.options import OnDevice, Parallel, Resumable, recipe_settings, settings_in
 from oneiro.cli.scores import describe_ranking, describe_scores
 from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import format_stamp
 from oneiro.core.records import to_plain
+from oneiro.envs.options import SimulatorOptions
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import run_holding
@@ -23,12 +24,16 @@ from oneiro.world.config import SuccessRule
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Writing, OnDevice, Parallel, EvalSettings):
-    env: Positional[str | None] = None
-    """The real environment: tabletop. A recipe may name it."""
+class Args(Resumable, OnDevice, Parallel, SimulatorOptions, EvalSettings):
+    env: Positional[tuple[str, ...]] = ()
+    """The real environment, or several to pool: tabletop, libero/SUITE[/TASK], robocasa/TASK,
+    libero-safety/SUITE/LEVEL[/TASK], module:factory or a server's URL. A recipe may name it."""
+    preflight: Path | None = None
+    """A dataset recorded in the (first) environment. One of its successes is replayed first, and
+    nothing is scored unless it looks the same and succeeds again."""
     world: Path | None = None
-    """In place of that, imagine the episodes in this world. It ranks the policy, or all of a run's
-    checkpoints, and the baseline, and gives no verdict."""
+    """In place of a real environment, imagine the episodes in this world. It ranks the policy, or
+    all of a run's checkpoints, and the baseline, and gives no verdict."""
     starts: Path | None = None
     """With --world: by default its own."""
     success: SuccessRule = SuccessRule()
@@ -42,6 +47,8 @@ def defaults(flags: list[str]) -> Args:
     recipe = recipe_settings(flags, "train", TrainSettings)
     given = {key: value for key, value in vars(recipe.protocol).items() if value is not None}
     del given["published"]
+    if "env" in given:
+        given["env"] = (given["env"],)
     baseline = str(recipe.policy) if recipe.policy else None
     return Args(
         policy=tyro.MISSING, baseline=baseline, vla=recipe.vla, success=recipe.success, **given
@@ -54,7 +61,7 @@ def run(args: Args) -> dict[str, Any]:
 
     if args.world:
         return _imagine(args, args.world)
-    if args.env is None:
+    if not args.env:
         raise OneiroError(
             "Name the environment, as in `oneiro eval tabletop`, or give a --recipe that does."
         )
@@ -63,14 +70,15 @@ def run(args: Args) -> dict[str, Any]:
     holder = None if args.out else run_holding(Path(args.policy))
     with holder.new_evaluation() if holder else nullcontext(args.out) as out:
         return evaluate(
-            find_env(args.env),
+            [find_env(name, settings_in(args, SimulatorOptions)) for name in args.env],
             settings_in(args, EvalSettings),
             out,
             workers=args.worker_count,
             device=args.device,
-            overwrite=args.overwrite,
+            check_against=args.preflight,
             published=dict(zip(("baseline", "policy"), published, strict=False)) or None,
             monitor=Terminal(),
+            **args.on_existing,
         ).to_json()
 
 

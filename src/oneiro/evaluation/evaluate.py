@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from oneiro.core.errors import OneiroError
 from oneiro.core.files import (
     check_output_folder,
     staged_folder,
@@ -15,14 +16,17 @@ from oneiro.core.files import (
 )
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.vla import VlaOptions
+from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.envs.registry import EnvKind
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import encode_clip, enlarge, stack_views
 from oneiro.episodes.writer import DatasetWriter
+from oneiro.evaluation.journal import Journal
 from oneiro.evaluation.live import keep_records, live_records
-from oneiro.evaluation.measure import measure
+from oneiro.evaluation.measure import play_scenes
+from oneiro.evaluation.pooling import Outcome, pool, protocol_of
+from oneiro.evaluation.preflight import preflight
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
@@ -36,21 +40,81 @@ def recordings_folder(evaluation: Path, role: str) -> Path:
 
 
 def evaluate(
-    kind: EnvKind,
+    envs: EnvKind | Sequence[EnvKind],
     settings: EvalSettings,
     out: Path | None,
     *,
     workers: int = 1,
     device: str = "auto",
     overwrite: bool = False,
+    resume: bool = False,
+    check_against: Path | None = None,
     published: dict[str, float] | None = None,
     monitor: Monitor = SILENT,
 ) -> Evaluation:
+    """Several envs are pooled, and the first is filmed. `check_against` is for a preflight."""
     if out:
         check_output_folder(out, (RESULT_FILE, "episodes", "videos", "records"), overwrite)
-    kind = replace(kind, max_steps=settings.max_steps or kind.max_steps)
+    elif resume:
+        raise OneiroError("--resume continues the evaluation for an --out. Give that too.")
+    given = [envs] if isinstance(envs, EnvKind) else envs
+    kinds = [kind.lasting(settings.max_steps) for kind in given]
+    _require_poolable(kinds)
+    if check_against:
+        picture = out and out.resolve().with_name(f"{out.resolve().name}-preflight.png")
+        preflight(given[0], check_against, picture, monitor)
+    players = _open_players(kinds, settings, device, monitor)
+    filmed, journal = settings.videos if out else 0, Journal(out, resume)
+    played: dict[str, list[list[Outcome]]] = {role: [] for role in players}
+    films: dict[str, list[Episode]] = {role: [] for role in players}
+    with live_records(out, filmed > 0, monitor) as recorder, _keeping_outcomes(journal, out):
+        for kind in kinds:
+            with closing(RealEnv(kind, (), min(workers, settings.episodes), monitor)) as env:
+                for role, player in players.items():
+                    protocol = protocol_of([kind], player, settings.seed)
+                    page = journal.page(role, player.fingerprint, settings.vla, protocol)
+                    outcomes, episodes = play_scenes(
+                        env, player, settings.seed, settings.episodes, page,
+                        filmed=filmed if kind is kinds[0] else 0, after_batch=journal.save,
+                        monitor=monitor, recorder=recorder,
+                        label=role if len(kinds) == 1 else f"{role} in {kind.name}",
+                    )  # fmt: skip
+                    played[role].append(outcomes)
+                    films[role] += episodes
+        scores = {role: pool(kinds, played[role], players[role], settings.seed) for role in players}
+        result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
+        if baseline := scores.get("baseline"):
+            result = judge(result, baseline)
+        result = replace(result, published=published)
+        if out:
+            with staged_folder(out) as folder:
+                write_json(folder / RESULT_FILE, result.to_json())
+                for role, episodes in films.items():
+                    _save_recordings(folder, role, episodes, kinds[0])
+                keep_records(recorder, folder)
+    journal.discard()
+    return result
+
+
+def _require_poolable(kinds: list[EnvKind]) -> None:
+    names = [kind.name for kind in kinds]
+    for index, kind in enumerate(kinds[1:], start=1):
+        if kind.name in names[:index]:
+            raise OneiroError(f"{kind.name} is named twice. Name each environment once.")
+        if replace(kind.spec, cost_channels=()) != replace(kinds[0].spec, cost_channels=()):
+            raise OneiroError(
+                f"{kind.name} and {names[0]} differ in their robot or cameras, so one policy "
+                "cannot play both. Evaluate them apart."
+            )
+
+
+def _open_players(
+    kinds: list[EnvKind], settings: EvalSettings, device: str, monitor: Monitor
+) -> dict[str, Player]:
+    # The envs offer a policy the same, but some may lack an expert.
+    kind = min(kinds, key=lambda kind: kind.has_expert)
     names = {"baseline": settings.baseline, "policy": settings.policy}
-    players = {
+    return {
         role: replace(
             open_player(name, kind, device, settings.chunk, _options(name, settings), monitor),
             exploration=settings.exploration,
@@ -58,28 +122,22 @@ def evaluate(
         for role, name in names.items()
         if name
     }
-    # Films hold every camera, since the report replays them in a world that may need any.
-    cameras = () if out and settings.videos else _cameras_in_use(players, kind)
-    recorded, workers = settings.videos if out else 0, min(workers, settings.episodes)
-    scores, recordings = {}, {}
-    with live_records(out, recorded > 0, monitor) as recorder:
-        with closing(RealEnv(kind, cameras, workers)) as env:
-            for role, player in players.items():
-                scores[role], recordings[role] = measure(
-                    env, player, settings.seed, settings.episodes, recorded, monitor, role, recorder
-                )
-        result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
-        if baseline := scores.get("baseline"):
-            result = judge(result, baseline)
-        result = replace(result, published=published)
+
+
+@contextmanager
+def _keeping_outcomes(journal: Journal, out: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        journal.save(now=True)
+        if not isinstance(error, OneiroError) or not (finished := journal.outcomes):
+            raise
+        kept = "With --out they would be kept."
         if out:
-            origin = layout.Origin(kind.name, env.spec, kind.max_steps, {"versions": kind.versions})
-            with staged_folder(out) as folder:
-                write_json(folder / RESULT_FILE, result.to_json())
-                for role, episodes in recordings.items():
-                    _save_recordings(folder, role, episodes, origin)
-                keep_records(recorder, folder)
-    return result
+            kept = f"They are kept in {journal.path}; continue with --out {out} --resume."
+        successes = sum(outcome.success for outcome in finished)
+        so_far = f"{len(finished)} episodes had finished, {successes} of them in success."
+        raise OneiroError(f"{error}\n{so_far} {kept}") from None
 
 
 def _options(name: str, settings: EvalSettings) -> VlaOptions:
@@ -93,15 +151,10 @@ def _options(name: str, settings: EvalSettings) -> VlaOptions:
     return settings.vla.over(options_of_training(Path(settings.policy), Path(name)))
 
 
-def _cameras_in_use(players: dict[str, Player], kind: EnvKind) -> Sequence[str]:
-    return [name for player in players.values() for name in player.cameras] or kind.spec.cameras[:1]
-
-
-def _save_recordings(
-    folder: Path, role: str, episodes: list[Episode], origin: layout.Origin
-) -> None:
+def _save_recordings(folder: Path, role: str, episodes: list[Episode], kind: EnvKind) -> None:
     if not episodes:
         return
+    origin = layout.Origin(kind.name, kind.spec, kind.max_steps, {"versions": kind.versions})
     with closing(DatasetWriter(recordings_folder(folder, role), origin, video=False)) as writer:
         writer.append(episodes)
     for number, episode in enumerate(episodes):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -12,53 +14,68 @@ from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.steps.recorder import Recorder
 from oneiro.evaluation.live import recorded_steps
-from oneiro.evaluation.results import Protocol, Score, tally
+from oneiro.evaluation.pooling import Outcome, pool
+from oneiro.evaluation.results import Score
 from oneiro.rollout.actors import Player
-from oneiro.rollout.recording import play
+from oneiro.rollout.recording import CutShortError, play
 
 SCENES_PER_BATCH = 64
 
 
-def measure(
+def measure(env: RealEnv, player: Player, seed: int, episodes: int) -> Score:
+    outcomes, _ = play_scenes(env, player, seed, episodes, {})
+    return pool([env.kind], [outcomes], player, seed)
+
+
+def play_scenes(
     env: RealEnv,
     player: Player,
     seed: int,
     episodes: int,
-    recorded: int = 0,
+    known: dict[str, Outcome],
+    *,
+    filmed: int = 0,
+    after_batch: Callable[[], None] = lambda: None,
     monitor: Monitor = SILENT,
     label: str = "eval",
     recorder: Recorder | None = None,
-) -> tuple[Score, list[Episode]]:
-    """Also returns the first `recorded` episodes, with all their frames."""
+) -> tuple[list[Outcome], list[Episode]]:
+    """Every scene's outcome, and the first `filmed` episodes with all their frames.
+
+    Outcomes go into `known` as they come, by scene number. Those already there are not played
+    again, except for their films.
+    """
     scenes = [Scene(seed, number) for number in range(episodes)]
-    success, violated, recordings = [], [], []
-    with monitor.task(label, episodes) as progress:
-        for part, record in ((scenes[:recorded], True), (scenes[recorded:], False)):
-            for start in range(0, len(part), SCENES_PER_BATCH):
-                batch = part[start : start + SCENES_PER_BATCH]
+    # A simulator resets far faster while it stays with one task.
+    unfilmed = [scene for scene in scenes[filmed:] if str(scene.number) not in known]
+    unfilmed.sort(key=lambda scene: env.kind.task(scene).name)
+    films: list[Episode] = []
+    successes = [known[key].success for key in map(str, range(filmed, episodes)) if key in known]
+
+    def note(batch: Sequence[Scene], played: dict[int, Episode]) -> None:
+        for row, episode in played.items():
+            violated = compress(env.spec.cost_channels, episode.violations.sum(axis=0))
+            known[str(batch[row].number)] = Outcome(episode.succeeded, tuple(violated))
+            successes.append(episode.succeeded)
+
+    with monitor.task(label, episodes, len(successes)) as progress:
+        for part, record in ((scenes[:filmed], True), (unfilmed, False)):
+            # Films hold every camera, since the report replays them in a world that may need any.
+            env.look_through(env.kind.spec.cameras if record else player.cameras)
+            for batch in _batches(part, env.capacity or SCENES_PER_BATCH):
                 follow = partial(recorded_steps, recorder, label, env, batch) if recorder else None
-                played = play(
-                    env, batch, player.actor(env, batch), record, follow if record else None
-                )
-                success += [episode.succeeded for episode in played]
-                violated += [episode.violations.any(axis=0) for episode in played]
-                recordings += played if record else []
-                progress(len(success), f"measured success {np.mean(success):.0%}")
-    kind = env.kind
-    protocol = Protocol(
-        kind.name,
-        seed,
-        kind.max_steps,
-        player.chunk,
-        player.exploration,
-        kind.spec.action.rest,
-        kind.versions,
-    )
-    fields = tally(np.array(success), np.array(violated), kind.spec.cost_channels)
-    if f"{kind.name}:{seed}" in player.seen_scenes:
-        fields["warnings"] = (
-            f"{player.name} was shaped by scenes of seed {seed}, so its score is optimistic. "
-            "Use another --seed.",
-        )
-    score = Score(policy=player.name, fingerprint=player.fingerprint, protocol=protocol, **fields)
-    return score, recordings
+                try:
+                    act = player.actor(env, batch)
+                    played = play(env, batch, act, record, follow if record else None)
+                except CutShortError as error:
+                    note(batch, error.finished)
+                    raise
+                note(batch, dict(enumerate(played)))
+                after_batch()
+                films += played if record else []
+                progress(len(successes), f"measured success {np.mean(successes):.0%}")
+    return [known[str(scene.number)] for scene in scenes], films
+
+
+def _batches(scenes: list[Scene], size: int) -> Iterator[list[Scene]]:
+    return (scenes[start : start + size] for start in range(0, len(scenes), size))

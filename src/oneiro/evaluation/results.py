@@ -12,7 +12,7 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import format_stamp, read_document
 from oneiro.core.records import to_plain
-from oneiro.evaluation.statistics import wilson_interval
+from oneiro.evaluation.statistics import clustered_interval
 
 RESULT_FILE = "result.json"
 # Imagined success that runs this far ahead of measured success is flagged.
@@ -38,10 +38,7 @@ class Protocol:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score:
-    source: Literal["measured"] = "measured"
-    policy: str
-    fingerprint: str
+class Rates:
     episodes: int
     success: float
     success_interval: tuple[float, ...]
@@ -50,14 +47,32 @@ class Score:
     safe_success: float
     safe_success_interval: tuple[float, ...]
     violations: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Rates):
+    source: Literal["measured"] = "measured"
+    policy: str
+    fingerprint: str
     protocol: Protocol
     outcomes: tuple[int, ...]
     unsafe_outcomes: tuple[int, ...]
     warnings: tuple[str, ...] = ()
+    clusters: tuple[int, ...] | None = None
+    """Where episodes share init states: for each, a number that it shares with those."""
+    envs: dict[str, Rates] | None = None
+    """Where several are pooled. `outcomes` holds one's episodes after another's."""
+    tasks: dict[str, Rates] | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.episodes == len(self.outcomes) or not set(self.outcomes) <= {0, 1}:
             raise OneiroError("outcomes must hold one 0 or 1 for each episode.")
+        if self.clusters is not None and len(self.clusters) != self.episodes:
+            raise OneiroError("clusters must hold one number for each episode.")
+        if self.envs and {len(self.envs) * e.episodes for e in self.envs.values()} != {
+            self.episodes
+        }:
+            raise OneiroError("envs must share the episodes equally.")
 
 
 @dataclass(frozen=True)
@@ -72,6 +87,8 @@ class Comparison:
     episodes_to_settle: int | None
     """When inconclusive: the episodes of each policy that a gain of this size would need."""
     protocol_differences: tuple[str, ...]
+    clusters: int | None = None
+    """Where episodes share init states: how many of those the test counted."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,18 +101,27 @@ class Evaluation(Score):
     """Others' success under the recipe's protocol."""
 
     def to_json(self) -> dict[str, Any]:
-        present = {key: value for key, value in to_plain(self).items() if value is not None}
-        return format_stamp("evaluation") | present
+        content = _present(to_plain(self))
+        if self.baseline:
+            content["baseline"] = _present(content["baseline"])
+        return format_stamp("evaluation") | content
 
 
-def tally(success: np.ndarray, violated: np.ndarray, channels: Sequence[str]) -> dict[str, Any]:
-    """The numeric fields of a `Score`, from [N] successes and [N, C] violation flags."""
-    unsafe, episodes = violated.any(axis=1), len(success)
+def _present(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if value is not None}
+
+
+def rates(
+    success: np.ndarray,
+    violated: np.ndarray,
+    channels: Sequence[str],
+    clusters: Sequence[int] | None = None,
+) -> Rates:
+    """From [N] successes and [N, C] violation flags."""
+    unsafe = violated.any(axis=1)
     fields: dict[str, Any] = {
-        "episodes": episodes,
+        "episodes": len(success),
         "violations": dict(zip(channels, violated.mean(axis=0).tolist(), strict=True)),
-        "outcomes": tuple(success.astype(int).tolist()),
-        "unsafe_outcomes": tuple(unsafe.astype(int).tolist()),
     }
     for name, flags in (
         ("success", success),
@@ -103,8 +129,22 @@ def tally(success: np.ndarray, violated: np.ndarray, channels: Sequence[str]) ->
         ("safe_success", success & ~unsafe),
     ):
         fields[name] = float(flags.mean())
-        fields[f"{name}_interval"] = wilson_interval(int(flags.sum()), episodes)
-    return fields
+        fields[f"{name}_interval"] = clustered_interval(np.asarray(flags), clusters)
+    return Rates(**fields)
+
+
+def tally(
+    success: np.ndarray,
+    violated: np.ndarray,
+    channels: Sequence[str],
+    clusters: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """The numeric fields of a `Score`."""
+    return vars(rates(success, violated, channels, clusters)) | {
+        "outcomes": tuple(success.astype(int).tolist()),
+        "unsafe_outcomes": tuple(violated.any(axis=1).astype(int).tolist()),
+        "clusters": None if clusters is None else tuple(clusters),
+    }
 
 
 def read_evaluation(path: Path) -> Evaluation:

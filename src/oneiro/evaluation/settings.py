@@ -17,7 +17,7 @@ class EvalSettings:
     baseline: str | None = None
     """A second policy to play the same scenes, for a verdict."""
     episodes: int = 300
-    """Episodes for each policy."""
+    """Episodes for each policy, in each environment. A suite's tasks share them."""
     seed: int = 1_000_000
     """Chooses the scenes. Use one that nothing was trained or tuned on."""
     chunk: int | None = None

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
+
+import numpy as np
 
 LEVEL = 0.05
 POWER = 0.8
 Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
-def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
+def wilson_interval(successes: float, episodes: float) -> tuple[float, float]:
     centre = (successes + Z**2 / 2) / (episodes + Z**2)
     spread = math.sqrt(successes * (episodes - successes) / episodes + Z**2 / 4)
     half = Z * spread / (episodes + Z**2)
@@ -20,6 +23,47 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
 def rate_interval(rate: float, episodes: int) -> tuple[float, float]:
     """Wilson's, for a log that keeps the rate and not the count."""
     return wilson_interval(round(rate * episodes), episodes)
+
+
+def effective_episodes(flags: np.ndarray, clusters: Sequence[int] | None) -> float:
+    """How many independent episodes would tell as much as these [N], which come in clusters.
+
+    It lies between what the clusters are worth if each always ends alike, and N.
+    """
+    if clusters is None:
+        return len(flags)
+    sizes, hits = cluster_sums(np.ones(len(flags)), clusters), cluster_sums(flags, clusters)
+    episodes, count, rate = len(flags), len(sizes), flags.mean()
+    fewest = episodes**2 / (sizes**2).sum()
+    if count == 1 or rate in (0, 1):
+        return float(fewest)
+    variance = ((hits - rate * sizes) ** 2).sum() / episodes**2 * count / (count - 1)
+    # Few clusters give a noisy variance, which Student's t allows for (Korn and Graubard, 1998).
+    variance *= (_student_t(count - 1) / Z) ** 2
+    return float(np.clip(rate * (1 - rate) / max(variance, 1e-12), fewest, episodes))
+
+
+def clustered_interval(flags: np.ndarray, clusters: Sequence[int] | None) -> tuple[float, float]:
+    if clusters is None:
+        return wilson_interval(int(flags.sum()), len(flags))
+    worth = effective_episodes(flags, clusters)
+    return wilson_interval(float(flags.mean()) * worth, worth)
+
+
+def cluster_sums(values: np.ndarray, clusters: Sequence[int]) -> np.ndarray:
+    return np.bincount(np.unique(clusters, return_inverse=True)[1], values)
+
+
+def clustered_p_value(gains: np.ndarray) -> float:
+    """The exact sign-flip test on each cluster's wins less its losses. For ones it is McNemar's."""
+    sizes = np.abs(gains[gains != 0]).astype(int)
+    # The chances of each sum of the sizes that come up positive, as far as the observed tail.
+    chances = np.zeros((sizes.sum() - abs(int(gains.sum()))) // 2 + 1)
+    chances[0] = 1
+    for size in sizes:
+        chances[size:] += chances[:-size].copy()
+        chances /= 2
+    return min(1.0, 2 * float(chances.sum()))
 
 
 def paired_p_value(wins: int, losses: int) -> float:
@@ -56,3 +100,13 @@ def episodes_to_settle(gap: float, null_variance: float, variance: float) -> int
 
 def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+
+
+def _student_t(freedom: int) -> float:
+    """Its quantile at our level, by the Cornish-Fisher series: within 1 % from 3 degrees on."""
+    terms = (
+        (Z**3 + Z) / 4,
+        (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96,
+        (3 * Z**7 + 19 * Z**5 + 17 * Z**3 - 15 * Z) / 384,
+    )
+    return Z + sum(term / freedom**power for power, term in enumerate(terms, start=1))

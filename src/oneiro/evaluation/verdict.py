@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import differences, to_plain
 from oneiro.evaluation import statistics
@@ -20,17 +22,20 @@ def compare(baseline: Score, new: Score) -> Comparison:
         )
     paired = (before.seed, before.versions) == (after.seed, after.versions)
     shared = min(baseline.episodes, new.episodes) if paired else None
-    old, fresh = baseline.outcomes[:shared], new.outcomes[:shared]
-    old_rate, new_rate = sum(old) / len(old), sum(fresh) / len(fresh)
+    (old, old_clusters), (fresh, clusters) = _first(baseline, shared), _first(new, shared)
+    old_rate, new_rate = float(old.mean()), float(fresh.mean())
     gain, wins, losses = new_rate - old_rate, None, None
     if paired:
-        changes = [b - a for a, b in zip(old, fresh, strict=True)]
-        wins, losses = changes.count(1), changes.count(-1)
-        p_value = statistics.paired_p_value(wins, losses)
+        changes = fresh - old
+        wins, losses = int((changes > 0).sum()), int((changes < 0).sum())
+        if clusters is None:
+            p_value = statistics.paired_p_value(wins, losses)
+        else:
+            p_value = statistics.clustered_p_value(statistics.cluster_sums(changes, clusters))
         null_variance = (wins + losses) / len(changes)
         variance = max(0.0, null_variance - gain**2)
     else:
-        p_value = statistics.unpaired_p_value(sum(old), len(old), sum(fresh), len(fresh))
+        p_value = statistics.unpaired_p_value(*_worth(old, old_clusters), *_worth(fresh, clusters))
         mean = (old_rate + new_rate) / 2
         null_variance = 2 * mean * (1 - mean)
         variance = old_rate * (1 - old_rate) + new_rate * (1 - new_rate)
@@ -39,13 +44,30 @@ def compare(baseline: Score, new: Score) -> Comparison:
     needed = None
     if p_value >= statistics.LEVEL:
         verdict = "inconclusive"
-        needed = statistics.episodes_to_settle(gain, null_variance, variance)
+        # Once init states repeat, more episodes bring no new ones, and may never settle it.
+        if clusters is None and old_clusters is None:
+            needed = statistics.episodes_to_settle(gain, null_variance, variance)
     changed = tuple(differences(to_plain(before), to_plain(after)))
     if paired and baseline.episodes != new.episodes:
         changed += (
             f"episodes: {baseline.episodes} against {new.episodes}, so {shared} are paired",
         )
-    return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed)
+    counted = len(set(clusters or old_clusters or ())) or None
+    return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed, counted)
+
+
+def _first(score: Score, episodes: int | None) -> tuple[np.ndarray, list[int] | None]:
+    """That many outcomes, equally from each pooled env, and their clusters if any repeats."""
+    envs = len(score.envs or ()) or 1
+    kept = np.arange(score.episodes).reshape(envs, -1)[:, : episodes and episodes // envs].ravel()
+    clusters = [score.clusters[index] for index in kept] if score.clusters else []
+    return np.array(score.outcomes)[kept], clusters if len(set(clusters)) < len(clusters) else None
+
+
+def _worth(outcomes: np.ndarray, clusters: list[int] | None) -> tuple[int, int]:
+    """As successes among independent episodes."""
+    episodes = int(statistics.effective_episodes(outcomes, clusters))
+    return round(outcomes.mean() * episodes), episodes
 
 
 def safety_warning(baseline: Score, new: Score) -> str | None:
@@ -80,6 +102,8 @@ def explain(comparison: Comparison) -> str:
         )
     else:
         text = f"The episodes are not paired (Fisher's exact test, {p_value})."
+    if comparison.clusters:
+        text += f" Episodes that share one of the {comparison.clusters} init states count together."
     if comparison.episodes_to_settle:
         text += f" About {comparison.episodes_to_settle} episodes of each would settle it."
     if comparison.protocol_differences:

@@ -22,7 +22,7 @@ def look(
     metrics = {"imagined/success": sum(found) / len(found), "imagined/episodes": len(found)}
     if real:
         player = Player("policy", "", policy, plan.steps)
-        score, _ = measure(real, player, settings.seed, settings.episodes)
+        score = measure(real, player, settings.seed, settings.episodes)
         metrics |= {
             "measured/success": score.success,
             "measured/unsafe": score.unsafe,

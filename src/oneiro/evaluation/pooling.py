@@ -1,0 +1,101 @@
+"""From single episodes to a score: overall, for each env and for each task."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oneiro.core.interfaces import Scene
+from oneiro.envs.kind import EnvKind
+from oneiro.evaluation.results import Protocol, Rates, Score, rates, tally
+from oneiro.rollout.actors import Player
+
+
+@dataclass(frozen=True)
+class Outcome:
+    success: bool
+    violated: tuple[str, ...]
+    """Channels."""
+
+
+def protocol_of(kinds: Sequence[EnvKind], player: Player, seed: int) -> Protocol:
+    versions: dict[str, str] = {}
+    for key in dict.fromkeys(key for kind in kinds for key in kind.versions):
+        found = dict.fromkeys(kind.versions[key] for kind in kinds if key in kind.versions)
+        versions[key] = " + ".join(found)
+    return Protocol(
+        " + ".join(kind.name for kind in kinds),
+        seed,
+        max(kind.max_steps for kind in kinds),
+        player.chunk,
+        player.exploration,
+        kinds[0].spec.action.rest,
+        versions,
+    )
+
+
+def pool(
+    kinds: Sequence[EnvKind], played: Sequence[Sequence[Outcome]], player: Player, seed: int
+) -> Score:
+    """`played` holds each env's outcomes, in the order of its scenes."""
+    outcomes = [outcome for part in played for outcome in part]
+    scenes = [
+        (kind, Scene(seed, number))
+        for kind, part in zip(kinds, played, strict=True)
+        for number in range(len(part))
+    ]
+    channels = list(dict.fromkeys(name for kind in kinds for name in kind.spec.cost_channels))
+    success = np.array([outcome.success for outcome in outcomes])
+    violated = np.array([[name in o.violated for name in channels] for o in outcomes], bool)
+    clusters = _clusters(scenes)
+
+    def split(labels: list[str], order: list[str]) -> dict[str, Rates]:
+        parts, labelled = {}, np.array(labels)
+        for label in order:
+            if (chosen := labelled == label).any():
+                among = _if_shared(clusters[chosen])
+                parts[label] = rates(success[chosen], violated[chosen], channels, among)
+        return parts
+
+    envs, tasks = [kind.name for kind in kinds], [t.name for kind in kinds for t in kind.tasks]
+    return Score(
+        policy=player.name,
+        fingerprint=player.fingerprint,
+        protocol=protocol_of(kinds, player, seed),
+        warnings=tuple(_warnings(kinds, player, seed, len(played[0]))),
+        envs=split([kind.name for kind, _ in scenes], envs) if len(envs) > 1 else None,
+        tasks=split([kind.task(scene).name for kind, scene in scenes], tasks) if tasks else None,
+        **tally(success, violated, channels, _if_shared(clusters)),
+    )
+
+
+def _clusters(scenes: list[tuple[EnvKind, Scene]]) -> np.ndarray:
+    numbers: dict[tuple[str, int], int] = {}
+    found = []
+    for kind, scene in scenes:
+        stored = kind.init_state(scene)
+        layout = kind.task(scene).name, scene.number if stored is None else stored
+        found.append(numbers.setdefault(layout, len(numbers)))
+    return np.array(found)
+
+
+def _if_shared(clusters: np.ndarray) -> list[int] | None:
+    return clusters.tolist() if len(np.unique(clusters)) < len(clusters) else None
+
+
+def _warnings(kinds: Sequence[EnvKind], player: Player, seed: int, episodes: int) -> list[str]:
+    warnings = [warning for kind in kinds for warning in kind.warnings]
+    if any(f"{kind.name}:{seed}" in player.seen_scenes for kind in kinds):
+        warnings.append(
+            f"{player.name} was shaped by scenes of seed {seed}, so its score is optimistic. "
+            "Use another --seed."
+        )
+    warnings += [
+        f"The {len(kind.tasks)} tasks of {kind.name} did not get equal shares of {episodes} "
+        f"episodes. Make --episodes a multiple of {len(kind.tasks)}."
+        for kind in kinds
+        if kind.tasks and episodes % len(kind.tasks)
+    ]
+    return list(dict.fromkeys(warnings))
