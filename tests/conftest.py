@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from simulators import libero, robocasa_stand_in  # noqa: F401
 
 from oneiro.cli.main import main
 

@@ -14,6 +14,7 @@ from oneiro.core.errors import OneiroError
 
 COMMANDS = {
     "demo": "Run the whole loop on the built-in scene",
+    "setup": "Build the interpreter of LIBERO, RoboCasa or LIBERO-Safety",
     "collect": "Record real episodes as a LeRobot dataset",
     "fit policy": "Clone a policy from episodes",
     "fit world": "Fit a world model to episodes",
