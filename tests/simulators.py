@@ -14,7 +14,7 @@ ROBOSUITE_PYTHON = HOME / "robosuite/bin/python"
 
 def interpreter_with(python, packages, script):
     """`python`, with the folder `packages` ahead of its own."""
-    words = shlex.join(["env", f"PYTHONPATH={packages}", str(python)])
+    words = shlex.join(["env", "PYTHONDONTWRITEBYTECODE=", f"PYTHONPATH={packages}", str(python)])
     script.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
     script.chmod(0o755)
     return script

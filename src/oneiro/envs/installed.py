@@ -50,6 +50,8 @@ def launch_in(simulator: str, options: SimulatorOptions) -> Launch:
                 "or name an interpreter that has it with --python."
             )
         python = interpreter_in(folder)
+        # `setup` compiles nothing, so without this every start would compile it all again.
+        environ["PYTHONDONTWRITEBYTECODE"] = None
         environ |= read_document(folder / INSTALLATION_FILE, "simulator", Installation).environ
     return Launch("", {}, str(python), environ, options.simulator_timeout)
 
