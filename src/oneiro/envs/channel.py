@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import socket
 import struct
+from contextlib import suppress
 from typing import Any
 
 from oneiro.wire import binary
-from oneiro.wire.arrays import MAX_MESSAGE_BYTES, MIB, MessageError
+from oneiro.wire.arrays import MAX_MESSAGE_BYTES, MIB, MessageError, keep_freed_memory
 
 _LENGTH = struct.Struct("<Q")
+_MOST_PARTS = 512
+SEND_BUFFER_BYTES = 2 * MIB
 
 
 class Channel:
@@ -19,10 +22,15 @@ class Channel:
         self.connection = connection
 
     def send(self, message: Any) -> None:
-        first, *arrays = binary.encode_parts(message)
-        length = _within_limit(len(first) + sum(map(len, arrays)))
-        for part in (_LENGTH.pack(length) + first, *arrays):
-            self.connection.sendall(part)
+        parts = binary.encode_parts(message)
+        length = _within_limit(sum(map(len, parts)))
+        parts.insert(0, _LENGTH.pack(length))
+        # In one call where it fits, so that the other side wakes once.
+        sent = self.connection.sendmsg(parts[:_MOST_PARTS])
+        for part in parts if sent < _LENGTH.size + length else ():
+            if sent < len(part):
+                self.connection.sendall(memoryview(part)[sent:])
+            sent = max(0, sent - len(part))
 
     def receive(self) -> Any:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
@@ -36,6 +44,14 @@ class Channel:
                 raise EOFError
             unfilled = unfilled[count:]
         return content
+
+
+def ready_for_frames(connection: socket.socket) -> socket.socket:
+    """For the simulator's end: by default one step's frames do not fit, and go in several turns."""
+    keep_freed_memory()
+    with suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+    return connection
 
 
 def _within_limit(length: int) -> int:

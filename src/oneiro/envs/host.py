@@ -15,7 +15,7 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
-from oneiro.envs.channel import Channel
+from oneiro.envs.channel import Channel, ready_for_frames
 from oneiro.envs.handle import Stepper
 
 SECONDS_BETWEEN_BEATS = 0.02
@@ -75,4 +75,4 @@ class Host:
 def main() -> None:
     faulthandler.enable()  # So that a crash in native code leaves some last output.
     with suppress(EOFError, ConnectionError):
-        Host(Channel(socket.socket(fileno=int(sys.argv[-1])))).serve()
+        Host(Channel(ready_for_frames(socket.socket(fileno=int(sys.argv[-1]))))).serve()

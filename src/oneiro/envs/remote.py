@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal
 
@@ -19,7 +19,6 @@ from oneiro.envs.kind import EnvKind, Task
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
 from oneiro.envs.process import RESET_ALLOWANCE, START_ALLOWANCE
 from oneiro.wire.calls import (
-    SECONDS_TO_CONNECT,
     SIMULATOR_LOST,
     Caller,
     NoAnswerError,
@@ -27,6 +26,7 @@ from oneiro.wire.calls import (
 )
 
 PROTOCOL = 1
+SECONDS_TO_DESCRIBE = 60.0
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,15 @@ class Description:
     has_expert: bool
     has_training_layouts: bool
     table: Literal["libero", "robocasa"]
-    meta: dict[str, Any] = field(default_factory=dict)
+    meta: dict[str, Any]
+    warnings: tuple[str, ...]
     protocol: int = PROTOCOL
 
     @classmethod
     def of(cls, kind: EnvKind) -> Description:
         return cls(
             kind.name, kind.spec, kind.max_steps, kind.versions, kind.tasks, kind.has_expert,
-            kind.for_training is not None, kind.table, kind.meta,
+            kind.for_training is not None, kind.table, kind.meta, kind.warnings,
         )  # fmt: skip
 
 
@@ -74,12 +75,13 @@ def remote_env(
         has_expert=told.has_expert,
         table=told.table,
         meta=told.meta,
+        warnings=told.warnings,
         for_training=partial(remote_env, url, options, True) if offers_training else None,
     )
 
 
 def _describe(url: str, training: bool) -> Description:
-    with closing(Caller(url, in_binary=True, timeout_s=SECONDS_TO_CONNECT)) as caller:
+    with closing(Caller(url, in_binary=True, timeout_s=SECONDS_TO_DESCRIBE)) as caller:
         try:
             told = caller.call("oneiro.describe", training=training)
         except RefusalError as error:

@@ -12,6 +12,7 @@ import ipaddress
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -65,7 +66,7 @@ def guard(token: str | None, pages: bool = False) -> Callable[..., Awaitable[web
         if _from_another_origin(request, pages):
             return refusal(403, "Web pages of another origin may not use this server.")
         if token is None:
-            if not is_loopback(_host_name(request)):
+            if not _names_loopback(request.headers.get("Host", "localhost")):
                 return refusal(403, "Address this server as localhost or 127.0.0.1.")
         elif pages and request.method == "GET" and _same(request.query.get("token", ""), token):
             return _with_cookie(request, token)
@@ -89,11 +90,12 @@ def _from_another_origin(request: web.Request, pages: bool) -> bool:
     return headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
 
 
-def _host_name(request: web.Request) -> str:
+@lru_cache(maxsize=16)
+def _names_loopback(host_header: str) -> bool:
     try:
-        return urlsplit(f"//{request.headers.get('Host', 'localhost')}").hostname or ""
+        return is_loopback(urlsplit(f"//{host_header}").hostname or "")
     except ValueError:
-        return ""
+        return False
 
 
 def _holds(request: web.Request, token: str, pages: bool) -> bool:

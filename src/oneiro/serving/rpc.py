@@ -6,6 +6,7 @@ import asyncio
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -38,14 +39,15 @@ def public_message(error: Exception, monitor: Monitor) -> str:
 class Dispatcher:
     def __init__(self, methods: Mapping[str, Method], monitor: Monitor) -> None:
         self._methods, self._monitor = dict(methods), monitor
-        self._signatures = {name: inspect.signature(method) for name, method in methods.items()}
 
     async def handle(self, request: web.Request) -> web.Response:
         """Answers in the encoding that it was asked in."""
         encoding = binary if request.content_type == binary.CONTENT_TYPE else tagged_json
         try:
-            async with asyncio.timeout(SECONDS_TO_SEND):
-                body = await request.read()
+            arrived = request.content.is_eof()
+            body = await (
+                request.read() if arrived else asyncio.wait_for(request.read(), SECONDS_TO_SEND)
+            )
             name, args, kwargs, call = _open_envelope(encoding.decode(body))
         except web.HTTPRequestEntityTooLarge:
             limit = f"{request.client_max_size // MIB} MiB"
@@ -72,13 +74,18 @@ class Dispatcher:
             raise MessageError(
                 f"There is no method {name!r:.60}. Choose from: {', '.join(self._methods)}."
             )
-        signature = self._signatures[name]
-        try:
-            signature.bind(call, *args, **kwargs)
-        except TypeError as error:
-            takes = ", ".join(list(signature.parameters)[1:]) or "no arguments"
-            raise MessageError(f"{name}: {error!s:.100}. It takes {takes}.") from None
+        _require_fit(name, self._methods[name], len(args), *kwargs)
         return self._methods[name](call, *args, **kwargs)
+
+
+@lru_cache(maxsize=64)
+def _require_fit(name: str, method: Method, positional: int, *keywords: str) -> None:
+    signature = inspect.signature(method)
+    try:
+        signature.bind(*[None] * (1 + positional), **dict.fromkeys(keywords))
+    except TypeError as error:
+        takes = ", ".join(list(signature.parameters)[1:]) or "no arguments"
+        raise MessageError(f"{name}: {error!s:.100}. It takes {takes}.") from None
 
 
 def _open_envelope(message: Any) -> tuple[str, list[Any], dict[str, Any], Call]:

@@ -17,6 +17,7 @@ from oneiro.serving.rpc import Dispatcher, Method
 from oneiro.serving.sessions import Call, Sessions
 from oneiro.serving.settings import ServerSettings
 from oneiro.wire import calls, values
+from oneiro.wire.arrays import keep_freed_memory
 
 
 class Server:
@@ -58,6 +59,8 @@ class Server:
 
     def run(self, announce: Callable[[str], None]) -> str:
         """Serves until it is stopped, and returns the URL that it had."""
+
+        keep_freed_memory()
 
         async def serve() -> str:
             async with self.running() as url:

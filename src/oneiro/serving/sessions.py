@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, Protocol, TypeVar
@@ -88,12 +88,12 @@ class Sessions(Generic[S]):
         self._find(call.session_id).last_used = time.monotonic()
 
     @asynccontextmanager
-    async def use(self, call: Call) -> AsyncIterator[S]:
-        """The caller's state, under its lock."""
+    async def use(self, call: Call, locked: bool = True) -> AsyncIterator[S]:
+        """The caller's state, under its lock unless the call leaves it untouched."""
         session = self._find(call.session_id)
         session.calls.add(call)
         try:
-            async with session.lock:
+            async with session.lock if locked else nullcontext():
                 call.require_wanted()
                 yield session.state
         finally:

@@ -61,3 +61,12 @@ def bytes_of(array: np.ndarray) -> memoryview:
     """In C order, and without a copy where the array already lies so."""
     number_type(array.dtype.str)
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def keep_freed_memory() -> None:
+    """For a process that handles frames at every step.
+
+    glibc hands freed memory back to the kernel, and each step then pays for fresh pages. It keeps
+    twice the largest block that it has ever freed, so one large block is freed here, untouched.
+    """
+    np.empty(8 * MIB, np.uint8)

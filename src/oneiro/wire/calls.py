@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import http.client
 import secrets
-import selectors
-import socket
-import threading
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.wire import binary, tagged_json
-from oneiro.wire.arrays import MAX_MESSAGE_BYTES, MIB, MessageError
+from oneiro.wire.arrays import MessageError
+from oneiro.wire.connection import Connection, Response
 from oneiro.wire.tokens import authorization
-from oneiro.wire.urls import split_url
 
 PATH = "/call"
-SECONDS_TO_CONNECT = 10.0
 SECONDS_TO_CLOSE = 5.0
-SECONDS_BETWEEN_POLLS = 0.02
 SIMULATOR_LOST = "simulator_lost"
 
 
@@ -41,17 +34,11 @@ class Caller:
     """One connection, for one thread at a time. A call is never repeated: it may have acted."""
 
     def __init__(self, url: str, *, in_binary: bool, timeout_s: float = 300.0) -> None:
-        parts = split_url(url, "http", "https")
-        kind = (
-            http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        )
         self.url, self.timeout_s = url, timeout_s
         self.session: str | None = None
-        self._connection = kind(parts.netloc, timeout=SECONDS_TO_CONNECT)
-        self._calling = threading.Lock()
-        self._path = parts.path.rstrip("/") + PATH
         self._encoding = binary if in_binary else tagged_json
-        self._headers = {"Content-Type": self._encoding.CONTENT_TYPE} | authorization()
+        headers = {"Content-Type": self._encoding.CONTENT_TYPE} | authorization()
+        self._connection = Connection(url, PATH, headers)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.call_polling(None, method, *args, **kwargs)
@@ -63,16 +50,11 @@ class Caller:
         request = {"method": method, "args": args, "kwargs": kwargs, "session_id": self.session}
         body = self._encoding.encode(request)
         try:
-            with self._calling:
-                reply = self._exchange(body, poll)
-        except BaseException as error:
-            self._connection.close()  # Hanging up also stops the call on our servers.
-            if not isinstance(error, (OSError, http.client.HTTPException, MessageError)):
-                raise
-            late = isinstance(error, TimeoutError)
+            reply = _read(self._connection.post(body, self.timeout_s, poll))
+        except (OSError, MessageError) as error:
+            reason = "timed out" if isinstance(error, TimeoutError) else f"{error!s:.200}"
             raise NoAnswerError(
-                f"{self.url} gave no answer to {method} "
-                f"({'timed out' if late else f'{error!s:.200}'}). "
+                f"{self.url} gave no answer to {method} ({reason}). "
                 "Check that the server is running at that address, and see its log."
             ) from None
         if not reply["ok"]:
@@ -94,59 +76,17 @@ class Caller:
 
     def close(self) -> None:
         """From any thread. A call under way fails, and the session stays open for a later one."""
-        if (connected := self._connection.sock) is not None:
-            with suppress(OSError):
-                connected.shutdown(socket.SHUT_RDWR)
-        if self._calling.acquire(blocking=False):  # Otherwise that call closes it.
-            self._connection.close()
-            self._calling.release()
+        self._connection.close()
 
-    def _exchange(self, body: bytes, poll: Callable[[], None] | None) -> dict[str, Any]:
-        self._connect()
-        self._connection.request("POST", self._path, body, self._headers)
-        deadline = time.monotonic() + self.timeout_s
-        while poll and not self._readable(SECONDS_BETWEEN_POLLS):
-            poll()
-            if time.monotonic() > deadline:
-                raise TimeoutError
-        with self._connection.getresponse() as response:
-            content = _read_bounded(response)
-            is_binary = response.getheader("Content-Type") == binary.CONTENT_TYPE
+
+def _read(response: Response) -> dict[str, Any]:
+    if response.content_type == binary.CONTENT_TYPE:
+        reply = binary.decode(response.body)
+    else:
         try:
-            reply = (binary if is_binary else tagged_json).decode(content)
+            reply = tagged_json.decode(response.body)
         except MessageError:
-            if is_binary:
-                raise
             reply = None
-        if not isinstance(reply, dict) or "ok" not in reply:
-            raise MessageError(f"its reply, of status {response.status}, is in another protocol")
-        return reply
-
-    def _connect(self) -> None:
-        if self._connection.sock is not None and self._readable(0):
-            self._connection.close()  # The server hung up while we were idle.
-        if self._connection.sock is None:
-            self._connection.connect()
-        self._connection.sock.settimeout(self.timeout_s)
-
-    def _readable(self, seconds: float) -> bool:
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._connection.sock, selectors.EVENT_READ)
-            return bool(selector.select(seconds))
-
-
-def _read_bounded(response: http.client.HTTPResponse) -> bytearray:
-    too_long = MessageError(f"its reply is over the limit of {MAX_MESSAGE_BYTES // MIB} MiB")
-    if response.length is None:  # RPent's servers state no length, and hang up at the end.
-        content = bytearray()
-        while piece := response.read(MIB):
-            content += piece
-            if len(content) > MAX_MESSAGE_BYTES:
-                raise too_long
-        return content
-    if response.length > MAX_MESSAGE_BYTES:
-        raise too_long
-    content = bytearray(response.length)
-    if response.readinto(content) != len(content):
-        raise MessageError("its reply was cut short")
-    return content
+    if not isinstance(reply, dict) or "ok" not in reply:
+        raise MessageError(f"its reply, of status {response.status}, is in another protocol")
+    return reply

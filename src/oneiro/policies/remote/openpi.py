@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -72,8 +72,8 @@ class _Conversation:
 class _Socket:
     def __init__(self, url: str, seconds: float) -> None:
         self._url, self._seconds = url, seconds
-        with self._explaining():
-            self._connection = connect(
+        with self._explaining(), ExitStack() as opened:
+            connecting = connect(
                 url,
                 additional_headers=authorization("Api-Key"),
                 compression=None,
@@ -83,19 +83,14 @@ class _Socket:
                 close_timeout=SECONDS_TO_CLOSE,
                 ping_interval=None,  # openpi's server answers no ping while its policy is at work.
             )
-            try:
-                self.greeting = self._receive()
-            except BaseException:
-                self.close()
-                raise
+            self._connection = opened.enter_context(connecting)
+            self.greeting = self._receive()
+            self.close = opened.pop_all().close
 
     def exchange(self, request: dict[str, Any]) -> dict[str, Any]:
         with self._explaining():
             self._connection.send(openpi.encode(request))
             return self._receive()
-
-    def close(self) -> None:
-        self._connection.close()
 
     def _receive(self) -> dict[str, Any]:
         message = self._connection.recv(self._seconds)

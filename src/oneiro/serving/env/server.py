@@ -27,6 +27,8 @@ MAX_REQUEST_BYTES = 2 * MIB
 
 def env_server(kind: EnvKind, settings: EnvServerSettings, monitor: Monitor = SILENT) -> Server:
     kind, recorder = kind.lasting(settings.max_episode_steps), _recorder(settings, monitor)
+    for warning in kind.warnings:
+        monitor.warn(warning)
 
     def make_seat(number: int) -> Seat:
         return Seat(Station(f"session {number}" if number else "shared session", recorder))

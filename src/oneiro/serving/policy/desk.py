@@ -36,7 +36,8 @@ class Desk:
     ) -> Answer:
         """A memory starts from the noise of `scene`, as in a local `eval`, or else new noise."""
         if call.session_id is None:  # They keep no memory, so need not wait for one another.
-            return await self._batcher.answer(request, self._first_noise(scene), call)
+            async with self.sessions.use(call, locked=False):
+                return await self._batcher.answer(request, self._first_noise(scene), call)
         async with self.sessions.use(call) as memory:
             noise = self._first_noise(scene) if afresh or not memory.noise else memory.noise
             answer = await self._batcher.answer(request, noise, call)
