@@ -106,6 +106,15 @@ def test_a_record_that_fails_midway_is_dropped_and_the_episode_goes_on(tmp_path,
     assert [step["command"] for step in first + later] == ["reset", "kept"]
 
 
+def test_an_encoder_that_fails_costs_only_the_record(recorder, monkeypatch):
+    writer = begin_record(recorder)
+    monkeypatch.setattr(media.VideoEncoder, "close", lambda _: av.Codec("missing"))
+    writer.add("chunk", frames=dot_frames(1, 2))
+    writer.finish("success")
+    record, (steps, _) = recorder.folder.read_episode(1), recorder.folder.read_steps(1)
+    assert (record.outcome, record.video, len(steps)) == ("success", None, 1)
+
+
 def test_a_long_episode_loses_its_pictures_and_then_its_lines(recorder, monkeypatch):
     monkeypatch.setattr(episode_module, "MAX_MEDIA_BYTES", 30_000)
     monkeypatch.setattr(episode_module, "MAX_LOG_BYTES", 3_000)

@@ -22,7 +22,7 @@ Encoding = Literal["dataset", "mp4", "live", "webm"]
 # Codec, pixel format and options. Datasets keep full colour resolution, which small objects need.
 _ENCODINGS: dict[str, tuple[str, str, str, dict[str, str]]] = {
     "dataset": ("mp4", "libx264", "yuv444p", {"crf": "10", "g": "8", "bf": "0"}),
-    "mp4": ("mp4", "libx264", "yuv420p", {"crf": "18"}),
+    "mp4": ("mp4", "libx264", "yuv420p", {"crf": "18", "preset": "veryfast"}),
     "live": ("mp4", "libx264", "yuv420p", {"crf": "20", "preset": "ultrafast"}),
     "webm": ("webm", "libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "deadline": "realtime"}),
 }

@@ -24,7 +24,7 @@ BLOCK_BYTES = 4096
 
 
 class EpisodeWriter:
-    """For one thread at a time. A disk that fails costs records, and never the episode itself."""
+    """For one thread at a time. A failing disk or encoder costs records, and never the episode."""
 
     def __init__(
         self,
@@ -67,10 +67,6 @@ class EpisodeWriter:
         index, self._commands = self._commands, self._commands + 1
         if frames is None or not frames.size or self._media_bytes + film.size >= MAX_MEDIA_BYTES:
             frames = None
-        stills, clip = {}, {}
-        if frames is not None:
-            stills, clip = film.stills(frames, index), film.clip(frames, index)
-            film.extend(frames)
         line = format_stamp("step") | {
             "index": index,
             "command": short_text(command),
@@ -82,25 +78,27 @@ class EpisodeWriter:
             "success": bool(success),
             "truncated": bool(truncated),
             "violations": list(violations),
-            "frames": list(stills),
-            "video": next(iter(clip), None),
         }
-        with self._dropped_on_failure(*stills, *clip):
+        with self._dropped_on_failure(f"{index:05d}-*"):
+            stills, clip = {}, {}
+            if frames is not None:
+                stills, clip = film.stills(frames, index), film.clip(frames, index)
+                film.extend(frames)
             # Readers learn of these files from the line, so they never see half of one.
             size = self._write(stills | clip)
-            self._append(line)
+            self._append(line | {"frames": list(stills), "video": next(iter(clip), None)})
             self._media_bytes += size
 
     def finish(self, outcome: Outcome, reason: str = "") -> None:
         """Only the first call counts."""
         if (film := self._film) is None:
             return
-        self._film, video = None, film.finish()
+        self._film = None
         record = replace(
             self._record, outcome=outcome, reason=short_text(reason), steps=self._steps
         )
-        with self._dropped_on_failure(*video):
-            self._media_bytes += self._write(video)
+        with self._dropped_on_failure("episode.mp4", "episode.webp"):
+            self._media_bytes += self._write(video := film.finish())
             record = replace(record, video=next(iter(video), None))
         size = self._media_bytes + self._log_bytes + 3 * BLOCK_BYTES
         with self._dropped_on_failure():
@@ -120,13 +118,14 @@ class EpisodeWriter:
         self._log_bytes += len(content)
 
     @contextmanager
-    def _dropped_on_failure(self, *names: str) -> Iterator[None]:
+    def _dropped_on_failure(self, *patterns: str) -> Iterator[None]:
+        """Removes the files that match."""
         try:
             yield
-        except OSError as error:
-            for name in names:
-                with suppress(OSError):
-                    (self._path / name).unlink()
+        except Exception as error:  # The encoders' errors have no narrower class in common.
+            with suppress(OSError):
+                for file in [file for pattern in patterns for file in self._path.glob(pattern)]:
+                    file.unlink()
             self._warn(f"A step record was dropped: {error}. Check the folder and its free space.")
 
 

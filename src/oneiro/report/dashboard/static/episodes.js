@@ -62,7 +62,7 @@ function showList(episodes) {
 
 function entry(episode) {
   const button = html("button", { value: episode.number },
-    html("b", {}, episode.label), outcomeBadge(episode), quiet(`${episode.number} · ${episode.env}`));
+    html("b", {}, episode.label), quiet(`${episode.number} · ${episode.env}`), outcomeBadge(episode));
   button.addEventListener("click", () => choose(() => { [number, follow.checked] = [episode.number, false]; }));
   return button;
 }

@@ -9,6 +9,7 @@ const menu = byId("training-choice");
 let chosen = null; // Until the user chooses, the latest.
 let loaded = { key: null };
 
+byId("more-curves").open = innerWidth > 3 * SMALL.width; // One below another, they fill many screens.
 menu.addEventListener("change", () => {
   chosen = menu.value;
   document.dispatchEvent(new Event("chosen"));

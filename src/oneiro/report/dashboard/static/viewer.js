@@ -65,7 +65,9 @@ function draw() {
   Object.assign(slider, { max: Math.max(0, latest), value: position });
   showCameras(episode.cameras, steps.findLast((found, n) => n <= position && found.frames.length), identity, source);
   update(byId("action-video"), [identity, position], () =>
-    (step?.video ? clip(source(step.video), `Video of command ${step.index}, ${step.command}`, true) : []));
+    (step?.video
+      ? clip(source(step.video), `Video of command ${step.index}, ${step.command}`, true)
+      : html("p", { class: "absent quiet" }, "A command has a video only if it rendered several frames.")));
   update(byId("episode-video"), [identity, episode.video], () =>
     (episode.video ? [html("h4", {}, "The whole episode"), clip(source(episode.video), "The whole episode", false)[0]] : []));
   update(byId("marks"), [identity, latest], () => marks(steps));
