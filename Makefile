@@ -1,8 +1,12 @@
 PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
-# The tests' models are too small to share among threads, so each core takes its own tests.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+# By default glibc hands each large tensor's memory back, and faults it in again for the next.
+KEEP_MEMORY := glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824:glibc.malloc.hugetlb=1
+# The tests' models are too small to share among threads, so each core takes its own tests. Many
+# start Python again, which should find its bytecode.
+PYTEST := OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(KEEP_MEMORY) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+	--numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick lint lock
 
@@ -22,16 +26,13 @@ lint: .venv/.developing
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.developing: EXTRAS := [dev]
+.venv/.installed .venv/.developing: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Oneiro needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
-	touch $@
-
-.venv/.developing: .venv/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	touch .venv/.installed $@
 
 # Pins what is installed. Build tags such as +cpu and CUDA's libraries depend on the machine.
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -Eiv '^(nvidia|cuda|triton)' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -Eiv '^(nvidia|cuda|triton|uv=)' > constraints.txt
