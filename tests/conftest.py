@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from simulators import libero, robocasa_stand_in  # noqa: F401
 
@@ -23,6 +25,13 @@ if not torch.cuda.is_available():  # Triton then runs kernels in NumPy. It reads
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
+
+
+def pytest_collection_modifyitems(items):
+    """Files of mostly slow tests go first, so that no core is left alone with one at the end."""
+    tests = Counter(item.path for item in items)
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[item.path] / tests[item.path])
 
 
 class Cli:
@@ -99,11 +108,33 @@ def dot_world(oneiro, dots, tmp_path_factory):
     return out
 
 
+def shorten_looks(patch):
+    """Each look of the demo's training plays 400 episodes, which change nothing that it learns."""
+    from oneiro.cli import train
+    from oneiro.core.recipes import merged, read_recipe
+
+    def shortened(*names):
+        path, table = read_recipe(*names)
+        return path, merged(table, {"eval": {"episodes": 8}})
+
+    patch.setattr(train, "read_recipe", shortened)
+
+
+@pytest.fixture
+def short_looks(monkeypatch):
+    shorten_looks(monkeypatch)
+
+
 @pytest.fixture(scope="session")
-def short_run(oneiro, starter, tmp_path_factory):
-    """A demo of two iterations, with its evaluation and report."""
-    out = tmp_path_factory.mktemp("short_run") / "run"
-    oneiro("demo", "--out", out, "--iterations", 2, "--episodes", 12, "--workers", 1)
+def short_run(oneiro, tmp_path_factory):
+    """A demo of two iterations, with its evaluation and report. All workers read the same one."""
+    own = tmp_path_factory.getbasetemp()
+    out = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "short_run"
+    with FileLock(out.with_suffix(".lock")), pytest.MonkeyPatch.context() as patch:
+        if not (out / "report.html").exists():
+            shorten_looks(patch)
+            flags = "--iterations", 2, "--episodes", 12, "--workers", 1, "--overwrite"
+            oneiro("demo", "--out", out, *flags)
     return out
 
 

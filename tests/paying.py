@@ -11,6 +11,16 @@ from oneiro.cli.main import main
 from oneiro.rl.grpo import Grpo
 from oneiro.world.imagination import Imagination
 
+SHARED_IMPORTS = """
+import contextlib, torch._dynamo, torch.distributed.run, oneiro.cli.train, oneiro.rl.trainer
+with contextlib.suppress(ImportError):
+    import peft
+"""
+FORKING_TORCHRUN = [
+    *(sys.executable, "-c", SHARED_IMPORTS + "torch.distributed.run.main()"),
+    *("--start-method", "fork", "--run-path"),
+]
+
 
 def pays_pushing(rows, actions):
     pushes = actions[:, :, 0].mean(dim=1)
@@ -29,16 +39,10 @@ def pay_now_and_then(patch=setattr):
     patch(Imagination, "advance", paid)
 
 
-def torchrun(*words, **environment):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    script = ["--nproc-per-node", 2, __file__]
+def torchrun(*words, fresh=False, **environment):
+    """Unless they are to be `fresh`, the ranks are forked, and so share seconds of imports."""
+    launch = [sys.executable, "-m", "torch.distributed.run"] if fresh else FORKING_TORCHRUN
+    script = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, __file__]
     return subprocess.run(
         [str(word) for word in (*launch, *script, *words, "--json")],
         env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
@@ -60,4 +64,8 @@ def die_in(doomed):
 if __name__ == "__main__":
     pay_now_and_then()
     die_in(int(os.environ.get("DIE_IN", "0")))
-    sys.exit(main([word.replace("{rank}", os.environ["RANK"]) for word in sys.argv[1:]]))
+    try:
+        sys.exit(main([word.replace("{rank}", os.environ["RANK"]) for word in sys.argv[1:]]))
+    except SystemExit as stop:
+        if stop.code:  # To succeed, a forked rank must return.
+            raise

@@ -28,7 +28,7 @@ def test_the_demo_leaves_its_policies_world_and_report(oneiro, short_run):
 
 
 @pytest.mark.slow
-def test_a_demo_is_kept_unless_told_otherwise(oneiro, short_run, tmp_path):
+def test_a_demo_is_kept_unless_told_otherwise(oneiro, short_run, short_looks, tmp_path):
     run = shutil.copytree(short_run, tmp_path / "run")
     flags = "demo", "--out", run, "--iterations", 2, "--episodes", 12, "--workers", 1
     assert "--resume" in oneiro.refuses(*flags)
@@ -38,7 +38,7 @@ def test_a_demo_is_kept_unless_told_otherwise(oneiro, short_run, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_short_demo_raises_imagined_return_and_measured_success(oneiro, tmp_path):
+def test_a_short_demo_raises_imagined_return_and_measured_success(oneiro, short_looks, tmp_path):
     result = oneiro("demo", "--out", tmp_path, "--iterations", 40, "--episodes", 200, "--seed", 7)
     returns = [row["imagined/return"] for row in RunFolder(tmp_path).read_metrics()[1:]]
     assert np.mean(returns[-10:]) > np.mean(returns[:10]) + 0.05
@@ -47,9 +47,19 @@ def test_a_short_demo_raises_imagined_return_and_measured_success(oneiro, tmp_pa
 
 
 @pytest.mark.slow
-def test_from_scratch_runs_the_public_commands_and_resumes(oneiro, tmp_path):
+def test_from_scratch_runs_the_public_commands_and_resumes(oneiro, short_looks, tmp_path):
     """At a size that learns next to nothing."""
     tiny = "--codec-fit.steps", 2, "--dynamics-fit.steps", 2, "--head-fit.steps", 2
+    tiny += (
+        "--codec-fit.batch",
+        16,
+        "--dynamics-fit.batch",
+        16,
+        "--head-fit.batch",
+        16,
+        "--videos",
+        1,
+    )
     recipe = StarterRecipe(
         demonstrations=8,
         cloning=("--steps", 700),
@@ -58,7 +68,7 @@ def test_from_scratch_runs_the_public_commands_and_resumes(oneiro, tmp_path):
         baseline_scenes=16,
         expert_scenes=2,
         first_fit=tiny,
-        scouting=("--iterations", 1, "--grpo.groups", 2),
+        scouting=("--iterations", 1, "--grpo.groups", 2, "--eval.episodes", 8),
         scout_scenes=4,
         second_fit=tiny,
     )
@@ -66,7 +76,7 @@ def test_from_scratch_runs_the_public_commands_and_resumes(oneiro, tmp_path):
 
     def command(*words):
         lines.append(words[0] if words[0] != "fit" else f"fit {words[1]}")
-        return run(*words)
+        return run(*words, *(("--videos", 1) if words[0] == "eval" else ()))
 
     settings = DemoSettings(from_scratch=True, episodes=4, iterations=1)
     result = run_demo(command, settings, tmp_path, recipe=recipe)

@@ -24,7 +24,7 @@ from oneiro.world.model import World
 
 QUICK = (
     *("--codec-fit.steps", 2, "--dynamics-fit.steps", 2, "--head-fit.steps", 2, "--workers", 1),
-    *("--rollouts", 24, "--fidelity-groups", 1, "--exploration", 0.5),
+    *("--rollouts", 12, "--fidelity-groups", 1, "--exploration", 0.5),
     *("--encoder-widths", 8, 8, "--decoder-widths", 8, 8),
 )
 
@@ -125,7 +125,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
     monkeypatch.setattr(teaching, "dream", interrupt)
-    assert oneiro(*flags, *going_on)["episodes"] == 22
+    assert oneiro(*flags, *going_on)["episodes"] == 11
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
 
 
@@ -133,10 +133,11 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
 def test_imagining_stops_where_fitting_would_run_out_of_memory(
     oneiro, teacher, wide, dot_world, coin, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(distill, "MAX_LATENT_BYTES", 150 * 16 * 2 * (8 * 4 * 2))
+    monkeypatch.setattr(teaching, "CPU_GROUPS", 3)
+    monkeypatch.setattr(distill, "MAX_LATENT_BYTES", 28 * 16 * 2 * (8 * 4 * 2))
     student = shutil.copytree(dot_world, tmp_path / "student")
     flags = "--out", student, *QUICK, "--rollouts", 10_000, "--overwrite"
-    assert oneiro("distill", teacher, wide, *flags)["episodes"] == 116  # Of two batches of 64.
+    assert oneiro("distill", teacher, wide, *flags)["episodes"] == 22  # Of two batches of 12.
     assert oneiro("inspect", student)["starts"] == oneiro("inspect", teacher)["starts"]
 
 

@@ -15,21 +15,29 @@ pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 GUIDE = (Path(__file__).parents[1] / "docs/own-data.md").read_text()
 STAGES = ("codec", "dynamics", "head")
 SMALL = {
-    "fit": " ".join(f"--{part}-fit.steps 2 --{part}-fit.batch 16" for part in STAGES),
+    "fit": " ".join(f"--{part}-fit.steps 2 --{part}-fit.batch 16" for part in STAGES)
+    + " --videos 1",
+    "audit": "--videos 1",
     "train": "--iterations 2 --grpo.groups 2 --grpo.group-size 2 --eval.episodes 2",
-    "eval": "--episodes 4",
+    "eval": "--episodes 4 --videos 1",
     "improve": "--rounds 1 --budget 26",
 }
 SMALL_ROUNDS = """
 dynamics_fit = { steps = 2, batch = 16 }
 head_fit = { steps = 2, batch = 16 }
+videos = 1
+
+[audit]
+videos = 1
 
 [train]
 iterations = 2
 grpo = { groups = 2, group_size = 2 }
+eval = { episodes = 2 }
 
 [eval]
 episodes = 8
+videos = 1
 """
 
 

@@ -78,7 +78,7 @@ def test_a_killed_rank_ends_the_run_and_any_number_of_ranks_resume_it(oneiro, tr
     words, run = train("openvla_oft", "--grpo.groups", 3, "--adapter-rank", 0), tmp_path / "two"
     oneiro(*words, "--iterations", 5, "--out", tmp_path / "one")
     oneiro(*words, "--iterations", 1, "--out", run)
-    killed = torchrun(*words, "--iterations", 4, "--out", run, "--resume", DIE_IN="3")
+    killed = torchrun(*words, "--iterations", 4, "--out", run, "--resume", fresh=True, DIE_IN="3")
     assert killed.returncode != 0
     assert "error: Rank 0 of 2 stopped, because another rank died" in killed.stderr
     assert "--resume" in killed.stderr

@@ -103,7 +103,8 @@ def test_a_scorer_that_pays_for_a_failing_motion_is_exposed(
     )
     assert trained["imagined"]["success"] > 0.8 > 0.2 > trained["measured"]["success"]
     assert "exploiting the world" in oneiro.err
-    oneiro("eval", "tabletop", "--policy", run / "policy", "--baseline", baseline, "--episodes", 60)
+    players = "--policy", run / "policy", "--baseline", baseline
+    oneiro("eval", "tabletop", *players, "--episodes", 60, "--videos", 1)
     oneiro("report", run)
     page = show(run)
     assert page.inner_text("h1") == "Verdict: worse"
