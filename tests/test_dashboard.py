@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
@@ -241,7 +242,7 @@ def test_rounds_and_their_evaluations_are_shown_and_fit_a_phone(serve, page, tmp
     for number in (1, 2):
         log(begin_run(folder.round(number).train.path), look(0, number / 10, 0.1))
     settings = EvalSettings(policy="expert", baseline="expert", episodes=2, videos=1)
-    evaluate(DOT_ENV, settings, folder.round(1).evaluation)
+    evaluate([DOT_ENV, replace(DOT_ENV, name="more dots")], settings, folder.round(1).evaluation)
     spent = {"number": 1, "recorded_episodes": 4, "real_episodes": 8}
     first = Round(**spent, measured=Rate(0.5, (0.1, 0.9), 2), reason=MARKUP)
     write_document(folder.round(1).record, "round", first)
@@ -249,7 +250,7 @@ def test_rounds_and_their_evaluations_are_shown_and_fit_a_phone(serve, page, tmp
     page.set_viewport_size({"width": 375, "height": 700})
     page.goto(serve(tmp_path))
     sees(page, "#legend", "20.0 % imagined")
-    sees(page, "#about", "policy, scene 0")
+    sees(page, "#about", "policy in dots, scene 0")
     assert all(text in page.inner_text("#rounds") for text in ("50.0 % of 2", MARKUP))
     assert all(text in page.inner_text(".result") for text in ("Verdict: inconclusive", "Measured"))
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
@@ -257,8 +258,11 @@ def test_rounds_and_their_evaluations_are_shown_and_fit_a_phone(serve, page, tmp
     sees(page, "#legend", "10.0 % imagined")
     page.goto(serve(folder.round(1).evaluation))
     page.click("#episode-list button:has-text('baseline')")
-    sees(page, "#about", "baseline, scene 0")
-    assert "50.0 %" in page.inner_text(".result")
+    sees(page, "#about", "baseline in dots, scene 0")
+    page.click(".result summary")
+    assert (
+        page.locator(".result details tr").last.inner_text().startswith("more dots Policy\t50.0 %")
+    )
 
 
 @pytest.mark.slow

@@ -65,7 +65,9 @@ def test_liberos_expert_succeeds_through_the_server_exactly_as_in_a_direct_run(l
 
 
 def test_robocasas_whole_table_on_robosuites_mobile_panda(robocasa_stand_in):
-    kind = find_env("robocasa/OpenDrawer", SimulatorOptions(python=robocasa_stand_in, simulator_timeout=300))
+    kind = find_env(
+        "robocasa/OpenDrawer", SimulatorOptions(python=robocasa_stand_in, simulator_timeout=300)
+    )
     meta = {"split": "target", "seed": 4, "camera_h": 256, "camera_w": 256}
     with serving(env_server(kind, EnvServerSettings(seed=4))) as url:
         ask = Rpent(url)

@@ -189,6 +189,33 @@ def test_eval_records_the_filmed_episodes_while_it_plays_them(tmp_path):
     assert records.numbers() == [1]
 
 
+def test_an_episode_that_ends_inside_a_chunk_is_recorded_without_its_padding(tmp_path):
+    class Ending(DotSimulator):
+        ended = property(lambda self: self.scene.number == 1 and self.steps == 3)
+
+    settings = EvalSettings(policy="expert", episodes=2, chunk=8)
+    evaluate(replace(DOT_ENV, make_simulator=Ending), settings, tmp_path / "result")
+    records = RecordsFolder(tmp_path / "result/records")
+    _, last = records.read_steps(2)[0]
+    assert (last["step"], len(last["actions"]), last["truncated"]) == (3, 3, False)
+    assert steps_shown(records.episode(2) / last["video"]) == [1, 2, 3]
+
+
+def test_a_failed_eval_leaves_the_records_that_led_to_it(tmp_path):
+    class Failing(DotSimulator):
+        def expert_actions(self, steps):
+            return super().expert_actions(steps) * (np.nan if self.steps else 1)
+
+    settings, out = EvalSettings(policy="expert", episodes=1, chunk=8), tmp_path / "result"
+    with pytest.raises(OneiroError, match="NaN"):
+        evaluate(replace(DOT_ENV, make_simulator=Failing), settings, out)
+    record = RecordsFolder(unfinished_records(out)).read_episode(1)
+    assert (record.outcome, record.steps, "NaN" in record.reason) == ("lost", 8, True)
+    evaluate(DOT_ENV, settings, out)
+    assert RecordsFolder(out / "records").numbers() == [1]
+    assert list(tmp_path.iterdir()) == [out]
+
+
 def test_without_videos_eval_records_nothing_and_renders_no_more(tmp_path):
     rendered = []
 

@@ -28,10 +28,12 @@ def live_records(out: Path | None, wanted: bool, monitor: Monitor) -> Iterator[R
         return
     aside = unfinished_records(out)
     shutil.rmtree(aside, ignore_errors=True)
+    recorder = Recorder(aside, "evaluated", monitor)
     try:
-        yield Recorder(aside, "evaluated", monitor)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        yield recorder
+    finally:  # After a failure they show what led to it, until the next attempt.
+        if recorder.folder.exists() and not recorder.folder.numbers():
+            shutil.rmtree(aside, ignore_errors=True)
 
 
 def keep_records(recorder: Recorder | None, folder: Path) -> None:
@@ -50,6 +52,7 @@ def recorded_steps(
     """Passes on the chunks of a batch that is being filmed, and records each."""
     writers = [_begin(recorder, role, env, scene, first, row) for row, scene in enumerate(scenes)]
     channels = np.array(env.spec.cost_channels, str)
+    recorded = [0] * len(scenes)
     try:
         began = time.monotonic()
         for transition in transitions:
@@ -58,14 +61,17 @@ def recorded_steps(
             assert step.states is not None
             seconds = time.monotonic() - began
             for position, row in enumerate(observation.rows):
+                # A row that ended inside the chunk has been padded.
+                ran, recorded[row] = env.lengths[row] - recorded[row], env.lengths[row]
                 success = bool(step.success[position].any())
+                at_limit = recorded[row] >= env.kind.horizon(scenes[row])
                 writers[row].add(
                     "chunk",
-                    frames=step.frames[position],
-                    state=step.states[position, -1],
-                    actions=actions[position],
+                    frames=step.frames[position, :ran],
+                    state=step.states[position, ran - 1],
+                    actions=actions[position, :ran],
                     success=success,
-                    truncated=step.done[position] and not success,
+                    truncated=at_limit and not success,
                     violations=channels[(step.costs[position] > 0).any(axis=0)].tolist(),
                     seconds=seconds,
                 )
@@ -91,7 +97,7 @@ def _begin(
     row: int,
 ) -> EpisodeWriter:
     writer = recorder.begin(
-        env=env.kind.name,
+        env=env.kind.task(scene).name,
         label=f"{role}, scene {scene.number}",
         instruction=first.instructions[row],
         cameras=env.spec.cameras,

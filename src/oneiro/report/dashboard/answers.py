@@ -11,7 +11,7 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import to_plain
 from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
-from oneiro.evaluation.results import Score, read_evaluation
+from oneiro.evaluation.results import Rates, Score, read_evaluation
 from oneiro.evaluation.verdict import explain
 from oneiro.report.dashboard.watched import Watched
 
@@ -94,8 +94,14 @@ def _result(file: Path, changed: float) -> dict[str, Any]:
 
 
 def _score(score: Score) -> dict[str, Any]:
-    rates = [(getattr(score, name), *getattr(score, f"{name}_interval")) for name in RATES]
-    return {"policy": score.policy, "episodes": score.episodes, "rates": rates}
+    parts = (score.envs or {}) | (score.tasks or {})
+    shown = [{"name": name} | _rates(part) for name, part in parts.items()]
+    return _rates(score) | {"policy": score.policy, "parts": shown if len(parts) > 1 else []}
+
+
+def _rates(found: Rates) -> dict[str, Any]:
+    rates = [(getattr(found, name), *getattr(found, f"{name}_interval")) for name in RATES]
+    return {"episodes": found.episodes, "rates": rates}
 
 
 def _changed(file: Path) -> float:

@@ -1,6 +1,6 @@
 // Finished evaluations, and the rounds of `improve`.
 
-import { badge, byId, count, html, percent, quiet, row, update } from "./dom.js";
+import { badge, byId, html, percent, quiet, row, update } from "./dom.js";
 
 const TONES = { better: "good", worse: "bad", inconclusive: "open" };
 
@@ -19,18 +19,25 @@ export function showResults(results) {
   update(byId("results"), results, () => results.toReversed().map(card));
 }
 
-function card({ name, env, verdict, evidence, warnings, scores }) {
+/** `lines` are pairs of a label and its rates. */
+function table(lines) {
   const rate = ([value, low, high]) =>
     [html("b", {}, percent(value)), quiet(` ${(100 * low).toFixed(1)}–${(100 * high).toFixed(1)}`)];
-  const table = html("table", {},
+  return html("div", { class: "scroll" }, html("table", {},
     html("thead", {}, row(["Measured", "Success", "Unsafe", "Safe success", "Episodes"], "th")),
-    html("tbody", {}, scores.map((score) => row([
-      html("span", { title: score.policy }, score.role), ...score.rates.map(rate), count(score.episodes, "episode"),
-    ]))));
+    html("tbody", {}, lines.map(([label, { rates, episodes }]) =>
+      row([label, ...rates.map(rate), episodes.toLocaleString("en")])))));
+}
+
+function card({ name, env, verdict, evidence, warnings, scores }) {
+  const parts = scores
+    .flatMap(({ role, parts }) => parts.map((part) => [[`${part.name} `, quiet(role)], part]))
+    .sort(([, first], [, second]) => first.name.localeCompare(second.name, "en", { numeric: true }));
   return html("section", { class: "card result" },
     html("div", { class: "bar" },
       html("h2", {}, name), quiet(env), verdict ? badge(`Verdict: ${verdict}`, `${TONES[verdict]} last`) : []),
-    html("div", { class: "scroll" }, table),
+    table(scores.map((score) => [html("span", { title: score.policy }, score.role), score])),
     html("p", { class: "quiet" }, `Ranges are 95 % intervals. ${evidence}`),
-    warnings.map((text) => html("p", { class: "warning" }, text)));
+    warnings.map((text) => html("p", { class: "warning" }, text)),
+    parts.length ? html("details", {}, html("summary", {}, "Each environment and task"), table(parts)) : []);
 }
