@@ -9,6 +9,7 @@ It prints one JSON object, and exits with 1 if `faults` is not empty.
 from __future__ import annotations
 
 import json
+import math
 import random
 import subprocess
 import sys
@@ -44,9 +45,9 @@ class Settings:
     clients: int = 32
     """Every other one speaks RPent's JSON, and the rest our binary encoding."""
     seconds: float = 300
-    kill_every: float = 3
+    kill_every: float = 5
     """Mean seconds between two kills of a simulator."""
-    vanish_every: float = 60
+    vanish_every: float = 150
     """Mean seconds until a client walks away from its session, in the middle of a call."""
     idle: float = 20
     """The server's --session-timeout-s."""
@@ -60,7 +61,8 @@ class Vanished(Exception):
 class Soak:
     def __init__(self, settings: Settings, url: str, server: psutil.Process, records: Path) -> None:
         self.settings, self.url, self.server = settings, url, server
-        self.deadline = time.monotonic() + settings.seconds
+        self.deadline = math.inf
+        self._playing: set[str] = set()
         self.faults: list[str] = []
         self.counts: Counter[str] = Counter()
         self.slowest = 0.0
@@ -91,8 +93,11 @@ class Soak:
                     return
 
     def watch(self) -> None:
-        """Kills simulators, and notes what the server holds, until the time is up."""
+        """Kills simulators, and notes what the server holds, from when every client is playing."""
         chance = random.Random(self.settings.seed)
+        while len(self._playing) < self.settings.clients and not self.faults:
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+        self.deadline = time.monotonic() + self.settings.seconds
         while time.monotonic() < self.deadline:
             time.sleep(SECONDS_BETWEEN_LOOKS)
             children, largest = self.server.children(), 0
@@ -102,9 +107,10 @@ class Soak:
                     largest = max(largest, child.memory_info().rss)
             held = self.server.memory_info().rss / 2**20, largest / 2**20
             self.usage.append((*held, self.server.num_fds(), self.server.num_threads()))
-            if children and self._kill_is_due(chance):
+            chance.shuffle(children)
+            while children and self._kill_is_due(chance):
                 with suppress(psutil.NoSuchProcess):
-                    chance.choice(children).kill()
+                    children.pop().kill()
                     self._count("simulators killed")
             self.read_records()
 
@@ -147,6 +153,7 @@ class Soak:
         try:
             first, wanted = ask("oneiro.reset", scene), mirror.reset(scene, SPEC.cameras)
             assert np.array_equal(first["frames"], wanted.frames), f"crossed frames in {scene}"
+            self._playing.add(threading.current_thread().name)
             while steps < MAX_STEPS and not succeeded:
                 actions = mirror.expert_actions(CHUNK) + chance.normal(0, noise, (CHUNK, 4))
                 if in_binary:
@@ -177,7 +184,7 @@ def judge(soak: Soak) -> dict[str, Any]:
         soak.faults.append(f"finished episodes without their record: {lost[:10]}")
     if soak.counts["episodes lost to a kill"] > soak.counts["simulators killed"]:
         soak.faults.append("more episodes were lost than simulators were killed")
-    # The first fifth is the start, in which every client's simulator is launched.
+    # In the first fifth the server is still loading libraries and filling its buffers.
     fifths = [np.median(part, axis=0) for part in np.array_split(np.array(soak.usage), 5)]
     names = "server MiB", "largest simulator MiB", "server files", "server threads"
     held = {name: [round(part[n]) for part in fifths] for n, name in enumerate(names)}

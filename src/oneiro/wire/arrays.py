@@ -69,4 +69,4 @@ def keep_freed_memory() -> None:
     glibc hands freed memory back to the kernel, and each step then pays for fresh pages. It keeps
     twice the largest block that it has ever freed, so one large block is freed here, untouched.
     """
-    np.empty(8 * MIB, np.uint8)
+    np.empty(2 * MIB, np.uint8)
