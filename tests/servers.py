@@ -12,6 +12,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -189,3 +190,23 @@ def is_alive(pid):
         return Path(f"/proc/{int(pid)}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+class Lamp:
+    """A user's Gymnasium env with one camera. Any positive action lights it."""
+
+    action_space = SimpleNamespace(low=-np.ones(1), high=np.ones(1), dtype=np.float32)
+
+    def __init__(self):
+        self.metadata = {"render_fps": 10, "max_episode_steps": 5}
+
+    def reset(self, seed):
+        self.lit = False
+        return np.zeros(1, np.float32), {"instruction": "light the lamp"}
+
+    def step(self, action):
+        self.lit = bool(action[0] > 0)
+        return np.float32([self.lit]), 0.0, self.lit, False, {"is_success": self.lit}
+
+    def render(self):
+        return np.full((8, 8, 3), 255 * self.lit, np.uint8)

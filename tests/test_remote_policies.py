@@ -18,6 +18,8 @@ from oneiro.core.spec import ActionSpec
 from oneiro.core.vla import VlaOptions
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
+from oneiro.envs.robocasa.spec import SENSORS
+from oneiro.envs.robocasa.spec import SPEC as ROBOCASA
 from oneiro.episodes.dataset import Dataset
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import collect
@@ -225,8 +227,14 @@ def test_rldx_gets_its_frame_history_and_a_session_for_each_episode(has_sessions
     assert memory[0]["annotation.human.task_description"] == ["count to ten"]
 
 
-def test_robocasas_parts_come_back_as_they_were_cut():
-    parts, actions = rldx.Parts(KITCHEN_SPEC), np.random.default_rng(0).uniform(-1, 1, (8, 12))
+def test_robocasas_parts_are_cut_where_its_adapter_has_them():
+    cut = rldx.Parts(ROBOCASA).cut_state(np.arange(16))
+    named = {key: [ROBOCASA.state[int(n)] for n in part[0, 0]] for key, part in cut.items()}
+    assert named["state.base_rotation"] == list(SENSORS["robot0_base_quat"])
+    assert named["state.end_effector_position_relative"] == list(SENSORS["robot0_base_to_eef_pos"])
+    assert [ROBOCASA.action.names[n] for n in (6, 11)] == ["grip", "base_mode"]
+
+    parts, actions = rldx.Parts(ROBOCASA), np.random.default_rng(0).uniform(-1, 1, (8, 12))
     actions[:, [6, 11]] = np.sign(actions[:, [6, 11]])
     assert np.array_equal(parts.join_actions(parts.cut_actions(actions)), np.float32(actions))
     assert parts.join_state(parts.cut_state(np.arange(16))).tolist() == list(range(16))

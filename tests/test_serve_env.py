@@ -118,6 +118,32 @@ def test_eval_and_collect_through_a_server_equal_local_ones(oneiro, tabletop, st
     )
 
 
+def test_a_users_env_answers_the_libero_table():
+    with served(find_env("servers:Lamp")) as url:
+        client = Rpent(url)
+        meta = {"suite": "servers:Lamp", "task": 0, "seed": 0, "max_episode_steps": 5}
+        assert client("env.get_env_meta") == meta
+        seen, _ = client("env.reset")
+        assert (seen["task_descriptions"], seen["wrist_images"]) == ("light the lamp", None)
+        assert client("env.render_camera", "agentview", 4, 4).shape == (4, 4, 3)
+        seen, reward, terminated, _, _ = client("env.chunk_step", [[-1], [1], [-1]])
+        assert (seen["main_images"].min(), seen["states"].tolist()) == (255, [1])
+        assert (reward.tolist(), terminated.tolist()) == ([0, 1, 0], [False, True, True])
+
+
+def test_only_the_servers_load_their_libraries():
+    pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+    code = """
+import sys
+import oneiro.envs.remote, oneiro.policies.remote.rpent
+from oneiro.cli.main import main
+assert main("eval tabletop --policy expert --episodes 1 --workers 1".split()) == 0
+assert not {"aiohttp", "msgpack", "websockets", "torch"} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_marked_corner_arrives_the_same_way_up(counter):
     seen = counter("env.reset")[0]
     with closing(find_env(counter.url).open()) as handle:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -328,6 +329,12 @@ def test_websockets_count_as_sessions_and_idle_ones_are_closed():
         with pytest.raises(OneiroError, match="--max-sessions"):
             open_player(echo.url.replace("http", "ws"), DOT_ENV, "cpu")
         assert "idle" in idle.recv(30)
+
+
+def test_cuda_device_hides_the_other_gpus(oneiro, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    assert "not a policy" in oneiro.refuses("serve", "policy", "nowhere", "--cuda-device", 2)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "2"
 
 
 def test_a_served_policy_is_checked_against_the_env_before_any_episode(echo, oneiro):
