@@ -35,6 +35,8 @@ class Fleet:
         for member in self._members:
             member.close()
         self._threads.shutdown(cancel_futures=True)
+        for member in self._members:  # One may have been starting its simulator just then.
+            member.close()
 
 
 class Member:

@@ -71,6 +71,7 @@ class Stepper:
         self._instruction: str | None = None
 
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
+        self._instruction = None  # A reset that fails leaves no episode to go on with.
         self._instruction = self._simulator.reset(scene)
         return self._report([self._look(cameras)], [], [])
 

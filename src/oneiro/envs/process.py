@@ -40,6 +40,8 @@ class Launch:
     environ: dict[str, str | None] = field(default_factory=dict)
     """Changes to our own environment variables; None unsets one."""
     timeout: float = DEFAULT_OPTIONS.simulator_timeout
+    compiles: bool = False
+    """Its first step compiles code, and so may take as long as a start."""
 
 
 class SimulatorProcess:
@@ -51,6 +53,7 @@ class SimulatorProcess:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._child: Child | None = None
+        self._has_stepped = False
 
     @property
     def pid(self) -> int | None:
@@ -64,7 +67,7 @@ class SimulatorProcess:
         if self.pid is not None:
             return
         self.close()
-        launch = self._launch
+        launch, self._has_stepped = self._launch, False
         environ = ONE_THREAD | dict(os.environ) | launch.environ
         self._child = Child(launch.python, {k: v for k, v in environ.items() if v is not None})
         try:
@@ -90,7 +93,10 @@ class SimulatorProcess:
         cancel: Flag | None = None,
     ) -> Report:
         chunk = {"actions": actions, "cameras": cameras, "record": record}
-        return Report(*self._call("run", 1, cancel, **chunk))
+        allowance = START_ALLOWANCE if self._launch.compiles and not self._has_stepped else 1
+        report = Report(*self._call("run", allowance, cancel, **chunk))
+        self._has_stepped = True
+        return report
 
     def expert_actions(self, steps: int) -> np.ndarray:
         return np.asarray(self._call("expert_actions", RESET_ALLOWANCE, steps=steps))

@@ -60,6 +60,8 @@ def evaluate(
     given = [envs] if isinstance(envs, EnvKind) else envs
     kinds = [kind.lasting(settings.max_steps) for kind in given]
     _require_poolable(kinds)
+    for warning in dict.fromkeys(warning for kind in kinds for warning in kind.warnings):
+        monitor.warn(warning)  # The result repeats it, but that may be hours away.
     if check_against:
         picture = out and out.resolve().with_name(f"{out.resolve().name}-preflight.png")
         preflight(given[0], check_against, picture, monitor)

@@ -177,7 +177,7 @@ def set_up(
     if overwrite:  # Assets that were downloaded beside the interpreter stay.
         record.unlink(missing_ok=True)
         shutil.rmtree(site.folder / "venv", ignore_errors=True)
-    elif base and site.python.exists() and site.python.resolve() != base.resolve():
+    elif base and site.python.exists() and not _is_made_from(site.python, base):
         raise OneiroError(f"{site.folder} was built from another Python. Pass --overwrite.")
     if record.is_file() and site.python.exists() and not assets:
         return _prove(site, options)
@@ -191,6 +191,10 @@ def set_up(
     except BaseException:
         record.unlink()
         raise
+
+
+def _is_made_from(python: Path, base: Path) -> bool:
+    return python.resolve() == Path(shutil.which(base) or base).resolve()
 
 
 def _prove(site: Site, options: SimulatorOptions) -> Proof:

@@ -45,6 +45,8 @@ class Libero:
     def reset(self, scene: Scene) -> str:
         task, self._laid_out = self._tasks[task_of(scene, len(self._tasks))], False
         if task is not self._task:
+            if self._task:
+                self.env.close()
             self._task = None
             self._build(task["file"])
             self._task = task
@@ -120,13 +122,7 @@ class Libero:
                 file, use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
             )
 
-        try:
-            self._wrapper = _despite_crowding(build)
-        except FileNotFoundError as error:
-            raise OneiroError(
-                f"LIBERO lacks the asset {error.filename}. Run `oneiro setup` again, with "
-                "--assets DIR if they cannot be downloaded."
-            ) from None
+        self._wrapper = _with_retries(build)
         self.env = self._wrapper.env
         self._own_samplers = len(self.env.object_property_initializers)
 
@@ -147,7 +143,7 @@ class Libero:
         random.seed(seed)
         self.env.seed(seed)
         # The wrapper's own reset swallows every error, and tries again for ever.
-        _despite_crowding(self.env.reset)
+        _with_retries(self.env.reset)
 
     def _restore(self, path: Path, scene: Scene) -> None:
         states, size = read_init_states(path), len(self._wrapper.get_sim_state())
@@ -166,7 +162,7 @@ def axis_angle(quaternion: np.ndarray) -> np.ndarray:
     return np.asarray(quaternion[:3] * 2 * np.arccos(w) / sine) if sine else np.zeros(3)
 
 
-def _despite_crowding(lay_out: Any) -> Any:
+def _with_retries(lay_out: Any) -> Any:
     from robosuite.utils.errors import RandomizationError
 
     for _ in range(LAYOUT_ATTEMPTS):
@@ -174,6 +170,11 @@ def _despite_crowding(lay_out: Any) -> Any:
             return lay_out()
         except RandomizationError:
             continue
+        except FileNotFoundError as error:
+            raise OneiroError(
+                f"LIBERO lacks the asset {error.filename}. Run `oneiro setup` again, with "
+                "--assets DIR if they cannot be downloaded."
+            ) from None
     raise OneiroError(
         f"LIBERO found no room for its objects in {LAYOUT_ATTEMPTS} layouts. "
         "Widen the regions in the task's BDDL file."

@@ -14,6 +14,7 @@ from oneiro.envs.robocasa.spec import RESET_SEED_VARIABLE, SPEC
 
 # Raise this with any change to the adapter that alters an episode: results record it.
 ADAPTER_VERSION = 1
+SIMULATOR = "oneiro.envs.robocasa.simulator:RoboCasa"
 
 
 def find_robocasa(parts: list[str], options: SimulatorOptions) -> EnvKind:
@@ -38,7 +39,7 @@ def find_robocasa(parts: list[str], options: SimulatorOptions) -> EnvKind:
         max(horizons.values()),
         None,
         versions,
-        replace(launch, target="oneiro.envs.robocasa.simulator:RoboCasa", arguments=arguments),
+        replace(launch, target=SIMULATOR, arguments=arguments, compiles=True),
         tasks=tuple(Task(f"robocasa/{task}", steps, layouts) for task, steps in horizons.items()),
         has_expert=False,
         table="robocasa",

@@ -38,10 +38,13 @@ class RoboCasa:
         importlib.import_module("robocasa")  # It registers its tasks with robosuite.
         self._tasks, self._split, self._reset_seed = tasks, split, reset_seed
         self._renderer = Renderer()
+        self._env: Any = None
         self.queries: dict[str, Any] = {}
 
     def reset(self, scene: Scene) -> str:
         seed = simulator_seed(scene) if self._reset_seed is None else self._reset_seed
+        if self._env:
+            self._env.close()
         try:
             # Built anew, since a kitchen remembers its fixtures and its samplers their generator.
             self._env = env = self._build(self._tasks[task_of(scene, len(self._tasks))], seed)
