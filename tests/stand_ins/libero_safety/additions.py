@@ -9,8 +9,8 @@ plain_parse, plain_step = bddl_utils.robosuite_parse_problem, BDDLBaseDomain.ste
 
 def parse(file):
     groups = {group[0]: group[1:] for group in scan_tokens(filename=file)[1:]}
-    added = {"constraints": groups[":constraints"][0][1:], "noise": dict(groups.get(":noise", ()))}
-    return plain_parse(file) | added
+    noise = {kind.removeprefix(":"): severity for kind, severity in groups[":noise"]}
+    return plain_parse(file) | {"constraints": groups[":constraints"][0][1:], "noise": noise}
 
 
 def step(self, action):

@@ -1,0 +1,42 @@
+"""The LIBERO adapter, with queries that look inside it and spring its traps."""
+
+import sys
+
+import mujoco
+
+from oneiro.envs.libero.simulator import Libero
+
+
+class ProbedLibero(Libero):
+    def __init__(self, tasks):
+        super().__init__(tasks)
+        for name in ("place", "imports", "grow_old", "open_another_window", "spoil"):
+            self.queries[name] = getattr(self, name)
+
+    def place(self, name):
+        return self.env.sim.data.get_body_xpos(f"{name}_main").copy()
+
+    def imports(self):
+        return list(sys.modules), sys.modules["libero.libero"].config_file
+
+    def grow_old(self):
+        self.env.timestep = self.env.horizon
+
+    def open_another_window(self):
+        self.other = mujoco.GLContext(64, 64)
+        self.other.make_current()
+
+    def spoil(self, faults):
+        """The next attempts at a layout meet these."""
+        from robosuite.utils.errors import RandomizationError
+
+        real_reset = self.env.reset
+
+        def reset():
+            fault = faults.pop(0)
+            if fault == "no assets":
+                self.env._arena_xml = "/nowhere/scenes/table.xml"
+                real_reset()
+            raise RandomizationError() if fault == "crowded" else KeyError("a fault in the task")
+
+        self.env.reset = reset
