@@ -30,6 +30,7 @@ def drawn(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_keyframes_that_pay_for_holding_still_are_never_drawn(
     oneiro, train, head, drawn, dot_world, tmp_path
 ):
@@ -58,6 +59,7 @@ def test_a_run_that_names_no_such_setting_keeps_its_keyframes(oneiro, train, hea
     assert "Dropping" not in oneiro.err
 
 
+@pytest.mark.slow
 def test_only_starts_that_differed_are_revisited_and_resuming_remembers_them(
     oneiro, train, head, drawn, tmp_path
 ):

@@ -186,6 +186,7 @@ def test_adapters_change_the_blocks_by_their_rank_and_nothing_else(
     assert first > 20 * second
 
 
+@pytest.mark.slow
 def test_a_batch_is_halved_until_it_fits(oneiro, dots, tmp_path, monkeypatch):
     def greedy(world, store, how, ranks, batch):
         if batch > 5:

@@ -89,11 +89,13 @@ def test_a_bundle_keeps_its_action_layers_only_for_a_robot_like_its_own(
     assert scaling == list((action if new else LIBERO.action).high)
 
 
+@pytest.mark.slow
 def test_recomputing_changes_no_weight(oneiro, dots, dot_world, tmp_path):
     oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD, "--recompute", True)
     torch.testing.assert_close(dynamics(tmp_path / "w"), dynamics(dot_world), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_cached_latents_are_reused_until_their_episodes_change(
     oneiro, dots, dot_world, tmp_path, monkeypatch
 ):
@@ -118,6 +120,7 @@ def test_cached_latents_are_reused_until_their_episodes_change(
     assert episodes_encoded(own, more) == 20
 
 
+@pytest.mark.slow
 def test_more_latents_than_fit_are_all_trained_on_in_turn(oneiro, tmp_path, monkeypatch):
     episodes = [dot_episode(n, 10, success_at=6 if n % 2 else None) for n in range(40)]
     data, reads, read = write_dataset(tmp_path / "d", episodes), [], latent_cache.Shard.read

@@ -137,6 +137,7 @@ def test_a_shaped_reward_is_not_taken_for_success(oneiro, three, tmp_path):
     assert all(way in message for way in ("next.success", "reward", "success.csv"))
 
 
+@pytest.mark.slow
 def test_flags_alone_fit_a_world_and_mine_keyframes(oneiro, tmp_path):
     data = relabel(write_dataset(tmp_path / "data", [dot_episode(n, 24) for n in range(20)]))
     (data / layout.FLAGS).write_text("".join(f"{n},{int(n < 10)}\n" for n in range(20)))

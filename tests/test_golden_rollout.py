@@ -162,6 +162,7 @@ def test_two_chunks(world, folder, starts, monkeypatch):
     nearly_the_same_frames(frames[:, -1, 0], case["chunk1.last_frame"], 1, 0.01)
 
 
+@pytest.mark.slow
 def test_the_second_chunk_from_the_references_own_memory(world, folder, starts):
     case = vectors(folder / "rollout.safetensors")
     frames = np.concatenate(
@@ -175,6 +176,7 @@ def test_the_second_chunk_from_the_references_own_memory(world, folder, starts):
     nearly_the_same_frames(seen, case["chunk1.observation_sub"], levels=2)
 
 
+@pytest.mark.slow
 def test_the_environment(world, folder, starts):
     case = vectors(folder / "rollout.safetensors")
     env = ReferenceEnv(Imagination(world, reference=True), horizon=16)

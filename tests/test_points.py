@@ -63,6 +63,7 @@ def test_points_learn_where_a_dot_is_from_pixels_alone():
     assert 10 * math.log10(255**2 / (decoded.float() - clip[0]).square().mean()) > 25
 
 
+@pytest.mark.slow
 def test_flags_win_over_the_shipped_world_recipe(oneiro, dots, tmp_path):
     steps = "--codec-fit.steps", 1, "--dynamics-fit.steps", 1, "--head-fit.steps", 1
     flags = "--recipe", "TableTop", "--dynamics.blocks", 1, *steps, "--workers", 1

@@ -118,6 +118,7 @@ def test_saving_memory_changes_nothing_that_is_learned(train, architecture):
         torch.testing.assert_close(found, plain, atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_kl_term_holds_the_policy_near_its_start(train):
     flags = "--iterations", 6, "--grpo.rate", 3e-3
     loose, tight = (train("pi05", str(kl), *flags, "--grpo.kl", kl) for kl in (1e-9, 1e3))

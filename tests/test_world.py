@@ -201,6 +201,7 @@ def test_init_keeps_the_codec_and_trains_the_rest(oneiro, dots, dot_world, tmp_p
     assert same == {"codec": True, "dynamics": False, "head": False}
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_without_repeating_a_stage(
     oneiro, dots, dot_world, tmp_path, monkeypatch
 ):
