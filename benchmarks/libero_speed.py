@@ -34,7 +34,7 @@ from oneiro.policies.mini import MiniPolicy
 from oneiro.rollout.actors import Player
 from oneiro.rollout.recording import play
 
-CHUNK, SHAKE, SEED = 8, 0.02, 1_000_000
+CHUNK, SHAKE, SEED = 8, 0.001, 1_000_000
 
 
 class ShakenExpert:

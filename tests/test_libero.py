@@ -142,6 +142,14 @@ def test_the_expert_succeeds(demonstration):
     assert 70 < demonstration[1].index(True) < 130
 
 
+def test_the_lean_step_equals_robosuites_to_the_bit_through_a_grasp(simulator, demonstration):
+    simulator.reset(scene_of(BOWL, 0), ())
+    simulator.run(demonstration[0][:36], ())
+    resting = simulator.query("place", name="akita_black_bowl_1")
+    np.testing.assert_array_equal(*simulator.query("both_ways", actions=demonstration[0][36:58]))
+    assert simulator.query("place", name="akita_black_bowl_1")[2] > resting[2] + 0.02
+
+
 def test_furniture_follows_the_seed_whatever_was_played_before(simulator):
     """This task's drawer has a sampler, of which LIBERO adds a copy with every reset."""
     cabinets = []

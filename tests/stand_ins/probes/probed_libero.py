@@ -5,16 +5,27 @@ import sys
 import mujoco
 
 from oneiro.envs.libero.simulator import Libero
+from oneiro.envs.rehearsal import rehearse
 
 
 class ProbedLibero(Libero):
     def __init__(self, tasks):
         super().__init__(tasks)
-        for name in ("place", "imports", "grow_old", "open_another_window", "spoil"):
+        for name in ("place", "both_ways", "imports", "grow_old", "open_another_window", "spoil"):
             self.queries[name] = getattr(self, name)
 
     def place(self, name):
         return self.env.sim.data.get_body_xpos(f"{name}_main").copy()
+
+    def both_ways(self, actions):
+        """All of MuJoCo's state after robosuite's own steps, and after ours."""
+
+        def play(step):
+            for action in actions:
+                step(action.astype(float))
+            return self.env.sim.get_state().flatten()
+
+        return [rehearse(lambda: play(self.env.step)), play(self.step)]
 
     def imports(self):
         return list(sys.modules), sys.modules["libero.libero"].config_file

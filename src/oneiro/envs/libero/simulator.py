@@ -15,6 +15,7 @@ from oneiro.envs.cameras import LIBERO_CAMERAS, camera_meta, require_camera
 from oneiro.envs.libero.expert import Expert, expert_for
 from oneiro.envs.libero.init_states import read_init_states
 from oneiro.envs.libero.package import configure
+from oneiro.envs.libero.stepping import lean_step
 from oneiro.envs.rehearsal import rehearse
 from oneiro.envs.renderer import Renderer
 from oneiro.envs.scenes import init_state_of, simulator_seed, task_of
@@ -56,7 +57,7 @@ class Libero:
         if "init_file" in task:
             self._restore(Path(task["init_file"]), scene)
         for _ in range(SETTLE_STEPS):
-            self.observation = self.env.step(np.array(SPEC.action.rest))[0]
+            self.observation = lean_step(self.env, np.array(SPEC.action.rest))[0]
         self._expert = expert_for(self.env.parsed_problem["goal_state"], self.observation)
         return str(task["instruction"])
 
@@ -65,7 +66,7 @@ class Libero:
             raise OneiroError(
                 f"LIBERO's actions have {SPEC.action.size} numbers, not {action.size}."
             )
-        self.observation, _, success, self.info = self.env.step(action.astype(np.float64))
+        self.observation, _, success, self.info = lean_step(self.env, action.astype(np.float64))
         if self._expert:
             self._expert.follow(self.observation)
         return bool(success), np.zeros(0, bool)
