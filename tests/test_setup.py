@@ -50,6 +50,15 @@ def test_mistakes_are_explained(oneiro, monkeypatch, tmp_path, words, message):
     assert not any(tmp_path.iterdir())
 
 
+def test_the_env_may_follow_the_flags_or_come_from_a_recipe(oneiro, monkeypatch, tmp_path):
+    monkeypatch.setenv("ONEIRO_HOME", str(tmp_path))
+    flags = "--policy", "expert", "--episodes", 2, "--workers", 1
+    assert oneiro("eval", *flags, "tabletop")["protocol"]["env"] == "tabletop"
+    recipe = "eval", "--recipe", "libero-spatial", *flags
+    assert "Run `oneiro setup libero`" in oneiro.refuses(*recipe)
+    assert "Run `oneiro setup robocasa`" in oneiro.refuses(*recipe, "robocasa/OpenDrawer")
+
+
 def test_a_failed_setup_shows_why_and_does_not_count_as_done(oneiro, monkeypatch, tmp_path):
     monkeypatch.setenv("ONEIRO_HOME", str(tmp_path))
     (broken := tmp_path / "python").write_text("#!/bin/sh\necho no ensurepip here\nexit 1\n")

@@ -78,9 +78,11 @@ def test_a_users_env_is_recorded(recorded):
     assert has_marked_corner(success.frames[0, 0])
 
 
-def test_gymnasiums_wrappers_and_an_env_without_state(oneiro, tmp_path):
+def test_gymnasiums_wrappers_and_an_env_without_state_or_costs(oneiro, tmp_path):
     pytest.importorskip("gymnasium")
-    oneiro("collect", "corridor:wrapped", *EXPERT, "--episodes", 2, "--out", tmp_path / "data")
+    words = "collect", "corridor:wrapped", *EXPERT, "--episodes", 2, "--out", tmp_path / "data"
+    assert oneiro.call(*words) == 0
+    assert "50% succeeded." in oneiro.out
     assert "no render_fps" in oneiro.err
     dataset = Dataset(tmp_path / "data")
     assert (dataset.spec.cameras, dataset.spec.action.high) == (("top", "side"), (2, 2))

@@ -43,7 +43,8 @@ def run(args: Args) -> dict[str, Any]:
 
 
 def summarise(result: dict[str, Any]) -> str:
+    unsafe = "" if result["unsafe"] is None else " and {unsafe:.0%} were unsafe"
     return (
         "{dataset} holds {episodes} episodes ({replays} of them replays) and {frames} frames. "
-        "Measured: {success:.0%} succeeded and {unsafe:.0%} were unsafe."
+        "Measured: {success:.0%} succeeded" + unsafe + "."
     ).format(**result)

@@ -30,6 +30,8 @@ def describe_scores(result: dict[str, Any]) -> str:
         lines[-1] += (
             f" Episodes that share one of the {len(set(clusters))} init states are a cluster."
         )
+    if not result["violations"]:
+        lines.append("This environment has no violation channels, so no episode can be unsafe.")
     if "comparison" in result:
         comparison = from_plain(Comparison, result["comparison"], "the result")
         lines += ["", f"Verdict: {comparison.verdict} ({100 * comparison.gain:+.1f} points)"]
