@@ -15,11 +15,13 @@ from servers import DAWDLE, STALL, Rpent, counter_env, eventually, is_alive, ser
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
+from oneiro.envs.channel import Channel
 from oneiro.envs.registry import find_env
 from oneiro.episodes.steps.folder import RecordsFolder
 from oneiro.serving.env.server import env_server
 from oneiro.serving.sessions import Call, Sessions
 from oneiro.serving.settings import EnvServerSettings, ServerSettings
+from oneiro.wire.calls import Caller
 
 LONG_CHUNK = [[0, DAWDLE]] * 1000  # 50 s, unless it is stopped
 
@@ -168,6 +170,30 @@ def test_a_client_that_hangs_up_stops_its_chunk(busy):
             connection.sendall(head.encode() + body)
             busy()
         assert 0 < total_and_steps(Rpent(url))[1] < 1000
+
+
+def test_a_stream_is_checked_cancelled_and_hung_up_like_any_call(busy, background):
+    with served() as url, closing(Caller(url, in_binary=True)) as caller:
+        caller.session = "rpc_1"
+        assert caller.open_stream() is None  # The session is unknown.
+        client = Rpent(url, "rpc_1")
+        client("env.reset")
+        with caller.open_stream() as replaced, caller.open_stream() as link:
+            assert replaced.recv(1) == b""
+            stream = Channel(link)
+            for request in ({"method": "shutdown"}, [[[np.nan, 0]], [], False]):
+                stream.send(request)
+                assert stream.receive()["ok"] is False
+            stream.send([LONG_CHUNK, [], False])
+            busy()
+            assert client("session.cancel")["cancelled"] == 1
+            ran = len(stream.receive()["result"]["success"])
+            assert ran == total_and_steps(client)[1] < 1000
+            stream.send([LONG_CHUNK, [], False])
+        assert total_and_steps(client)[1] < 1000
+        with caller.open_stream() as link:
+            link.sendall((2**30).to_bytes(8, "little"))
+            assert "limit of 2 MiB" in Channel(link).receive()["error"]
 
 
 def test_our_client_passes_on_a_cancellation_and_can_be_closed_from_outside(busy, background):

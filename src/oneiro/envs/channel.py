@@ -1,4 +1,4 @@
-"""Messages between a simulator's process and its parent."""
+"""Messages with their length in front: to a simulator's process, and on a server's stream."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ SEND_BUFFER_BYTES = 2 * MIB
 class Channel:
     """Raises `EOFError` or `OSError` once the other side has gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
+    def __init__(self, connection: socket.socket, max_received: int = MAX_MESSAGE_BYTES) -> None:
+        self.connection, self._max_received = connection, max_received
 
     def send(self, message: Any) -> None:
         parts = binary.encode_parts(message)
@@ -34,7 +34,7 @@ class Channel:
 
     def receive(self) -> Any:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return binary.decode(self._read(_within_limit(length)))
+        return binary.decode(self._read(_within_limit(length, self._max_received)))
 
     def _read(self, length: int) -> bytearray:
         content = bytearray(length)
@@ -54,10 +54,10 @@ def ready_for_frames(connection: socket.socket) -> socket.socket:
     return connection
 
 
-def _within_limit(length: int) -> int:
-    if length > MAX_MESSAGE_BYTES:
+def _within_limit(length: int, limit: int = MAX_MESSAGE_BYTES) -> int:
+    if length > limit:
         raise MessageError(
-            f"A simulator's message of {length // MIB} MiB is over the limit of "
-            f"{MAX_MESSAGE_BYTES // MIB} MiB. Use shorter chunks or smaller frames."
+            f"A message of {length // MIB} MiB is over the limit of {limit // MIB} MiB. "
+            "Use shorter chunks or smaller frames."
         )
     return length

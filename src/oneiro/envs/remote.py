@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.records import from_plain
 from oneiro.core.spec import Spec
+from oneiro.envs.channel import Channel
 from oneiro.envs.handle import Flag, Report, SimulatorLostError
 from oneiro.envs.kind import EnvKind, Task
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
@@ -100,10 +102,13 @@ class RemoteHandle:
     def __init__(self, url: str, spec: Spec, seconds_per_step: float, training: bool) -> None:
         self._caller = Caller(url, in_binary=True)
         self._spec, self._seconds_per_step, self._training = spec, seconds_per_step, training
+        self._stream: socket.socket | None = None
 
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
         with self._asking(START_ALLOWANCE + RESET_ALLOWANCE) as caller:
             caller.open_session()
+            self._drop_stream()
+            self._stream = caller.open_stream()
             told = caller.call("oneiro.reset", scene, cameras, self._training)
         return self._report(told, cameras)
 
@@ -119,8 +124,12 @@ class RemoteHandle:
                 self._caller.call_aside("session.cancel")
 
         with self._asking(len(actions)) as caller:
-            poll = None if cancel is None else pass_on_cancellation
-            told = caller.call_polling(poll, "oneiro.run", actions, cameras, record)
+            if cancel is None and (stream := self._stream) is not None:
+                exchange = partial(self._exchange, stream, [actions, cameras, record])
+                told = caller.result_of("oneiro.run", exchange)
+            else:
+                poll = None if cancel is None else pass_on_cancellation
+                told = caller.call_polling(poll, "oneiro.run", actions, cameras, record)
         report = self._report(told, cameras)
         stopped = report.ended or (cancel is not None and cancel.is_set())
         if len(report.success) < len(actions) and not stopped:
@@ -136,9 +145,26 @@ class RemoteHandle:
             return caller.call(f"env.{name}", **arguments)
 
     def close(self) -> None:
+        self._drop_stream()
         self._caller.close()
         if self._caller.session:
             self._caller.call_aside("session.close")
+
+    def _exchange(self, stream: socket.socket, request: list[Any]) -> Any:
+        channel = Channel(stream)
+        try:
+            stream.settimeout(self._caller.timeout_s)
+            channel.send(request)
+            return channel.receive()
+        except BaseException:
+            self._drop_stream()  # A late reply would be taken for the next chunk's.
+            raise
+
+    def _drop_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            with stream, suppress(OSError):
+                stream.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
     def _asking(self, steps: int) -> Iterator[Caller]:

@@ -36,6 +36,11 @@ def public_message(error: Exception, monitor: Monitor) -> str:
     return str(error)
 
 
+def failure_of(error: Exception, monitor: Monitor) -> dict[str, Any]:
+    code = {"code": calls.SIMULATOR_LOST} if isinstance(error, SimulatorLostError) else {}
+    return {"ok": False, "error": public_message(error, monitor)} | code
+
+
 class Dispatcher:
     def __init__(self, methods: Mapping[str, Method], monitor: Monitor) -> None:
         self._methods, self._monitor = dict(methods), monitor
@@ -63,9 +68,7 @@ class Dispatcher:
             call.cancelled.set()
             raise
         except Exception as error:
-            failure = {"ok": False, "error": public_message(error, self._monitor)}
-            lost = isinstance(error, SimulatorLostError)
-            return _reply(encoding, failure | ({"code": calls.SIMULATOR_LOST} if lost else {}))
+            return _reply(encoding, failure_of(error, self._monitor))
 
     def _invoke(
         self, name: str, call: Call, args: list[Any], kwargs: dict[str, Any]

@@ -1,4 +1,4 @@
-"""What a server keeps for each client. Everything here runs on the event loop."""
+"""What a server keeps for each client. All but `visit` runs on the event loop."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import asyncio
 import re
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, Protocol, TypeVar
@@ -50,7 +50,7 @@ class _Session(Generic[S]):
     closing: asyncio.Task[None] | None = None
 
     def cancel_calls(self) -> None:
-        for call in self.calls:
+        for call in list(self.calls):
             call.cancelled.set()
 
 
@@ -88,17 +88,23 @@ class Sessions(Generic[S]):
         self._find(call.session_id).last_used = time.monotonic()
 
     @asynccontextmanager
-    async def use(self, call: Call, locked: bool = True) -> AsyncIterator[S]:
-        """The caller's state, under its lock unless the call leaves it untouched."""
+    async def use(self, call: Call) -> AsyncIterator[S]:
+        """The caller's state, under its lock."""
+        with self.visit(call) as state:
+            async with self._open[call.session_id].lock:
+                call.require_wanted()
+                yield state
+
+    @contextmanager
+    def visit(self, call: Call) -> Iterator[S]:
+        """The same without the lock, from any thread. The call can still be cancelled."""
         session = self._find(call.session_id)
         session.calls.add(call)
         try:
-            async with session.lock if locked else nullcontext():
-                call.require_wanted()
-                yield session.state
+            yield session.state
         finally:
-            session.calls.discard(call)
             session.last_used = time.monotonic()
+            session.calls.discard(call)
 
     def cancel(self, session_id: str | None, episode: bool) -> int:
         """Takes no lock, and no later call is affected. Returns how many calls it reached."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.wire import binary, tagged_json
 from oneiro.wire.arrays import MessageError
-from oneiro.wire.connection import Connection, Response
+from oneiro.wire.connection import Connection, Response, upgraded
 from oneiro.wire.tokens import authorization
 
-PATH = "/call"
+PATH, STREAM_PATH = "/call", "/stream"
+UPGRADE, SESSION_HEADER = "oneiro/1", "Oneiro-Session"
 SECONDS_TO_CLOSE = 5.0
 SIMULATOR_LOST = "simulator_lost"
 
@@ -49,10 +51,20 @@ class Caller:
         """`poll` is called many times a second until the reply begins."""
         request = {"method": method, "args": args, "kwargs": kwargs, "session_id": self.session}
         body = self._encoding.encode(request)
+        return self.result_of(
+            method, lambda: _read(self._connection.post(body, self.timeout_s, poll))
+        )
+
+    def result_of(self, method: str, exchange: Callable[[], Any]) -> Any:
+        """The result in the reply that `exchange` brings."""
         try:
-            reply = _read(self._connection.post(body, self.timeout_s, poll))
-        except (OSError, MessageError) as error:
-            reason = "timed out" if isinstance(error, TimeoutError) else f"{error!s:.200}"
+            reply = exchange()
+        except (OSError, EOFError, MessageError) as error:
+            reason = (
+                "timed out"
+                if isinstance(error, TimeoutError)
+                else f"{error!s:.200}" or "it hung up"
+            )
             raise NoAnswerError(
                 f"{self.url} gave no answer to {method} ({reason}). "
                 "Check that the server is running at that address, and see its log."
@@ -66,6 +78,11 @@ class Caller:
         """Repeating it is harmless, and opens the session again if it has expired."""
         self.session = self.session or f"rpc_{secrets.token_hex(16)}"
         self.call("session.register")
+
+    def open_stream(self) -> socket.socket | None:
+        """The session's quicker way to send chunks, where there is one."""
+        headers = {"Upgrade": UPGRADE, SESSION_HEADER: str(self.session)} | authorization()
+        return upgraded(self.url, STREAM_PATH, headers)
 
     def call_aside(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """From any thread, over a second connection. A failure is ignored."""

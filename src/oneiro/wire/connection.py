@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from oneiro.wire.arrays import MAX_MESSAGE_BYTES, MIB, MessageError
@@ -101,6 +101,22 @@ class Connection:
         link, self._socket = self._socket, None
         if link is not None:
             link.close()
+
+
+def upgraded(url: str, path: str, headers: Mapping[str, str]) -> socket.socket | None:
+    """A connection that has left HTTP. None if that fails, as it does behind most proxies."""
+    parts = split_url(url, "http", "https")
+    if parts.scheme == "https":
+        return None
+    opener = http.client.HTTPConnection(parts.netloc, timeout=SECONDS_TO_CONNECT)
+    with closing(opener), suppress(OSError, http.client.HTTPException):
+        opener.request(
+            "GET", parts.path.rstrip("/") + path, None, {"Connection": "Upgrade", **headers}
+        )
+        if opener.getresponse().status == 101 and opener.sock is not None:
+            link: socket.socket = opener.sock.dup()
+            return link
+    return None
 
 
 def _is_quiet(link: socket.socket) -> bool:

@@ -1,10 +1,13 @@
-"""A session's station, with the one thread that works it."""
+"""A session's station, and whose turn it is there."""
 
 from __future__ import annotations
 
 import asyncio
+import socket
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from oneiro.serving.env.station import Station
@@ -21,30 +24,53 @@ class Seat:
     """Work stays in order even when a caller hangs up, and so gives up the session's lock early."""
 
     def __init__(self, station: Station) -> None:
-        self._station = station
+        self._station, self._turn = station, threading.Lock()
         self._thread = ThreadPoolExecutor(1, "session")
+        self._ending: Future[None] | None = None
+        self._stream: socket.socket | None = None
 
     async def work(self, call: Call, job: Callable[[Station], Any]) -> Any:
-        def run() -> Any:
-            call.require_wanted()
-            self._station.cancelled = call.cancelled
-            return job(self._station)
+        return await asyncio.wrap_future(self._thread.submit(self._in_turn, call, job))
 
-        return await asyncio.wrap_future(self._thread.submit(run))
+    def work_here(self, call: Call, job: Callable[[Station], Any]) -> Any:
+        """On a stream's thread."""
+        if self._ending is not None:
+            self._ending.result()
+        return self._in_turn(call, job)
+
+    def attach(self, stream: socket.socket | None) -> None:
+        """A session has one stream at most, so that its limit is theirs too."""
+        if self._stream is not None:
+            with suppress(OSError):
+                self._stream.shutdown(socket.SHUT_RDWR)
+        self._stream = stream
 
     def abort(self, closing: bool) -> None:
         outcome: Outcome = "abandoned" if closing else "cancelled"
-        ended = self._thread.submit(self._station.end, outcome)
-        loop = asyncio.get_running_loop()
+        loop, yielded = asyncio.get_running_loop(), threading.Event()
 
-        def kill_unless_ended() -> None:
-            if not (ended.running() or ended.done()):
+        def end() -> None:
+            with self._turn:
+                yielded.set()
+                self._station.end(outcome)
+
+        def kill_unless_yielded() -> None:
+            if not yielded.is_set():
                 loop.run_in_executor(None, self._station.kill, outcome)
-                loop.call_later(SECONDS_TO_YIELD, kill_unless_ended)  # It may have been starting.
+                loop.call_later(SECONDS_TO_YIELD, kill_unless_yielded)  # It may have been starting.
 
-        loop.call_later(SECONDS_TO_YIELD, kill_unless_ended)
+        self._ending = self._thread.submit(end)
+        loop.call_later(SECONDS_TO_YIELD, kill_unless_yielded)
 
     async def close(self) -> None:
-        closed = self._thread.submit(self._station.close)
-        self._thread.shutdown(wait=False)
-        await asyncio.wrap_future(closed)
+        try:
+            await self.work(Call(None), Station.close)
+        finally:
+            self.attach(None)
+            self._thread.shutdown(wait=False)
+
+    def _in_turn(self, call: Call, job: Callable[[Station], Any]) -> Any:
+        with self._turn:
+            call.require_wanted()
+            self._station.cancelled = call.cancelled
+            return job(self._station)

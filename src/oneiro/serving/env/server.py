@@ -13,11 +13,13 @@ from oneiro.serving.env.own_table import OwnTable
 from oneiro.serving.env.robocasa_table import RoboCasaTable
 from oneiro.serving.env.seat import Seat
 from oneiro.serving.env.station import Station
+from oneiro.serving.env.stream import Streams
 from oneiro.serving.rpc import Method
 from oneiro.serving.server import Server
 from oneiro.serving.sessions import Call, Sessions
 from oneiro.serving.settings import EnvServerSettings
 from oneiro.wire.arrays import MIB
+from oneiro.wire.calls import STREAM_PATH
 
 if TYPE_CHECKING:
     from oneiro.episodes.steps.recorder import Recorder
@@ -45,9 +47,10 @@ def env_server(kind: EnvKind, settings: EnvServerSettings, monitor: Monitor = SI
 
     table = rpent.methods() | own.methods()
     methods = {name: _at_station(sessions, method) for name, method in table.items()}
-    return Server(
-        sessions, methods | {"oneiro.describe": describe}, settings, MAX_REQUEST_BYTES, monitor
-    )
+    methods["oneiro.describe"] = describe
+    server = Server(sessions, methods, settings, MAX_REQUEST_BYTES, monitor)
+    server.app.router.add_get(STREAM_PATH, Streams(sessions, own, monitor).handle)
+    return server
 
 
 def _at_station(sessions: Sessions[Seat], method: Callable[..., Any]) -> Method:

@@ -42,7 +42,7 @@ class Episode:
 
 
 class Station:
-    """For one thread, except `kill`."""
+    """For one thread at a time, except `kill`."""
 
     def __init__(self, label: str, recorder: Recorder | None) -> None:
         self.cancelled = threading.Event()

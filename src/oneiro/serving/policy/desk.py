@@ -36,7 +36,7 @@ class Desk:
     ) -> Answer:
         """A memory starts from the noise of `scene`, as in a local `eval`, or else new noise."""
         if call.session_id is None:  # They keep no memory, so need not wait for one another.
-            async with self.sessions.use(call, locked=False):
+            with self.sessions.visit(call):
                 return await self._batcher.answer(request, self._first_noise(scene), call)
         async with self.sessions.use(call) as memory:
             noise = self._first_noise(scene) if afresh or not memory.noise else memory.noise
