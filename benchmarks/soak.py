@@ -18,7 +18,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -30,6 +30,7 @@ import tyro
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
+from oneiro.envs.channel import Channel
 from oneiro.envs.handle import Stepper
 from oneiro.envs.tabletop.simulator import Tabletop
 from oneiro.envs.tabletop.spec import MAX_STEPS, SPEC
@@ -78,17 +79,22 @@ class Soak:
         mirror, in_binary = Stepper(Tabletop()), number % 2 == 0
         while time.monotonic() < self.deadline:
             leaves_at = time.monotonic() + chance.exponential(self.settings.vanish_every)
-            with closing(
-                Caller(self.url, in_binary=in_binary, timeout_s=SECONDS_TO_HANG)
-            ) as caller:
+            with (
+                closing(Caller(self.url, in_binary=in_binary, timeout_s=SECONDS_TO_HANG)) as caller,
+                ExitStack() as held,
+            ):
                 try:
                     caller.open_session()
+                    stream = None
+                    if in_binary:
+                        stream = Channel(held.enter_context(caller.open_stream()))
+                        stream.connection.settimeout(SECONDS_TO_HANG)
                     while time.monotonic() < self.deadline:
-                        self._episode(caller, in_binary, mirror, chance, leaves_at)
+                        self._episode(caller, stream, mirror, chance, leaves_at)
                     caller.call("session.close")
                 except Vanished:
                     self._count("clients vanished")
-                except (OneiroError, AssertionError) as error:
+                except (OneiroError, OSError, AssertionError) as error:
                     self.faults.append(f"client {number}: {error}")
                     return
 
@@ -132,7 +138,7 @@ class Soak:
     def _episode(
         self,
         caller: Caller,
-        in_binary: bool,
+        stream: Channel | None,
         mirror: Stepper,
         chance: np.random.Generator,
         leaves_at: float,
@@ -142,7 +148,11 @@ class Soak:
 
         def ask(method: str, *args: Any) -> Any:
             began = time.monotonic()
-            reply = caller.call_polling(vanish if began > leaves_at else None, method, *args)
+            if method == "oneiro.run":  # As our own client sends it.
+                stream.send([*args, None, False])
+                reply = vanish() if began > leaves_at else caller.result_of(method, stream.receive)
+            else:
+                reply = caller.call_polling(vanish if began > leaves_at else None, method, *args)
             self.slowest = max(self.slowest, time.monotonic() - began)
             if began > leaves_at:  # The reply was quicker than the client.
                 vanish()
@@ -156,7 +166,7 @@ class Soak:
             self._playing.add(threading.current_thread().name)
             while steps < MAX_STEPS and not succeeded:
                 actions = mirror.expert_actions(CHUNK) + chance.normal(0, noise, (CHUNK, 4))
-                if in_binary:
+                if stream:
                     told = ask("oneiro.run", actions)
                     seen = told["frames"][0], told["states"][0], told["success"]
                 else:

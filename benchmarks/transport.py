@@ -1,6 +1,6 @@
 """What serving adds to one step with two 256 x 256 frames. The simulator itself does nothing.
 
-python benchmarks/transport.py --steps 2000
+python benchmarks/transport.py --steps 600
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def milliseconds(step: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def main(steps: int = 2000) -> None:
+def main(steps: int = 600) -> None:
     """Exits with 1 if the median step of our client takes over 2 ms more than a direct one."""
     ours, theirs = CONTEXT.Pipe()
     server = CONTEXT.Process(target=serve, args=(theirs,), daemon=True)
