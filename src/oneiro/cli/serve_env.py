@@ -24,7 +24,9 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.envs.registry import find_env
     from oneiro.serving.access import Address
     from oneiro.serving.env.server import env_server
+    from oneiro.serving.heap import share_one_heap
 
+    share_one_heap()
     settings = settings_in(args, EnvServerSettings)
     Address(settings.host, settings.port)  # A missing token is refused before anything is made.
     kind = find_env(args.env, settings_in(args, SimulatorOptions))

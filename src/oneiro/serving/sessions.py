@@ -13,6 +13,7 @@ from itertools import count
 from typing import Generic, Protocol, TypeVar
 
 from oneiro.core.errors import OneiroError
+from oneiro.serving.heap import return_free_pages
 from oneiro.serving.settings import ServerSettings
 
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -131,6 +132,7 @@ class Sessions(Generic[S]):
         while True:
             await asyncio.sleep(self._settings.session_sweep_s)
             await asyncio.gather(*map(self._close_if_idle, self._open.keys() - {None}))
+            return_free_pages()
 
     async def _close_if_open(self, session_id: str | None) -> None:
         if session_id in self._open:
