@@ -84,12 +84,15 @@ def test_planning_the_experts_actions_moves_nothing(simulator):
 
 
 @pytest.mark.parametrize("name", ["front", "wrist"])
-def test_tracing_only_covered_pixels_changes_no_pixel(simulator, name):
+def test_tracing_only_what_has_moved_changes_no_pixel(simulator, name):
     everything = RayCamera(load_model(), name, 64, 64)
-    everything.covered_pixels = lambda data: np.arange(64 * 64)
-    for _ in range(12):
-        assert np.array_equal(simulator.render(name), everything.render(simulator.physics.data))
-        steer(simulator, expert_action, 3)
+    for look in range(24):
+        whole = everything.trace(simulator.physics.data, np.arange(64 * 64)).reshape(64, 64, 3)
+        simulator.render(name)[:] = 0  # A caller's copy is its own.
+        assert np.array_equal(simulator.render(name), whole)
+        steer(simulator, expert_action, 2)
+        if look == 18:
+            simulator.reset(Scene(7, 7))
 
 
 def test_the_front_camera_shows_the_cube_left_of_the_pad_and_the_gripper_above(simulator):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import product
+from typing import NamedTuple
+
 import mujoco
 import numpy as np
 
@@ -9,13 +12,21 @@ SUPERSAMPLING = 2
 SKY = (0.78, 0.83, 0.88)
 LIGHT = np.array([-0.25, -0.45, 0.857])
 AMBIENT = 0.52
-FAR = 10.0
+NEAR, FAR = 1e-6, 10.0
+
+
+class _View(NamedTuple):
+    eye: np.ndarray  # [3]
+    poses: np.ndarray  # [G, 12] of each object
+    boxes: np.ndarray  # [G, 4] the rows and columns in which each may show
+    picture: np.ndarray  # [H * W, 3]
 
 
 class RayCamera:
     """For a camera that never turns, above an endless table: its empty picture is always the same.
 
-    So only the pixels that an object's bounding sphere may cover are traced.
+    So only pixels are traced that an object covers or covered, and only if it has moved since the
+    last picture. No pixel depends on what that picture was.
     """
 
     def __init__(self, model: mujoco.MjModel, name: str, height: int, width: int) -> None:
@@ -31,31 +42,53 @@ class RayCamera:
         rays = np.einsum("yxj,ij->yxi", _unit(local), model.cam_mat0[self._id].reshape(3, 3))
         cells = rays.reshape(height, SUPERSAMPLING, width, SUPERSAMPLING, 3)
         self._rays = cells.transpose(0, 2, 1, 3, 4).reshape(height * width, -1, 3)
-        self._centres = _unit(self._rays.mean(axis=1)).T.astype(np.float32, order="C")  # [3, H * W]
+        across, upward, backward = model.cam_mat0[self._id].reshape(3, 3).T
+        self._to_picture = np.stack([-upward, across, -backward * self._pixel_angle], axis=1)
 
         table = model.geom("table").id
         self._objects = np.delete(np.arange(model.ngeom), table)
         downwards = self._rays[..., 2] < 0
         self._empty = self._shade(np.where(downwards, table, -1), np.array([0.0, 0.0, 1.0]))
+        centres, halves = model.geom_aabb[self._objects].reshape(-1, 2, 1, 3).swapaxes(0, 1)
+        self._corners = centres + halves * np.array(list(product((-1, 1), repeat=3)))  # [G, 8, 3]
+        self._last = _View(*[np.full(3, np.nan)] * 4)
 
     def render(self, data: mujoco.MjData) -> np.ndarray:
         """[H, W, 3] uint8"""
-        picture, pixels = self._empty.copy(), self.covered_pixels(data)
-        rays = self._rays[pixels]  # [N, samples, 3]
+        now, before = self._view(data), self._last
+        if not np.array_equal(now.eye, before.eye):
+            before = now._replace(picture=self._empty, poses=np.full_like(now.poses, np.nan))
+        moved = (now.poses != before.poses).any(axis=1)
+        stale = np.zeros(self._shape[:2], bool)
+        for top, left, bottom, right in [*now.boxes[moved].tolist(), *before.boxes[moved].tolist()]:
+            stale[top:bottom, left:right] = True
+        picture, pixels = before.picture.copy(), np.flatnonzero(stale)
+        if len(pixels):
+            picture[pixels] = self.trace(data, pixels)
+        self._last = now._replace(picture=picture)
+        return picture.reshape(self._shape).copy()
+
+    def trace(self, data: mujoco.MjData, pixels: np.ndarray) -> np.ndarray:
+        """[N] positions in the flattened picture to their [N, 3] colours."""
+        rays = self._rays.take(pixels, axis=0)  # [N, samples, 3]
         hits, normals = np.empty(rays.shape[:2], np.int32), np.zeros(rays.shape)
         mujoco.mj_multiRay(
             self._model, data, data.cam_xpos[self._id], rays.ravel(), None, True, -1,
             hits.ravel(), np.empty(hits.size), normals.ravel(), hits.size, FAR,
         )  # fmt: skip
-        picture[pixels] = self._shade(hits, normals)
-        return picture.reshape(self._shape)
+        return self._shade(hits, normals)
 
-    def covered_pixels(self, data: mujoco.MjData) -> np.ndarray:
-        offsets = data.geom_xpos[self._objects] - data.cam_xpos[self._id]
-        sines = self._model.geom_rbound[self._objects] / np.linalg.norm(offsets, axis=1)
-        reach = np.where(sines < 1, np.arcsin(sines.clip(max=1)) + self._pixel_angle, np.pi)
-        cosines = np.einsum("gi,ip->gp", _unit(offsets).astype(np.float32), self._centres)
-        return np.flatnonzero((cosines >= np.cos(reach)[:, None].astype(np.float32)).any(axis=0))
+    def _view(self, data: mujoco.MjData) -> _View:
+        eye = data.cam_xpos[self._id].copy()
+        places, turns = data.geom_xpos[self._objects], data.geom_xmat[self._objects]
+        corners = self._corners @ turns.reshape(-1, 3, 3).mT + (places - eye)[:, None]
+        seen = corners @ self._to_picture  # [G, 8, 3] down, right and depth
+        sides = np.array(self._shape[:2])
+        spots = seen[..., :2] / np.maximum(seen[..., 2:], NEAR) + sides / 2
+        boxes = np.concatenate([spots.min(axis=1), spots.max(axis=1) + 1], axis=1)
+        boxes[seen[..., 2].min(axis=1) < NEAR] = 0, 0, *sides  # Behind the lens, anything may show.
+        whole = np.minimum(np.maximum(boxes, 0), sides.max()).astype(int)
+        return _View(eye, np.concatenate([places, turns], axis=1), whole, self._empty)
 
     def _shade(self, hits: np.ndarray, normals: np.ndarray) -> np.ndarray:
         """[N, samples] geom ids and their normals to [N, 3] pixels."""

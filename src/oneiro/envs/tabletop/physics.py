@@ -57,9 +57,10 @@ class Physics:
 
     def advance(self, action: np.ndarray) -> np.ndarray:
         """Run one action. Returns the violation flags, in the order of `SPEC.cost_channels`."""
-        action = np.clip(action, -1, 1)
+        action = np.minimum(np.maximum(action, -1), 1)
         # Steps count from where the gripper is, so that no hidden target builds up behind a wall.
-        self.data.ctrl[:3] = np.clip(self.gripper + action[:3] * STEP_LENGTH, REACH_LOW, REACH_HIGH)
+        target = self.gripper + action[:3] * STEP_LENGTH
+        self.data.ctrl[:3] = np.minimum(np.maximum(target, REACH_LOW), REACH_HIGH)
         self.data.ctrl[3] = (action[3] + 1) / 2 * FINGER_TRAVEL
         touched: set[str] = set()
         for _ in range(CONTACT_CHECKS):
