@@ -5,6 +5,7 @@ import pytest
 from scenes import REST, counters, dot_episode, write_dataset
 
 from oneiro.core.interfaces import Scene
+from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.failures import FailureClock
 from oneiro.episodes.starts import Moment, Starts
 
@@ -76,3 +77,13 @@ def test_the_share_of_keyframes_is_a_setting(oneiro, three, tmp_path, share):
 def test_starts_can_be_seen_through_fewer_cameras(dot_world):
     both, right = Starts(dot_world / "starts"), Starts(dot_world / "starts", ["right"])
     np.testing.assert_array_equal(right.take([1]).frames, both.take([1]).frames[:, :, 1:])
+
+
+def test_reading_only_some_frames_gives_those_frames(three, tmp_path):
+    corpus = Corpus([three, write_dataset(tmp_path / "more", [dot_episode(3, 12)])], ())
+    steps = {3: {0, 11}, 0: range(0, 40, 8), 2: {5}}
+    pairs = zip(corpus.stream(steps, steps=steps), corpus.stream(steps), strict=True)
+    for wanted, (some, whole) in zip(steps.values(), pairs, strict=True):
+        assert np.array_equal(some.frames[list(wanted)], whole.frames[list(wanted)])
+        assert some.frames.any(axis=(1, 2, 3, 4)).sum() == len(wanted)
+        assert np.array_equal(some.actions, whole.actions)

@@ -97,3 +97,18 @@ def test_every_takes_the_frames_at_which_a_chunk_began(oneiro, tmp_path):
     episode, policy = dot_episode(0, 20, push_at=9), make_policy()
     some, everything = (cloning._examples([episode], policy, n, CPU) for n in (8, 1))
     assert all(some[name].equal(everything[name][::8]) for name in everything)
+
+
+@pytest.mark.parametrize("limit", [0, 3])
+def test_cloning_shifts_each_picture_whole_and_repeats_its_edges(limit):
+    torch.manual_seed(0)
+    frames = torch.randint(256, (5, 2, 6, 9, 3), dtype=torch.uint8)
+    offsets = set()
+    for before, after in zip(
+        frames.flatten(0, 1), cloning._shift(frames, limit).flatten(0, 1), strict=True
+    ):
+        padded = np.pad(before, ((limit, limit), (limit, limit), (0, 0)), mode="edge")
+        windows = np.lib.stride_tricks.sliding_window_view(padded, before.shape)
+        (offset,) = np.argwhere((windows == after.numpy()).all(axis=(2, 3, 4, 5)))
+        offsets.add(tuple(offset))
+    assert (len(offsets) > 1) == (limit > 0)

@@ -14,6 +14,7 @@ from oneiro.core.spec import require_compatible
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode, episode_hash
+from oneiro.episodes.rows import Steps
 
 
 class Corpus:
@@ -98,8 +99,13 @@ class Corpus:
         return entry.number, entry.length, *((file.st_size, file.st_mtime_ns) for file in files)
 
     def stream(
-        self, numbers: Iterable[int], frames: bool = True, workers: int = 1
+        self,
+        numbers: Iterable[int],
+        frames: bool = True,
+        workers: int = 1,
+        steps: Steps | None = None,
     ) -> Generator[Episode]:
         for run in self.by_dataset(numbers):
             dataset, local = self._owners[run[0]], [self.entries[number].number for number in run]
-            yield from dataset.stream(local, self.spec.cameras if frames else (), workers)
+            own = steps and {self.entries[number].number: steps[number] for number in run}
+            yield from dataset.stream(local, self.spec.cameras if frames else (), workers, own)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -23,7 +24,7 @@ from oneiro.episodes.episode import Episode
 from oneiro.episodes.flags import find_flags, read_flags
 from oneiro.episodes.labels import flagged, success_column
 from oneiro.episodes.metadata import Entry, Feature, Info, read_entries, read_info, read_tasks
-from oneiro.episodes.rows import Columns, read_episodes
+from oneiro.episodes.rows import Columns, Steps, read_episodes
 from oneiro.episodes.trajectories import describe_trajectories, read_trajectories, trajectory_files
 
 JOB_BYTES = 32 * 2**20
@@ -118,15 +119,23 @@ class Dataset:
         )
 
     def stream(
-        self, numbers: Iterable[int], cameras: Sequence[str] | None = None, workers: int = 1
+        self,
+        numbers: Iterable[int],
+        cameras: Sequence[str] | None = None,
+        workers: int = 1,
+        steps: Steps | None = None,
     ) -> Iterator[Episode]:
         """Episodes in the order given, with all cameras unless some, or none, are named."""
         numbers, flags = list(numbers), self._flags
         names = list(self.camera_keys) if cameras is None else cameras
-        for number, episode in zip(numbers, self._read(numbers, names, workers), strict=True):
+        for number, episode in zip(
+            numbers, self._read(numbers, names, workers, steps), strict=True
+        ):
             yield flagged(episode, flags[number]) if flags else episode
 
-    def _read(self, numbers: list[int], names: Sequence[str], workers: int) -> Iterator[Episode]:
+    def _read(
+        self, numbers: list[int], names: Sequence[str], workers: int, steps: Steps | None
+    ) -> Iterator[Episode]:
         read = read_trajectories if self._is_wovr else read_episodes
         columns = Columns(
             cameras=tuple(self.camera_keys[name] for name in names),
@@ -145,7 +154,8 @@ class Dataset:
         with worker_pool(workers) as pool:
             pending: deque[Future[list[Episode]]] = deque()
             for job in jobs:
-                pending.append(pool.submit(read, job, columns))
+                own = steps and {entry.number: steps[entry.number] for entry in job}
+                pending.append(pool.submit(read, job, replace(columns, steps=own)))
                 if len(pending) > workers:
                     yield from pending.popleft().result()
             while pending:

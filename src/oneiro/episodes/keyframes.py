@@ -76,7 +76,11 @@ def _rows(
     for moment in moments:
         by_episode[moment.episode].append(moment)
     with monitor.task("keyframes", len(by_episode)) as progress:
-        stream = corpus.stream(by_episode, workers=workers)
+        steps = {
+            number: {0, *(m.step - back for m in own for back in range(MEMORY_FRAMES))}
+            for number, own in by_episode.items()
+        }
+        stream = corpus.stream(by_episode, workers=workers, steps=steps)
         for count, (own, episode) in enumerate(zip(by_episode.values(), stream, strict=True), 1):
             for moment in own:
                 start = StartBatch.at(episode, moment.step, corpus.spec.action.rest)

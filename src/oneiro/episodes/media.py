@@ -52,7 +52,7 @@ def encode_jpeg(frame: np.ndarray) -> bytes:
 def decode_image(content: bytes) -> np.ndarray:
     """[H, W, 3] uint8. Other formats are refused, since some of Pillow's start programs."""
     with Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]) as image:
-        return np.asarray(image.convert("RGB"))
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def stack_views(frames: np.ndarray) -> np.ndarray:

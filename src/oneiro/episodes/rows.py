@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,9 @@ from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import decode_image, decode_video
 from oneiro.episodes.metadata import Entry, reading
+
+Steps = Mapping[int, Collection[int]]
+"""For each episode, the only frames that will be looked at. The others may be left black."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Columns:
     cost_channels: tuple[str, ...]
     tasks: tuple[str, ...]
     fps: float
+    steps: Steps | None = None
 
 
 def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
@@ -124,7 +129,10 @@ def _camera(entry: Entry, rows: pa.Table, key: str, columns: Columns) -> list[np
         if clip:
             frames = decode_video(path, clip.start, min(clip.frames, entry.length), columns.fps)
         else:
-            frames = [_picture(cell, step) for step, cell in enumerate(rows[key].to_pylist())]
+            wanted = columns.steps[entry.number] if columns.steps else range(entry.length)
+            black = np.zeros((*columns.frame_size, 3), np.uint8)
+            cells = enumerate(rows[key].to_pylist())
+            frames = [_picture(cell, step) if step in wanted else black for step, cell in cells]
         if len(frames) != entry.length:
             raise ValueError(f"it has only {len(frames)} of {entry.length} frames")
     for frame in frames:

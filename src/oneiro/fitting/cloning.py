@@ -26,7 +26,7 @@ from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
 from oneiro.policies.vla.lora import require_rank
 from oneiro.policies.vla.policy import VlaPolicy
-from oneiro.training.fit_loop import BatchLoss, Schedule, fit_what_fits
+from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, fit_what_fits
 
 MAX_FRAME_BYTES = 8 * 2**30
 ADAPTER_RANK = 32
@@ -51,7 +51,9 @@ def clone_policy(
         else written_names(start.blueprint if start else None),
         overwrite,
     )
-    episodes = list(corpus.stream(_choose_episodes(corpus, settings, monitor), workers=workers))
+    chosen = _choose_episodes(corpus, settings, monitor)
+    steps = {number: range(0, corpus.entries[number].length, settings.every) for number in chosen}
+    episodes = list(corpus.stream(chosen, workers=workers, steps=steps))
 
     with staged_folder(out) as folder:
         torch.manual_seed(settings.seed)
@@ -63,19 +65,30 @@ def clone_policy(
         policy.to(device)
         scenes = tuple(sorted({*policy.config.seen_scenes, *corpus.seen_scenes}))
         policy.config = replace(policy.config, seen_scenes=scenes)
-        examples = _examples(episodes, policy, settings.every, device)
         # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
-        schedule = Schedule(settings.steps, settings.rate, muon=not is_mini and not start)
-        loss = partial(_loss, policy, examples, settings)
-        summary, _ = fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor)
+        muon = not is_mini and not start
+        summary = imitate(policy, episodes, settings, device, muon, monitor)
         _write(policy, folder, new=not start)
     return {
         "policy": str(out),
         "episodes": len(episodes),
-        "frames": len(examples["frames"]),
+        "frames": sum(-(-len(episode) // settings.every) for episode in episodes),
         "steps": summary.steps,
         "seconds": summary.seconds,
     }
+
+
+def imitate(
+    policy: AnyPolicy,
+    episodes: list[Episode],
+    settings: CloneSettings,
+    device: torch.device,
+    muon: bool = False,
+    monitor: Monitor = SILENT,
+) -> FitSummary:
+    loss = partial(_loss, policy, _examples(episodes, policy, settings.every, device), settings)
+    schedule = Schedule(settings.steps, settings.rate, muon=muon)
+    return fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor)[0]
 
 
 def _plan(
@@ -180,9 +193,9 @@ def _loss(
 ) -> BatchLoss:
     def loss(done: Tensor) -> Tensor:
         rows = torch.randint(len(examples["frames"]), (batch,), device=done.device)
-        inputs = {name: values[rows] for name, values in examples.items()}
+        inputs = {name: values.index_select(0, rows) for name, values in examples.items()}
         frames = _shift(inputs["frames"], settings.shift).float()
-        inputs["frames"] = frames + settings.pixel_noise * torch.randn_like(frames)
+        inputs["frames"] = frames.add_(torch.randn_like(frames), alpha=settings.pixel_noise)
         targets = inputs.pop("targets")
         return policy.cloning_loss(inputs, targets)
 
@@ -198,5 +211,8 @@ def _shift(frames: Tensor, limit: int) -> Tensor:
         .clamp(0, side - 1)
         for side in images.shape[1:3]
     )
-    each = torch.arange(len(images), device=device)[:, None, None]
-    return images[each, rows[:, :, None], columns[:, None, :]].view(frames.shape)
+    # One axis at a time, which a CPU does several times faster than both at once.
+    lines = rows + images.shape[1] * torch.arange(len(images), device=device)[:, None]
+    moved = images.flatten(0, 1).index_select(0, lines.flatten()).view(images.shape).flatten(2)
+    levels = (3 * columns[:, :, None] + torch.arange(3, device=device)).flatten(1)
+    return moved.gather(2, levels[:, None].expand_as(moved)).view(frames.shape)
