@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from oneiro.core.errors import OneiroError
@@ -49,6 +51,11 @@ def describe_device(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
     return f"CPU, {threads} thread{'s' if threads > 1 else ''}"
+
+
+def sent_to(device: torch.device, values: np.ndarray | Tensor) -> Tensor:
+    """A plain copy to a GPU would first wait for all its work, and a shared one for its turn."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
 def synchronize(device: torch.device) -> None:

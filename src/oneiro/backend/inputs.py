@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import sent_to
+
 TEXT_FEATURES = 256
 
 
@@ -27,7 +29,7 @@ def to_pixels(values: Tensor) -> Tensor:
 
 def text_features(instructions: Sequence[str], device: torch.device) -> Tensor:
     """[B, TEXT_FEATURES] hashed words and word pairs. No vocabulary, so any text works."""
-    return torch.from_numpy(np.stack([_hash_words(text) for text in instructions])).to(device)
+    return sent_to(device, np.stack([_hash_words(text) for text in instructions]))
 
 
 @lru_cache(maxsize=4096)

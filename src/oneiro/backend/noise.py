@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import sent_to
+
 
 def derive_seed(seed: int, purpose: str, *counters: int) -> int:
     """An independent seed for one use, such as `derive_seed(seed, "starts", iteration)`."""
@@ -33,7 +35,7 @@ class RowNoise:
 
     def normal(self, rows: np.ndarray, *shape: int) -> Tensor:
         draws = torch.randn((self._batch, *shape), generator=self._generator, device=self._device)
-        return draws[torch.as_tensor(rows + self._first, device=self._device)]
+        return draws[sent_to(self._device, rows + self._first)]
 
 
 class SceneNoise:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oneiro.backend.graphs import bucket_size
 from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
 from oneiro.backend.weights import save_weights
 from oneiro.core.files import write_document
@@ -43,7 +44,10 @@ class Keypoints(nn.Module):
         """[B, H, W, 3] to [B, 4 * keypoints] means and deviations, where a side spans -1 to 1."""
         # Without the mean colour, the background starts near zero and objects stand out.
         images = images - images.mean(dim=(1, 2), keepdim=True)
-        maps = self.maps(images.permute(0, 3, 1, 2))  # [B, keypoints, h, w]
+        rows = len(images)
+        if images.is_cuda:  # cuDNN plans anew for each batch size, which outlasts the work.
+            images = nn.functional.pad(images, (0, 0) * 3 + (0, bucket_size(rows) - rows))
+        maps = self.maps(images.permute(0, 3, 1, 2))[:rows]  # [B, keypoints, h, w]
         weights = (maps.flatten(2) * KEYPOINT_SHARPNESS).softmax(dim=2)
         sides = (
             torch.linspace(-1, 1, side, device=maps.device, dtype=weights.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import sent_to
 from oneiro.backend.noise import Place, RowNoise, derive_seed
 from oneiro.core.interfaces import Observation, Trace, TrainablePolicy
 from oneiro.rl.settings import GrpoSettings
@@ -61,9 +62,9 @@ def gather_experience(
     succeeded = torch.zeros(len(first.rows), dtype=torch.bool, device=device)
     episode_of, order = [], []
     for chunk, (observation, actions, step) in enumerate(roll_out(env, first, explore)):
-        rows, ran = torch.as_tensor(observation.rows, device=device), actions.shape[1]
+        rows, ran = sent_to(device, observation.rows), actions.shape[1]
         rewards[rows, chunk, :ran] = torch.as_tensor(step.reward, device=device)
-        dones[rows, chunk, ran - 1] = torch.as_tensor(step.done, device=device)
+        dones[rows, chunk, ran - 1] = sent_to(device, step.done)
         succeeded[rows] = torch.as_tensor(step.success, device=device).any(dim=1)
         episode_of.append(rows)
         order.append(torch.as_tensor(chunk * place.total + place.first + observation.rows))

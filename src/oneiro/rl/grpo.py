@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import sent_to
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Trace, TrainablePolicy
 from oneiro.rl.advantages import episode_scores, group_advantages, kept_episodes, valid_steps
@@ -36,7 +37,7 @@ class _Chunks(NamedTuple):
     length_weights: Tensor  # [N]
 
     def part(self, rows: Tensor) -> Trace:
-        return {name: values[rows.to(values.device)] for name, values in self.trace.items()}
+        return {name: values[sent_to(values.device, rows)] for name, values in self.trace.items()}
 
 
 class Grpo:
@@ -161,6 +162,7 @@ class Grpo:
         log_prob, sampled = self._parallel.forward(trace), trace["log_prob"].to(device)
         # Before any step the weights are those that sampled, and the rest would be rounding.
         old = log_prob.detach() if first else sampled
+        rows = sent_to(device, rows)
         advantage, weights = chunks.advantages[rows, None], chunks.length_weights[rows]
         everything = torch.ones_like(advantage)  # Only chunks that ran are here.
         loss = grpo_loss(log_prob, old, advantage, everything, self.settings.loss, weights)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import sent_to
 from oneiro.backend.noise import Place
 from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
@@ -59,7 +60,7 @@ class ImaginedEnv:
         steps = actions.shape[1]
         probabilities, frames = self._imagination.advance(actions, steps if self.recording else 1)
         recent = torch.cat([self._recent, probabilities], dim=1)
-        in_time = torch.as_tensor(np.arange(steps) < self._steps_left[:, None], device=self._device)
+        in_time = sent_to(self._device, np.arange(steps) < self._steps_left[:, None])
         success, reward = self._score(recent, in_time)
         # A broken world must show up as a NaN reward, not pass for a failure.
         reward = torch.where(probabilities.isnan(), probabilities, reward)
@@ -68,7 +69,7 @@ class ImaginedEnv:
         live = np.flatnonzero(~done)
         self._imagination.keep(live)
         self._steps_left = self._steps_left[live] - steps
-        chosen = torch.as_tensor(live, device=self._device)
+        chosen = sent_to(self._device, live)
         self._recent = recent[chosen, steps:]
         return Step(
             reward=reward,

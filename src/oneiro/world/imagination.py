@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.backend.device import fast_dtype
+from oneiro.backend.device import fast_dtype, sent_to
 from oneiro.backend.graphs import GraphedBatches
 from oneiro.backend.noise import Place, RowNoise
 from oneiro.backend.passes import InPasses, RowWise
@@ -123,7 +123,7 @@ class Imagination:
 
     def keep(self, positions: np.ndarray) -> None:
         """Drop all other rows. They cost nothing from here on."""
-        chosen = torch.as_tensor(positions)
+        chosen = sent_to(self.world.device, positions)
         self._tasks, self._history, self._anchor, self._memory = (
             values[chosen] for values in (self._tasks, self._history, self._anchor, self._memory)
         )
