@@ -1,5 +1,6 @@
 """`fit world` as it runs at full size: from others' weights, with adapters, from disk, on ranks."""
 
+import copy
 import json
 import shutil
 from dataclasses import replace
@@ -17,11 +18,16 @@ from torch import nn
 from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import SILENT
 from oneiro.fitting import latent_cache, rotation
+from oneiro.fitting.beginning import needs_recompute
 from oneiro.fitting.calibration import platt_scaling
 from oneiro.training import fit_loop
+from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.selection import UPDATES_PER_HORIZON
+from oneiro.workflows.bench_settings import sized_config
+from oneiro.world.config import DynamicsConfig
+from oneiro.world.dit import DiT
 from oneiro.world.released import DIT_FILE, VAE_FILE
 
 BRIEFLY = "--dynamics-fit.steps", 2, "--head-fit.steps", 2, "--head.width", 8, "--workers", 1
@@ -93,6 +99,42 @@ def test_a_bundle_keeps_its_action_layers_only_for_a_robot_like_its_own(
 def test_recomputing_changes_no_weight(oneiro, dots, dot_world, tmp_path):
     oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD, "--recompute", True)
     torch.testing.assert_close(dynamics(tmp_path / "w"), dynamics(dot_world), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("gib", "rank", "batch", "needed"),
+    [(79, 64, 16, False), (79, 0, 16, False), (79, 0, 32, True), (24, 64, 16, True)],
+)
+def test_the_released_size_recomputes_only_where_the_card_has_no_room(gib, rank, batch, needed):
+    assert needs_recompute(sized_config("released"), rank, batch, gib * 2**30) == needed
+
+
+@pytest.mark.slow
+def test_weight_decay_shrinks_the_dynamics_matrices_alone(oneiro, dots, tmp_path):
+    sizes = {}
+    for decay in (0, 10):
+        out = tmp_path / str(decay)
+        flags = "--weight-decay", decay, "--dynamics.width", 32, "--videos", 0
+        oneiro("fit", "world", dots, "--out", out, *TINY_WORLD, *flags)
+        sizes[decay] = dynamics(out)["blocks.0.self_attn.q.weight"].norm()
+    assert sizes[10] < 0.95 * sizes[0]
+    codecs = (load_file(tmp_path / str(decay) / "codec.safetensors") for decay in sizes)
+    torch.testing.assert_close(*codecs, atol=0, rtol=0)
+
+
+def test_adapters_on_bf16_blocks_get_the_gradients_that_fp32_gives():
+    torch.manual_seed(0)
+    exact = DiT(DynamicsConfig(width=32, heads=2, blocks=2, ffn=64), (4, 4, 4), 3)
+    inputs = torch.randn(2, 4, 4, 4, 4), torch.full((2,), 500.0), torch.randn(2, 13, 3)
+    gradients = []
+    for dit, rounded in ((copy.deepcopy(exact).bfloat16(), True), (exact, False)):
+        torch.manual_seed(1)
+        with adapted(dit, dit.blocks, 4):
+            with torch.autocast("cpu", torch.bfloat16, enabled=rounded):
+                dit(*inputs, first=2).float().square().mean().backward()
+            learning = [weight for weight in dit.parameters() if weight.requires_grad]
+            gradients.append(torch.cat([weight.grad.flatten() for weight in learning]))
+    assert 0 < (gradients[0] - gradients[1]).norm() < 0.05 * gradients[1].norm()
 
 
 @pytest.mark.slow

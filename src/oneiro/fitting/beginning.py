@@ -19,8 +19,8 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.world import released
 from oneiro.world.bundle import Part, is_stock_wan, open_stock_wan
-from oneiro.world.config import WorldConfig
-from oneiro.world.dit import action_layers
+from oneiro.world.config import PATCH, WorldConfig
+from oneiro.world.dit import LATENTS, action_layers
 from oneiro.world.loading import open_world
 from oneiro.world.model import World, dynamics_weights, part_builders
 
@@ -29,6 +29,10 @@ LARGEST_TRAINED_WHOLE, ADAPTER_RANK = 500_000_000, 64
 NEEDED_FILES = ("*.safetensors", "*.json", *released.BUNDLE_FILES)
 # How far beyond a bundle's range of actions, in halves of that range, the same robot may go.
 RANGE_SLACK = 0.5
+# Bytes for each weight, and the tensors as wide as a block that it keeps for each token.
+ADAPTED_BYTES, TRAINED_BYTES, KEPT_WIDTHS = 2, 10, 18
+# For the codec, the latents and the allocator's waste.
+SPARE_BYTES = 11 * 2**30
 
 
 def is_large(config: WorldConfig) -> bool:
@@ -37,6 +41,17 @@ def is_large(config: WorldConfig) -> bool:
 
 def adapter_rank(config: WorldConfig, given: int | None) -> int:
     return ADAPTER_RANK * is_large(config) if given is None else given
+
+
+def needs_recompute(config: WorldConfig, rank: int, batch: int, card: int | None) -> bool:
+    """Whether large dynamics would outgrow `card` bytes if they kept every activation."""
+    if card is None or not is_large(config):
+        return is_large(config)
+    size, (_, rows, columns) = config.dynamics, config.latent_shape
+    tokens = batch * LATENTS * rows * columns // PATCH**2
+    kept = 2 * tokens * size.blocks * (KEPT_WIDTHS * size.width + 2 * size.ffn)
+    weights = dynamics_weights(config) * (ADAPTED_BYTES if rank else TRAINED_BYTES)
+    return weights + kept + SPARE_BYTES > card
 
 
 class Beginning:

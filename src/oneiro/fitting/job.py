@@ -24,7 +24,7 @@ from oneiro.world.model import World
 
 JOB_FILE = "job.json"
 # A job that does not name one of these goes on with any value of it.
-OPTIONAL_SETTINGS = ("adapter_rank", "new_actions", "ema", "calibrate")
+OPTIONAL_SETTINGS = ("adapter_rank", "new_actions", "ema", "calibrate", "weight_decay")
 
 
 @dataclass(frozen=True)

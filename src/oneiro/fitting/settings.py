@@ -91,6 +91,8 @@ class WorldTraining:
     """The deviation of noise on the latents that the success head learns from."""
     muon: bool = True
     """Train hidden matrices with Muon instead of AdamW."""
+    weight_decay: float = 0.02
+    """Of the dynamics' matrices under Muon. More keeps them from learning few episodes by heart."""
     sampler: SamplerConfig = SamplerConfig()
     head: HeadConfig = HeadConfig()
     codec_fit: Stage = Stage(steps=7000, batch=256, rate=4e-3)
@@ -100,6 +102,7 @@ class WorldTraining:
     def __post_init__(self) -> None:
         require_positive(self, "minutes", "huber")
         require_range(self, "memory_noise", "pure_noise_share", "head_noise", low=0, high=1)
+        require_range(self, "weight_decay", low=0, high=10)
         require_seed(self, "seed")
 
 
@@ -120,7 +123,7 @@ class WorldFitSettings(WorldTraining):
     calibrate: bool = True
     """Scale the success head to the outcomes of held-out episodes."""
     recompute: bool | None = None
-    """Gradient checkpointing; by default for dynamics of more than 0.5 B weights."""
+    """Gradient checkpointing; by default where the GPU would have no room without it."""
     cache: Path | None = None
     """A folder in which the latents outlast this fit, for others with the same codec."""
     videos: int = 4

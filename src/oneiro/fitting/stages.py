@@ -19,6 +19,7 @@ from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.episodes.corpus import Corpus
+from oneiro.fitting.beginning import is_large
 from oneiro.fitting.codec import ClipPool, codec_loss, wan_loss
 from oneiro.fitting.dynamics import dynamics_loss, held_out_loss
 from oneiro.fitting.encoding import encoded_bytes
@@ -152,7 +153,7 @@ class Stages:
         setup = Setup(
             renew=partial(rotation.renew, batch=batch),
             ranks=self.ranks,
-            graphed=not learners.recompute,
+            graphed=not (learners.recompute or is_large(world.config)),
         )
         if self._held_out_store and len(self._held_out_store.places):
             batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * stage.steps / CHECKS))
@@ -165,7 +166,8 @@ class Stages:
             for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
                 layers.requires_grad_(True)
             predicting = partial(dynamics_loss, world, store, how, self.ranks)
-            self._run("dynamics", dynamics, stage, predicting, setup, learners.ema)
+            taming = {"ema": learners.ema, "weight_decay": how.weight_decay}
+            self._run("dynamics", dynamics, stage, predicting, setup, **taming)
 
     def check(self, calibrate: bool) -> dict[str, Any] | None:
         """How the world does on the held-out episodes."""
@@ -219,11 +221,11 @@ class Stages:
         stage: Stage,
         loss: Callable[[int], BatchLoss],
         setup: Setup,
-        ema: float = 0.0,
+        **taming: float,
     ) -> None:
         seconds = max(0.01, self._end_of(name) - time.monotonic())
         seconds = setup.ranks.gather(seconds)[0] if setup.ranks else seconds
-        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, ema)
+        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **taming)
         setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
         summary, batch = fit_what_fits(
             name, part, loss, self._batch(stage), schedule, self.monitor, setup

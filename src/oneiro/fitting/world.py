@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
+from oneiro.backend.device import card_bytes
 from oneiro.core.errors import NothingToLearnError
 from oneiro.core.files import fingerprint
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.beginning import Beginning, adapter_rank, is_large
+from oneiro.fitting.beginning import Beginning, adapter_rank, needs_recompute
 from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.settings import WorldFitSettings
@@ -49,7 +50,7 @@ def fit_world(
     deadline, device = deadline_in(settings.minutes), ranks.device
     check_world_output(out, overwrite or resume)
     start = Beginning(settings.init) if settings.init else None
-    corpus, config, learners = _plan(datasets, settings, start)
+    corpus, config, learners = _plan(datasets, settings, start, ranks)
     corpus.require_success_labels()
     training = training_episodes(corpus)
     _require_both_outcomes(corpus, training)
@@ -97,7 +98,7 @@ def fit_world(
 
 
 def _plan(
-    datasets: Sequence[Path], settings: WorldFitSettings, start: Beginning | None
+    datasets: Sequence[Path], settings: WorldFitSettings, start: Beginning | None, ranks: Ranks
 ) -> tuple[Corpus, WorldConfig, Learners]:
     corpus = Corpus(datasets, (start and start.cameras) or settings.cameras)
     if start:
@@ -108,7 +109,12 @@ def _plan(
         parts = settings.codec, settings.dynamics, settings.sampler, settings.head
         config = WorldConfig(corpus.spec, corpus.max_steps, *parts, seen_episodes=())
         new_actions, rank = False, 0
-    recompute = is_large(config) if settings.recompute is None else settings.recompute
+    recompute = settings.recompute
+    if recompute is None:
+        own = -(-settings.dynamics_fit.batch // ranks.count)
+        # Between ranks, the gradients are held once more.
+        card = card_bytes(ranks.device) if rank or ranks.count == 1 else None
+        recompute = needs_recompute(config, rank, own, card)
     tasks = [task for dataset in corpus.datasets for task in dataset.tasks]
     config = replace(
         config,

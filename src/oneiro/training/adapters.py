@@ -22,8 +22,12 @@ class _Adapted(nn.Module):
         self.up = nn.Parameter(torch.zeros(layer.out_features, rank, device=device))
 
     def forward(self, x: Tensor) -> Tensor:
-        change = F.linear(F.linear(x, self.down.to(x.dtype)), self.up.to(x.dtype))
-        return self.layer(x).add(change, alpha=SCALE)
+        rows = x.flatten(0, -2)
+        result = self.layer(rows)
+        narrow = F.linear(rows.to(result.dtype), self.down.to(result.dtype))
+        # In place, since one more pass over the result would cost more than this product.
+        result.addmm_(narrow, self.up.to(result.dtype).T, alpha=SCALE)
+        return result.unflatten(0, x.shape[:-1])
 
     @torch.no_grad()
     def merged(self) -> nn.Linear:

@@ -16,7 +16,7 @@ from oneiro.backend.graphs import capture
 from oneiro.backend.weights import read_tensors, write_tensors
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
-from oneiro.training.optimizers import FitOptimizer
+from oneiro.training.optimizers import WEIGHT_DECAY, FitOptimizer
 from oneiro.training.parallel import Replicated
 from oneiro.training.ranks import Ranks
 from oneiro.training.selection import Selection
@@ -44,6 +44,7 @@ class Schedule:
     seconds: float = math.inf
     muon: bool = True
     ema: float = 0.0
+    weight_decay: float = WEIGHT_DECAY
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class _Fit:
         setup: Setup,
     ) -> None:
         self._name, self._schedule, self._monitor, self._setup = name, schedule, monitor, setup
-        self._optimizer = FitOptimizer(model, schedule.muon)
+        self._optimizer = FitOptimizer(model, schedule.muon, schedule.weight_decay)
         self._ranks = ranks = setup.ranks or Ranks(self._optimizer.rate.device)
         self._loss = Replicated(batch_loss, model).forward if ranks.count > 1 else batch_loss
         frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}

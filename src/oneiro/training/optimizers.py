@@ -27,7 +27,9 @@ class FitOptimizer:
     and moments that is 10 bytes for a weight, against 16 in fp32.
     """
 
-    def __init__(self, model: nn.Module, muon: bool) -> None:
+    def __init__(self, model: nn.Module, muon: bool, weight_decay: float = WEIGHT_DECAY) -> None:
+        """Only Muon's matrices decay."""
+        self._weight_decay = weight_decay
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         device = self._parameters[0].device
         self.rate = torch.zeros((), device=device)
@@ -74,7 +76,7 @@ class FitOptimizer:
                 # This gives updates the size of AdamW's, so that both can share one rate.
                 size = 0.2 * max(direction.shape[1:]) ** 0.5
                 update = direction.reshape(gradients.shape) * size
-                update = (update + WEIGHT_DECAY * torch.stack(weights)) * self.rate
+                update = (update + self._weight_decay * torch.stack(weights)) * self.rate
                 torch._foreach_sub_(weights, list(update.unbind()))
 
     def state_tensors(self) -> dict[str, Tensor]:

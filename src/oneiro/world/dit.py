@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Protocol, cast
 
 import torch
@@ -89,9 +90,12 @@ class DiT(nn.Module):
         """
         x, condition, modulation = self.embed(latents, timestep, actions)
         context, turns = self.context(actions)[:, None], self.turns(x.device)
-        for block in self.blocks:
-            skipped = first if block is self.blocks[-1] else 0
-            x = self.blocks.run(block, x, context, modulation, turns, skipped)
+        # Blocks held in bf16 need no autocast, which would double their traffic around each norm.
+        in_bf16 = self.layers[0].modulation.dtype == x.dtype == torch.bfloat16
+        with torch.autocast(x.device.type, enabled=False) if in_bf16 else nullcontext():
+            for block in self.blocks:
+                skipped = first if block is self.blocks[-1] else 0
+                x = self.blocks.run(block, x, context, modulation, turns, skipped)
         return self.project(x, condition[:, first:], latents)
 
     def given(self, actions: Tensor) -> Denoiser:
