@@ -9,16 +9,18 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from scenes import SPOILERS, spoil
 
 from oneiro.core.errors import NothingToLearnError
-from oneiro.core.files import copy_folder, fingerprint
+from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import Protocol, Score, tally
+from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.verdict import compare
 from oneiro.workflows.improve import round as rounds
 
@@ -33,6 +35,7 @@ clone = {{ steps = 2 }}
 eval = {{ episodes = 20, videos = 1 }}
 audit = {{ videos = 0 }}
 keyframes = {{ keyframes = 0 }}
+collect = {{ noise = [0.06, 0.06, 0.08, 0.25], replays = 2 }}
 
 [fit]
 init = {world}
@@ -42,6 +45,7 @@ head_fit = {{ steps = 2, batch = 16, rate = 1e-6 }}
 
 [train]
 iterations = 2
+keyframe_share = 0.0
 eval = {{ episodes = 4 }}
 grpo = {{ groups = 2, group_size = 4 }}
 """
@@ -121,6 +125,35 @@ def test_flags_win_over_the_recipe_and_its_tables_extend_others(oneiro, improve,
     assert found["settings"]["fit"]["huber"] == 0.03
     assert found["settings"]["clone"]["every"] == 8
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("recipe", ["tabletop", "own.toml"])
+def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
+    oneiro, tmp_path, monkeypatch, recipe
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.toml").write_text("extends = 'tabletop'\nfit = { extends = 'tabletop' }")
+    line = "improve", recipe, "--out", "run", "--dry-run"
+    settings = oneiro(*line)["settings"]
+    settings["collect"]["replays"], settings["fit"]["huber"], settings["rounds"] = 2, 0.5, 4
+    del settings["fit"]["weight_decay"]
+    inputs = {"policy": fingerprint(Path(settings["policy"])), "world": None, "episodes": 0}
+    record = ImproveRecord(settings | {"policy": "/moved/since"}, inputs, "CPU")
+    write_document(ImproveFolder(Path("run")).record, "improve", record)
+
+    resumed = oneiro(*line, "--resume")["settings"]
+    assert (resumed["collect"]["replays"], resumed["fit"]["huber"], resumed["rounds"]) == (
+        2,
+        0.5,
+        4,
+    )
+    assert "rounds: 4 against 2" in oneiro.refuses(*line, "--resume", "--rounds", 2)
+
+
+@pytest.mark.parametrize(("recipe", "recorded"), [("tabletop", 5000), ("tabletop-small", 1000)])
+def test_the_shipped_recipes_record_what_the_results_say(oneiro, tmp_path, recipe, recorded):
+    found = oneiro("improve", recipe, "--out", tmp_path / "run", "--dry-run")
+    assert sum(found["recorded_episodes"]) == recorded
 
 
 @pytest.mark.slow

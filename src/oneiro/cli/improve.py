@@ -15,6 +15,7 @@ from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
 from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
+from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.workflows.improve.settings import Loop, Recipe
 
 
@@ -30,23 +31,29 @@ class Args(Resumable, OnDevice, Parallel, Loop):
 
 def defaults_under(args: Args) -> Args:
     """The recipe's settings, for the flags to be read over again."""
-    source, table = read_recipe(args.recipe, "improve")
-    loop = settings_in(from_plain(Recipe, table, source), Loop)
+    loop = settings_in(_read(args)[1], Loop)
     return Args(**vars(loop), recipe=tyro.MISSING, out=tyro.MISSING)
+
+
+def _read(args: Args) -> tuple[Path, Recipe]:
+    run = ImproveFolder(args.out)
+    begun_with = run.read().settings if args.resume and run.exists() else {}
+    begun_with.pop("policy", None)  # A shipped policy moves with the installation.
+    source, table = read_recipe(args.recipe, "improve", begun_with)
+    return source, from_plain(Recipe, table, source)
 
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import pick_device
     from oneiro.evaluation.promotion import promotion_level
-    from oneiro.evaluation.rounds import ImproveFolder
     from oneiro.training.ranks import rank_count
     from oneiro.workflows.improve.loop import check_improve_folder, improve
     from oneiro.workflows.improve.plan import plan_rounds
 
     if rank_count() > 1:
         raise OneiroError("`improve` runs on one device. Start it without torchrun.")
-    source, table = read_recipe(args.recipe, "improve")
-    recipe = replace(from_plain(Recipe, table, source), **vars(settings_in(args, Loop)))
+    source, recipe = _read(args)
+    recipe = replace(recipe, **vars(settings_in(args, Loop)))
     device, plan = pick_device(args.device), plan_rounds(recipe, source)
     folder = ImproveFolder(args.out)
     if not args.dry_run:

@@ -19,27 +19,37 @@ STAGES = {"fit": "world", "train": "train"}
 PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init", "cache"), ("policy", "world", "init")
 
 
-def read_recipe(recipe: str, command: str) -> tuple[Path, dict[str, Any]]:
+def read_recipe(
+    recipe: str, command: str, begun_with: dict[str, Any] | None = None
+) -> tuple[Path, dict[str, Any]]:
     """The file and its settings. `recipe` is a path, or the name of one shipped for `command`.
 
-    Its `extends` names other recipes, which it overrides, as each does those before it.
+    Its `extends` names other recipes, which it overrides, as each does those before it. A run's
+    own settings, `begun_with`, override every shipped recipe, since a release may retune those.
     """
     path = _find(recipe, Path(), command)
-    return path, _read(path, command, MOST_NESTING)
+    return path, _read(path, command, MOST_NESTING, begun_with)
 
 
-def _read(path: Path, command: str, depth: int) -> dict[str, Any]:
+def _read(
+    path: Path, command: str, depth: int, begun_with: dict[str, Any] | None
+) -> dict[str, Any]:
     try:
         table = _tidied(tomllib.loads(read_text(path)))
     except tomllib.TOMLDecodeError as error:
         raise OneiroError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     for key, own_command in STAGES.items() if command == "improve" else ():
         if isinstance(table.get(key), dict):
-            table[key] = _extended(table[key], path, own_command, depth)
-    return _extended(table, path, command, depth)
+            table[key] = _extended(
+                table[key], path, own_command, depth, (begun_with or {}).get(key)
+            )
+    table = _extended(table, path, command, depth, begun_with)
+    return merged(table, begun_with) if begun_with and path.is_relative_to(SHIPPED) else table
 
 
-def _extended(table: dict[str, Any], path: Path, command: str, depth: int) -> dict[str, Any]:
+def _extended(
+    table: dict[str, Any], path: Path, command: str, depth: int, begun_with: dict[str, Any] | None
+) -> dict[str, Any]:
     table = anchored(table, path.parent)
     given = table.pop("extends", [])
     names = [given] if isinstance(given, str) else given
@@ -47,7 +57,8 @@ def _extended(table: dict[str, Any], path: Path, command: str, depth: int) -> di
         raise OneiroError(f"{path}: 'extends' must be a recipe's name, or a list of them.")
     if names and not depth:
         raise OneiroError(f"{path} extends itself, or recipes more than {MOST_NESTING} deep.")
-    under = [_read(_find(name, path.parent, command), command, depth - 1) for name in names]
+    paths = [_find(name, path.parent, command) for name in names]
+    under = [_read(other, command, depth - 1, begun_with) for other in paths]
     return reduce(merged, [*under, table])
 
 

@@ -69,6 +69,7 @@ class ImprovePlan:
     stages: StageSettings
     env: EnvKind
     policy: Path
+    architecture: str
     recorded: tuple[int, ...]
     """Episodes that each round records."""
     inputs: dict[str, Any]
@@ -125,7 +126,10 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
         require_compatible(corpus.spec, corpus, env.spec, env.name)
         corpus.require_success_labels()
         inputs["episodes"] = len(corpus)
-    return ImprovePlan(recipe, stages, env, policy.folder, _shares(recipe, stages), inputs)
+    shares = _shares(recipe, stages)
+    return ImprovePlan(
+        recipe, stages, env, policy.folder, policy.config.architecture, shares, inputs
+    )
 
 
 def _decided(stage: str) -> tuple[str, ...]:

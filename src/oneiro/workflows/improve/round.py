@@ -46,6 +46,8 @@ class RoundRunner:
         self._kept = self.run.promoted() or self.plan.policy
         self._own = [self.run.round(number).episodes for number in range(1, self.number + 1)]
         self._all = [*self.plan.loop.datasets, *self._own]
+        # The built-in policy acts sooner on the CPU than its frames would reach a GPU.
+        self._acts_on = "cpu" if self.plan.architecture == "mini" else str(self.device)
 
     def play(self) -> Round:
         self._collect()
@@ -85,7 +87,7 @@ class RoundRunner:
         )  # fmt: skip
         if self._begins(f"recording {episodes} episodes of {player}", self._folder.world):
             collect(
-                self.plan.env, settings, self._folder.episodes, device=str(self.device),
+                self.plan.env, settings, self._folder.episodes, device=self._acts_on,
                 resume=True, **self._shared,
             )  # fmt: skip
 
@@ -142,7 +144,7 @@ class RoundRunner:
             baseline=str(self._kept), seed=self._seed("eval"), vla=self.plan.loop.vla,
         )  # fmt: skip
         if self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation):
-            evaluate(self.plan.env, settings, out, device=str(self.device), **self._shared)
+            evaluate(self.plan.env, settings, out, device=self._acts_on, **self._shared)
         return read_evaluation(out)
 
     @property
