@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import shutil
 import time
 import tomllib
 from collections import defaultdict
@@ -16,26 +17,31 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 import tyro
-from rivals import BASELINE, clone_successes, real_grpo
 
-from oneiro.backend.device import pick_device
-from oneiro.cli.demo import command_runner
-from oneiro.cli.terminal import Terminal
+from oneiro.core.files import write_document
 from oneiro.core.processes import CONTEXT
 from oneiro.core.recipes import merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.workflows.improve.loop import improve
-from oneiro.workflows.improve.plan import plan_rounds
 from oneiro.workflows.improve.settings import Recipe
+
+if TYPE_CHECKING:
+    from oneiro.workflows.improve.plan import ImprovePlan
 
 METHODS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 # The first seed, and the first of the seeds of the scenes that are measured.
 VALIDATION, FRESH = (1000, 600_000), (100, 6_000_000)
+RECIPES = {1000: "tabletop-small", 5000: "tabletop"}
+UNFILMED = {stage: {"videos": 0} for stage in ("fit", "audit", "eval")}
+ENDED = "ended"
+# The first stages that a row would only repeat after `full`, and what shows that they are whole.
+SHARED = {
+    "no-keyframes": (("episodes", "clone", "world", "audit"), "audit"),
+    "no-refit": (("episodes",), "clone"),
+}
 
 
 @dataclass(frozen=True)
@@ -56,39 +62,72 @@ class Trial:
         changes = tomllib.loads("\n".join(self.method.split(";")[1:]))
         return merged(merged(shared, table.get(str(self.recorded), {})), changes)
 
+    def folder(self, out: Path) -> Path:
+        return out / re.sub(r"[^\w.]+", "-", f"{self.method} {self.recorded} {self.seed}")
 
-def in_imagination(trial: Trial, folder: Path, device: torch.device, workers: int) -> Path:
+    def twin(self) -> Trial | None:
+        return replace(self, method="full") if self.method in SHARED else None
+
+    def plan(self) -> ImprovePlan:
+        from oneiro.workflows.improve.plan import plan_rounds
+
+        source, shipped = read_recipe(RECIPES[self.recorded], "improve")
+        recipe = from_plain(Recipe, merged(merged(shipped, UNFILMED), self.settings()), source)
+        budget = self.recorded + 2 * recipe.rounds * recipe.eval["episodes"]
+        plan = plan_rounds(replace(recipe, budget=budget, seed=self.seed), source)
+        assert sum(plan.recorded) == self.recorded
+        return plan
+
+
+def in_imagination(trial: Trial, out: Path, device: str, workers: int) -> Path:
     """Promotion's episodes come on top. They choose among candidates, and teach none of them."""
-    source, shipped = read_recipe("tabletop", "improve")
-    recipe = from_plain(Recipe, merged(shipped, trial.settings()), source)
-    budget = trial.recorded + 2 * recipe.rounds * recipe.eval["episodes"]
-    plan = plan_rounds(replace(recipe, budget=budget, seed=trial.seed), source)
-    assert sum(plan.recorded) == trial.recorded
-    run = ImproveFolder(folder / "run")
-    return Path(
-        improve(plan, run, device, workers=workers, resume=True, monitor=Terminal())["policy"]
-    )
+    from oneiro.backend.device import pick_device
+    from oneiro.cli.terminal import Terminal
+    from oneiro.workflows.improve.loop import improve
+
+    plan, run = trial.plan(), ImproveFolder(trial.folder(out) / "run")
+    where = pick_device(device)
+    if (twin := trial.twin()) and twin.folder(out).exists() and not run.exists():
+        _take_stages(twin.folder(out), run, *SHARED[trial.method])
+        write_document(run.record, "improve", plan.record(where))
+    found = improve(plan, run, where, workers=workers, resume=True, monitor=Terminal())
+    return Path(found["policy"])
+
+
+def _take_stages(twin: Path, run: ImproveFolder, stages: tuple[str, ...], then: str) -> None:
+    theirs, own = ImproveFolder(twin / "run").round(1), run.round(1)
+    while not (getattr(theirs, then).exists() or (twin / ENDED).exists()):
+        time.sleep(1)
+    for stage in stages:
+        if (source := getattr(theirs, stage)).exists():
+            skipped = shutil.ignore_patterns("*starts*")
+            shutil.copytree(source, getattr(own, stage), ignore=skipped, dirs_exist_ok=True)
 
 
 def measure(trial: Trial, out: Path, episodes: int, device: str, workers: int) -> dict[str, Any]:
+    # Imported here, since every simulator's process imports this file again.
+    import torch
+    from rivals import BASELINE, clone_successes, real_grpo
+
+    from oneiro.backend.device import pick_device
+    from oneiro.cli.demo import command_runner
+
     torch.set_num_threads(1)
-    folder = out / re.sub(r"[^\w.]+", "-", f"{trial.method} {trial.recorded} {trial.seed}")
+    folder, began = trial.folder(out), time.monotonic()
     if (saved := folder / "measured.json").exists():
         return json.loads(saved.read_text())
-    folder.mkdir(parents=True, exist_ok=True)
-    began, command = time.monotonic(), command_runner("cpu", workers)
     with (folder / "log").open("a", buffering=1) as log, contextlib.redirect_stderr(log):
-        given = trial.settings(), trial.recorded, trial.seed, folder
-        if trial.name == "baseline":
-            policy = BASELINE
-        elif trial.name == "cloning":
-            policy = clone_successes(*given, command)
+        given = trial.settings(), trial.recorded, trial.seed, folder, workers
+        if trial.name == "cloning":
+            policy = clone_successes(*given, pick_device(device))
         elif trial.name == "real":
-            policy = real_grpo(*given, workers)
+            policy = real_grpo(*given)
+        elif trial.name == "baseline":
+            policy = BASELINE
         else:
-            policy = in_imagination(trial, folder, pick_device(device), workers)
+            policy = in_imagination(trial, out, device, workers)
         scenes = "--episodes", episodes, "--seed", trial.scenes, "--videos", 0
-        result = command(
+        result = command_runner("cpu", workers)(
             "eval", "tabletop", "--policy", policy, *scenes, "--out", folder / "eval", "--overwrite"
         )
     found = {"success": result["success"], "seconds": round(time.monotonic() - began)}
@@ -117,9 +156,14 @@ def main(
         for count in recorded
         for method in methods
     ]
+    trials.sort(key=lambda trial: trial.twin() is not None)
+    for trial in trials:
+        trial.folder(out).mkdir(parents=True, exist_ok=True)
+        (trial.folder(out) / ENDED).unlink(missing_ok=True)
     with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
         begun = {pool.submit(measure, t, out, episodes, device, workers): t for t in trials}
         for future in as_completed(begun):
+            (begun[future].folder(out) / ENDED).touch()
             print(begun[future], future.exception() or future.result(), flush=True)
     rows = defaultdict(list)
     for future, trial in begun.items():

@@ -30,7 +30,8 @@ RULE = "--success.threshold", 0.85
 def command(*words: object) -> dict[str, Any]:
     torch.set_num_threads(1)
     with contextlib.redirect_stderr(io.StringIO()):
-        return command_runner("cpu", workers=1)(*words)
+        # The built-in policy plays real episodes sooner on the CPU.
+        return command_runner("cpu" if "tabletop" in words else "auto", workers=1)(*words)
 
 
 def cloned(out: Path, demonstrations: int) -> list[Path]:

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from oneiro.backend.noise import Place, derive_seed
 from oneiro.backend.weights import CPU
-from oneiro.core.interfaces import Scene
+from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.records import from_plain
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
+from oneiro.episodes.episode import Episode
+from oneiro.fitting.cloning import imitate
+from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.loading import load_policy
+from oneiro.policies.mini import MiniPolicy
 from oneiro.rl.experience import gather_experience
 from oneiro.rl.grpo import Grpo
 from oneiro.rl.settings import GrpoSettings
+from oneiro.rollout.actors import with_noise
+from oneiro.rollout.loop import narrow
+from oneiro.rollout.recording import play
 from oneiro.training.parallel import Alone
 from oneiro.training.ranks import Ranks
 from oneiro.workflows.demo import STARTER
-from oneiro.workflows.starter import Command
 
 BASELINE = STARTER / "baseline"
+BATCH = 32
 
 
 class OneRankEnv(RealEnv):
@@ -31,25 +43,54 @@ class OneRankEnv(RealEnv):
 
 
 def clone_successes(
-    settings: dict[str, Any], episodes: int, seed: int, folder: Path, command: Command
+    settings: dict[str, Any],
+    episodes: int,
+    seed: int,
+    folder: Path,
+    workers: int,
+    device: torch.device,
 ) -> Path:
-    """In rounds: record the latest policy with noise, and clone the successes."""
-    policy, datasets, rounds = BASELINE, [], settings["rounds"]
-    for number in range(rounds):
-        datasets.append(folder / f"episodes-{number}")
-        command(
-            "collect", "tabletop", "--policy", policy, "--out", datasets[-1], "--resume",
-            "--episodes", (episodes + number) // rounds, "--noise", *settings["noise"],
-            "--seed", _scenes(seed, number), "--cameras", "front", "--frames", "png",
-        )  # fmt: skip
-        earlier, policy = policy, folder / f"clone-{number}"
-        flags = [word for key, value in settings["fit"].items() for word in (f"--{key}", value)]
-        if not policy.exists():
-            command(
-                "fit", "policy", *datasets[-settings["remembered"] :], "--init", earlier,
-                "--successes-only", "--seed", seed, "--out", policy, *flags,
-            )  # fmt: skip
-    return policy
+    """In rounds: play the latest policy with noise, and clone the successes."""
+    how = from_plain(CloneSettings, settings["fit"], "methods.toml")
+    policy, rounds, successes = load_policy(BASELINE, CPU), settings["rounds"], []
+    torch.manual_seed(seed)
+    torch.set_flush_denormal(True)
+    with closing(RealEnv(find_env("tabletop"), policy.spec.cameras, workers)) as env:
+        for number in range(rounds):
+            count = (episodes + number) // rounds
+            scenes = [Scene(_scenes(seed, number), scene) for scene in range(count)]
+            successes.append(
+                [
+                    episode
+                    for first in range(0, count, BATCH)
+                    for episode in _successes(policy, env, scenes[first : first + BATCH], settings)
+                ]
+            )
+            successes = successes[-settings["remembered"] :]
+            if any(successes):
+                imitate(policy.to(device), list(chain(*successes)), how, device)
+                policy.to(CPU)
+    policy.save(folder / "policy")
+    return folder / "policy"
+
+
+def _successes(
+    policy: MiniPolicy, env: RealEnv, scenes: list[Scene], settings: dict[str, Any]
+) -> list[Episode]:
+    """Only the frames that the policy sees are rendered, since it is cloned at no others."""
+    seen = defaultdict(list)
+
+    def act(observation: Observation[np.ndarray]) -> np.ndarray:
+        for row, frame in zip(observation.rows, observation.frames, strict=True):
+            seen[row] += [frame] * policy.chunk
+        return policy.act(narrow(observation, env.spec, policy.spec))
+
+    generators = [np.random.default_rng([*scene, 1]) for scene in scenes]
+    noisy = with_noise(
+        act, env.spec.action, settings["noise"], 0, generators, np.zeros(len(scenes))
+    )
+    played = enumerate(play(env, scenes, noisy, record=False))
+    return [replace(e, frames=np.stack(seen[row])) for row, e in played if e.succeeded]
 
 
 def real_grpo(

@@ -39,12 +39,15 @@ def trial(inputs: Path, episodes: int, keep: Path | None, flags: str, seed: int)
             "--eval.env", "None", "--eval.every", 10**6, *shlex.split(flags),
         )  # fmt: skip
         scenes = "--episodes", episodes, "--seed", VALIDATION_SCENES, "--videos", 0
-        result = command("eval", "tabletop", "--policy", trained["policy"], *scenes)
-        useful = fmean(row["train/useful_groups"] for row in run.read_metrics()[1:])
+        result = command_runner("cpu", workers=1)(
+            "eval", "tabletop", "--policy", trained["policy"], *scenes
+        )
+        rows = run.read_metrics()[1:]
+        useful = fmean(row["train/useful_groups"] for row in rows)
     return (
         f"{flags or 'the recipe':<50} seed {seed}: imagined {trained['imagined']['success']:.1%}, "
         f"measured {result['success']:.1%}, unsafe {result['unsafe']:.1%}, "
-        f"useful groups {useful:.1%}"
+        f"useful groups {useful:.1%}, {len(rows)} iterations"
     )
 
 
@@ -61,7 +64,7 @@ def main(
 
     The runs stay in `keep`, if that is given.
     """
-    trials = [(flags, FIRST_SEED + number) for flags in settings for number in range(seeds)]
+    trials = [(flags, FIRST_SEED + number) for number in range(seeds) for flags in settings]
     with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
         for line in pool.map(partial(trial, inputs, episodes, keep), *zip(*trials, strict=True)):
             print(line, flush=True)
