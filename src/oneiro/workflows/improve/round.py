@@ -144,7 +144,9 @@ class RoundRunner:
             baseline=str(self._kept), seed=self._seed("eval"), vla=self.plan.loop.vla,
         )  # fmt: skip
         if self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation):
-            evaluate(self.plan.env, settings, out, device=self._acts_on, **self._shared)
+            evaluate(
+                self.plan.env, settings, out, device=self._acts_on, resume=True, **self._shared
+            )
         return read_evaluation(out)
 
     @property
