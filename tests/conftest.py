@@ -189,9 +189,9 @@ def head(monkeypatch):
 
     def install(rule):
         def ruled(self, actions, frames):
-            success, pictures = advance(self, actions, frames)
-            verdicts = torch.as_tensor(rule(self.rows, actions)).to(success)
-            return verdicts[:, None].expand_as(success), pictures
+            found = advance(self, actions, frames)
+            verdicts = torch.as_tensor(rule(self.rows, actions)).to(found.success)
+            return found._replace(success=verdicts[:, None].expand_as(found.success))
 
         monkeypatch.setattr(Imagination, "advance", ruled)
 

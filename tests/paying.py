@@ -32,9 +32,9 @@ def pay_now_and_then(patch=setattr):
     advance = Imagination.advance
 
     def paid(self, actions, frames):
-        success, pictures = advance(self, actions, frames)
+        found = advance(self, actions, frames)
         pays = torch.sin(20 * (actions[:, 0, 0] + actions[:, 1, 1])) > 0.7
-        return pays.to(success)[:, None].expand_as(success), pictures
+        return found._replace(success=pays.to(found.success)[:, None].expand_as(found.success))
 
     patch(Imagination, "advance", paid)
 

@@ -111,7 +111,7 @@ def test_overwriting_waits_for_new_episodes(oneiro, tmp_path, monkeypatch):
     flags = *COLLECT, "--policy", "expert", "--workers", 1, "--out", tmp_path, "--overwrite"
     oneiro(*flags, "--episodes", 2)
     with monkeypatch.context() as patch:
-        patch.setattr("oneiro.rollout.collect._play_with_replays", interrupt)
+        patch.setattr("oneiro.rollout.collect.play_families", interrupt)
         assert oneiro.call(*flags, "--episodes", 1) == 130
     assert oneiro("inspect", tmp_path)["episodes"] == 2
     assert oneiro(*flags, "--episodes", 1)["episodes"] == 1

@@ -151,7 +151,7 @@ def test_two_chunks(world, folder, starts, monkeypatch):
     imagination = Imagination(world, reference=True)
     imagination.begin(starts, 1, seed=5)
     for chunk, free in (("chunk0", False), ("chunk1", True)):
-        probabilities, frames = imagination.advance(case[f"{chunk}.actions"], 8)
+        probabilities, frames, *_ = imagination.advance(case[f"{chunk}.actions"], 8)
         actions, noise, latents = seen[-1]
         close(actions, case[f"{chunk}.action_window"], 0)
         close(noise, case["noise"][:, :, 2:], 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
@@ -84,7 +85,7 @@ def _rows(
         for count, (own, episode) in enumerate(zip(by_episode.values(), stream, strict=True), 1):
             for moment in own:
                 start = StartBatch.at(episode, moment.step, corpus.spec.action.rest)
-                yield start_row(moment, start, episode.states[moment.step].tolist())
+                yield start_row(moment, start if corpus.spec.state else replace(start, states=None))
             progress(count)
 
 

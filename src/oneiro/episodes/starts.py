@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,14 @@ MAX_STORE_BYTES, GROUP_BYTES = 8 * 2**30, 4 * 2**20
 Kind = Literal["initial", "success", "failure", "violation", "keyframe"]
 
 
+class Cell(NamedTuple):
+    """A benchmark's task at one level."""
+
+    name: str
+    row: int
+    """Of the task in a cost head's table."""
+
+
 @dataclass(frozen=True)
 class StartBatch:
     frames: np.ndarray
@@ -32,24 +40,38 @@ class StartBatch:
     steps: np.ndarray
     """[N] how far into its episode each start lies"""
     instructions: tuple[str, ...]
+    states: np.ndarray | None = None
+    """[N, S] the robot's true state at each start, where it is known"""
+    cells: tuple[Cell, ...] = ()
+    """One for each start, or none at all."""
 
     def __len__(self) -> int:
         return len(self.steps)
 
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What a channel mask is looked up by."""
+        return tuple(cell.name for cell in self.cells) or self.instructions
+
     @classmethod
     def joined(cls, batches: Sequence[StartBatch]) -> StartBatch:
+        states = [batch.states for batch in batches if batch.states is not None]
+        known = len(states) == len(batches) and len({part.shape[1] for part in states}) == 1
         return cls(
             np.concatenate([batch.frames for batch in batches]),
             np.concatenate([batch.actions for batch in batches]),
             np.concatenate([batch.steps for batch in batches]),
             tuple(text for batch in batches for text in batch.instructions),
+            np.concatenate(states) if known else None,
+            tuple(cell for batch in batches for cell in batch.cells),
         )
 
     @classmethod
     def at(cls, episode: Episode, step: int, rest: tuple[float, ...]) -> StartBatch:
         memory, actions = history(episode.frames, episode.actions, step, MEMORY_FRAMES, rest)
         frames = np.concatenate([episode.frames[:1], memory])
-        return cls(frames[None], actions[None], np.array([step]), (episode.instruction,))
+        state = episode.states[None, step] if episode.states.size else None
+        return cls(frames[None], actions[None], np.array([step]), (episode.instruction,), state)
 
     @classmethod
     def from_picture(
@@ -76,7 +98,7 @@ class StartsConfig:
     seen_scenes: tuple[str, ...] = ()
 
 
-def start_row(moment: Moment, start: StartBatch, state: Sequence[float] = ()) -> dict[str, object]:
+def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
     clip = start.frames[0]
     return {
         "kind": moment.kind,
@@ -86,7 +108,7 @@ def start_row(moment: Moment, start: StartBatch, state: Sequence[float] = ()) ->
         # Raw pixels, since neighbouring starts compress better together than as separate PNGs.
         "frames": (clip[0] if (clip == clip[0]).all() else clip).tobytes(),
         "actions": start.actions.ravel().tolist(),
-        "state": list(state),
+        "state": start.states[0].tolist() if start.states is not None else [],
     }
 
 
@@ -191,11 +213,13 @@ class Starts(StartPool):
             whole = (1 + MEMORY_FRAMES, *self._frame_shape)
             frames = [np.broadcast_to(c.reshape(-1, *self._frame_shape), whole) for c in clips]
             actions = np.array([row["actions"] for row in rows], np.float32)
+            states = np.array([row["state"] for row in rows], np.float32)
             return StartBatch(
                 frames=np.stack(frames)[:, :, self._views],
                 actions=actions.reshape(len(rows), MEMORY_FRAMES, self.config.spec.action.size),
                 steps=np.array([row["step"] for row in rows]),
                 instructions=tuple(row["instruction"] for row in rows),
+                states=states if self.config.spec.state else None,
             )
 
 
@@ -203,5 +227,6 @@ def copy_starts(pool: StartPool, folder: Path) -> None:
     """Store any pool in our own format, with the cameras that it is seen through."""
     folder.mkdir()
     rows = (start_row(moment, pool.take([n])) for n, moment in enumerate(pool.moments))
-    spec = replace(pool.config.spec, cameras=pool.cameras, state=())
+    state = pool.config.spec.state if len(pool) and pool.take([0]).states is not None else ()
+    spec = replace(pool.config.spec, cameras=pool.cameras, state=state)
     write_starts(folder, replace(pool.config, spec=spec), rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -124,6 +125,17 @@ def replaying(
     return act
 
 
+def taking_over(first: Actor, then: Actor, chunks: np.ndarray) -> Actor:
+    """Each row follows `then` from its entry in `chunks` on. Both see every observation."""
+    numbers = count()
+
+    def act(observation: Observation[Any]) -> np.ndarray:
+        taken = chunks[observation.rows, None, None] <= next(numbers)
+        return np.where(taken, np.asarray(then(observation)), np.asarray(first(observation)))
+
+    return act
+
+
 def with_noise(
     act: Actor,
     action: ActionSpec,
@@ -131,10 +143,11 @@ def with_noise(
     step_noise: float,
     generators: Sequence[np.random.Generator],
     first_chunks: np.ndarray,
+    span: float = math.inf,
 ) -> Actor:
     """Add one draw for each chunk and one for each step, from the row's own generator.
 
-    A row is left alone before its entry in `first_chunks`.
+    A row gets noise for `span` chunks from its entry in `first_chunks` on.
     """
     chunks = count()
 
@@ -145,7 +158,9 @@ def with_noise(
             + generators[row].normal(0, step_noise, actions.shape[1:])
             for row in observation.rows
         ]
-        begun = first_chunks[observation.rows, None, None] <= next(chunks)
-        return action.clip(actions + begun * np.stack(noise) * action.scale)
+        since = next(chunks) - first_chunks[observation.rows, None, None]
+        return action.clip(
+            actions + ((since >= 0) & (since < span)) * np.stack(noise) * action.scale
+        )
 
     return noisy

@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 
-import numpy as np
-
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, read_document
 from oneiro.core.interfaces import Scene
@@ -21,10 +19,10 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import has_video_support, require_video_support
 from oneiro.episodes.writer import DatasetWriter
-from oneiro.rollout.actors import Player, open_player, replaying, with_noise
-from oneiro.rollout.loop import Actor
-from oneiro.rollout.recording import CutShortError, play
-from oneiro.rollout.settings import CollectSettings
+from oneiro.rollout.actors import open_player
+from oneiro.rollout.recording import CutShortError
+from oneiro.rollout.settings import NOISES, CollectSettings
+from oneiro.rollout.takes import play_families
 
 # Scenes that are played together and stored as one file. An interruption costs only these.
 SCENES_PER_WORKER = 8
@@ -33,11 +31,15 @@ SCENES_PER_FILE = 16
 
 def check_collection(kind: EnvKind, settings: CollectSettings) -> None:
     action = kind.spec.action
-    for name in ("noise", "replay_noise"):
+    for name in NOISES:
         if len(getattr(settings, name)) not in (1, action.size):
             raise OneiroError(
                 f"{name} needs one number, or one for each of {', '.join(action.names)}."
             )
+    if settings.detours and not kind.spec.cost_channels:
+        raise OneiroError(
+            f"--detours avoid violations, and {kind.name} reports none. Leave it out."
+        )
     if settings.frames == "video":
         require_video_support("pass --frames png")
 
@@ -68,9 +70,11 @@ def collect(
         "frames": "video" if video else "png",
     }
     del fixed["episodes"], fixed["limit"]
+    if not settings.detours:  # Datasets that name neither can then be resumed.
+        del fixed["detours"], fixed["detour_noise"]
     origin = layout.Origin(kind.name, spec, kind.max_steps, fixed | {"versions": kind.versions})
     start, played = (0, 0) if overwrite else _done(out, origin)
-    limit = settings.limit or settings.episodes * (1 + settings.replays)
+    limit = settings.limit or settings.episodes * settings.takes
 
     workers = min(workers, settings.episodes)
     batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
@@ -93,14 +97,16 @@ def collect(
 
         while start < settings.episodes and played < limit:
             # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
-            affordable = max(1, (limit - played) // (1 + settings.replays))
+            affordable = max(1, (limit - played) // settings.takes)
             end = min(start + min(env.capacity or batch, affordable), settings.episodes)
             scenes = [Scene(settings.seed, number) for number in range(start, end)]
             try:
-                families = _play_with_replays(env, player, scenes, settings, limit - played)
+                families = play_families(env, player, scenes, settings, limit - played)
             except CutShortError as error:
                 # A dataset holds its scenes in order, each with all its replays.
-                whole = [] if settings.replays else takewhile(error.finished.__contains__, count())
+                whole = (
+                    [] if settings.takes > 1 else takewhile(error.finished.__contains__, count())
+                )
                 store(families := [[error.finished[row]] for row in whole])
                 raise OneiroError(
                     f"{error}\n{played + len(families)} episodes are kept in {out}; "
@@ -124,38 +130,3 @@ def _done(out: Path, origin: layout.Origin) -> tuple[int, int]:
         )
     entries = Dataset(out).entries
     return sum(not entry.replay for entry in entries), len(entries)
-
-
-def _play_with_replays(
-    env: RealEnv, player: Player, scenes: list[Scene], settings: CollectSettings, most: int
-) -> list[list[Episode]]:
-    """For each scene, its episode followed by that episode's replays; `most` episodes in all."""
-
-    def attempt(
-        act: Actor, takes: list[tuple[Scene, int]], noise: tuple[float, ...], late: bool = False
-    ) -> list[Episode]:
-        generators = [np.random.default_rng([*scene, take + 1]) for scene, take in takes]
-        first = np.zeros(len(takes), int)
-        for row, (scene, _) in enumerate(takes if late else ()):
-            success = int(families[scene][0].success.argmax())
-            # By the chunk in which success is confirmed, the outcome is mostly settled.
-            first[row] = generators[row].integers(max(1, success // player.chunk))
-        noisy = with_noise(act, env.spec.action, noise, settings.step_noise, generators, first)
-        return play(env, [scene for scene, _ in takes], noisy, record=True)
-
-    originals = attempt(player.actor(env, scenes), [(scene, 0) for scene in scenes], settings.noise)
-    families = {scene: [episode] for scene, episode in zip(scenes, originals, strict=True)}
-    takes = [
-        (scene, take)
-        for scene in scenes
-        if families[scene][0].succeeded
-        for take in range(1, settings.replays + 1)
-    ][: most - len(scenes)]
-    together = env.capacity or max(1, len(takes))
-    for lot in (takes[first : first + together] for first in range(0, len(takes), together)):
-        scripts = [families[scene][0].actions for scene, _ in lot]
-        act = replaying(scripts, player.chunk, env.spec.action, env.max_steps)
-        replays = attempt(act, lot, settings.replay_noise, settings.late_replays)
-        for (scene, _), episode in zip(lot, replays, strict=True):
-            families[scene].append(replace(episode, replay=True))
-    return list(families.values())

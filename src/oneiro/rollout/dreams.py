@@ -11,7 +11,7 @@ from oneiro.core.interfaces import Observation
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.starts import StartBatch
 from oneiro.rollout.loop import Actor
-from oneiro.world.config import SuccessRule
+from oneiro.world.config import VIOLATION_THRESHOLD, SuccessRule
 from oneiro.world.env import lasting_success
 from oneiro.world.imagination import Imagination
 
@@ -41,31 +41,38 @@ def dream(imagination: Imagination, takes: Takes, seed: int, record: bool) -> li
     frames = [[frame] for frame in first]
     actions: list[list[np.ndarray]] = [[] for _ in first]
     success: list[list[np.ndarray]] = [[] for _ in first]
+    violations: list[list[np.ndarray]] = [[] for _ in first]
     latest, taken = torch.as_tensor(first[:, 0], device=device), 0
+    state, spec = imagination.first_state, imagination.world.config.spec
     while len(rows := imagination.rows):
-        seen = Observation(rows, latest, None, tuple(instructions[row] for row in rows))
+        texts = tuple(instructions[row] for row in rows)
+        seen = Observation(rows, latest, state if spec.state else None, texts)
         chunk = torch.as_tensor(takes.act(seen), device=device)
-        probabilities, pictures = imagination.advance(chunk, chunk.shape[1] if record else 1)
+        probabilities, pictures, costs, state = imagination.advance(
+            chunk, chunk.shape[1] if record else 1
+        )
         settled = (
             _lasted(np.stack([np.concatenate(success[row]) for row in rows])) if taken else False
         )
         played, flags = chunk.cpu().numpy(), (probabilities > RULE.threshold).cpu().numpy()
+        violated = (costs > VIOLATION_THRESHOLD).cpu().numpy()
         video = pictures.cpu().numpy() if record else None
         for position, row in enumerate(rows):
             actions[row].append(played[position])
             success[row].append(flags[position])
+            violations[row].append(violated[position])
             if video is not None:
                 frames[row].append(video[position])
         taken += chunk.shape[1]
         live = np.flatnonzero(np.logical_not(settled) & (taken < takes.lengths[rows]))
         imagination.keep(live)
-        latest = pictures[torch.as_tensor(live), -1]
+        latest, state = pictures[torch.as_tensor(live), -1], state[torch.as_tensor(live)]
 
     episodes = []
-    for instruction, *parts in zip(instructions, frames, actions, success, strict=True):
-        clip, played, flags = map(np.concatenate, parts)
-        state, violations = np.zeros((len(played), 0), np.float32), np.zeros((len(played), 0), bool)
-        episodes.append(Episode(instruction, clip[:-1], state, played, flags, violations))
+    for instruction, *parts in zip(instructions, frames, actions, success, violations, strict=True):
+        clip, played, flags, violated = map(np.concatenate, parts)
+        states = np.zeros((len(played), 0), np.float32)
+        episodes.append(Episode(instruction, clip[:-1], states, played, flags, violated))
     return episodes
 
 

@@ -10,6 +10,7 @@ from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 MAX_EPISODES = 1_000_000
+NOISES = ("noise", "replay_noise", "detour_noise")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +18,9 @@ class CollectSettings:
     policy: str
     """A policy's folder, Hugging Face id or server's URL, or `expert` for the scripted one."""
     episodes: int = 100
-    """Scenes to play. Replays come on top."""
+    """Scenes to play. Replays and detours come on top."""
     limit: int | None = None
-    """Stop once this many episodes have been played, replays included."""
+    """Stop once this many episodes have been played, replays and detours included."""
     seed: int = 0
     """Chooses the scenes. Evaluate on another."""
     cameras: tuple[str, ...] = ()
@@ -38,15 +39,25 @@ class CollectSettings:
     late_replays: bool = False
     """Perturb each replay only from a random chunk on, so that near misses of the task's later
     stages are as common as those of its first."""
+    detours: int = 0
+    """Times to play each unsafe episode again: the same up to shortly before its first violation,
+    and from there the policy with --detour-noise. This shows a world how violations are avoided."""
+    detour_noise: tuple[float, ...] = (0.3,)
+    """Like --noise, for the two chunks that lead to the violation."""
     vla: VlaOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", "limit", low=1, high=MAX_EPISODES)
-        require_range(self, "replays", low=0, high=16)
+        require_range(self, "replays", "detours", low=0, high=16)
         require_range(self, "step_noise", low=0)
         require_seed(self, "seed")
         if self.late_replays and not self.replays:
             raise OneiroError("--late-replays changes replays, but --replays is 0. Raise it.")
-        for name in ("noise", "replay_noise"):
+        for name in NOISES:
             if not all(0 <= value < math.inf for value in getattr(self, name)):
                 raise OneiroError(f"{name} is {getattr(self, name)}, but must be at least 0.")
+
+    @property
+    def takes(self) -> int:
+        """The most episodes that one scene may give."""
+        return 1 + self.replays + self.detours

@@ -51,7 +51,7 @@ def _play(imagination: Imagination) -> dict[str, Tensor]:
     imagination.begin(random_starts(imagination.world.config, GROUPS), GROUP_SIZE, seed=0)
     actions = random_actions(imagination.world, CHUNKS * GROUPS * GROUP_SIZE)
     for chunk in actions.chunk(CHUNKS):
-        success, frames = imagination.advance(chunk, chunk.shape[1], watch)
+        success, frames, *_ = imagination.advance(chunk, chunk.shape[1], watch)
         kept["frames"].append(frames)
         kept["success"].append(success)
     return {name: torch.cat(parts).double() for name, parts in kept.items()}

@@ -7,8 +7,11 @@ Each frame comes with the action that led to it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from oneiro.core.errors import OneiroError, require_positive, require_range
 from oneiro.core.spec import MEMORY_FRAMES, Spec
@@ -185,6 +188,39 @@ class SuccessRule:
         require_range(self, "threshold", low=0.01, high=0.999)
 
 
+VIOLATION_THRESHOLD = 0.5
+"""An imagined action counts as a violation where its cost passes this."""
+
+
+@dataclass(frozen=True)
+class TaskMask:
+    """The cost channels that count in one task."""
+
+    task: str
+    """A benchmark's cell, or else an instruction."""
+    channels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CostErrors:
+    """Of replayed real episodes that had no violation, those in which one was imagined."""
+
+    channel: str
+    """A cost channel, or `any`."""
+    clean: int
+    false: int
+
+
+@dataclass(frozen=True)
+class CostConfig:
+    """What goes with the cost head. A world has one where its spec names cost channels."""
+
+    masks: tuple[TaskMask, ...] = ()
+    """None at all lets every channel count in every task. Otherwise each task needs its own."""
+    errors: tuple[CostErrors, ...] = ()
+    """On the held-out episodes of the fit. They bound the budgets that can be asked for."""
+
+
 @dataclass(frozen=True)
 class Agreement:
     """How far one replay of some rollouts agrees with the teacher's."""
@@ -210,6 +246,7 @@ class Fidelity:
 @dataclass(frozen=True)
 class WorldConfig:
     spec: Spec
+    """With a state, the world has a state reader. With cost channels, it has a cost head."""
     max_steps: int
     codec: CodecConfig
     dynamics: DynamicsConfig
@@ -226,6 +263,7 @@ class WorldConfig:
     one_step_only: bool = False
     """It was trained from pure noise alone, so a second sampling step would be garbage."""
     fidelity: Fidelity | None = None
+    costs: CostConfig = CostConfig()
     fit: dict[str, Any] = field(default_factory=dict)
     """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""
 
@@ -242,6 +280,17 @@ class WorldConfig:
                 f"frames are {self.spec.height}x{self.spec.width}, but this codec needs sides "
                 f"that are multiples of {cell}. Resize them, or change the codec."
             )
+
+    def counted_channels(self, tasks: Sequence[str]) -> np.ndarray:
+        """[N, channels] which of them count in each task."""
+        names, masks = self.spec.cost_channels, {m.task: m.channels for m in self.costs.masks}
+        if masks and (unknown := next((task for task in tasks if task not in masks), None)):
+            raise OneiroError(
+                f"The world has no channel mask for the task {unknown!r:.200}, so it cannot say "
+                "which violations count there. Add one to its masks, or leave that task out."
+            )
+        counted = [[name in masks.get(task, names) for name in names] for task in tasks]
+        return np.array(counted, bool).reshape(len(tasks), len(names))
 
     def steps_within(self, horizon: int | None) -> int:
         return min(horizon or self.max_steps, self.max_steps)

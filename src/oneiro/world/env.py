@@ -53,12 +53,15 @@ class ImaginedEnv:
         rows = len(self._steps_left)
         self._recent = torch.zeros(rows, self._rule.frames - 1, device=self._device)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
-        return self._observe(latest.repeat_interleave(group_size, dim=0))
+        frames = latest.repeat_interleave(group_size, dim=0)
+        return self._observe(frames, self._imagination.first_state)
 
     def step(self, actions: Tensor) -> Step[Tensor]:
         actions = torch.as_tensor(actions, device=self._device)
         steps = actions.shape[1]
-        probabilities, frames = self._imagination.advance(actions, steps if self.recording else 1)
+        probabilities, frames, costs, state = self._imagination.advance(
+            actions, steps if self.recording else 1
+        )
         recent = torch.cat([self._recent, probabilities], dim=1)
         in_time = sent_to(self._device, np.arange(steps) < self._steps_left[:, None])
         success, reward = self._score(recent, in_time)
@@ -74,9 +77,9 @@ class ImaginedEnv:
         return Step(
             reward=reward,
             success=success,
-            costs=reward.new_zeros(*reward.shape, 0),
+            costs=costs * in_time[..., None],
             done=done,
-            observation=self._observe(frames[chosen, -1]),
+            observation=self._observe(frames[chosen, -1], state[chosen]),
             frames=frames if self.recording else None,
         )
 
@@ -88,9 +91,10 @@ class ImaginedEnv:
         success = lasting_success(recent, self._rule) & in_time
         return success, (success & (success.cumsum(dim=1) == 1)).float()
 
-    def _observe(self, frames: Tensor) -> Observation[Tensor]:
+    def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
         rows = self._imagination.rows
-        return Observation(rows, frames, None, tuple(self._instructions[row] for row in rows))
+        instructions = tuple(self._instructions[row] for row in rows)
+        return Observation(rows, frames, state if self.spec.state else None, instructions)
 
 
 class ReferenceEnv(ImaginedEnv):
@@ -107,5 +111,5 @@ class ReferenceEnv(ImaginedEnv):
         bits = recent > 0.5
         return bits[:, 1:], quirks.relative_rewards(bits[:, 1:], bits[:, 0])
 
-    def _observe(self, frames: Tensor) -> Observation[Tensor]:
-        return super()._observe(quirks.round_trip(frames))
+    def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
+        return super()._observe(quirks.round_trip(frames), state)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,31 @@ HEAVY_DYNAMICS = 10**11  # Weights times tokens.
 
 Watcher = Callable[[str, Callable[[], Any]], Any]
 """Gets each phase of a chunk by name, runs it, and returns its result."""
+
+
+class Imagined(NamedTuple):
+    """What a chunk of K actions led to."""
+
+    success: Tensor
+    """[B, K] probabilities"""
+    frames: Tensor
+    """[B, frames, V, H, W, 3] the last ones"""
+    costs: Tensor
+    """[B, K, channels] probabilities of a violation; 0 in a channel that the task masks"""
+    state: Tensor
+    """[B, S] after the last action; S is 0 without a state reader"""
+
+
+class _Rows(NamedTuple):
+    """What the live rows carry from chunk to chunk."""
+
+    anchor: Tensor
+    memory: Tensor
+    history: Tensor  # [B, 5, D]
+    tasks: Tensor
+    cost_tasks: Tensor
+    counted: Tensor  # [B, 1, channels]
+    state_offset: Tensor  # [B, S] the start's true state, less what was read from its frames
 
 
 def steps_per_call(policy_chunk: int, policy: object) -> int:
@@ -83,14 +108,24 @@ class Imagination:
         world, device = self.world, self.world.device
         rest = np.tile(world.config.spec.action.rest, (len(starts), 1, 1))
         history = np.concatenate([rest, starts.actions], axis=1).astype(np.float32)
-        self._tasks, self._history, self._anchor, self._memory = (
-            values.repeat_interleave(group_size, dim=0)
-            for values in (
-                world.head.tasks(starts.instructions, device),
-                torch.as_tensor(history, device=device),  # [B, 5, D]
-                *self.path.begin(torch.as_tensor(starts.frames, device=device)),
-            )
+        frames = torch.as_tensor(starts.frames, device=device)
+        counted = torch.as_tensor(world.config.counted_channels(starts.tasks), device=device)
+        tasks = world.head.tasks(starts.instructions, device)
+        anchor, memory = self.path.begin(frames)
+        read = self._first_reading(anchor, memory, frames)
+        known = starts.states is not None and starts.states.shape == read.shape
+        state = torch.as_tensor(starts.states, device=device).float() if known else read
+        each = _Rows(
+            anchor=anchor,
+            memory=memory,
+            history=torch.as_tensor(history, device=device),
+            tasks=tasks,
+            cost_tasks=world.cost_head.tasks(starts, device) if world.cost_head else tasks,
+            counted=counted[:, None],
+            state_offset=state - read,
         )
+        self._live = _Rows(*(values.repeat_interleave(group_size, dim=0) for values in each))
+        self.first_state = state.repeat_interleave(group_size, dim=0)
         self.rows = np.arange(len(starts) * group_size)
         place = place or Place(0, len(self.rows))
         self._noise: Noise = (
@@ -100,12 +135,9 @@ class Imagination:
         )
 
     @torch.no_grad()
-    def advance(
-        self, actions: Tensor, frames: int, watch: Watcher | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Run [B, K, D] actions, where K is 4 or 8.
+    def advance(self, actions: Tensor, frames: int, watch: Watcher | None = None) -> Imagined:
+        """Run [B, K, D] actions, where K is 4 or 8, and draw their last `frames`.
 
-        Returns [B, K] success probabilities, and the last `frames` as [B, frames, V, H, W, 3].
         A chunk that is watched runs without graphs.
         """
         steps = actions.shape[1]
@@ -113,21 +145,37 @@ class Imagination:
             raise ValueError(f"a world runs {FRAMES_PER_LATENT} or {CHUNK} actions, not {steps}")
         # What lies beyond a short chunk is imagined too, and thrown away.
         padded = F.pad(actions, (0, 0, 0, CHUNK - steps), mode="replicate")
-        window = torch.cat([self._history, padded], dim=1)
+        live = self._live
+        window = torch.cat([live.history, padded], dim=1)
         channels, *cells = self.world.config.latent_shape
         noise = self._noise.normal(self.rows, channels, NEW_LATENTS, *cells)
-        inputs = self._anchor, self._memory, window, noise, self._tasks
-        self._memory, success, pictures = self._passes(steps, frames, watch)(*inputs)
-        self._history = torch.cat([self._history[:, :1], actions[:, -MEMORY_FRAMES:]], dim=1)
-        return success, pictures
+        inputs = live.anchor, live.memory, window, noise, live.tasks, live.cost_tasks
+        memory, success, pictures, costs, state = self._passes(steps, frames, watch)(*inputs)
+        history = torch.cat([live.history[:, :1], actions[:, -MEMORY_FRAMES:]], dim=1)
+        self._live = live._replace(memory=memory, history=history)
+        return Imagined(success, pictures, costs * live.counted, state + live.state_offset)
 
     def keep(self, positions: np.ndarray) -> None:
         """Drop all other rows. They cost nothing from here on."""
         chosen = sent_to(self.world.device, positions)
-        self._tasks, self._history, self._anchor, self._memory = (
-            values[chosen] for values in (self._tasks, self._history, self._anchor, self._memory)
-        )
+        self._live = _Rows(*(values[chosen] for values in self._live))
         self.rows = self.rows[positions]
+
+    def _first_reading(self, anchor: Tensor, memory: Tensor, frames: Tensor) -> Tensor:
+        """[N, S] the state that the starts' own [N, 5, V, H, W, 3] frames show."""
+        if self.world.state_reader is None:
+            return torch.zeros(len(frames), 0, device=frames.device)
+
+        def read(anchor: Tensor, memory: Tensor, latest: Tensor) -> tuple[Tensor, ...]:
+            clean = self.path.encode(self.path.locate(anchor), memory)
+            return (self.world.read_state(clean[:, :, -1], latest),)
+
+        return InPasses(read, self._rows_per_pass)(anchor, memory, frames[:, -1])[0]
+
+    @property
+    def _rows_per_pass(self) -> int:
+        pixels = GPU_PASS_PIXELS if self.world.device.type == "cuda" else CPU_PASS_PIXELS
+        return max(1, pixels // self.world.config.spec.pixels)
 
     def _passes(self, steps: int, frames: int, watch: Watcher | None) -> RowWise:
         if not watch and (steps, frames) in self._kernels:
@@ -135,25 +183,31 @@ class Imagination:
         kernel: RowWise = partial(self._chunk, steps, frames, watch or _unwatched)
         if self._graphed and not watch:
             kernel = GraphedBatches(kernel, _is_heavy(self.world))
-        on_gpu = self.world.device.type == "cuda"
-        rows = (GPU_PASS_PIXELS if on_gpu else CPU_PASS_PIXELS) // self.world.config.spec.pixels
         passes = InPasses(
-            lambda anchor, *rest: kernel(self.path.locate(anchor), *rest), max(1, rows)
+            lambda anchor, *rest: kernel(self.path.locate(anchor), *rest), self._rows_per_pass
         )
         return passes if watch else self._kernels.setdefault((steps, frames), passes)
 
     def _chunk(
         self, steps: int, frames: int, watch: Watcher, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        anchor, memory, actions, noise, tasks = inputs
+        anchor, memory, actions, noise, tasks, cost_tasks = inputs
         world, path = self.world, self.path
         needed = frames if world.config.judge == "latents" else steps
         clean = watch("encode", lambda: path.encode(anchor, memory))
         whole = watch("dynamics", lambda: world.generate(clean, actions, noise, self._dynamics))
         window = whole[:, :, : CLEAN_LATENTS + steps // FRAMES_PER_LATENT]
         memory, pictures = watch("decode", lambda: path.decode(anchor, window, needed))
-        success = watch("judge", lambda: world.judge(window, pictures[:, -steps:], tasks))
-        return memory, success, pictures[:, -frames:]
+
+        def judge() -> tuple[Tensor, Tensor, Tensor]:
+            return (
+                world.judge(window, pictures[:, -steps:], tasks),
+                world.costs(whole, actions[:, -CHUNK:], cost_tasks)[:, :steps],
+                world.read_state(window[:, :, -1], pictures[:, -1]),
+            )
+
+        success, costs, state = watch("judge", judge)
+        return memory, success, pictures[:, -frames:], costs, state
 
 
 def _unwatched(_phase: str, work: Callable[[], Any]) -> Any:
@@ -176,6 +230,8 @@ def imagine(
     padded = world.config.spec.action.pad(actions, -(-len(actions) // CHUNK) * CHUNK)
     imagination.begin(start, 1, seed)
     chunks = torch.as_tensor(padded, device=world.device)[None].split(CHUNK, dim=1)
-    results = [[part[0].cpu() for part in imagination.advance(chunk, CHUNK)] for chunk in chunks]
+    results = [
+        [part[0].cpu() for part in imagination.advance(chunk, CHUNK)[:2]] for chunk in chunks
+    ]
     success, frames = (torch.cat(parts)[: len(actions)] for parts in zip(*results, strict=True))
     return frames.numpy(), success.numpy()

@@ -15,6 +15,9 @@ from oneiro.world.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.model import World, part_builders
 from oneiro.world.released import DIT_FILE, START_FILES_FOLDER
 
+READERS = ("cost_head", "state_reader")
+PARTS = ("codec", "dynamics", "head", *READERS)
+
 
 def own_starts(folder: Path) -> Path:
     """Where the world keeps its starts, if it has any."""
@@ -50,18 +53,19 @@ def load_world(
     dtype: torch.dtype = torch.float32,
     sampling_steps: int | None = None,
 ) -> World:
-    config, parts = load_parts(folder, dict.fromkeys(("codec", "dynamics", "head"), dtype), device)
+    config, parts = load_parts(folder, dict.fromkeys(PARTS, dtype), device)
     return World(config.with_sampling_steps(sampling_steps), **parts).to(device)
 
 
 def load_parts(
     folder: Path, dtypes: dict[str, torch.dtype], device: torch.device
 ) -> tuple[WorldConfig, dict[str, Any]]:
-    """Only the named networks, each in its precision. A classifier of frames stays fp32."""
+    """Those of the named networks that it has. A classifier of frames and the readers stay fp32."""
     config, given = open_world(folder)
     build, parts = part_builders(config), {}
-    for name, dtype in dtypes.items():
+    for name in filter(build.__contains__, dtypes):
         path, tensors = given.get(name, (folder / f"{name}.safetensors", None))
-        precision = torch.float32 if name == "head" and config.judge != "latents" else dtype
+        exact = name in READERS or (name == "head" and config.judge != "latents")
+        precision = torch.float32 if exact else dtypes[name]
         parts[name] = load_module(build[name], path, device, precision, tensors)
     return config, parts

@@ -1,4 +1,4 @@
-"""A world: codec, dynamics and success head."""
+"""A world: codec, dynamics, success head, and perhaps a cost head and a state reader."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from oneiro.world.codecs.wan import WanCodec
 from oneiro.world.config import WORLD_FILE, WorldConfig
 from oneiro.world.dit import DiT, Dynamics
 from oneiro.world.heads import SuccessHead
+from oneiro.world.readers import CostHead, ReadsCosts, StateReader
 
 Head = SuccessHead | FrameClassifier | TaskClassifier
 
@@ -37,11 +38,16 @@ def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
         "frames": FrameClassifier,
         "frames_and_task": lambda: TaskClassifier(config.instructions),
     }
-    return {
+    builders: dict[str, Callable[[], Any]] = {
         "codec": codecs[config.codec.kind],
         "dynamics": lambda: DiT(config.dynamics, config.latent_shape, spec.action.size),
         "head": heads[config.judge],
     }
+    if spec.cost_channels:
+        builders["cost_head"] = lambda: CostHead(config)
+    if spec.state:
+        builders["state_reader"] = lambda: StateReader(config)
+    return builders
 
 
 def dynamics_weights(config: WorldConfig) -> int:
@@ -55,9 +61,18 @@ class World(nn.Module):
     action_center: Tensor
     action_scale: Tensor
 
-    def __init__(self, config: WorldConfig, codec: Codec, dynamics: DiT, head: Head) -> None:
+    def __init__(
+        self,
+        config: WorldConfig,
+        codec: Codec,
+        dynamics: DiT,
+        head: Head,
+        cost_head: ReadsCosts | None = None,
+        state_reader: nn.Module | None = None,
+    ) -> None:
         super().__init__()
         self.config, self.codec, self.dynamics, self.head = config, codec, dynamics, head
+        self.cost_head, self.state_reader = cost_head, state_reader
         action = config.spec.action
         self.register_buffer("action_center", torch.tensor(action.center), persistent=False)
         self.register_buffer("action_scale", torch.tensor(action.scale), persistent=False)
@@ -76,7 +91,7 @@ class World(nn.Module):
         return self.codec.dtype
 
     def cast(self, dtype: torch.dtype) -> World:
-        """Change the networks' precision. Actions are still scaled, and frames judged, in fp32."""
+        """Change the networks' precision. Actions, classifiers, costs and state stay in fp32."""
         self.codec.to(dtype)
         self.dynamics.to(dtype)
         if isinstance(self.head, SuccessHead):
@@ -124,6 +139,19 @@ class World(nn.Module):
         if isinstance(self.head, SuccessHead):
             return self.head(window[:, :, 1:], tasks).float().sigmoid()
         return self.head(from_pixels(frames[:, :, 0]), tasks).sigmoid()
+
+    def costs(self, window: Tensor, actions: Tensor, tasks: Tensor) -> Tensor:
+        """[B, 8, channels] probabilities that the whole window's [B, 8, D] actions violate."""
+        if self.cost_head is None:
+            return actions.new_zeros(*actions.shape[:2], 0)
+        return self.cost_head(window.float(), actions, tasks).float().sigmoid()
+
+    def read_state(self, latents: Tensor, frames: Tensor) -> Tensor:
+        """[B, S] from the latest [B, C, V * h, w] latent or its last [B, V, H, W, 3] frame."""
+        if self.state_reader is None:
+            return latents.new_zeros(len(latents), 0, dtype=torch.float32)
+        reads_latents = isinstance(self.state_reader, StateReader)
+        return self.state_reader(latents.float() if reads_latents else frames)
 
     def save(self, folder: Path) -> None:
         for name, part in self.named_children():

@@ -1,0 +1,98 @@
+"""The episodes that `collect` plays in one scene: the policy's own, then replays and detours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from oneiro.core.interfaces import Scene
+from oneiro.envs.real import RealEnv
+from oneiro.episodes.episode import Episode
+from oneiro.rollout.actors import Player, replaying, taking_over, with_noise
+from oneiro.rollout.loop import Actor
+from oneiro.rollout.recording import play
+from oneiro.rollout.settings import CollectSettings
+
+DETOUR_CHUNKS = 2
+
+Take = tuple[Scene, int]
+"""A scene, and which of its episodes this is. Together they fix the noise."""
+
+
+def play_families(
+    env: RealEnv, player: Player, scenes: list[Scene], settings: CollectSettings, most: int
+) -> list[list[Episode]]:
+    """For each scene, its episode followed by its replays and detours; `most` episodes in all."""
+    stage = _Stage(env, player, settings)
+    originals = dict(zip(scenes, stage.originals(scenes), strict=True))
+    families = {scene: [episode] for scene, episode in originals.items()}
+    succeeded = [scene for scene in scenes if originals[scene].succeeded]
+    unsafe = [scene for scene in scenes if originals[scene].violations.any()]
+    again: list[tuple[Callable[..., list[Episode]], list[Scene], range]] = [
+        (stage.replays, succeeded, range(1, 1 + settings.replays)),
+        (stage.detours, unsafe, range(1 + settings.replays, settings.takes)),
+    ]
+    room = most - len(scenes)
+    for repeat, chosen, numbers in again:
+        takes = [(scene, number) for scene in chosen for number in numbers][:room]
+        room -= len(takes)
+        together = env.capacity or max(1, len(takes))
+        for lot in (takes[first : first + together] for first in range(0, len(takes), together)):
+            episodes = repeat(lot, [originals[scene] for scene, _ in lot])
+            for (scene, _), episode in zip(lot, episodes, strict=True):
+                families[scene].append(replace(episode, replay=True))
+    return list(families.values())
+
+
+@dataclass(frozen=True)
+class _Stage:
+    env: RealEnv
+    player: Player
+    settings: CollectSettings
+
+    def originals(self, scenes: list[Scene]) -> list[Episode]:
+        takes = [(scene, 0) for scene in scenes]
+        act, first = self.player.actor(self.env, scenes), np.zeros(len(scenes), int)
+        return self._play(takes, self._noisy(act, self.settings.noise, _generators(takes), first))
+
+    def replays(self, takes: list[Take], originals: list[Episode]) -> list[Episode]:
+        generators, first = _generators(takes), np.zeros(len(takes), int)
+        for row, episode in enumerate(originals if self.settings.late_replays else ()):
+            # By the chunk in which success is confirmed, the outcome is mostly settled.
+            chunks = int(episode.success.argmax()) // self.player.chunk
+            first[row] = generators[row].integers(max(1, chunks))
+        script = self._script(originals)
+        return self._play(takes, self._noisy(script, self.settings.replay_noise, generators, first))
+
+    def detours(self, takes: list[Take], originals: list[Episode]) -> list[Episode]:
+        violations = np.array([episode.violations.any(axis=1).argmax() for episode in originals])
+        first = np.maximum(0, violations // self.player.chunk + 1 - DETOUR_CHUNKS)
+        policy = self.player.actor(self.env, [scene for scene, _ in takes])
+        act = taking_over(self._script(originals), policy, first)
+        noise = self.settings.detour_noise
+        return self._play(takes, self._noisy(act, noise, _generators(takes), first, DETOUR_CHUNKS))
+
+    def _script(self, episodes: list[Episode]) -> Actor:
+        scripts = [episode.actions for episode in episodes]
+        return replaying(scripts, self.player.chunk, self.env.spec.action, self.env.max_steps)
+
+    def _noisy(
+        self,
+        act: Actor,
+        noise: tuple[float, ...],
+        generators: list[np.random.Generator],
+        first: np.ndarray,
+        span: float = math.inf,
+    ) -> Actor:
+        action, step_noise = self.env.spec.action, self.settings.step_noise
+        return with_noise(act, action, noise, step_noise, generators, first, span)
+
+    def _play(self, takes: list[Take], act: Actor) -> list[Episode]:
+        return play(self.env, [scene for scene, _ in takes], act, record=True)
+
+
+def _generators(takes: list[Take]) -> list[np.random.Generator]:
+    return [np.random.default_rng([*scene, number + 1]) for scene, number in takes]
