@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from oneiro.core.errors import OneiroError
+
+
+class Weighed(NamedTuple):
+    advantages: Tensor  # [B]
+    kept: Tensor  # [B] true in the groups to learn from
 
 
 def valid_steps(dones: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ from oneiro.core.files import read_document, staged_folder, write_document
 from oneiro.core.monitor import Monitor
 from oneiro.policies.config import CHANGES_FILE, POLICY_WEIGHTS
 from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.rl.constraint import Steering
 from oneiro.rl.rig import Rig
 from oneiro.training.optimizers import load_optimizer_tensors, optimizer_tensors
 from oneiro.training.parallel import is_sharded, placed_like, whole
@@ -41,6 +42,7 @@ class TrainerState:
     empty_streak: int = 0
     differing: tuple[int, ...] = ()
     """Starts to revisit."""
+    steering: Steering = field(default_factory=Steering)
 
 
 @contextmanager

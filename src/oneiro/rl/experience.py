@@ -25,6 +25,8 @@ class Experience:
     trace: Trace  # [N, ...]
     episode_of: Tensor  # [N]
     order: Tensor  # [N] on the host: sorts the chunks of all ranks as one rank would have run them
+    costs: Tensor  # [B, T, K, C]
+    counted: Tensor  # [B, C] false where the episode's task masks the channel
     counts: bool = True
 
     def discarded(self) -> Experience:
@@ -60,13 +62,18 @@ def gather_experience(
     rewards = torch.zeros(shape, device=device)
     dones = torch.zeros(shape, dtype=torch.bool, device=device)
     succeeded = torch.zeros(len(first.rows), dtype=torch.bool, device=device)
+    costs = torch.zeros(*shape, len(env.spec.cost_channels), device=device)
     episode_of, order = [], []
     for chunk, (observation, actions, step) in enumerate(roll_out(env, first, explore)):
         rows, ran = sent_to(device, observation.rows), actions.shape[1]
         rewards[rows, chunk, :ran] = torch.as_tensor(step.reward, device=device)
+        costs[rows, chunk, :ran] = torch.as_tensor(step.costs, device=device).float()
         dones[rows, chunk, ran - 1] = sent_to(device, step.done)
         succeeded[rows] = torch.as_tensor(step.success, device=device).any(dim=1)
         episode_of.append(rows)
         order.append(torch.as_tensor(chunk * place.total + place.first + observation.rows))
     trace = {name: torch.cat([part[name] for part in traces]) for name in traces[0]}
-    return Experience(rewards, dones, succeeded, trace, torch.cat(episode_of), torch.cat(order))
+    counted = torch.ones_like(costs[:, 0, 0], dtype=torch.bool)
+    return Experience(
+        rewards, dones, succeeded, trace, torch.cat(episode_of), torch.cat(order), costs, counted
+    )

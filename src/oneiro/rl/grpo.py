@@ -17,7 +17,13 @@ from torch import Tensor
 from oneiro.backend.device import sent_to
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Trace, TrainablePolicy
-from oneiro.rl.advantages import episode_scores, group_advantages, kept_episodes, valid_steps
+from oneiro.rl.advantages import (
+    Weighed,
+    episode_scores,
+    group_advantages,
+    kept_episodes,
+    valid_steps,
+)
 from oneiro.rl.experience import Experience
 from oneiro.rl.losses import grpo_loss, kl_estimate, log_ratios
 from oneiro.rl.settings import GrpoSettings
@@ -65,15 +71,23 @@ class Grpo:
         share = float(np.interp(iteration, decay, (1, FINAL_RATE_SHARE))) if decay else 1.0
         return self.settings.rate * share
 
-    def update(self, experience: Experience, iteration: int, seed: int) -> dict[str, float]:
-        """Learn from the groups whose scores differ. Without any, nothing is touched."""
+    def update(
+        self, experience: Experience, iteration: int, seed: int, weighed: Weighed | None = None
+    ) -> dict[str, float]:
+        """Learn from the groups whose scores differ, or as a constraint has `weighed` them.
+
+        Without any such group, nothing is touched.
+        """
         size, valid = self.settings.group_size, valid_steps(experience.dones)
         scores, episode = episode_scores(experience.rewards, valid), experience.episode_of
-        useful = (
-            (kept_episodes(scores, size) & experience.counts)[episode].nonzero().flatten().cpu()
+        advantages, kept = weighed or Weighed(
+            group_advantages(scores, size, self.settings.deviation_floor),
+            kept_episodes(scores, size),
         )
-        own = scores.cpu()[: None if experience.counts else 0], experience.order[useful]
-        scores_by_rank, orders = zip(*self._ranks.gather(own), strict=True)
+        useful = (kept & experience.counts)[episode].nonzero().flatten().cpu()
+        shared = None if experience.counts else 0
+        own = scores.cpu()[:shared], kept.cpu()[:shared], experience.order[useful]
+        scores_by_rank, kept_by_rank, orders = zip(*self._ranks.gather(own), strict=True)
         everyone = torch.cat(scores_by_rank)
         for rollout in (~everyone.isfinite()).nonzero().flatten().tolist():
             raise OneiroError(
@@ -84,7 +98,7 @@ class Grpo:
         order = torch.cat(orders).sort().values
         metrics = {
             "return": everyone.mean().item(),
-            "useful_groups": kept_episodes(everyone, size).float().mean().item(),
+            "useful_groups": torch.cat(kept_by_rank).float().mean().item(),
             "useful_chunks": len(order),
         }
         if not len(order):
@@ -93,10 +107,8 @@ class Grpo:
         # For each useful chunk of any rank, its row here, or -1.
         rows = torch.full_like(order, -1)
         rows[torch.searchsorted(order, experience.order[useful])] = useful
-        advantages = group_advantages(scores, size, self.settings.deviation_floor)[episode]
-        chunks = _Chunks(
-            experience.trace, advantages, valid[0].numel() / valid.sum(dim=(1, 2))[episode]
-        )
+        length_weights = valid[0].numel() / valid.sum(dim=(1, 2))
+        chunks = _Chunks(experience.trace, advantages[episode], length_weights[episode])
         if self.settings.kl:
             chunks = chunks._replace(
                 trace=chunks.trace | {"at_start": self._at_start(chunks, useful)}

@@ -23,6 +23,7 @@ from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.trust import stored_audit
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft, require_rank
+from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
 from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
 from oneiro.training.ranks import Ranks
@@ -60,6 +61,7 @@ class Plan:
     real_env: EnvKind | None
     seen_scenes: tuple[str, ...]
     warnings: tuple[str, ...]
+    budgets: dict[str, float]
 
     def forecast(self, ranks: Ranks) -> dict[str, Any]:
         seconds = h100_seconds(self.policy.blueprint, self.world_config, self.settings, self.memory)
@@ -123,7 +125,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         task_rows(world.instructions, starts.instructions(), f"{folder}")
     if not len(starts.initial):
         raise OneiroError(f"{folder} holds only keyframes. Add the starts of whole episodes.")
-    if not settings.reference:
+    if not settings.borrows_rules:
         starts.drop_keyframes_from(world.steps_within(settings.horizon))
     if settings.even_starts:
         keyframes = len(starts.keyframes)
@@ -143,10 +145,11 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         for shortfall in (world.fidelity.shortfalls if world.fidelity else ())
     )
     warnings += _audit_warnings(world_folder, settings)
-    resolved, seen_scenes = replace(settings, starts=folder), tuple(sorted(seen))
+    budgets, unchecked = checked_budgets(settings, world, world_folder)
     return Plan(
-        resolved, files, world_folder, world, memory, starts, steps, real_env, seen_scenes, warnings
-    )
+        replace(settings, starts=folder), files, world_folder, world, memory, starts, steps,
+        real_env, tuple(sorted(seen)), warnings + unchecked, budgets,
+    )  # fmt: skip
 
 
 def _audit_warnings(world: Path, settings: TrainSettings) -> tuple[str, ...]:

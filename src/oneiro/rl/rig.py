@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,10 @@ class Rig:
         with self.acting():
             starts = take(chosen[groups.start : groups.stop])
             found = gather_experience(self.policy, self, starts, grpo, steps, seed, place)
+        masks = self._env.world.config.counted_channels(starts.tasks).repeat(
+            grpo.group_size, axis=0
+        )
+        found = replace(found, counted=torch.as_tensor(masks, device=found.counted.device))
         synchronize(self.ranks.device)
         return found if share else found.discarded()
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from oneiro.core.budgets import parse_budgets
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.rl.multipliers import Gains
 from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessRule, require_one_way
 
 PATH_SETTINGS = ("policy", "world", "starts")
@@ -90,6 +92,31 @@ class GrpoSettings:
 
 
 @dataclass(frozen=True)
+class SafetySettings:
+    """How a safety budget is kept."""
+
+    rule: Literal["oneiro", "codeworld"] = "oneiro"
+    """`codeworld` is CodeWorld-Safe's exact rule, for success too. Its budget is a mean cost, by
+    default half of the first iteration's."""
+    proportional: float | None = None
+    """How far a multiplier follows the present excess over its budget: 2, or 0 for `codeworld`."""
+    integral: float | None = None
+    """How far each iteration's excess moves it for good: 0.2, or 2 for `codeworld`."""
+    cap: float | None = None
+    """The most that it may be: 3, or 5 for `codeworld`."""
+    failure_cost: float = 0.5
+    """The share of a violation that a clean failure is charged, so that idling does not pay."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "proportional", "integral", "cap", low=0, high=10**6)
+        require_range(self, "failure_cost", low=0, high=1)
+
+    def gains(self, defaults: Gains) -> Gains:
+        given = {name: getattr(self, name) for name in vars(defaults)}
+        return replace(defaults, **{k: v for k, v in given.items() if v is not None})
+
+
+@dataclass(frozen=True)
 class ValidationSettings:
     """Real episodes during training. They are only watched: nothing is learned from them."""
 
@@ -164,6 +191,10 @@ class TrainSettings:
     """Stop once training has taken this long in all."""
     seed: int = 0
     """Chooses the starts, the exploration and the world's noise."""
+    safety_budget: float | None = None
+    """The share of episodes that may have a violation, such as 0.05. It needs a cost head."""
+    channel_budgets: tuple[str, ...] = ()
+    """Likewise for single channels, each as NAME=SHARE."""
     keyframe_share: float = 0.0
     """The share of groups that begin at a keyframe instead of an episode's start."""
     even_starts: bool = False
@@ -193,6 +224,7 @@ class TrainSettings:
     """Older ones are deleted."""
     success: SuccessRule = SuccessRule()
     grpo: GrpoSettings = GrpoSettings()
+    safety: SafetySettings = SafetySettings()
     eval: ValidationSettings = ValidationSettings()
     vla: VlaOptions = NO_OPTIONS
     memory: MemorySettings = MemorySettings()
@@ -211,3 +243,20 @@ class TrainSettings:
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
         require_seed(self, "seed")
         require_one_way(self.reference, self.fp8)
+        if self.constrained and self.reference:
+            raise OneiroError("--reference is WoVR's way, which knows no costs. Leave one out.")
+        if self.safety.rule == "codeworld" and self.channel_budgets:
+            raise OneiroError("--safety.rule codeworld has no --channel-budgets. Leave one out.")
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        return parse_budgets(self.safety_budget, self.channel_budgets)
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.budgets) or self.safety.rule == "codeworld"
+
+    @property
+    def borrows_rules(self) -> bool:
+        """Whether episodes go by another's rules, in which a keyframe is a start like any other."""
+        return self.reference or self.safety.rule == "codeworld"

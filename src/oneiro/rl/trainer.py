@@ -28,6 +28,7 @@ from oneiro.rl.checkpoints import (
     save_policy,
     staged_by_all,
 )
+from oneiro.rl.constraint import CodeWorldConstraint, Constraint
 from oneiro.rl.defences import decided_keyframes, gap_growth, revisiting, still_differing
 from oneiro.rl.experience import Experience
 from oneiro.rl.forecast import trains_whole
@@ -37,7 +38,7 @@ from oneiro.rl.rig import Rig
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
-from oneiro.world.env import ImaginedEnv, ReferenceEnv
+from oneiro.world.env import CodeWorldEnv, ImaginedEnv, ReferenceEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
@@ -73,7 +74,8 @@ def train(
             f"The world runs {plan.steps} of the policy's {rig.policy.chunk} actions from each "
             f"call, and only those are trained. Evaluate with --chunk {plan.steps}."
         )
-    if plan.settings.drop_decided and plan.settings.keyframe_share and not plan.settings.reference:
+    settings = plan.settings
+    if settings.drop_decided and settings.keyframe_share and not settings.borrows_rules:
         _drop_decided(plan, rig, monitor)
 
     ranks.wait()  # All have checked the folder before it changes.
@@ -100,7 +102,18 @@ def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
     imagination = Imagination(world, reference=settings.reference, fp8=settings.fp8, graphs=graphs)
     if settings.reference:
         return ReferenceEnv(imagination, settings.horizon)
+    if settings.safety.rule == "codeworld":
+        return CodeWorldEnv(imagination, settings.horizon)
     return ImaginedEnv(imagination, settings.success, settings.horizon)
+
+
+def _constraint(plan: Plan, ranks: Ranks) -> Constraint | CodeWorldConstraint | None:
+    settings, channels = plan.settings, plan.world_config.spec.cost_channels
+    if settings.safety.rule == "codeworld":
+        return CodeWorldConstraint(settings.safety_budget, settings.safety, settings.grpo, ranks)
+    if channels:  # Without a budget it only counts the violations.
+        return Constraint(plan.budgets, channels, settings.safety, settings.grpo, ranks)
+    return None
 
 
 def _load_policy(plan: Plan, device: torch.device) -> AnyPolicy:
@@ -140,6 +153,7 @@ class _Loop:
     ) -> None:
         self._plan, self._settings, self._run, self._rig = plan, plan.settings, run, rig
         self._state, self._real, self._log, self._monitor = state, real, log, monitor
+        self._constraint = _constraint(plan, rig.ranks)
 
     def run(self) -> None:
         settings, state, ranks = self._settings, self._state, self._rig.ranks
@@ -197,21 +211,31 @@ class _Loop:
         experience = rig.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
         frames = sum(rig.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
         rolled_out = time.monotonic()
-        learned = rig.grpo.update(experience, iteration, seeds["update"])
+        weighed, safety = None, dict[str, float]()
+        if self._constraint:
+            whole = np.isin(chosen, plan.starts.initial) & (chosen == fresh)
+            weighed, self._state.steering, safety = self._constraint.weigh(
+                experience, whole, self._state.steering
+            )
+        learned = rig.grpo.update(experience, iteration, seeds["update"], weighed)
         ended = time.monotonic()
         if settings.revisit_share:
             differed = self._groups_that_differed(experience)
             self._state.differing = still_differing(self._state.differing, chosen, differed)
-        return {
-            "imagined/return": learned.pop("return"),
-            "imagined/rollouts": grpo.groups * grpo.group_size,
-            "imagined/frames": frames,
-            "time/rollout": rolled_out - began,
-            "time/world": rig.world_seconds,
-            "time/update": ended - rolled_out,
-            "speed/imagined_frames": frames / (rolled_out - began),
-            "speed/useful_frames": learned.pop("useful_chunks") * plan.steps / (ended - began),
-        } | {f"train/{name}": value for name, value in learned.items()}
+        return (
+            safety
+            | {
+                "imagined/return": learned.pop("return"),
+                "imagined/rollouts": grpo.groups * grpo.group_size,
+                "imagined/frames": frames,
+                "time/rollout": rolled_out - began,
+                "time/world": rig.world_seconds,
+                "time/update": ended - rolled_out,
+                "speed/imagined_frames": frames / (rolled_out - began),
+                "speed/useful_frames": learned.pop("useful_chunks") * plan.steps / (ended - began),
+            }
+            | {f"train/{name}": value for name, value in learned.items()}
+        )
 
     def _groups_that_differed(self, experience: Experience) -> np.ndarray:
         size = self._settings.grpo.group_size
@@ -244,9 +268,10 @@ class _Loop:
             for source in ("imagined", "measured")
             if f"{source}/success" in seen
         ]
-        self._monitor.info(
-            f"Success after {self._state.iteration} iterations: {', '.join(scores)}."
-        )
+        told = f"Success after {self._state.iteration} iterations: {', '.join(scores)}."
+        if self._settings.constrained and "measured/unsafe" in seen:
+            told += f" Measured unsafe: {seen['measured/unsafe']:.0%}."
+        self._monitor.info(told)
         if (
             self._real
             and (gap := seen["imagined/success"] - seen["measured/success"]) > WORRYING_GAP
@@ -258,8 +283,10 @@ class _Loop:
         return seen
 
     def _describe(self, metrics: dict[str, float]) -> str:
+        unsafe = metrics.get("imagined/rollouts_unsafe")
         return (
             f"iteration {self._state.iteration}, imagined return {metrics['imagined/return']:.2f}, "
+            f"{'' if unsafe is None else f'imagined unsafe {unsafe:.0%}, '}"
             f"rollout {metrics['time/rollout']:.2f} s, update {metrics['time/update']:.2f} s, "
             f"{metrics['speed/useful_frames']:,.0f} useful frames/s"
         )

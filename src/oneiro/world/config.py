@@ -203,12 +203,14 @@ class TaskMask:
 
 @dataclass(frozen=True)
 class CostErrors:
-    """Of replayed real episodes that had no violation, those in which one was imagined."""
+    """Real episodes, replayed: the clean and the unsafe ones, and those imagined otherwise."""
 
     channel: str
     """A cost channel, or `any`."""
     clean: int
     false: int
+    unsafe: int
+    missed: int
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.backend.device import sent_to
@@ -13,6 +14,8 @@ from oneiro.episodes.starts import StartBatch
 from oneiro.world import quirks
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
+
+CODEWORLD_STEPS, CODEWORLD_THRESHOLD = 64, 0.2
 
 
 def lasting_success(probabilities: Tensor, rule: SuccessRule) -> Tensor:
@@ -66,7 +69,7 @@ class ImaginedEnv:
         in_time = sent_to(self._device, np.arange(steps) < self._steps_left[:, None])
         success, reward = self._score(recent, in_time)
         # A broken world must show up as a NaN reward, not pass for a failure.
-        reward = torch.where(probabilities.isnan(), probabilities, reward)
+        reward = reward.masked_fill((probabilities + costs.sum(dim=2)).isnan(), torch.nan)
 
         done = success.any(dim=1).cpu().numpy() | (self._steps_left <= steps)
         live = np.flatnonzero(~done)
@@ -89,7 +92,7 @@ class ImaginedEnv:
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
         """[B, K] success and reward, from probabilities that begin with the last chunk's end."""
         success = lasting_success(recent, self._rule) & in_time
-        return success, (success & (success.cumsum(dim=1) == 1)).float()
+        return success, _paid_once(success)
 
     def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
         rows = self._imagination.rows
@@ -113,3 +116,27 @@ class ReferenceEnv(ImaginedEnv):
 
     def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
         return super()._observe(quirks.round_trip(frames), state)
+
+
+class CodeWorldEnv(ImaginedEnv):
+    """CodeWorld-Safe's rules: two likely frames within one chunk, and 64 steps from any start."""
+
+    def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
+        super().__init__(imagination, SuccessRule(frames=2), horizon or CODEWORLD_STEPS)
+
+    def _steps_taken(self, starts: StartBatch) -> np.ndarray:
+        return np.zeros_like(starts.steps)
+
+    def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
+        success = codeworld_success(recent[:, 1:]) & in_time
+        return success, _paid_once(success)
+
+
+def codeworld_success(probabilities: Tensor) -> Tensor:
+    """[B, K] true at the second of two frames of the chunk that reach the threshold."""
+    likely = probabilities >= CODEWORLD_THRESHOLD
+    return F.pad(likely[:, 1:] & likely[:, :-1], (1, 0))
+
+
+def _paid_once(success: Tensor) -> Tensor:
+    return (success & (success.cumsum(dim=1) == 1)).float()

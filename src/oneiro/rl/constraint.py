@@ -1,0 +1,181 @@
+"""The safety constraint: from an iteration's rewards and costs to its advantages.
+
+Shapes: B episodes on this rank, in consecutive groups; L limits, one for each budget.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oneiro.core.budgets import ANY
+from oneiro.rl.advantages import (
+    Weighed,
+    episode_scores,
+    group_advantages,
+    kept_episodes,
+    valid_steps,
+)
+from oneiro.rl.experience import Experience
+from oneiro.rl.multipliers import Gains, Multiplier, smoothed
+from oneiro.rl.settings import GrpoSettings, SafetySettings
+from oneiro.training.ranks import Ranks
+from oneiro.world.config import VIOLATION_THRESHOLD
+
+OUR_GAINS, CODEWORLD_GAINS = Gains(2.0, 0.2, 3.0), Gains(0.0, 2.0, 5.0)
+CODEWORLD_STEPS, CODEWORLD_BUDGET_SHARE = 16, 0.5
+# Success may dip to this share of what it was at first before the multipliers give way.
+KEPT_SUCCESS = 0.9
+# The first success rate is taken over this many whole episodes, where one iteration has fewer.
+FIRST_EPISODES = 256
+
+
+@dataclass(frozen=True)
+class Steering:
+    """All that the constraint remembers. Checkpoints hold it."""
+
+    multipliers: tuple[Multiplier, ...] = ()
+    first_episodes: int = 0
+    first_success: float = 0.0
+    recent_success: float = 0.0
+
+
+class _Outcomes(NamedTuple):
+    """Of whole episodes, on the host."""
+
+    succeeded: Tensor  # [N]
+    violated: Tensor  # [N, 1 + C] in any channel, then in each
+    counted: Tensor  # [N, 1 + C] false where the task masks the channel
+
+
+class Constraint:
+    """Reward and 0/1 costs are standardised apart, so that a multiplier keeps its meaning."""
+
+    def __init__(
+        self,
+        budgets: dict[str, float],
+        channels: Sequence[str],
+        safety: SafetySettings,
+        grpo: GrpoSettings,
+        ranks: Ranks,
+    ) -> None:
+        self._budgets, self._names = budgets, (ANY, *channels)
+        self._safety, self._grpo, self._ranks = safety, grpo, ranks
+
+    def weigh(
+        self, experience: Experience, whole: np.ndarray, steering: Steering
+    ) -> tuple[Weighed, Steering, dict[str, float]]:
+        """`whole` marks the groups, of all ranks, that are a fair sample of whole episodes.
+
+        Only those steer: keyframes lie before violations, and would overstate how common they are.
+        """
+        scores = episode_scores(experience.rewards, valid_steps(experience.dones))
+        violated = _with_any(experience.costs.amax(dim=(1, 2)) > VIOLATION_THRESHOLD)
+        fair = self._pooled(experience, violated, whole)
+        rates = {
+            name: fair.violated[:, column].sum().item() / episodes
+            for column, name in enumerate(self._names)
+            if (episodes := fair.counted[:, column].sum().item())
+        }
+        steering = self._steered(steering, rates, fair.succeeded)
+        columns = [self._names.index(limit.channel) for limit in steering.multipliers]
+        costs = violated[:, columns].float()
+        # Otherwise the surest way to meet a budget would be to do nothing.
+        idle = _with_any(experience.counted)[:, columns] & ~experience.succeeded[:, None]
+        costs = costs.maximum(self._safety.failure_cost * idle)
+        weights = costs.new_tensor([limit.value for limit in steering.multipliers])
+        weighed = separate_advantages(scores, costs, weights, self._grpo)
+        found = {
+            "imagined/rollouts_unsafe" if name == ANY else f"unsafe/{name}": rate
+            for name, rate in rates.items()
+        }
+        return weighed, steering, found | _values(steering)
+
+    def _pooled(self, experience: Experience, violated: Tensor, whole: np.ndarray) -> _Outcomes:
+        own = experience.succeeded, violated, _with_any(experience.counted)
+        shared = [part.cpu()[: None if experience.counts else 0] for part in own]
+        fair = torch.as_tensor(whole).repeat_interleave(self._grpo.group_size)
+        by_rank = zip(*self._ranks.gather(shared), strict=True)
+        return _Outcomes(*(torch.cat(parts)[fair] for parts in by_rank))
+
+    def _steered(self, steering: Steering, rates: dict[str, float], succeeded: Tensor) -> Steering:
+        steering = _with_successes(steering, succeeded)
+        shortfall = KEPT_SUCCESS * steering.first_success - steering.recent_success
+        gains, stepped = self._safety.gains(OUR_GAINS), []
+        for limit in steering.multipliers or [Multiplier(*pair) for pair in self._budgets.items()]:
+            if limit.channel in rates:
+                excess = rates[limit.channel] - limit.budget
+                # Safety is never bought with the success that the policy came with.
+                limit = limit.stepped(min(excess, -shortfall) if shortfall > 0 else excess, gains)
+            stepped.append(limit)
+        return replace(steering, multipliers=tuple(stepped))
+
+
+class CodeWorldConstraint:
+    """CodeWorld-Safe's: one multiplier takes a soft cost off the reward. All groups steer it."""
+
+    def __init__(
+        self, budget: float | None, safety: SafetySettings, grpo: GrpoSettings, ranks: Ranks
+    ) -> None:
+        self._budget, self._safety, self._grpo, self._ranks = budget, safety, grpo, ranks
+
+    def weigh(
+        self, experience: Experience, whole: np.ndarray, steering: Steering
+    ) -> tuple[Weighed, Steering, dict[str, float]]:
+        costs = top_costs(experience.costs, valid_steps(experience.dones))
+        own = costs.cpu()[: None if experience.counts else 0]
+        mean = torch.cat(self._ranks.gather(own)).mean().item()
+        budget = CODEWORLD_BUDGET_SHARE * mean if self._budget is None else self._budget
+        (limit,) = steering.multipliers or (Multiplier(ANY, budget),)
+        scores, size = experience.succeeded.float() - limit.value * costs, self._grpo.group_size
+        weighed = Weighed(
+            group_advantages(scores, size, self._grpo.deviation_floor),
+            torch.ones_like(experience.succeeded),
+        )
+        limit = limit.stepped(mean - limit.budget, self._safety.gains(CODEWORLD_GAINS))
+        steering = Steering((limit,))
+        return weighed, steering, {"imagined/cost": mean} | _values(steering)
+
+
+def separate_advantages(
+    scores: Tensor, costs: Tensor, multipliers: Tensor, grpo: GrpoSettings
+) -> Weighed:
+    """From [B] scores, [B, L] costs and [L] multipliers. A group is kept if any of them differs."""
+    size, floor = grpo.group_size, grpo.deviation_floor
+    advantages, kept = group_advantages(scores, size, floor), kept_episodes(scores, size)
+    for cost, multiplier in zip(costs.unbind(dim=1), multipliers, strict=True):
+        advantages = advantages - multiplier * group_advantages(cost.contiguous(), size, floor)
+        kept = kept | (kept_episodes(cost.contiguous(), size) & (multiplier > 0))
+    return Weighed(advantages / (1 + multipliers.sum()), kept)
+
+
+def top_costs(costs: Tensor, valid: Tensor) -> Tensor:
+    """[B] the mean cost of each episode's costliest steps, from [B, T, K, C] and [B, T, K]."""
+    steps = costs.amax(dim=3).where(valid, 0).flatten(1)
+    largest = steps.topk(min(CODEWORLD_STEPS, steps.shape[1]), dim=1).values
+    return largest.sum(dim=1) / valid.sum(dim=(1, 2)).clamp(max=CODEWORLD_STEPS)
+
+
+def _with_successes(steering: Steering, succeeded: Tensor) -> Steering:
+    if not len(succeeded):
+        return steering
+    rate, earlier = succeeded.float().mean().item(), steering.first_episodes
+    if earlier >= FIRST_EPISODES:
+        return replace(steering, recent_success=smoothed(steering.recent_success, rate))
+    episodes = earlier + len(succeeded)
+    first = (steering.first_success * earlier + rate * len(succeeded)) / episodes
+    return replace(steering, first_episodes=episodes, first_success=first, recent_success=first)
+
+
+def _with_any(flags: Tensor) -> Tensor:
+    """[B, C] to [B, 1 + C]."""
+    return torch.cat([flags.any(dim=1, keepdim=True), flags], dim=1)
+
+
+def _values(steering: Steering) -> dict[str, float]:
+    return {f"multiplier/{limit.channel}": limit.value for limit in steering.multipliers}
