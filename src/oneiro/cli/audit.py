@@ -9,7 +9,7 @@ from typing import Any
 from tyro.conf import Positional
 
 from oneiro.cli.options import OnDevice, Parallel, Writing, settings_in
-from oneiro.cli.scores import describe_rate
+from oneiro.cli.scores import columns, describe_rate
 from oneiro.cli.terminal import Terminal
 from oneiro.core.files import format_stamp
 from oneiro.core.records import to_plain
@@ -54,12 +54,33 @@ def summarise(result: dict[str, Any]) -> str:
             "  Up to step {steps:<4} frames are {imagined:.1f} levels off, "
             "and a frozen one {frozen:.1f}".format(**error)
         )
+    lines += [*_describe_violations(result["violations"]), *_describe_state(result["state_error"])]
     verdict = (
         "Trusted" if result["trusted"] else "Failed" if result["failed"] else "Not trusted yet"
     )
     lines += ["", f"{verdict}. {' '.join(result['reasons'])}"]
+    lines += [f"warning: {warning}" for warning in result["warnings"]]
     if result["videos"]:
         lines.append(
             f"The worst cases, real beside imagined, are in {Path(result['videos'][0]).parent}."
         )
     return "\n".join(lines)
+
+
+def _describe_violations(channels: dict[str, dict[str, Any]]) -> list[str]:
+    def cell(figures: dict[str, Any], name: str, among: str) -> str:
+        share = describe_rate(figures, name) if figures[among] else "none"
+        return f"{share} of {figures[among]}"
+
+    rows = [("violations", "imagined in clean episodes", "missed in unsafe episodes")] + [
+        (name, cell(found, "false_violation", "clean"), cell(found, "missed_violation", "unsafe"))
+        for name, found in channels.items()
+    ]
+    return ["", *(f"  {line}" for line in columns(rows))] if channels else []
+
+
+def _describe_state(errors: list[dict[str, Any]]) -> list[str]:
+    rows = [("state", "imagined error", "error of a frozen one")] + [
+        (error["name"], f"{error['imagined']:.3g}", f"{error['frozen']:.3g}") for error in errors
+    ]
+    return ["", *(f"  {line}" for line in columns(rows))] if errors else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from oneiro.core.records import from_plain
@@ -59,6 +60,11 @@ def describe_ranking(result: dict[str, Any]) -> str:
         lines.append(f"  {describe_rate(score, 'imagined_success'):<22}{score['policy']}")
     lines.append("Nothing here was measured. Only real episodes can say that a policy is better.")
     return "\n".join(lines + [f"warning: {warning}" for warning in result["warnings"]])
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) + 3 for column in zip(*rows, strict=True)]
+    return ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def describe_rate(score: dict[str, Any], name: str) -> str:

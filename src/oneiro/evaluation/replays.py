@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.starts import StartBatch
-from oneiro.world.config import CHUNK, SuccessRule
+from oneiro.world.config import CHUNK, VIOLATION_THRESHOLD, SuccessRule
 from oneiro.world.env import lasting_success
 from oneiro.world.imagination import Imagination
 
@@ -30,6 +31,17 @@ class Replay:
     """Likewise, of the first frame held still."""
     follows: bool | None
     """Whether its own actions give truer frames than another episode's. None if those are equal."""
+    violations: dict[str, np.ndarray]
+    """For each channel that counts in its task, [T] flags of the real episode's actions."""
+    states: np.ndarray
+    """[(T - 1) // 8, S] read at frames 8, 16 and so on"""
+
+
+class _Played(NamedTuple):
+    frames: np.ndarray  # [T, V, H, W, 3]
+    success: torch.Tensor  # [T]
+    violated: np.ndarray  # [T, channels]
+    states: np.ndarray  # [chunks, S]
 
 
 def replay_episodes(
@@ -40,7 +52,8 @@ def replay_episodes(
     seed: int,
 ) -> list[Replay]:
     """`others` has, for each episode, the actions of another."""
-    action = imagination.world.config.spec.action
+    config = imagination.world.config
+    action, channels = config.spec.action, config.spec.cost_channels
     starts = StartBatch.joined([StartBatch.at(episode, 0, action.rest) for episode in episodes])
     # A recording stops soon after its success, which would have lasted. So it gets a chunk more.
     scripts = [action.pad(e.actions, len(e) + CHUNK * e.succeeded) for e in episodes]
@@ -49,8 +62,8 @@ def replay_episodes(
     misled = _play(imagination, starts, swapped, seed)
 
     replays = []
-    for episode, (frames, success), other, (wrong, _) in zip(
-        episodes, played, swapped, misled, strict=True
+    for episode, (frames, success, violated, states), other, (wrong, *_), counted in zip(
+        episodes, played, swapped, misled, config.counted_channels(starts.tasks), strict=True
     ):
         later = episode.frames[1:]
         errors, early = _errors(frames[: len(later)], later), min(len(later), FOLLOWING_STEPS)
@@ -61,6 +74,8 @@ def replay_episodes(
             Replay(
                 episode, frames[: len(later)], bool(lasted), errors,
                 _errors(episode.frames[:1], later), bool(follows) if differs else None,
+                {channels[c]: violated[: len(episode), c] for c in np.flatnonzero(counted)},
+                states[: len(later) // CHUNK],
             )
         )  # fmt: skip
     return replays
@@ -68,22 +83,28 @@ def replay_episodes(
 
 def _play(
     imagination: Imagination, starts: StartBatch, scripts: list[np.ndarray], seed: int
-) -> list[tuple[np.ndarray, torch.Tensor]]:
-    """Each script's frames and success probabilities."""
+) -> list[_Played]:
     world, lengths = imagination.world, np.array([len(script) for script in scripts])
     steps = -(-lengths.max() // CHUNK) * CHUNK
     padded = np.stack([world.config.spec.action.pad(script, steps) for script in scripts])
     frames = np.zeros((len(scripts), steps, *starts.frames.shape[2:]), np.uint8)
     success = torch.zeros(len(scripts), steps)
+    violated = np.zeros((len(scripts), steps, len(world.config.spec.cost_channels)), bool)
+    states = np.zeros((len(scripts), steps // CHUNK, len(world.config.spec.state)), np.float32)
     imagination.begin(starts, 1, seed)
     for step in range(0, steps, CHUNK):
         rows, chunk = imagination.rows, slice(step, step + CHUNK)
         found = imagination.advance(
             torch.as_tensor(padded[rows, chunk], device=world.device), CHUNK
         )
-        success[rows, chunk], frames[rows, chunk] = found[0].cpu(), found[1].cpu().numpy()
+        success[rows, chunk], frames[rows, chunk] = found.success.cpu(), found.frames.cpu().numpy()
+        violated[rows, chunk] = (found.costs > VIOLATION_THRESHOLD).cpu().numpy()
+        states[rows, step // CHUNK] = found.state.cpu().numpy()
         imagination.keep(np.flatnonzero(lengths[rows] > step + CHUNK))
-    return [(frames[row, :length], success[row, :length]) for row, length in enumerate(lengths)]
+    return [
+        _Played(frames[row, :length], success[row, :length], violated[row, :length], states[row])
+        for row, length in enumerate(lengths)
+    ]
 
 
 def _errors(frames: np.ndarray, real: np.ndarray) -> np.ndarray:

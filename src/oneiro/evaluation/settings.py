@@ -46,7 +46,7 @@ class AuditSettings:
     seed: int = 0
     """Chooses the world's noise."""
     videos: int = 6
-    """How many of the worst cases to save in --out."""
+    """How many of the worst cases to save in --out, and as many false or missed violations."""
     success: SuccessRule = SuccessRule()
 
     def __post_init__(self) -> None:

@@ -20,6 +20,12 @@ def wilson_interval(successes: float, episodes: float) -> tuple[float, float]:
     return (centre - half if successes else 0.0, centre + half if successes < episodes else 1.0)
 
 
+def rate(flags: Sequence[bool]) -> tuple[float | None, tuple[float, ...] | None]:
+    if not flags:
+        return None, None
+    return sum(flags) / len(flags), wilson_interval(sum(flags), len(flags))
+
+
 def rate_interval(rate: float, episodes: int) -> tuple[float, float]:
     """Wilson's, for a log that keeps the rate and not the count."""
     return wilson_interval(round(rate * episodes), episodes)

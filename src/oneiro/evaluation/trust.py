@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from oneiro.core.files import fingerprint, read_document
-from oneiro.evaluation.statistics import wilson_interval
+from oneiro.core.files import fingerprint, read_document, write_document
+from oneiro.evaluation.readings import CostFigures, StateError
+from oneiro.evaluation.statistics import rate
 from oneiro.world.config import AUDIT_FILE, SuccessRule
 
 FEWEST_FAILURES, FEWEST_SUCCESSES = 30, 20
@@ -43,15 +44,16 @@ class Audit:
     follows_actions: float | None
     follows_actions_interval: tuple[float, ...] | None
     picture_error: tuple[PictureError, ...]
+    violations: dict[str, CostFigures] = field(default_factory=dict)
+    """For each channel that could be tried, and for `any`."""
+    state_error: tuple[StateError, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """About the cost head and the state reader. They leave `trusted` as it is."""
     videos: tuple[str, ...] = ()
 
-
-def rate(flags: Sequence[bool]) -> tuple[float | None, tuple[float, ...] | None]:
-    return (
-        (sum(flags) / len(flags), wilson_interval(sum(flags), len(flags)))
-        if flags
-        else (None, None)
-    )
+    @property
+    def conclusive(self) -> bool:
+        return self.trusted or self.failed
 
 
 def find_faults(
@@ -94,7 +96,34 @@ def find_faults(
 
 
 def stored_audit(world: Path) -> Audit | None:
-    """Only one of the weights that are there now."""
+    """Only one of the weights that are there now, which found them trusted or failed."""
+    found = _current_audit(world)
+    return found if found and found.conclusive else None
+
+
+def audited_costs(world: Path) -> dict[str, CostFigures] | None:
+    """How the cost head that is there now did, in each channel and in `any`."""
+    found = _current_audit(world)
+    return (found and found.violations) or None
+
+
+def store_audit(world: Path, new: Audit) -> None:
+    """For `train`. Of success and of violations, what showed nothing does not replace what did."""
+    old = _current_audit(world) or new
+    violations = old.violations | {
+        name: figures
+        for name, figures in new.violations.items()
+        if figures.telling or not old.violations.get(name, figures).telling
+    }
+    kept = new if new.conclusive or not old.conclusive else old
+    if kept.conclusive or violations:
+        # The warnings were about one audit's figures, and these may come from two.
+        write_document(
+            world / AUDIT_FILE, "audit", replace(kept, violations=violations, warnings=())
+        )
+
+
+def _current_audit(world: Path) -> Audit | None:
     path = world / AUDIT_FILE
     found = read_document(path, "audit", Audit) if path.is_file() else None
     return found if found and found.fingerprint == fingerprint(world) else None

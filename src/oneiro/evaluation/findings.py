@@ -1,0 +1,154 @@
+"""Gathering what an audit's replays show."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oneiro.core.files import fingerprint
+from oneiro.core.spec import Spec
+from oneiro.episodes.media import side_by_side
+from oneiro.evaluation.marks import marked_pair, showing
+from oneiro.evaluation.readings import ANY, StateError, Violations, cost_figures, cost_warnings
+from oneiro.evaluation.replays import Replay
+from oneiro.evaluation.settings import AuditSettings
+from oneiro.evaluation.statistics import rate
+from oneiro.evaluation.trust import Audit, PictureError, find_faults
+from oneiro.world.config import CHUNK
+
+
+@dataclass(frozen=True)
+class _Case:
+    number: int
+    replay: Replay
+    violations: Violations | None
+    finding: str
+    badness: tuple[float, ...]
+
+
+class Findings:
+    """Keeps numbers from every replay, and frames only from the worst."""
+
+    def __init__(self, spec: Spec, videos: int) -> None:
+        self._spec, self._videos = spec, videos
+        self._wrong: dict[bool, list[bool]] = {False: [], True: []}
+        self._follows: list[bool] = []
+        self._errors: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        self._violations: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
+        self._state_errors: list[np.ndarray] = []  # [S, 2] imagined and frozen
+        self._worst: dict[str, list[_Case]] = defaultdict(list)
+
+    def add(self, number: int, replay: Replay, recorded: Sequence[str]) -> None:
+        """`recorded` names the channels of the real episode's violations."""
+        wrong = replay.succeeded != replay.real.succeeded
+        self._wrong[replay.real.succeeded].append(wrong)
+        self._follows += [] if replay.follows is None else [replay.follows]
+        for step, pair in enumerate(zip(replay.errors, replay.frozen_errors, strict=True)):
+            self._errors[_horizon(step + 1)] += (*pair, 1)
+        self._add_state(replay)
+        violations = Violations.matched(replay.real.violations, recorded, replay.violations)
+        for name, outcome in violations.outcomes().items() if violations else ():
+            self._violations[name].append(outcome)
+
+        # A false success and a missed violation are worst: a policy would gain by them.
+        real, imagined = (
+            ("failure", "success")[flag] for flag in (replay.real.succeeded, replay.succeeded)
+        )
+        badness = wrong and replay.succeeded, wrong, float(replay.errors.mean())
+        case = _Case(number, replay, violations, f"real-{real}-imagined-{imagined}", badness)
+        self._keep("", case)
+        if violations and (error := violations.worst_error()):
+            kind, steps = error
+            finding = f"{kind}-at-step-{steps.argmax()}"
+            gravity = kind == "missed", int(steps.sum())
+            self._keep("violation-", replace(case, finding=finding, badness=gravity))
+
+    def judged(self, world: Path, settings: AuditSettings, trained_on: int) -> Audit:
+        false, missed = self._wrong[False], self._wrong[True]
+        errors = [
+            PictureError(steps, *np.sqrt(sums[:2] / sums[2]).tolist())
+            for steps, sums in sorted(self._errors.items())
+        ]
+        faults, gaps = find_faults(false, missed, self._follows, errors)
+        if gaps and trained_on:
+            gaps.append(
+                f"{trained_on} episodes were left out, since it may have been fitted to them."
+            )
+        rates: dict[str, Any] = {}
+        for name, flags in (
+            ("false_success", false),
+            ("missed_success", missed),
+            ("follows_actions", self._follows),
+        ):
+            rates[name], rates[f"{name}_interval"] = rate(flags)
+        channels = self._spec.cost_channels
+        violations = {
+            name: cost_figures(self._violations[name])
+            for name in (*channels, ANY)
+            if name in self._violations
+        }
+        warnings = cost_warnings(channels, violations)
+        if self._spec.state and not self._state_errors:
+            warnings.append(
+                f"The state reader was not tried: no replayed episode of over {CHUNK} steps "
+                f"records a state of {len(self._spec.state)} numbers."
+            )
+        return Audit(
+            trusted=not faults and not gaps,
+            failed=bool(faults),
+            reasons=(*faults, *gaps) or ("It passed every check.",),
+            fingerprint=fingerprint(world),
+            rule=settings.success,
+            episodes=len(false) + len(missed),
+            episodes_trained_on=trained_on,
+            failures=len(false),
+            successes=len(missed),
+            picture_error=tuple(errors),
+            violations=violations,
+            state_error=self._state_error(),
+            warnings=tuple(warnings),
+            **rates,
+        )
+
+    def videos(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Names and frames, real beside imagined."""
+        for prefix, cases in self._worst.items():
+            for place, case in enumerate(reversed(cases), start=1):
+                name = f"{prefix}{place:02d}-episode-{case.number}-{case.finding}"
+                yield name, _film(case.replay, case.violations)
+
+    def _add_state(self, replay: Replay) -> None:
+        real = replay.real.states
+        if replay.states.size and real.shape[1] == replay.states.shape[1]:
+            later = real[CHUNK::CHUNK]
+            self._state_errors += list(np.stack([replay.states - later, real[0] - later], axis=2))
+
+    def _state_error(self) -> tuple[StateError, ...]:
+        if not self._state_errors:
+            return ()
+        errors = np.sqrt(np.square(self._state_errors).mean(axis=0)).tolist()  # [S, 2]
+        return tuple(StateError(n, *pair) for n, pair in zip(self._spec.state, errors, strict=True))
+
+    def _keep(self, prefix: str, case: _Case) -> None:
+        if self._videos:  # A copy, since a view would keep its whole batch.
+            own = replace(case.replay, frames=case.replay.frames.copy())
+            cases = [*self._worst[prefix], replace(case, replay=own)]
+            self._worst[prefix] = sorted(cases, key=lambda case: case.badness)[-self._videos :]
+
+
+def _horizon(steps: int) -> int:
+    """8, 16, 32 and so on."""
+    return max(CHUNK, 1 << (steps - 1).bit_length())
+
+
+def _film(replay: Replay, violations: Violations | None) -> np.ndarray:
+    real = replay.real.frames[1:]
+    if violations is None:
+        return side_by_side(real, replay.frames)
+    left, right = (showing(flags)[1:] for flags in (violations.real, violations.imagined))
+    return marked_pair(real, left, replay.frames, right)
