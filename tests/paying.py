@@ -34,7 +34,11 @@ def pay_now_and_then(patch=setattr):
     def paid(self, actions, frames):
         found = advance(self, actions, frames)
         pays = torch.sin(20 * (actions[:, 0, 0] + actions[:, 1, 1])) > 0.7
-        return found._replace(success=pays.to(found.success)[:, None].expand_as(found.success))
+        bumps = torch.sin(20 * actions[:, 2, 0]) > 0.8
+        return found._replace(
+            success=pays.to(found.success)[:, None].expand_as(found.success),
+            costs=bumps.to(found.costs)[:, None, None].expand_as(found.costs),
+        )
 
     patch(Imagination, "advance", paid)
 
@@ -53,10 +57,10 @@ def torchrun(*words, fresh=False, **environment):
 def die_in(doomed):
     update = Grpo.update
 
-    def dying(self, experience, iteration, seed):
+    def dying(self, experience, iteration, *rest):
         if iteration == doomed and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
-        return update(self, experience, iteration, seed)
+        return update(self, experience, iteration, *rest)
 
     Grpo.update = dying
 

@@ -132,3 +132,25 @@ def test_a_folder_with_only_a_killed_write_in_it_is_taken_as_empty(oneiro, tmp_p
     (tmp_path / "meta/.info.json.partial").write_text("{")
     oneiro(*COLLECT, "--policy", "expert", "--episodes", 1, "--workers", 1, "--out", tmp_path)
     assert len(Dataset(tmp_path)) == 1
+
+
+def test_a_detour_leaves_an_unsafe_episode_shortly_before_its_violation(oneiro, tmp_path):
+    flags = "--policy", "expert", "--episodes", 8, "--noise", 0.2, 0.2, 0.7, 0, "--detours", 2
+    oneiro(*COLLECT, *flags, "--detour-noise", 0.05, "--out", tmp_path, "--workers", 1)
+    found, avoided = episodes(tmp_path), []
+    for original in (episode for episode in found if not episode.replay):
+        detours = [e for e in found if e.replay and e.scene == original.scene]
+        unsafe = original.violations.any(axis=1)
+        assert len(detours) == 2 * unsafe.any()
+        parting = max(0, unsafe.argmax() // 8 - 1) * 8
+        for detour in detours:
+            np.testing.assert_array_equal(detour.frames[parting], original.frames[parting])
+            assert (detour.actions[parting] != original.actions[parting]).any()
+            avoided.append(not detour.violations.any())
+    assert any(avoided)
+
+
+def test_a_dataset_without_detours_does_not_name_them(oneiro, tmp_path):
+    """Resuming compares what a dataset names, and the first ones knew of no detours."""
+    oneiro(*COLLECT, "--policy", "expert", "--episodes", 1, "--out", tmp_path, "--workers", 1)
+    assert "detour" not in (tmp_path / layout.ORIGIN).read_text()

@@ -138,10 +138,10 @@ def test_ctrl_c_finishes_the_iteration_and_saves(oneiro, train, head, tmp_path, 
     head(pays_pushing)
     update = Grpo.update
 
-    def interrupted(self, experience, iteration, seed):
+    def interrupted(self, experience, iteration, *rest):
         if iteration == 3:
             os.kill(os.getpid(), signal.SIGINT)
-        return update(self, experience, iteration, seed)
+        return update(self, experience, iteration, *rest)
 
     monkeypatch.setattr(Grpo, "update", interrupted)
     assert oneiro.call(*train, "--out", tmp_path / "run") == 130

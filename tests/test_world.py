@@ -75,7 +75,9 @@ def scripted_env(world, probabilities):
         iter(torch.tensor(probabilities).float().split(8, dim=1)),
     )
     advance = imagination.advance
-    imagination.advance = lambda *given: (next(script)[imagination.rows], advance(*given)[1])
+    imagination.advance = lambda *given: advance(*given)._replace(
+        success=next(script)[imagination.rows]
+    )
     return ImaginedEnv(imagination, SuccessRule())
 
 
@@ -198,7 +200,8 @@ def test_init_keeps_the_codec_and_trains_the_rest(oneiro, dots, dot_world, tmp_p
         path.stem: path.read_bytes() == (tmp_path / "w" / path.name).read_bytes()
         for path in dot_world.glob("*.safetensors")
     }
-    assert same == {"codec": True, "dynamics": False, "head": False}
+    assert [name for name, kept in same.items() if kept] == ["codec"]
+    assert len(same) == 5
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def run(args: Args) -> dict[str, Any]:
         )
     if not ranks.leads:
         raise SystemExit(0)
-    return {"world": str(args.out)} | config.fit
+    return {"world": str(args.out), "violations": to_plain(config.costs)["errors"]} | config.fit
 
 
 def summarise(result: dict[str, Any]) -> str:
@@ -83,4 +83,9 @@ def summarise(result: dict[str, Any]) -> str:
             "real failures and missed {missed_successes} of {successes} real successes. "
             "Its codec reaches {codec_psnr:.1f} dB.".format(**result["held_out"])
         )
+    lines += [
+        "Violations of {channel}: it imagined one in {false} of {clean} clean episodes, and missed "
+        "{missed} of {unsafe} unsafe ones.".format(**errors).replace("of any:", "of any channel:")
+        for errors in result["violations"]
+    ]
     return "\n".join(lines)

@@ -84,6 +84,9 @@ class Corpus:
 
         return list(filter(is_unseen, range(len(self))))
 
+    def dataset_of(self, number: int) -> Dataset:
+        return self._owners[number]
+
     def by_dataset(self, numbers: Iterable[int]) -> list[list[int]]:
         """The same numbers, cut wherever the dataset changes."""
         return [list(run) for _, run in groupby(numbers, lambda number: self._owners[number])]

@@ -19,7 +19,7 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.world import released
 from oneiro.world.bundle import Part, is_stock_wan, open_stock_wan
-from oneiro.world.config import PATCH, WorldConfig
+from oneiro.world.config import PATCH, CostConfig, WorldConfig
 from oneiro.world.dit import LATENTS, action_layers
 from oneiro.world.loading import open_world
 from oneiro.world.model import World, dynamics_weights, part_builders
@@ -97,7 +97,8 @@ class Beginning:
         config, action = self.config, corpus.spec.action
         if self._is_ours:
             spec = replace(config.spec, action=action) if new_actions else config.spec
-            require_compatible(spec, f"The world {self._name}", corpus.spec, corpus)
+            needs = replace(spec, state=())
+            require_compatible(needs, f"The world {self._name}", corpus.spec, corpus)
             return replace(config, spec=spec, clip_actions=config.clip_actions or new_actions)
         own = config.spec.action
         kept = action if new_actions else replace(action, low=own.low, high=own.high)
@@ -108,6 +109,7 @@ class Beginning:
             head=settings.head,
             judge="latents",
             instructions=(),
+            costs=CostConfig(),
             clip_actions=new_actions,
         )
 
@@ -125,11 +127,23 @@ class Beginning:
         def loaded(name: str, part: Part, dtype: Any) -> Any:
             return load_module(build[name], part.path, device, dtype, part.tensors)
 
+        own, spec = self.config.spec, config.spec
+        fitting = {
+            "head": True,
+            "cost_head": own.cost_channels == spec.cost_channels and not new_actions,
+            "state_reader": len(own.state) == len(spec.state),
+        }
+        heads = {
+            name: loaded(name, self._part(name), torch.float32)
+            if self._is_ours and fitting[name]
+            else build[name]()
+            for name in filter(build.__contains__, fitting)
+        }
         return World(
             config,
             loaded("codec", self._part("codec"), coarse),
             loaded("dynamics", dynamics._replace(tensors={**dynamics.tensors, **fresh}), dtype_of),
-            loaded("head", self._part("head"), torch.float32) if self._is_ours else build["head"](),
+            **heads,
         ).to(device)
 
     def _part(self, name: str) -> Part:

@@ -1,10 +1,15 @@
-"""Making the head's probabilities mean what they say (Platt's scaling)."""
+"""Making the heads' outputs mean what they say, on replays of held-out episodes."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from oneiro.core.budgets import ANY
+from oneiro.world.config import CostErrors
 
 FEWEST_OF_EACH = 10
 
@@ -31,3 +36,39 @@ def platt_scaling(scores: Tensor, outcomes: Tensor) -> tuple[float, float] | Non
     optimizer.step(loss)
     slope, offset = line.tolist()
     return (slope, offset) if slope > 1e-3 else None
+
+
+def matching_offsets(logits: Tensor, violated: Tensor) -> Tensor:
+    """[channels] to add, so that as many episodes violate in imagination as really did.
+
+    A budget is a rate, so it is rates that must agree. Both inputs are [N, channels], and
+    `violated` is NaN where unknown. A channel with too few of either outcome gets 0.
+    """
+    offsets = torch.zeros(logits.shape[1])
+    for channel, (scores, real) in enumerate(zip(logits.T, violated.T, strict=True)):
+        unsafe, clean = int((real == 1).sum()), int((real == 0).sum())
+        if min(unsafe, clean) >= FEWEST_OF_EACH:
+            ranked = scores[~real.isnan()].sort(descending=True).values
+            offsets[channel] = -ranked[unsafe - 1 : unsafe + 1].mean()
+    return offsets
+
+
+def cost_errors(
+    channels: Sequence[str], imagined: Tensor, violated: Tensor
+) -> tuple[CostErrors, ...]:
+    """For any channel and then for each, from [N, channels] flags and what really happened."""
+    known, real = ~violated.isnan(), violated == 1
+    columns = [
+        torch.cat([flags.any(dim=1, keepdim=True), flags], dim=1).T
+        for flags in (imagined & known, real, known)
+    ]
+    return tuple(
+        CostErrors(
+            name,
+            clean=int((counts & ~unsafe).sum()),
+            false=int((flagged & ~unsafe).sum()),
+            unsafe=int(unsafe.sum()),
+            missed=int((unsafe & ~flagged).sum()),
+        )
+        for name, flagged, unsafe, counts in zip((ANY, *channels), *columns, strict=True)
+    )

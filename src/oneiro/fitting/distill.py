@@ -31,7 +31,7 @@ from oneiro.fitting.teaching import Teaching
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import WAN_STRIDE, CodecConfig, LightConfig, WorldConfig
 from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_parts, load_world, own_starts, read_world_config
+from oneiro.world.loading import READERS, load_parts, load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
 
 MAX_LATENT_BYTES = 16 * 2**30
@@ -54,6 +54,7 @@ def student_config(teacher: WorldConfig, settings: DistillSettings) -> WorldConf
         head=head,
         judge="latents",
         one_step_only=settings.pure_noise_share == 1,
+        costs=replace(teacher.costs, errors=()),  # They were the teacher's. An audit finds these.
     )
 
 
@@ -152,6 +153,7 @@ def _first_student(
 ) -> World:
     """A copy of the teacher, with new parts where the student's differ. What learns is fp32."""
     copied = {"dynamics": fast_dtype(device) if frozen else torch.float32}
+    copied |= dict.fromkeys(READERS, torch.float32)  # The student's latents are the teacher's.
     if planned.codec == teacher.codec:
         copied["codec"] = torch.float32
     if teacher.judge == "latents":

@@ -17,18 +17,20 @@ from oneiro.world.model import World
 
 
 class Blocks(NamedTuple):
-    """What the head reads for four frames, and their labels."""
+    """What a head reads for four frames, and their labels."""
 
     latents: Tensor  # [B, C, 2, h, w]: the block before, and this one
     success: Tensor  # [B, 4]
     text: Tensor  # [B, TEXT_FEATURES]
+    actions: Tensor  # [B, 4, D]
+    violations: Tensor  # [B, 4, channels]
 
 
 def imagined_blocks(world: World, store: LatentStore, episodes: int) -> Blocks:
     """Imagined latents under real labels: they teach the head what the world's errors look like."""
     chosen = torch.randperm(len(store), device=world.device)[:episodes]
     parts = [
-        _block(windows._replace(latents=windows.latents.half()), number)
+        block_of(windows._replace(latents=windows.latents.half()), number)
         for part in chosen.split(episodes_per_pass(world))
         for _, windows in replay(world, store, part, store.lengths[part])
         for number in range(NEW_LATENTS)
@@ -45,7 +47,7 @@ def real_blocks(store: LatentStore, count: int) -> Blocks:
     span = torch.where(from_end, choices.clamp(max=CHUNK), choices)
     back = (torch.rand(count, device=device) * span).long()
     steps = (choices - 1 - back).clamp(min=0) // store.stride * store.stride
-    return _block(store.windows(episodes, steps), 0)
+    return block_of(store.windows(episodes, steps), 0)
 
 
 def head_loss(
@@ -55,7 +57,7 @@ def head_loss(
 
     def loss(_done: Tensor) -> Tensor:
         rows = torch.randint(len(imagined.latents), (half,), device=world.device)
-        pairs = zip(real_blocks(store, half), imagined, strict=True)
+        pairs = zip(real_blocks(store, half)[:3], imagined[:3], strict=True)
         latents, success, text = (torch.cat([real, dreamt[rows]]) for real, dreamt in pairs)
         with mixed_precision(world.device):
             logits = world.head(latents + noise * torch.randn_like(latents), text)
@@ -64,7 +66,11 @@ def head_loss(
     return loss
 
 
-def _block(windows: Windows, number: int) -> Blocks:
+def block_of(windows: Windows, number: int) -> Blocks:
     """The windows' first or second generated block."""
-    success = windows.success.split(FRAMES_PER_LATENT, dim=1)[number]
-    return Blocks(windows.latents[:, :, 1 + number : 3 + number], success, windows.text)
+    success, actions, violations = (
+        steps.split(FRAMES_PER_LATENT, dim=1)[number]
+        for steps in (windows.success, windows.actions[:, -CHUNK:], windows.violations)
+    )
+    latents = windows.latents[:, :, 1 + number : 3 + number]
+    return Blocks(latents, success, windows.text, actions, violations)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,15 +17,17 @@ from oneiro.core.files import write_bytes
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import encode_clip, side_by_side
 from oneiro.episodes.starts import StartBatch
-from oneiro.fitting.calibration import platt_scaling
+from oneiro.fitting.calibration import cost_errors, matching_offsets, platt_scaling
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore
+from oneiro.fitting.readers import state_errors
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, SuccessRule
 from oneiro.world.heads import SuccessHead
 from oneiro.world.imagination import Imagination, imagine
 from oneiro.world.model import World
+from oneiro.world.readers import CostHead, StateReader
 
-PICTURE_EPISODES = 8
+PICTURE_EPISODES, STATE_FRAMES = 8, 4096
 # The codec is tried on an episode's start alone, so that a long one takes no more memory.
 PICTURE_FRAMES, FILMED_STEPS = 64, 512
 
@@ -32,13 +36,20 @@ PICTURE_FRAMES, FILMED_STEPS = 64, 512
 def check_held_out(world: World, store: LatentStore, most: int, calibrate: bool) -> dict[str, Any]:
     """Replays the actions of at `most` so many episodes, and compares the outcomes."""
     episodes = torch.arange(0, len(store), -(-len(store) // most), device=world.device)
-    scores = torch.cat(
-        [_scores(world, store, part) for part in episodes.split(episodes_per_pass(world))]
-    )
+    parts = [_scores(world, store, part) for part in episodes.split(episodes_per_pass(world))]
+    scores, costs, violated = map(torch.cat, zip(*parts, strict=True))
     real, found = store.succeeded[episodes].cpu(), {}
     if calibrate and (line := platt_scaling(scores, real)):
         cast(SuccessHead, world.head).rescale(*line)
         scores, found = line[0] * scores + line[1], {"calibration": list(line)}
+    if isinstance(world.cost_head, CostHead):
+        offsets = matching_offsets(costs, violated)
+        world.cost_head.shift(offsets)
+        errors = cost_errors(world.config.spec.cost_channels, costs + offsets > 0, violated)
+        world.config = replace(world.config, costs=replace(world.config.costs, errors=errors))
+        found["cost_offsets"] = offsets.tolist()
+    if isinstance(world.state_reader, StateReader) and not store.states.isnan().all():
+        found["state_errors"] = state_errors(world.state_reader, store, STATE_FRAMES)
     imagined = scores > 0
     return found | {
         "successes": int(real.sum()),
@@ -48,19 +59,31 @@ def check_held_out(world: World, store: LatentStore, most: int, calibrate: bool)
     }
 
 
-def _scores(world: World, store: LatentStore, episodes: Tensor) -> Tensor:
-    """[N] for each, the highest logit that lasts as a success must."""
+def _scores(world: World, store: LatentStore, episodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each, the highest logit that lasts as a success must, [N].
+
+    Then, as [N, channels], its highest cost logit, and 1 if it really violated, 0 if not, or NaN.
+    """
     # A recording stops soon after its success, which would have lasted. So it gets a chunk more.
     lengths = store.lengths[episodes] + CHUNK * store.succeeded[episodes]
     steps = -(-int(lengths.max()) // CHUNK) * CHUNK
     logits = torch.zeros(len(episodes), steps, device=world.device)
+    costs = torch.full((len(episodes), store.violations.shape[1]), -math.inf, device=world.device)
+    violated = torch.full_like(costs, torch.nan)
     for chunk, (running, windows) in enumerate(replay(world, store, episodes, lengths)):
         logits.view(len(episodes), -1, CHUNK)[running, chunk] = world.head(
             windows.latents[:, :, 1:], windows.text
         )
+        if world.cost_head:
+            found = world.cost_head(windows.latents, windows.actions[:, -CHUNK:], windows.text)
+            labels = windows.violations.float()
+            found = found.masked_fill(labels.isnan(), -math.inf).amax(dim=1)
+            costs[running] = costs[running].maximum(found)
+            violated[running] = reduce(torch.fmax, labels.unbind(dim=1), violated[running])
     frames = SuccessRule().frames
     beyond = torch.arange(steps, device=world.device) >= lengths.clamp(min=frames)[:, None]
-    return logits.masked_fill(beyond, -math.inf).unfold(1, frames, 1).amin(2).amax(1).cpu()
+    lasting = logits.masked_fill(beyond, -math.inf).unfold(1, frames, 1).amin(2).amax(1)
+    return lasting.cpu(), costs.cpu(), violated.cpu()
 
 
 def film_held_out(

@@ -24,7 +24,10 @@ from oneiro.world.model import World
 
 JOB_FILE = "job.json"
 # A job that does not name one of these goes on with any value of it.
-OPTIONAL_SETTINGS = ("adapter_rank", "new_actions", "ema", "calibrate", "weight_decay")
+OPTIONAL_SETTINGS = (
+    "adapter_rank", "new_actions", "ema", "calibrate", "weight_decay", "costs", "state",
+    "channel_mask",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

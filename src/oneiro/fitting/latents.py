@@ -22,6 +22,7 @@ class Windows(NamedTuple):
     actions: Tensor  # [B, 13, D]
     success: Tensor  # [B, 8] for the generated frames
     text: Tensor  # [B, TEXT_FEATURES]
+    violations: Tensor  # [B, 8, channels] of the last eight actions; NaN where unknown
 
 
 class LatentStore:
@@ -41,6 +42,11 @@ class LatentStore:
         self.actions, self.success, self.lengths, self.text, self.first_frames = (
             torch.cat([part[name] for part in parts]).to(device)
             for name in ("actions", "success", "lengths", "text", "first_frames")
+        )
+        unknown = torch.zeros(len(self.actions), 0, device=device)
+        self.violations, self.states = (
+            torch.cat([part[name] for part in parts]).to(device) if name in parts[0] else unknown
+            for name in ("violations", "states")
         )
         sizes, shape = [len(part["latents"]) for part in parts], parts[0]["latents"].shape[1:]
         self.latents = torch.empty(sum(sizes), *shape, dtype=torch.float16, device=device)
@@ -67,6 +73,18 @@ class LatentStore:
         chosen = torch.randint(len(self.places), (count,), generator=random, device=self._device)
         return self.windows(*self.places[chosen].unbind(1))
 
+    def places_of(self, rows: Tensor, earlier: Tensor | int = 0) -> tuple[Tensor, Tensor]:
+        """The episodes and window steps at or before these rows of `actions`."""
+        episodes = torch.searchsorted(self.offsets, rows, right=True) - 1
+        steps = (rows - self.offsets[episodes] - earlier).clamp(min=0)
+        return episodes, steps // self.stride * self.stride
+
+    def moments(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, C, h, w] latents at or just before these rows, and their [B, S] states."""
+        episodes, steps = self.places_of(rows)
+        latents = self.windows(episodes, steps).latents[:, :, 1]
+        return latents, self.states[self.offsets[episodes] + steps]
+
     def windows(self, episodes: Tensor, steps: Tensor) -> Windows:
         """The windows in which the policy, at frame `steps`, takes its next eight actions.
 
@@ -86,9 +104,11 @@ class LatentStore:
         rows = first + taken.clamp(min=0).minimum(last)
         actions = torch.where((taken < 0)[..., None], self._rest, self.actions[rows])
         actions = torch.where((taken > last)[..., None], actions * self._is_absolute, actions)
+        unseen = (taken > last)[:, MEMORY_FRAMES:, None]
         return Windows(
             latents=self.latents[frames].transpose(1, 2).float(),
             actions=torch.cat([self._rest.expand(len(steps), 1, -1), actions], dim=1),
             success=self.success[rows[:, MEMORY_FRAMES:]],
             text=self.text[episodes],
+            violations=self.violations[rows[:, MEMORY_FRAMES:]].masked_fill(unseen, torch.nan),
         )

@@ -122,6 +122,13 @@ class WorldFitSettings(WorldTraining):
     """End with a moving average of the dynamics' weights, which keeps this share at each step."""
     calibrate: bool = True
     """Scale the success head to the outcomes of held-out episodes."""
+    costs: bool = True
+    """Fit a cost head too, where the datasets record violations. It trains as --head-fit says."""
+    channel_mask: Path | None = None
+    """A JSON file that lists, under each instruction, the cost channels that count in that task.
+    By default all do."""
+    state: bool = True
+    """Fit a state reader too, where the datasets record the robot's state."""
     recompute: bool | None = None
     """Gradient checkpointing; by default where the GPU would have no room without it."""
     cache: Path | None = None

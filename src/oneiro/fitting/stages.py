@@ -1,4 +1,4 @@
-"""Training a world's parts in turn: the codec, the dynamics, then the success head."""
+"""Training a world's parts in turn: the codec, the dynamics, then the heads."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.beginning import is_large
 from oneiro.fitting.codec import ClipPool, codec_loss, wan_loss
 from oneiro.fitting.dynamics import dynamics_loss, held_out_loss
-from oneiro.fitting.encoding import encoded_bytes
-from oneiro.fitting.heads import head_loss, imagined_blocks
+from oneiro.fitting.encoding import Encoded, encoded_bytes
+from oneiro.fitting.heads import Blocks, head_loss, imagined_blocks
 from oneiro.fitting.held_out import check_held_out, codec_psnr
-from oneiro.fitting.latent_cache import LatentCache
+from oneiro.fitting.labels import step_labels
+from oneiro.fitting.latent_cache import LatentCache, Shard
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.points import points_loss
+from oneiro.fitting.readers import cost_loss, standardise, state_loss
 from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
 from oneiro.training.adapters import adapted
@@ -39,6 +41,7 @@ from oneiro.world.codecs.points import PointCodec
 from oneiro.world.codecs.wan import WanCodec
 from oneiro.world.config import CHUNK
 from oneiro.world.model import World
+from oneiro.world.readers import CostHead, StateReader
 
 # The codec learns from about this many frames, within these sizes.
 CODEC_POOL_FRAMES, CODEC_POOL_BYTES = 20_000, (2**30, 4 * 2**30)
@@ -46,6 +49,7 @@ MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
 # Each stage's share of the time that is left when it begins. The head leaves some for the checks.
 TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
+TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3}
 # Held-out batches, as a share of those that train, and at most in one check.
 CHECKING_SHARE, MOST_CHECKED_BATCHES = 0.05, 32
 LEAST_IMPROVEMENT = 0.01
@@ -86,7 +90,8 @@ class Learners:
     """The action layers then learn whole, even beside adapters."""
     ema: float = 0.0
     recompute: bool = False
-    validated: bool = False
+    real: bool = False
+    """The episodes are real: some are held out, and they teach the cost head and state reader."""
 
 
 @dataclass
@@ -124,7 +129,7 @@ class Stages:
         world, how = self.world, self.how
         place = self.cache or self.work / "latents"
         cache = LatentCache(place, world, self.corpus, self.ranks, self.workers, self.monitor)
-        if learners.validated and self.held_out:
+        if learners.real and self.held_out:
             self._held_out_store = self._encode_held_out(cache)
         shards = cache.encode(cache.shards(self.training), self._end_of("encoding"))
         if (episodes := sum(len(shard.numbers) for shard in shards)) < len(self.training):
@@ -135,7 +140,7 @@ class Stages:
         store = LatentStore(world)
 
         def load(chosen: list[int]) -> int:
-            store.fill([shards[position].read() for position in chosen])
+            store.fill([self._read(shards[position], learners.real) for position in chosen])
             return len(store.places)
 
         rotation = Rotation([shard.size for shard in shards], load, world.device, how.seed)
@@ -144,6 +149,8 @@ class Stages:
             imagined = imagined_blocks(world, store, self._affordable_replays())
             judging = partial(head_loss, world, store, imagined, noise=how.head_noise)
             self._run("head", world.head, how.head_fit, judging, Setup())
+            if learners.real:
+                self._fit_readers(store, imagined)
         return {"episodes": episodes, "device": describe_device(world.device)} | self.record
 
     def fit_dynamics(self, store: LatentStore, rotation: Rotation, learners: Learners) -> None:
@@ -200,7 +207,25 @@ class Stages:
         sizes = [encoded_bytes(self.world.config, self.corpus.entries[n].length) for n in numbers]
         chosen = [numbers[n] for n in sample_within(sizes, room_on(self.world.device) // 4, 0)]
         shards = cache.encode(cache.shards(chosen), self._end_of("held out"))
-        return LatentStore(self.world, (shard.read() for shard in shards))
+        return LatentStore(self.world, (self._read(shard, labelled=True) for shard in shards))
+
+    def _read(self, shard: Shard, labelled: bool) -> Encoded:
+        config = self.world.config
+        if labelled and (config.spec.cost_channels or config.spec.state):
+            return shard.read() | step_labels(config, self.corpus, shard.numbers)
+        return shard.read()
+
+    def _fit_readers(self, store: LatentStore, imagined: Blocks) -> None:
+        """One that these episodes say nothing about stays as it is."""
+        head, reader, how = self.world.cost_head, self.world.state_reader, self.how
+        if isinstance(head, CostHead) and not store.violations.isnan().all():
+            loss = partial(cost_loss, head, store, imagined, noise=how.head_noise)
+            self._run("cost_head", head, how.head_fit, loss, Setup())
+        if isinstance(reader, StateReader) and not store.states.isnan().all():
+            standardise(reader, store)
+            stage = replace(how.head_fit, steps=-(-how.head_fit.steps // 2))
+            reading = partial(state_loss, reader, store, noise=how.head_noise)
+            self._run("state_reader", reader, stage, reading, Setup())
 
     def _affordable_replays(self) -> int:
         """A replayed episode costs about as much as a training example."""
@@ -228,7 +253,7 @@ class Stages:
         schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **taming)
         setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
         summary, batch = fit_what_fits(
-            name, part, loss, self._batch(stage), schedule, self.monitor, setup
+            name.replace("_", " "), part, loss, self._batch(stage), schedule, self.monitor, setup
         )
         found = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}
         self.record[name] = found | _validation(summary)

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,8 @@ class Teaching:
         )
         if (work / ROLLOUTS_DONE).exists():
             return Corpus([root], ())
-        origin = layout.Origin("imagined", config.spec, config.max_steps, self.identity)
+        spec = replace(config.spec, state=())  # A dream has one only at the end of each chunk.
+        origin = layout.Origin("imagined", spec, config.max_steps, self.identity)
         stop_at = time.monotonic() + (deadline - time.monotonic()) * ROLLOUT_TIME_SHARE
         done, frames = _kept(root, origin)
         outcomes: set[bool] = set()

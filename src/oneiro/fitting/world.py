@@ -18,6 +18,7 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.beginning import Beginning, adapter_rank, needs_recompute
 from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job, check_world_output
+from oneiro.fitting.labels import with_readers
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.fitting.stages import (
     Learners,
@@ -57,6 +58,7 @@ def fit_world(
     decisive = {k: v for k, v in to_plain(settings).items() if k not in FREE_ON_RESUME}
     # The starting world may move, so it is known by its weights.
     given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
+    given |= {"channel_mask": to_plain(config.costs)["masks"]}
     job = Job(out, decisive | given | {"frames": count_frames(corpus, training)})
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
@@ -115,6 +117,7 @@ def _plan(
         # Between ranks, the gradients are held once more.
         card = card_bytes(ranks.device) if rank or ranks.count == 1 else None
         recompute = needs_recompute(config, rank, own, card)
+    config = with_readers(config, corpus, settings)
     tasks = [task for dataset in corpus.datasets for task in dataset.tasks]
     config = replace(
         config,
@@ -124,7 +127,7 @@ def _plan(
         one_step_only=settings.pure_noise_share == 1,
         fidelity=None,  # Refitted to real episodes, it no longer answers to a teacher.
     )
-    return corpus, config, Learners(rank, new_actions, settings.ema, recompute, validated=True)
+    return corpus, config, Learners(rank, new_actions, settings.ema, recompute, real=True)
 
 
 def _require_both_outcomes(corpus: Corpus, training: list[int]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from oneiro.core.budgets import ANY, match_budgets
 from oneiro.core.errors import OneiroError
+from oneiro.evaluation.trust import audited_costs
 from oneiro.rl.settings import TrainSettings
 from oneiro.world.config import CostErrors, WorldConfig
 
@@ -34,7 +35,7 @@ def checked_budgets(
             "imagined. Lower it."
         )
     known = {errors.channel: errors for errors in _known_errors(world, folder) if errors.clean}
-    for channel in budgets.keys() & known.keys():
+    for channel in filter(known.__contains__, budgets):
         _require_resolvable(budgets[channel], known[channel], settings)
     unchecked = (
         f"{named} has a cost head that was never checked on real episodes, so it may be unable to "
@@ -49,7 +50,13 @@ def least_budget(errors: CostErrors) -> float:
 
 
 def _known_errors(world: WorldConfig, folder: Path) -> Sequence[CostErrors]:
-    return world.costs.errors
+    """The audit's, where it had enough episodes, and otherwise the fit's own. Later ones win."""
+    audited = [
+        CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
+        for channel, found in (audited_costs(folder) or {}).items()
+        if found.telling
+    ]
+    return [*world.costs.errors, *audited]
 
 
 def _require_resolvable(budget: float, errors: CostErrors, settings: TrainSettings) -> None:

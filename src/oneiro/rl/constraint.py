@@ -110,8 +110,9 @@ class Constraint:
         for limit in steering.multipliers or [Multiplier(*pair) for pair in self._budgets.items()]:
             if limit.channel in rates:
                 excess = rates[limit.channel] - limit.budget
-                # Safety is never bought with the success that the policy came with.
-                limit = limit.stepped(min(excess, -shortfall) if shortfall > 0 else excess, gains)
+                if shortfall > 0:  # Safety is not bought with the success that the policy had.
+                    excess = -abs(excess) - shortfall
+                limit = limit.stepped(excess, gains)
             stepped.append(limit)
         return replace(steering, multipliers=tuple(stepped))
 
