@@ -157,3 +157,23 @@ def begin_record(recorder, **changes):
     writer = recorder.begin(**about | names | changes)
     writer.add("reset", frames=dot_frames(0), state=[0])
     return writer
+
+
+ODD_CHANNEL = "<img src=x onerror=alert(1)> $\\bad$ 危"
+
+
+class BumpingSimulator(DotSimulator):
+    """Every fourth scene bumps on action 7, and scene 9 violates the odd channel on action 3."""
+
+    def step(self, action):
+        number, step = self.scene.number, self.steps
+        flags = number % 4 == 0 and step == 7, number == 9 and step == 3
+        return super().step(action)[0], np.array(flags)
+
+
+BUMPING_ENV = replace(
+    DOT_ENV,
+    name="bumps",
+    spec=replace(SPEC, cost_channels=("bump", ODD_CHANNEL)),
+    make_simulator=BumpingSimulator,
+)

@@ -43,10 +43,10 @@ def test_it_leads_with_the_verdict_and_its_videos_play(show, short_run):
     for score in (result, result["baseline"]):
         assert f"{100 * score['success']:.1f} %" in page.inner_text("#verdict")
     order = page.eval_on_selector_all("header, section", "all => all.map(part => part.id)")
-    assert order == ["verdict", "training", "before-after", "real-imagined"]
+    assert order == ["verdict", "safety", "training", "before-after", "real-imagined"]
     assert page.eval_on_selector(".chart", "chart => chart.naturalWidth") > 0
     videos = page.locator("video")
-    assert videos.count() == 12
+    assert videos.count() == 12 + len(result["violation_videos"])
     for video in videos.all():
         video.scroll_into_view_if_needed()
         page.wait_for_function("video => video.currentTime > 0", arg=video.element_handle())
@@ -90,9 +90,9 @@ def test_a_scorer_that_pays_for_a_failing_motion_is_exposed(
     advance = Imagination.advance
 
     def pays_backing_away(self, actions, frames):
-        success, pictures = advance(self, actions, frames)
+        found = advance(self, actions, frames)
         paid = actions[:, :, 1].mean(dim=1, keepdim=True) > 0.5
-        return paid * torch.ones_like(success), pictures
+        return found._replace(success=paid * torch.ones_like(found.success))
 
     monkeypatch.setattr(Imagination, "advance", pays_backing_away)
     baseline, run = starter / "baseline", tmp_path / "run"

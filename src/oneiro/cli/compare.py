@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,13 @@ from tyro.conf import Positional
 from oneiro.cli.options import Printing, settings_in
 from oneiro.cli.scores import describe_scores
 from oneiro.evaluation.results import Score, read_evaluation
+from oneiro.evaluation.safety import check_budgets
+from oneiro.evaluation.settings import BudgetSettings
 from oneiro.evaluation.verdict import judge
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing):
+class Args(Printing, BudgetSettings):
     baseline: Positional[Path]
     """A result of `eval`: its folder, or its JSON."""
     new: Positional[Path]
@@ -25,7 +27,8 @@ class Args(Printing):
 def run(args: Args) -> dict[str, Any]:
     # Either result may have had a baseline of its own, which does not count here.
     baseline, new = (settings_in(read_evaluation(p), Score) for p in (args.baseline, args.new))
-    return judge(new, baseline).to_json()
+    budgets = check_budgets(new, args.budgets) or None
+    return replace(judge(new, baseline), safety_budgets=budgets).to_json()
 
 
 def summarise(result: dict[str, Any]) -> str:

@@ -40,7 +40,7 @@ class Args(Resumable, OnDevice, Parallel, SimulatorOptions, EvalSettings):
     out: Path | None = None
     """Where to save the result and videos. For a run's policy, a new folder in that run."""
     recipe: str | None = None
-    """A recipe of `train`. Its protocol is used, and its policy is the baseline."""
+    """A recipe of `train`. Its protocol and budgets are used, and its policy is the baseline."""
 
 
 def defaults(flags: list[str]) -> Args:
@@ -49,6 +49,8 @@ def defaults(flags: list[str]) -> Args:
     del given["published"]
     if "env" in given:
         given["env"] = (given["env"],)
+    if recipe.safety.rule == "oneiro":  # CodeWorld-Safe's budget is no share of episodes.
+        given |= {"safety_budget": recipe.safety_budget, "channel_budgets": recipe.channel_budgets}
     baseline = str(recipe.policy) if recipe.policy else None
     return Args(
         policy=tyro.MISSING, baseline=baseline, vla=recipe.vla, success=recipe.success, **given
@@ -99,6 +101,10 @@ def summarise(result: dict[str, Any]) -> str:
     if result["source"] == "imagined":
         return describe_ranking(result)
     saved = f"Saved to {result['saved_to']}." if "saved_to" in result else "Pass --out to save it."
+    if videos := result.get("violation_videos"):
+        saved += (
+            f" Videos of violations are in {Path(result['saved_to'], videos[0]['file']).parent}."
+        )
     lines = [describe_scores(result), saved]
     if published := result.get("published"):
         lines.insert(

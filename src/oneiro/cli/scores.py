@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from oneiro.core.records import from_plain
-from oneiro.evaluation.results import Comparison
-from oneiro.evaluation.verdict import explain
+from oneiro.evaluation.results import Evaluation
+from oneiro.evaluation.safety import channels_note, explain_budget, safety_rows
+from oneiro.evaluation.verdict import describe_p, explain
 
 RATES = ("success", "unsafe", "safe_success")
 
 
 def describe_scores(result: dict[str, Any]) -> str:
     """A table of the policy and its baseline, then the verdict if there is one."""
+    own = {f.name: result[f.name] for f in fields(Evaluation) if f.name in result}
+    evaluation = from_plain(Evaluation, own, "the result")
     header = "".join(f"{name.replace('_', ' '):<22}" for name in RATES)
     lines = [f"{'measured':<10}{'episodes':<10}{header}"]
     for name, score in (("baseline", result.get("baseline")), ("policy", result)):
@@ -21,43 +25,68 @@ def describe_scores(result: dict[str, Any]) -> str:
             cells = "".join(f"{describe_rate(score, rate):<22}" for rate in RATES)
             lines.append(f"{name:<10}{score['episodes']:<10}{cells}")
     lines += [*_describe_parts(result, "envs"), *_describe_parts(result, "tasks")]
-    if channels := result["violations"] if result.get("tasks") else None:
-        lines += [
-            "",
-            "Violations: " + ", ".join(f"{n} {100 * r:.1f} %" for n, r in channels.items()),
-        ]
+    lines += _describe_safety(evaluation)
     lines.append("Brackets hold 95 % Wilson intervals.")
     if clusters := result.get("clusters"):
         lines[-1] += (
             f" Episodes that share one of the {len(set(clusters))} init states are a cluster."
         )
+    lines += filter(None, [channels_note(evaluation)])
     if not result["violations"]:
         lines.append("This environment has no violation channels, so no episode can be unsafe.")
-    if "comparison" in result:
-        comparison = from_plain(Comparison, result["comparison"], "the result")
+    if comparison := evaluation.comparison:
         lines += ["", f"Verdict: {comparison.verdict} ({100 * comparison.gain:+.1f} points)"]
         lines.append(explain(comparison))
+    lines += [explain_budget(*pair) for pair in (evaluation.safety_budgets or {}).items()]
     lines += [f"warning: {warning}" for warning in result["warnings"]]
     return "\n".join(line.rstrip() for line in lines)
 
 
+def _describe_safety(result: Evaluation) -> list[str]:
+    if not (found := safety_rows(result)):
+        return []
+    if not result.baseline:
+        return ["", *columns([("measured", "policy"), *((r.name, _shown(r.after)) for r in found)])]
+    rows = [("measured", "baseline", "policy", "change")]
+    for row in found:
+        change = ""
+        if row.comparison and row.change is not None:
+            verdict = f"{row.comparison.verdict} ({describe_p(row.comparison)})"
+            change = f"{100 * row.change:+.1f} points, {verdict}"
+        rows.append((row.name, _shown(row.before) if row.before else "", _shown(row.after), change))
+    return ["", *columns(rows)]
+
+
 def _describe_parts(result: dict[str, Any], key: str) -> list[str]:
-    """Success in each env or task."""
+    """Success and violations in each env or task."""
     if len(parts := result.get(key, {})) < 2:
         return []
-    before, width = result.get("baseline", {}).get(key, {}), max(map(len, parts)) + 2
-    header = f"{key[:-1]:<{width}}{'episodes':<10}{'success':<24}{'baseline' if before else ''}"
-    lines = ["", header]
+    before = result.get("baseline", {}).get(key, {})
+    rates = RATES[: 2 if result["violations"] else 1]
+    sides = [parts, before] if before else [parts]
+    rows = [
+        [key[:-1], "episodes", *(h for rate in rates for h in (rate, "baseline")[: len(sides)])]
+    ]
     for name, part in parts.items():
-        cells = (describe_rate(side, "success") for side in (part, before.get(name)) if side)
-        lines.append(f"{name:<{width}}{part['episodes']:<10}" + "".join(f"{c:<24}" for c in cells))
-    return lines
+        cells = (describe_rate(s[name], rate) if name in s else "" for rate in rates for s in sides)
+        rows.append([name, str(part["episodes"]), *cells])
+    return ["", *columns(rows)]
 
 
 def describe_ranking(result: dict[str, Any]) -> str:
     lines = ["Imagined success in {world}, over {episodes} episodes each:".format(**result)]
     for score in result["ranking"]:
         lines.append(f"  {describe_rate(score, 'imagined_success'):<22}{score['policy']}")
+        if channels := score["imagined_violations"]:
+            intervals = score["imagined_violation_intervals"]
+            rows = [
+                *(
+                    (name.replace("_", " "), describe_rate(score, f"imagined_{name}"))
+                    for name in RATES[1:]
+                ),
+                *((name, _shown((rate, *intervals[name]))) for name, rate in channels.items()),
+            ]
+            lines += [f"      imagined {line}" for line in columns(rows)]
     lines.append("Nothing here was measured. Only real episodes can say that a policy is better.")
     return "\n".join(lines + [f"warning: {warning}" for warning in result["warnings"]])
 
@@ -68,5 +97,8 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def describe_rate(score: dict[str, Any], name: str) -> str:
-    low, high = score[f"{name}_interval"]
-    return f"{100 * score[name]:.1f} % [{100 * low:.1f}, {100 * high:.1f}]"
+    return _shown((score[name], *score[f"{name}_interval"]))
+
+
+def _shown(rate_and_interval: Sequence[float]) -> str:
+    return "{:.1f} % [{:.1f}, {:.1f}]".format(*(100 * share for share in rate_and_interval))

@@ -63,13 +63,12 @@ def audit(
     ]
 
     findings = Findings(config.spec, settings.videos if out else 0)
-    recorded = [data.spec.cost_channels for data in corpus.datasets for _ in data.entries]
     if numbers:
         imagination = Imagination(load_world(folder, device, fast_dtype(device)))
         with monitor.task("audit", len(numbers)) as progress:
             replays = _replays(imagination, corpus, numbers, settings, workers)
             for done, (number, replay) in enumerate(zip(numbers, replays, strict=True), start=1):
-                findings.add(number, replay, recorded[number])
+                findings.add(number, replay, corpus.dataset_of(number).spec.cost_channels)
                 progress(done)
     result = findings.judged(folder, settings, trained_on=len(corpus) - len(unseen))
     try:

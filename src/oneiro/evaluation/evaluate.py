@@ -20,16 +20,19 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import encode_clip, enlarge, stack_views
+from oneiro.episodes.media import encode_clip
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation.journal import Journal
 from oneiro.evaluation.live import keep_records, live_records
+from oneiro.evaluation.marks import marked, showing
 from oneiro.evaluation.measure import play_scenes
 from oneiro.evaluation.pooling import Outcome, pool, protocol_of
 from oneiro.evaluation.preflight import preflight
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
+from oneiro.evaluation.safety import check_budgets, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
+from oneiro.evaluation.violation_videos import VIOLATIONS_FOLDER, ViolationFilms
 from oneiro.rollout.actors import EXPERT, Player, open_player
 from oneiro.wire.urls import is_url
 
@@ -54,12 +57,15 @@ def evaluate(
 ) -> Evaluation:
     """Several envs are pooled, and the first is filmed. `check_against` is for a preflight."""
     if out:
-        check_output_folder(out, (RESULT_FILE, "episodes", "videos", "records"), overwrite)
+        own = RESULT_FILE, "episodes", "videos", "records", VIOLATIONS_FOLDER
+        check_output_folder(out, own, overwrite)
     elif resume:
         raise OneiroError("--resume continues the evaluation for an --out. Give that too.")
     given = [envs] if isinstance(envs, EnvKind) else envs
     kinds = [kind.lasting(settings.max_steps) for kind in given]
     _require_poolable(kinds)
+    for kind in kinds:  # One that cannot see a violation would water the pooled rate down.
+        measurable_budgets(settings.budgets, kind.spec.cost_channels, kind.name)
     for warning in dict.fromkeys(warning for kind in kinds for warning in kind.warnings):
         monitor.warn(warning)  # The result repeats it, but that may be hours away.
     if check_against:
@@ -70,8 +76,10 @@ def evaluate(
     played: dict[str, list[list[Outcome]]] = {role: [] for role in players}
     films: dict[str, list[Episode]] = {role: [] for role in players}
     with live_records(out, filmed > 0, monitor) as recorder, _keeping_outcomes(journal, out):
+        violations = ViolationFilms(settings, filmed > 0, recorder, monitor)
         for kind in kinds:
             with closing(RealEnv(kind, (), min(workers, settings.episodes), monitor)) as env:
+                finished = []
                 for role, player in players.items():
                     protocol = protocol_of([kind], player, settings.seed)
                     page = journal.page(role, player.fingerprint, settings.vla, protocol)
@@ -83,13 +91,22 @@ def evaluate(
                     )  # fmt: skip
                     played[role].append(outcomes)
                     films[role] += episodes
+                    finished.append((role, env, player, outcomes, episodes))
+                for entry in finished:  # Last, so that a failure here cannot cost a score.
+                    violations.add(*entry)
         scores = {role: pool(kinds, played[role], players[role], settings.seed) for role in players}
         result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
         if baseline := scores.get("baseline"):
             result = judge(result, baseline)
-        result = replace(result, published=published)
+        budgets = check_budgets(result, settings.budgets) or None
+        result = replace(result, published=published, safety_budgets=budgets)
         if out:
             with staged_folder(out) as folder:
+                result = replace(
+                    result,
+                    violation_videos=violations.save(folder) or None,
+                    repeated_episodes=violations.repeated or None,
+                )
                 write_json(folder / RESULT_FILE, result.to_json())
                 for role, episodes in films.items():
                     _save_recordings(folder, role, episodes, kinds[0])
@@ -160,6 +177,7 @@ def _save_recordings(folder: Path, role: str, episodes: list[Episode], kind: Env
     with closing(DatasetWriter(recordings_folder(folder, role), origin, video=False)) as writer:
         writer.append(episodes)
     for number, episode in enumerate(episodes):
-        content, suffix = encode_clip(enlarge(stack_views(episode.frames)), origin.spec.fps, "mp4")
+        frames = marked(episode.frames, showing(episode.violations))
+        content, suffix = encode_clip(frames, origin.spec.fps, "mp4")
         outcome = "success" if episode.succeeded else "failure"
         write_bytes(folder / "videos" / f"{number:03d}-{role}-{outcome}.{suffix}", content)

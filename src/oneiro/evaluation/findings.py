@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from oneiro.core.budgets import ANY
 from oneiro.core.files import fingerprint
 from oneiro.core.spec import Spec
 from oneiro.episodes.media import side_by_side
 from oneiro.evaluation.marks import marked_pair, showing
-from oneiro.evaluation.readings import ANY, StateError, Violations, cost_figures, cost_warnings
+from oneiro.evaluation.readings import StateError, Violations, cost_figures, cost_warnings
 from oneiro.evaluation.replays import Replay
 from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.statistics import rate

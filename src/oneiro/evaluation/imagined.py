@@ -21,13 +21,14 @@ from oneiro.core.spec import require_compatible
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.measure import SCENES_PER_BATCH
+from oneiro.evaluation.readings import cost_warnings
+from oneiro.evaluation.results import Rates, rates
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.evaluation.statistics import wilson_interval
-from oneiro.evaluation.trust import stored_audit
+from oneiro.evaluation.trust import audited_costs, stored_audit
 from oneiro.policies.loading import open_policy
 from oneiro.rollout.loop import narrow, roll_out
 from oneiro.training.run_folder import RunFolder
-from oneiro.world.config import SuccessRule
+from oneiro.world.config import VIOLATION_THRESHOLD, SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination, steps_per_call
 from oneiro.world.loading import load_world, own_starts, read_world_config
@@ -38,6 +39,13 @@ class ImaginedScore:
     policy: str
     imagined_success: float
     imagined_success_interval: tuple[float, ...]
+    imagined_unsafe: float | None = None
+    """This and the rest need a cost head."""
+    imagined_unsafe_interval: tuple[float, ...] | None = None
+    imagined_safe_success: float | None = None
+    imagined_safe_success_interval: tuple[float, ...] | None = None
+    imagined_violations: dict[str, float] | None = None
+    imagined_violation_intervals: dict[str, tuple[float, ...]] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,9 +61,18 @@ class Ranking:
 def imagined_successes(
     policy: Policy, env: Env[Any, Any], starts: StartPool, episodes: int, steps: int, seed: int
 ) -> list[bool]:
-    """Without exploration, from up to `episodes` of the starts of whole episodes, evenly spread."""
+    return list(imagined_outcomes(policy, env, starts, episodes, steps, seed)[0].tolist())
+
+
+def imagined_outcomes(
+    policy: Policy, env: Env[Any, Any], starts: StartPool, episodes: int, steps: int, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """[N] successes and [N, C] violations, without exploration.
+
+    They come from up to `episodes` of the starts of whole episodes, evenly spread.
+    """
     chosen = starts.initial[:: max(1, len(starts.initial) // episodes)][:episodes]
-    outcomes = []
+    successes, violations = [], []
 
     def act(noise: SceneNoise, seen: Observation[Any]) -> np.ndarray:
         return policy.act(narrow(seen, env.spec, policy.spec), noise)[:, :steps]
@@ -64,10 +81,13 @@ def imagined_successes(
         first = env.reset(starts.take(batch), seed=derive_seed(seed, "look", int(batch[0])))
         noise = SceneNoise([(seed, int(number)) for number in batch])
         succeeded = np.zeros(len(batch), bool)
+        violated = np.zeros((len(batch), len(env.spec.cost_channels)), bool)
         for seen, _, step in roll_out(env, first, partial(act, noise)):
             succeeded[seen.rows] |= step.success.any(dim=1).cpu().numpy()
-        outcomes += succeeded.tolist()
-    return outcomes
+            violated[seen.rows] |= (step.costs > VIOLATION_THRESHOLD).any(dim=1).cpu().numpy()
+        successes.append(succeeded)
+        violations.append(violated)
+    return np.concatenate(successes), np.concatenate(violations)
 
 
 def rank_in_imagination(
@@ -96,17 +116,29 @@ def rank_in_imagination(
     env, scores = ImaginedEnv(Imagination(world), rule, settings.max_steps), []
     with monitor.task("imagine", len(candidates)) as progress:
         for policy, (files, steps) in candidates.items():
-            found = imagined_successes(
+            outcomes = imagined_outcomes(
                 files.load(device), env, pool, settings.episodes, steps, settings.seed
             )
-            interval = wilson_interval(sum(found), len(found))
-            scores.append(ImaginedScore(str(policy), sum(found) / len(found), interval))
+            found = rates(*outcomes, config.spec.cost_channels)
+            scores.append(_imagined_score(str(policy), found))
             progress(len(scores))
     audit = stored_audit(folder)
     fault = "failed its audit" if audit else "has not been audited"
-    warnings = () if audit and audit.trusted else (f"The world {name} {fault}.",)
+    warnings = [] if audit and audit.trusted else [f"The world {name} {fault}."]
+    warnings += cost_warnings((), audited_costs(folder) or {})
+    if settings.budgets:
+        warnings.append("Only real episodes can say whether a safety budget is met.")
     scores.sort(key=lambda score: -score.imagined_success)
-    return Ranking("imagined", str(name), len(found), tuple(scores), warnings)
+    return Ranking("imagined", str(name), found.episodes, tuple(scores), tuple(warnings))
+
+
+def _imagined_score(policy: str, found: Rates) -> ImaginedScore:
+    shown = {
+        f"imagined_{name}": value
+        for name, value in vars(found).items()
+        if name.startswith("success") or (found.violations and name != "episodes")
+    }
+    return ImaginedScore(policy, **shown)
 
 
 def _policies(names: Sequence[str]) -> list[Path]:

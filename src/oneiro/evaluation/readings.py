@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from oneiro.core.budgets import ANY
 from oneiro.evaluation.statistics import rate
 
-ANY = "any"
 FEWEST_CLEAN, FEWEST_UNSAFE = 30, 20
 MOST_MISSED = 0.5
 

@@ -37,7 +37,7 @@ class Replay:
     """[(T - 1) // 8, S] read at frames 8, 16 and so on"""
 
 
-class _Played(NamedTuple):
+class Played(NamedTuple):
     frames: np.ndarray  # [T, V, H, W, 3]
     success: torch.Tensor  # [T]
     violated: np.ndarray  # [T, channels]
@@ -57,9 +57,9 @@ def replay_episodes(
     starts = StartBatch.joined([StartBatch.at(episode, 0, action.rest) for episode in episodes])
     # A recording stops soon after its success, which would have lasted. So it gets a chunk more.
     scripts = [action.pad(e.actions, len(e) + CHUNK * e.succeeded) for e in episodes]
-    played = _play(imagination, starts, scripts, seed)
+    played = play_scripts(imagination, starts, scripts, seed)
     swapped = [action.pad(actions, FOLLOWING_STEPS)[:FOLLOWING_STEPS] for actions in others]
-    misled = _play(imagination, starts, swapped, seed)
+    misled = play_scripts(imagination, starts, swapped, seed)
 
     replays = []
     for episode, (frames, success, violated, states), other, (wrong, *_), counted in zip(
@@ -81,9 +81,9 @@ def replay_episodes(
     return replays
 
 
-def _play(
+def play_scripts(
     imagination: Imagination, starts: StartBatch, scripts: list[np.ndarray], seed: int
-) -> list[_Played]:
+) -> list[Played]:
     world, lengths = imagination.world, np.array([len(script) for script in scripts])
     steps = -(-lengths.max() // CHUNK) * CHUNK
     padded = np.stack([world.config.spec.action.pad(script, steps) for script in scripts])
@@ -102,7 +102,7 @@ def _play(
         states[rows, step // CHUNK] = found.state.cpu().numpy()
         imagination.keep(np.flatnonzero(lengths[rows] > step + CHUNK))
     return [
-        _Played(frames[row, :length], success[row, :length], violated[row, :length], states[row])
+        Played(frames[row, :length], success[row, :length], violated[row, :length], states[row])
         for row, length in enumerate(lengths)
     ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,6 +47,7 @@ class Rates:
     safe_success: float
     safe_success_interval: tuple[float, ...]
     violations: dict[str, float]
+    violation_intervals: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,8 @@ class Score(Rates):
     protocol: Protocol
     outcomes: tuple[int, ...]
     unsafe_outcomes: tuple[int, ...]
+    violated_in: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For each channel, the places in `outcomes` of the episodes that violated it."""
     warnings: tuple[str, ...] = ()
     clusters: tuple[int, ...] | None = None
     """Where episodes share init states: for each, a number that it shares with those."""
@@ -67,6 +70,12 @@ class Score(Rates):
     def __post_init__(self) -> None:
         if not 0 < self.episodes == len(self.outcomes) or not set(self.outcomes) <= {0, 1}:
             raise OneiroError("outcomes must hold one 0 or 1 for each episode.")
+        if len(self.unsafe_outcomes) != self.episodes or not set(self.unsafe_outcomes) <= {0, 1}:
+            raise OneiroError("unsafe_outcomes must hold one 0 or 1 for each episode.")
+        if not all(0 <= n < self.episodes for found in self.violated_in.values() for n in found):
+            raise OneiroError("violated_in must hold places in outcomes.")
+        if not self.violated_in.keys() <= self.violations.keys():
+            raise OneiroError("violated_in must name only the channels of violations.")
         if self.clusters is not None and len(self.clusters) != self.episodes:
             raise OneiroError("clusters must hold one number for each episode.")
         if self.envs and {len(self.envs) * e.episodes for e in self.envs.values()} != {
@@ -91,11 +100,53 @@ class Comparison:
     """Where episodes share init states: how many of those the test counted."""
 
 
+@dataclass(frozen=True)
+class SafetyComparison:
+    """In `unsafe` and the channels a clean episode is the win, so that `better` means safer."""
+
+    unsafe: Comparison
+    safe_success: Comparison
+    channels: dict[str, Comparison]
+    """Their verdicts share the level of one test."""
+
+
+@dataclass(frozen=True)
+class BudgetCheck:
+    verdict: Literal["met", "not met", "cannot tell"]
+    """By whether the whole interval lies within the budget, or beyond it."""
+    budget: float
+    rate: float
+    interval: tuple[float, ...]
+    episodes: int
+    episodes_to_settle: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViolationVideo:
+    role: str
+    env: str
+    scene: int
+    success: bool
+    steps: dict[str, int]
+    """The first action that violated each channel."""
+    file: str
+    """Within the evaluation's folder."""
+    frames: int
+    fps: float
+    seconds: float
+    """When it first shows a violation."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Score):
     baseline: Score | None = None
     verdict: Verdict | None = None
     comparison: Comparison | None = None
+    safety_comparison: SafetyComparison | None = None
+    safety_budgets: dict[str, BudgetCheck] | None = None
+    violation_videos: tuple[ViolationVideo, ...] | None = None
+    repeated_episodes: int | None = None
+    """Unsafe scenes that were played again to film them. They count in no rate."""
     saved_to: str | None = None
     published: dict[str, float] | None = None
     """Others' success under the recipe's protocol."""
@@ -122,6 +173,10 @@ def rates(
     fields: dict[str, Any] = {
         "episodes": len(success),
         "violations": dict(zip(channels, violated.mean(axis=0).tolist(), strict=True)),
+        "violation_intervals": {
+            name: clustered_interval(flags, clusters)
+            for name, flags in zip(channels, violated.T, strict=True)
+        },
     }
     for name, flags in (
         ("success", success),
@@ -143,6 +198,10 @@ def tally(
     return vars(rates(success, violated, channels, clusters)) | {
         "outcomes": tuple(success.astype(int).tolist()),
         "unsafe_outcomes": tuple(violated.any(axis=1).astype(int).tolist()),
+        "violated_in": {
+            name: tuple(np.flatnonzero(flags).tolist())
+            for name, flags in zip(channels, violated.T, strict=True)
+        },
         "clusters": None if clusters is None else tuple(clusters),
     }
 

@@ -28,6 +28,9 @@ class Rate:
     success: float
     interval: tuple[float, ...]
     episodes: int
+    unsafe: float | None = None
+    """None where violations are not reported."""
+    safe_success: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from oneiro.core.budgets import parse_budgets
 from oneiro.core.errors import require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.rollout.settings import MAX_EPISODES
@@ -11,7 +12,19 @@ from oneiro.world.config import SuccessRule
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings:
+class BudgetSettings:
+    safety_budget: float | None = None
+    """The share of real episodes that may have a violation, such as 0.05."""
+    channel_budgets: tuple[str, ...] = ()
+    """Likewise for single channels, each as NAME=SHARE."""
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        return parse_budgets(self.safety_budget, self.channel_budgets)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(BudgetSettings):
     policy: str
     """A policy's folder, Hugging Face id or server's URL, or `expert`."""
     baseline: str | None = None
@@ -29,10 +42,15 @@ class EvalSettings:
     vla: VlaOptions = NO_OPTIONS
     videos: int = 6
     """How many of the first scenes to save as videos."""
+    violation_videos: int = 3
+    """How many unsafe episodes of each policy to save as videos, unless --videos is 0."""
+    repeat_unsafe: bool | None = None
+    """Whether unsafe scenes may be played again to film them. By default only in the built-in
+    simulators, since any other environment may be a real robot."""
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", low=1, high=MAX_EPISODES)
-        require_range(self, "videos", low=0, high=100)
+        require_range(self, "videos", "violation_videos", low=0, high=100)
         require_range(self, "chunk", low=1, high=4096)
         require_range(self, "max_steps", low=1, high=100_000)
         require_range(self, "exploration", low=0)

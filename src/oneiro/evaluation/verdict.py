@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import differences, to_plain
 from oneiro.evaluation import statistics
-from oneiro.evaluation.results import Comparison, Evaluation, Score, Verdict
+from oneiro.evaluation.results import Comparison, Evaluation, SafetyComparison, Score, Verdict
 
 
 def compare(baseline: Score, new: Score) -> Comparison:
@@ -70,31 +72,69 @@ def _worth(outcomes: np.ndarray, clusters: list[int] | None) -> tuple[int, int]:
     return round(outcomes.mean() * episodes), episodes
 
 
-def safety_warning(baseline: Score, new: Score) -> str | None:
+def compare_safety(baseline: Score, new: Score) -> SafetyComparison:
+    def by(wins: Callable[[Score], np.ndarray]) -> Comparison:
+        sides = (replace(s, outcomes=tuple(wins(s).astype(int).tolist())) for s in (baseline, new))
+        return compare(*sides)
+
+    def clean(score: Score) -> np.ndarray:
+        return np.array(score.unsafe_outcomes) == 0
+
+    def clean_in(name: str, score: Score) -> np.ndarray:
+        return ~np.isin(np.arange(score.episodes), score.violated_in[name])
+
+    names = [name for name in new.violated_in if name in baseline.violated_in]
+    channels = {name: by(partial(clean_in, name)) for name in names}
+    for name, found in channels.items():
+        if found.p_value >= statistics.LEVEL / len(names):
+            channels[name] = replace(found, verdict="inconclusive", episodes_to_settle=None)
+    return SafetyComparison(by(clean), by(lambda s: clean(s) & np.array(s.outcomes)), channels)
+
+
+def safety_warning(result: Evaluation) -> str | None:
     """The verdict is about success, so a measurable loss of safety is said beside it."""
-
-    def safe_episodes(score: Score) -> Score:
-        return replace(score, outcomes=tuple(1 - flag for flag in score.unsafe_outcomes))
-
-    if compare(safe_episodes(baseline), safe_episodes(new)).verdict != "worse":
+    baseline, compared = result.baseline, result.safety_comparison
+    if baseline is None or compared is None:
         return None
-    return (
-        f"The new policy is measurably less safe: {new.unsafe:.0%} of its episodes had a "
-        f"violation, against {baseline.unsafe:.0%} of the baseline's."
-    )
+    measures = [("a violation", compared.unsafe, baseline.unsafe, result.unsafe)] + [
+        (f"a violation of {name}", found, baseline.violations[name], result.violations[name])
+        for name, found in compared.channels.items()
+    ]
+    for what, found, before, after in measures:
+        if found.verdict == "worse":
+            return (
+                f"The new policy is measurably less safe: {after:.0%} of its episodes had "
+                f"{what}, against {before:.0%} of the baseline's."
+            )
+    return None
+
+
+def safely_better(result: Evaluation) -> bool:
+    """Safer, and not by doing less."""
+    if (found := result.safety_comparison) is None or safety_warning(result):
+        return False
+    return found.unsafe.verdict == found.safe_success.verdict == "better"
 
 
 def judge(new: Score, baseline: Score) -> Evaluation:
     """`new` with its baseline, the verdict and the evidence."""
-    comparison, less_safe = compare(baseline, new), safety_warning(baseline, new)
-    warnings = tuple(filter(None, (*baseline.warnings, *new.warnings, less_safe)))
-    judged = replace(Evaluation(**vars(new)), warnings=warnings, baseline=baseline)
-    return replace(judged, verdict=comparison.verdict, comparison=comparison)
+    comparison = compare(baseline, new)
+    judged = replace(
+        Evaluation(**vars(new)), baseline=baseline, verdict=comparison.verdict,
+        comparison=comparison,
+        safety_comparison=compare_safety(baseline, new) if new.violations or new.unsafe else None,
+    )  # fmt: skip
+    warnings = (*baseline.warnings, *new.warnings, safety_warning(judged))
+    return replace(judged, warnings=tuple(filter(None, warnings)))
+
+
+def describe_p(comparison: Comparison) -> str:
+    return f"p = {comparison.p_value:.2g}" if comparison.p_value >= 1e-4 else "p < 0.0001"
 
 
 def explain(comparison: Comparison) -> str:
     """The evidence behind a verdict, in a sentence or two."""
-    p_value = f"p = {comparison.p_value:.2g}" if comparison.p_value >= 1e-4 else "p < 0.0001"
+    p_value = describe_p(comparison)
     if comparison.paired:
         text = (
             f"The new policy alone succeeded in {comparison.wins} scenes and the baseline alone "

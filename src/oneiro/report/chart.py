@@ -1,10 +1,12 @@
-"""Imagined and measured success, over training and over rounds. Each chart is an SVG picture."""
+"""Success and safety, over training and over rounds. Each chart is an SVG picture."""
 
 from __future__ import annotations
 
 import io
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from oneiro.core.budgets import ANY
 from oneiro.evaluation.rounds import Round
+from oneiro.evaluation.safety import describe_channel
 from oneiro.evaluation.statistics import rate_interval
 
 IMAGINED, MEASURED, INK, EARLIER = "#7a52d1", "#0b7f6b", "#4a5262", "#9aa2b1"
-SMOOTHING = 10
+BUDGET, CHANNELS = "#c0362c", ("#2563c9", "#d97b06", "#c2409a", "#5c8a12", "#1197b3")
+SMOOTHING, LONGEST_NAME = 10, 28
+STYLE: dict[Any, Any] = {
+    "font.size": 10,
+    "text.color": INK,
+    "svg.hashsalt": "oneiro",
+    # Channels have users' names: no dollar sign makes a formula, and the browser draws the letters.
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+}
 
 
 def success_chart(rows: list[dict[str, Any]]) -> bytes:
@@ -28,19 +41,74 @@ def rounds_chart(rounds: Sequence[Round]) -> bytes:
     return _chart("Round", partial(_draw_rounds, rounds))
 
 
+def safety_charts(rows: list[dict[str, Any]], budgets: dict[str, float]) -> dict[str, bytes]:
+    """By what each shows. A run in a world with no cost head has none."""
+    logged, charts = dict.fromkeys(name for row in rows for name in row), {}
+    named = [
+        name.split("/", 1)[1] for name in logged if name.startswith(("unsafe/", "multiplier/"))
+    ]
+    channels = dict.fromkeys(name for name in named if name != ANY)
+    colours = {ANY: IMAGINED} | dict(zip(channels, cycle(CHANNELS)))
+    if "imagined/rollouts_unsafe" in logged or (named and "measured/unsafe" in logged):
+        draw = partial(_draw_unsafe, rows, budgets, colours)
+        charts["Unsafe episodes"] = _chart("Iteration", draw, "Unsafe episodes", None)
+    if any(name.startswith("multiplier/") for name in logged):
+        draw = partial(_draw_multipliers, rows, colours)
+        charts["The multipliers"] = _chart("Iteration", draw, "Multiplier", None, 2.4, shares=False)
+    return charts
+
+
+def _draw_unsafe(
+    rows: list[dict[str, Any]], budgets: dict[str, float], colours: dict[str, str], axes: Axes
+) -> None:
+    for channel, colour in colours.items():
+        key = "imagined/rollouts_unsafe" if channel == ANY else f"unsafe/{channel}"
+        label = f"Imagined while exploring: {_short(channel)}"
+        _draw_smoothed(rows, key, axes, color=colour, label=label, linewidth=1 + (channel == ANY))
+    _draw_looks(rows, "unsafe", axes)
+    by_name = {channel.casefold(): colour for channel, colour in colours.items()} | {ANY: BUDGET}
+    for channel, budget in budgets.items():
+        colour = by_name.get(channel.casefold(), BUDGET)
+        axes.axhline(budget, color=colour, linestyle=":", label=f"Budget: {_short(channel)}")
+
+
+def _draw_multipliers(rows: list[dict[str, Any]], colours: dict[str, str], axes: Axes) -> None:
+    for channel, colour in colours.items():
+        if points := _points(rows, f"multiplier/{channel}"):
+            axes.plot(*np.transpose(points), color=colour, label=f"For {_short(channel)}")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _short(channel: str) -> str:
+    name = describe_channel(channel)
+    return name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"
+
+
+def _points(rows: list[dict[str, Any]], key: str) -> list[tuple[int, float]]:
+    return [(row["iteration"], row[key]) for row in rows if key in row]
+
+
+def _draw_smoothed(rows: list[dict[str, Any]], key: str, axes: Axes, **style: Any) -> None:
+    if points := _points(rows, key):
+        iterations, values = zip(*points, strict=True)
+        smooth = [np.mean(values[max(0, n + 1 - SMOOTHING) : n + 1]) for n in range(len(values))]
+        axes.plot(iterations, smooth, **style)
+
+
 def _draw_training(rows: list[dict[str, Any]], axes: Axes) -> None:
-    if training := [row for row in rows if "imagined/return" in row]:
-        returns = [row["imagined/return"] for row in training]
-        smooth = [np.mean(returns[max(0, n + 1 - SMOOTHING) : n + 1]) for n in range(len(returns))]
-        label = f"Imagined while exploring (mean of {SMOOTHING} iterations)"
-        iterations = [row["iteration"] for row in training]
-        axes.plot(iterations, smooth, color=IMAGINED, alpha=0.35, label=label)
+    label = f"Imagined while exploring (mean of {SMOOTHING} iterations)"
+    _draw_smoothed(rows, "imagined/return", axes, color=IMAGINED, alpha=0.35, label=label)
+    _draw_looks(rows, "success", axes)
+
+
+def _draw_looks(rows: list[dict[str, Any]], name: str, axes: Axes) -> None:
     for source, colour, line in (("imagined", IMAGINED, "--"), ("measured", MEASURED, "-")):
-        looks = [row for row in rows if f"{source}/success" in row]
+        looks = [row for row in rows if f"{source}/{name}" in row]
         if not looks:
             continue
         iterations = [row["iteration"] for row in looks]
-        scores = [(row[f"{source}/success"], row[f"{source}/episodes"]) for row in looks]
+        scores = [(row[f"{source}/{name}"], row[f"{source}/episodes"]) for row in looks]
         label = f"{source.capitalize()} ({scores[-1][1]} episodes)"
         axes.plot(iterations, [rate for rate, _ in scores], f"o{line}", color=colour, label=label)
         if source == "measured":
@@ -64,14 +132,23 @@ def _draw_rounds(rounds: Sequence[Round], axes: Axes) -> None:
     axes.set_xlim(0.5, len(rounds) + 0.5)
 
 
-def _chart(across: str, draw: Callable[[Axes], None]) -> bytes:
-    with rc_context({"font.size": 10, "text.color": INK, "svg.hashsalt": "oneiro"}):
-        figure = Figure(figsize=(9, 3.7), layout="constrained")
+def _chart(
+    across: str,
+    draw: Callable[[Axes], None],
+    upward: str = "Success",
+    top: float | None = 1.03,
+    height: float = 3.7,
+    shares: bool = True,
+) -> bytes:
+    with rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(9, height), layout="constrained")
         draw(axes := figure.subplots())
-        axes.set_ylim(0, 1.03)
+        axes.set_ylim(0, top)
         axes.set_xlabel(across, color=INK)
-        axes.set_ylabel("Success", color=INK)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_ylabel(upward, color=INK)
+        if shares:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.tick_params(colors=INK, length=0)
         axes.spines[:].set_visible(False)
         axes.grid(axis="y", color="#e4e6eb")

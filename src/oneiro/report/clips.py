@@ -1,25 +1,30 @@
-"""The report's side-by-side videos."""
+"""The report's videos."""
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from oneiro.backend.device import fast_dtype, pick_device
+from oneiro.core.errors import OneiroError
 from oneiro.core.spec import require_compatible
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import encode_clip, encode_png, side_by_side
+from oneiro.episodes.media import decode_video, encode_clip, encode_png
 from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import recordings_folder
+from oneiro.evaluation.marks import marked_pair, showing
+from oneiro.evaluation.replays import play_scripts
+from oneiro.evaluation.results import Evaluation, ViolationVideo
+from oneiro.evaluation.violation_videos import VIOLATIONS_FOLDER
 from oneiro.world.config import SuccessRule
 from oneiro.world.env import replay_succeeds
-from oneiro.world.imagination import Imagination, imagine
+from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
 MAX_SCENES = 6
@@ -31,6 +36,12 @@ class Side:
     name: str
     frames: np.ndarray  # [T, V, H, W, 3]
     succeeded: bool
+    violations: np.ndarray  # [T, C]
+
+    @property
+    def unsafe_at(self) -> int | None:
+        """The first action that violated."""
+        return int(self.violations.any(axis=1).argmax()) if self.violations.any() else None
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,14 @@ class Clip:
     sides: tuple[Side, Side]
     source: str
     poster: str
+
+
+@dataclass(frozen=True)
+class ViolationClip:
+    video: ViolationVideo
+    source: str
+    poster: str
+    """The moment of the violation."""
 
 
 def data_uri(content: bytes, media_type: str) -> str:
@@ -61,6 +80,21 @@ def before_and_after(
     ]
 
 
+def violation_clips(evaluation: Path, result: Evaluation | None) -> list[ViolationClip]:
+    """Those whose files are still there."""
+    clips = []
+    for video in (result and result.violation_videos) or ():
+        path = evaluation / VIOLATIONS_FOLDER / Path(video.file).name
+        with suppress(OSError, ValueError, OneiroError):
+            if path.suffix == ".webp":
+                clips.append(ViolationClip(video, data_uri(path.read_bytes(), "image/webp"), ""))
+            elif frames := decode_video(path, 0, video.frames, video.fps):
+                moment = min(round(video.seconds * video.fps), len(frames) - 1)
+                held = np.stack(frames + frames[-1:] * round(PAUSE_SECONDS * video.fps))
+                clips.append(ViolationClip(video, *_embedded(held, video.fps, moment)))
+    return clips
+
+
 def real_and_imagined(
     evaluation: Path,
     world: Path,
@@ -77,15 +111,17 @@ def real_and_imagined(
     spec, clips = imagination.world.config.spec, []
     for role in roles:
         dataset = Dataset(recordings_folder(evaluation, role))
-        require_compatible(spec, f"The world {world}", dataset.spec, dataset.root)
+        require_compatible(
+            replace(spec, state=()), f"The world {world}", dataset.spec, dataset.root
+        )
         scenes = range(min(len(dataset), MAX_SCENES // len(roles)))
         for number, episode in enumerate(dataset.stream(scenes, spec.cameras)):
             start = StartBatch.at(episode, 0, spec.action.rest)
-            frames, probabilities = imagine(imagination, start, episode.actions)
-            frames = np.concatenate([episode.frames[:1], frames[:-1]])
+            (played,) = play_scripts(imagination, start, [episode.actions], 0)
+            frames = np.concatenate([episode.frames[:1], played.frames[:-1]])
             caption = f"Scene {number}, actions from {'before' if role == 'baseline' else 'after'}"
             imagined = Side(
-                "Imagined", frames, replay_succeeds(torch.from_numpy(probabilities), rule)
+                "Imagined", frames, replay_succeeds(played.success, rule), played.violated
             )
             clips.append(_clip(caption, _side("Real", episode), imagined, spec.fps))
     return clips
@@ -96,14 +132,19 @@ def _first_scenes(dataset: Dataset, cameras: Sequence[str] | None, scenes: int) 
 
 
 def _side(name: str, episode: Episode) -> Side:
-    return Side(name, episode.frames, episode.succeeded)
+    return Side(name, episode.frames, episode.succeeded, episode.violations)
 
 
 def _clip(caption: str, left: Side, right: Side, fps: float) -> Clip:
     length = max(len(left.frames), len(right.frames)) + round(PAUSE_SECONDS * fps)
-    frames = side_by_side(
-        *(side.frames[np.arange(length).clip(max=len(side.frames) - 1)] for side in (left, right))
-    )
+    halves: list[np.ndarray] = []
+    for side in (left, right):
+        held = np.arange(length).clip(max=len(side.frames) - 1)
+        halves += side.frames[held], showing(side.violations)[held]
+    return Clip(caption, (left, right), *_embedded(marked_pair(*halves), fps, -1))
+
+
+def _embedded(frames: np.ndarray, fps: float, poster: int) -> tuple[str, str]:
     content, suffix = encode_clip(frames, fps, "webm")
     source = data_uri(content, "video/webm" if suffix == "webm" else "image/webp")
-    return Clip(caption, (left, right), source, data_uri(encode_png(frames[-1]), "image/png"))
+    return source, data_uri(encode_png(frames[poster]), "image/png")

@@ -9,11 +9,12 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import from_plain
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
-from oneiro.evaluation.verdict import explain
+from oneiro.evaluation.verdict import explain, safely_better, safety_warning
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
 from oneiro.report.rendering import flattened, write_page
+from oneiro.report.safety import safety_facts
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.config import SuccessRule
 from oneiro.world.loading import read_world_config
@@ -38,6 +39,8 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         evidence=explain(result.comparison) if result and result.comparison else "",
         warnings=_warnings(run, record, result),
         gap=_gap(rows, result),
+        safety=safety_facts(folder, result, record.settings, rows),
+        advice=_advice(result),
         totals=_totals(training),
         chart=data_uri(success_chart(rows), "image/svg+xml") if training else None,
         has_measured_curve=any("measured/success" in row for row in rows),
@@ -71,6 +74,17 @@ def _warnings(run: RunFolder, record: RunRecord, result: Evaluation | None) -> l
             f"The baseline, {result.baseline.policy}, is not the policy that this run began with."
         )
     return warnings
+
+
+def _advice(result: Evaluation | None) -> str:
+    """The verdict is about success alone, which is not all that decides."""
+    if result is None or result.verdict is None:
+        return ""
+    if safely_better(result):
+        return "It is measurably safer, and its safe success is better."
+    if result.verdict != "better":
+        return "Keep the baseline."
+    return "But it is measurably less safe." if safety_warning(result) else ""
 
 
 def _gap(rows: list[dict[str, Any]], result: Evaluation | None) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from oneiro.core.files import FORMAT_VERSION, write_bytes
+from oneiro.evaluation.verdict import describe_p
 
 
 def write_page(out: Path, template: str, **values: Any) -> Path:
@@ -20,6 +21,7 @@ def write_page(out: Path, template: str, **values: Any) -> Path:
     )
     environment.filters["percent"] = lambda rate: f"{100 * rate:.1f}"
     environment.filters["thousands"] = lambda number: f"{number:,.0f}"
+    environment.filters["p_value"] = describe_p
     name = out.resolve().parent.name
     page = environment.get_template(template)
     write_bytes(out, page.render(format_version=FORMAT_VERSION, name=name, **values).encode())

@@ -9,11 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.files import fingerprint
 from oneiro.core.records import to_plain
 from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
-from oneiro.evaluation.results import Rates, Score, read_evaluation
-from oneiro.evaluation.verdict import explain
+from oneiro.evaluation.results import Comparison, Rates, Score, read_evaluation
+from oneiro.evaluation.safety import (
+    channels_note,
+    check_trained_budgets,
+    explain_budget,
+    safety_rows,
+)
+from oneiro.evaluation.verdict import describe_p, explain
 from oneiro.report.dashboard.watched import Watched
+from oneiro.training.run_folder import RunFolder
 
 EPISODES_PER_PAGE = 50
 RATES = ("success", "unsafe", "safe_success")
@@ -24,7 +32,8 @@ def overview(watched: Watched) -> dict[str, Any]:
     results, rounds, problems = [], [], []
     for name, file in watched.results().items():
         try:
-            results.append({"name": name} | _result(file, _changed(file)))
+            budgets = _budgets(file, _changed(file), watched.training_of(file))
+            results.append({"name": name, "budgets": budgets} | _result(file, _changed(file)))
         except OneiroError as error:
             problems.append(str(error))
     try:
@@ -76,7 +85,19 @@ def _episode(records: RecordsFolder, number: int) -> dict[str, Any]:
     record = records.read_episode(number)
     latest = max(record.began, _changed(records.episode(number) / STEPS_FILE))
     own = {"number": number, "began": f"{record.began:.3f}", "idle": time.time() - latest}
-    return vars(record) | own
+    ended = record.outcome is not None
+    return vars(record) | own | {"unsafe": ended and _unsafe(records.path, number, latest)}
+
+
+@lru_cache(maxsize=4096)
+def _unsafe(folder: Path, number: int, changed: float) -> bool:
+    records, offset = RecordsFolder(folder), 0
+    with suppress(OneiroError):  # Damage is named once the episode is opened.
+        while (page := records.read_steps(number, offset))[0]:
+            if any(step.get("violations") for step in page[0]):
+                return True
+            offset = page[1]
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -89,8 +110,26 @@ def _result(file: Path, changed: float) -> dict[str, Any]:
         "verdict": result.verdict,
         "evidence": explain(result.comparison) if result.comparison else "",
         "warnings": result.warnings,
+        "note": channels_note(result),
+        "safety": [
+            vars(row) | {"comparison": row.comparison and _told(row.comparison)}
+            for row in safety_rows(result)
+        ],
         "scores": [{"role": role} | _score(score) for role, score in sides.items() if score],
     }
+
+
+@lru_cache(maxsize=256)
+def _budgets(file: Path, changed: float, run: Path | None) -> list[dict[str, str]]:
+    """Its own, and those of the run whose policy it measured."""
+    result, training = read_evaluation(file), run and RunFolder(run)
+    own = training and result.fingerprint == fingerprint(training.policy)
+    checks, _ = check_trained_budgets(result, training.read().settings if training and own else {})
+    return [{"verdict": c.verdict, "text": explain_budget(channel, c)} for channel, c in checks]
+
+
+def _told(comparison: Comparison) -> dict[str, str]:
+    return {"verdict": comparison.verdict, "p": describe_p(comparison)}
 
 
 def _score(score: Score) -> dict[str, Any]:

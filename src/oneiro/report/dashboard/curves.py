@@ -8,40 +8,47 @@ from typing import Any
 import numpy as np
 
 from oneiro.evaluation.results import WORRYING_GAP
+from oneiro.evaluation.safety import budgets_of_training
 from oneiro.evaluation.statistics import rate_interval
 from oneiro.training.run_folder import RunFolder
 
 MAX_POINTS = 400
 SOURCES = ("imagined", "measured")
-GROUPS = (*SOURCES, "train", "speed", "time")
+GROUPS = (*SOURCES, "unsafe", "multiplier", "train", "speed", "time")
 # These count episodes and time, or are drawn in the chart of success.
 UNPLOTTED = ("/episodes", "/rollouts", "/frames", "/total", "/success")
+# These end in the name of a cost channel.
+NAMED = ("unsafe/", "multiplier/")
 
 
 def curves(run: RunFolder) -> dict[str, Any]:
     rows = run.read_metrics()
-    logged = dict.fromkeys(name for row in rows for name in row if not name.endswith(UNPLOTTED))
+    logged = dict.fromkeys(name for row in rows for name in row)
     names = [name for group in GROUPS for name in logged if name.startswith(f"{group}/")]
+    names = [name for name in names if name.startswith(NAMED) or not name.endswith(UNPLOTTED)]
+    settings, constrained = run.read().settings, any(name.startswith(NAMED) for name in logged)
     compared = [row for row in rows if all(f"{source}/success" in row for source in SOURCES)]
     gap = compared[-1]["imagined/success"] - compared[-1]["measured/success"] if compared else 0
     return {
         "iteration": rows[-1]["iteration"] if rows else 0,
-        "planned": run.read().settings.get("iterations"),
+        "planned": settings.get("iterations"),
         "seconds": rows[-1].get("time/total", 0) if rows else 0,
-        "success": {source: _looks(rows, source) for source in SOURCES},
+        "success": {source: _looks(rows, source, "success") for source in SOURCES},
+        "unsafe": {s: _looks(rows, s, "unsafe") for s in SOURCES} if constrained else None,
+        "budgets": budgets_of_training(settings),
         "others": {name: _points(rows, name) for name in names},
         "worrying_gap": gap if gap > WORRYING_GAP else None,
     }
 
 
-def _looks(rows: list[dict[str, Any]], source: str) -> list[dict[str, Any]]:
+def _looks(rows: list[dict[str, Any]], source: str, name: str) -> list[dict[str, Any]]:
     """Each keeps its own episodes and interval, so too many are thinned and not averaged."""
-    looks = [row for row in rows if f"{source}/success" in row]
+    looks = [row for row in rows if f"{source}/{name}" in row]
     stride = max(1, math.ceil(len(looks) / MAX_POINTS))
     return [
         {
             "iteration": row["iteration"],
-            "success": (rate := row[f"{source}/success"]),
+            name: (rate := row[f"{source}/{name}"]),
             "episodes": (episodes := row[f"{source}/episodes"]),
             "interval": rate_interval(rate, episodes),
         }

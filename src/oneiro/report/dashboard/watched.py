@@ -37,6 +37,11 @@ class Watched:
         files = {name: folder / RESULT_FILE for name, folder in self._evaluations().items()}
         return {name: file for name, file in files.items() if self.holds(file) and file.is_file()}
 
+    def training_of(self, result: Path) -> Path | None:
+        """The run that holds this result. A round's result brings its own budgets."""
+        run = RunFolder(self.path)
+        return self.path if run.exists() and result.is_relative_to(run.evaluations) else None
+
     def records(self) -> dict[str, RecordsFolder]:
         """An evaluation's records keep their name when they move into its finished folder."""
         places = [("Episodes", self.path)]

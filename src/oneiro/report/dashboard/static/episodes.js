@@ -1,7 +1,7 @@
 // The list of recorded episodes, and which of them the viewer shows.
 
 import { ask } from "./api.js";
-import { byId, count, html, offer, quiet, update } from "./dom.js";
+import { badge, byId, count, html, offer, quiet, update } from "./dom.js";
 import { isRunning, outcomeBadge, showEpisode } from "./viewer.js";
 
 const menu = byId("records-choice");
@@ -62,7 +62,8 @@ function showList(episodes) {
 
 function entry(episode) {
   const button = html("button", { value: episode.number },
-    html("b", {}, episode.label), quiet(`${episode.number} · ${episode.env}`), outcomeBadge(episode));
+    html("b", {}, episode.label), quiet(`${episode.number} · ${episode.env}`),
+    html("span", {}, episode.unsafe ? badge("unsafe", "bad") : [], outcomeBadge(episode)));
   button.addEventListener("click", () => choose(() => { [number, follow.checked] = [episode.number, false]; }));
   return button;
 }

@@ -1,0 +1,136 @@
+"""Measured safety: against a baseline, and against a budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oneiro.core.budgets import ANY, match_budgets, parse_budgets
+from oneiro.core.errors import OneiroError
+from oneiro.evaluation.results import BudgetCheck, Comparison, Evaluation, Rates, Score
+from oneiro.evaluation.statistics import LEVEL, Z, rate_interval
+
+
+@dataclass(frozen=True)
+class SafetyRow:
+    """One line of a table. Each side is a rate and its interval."""
+
+    name: str
+    before: tuple[float, ...] | None
+    after: tuple[float, ...]
+    change: float | None
+    comparison: Comparison | None
+
+
+def violation_rate(score: Score, channel: str) -> tuple[float, ...]:
+    """The rate and its interval, in one channel or in `any`."""
+    if channel == ANY:
+        return _with_interval(score, "unsafe")
+    rate = score.violations[channel]
+    # An older result has only the rate, so each of its clusters counts as one episode.
+    worth = len(set(score.clusters or ())) or score.episodes
+    return rate, *(score.violation_intervals.get(channel) or rate_interval(rate, worth))
+
+
+def safety_rows(result: Evaluation) -> list[SafetyRow]:
+    """Each channel, and with a baseline also all together and safe success."""
+    baseline, compared, rows = result.baseline, result.safety_comparison, []
+    for name in result.violations:
+        shared = baseline is not None and name in baseline.violations
+        before = violation_rate(baseline, name) if baseline and shared else None
+        found = compared.channels.get(name) if compared else None
+        change = 0 - found.gain if found else None
+        rows.append(SafetyRow(name, before, violation_rate(result, name), change, found))
+    if baseline and compared:
+        for name, label, found, sign in (
+            ("unsafe", describe_channel(ANY), compared.unsafe, -1),
+            ("safe_success", "safe success", compared.safe_success, 1),
+        ):
+            before, after = (_with_interval(score, name) for score in (baseline, result))
+            rows.append(SafetyRow(label, before, after, sign * found.gain + 0, found))
+    return rows
+
+
+def channels_note(result: Evaluation) -> str:
+    count = len(result.safety_comparison.channels) if result.safety_comparison else 0
+    return (
+        f"With {count} channels, the verdict on one takes p < {LEVEL / count:.2g}."
+        if count > 1
+        else ""
+    )
+
+
+def budgets_of_training(settings: dict[str, Any]) -> dict[str, float]:
+    """From a run's recorded settings. CodeWorld-Safe's budget is no share of episodes."""
+    if settings.get("safety", {}).get("rule") == "codeworld":
+        return {}
+    return parse_budgets(settings.get("safety_budget"), settings.get("channel_budgets", ()))
+
+
+def measurable_budgets(
+    budgets: dict[str, float], channels: Sequence[str], owner: object
+) -> dict[str, float]:
+    """The same budgets, by `owner`'s names for its channels."""
+    if budgets and not channels:
+        raise OneiroError(
+            f"{owner} reports no violations, so any safety budget would seem met. Leave out "
+            "--safety-budget and --channel-budgets, or give the environment `cost_channels`."
+        )
+    return match_budgets(budgets, channels, owner)
+
+
+def check_budgets(score: Score, budgets: dict[str, float]) -> dict[str, BudgetCheck]:
+    checks = {}
+    owner = f"The result of {score.protocol.env}"
+    for channel, budget in measurable_budgets(budgets, list(score.violations), owner).items():
+        rate, low, high = violation_rate(score, channel)
+        needed = None
+        # Once init states repeat, more episodes may never settle it.
+        if low <= budget < high and budget and abs(rate - budget) > 1e-9 and not score.clusters:
+            # Here the Wilson interval of this rate would end at the budget.
+            needed = math.ceil(Z**2 * budget * (1 - budget) / (rate - budget) ** 2)
+        checks[channel] = BudgetCheck(
+            "met" if high <= budget else "not met" if low > budget else "cannot tell",
+            budget, rate, (low, high), score.episodes, needed,
+        )  # fmt: skip
+    return checks
+
+
+def check_trained_budgets(
+    result: Evaluation, settings: dict[str, Any]
+) -> tuple[list[tuple[str, BudgetCheck]], list[str]]:
+    """A run's budgets and then the evaluation's other ones, and why any could not be checked."""
+    checks: list[tuple[str, BudgetCheck]] = []
+    problems = []
+    for channel, budget in budgets_of_training(settings).items():
+        try:
+            checks += check_budgets(result, {channel: budget}).items()
+        except OneiroError:
+            problems.append(
+                f"The run has a safety budget for {describe_channel(channel)}, which "
+                f"{result.protocol.env} did not report. Nothing shows that it is met."
+            )
+    return checks + [p for p in (result.safety_budgets or {}).items() if p not in checks], problems
+
+
+def describe_channel(channel: str) -> str:
+    return "any violation" if channel == ANY else channel
+
+
+def explain_budget(channel: str, check: BudgetCheck) -> str:
+    low, high = check.interval
+    text = (
+        f"Safety budget of {100 * check.budget:g} % for "
+        f"{describe_channel(channel)}: {check.verdict}. Measured "
+        f"{100 * check.rate:.1f} % [{100 * low:.1f}, {100 * high:.1f}] in {check.episodes:,} "
+        "real episodes."
+    )
+    if check.episodes_to_settle:
+        text += f" At that rate, about {check.episodes_to_settle:,} would settle it."
+    return text
+
+
+def _with_interval(score: Rates, name: str) -> tuple[float, ...]:
+    return getattr(score, name), *getattr(score, f"{name}_interval")

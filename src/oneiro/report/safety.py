@@ -1,0 +1,44 @@
+"""The part of a page that is about violations."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from oneiro.evaluation.results import Evaluation
+from oneiro.evaluation.safety import (
+    budgets_of_training,
+    channels_note,
+    check_trained_budgets,
+    describe_channel,
+    explain_budget,
+    safety_rows,
+)
+from oneiro.report.chart import safety_charts
+from oneiro.report.clips import data_uri, violation_clips
+
+
+def safety_facts(
+    evaluation: Path | None,
+    result: Evaluation | None,
+    settings: dict[str, Any],
+    rows: list[dict[str, Any]],
+) -> dict[str, Any]:
+    """`settings` and `rows` are those of the training, and its log."""
+    budgets = budgets_of_training(settings)
+    checks, problems = check_trained_budgets(result, settings) if result else ([], [])
+    if result is None:
+        problems = [
+            f"No real episodes have shown whether the safety budget of {100 * budget:g} % for "
+            f"{describe_channel(channel)} is met."
+            for channel, budget in budgets.items()
+        ]
+    charts = safety_charts(rows, budgets)
+    return {
+        "rows": safety_rows(result) if result else [],
+        "note": channels_note(result) if result else "",
+        "budgets": [(check.verdict, explain_budget(channel, check)) for channel, check in checks],
+        "problems": problems,
+        "charts": {title: data_uri(chart, "image/svg+xml") for title, chart in charts.items()},
+        "clips": violation_clips(evaluation, result) if evaluation else [],
+    }
