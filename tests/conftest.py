@@ -156,6 +156,14 @@ def bundle(folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def downloads(tmp_path_factory):
+    """CodeWorld-Safe's three downloads at a tiny size, side by side. Never change them."""
+    from codeworlds import write_downloads
+
+    return write_downloads(tmp_path_factory.mktemp("codeworld"))
+
+
+@pytest.fixture(scope="session")
 def vlas(oneiro, dots, tmp_path_factory):
     """A barely cloned policy of the dot scene in each architecture."""
     for package in ("peft", "sentencepiece"):

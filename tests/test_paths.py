@@ -70,7 +70,8 @@ def test_fitting_sees_the_windows_that_imagination_does(world):
     expected = world.encode(torch.tensor(second.frames[None, [0, *range(5, 17)]]))
     torch.testing.assert_close(window, expected, atol=5e-3, rtol=2e-3)
 
-    imagination, seen = Imagination(world, tuned=False), []
+    stateless = World(world.config, world.codec, world.dynamics, world.head)  # Encodes once less.
+    imagination, seen = Imagination(stateless, tuned=False), []
     chunks = replay(world, store, torch.tensor([1]), store.lengths[1:])
     replayed = [windows.latents for _, windows in chunks]
     decode = imagination.path.decode

@@ -24,8 +24,8 @@ class Args(Writing, OnDevice):
     world: Positional[Path]
     """The world's folder or Hugging Face id."""
     start: Path
-    """A folder of starts, one of WoVR's .npy start files, a dataset, or a picture with the views
-    from top to bottom."""
+    """A folder of starts, CodeWorld-Safe's keyframes, one of WoVR's .npy start files, a dataset,
+    or a picture with the views from top to bottom."""
     actions: Path
     """A .npy file of T x D actions. All are played, even after a success."""
     out: Path
@@ -41,7 +41,7 @@ class Args(Writing, OnDevice):
     fp8: FlagCreatePairsOff[bool] = False
     """Round the dynamics' matrix products to fp8: faster for a large world, and less exact."""
     reference: FlagCreatePairsOff[bool] = False
-    """Compute exactly as WoVR's environment does, with all its quirks."""
+    """Compute exactly as WoVR's environment does, or CodeWorld-Safe's, with all its quirks."""
 
     def __post_init__(self) -> None:
         require_seed(self, "seed")
@@ -80,7 +80,7 @@ def run(args: Args) -> dict[str, Any]:
         task_rows(config.instructions, [instruction], str(args.start))
 
     world = load_world(folder, device, fast_dtype(device), args.sampling_steps)
-    imagination = Imagination(world, reference=args.reference, fp8=args.fp8)
+    imagination = Imagination(world.without_costs(), reference=args.reference, fp8=args.fp8)
     start = replace(start, instructions=(instruction,))
     views, success = imagine(imagination, start, actions, args.seed)
     frames = stack_views(views)

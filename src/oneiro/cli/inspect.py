@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tyro.conf import Positional
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.cli.options import Parallel, Printing
 from oneiro.cli.terminal import Terminal
@@ -18,13 +18,15 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 class Args(Printing, Parallel):
     path: Positional[Path]
     """A dataset, policy, world, run or folder of starts."""
+    checksums: FlagCreatePairsOff[bool] = False
+    """Read all of CodeWorld-Safe's keyframes, and compare them with their SHA256SUMS."""
     vla: VlaOptions = NO_OPTIONS
 
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.workflows.inspection import inspect
 
-    return inspect(args.path, args.worker_count, Terminal(), args.vla)
+    return inspect(args.path, args.worker_count, Terminal(), args.vla, args.checksums)
 
 
 def summarise(result: dict[str, Any]) -> str:
@@ -38,4 +40,6 @@ def summarise(result: dict[str, Any]) -> str:
     }
     lines = [f"{name.replace('_', ' '):<20}{show(name, value)}" for name, value in known.items()]
     closing = [f"warning: {text}" for text in result.get("warnings", ())]
+    if result.get("checksums") == "not checked":
+        closing.append("No fault was found. Pass --checksums to read the keyframes' pictures too.")
     return "\n".join(lines + (closing or ["Everything was read without a fault."]))

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from oneiro.core.codeworld import NESTED_WEIGHTS
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
 
@@ -18,7 +19,13 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_TEXT_BYTES = 64 * 2**20
-WEIGHT_FILES = ("*.safetensors", "*.pth", "**/full_weights.pt", "**/manifest.ocdbt")
+WEIGHT_FILES = (
+    "*.safetensors",
+    "*.pth",
+    "**/full_weights.pt",
+    "**/manifest.ocdbt",
+    *NESTED_WEIGHTS,
+)
 LFS_MARK = b"version https://git-lfs"
 FINGERPRINT_BLOCK, FINGERPRINT_BLOCKS = 2**20, 256
 

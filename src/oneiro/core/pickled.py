@@ -1,4 +1,4 @@
-"""Reading pickled NumPy arrays without running the pickle's code.
+"""Reading pickled NumPy arrays and tensors without running the pickle's code.
 
 Not even NumPy's constructors are called: inert stand-ins take their arguments, and arrays are
 then built from plain bytes.
@@ -10,7 +10,7 @@ import io
 import pickle
 import pickletools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,18 @@ def _scalar(kind: _Type, content: bytes) -> Any:
     return np.frombuffer(content, kind.plain()).item() if content else ""
 
 
+class _Tensor(_Array):
+    def __init__(self, storage: tuple[bytes, str], *place: Any) -> None:
+        self.state = *storage, *place[:3]
+
+    def plain(self) -> np.ndarray:
+        """A view of its storage. NumPy refuses one that would reach outside it."""
+        content, code, offset, shape, strides = self.state
+        kind = _Type(code).plain()
+        steps = [stride * kind.itemsize for stride in strides]
+        return np.ndarray(shape, kind, content, offset * kind.itemsize, steps)
+
+
 def _latin_bytes(text: str, _encoding: str) -> bytes:
     return text.encode("latin-1")
 
@@ -68,17 +80,50 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
 }
 
 
+_ALLOWED_WITH_TENSORS: dict[str, Callable[..., Any]] = _ALLOWED | {
+    "torch._utils._rebuild_tensor_v2": _Tensor,
+    "collections.OrderedDict": lambda: None,  # A tensor's hooks.
+}
+_STORAGE_TYPES = {"FloatStorage": "f4", "DoubleStorage": "f8"}
+
+Storages = Callable[[str], bytes]
+"""The bytes that `torch.save` put beside its pickle, by their key."""
+
+
+def stand_ins() -> Iterator[tuple[Callable[..., Any], str]]:
+    """For PyTorch's weights-only loader: each stand-in, and a name that it takes the place of."""
+    for name, found in _ALLOWED.items():
+        if name.startswith("numpy."):
+            yield from ((found, name.replace(".core.", core)) for core in (".core.", "._core."))
+
+
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, storages: Storages | None) -> None:
+        super().__init__(file)
+        self._storages = storages
+
+    def persistent_load(self, pid: Any) -> tuple[bytes, str]:
+        _, code, key, *_ = pid
+        if self._storages is None:
+            raise ValueError("it holds a tensor, and only arrays are allowed")
+        return self._storages(key), code
+
     def find_class(self, module: str, name: str) -> Any:
-        found = _ALLOWED.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
+        if self._storages and module == "torch" and name in _STORAGE_TYPES:
+            return _STORAGE_TYPES[name]
+        allowed = _ALLOWED_WITH_TENSORS if self._storages else _ALLOWED
+        found = allowed.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
         if found is None:
             raise ValueError(f"it names {module:.60}.{name:.60}, and only arrays are allowed")
         # A fresh wrapper, since a pickle can set attributes on whatever it is handed.
         return lambda *arguments: found(*arguments)
 
 
-def unpickle(file: io.BytesIO) -> Any:
-    """From the file's position on. Its arrays stay stand-ins until `plain` is given them."""
+def unpickle(file: io.BytesIO, storages: Storages | None = None) -> Any:
+    """From the file's position on. Its arrays stay stand-ins until `plain` is given them.
+
+    With `storages` it may hold tensors of floats, which become arrays.
+    """
     begin = file.tell()
     # The unpickler allocates whatever sizes a file states. This pass proves them true first.
     for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
@@ -87,7 +132,7 @@ def unpickle(file: io.BytesIO) -> Any:
         if opcode.name == "FRAME" and argument > len(file.getbuffer()):  # type: ignore[operator]
             raise ValueError("it ends early")
     file.seek(begin)
-    return _Unpickler(file).load()
+    return _Unpickler(file, storages).load()
 
 
 def plain(value: Any) -> Any:

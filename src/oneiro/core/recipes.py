@@ -100,6 +100,8 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     if isinstance(table.get("datasets"), list):
         table = table | {"datasets": [located(name, True) for name in table["datasets"]]}
+    if isinstance(bundle := table.get("bundle"), dict):
+        table = table | {"bundle": {key: located(bundle[key], key == "vae") for key in bundle}}
     if isinstance(vla := table.get("vla"), dict):  # These may also be a key or an id.
         files = [
             k

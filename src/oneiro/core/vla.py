@@ -37,6 +37,10 @@ class VlaOptions:
     exact_gelu: bool | None = None
     """pi0.5: use the exact GELU, as RLinf's own model does, and not openpi's tanh form."""
 
+    unsmoothed: tuple[str, ...] | None = None
+    """pi0.5: cameras whose frames are shrunk without antialiasing, as CodeWorld-Safe does with
+    `wrist_image`. By default none, or all for LeRobot's checkpoints."""
+
     def __post_init__(self) -> None:
         require_range(self, "chunk", "vision_heads", "horizon", "flow_steps", low=1, high=1024)
 

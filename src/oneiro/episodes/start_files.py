@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from oneiro.core.codeworld import DATA_SOURCE, KEYFRAMES_FOLDER
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes.dataset import Dataset, is_dataset
+from oneiro.episodes.keyframe_store import KeyframeStore, find_keyframe_store
 from oneiro.episodes.media import decode_image
 from oneiro.episodes.released_starts import (
     START_FILES,
@@ -33,9 +35,20 @@ FILE_SUFFIXES = (".png", ".jpg", ".jpeg", ".npy")
 
 
 def open_starts(folder: Path, spec: Spec, world: object, truncate: bool = False) -> StartPool:
-    """Our own store or WoVR's start files, as `world` with its `spec` sees them."""
-    if not (folder / STARTS_FILE).is_file() and start_files(folder):
-        return ReleasedStarts(folder, spec, truncate)
+    """Our store, CodeWorld-Safe's or WoVR's start files, as `world` with its `spec` sees them."""
+    if not (folder / STARTS_FILE).is_file():
+        if store := find_keyframe_store(folder):
+            pool = KeyframeStore(store)
+            require_compatible(spec, world, pool.config.spec, f"the keyframes {store}")
+            pool.cameras = spec.cameras
+            return pool
+        if start_files(folder):
+            return ReleasedStarts(folder, spec, truncate)
+        if folder.name == KEYFRAMES_FOLDER:
+            raise OneiroError(
+                f"{folder} is missing or empty. Download it from {DATA_SOURCE}, or name other "
+                "starts with --starts."
+            )
     require_compatible(spec, world, read_starts_config(folder).spec, f"the starts {folder}")
     return Starts(folder, spec.cameras)
 
@@ -43,7 +56,7 @@ def open_starts(folder: Path, spec: Spec, world: object, truncate: bool = False)
 def read_start(path: Path, index: int, spec: Spec, truncate: bool = False) -> StartBatch:
     """From starts, a start file, a dataset's episode, or a picture, which has no instruction."""
     folder = path.parent if path.name in (STARTS_FILE, STARTS_TABLE) else path
-    if (folder / STARTS_FILE).is_file():
+    if (folder / STARTS_FILE).is_file() or find_keyframe_store(folder):
         starts = open_starts(folder, spec, "The world")
         return starts.take([_checked(index, len(starts), folder)])
     if is_dataset(path) or (is_hub_id(path) and path.suffix.casefold() not in FILE_SUFFIXES):

@@ -19,6 +19,8 @@ from oneiro.episodes.metadata import reading
 
 STARTS_FILE, STARTS_TABLE = "starts.json", "starts.parquet"
 MAX_STORE_BYTES, GROUP_BYTES = 8 * 2**30, 4 * 2**20
+# What is copied of a pool that is too large for a store.
+SAMPLE_BYTES = 2**30
 
 Kind = Literal["initial", "success", "failure", "violation", "keyframe"]
 
@@ -41,7 +43,7 @@ class StartBatch:
     """[N] how far into its episode each start lies"""
     instructions: tuple[str, ...]
     states: np.ndarray | None = None
-    """[N, S] the robot's true state at each start, where it is known"""
+    """[N, S] the robot's true state at each start, where it is known, and otherwise NaN"""
     cells: tuple[Cell, ...] = ()
     """One for each start, or none at all."""
 
@@ -109,7 +111,7 @@ def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
         "frames": (clip[0] if (clip == clip[0]).all() else clip).tobytes(),
         "actions": start.actions.ravel().tolist(),
         "state": start.states[0].tolist() if start.states is not None else [],
-    }
+    } | ({"cell": start.cells[0].name, "cell_row": start.cells[0].row} if start.cells else {})
 
 
 def write_starts(folder: Path, config: StartsConfig, rows: Iterable[dict[str, Any]]) -> None:
@@ -117,9 +119,8 @@ def write_starts(folder: Path, config: StartsConfig, rows: Iterable[dict[str, An
     stamp = {key: str(value) for key, value in format_stamp("starts").items()}
     whole, numbers = pa.int64(), pa.list_(pa.float64())
     columns = {"kind": pa.string(), "episode": whole, "step": whole, "instruction": pa.string()}
-    schema = pa.schema(
-        columns | {"frames": pa.binary(), "actions": numbers, "state": numbers}, stamp
-    )
+    columns |= {"frames": pa.binary(), "actions": numbers, "state": numbers}
+    schema = pa.schema(columns | {"cell": pa.string(), "cell_row": whole}, stamp)
     with pq.ParquetWriter(
         folder / STARTS_TABLE, schema, compression="zstd", compression_level=17,
         use_dictionary=False, write_statistics=False,
@@ -159,7 +160,12 @@ class StartPool:
         return len(self.moments)
 
     def instructions(self) -> list[str]:
-        return list(dict.fromkeys(self.take([n]).instructions[0] for n in range(len(self))))
+        return list(dict.fromkeys(instruction for instruction, _ in self.tasks()))
+
+    def tasks(self) -> list[tuple[str, Cell | None]]:
+        """Each instruction and cell that go together in a start."""
+        starts = (self.take([n]) for n in range(len(self)))
+        return list(dict.fromkeys((s.instructions[0], next(iter(s.cells), None)) for s in starts))
 
     def drop_keyframes_from(self, step: int) -> None:
         """Never draw a keyframe that would have no steps left."""
@@ -220,13 +226,19 @@ class Starts(StartPool):
                 steps=np.array([row["step"] for row in rows]),
                 instructions=tuple(row["instruction"] for row in rows),
                 states=states if self.config.spec.state else None,
+                cells=tuple(Cell(row["cell"], row["cell_row"]) for row in rows if row.get("cell")),
             )
 
 
 def copy_starts(pool: StartPool, folder: Path) -> None:
-    """Store any pool in our own format, with the cameras that it is seen through."""
+    """Store any pool in our own format, with the cameras that it is seen through.
+
+    Of one that is too large for that, an evenly spread sample is stored.
+    """
     folder.mkdir()
-    rows = (start_row(moment, pool.take([n])) for n, moment in enumerate(pool.moments))
     state = pool.config.spec.state if len(pool) and pool.take([0]).states is not None else ()
     spec = replace(pool.config.spec, cameras=pool.cameras, state=state)
+    size = 3 * spec.pixels * (len(pool) + MEMORY_FRAMES * len(pool.keyframes))
+    every = -(-size // SAMPLE_BYTES) if size > MAX_STORE_BYTES else 1
+    rows = (start_row(pool.moments[n], pool.take([n])) for n in range(0, len(pool), every))
     write_starts(folder, replace(pool.config, spec=spec), rows)

@@ -1,4 +1,4 @@
-"""The weights that a fit begins with: one of our worlds, a WoVR bundle, or stock Wan2.2."""
+"""The weights that a fit begins with: one of our worlds, a released bundle, or stock Wan2.2."""
 
 from __future__ import annotations
 
@@ -58,7 +58,8 @@ class Beginning:
     def __init__(self, name: Path) -> None:
         self._name, self.folder = name, local_folder(name, NEEDED_FILES)
         self._is_stock = is_stock_wan(self.folder)
-        self.config, self._parts = (open_stock_wan if self._is_stock else open_world)(self.folder)
+        config, self._parts = (open_stock_wan if self._is_stock else open_world)(self.folder)
+        self.config = _without_borrowed_readers(config)
         self._is_ours = self.config.judge == "latents"
 
     @property
@@ -94,7 +95,8 @@ class Beginning:
 
     def planned(self, corpus: Corpus, settings: WorldFitSettings, new_actions: bool) -> WorldConfig:
         """Action layers that are kept also keep their scaling."""
-        config, action = self.config, corpus.spec.action
+        config = replace(self.config, pose_gain=None) if new_actions else self.config
+        action = corpus.spec.action
         if self._is_ours:
             spec = replace(config.spec, action=action) if new_actions else config.spec
             needs = replace(spec, state=())
@@ -149,6 +151,15 @@ class Beginning:
     def _part(self, name: str) -> Part:
         path = self.folder / f"{name}.safetensors"
         return self._parts.get(name) or Part(path, read_tensors(path))
+
+
+def _without_borrowed_readers(config: WorldConfig) -> WorldConfig:
+    """A fit cannot train CodeWorld-Safe's, and makes its own from what the episodes record."""
+    if config.cost_model:
+        config = config.without_costs()
+    if config.state_regressor:
+        config = replace(config, spec=replace(config.spec, state=()), state_regressor=False)
+    return config
 
 
 def _new_action_layers(width: int, spec: Spec) -> dict[str, torch.Tensor]:

@@ -17,7 +17,9 @@ from oneiro.core.hub import local_folder
 from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
 from oneiro.core.spec import require_compatible
+from oneiro.envs.installed import home
 from oneiro.envs.registry import EnvKind, find_env
+from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.trust import stored_audit
@@ -25,13 +27,13 @@ from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
-from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
+from oneiro.rl.settings import PATH_SETTINGS, BundlePaths, TrainSettings
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder, RunRecord
-from oneiro.world.classifiers import task_rows
+from oneiro.world.codeworld.downloads import gather
 from oneiro.world.config import WorldConfig
 from oneiro.world.imagination import require_reference_world, steps_per_call
-from oneiro.world.loading import own_starts, read_world_config
+from oneiro.world.loading import own_starts, read_world_config, require_known_tasks
 from oneiro.world.tuned.linear import require_fp8
 
 # These decide when a run stops and what it keeps, but never what it learns.
@@ -79,8 +81,9 @@ class Plan:
 
     def record(self, run: RunFolder, device: torch.device) -> RunRecord:
         paths = {"policy": self.policy.folder, "world": self.world, "starts": self.starts.folder}
+        gathered = replace(self.settings, bundle=BundlePaths())  # `world` now leads to them all.
         return RunRecord(
-            settings=to_plain(self.settings) | {k: str(run.portable(v)) for k, v in paths.items()},
+            settings=to_plain(gathered) | {k: str(run.portable(v)) for k, v in paths.items()},
             fingerprints={
                 "policy": fingerprint(self.policy.folder),
                 "world": fingerprint(self.world),
@@ -100,6 +103,10 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
     world_folder, device = local_folder(settings.world), ranks.device
+    if settings.bundle != BundlePaths():
+        given = settings.bundle
+        world_folder = gather(world_folder, given.vae, given.data, home() / "bundles")
+        settings = replace(settings, world=world_folder)  # So that advice names a whole world.
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
     files = open_policy(settings.policy, settings.vla, world.spec)
     policy, blueprint = files.config, files.blueprint
@@ -116,13 +123,17 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
 
     if settings.reference:
         require_reference_world(world, named_world)
+        if world.reference != "wovr":
+            raise OneiroError(
+                f"--reference trains by WoVR's rules, and {named_world} is CodeWorld-Safe's. "
+                "Pass --safety.rule codeworld for its own."
+            )
     if settings.fp8:
         require_fp8(world.dynamics, device)
 
     folder = settings.starts or own_starts(world_folder)
     starts = open_starts(folder, world.spec, f"The world {settings.world}", settings.reference)
-    if world.judge == "frames_and_task":
-        task_rows(world.instructions, starts.instructions(), f"{folder}")
+    require_known_tasks(world, starts)
     if not len(starts.initial):
         raise OneiroError(f"{folder} holds only keyframes. Add the starts of whole episodes.")
     if not settings.borrows_rules:
@@ -130,6 +141,8 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     if settings.even_starts:
         keyframes = len(starts.keyframes)
         settings = replace(settings, keyframe_share=keyframes / (keyframes + len(starts.initial)))
+    if settings.safety.rule == "codeworld" and isinstance(starts, KeyframeStore):
+        settings = replace(settings, keyframe_share=settings.keyframe_share or 1.0)
     if settings.keyframe_share and not len(starts.keyframes):
         raise NothingToLearnError(
             f"{folder} holds no keyframes within the horizon. "

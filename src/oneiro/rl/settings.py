@@ -158,6 +158,16 @@ class MemorySettings:
 
 
 @dataclass(frozen=True)
+class BundlePaths:
+    """For CodeWorld-Safe's downloads where they lie apart. The world is then that of its DiT."""
+
+    vae: Path | None = None
+    """Wan2.2_VAE.pth, or a folder or Hugging Face id that has it."""
+    data: Path | None = None
+    """The download that has keyframes_v1 and scoring."""
+
+
+@dataclass(frozen=True)
 class FinalProtocol:
     """What `eval --recipe` measures with. Training never reads it."""
 
@@ -184,7 +194,7 @@ class TrainSettings:
     world: Path | None = None
     """The world to train in. Required, here or in the recipe."""
     starts: Path | None = None
-    """Starts from `oneiro keyframes`; by default the world's own."""
+    """Starts from `oneiro keyframes`, or CodeWorld-Safe's keyframes; by default the world's own."""
     iterations: int = 200
     """Stop after this many iterations in all."""
     hours: float | None = None
@@ -223,6 +233,7 @@ class TrainSettings:
     keep_checkpoints: int = 20
     """Older ones are deleted."""
     success: SuccessRule = SuccessRule()
+    bundle: BundlePaths = BundlePaths()
     grpo: GrpoSettings = GrpoSettings()
     safety: SafetySettings = SafetySettings()
     eval: ValidationSettings = ValidationSettings()

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import model_or_dataset_folder
@@ -18,6 +19,7 @@ from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset, is_dataset
+from oneiro.episodes.keyframe_store import KeyframeStore, find_keyframe_store
 from oneiro.episodes.released_starts import start_files
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
@@ -33,9 +35,25 @@ from oneiro.world.released import BUNDLE_FILES, LIBERO
 
 
 def inspect(
-    path: Path, workers: int, monitor: Monitor, options: VlaOptions = NO_OPTIONS
+    path: Path,
+    workers: int,
+    monitor: Monitor,
+    options: VlaOptions = NO_OPTIONS,
+    checksums: bool = False,
 ) -> dict[str, Any]:
     path = model_or_dataset_folder(path)
+    if not checksums:
+        return _recognised(path, workers, monitor, options)
+    if not (store := find_keyframe_store(path) or codeworld.find(path, codeworld.KEYFRAMES_FOLDER)):
+        raise OneiroError(
+            f"--checksums is for CodeWorld-Safe's keyframes, and {path} holds none. Leave it out."
+        )
+    found = _recognised(path, workers, monitor, options)
+    KeyframeStore(store).check_sums(monitor)
+    return found | {"checksums": "match"}
+
+
+def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions) -> dict[str, Any]:
     if is_dataset(path):
         return {"kind": "dataset"} | summarise_dataset(Dataset(path), True, workers, monitor)
     readers: dict[str, Callable[[Path], dict[str, Any]]] = {
@@ -43,16 +61,19 @@ def inspect(
         IMPROVE_FILE: _rounds,
         WORLD_FILE: _world,
         POLICY_FILE: partial(_policy, options=options),
-        STARTS_FILE: _starts,
+        STARTS_FILE: lambda folder: _described(Starts(folder)),
     }
     for marker, read in (readers | dict.fromkeys(BUNDLE_FILES, _world)).items():
         if (path / marker).is_file():
             return read(path)
     if find_architecture(path):
         return _policy(path, options)
+    if codeworld.find(path, codeworld.DIT_FILE, codeworld.RECOGNISED_DEPTH):
+        return _world(path)
+    if store := find_keyframe_store(path):
+        return _described(KeyframeStore(store))
     if start_files(path):
-        starts = open_starts(path, LIBERO, "WoVR's worlds")
-        return {"kind": "starts", "starts": len(starts), "kinds": _kinds(starts)} | _spec(LIBERO)
+        return _described(open_starts(path, LIBERO, "WoVR's worlds"))
     if not path.exists():
         raise OneiroError(f"{path} does not exist. Check the path.")
     raise OneiroError(
@@ -104,12 +125,13 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
 def _world(path: Path) -> dict[str, Any]:
     import torch
 
-    from oneiro.world.loading import load_world, own_starts
+    from oneiro.world.loading import load_world, own_starts, require_known_tasks
 
     world, folder = load_world(path, torch.device("cpu"), torch.bfloat16), own_starts(path)
     config, starts, audit = world.config, None, stored_audit(path)
     if folder.exists():
-        starts = _kinds(open_starts(folder, config.spec, f"The world {path}"))
+        starts = open_starts(folder, config.spec, f"The world {path}")
+        require_known_tasks(config, starts)
     return {
         "kind": "world",
         "parameters": sum(parameter.numel() for parameter in world.parameters()),
@@ -119,17 +141,25 @@ def _world(path: Path) -> dict[str, Any]:
         "codec": config.codec.kind,
         "sampler": to_plain(config.sampler),
         "instructions": list(config.instructions),
-        "starts": starts,
+        "cost_channels": list(config.spec.cost_channels),
+        "starts": None if starts is None else _kinds(starts),
+        **_of_keyframe_store(starts),
         "held_out": config.fit.get("held_out"),
         "audit": audit and {"trusted": audit.trusted, "reasons": list(audit.reasons)},
         "fidelity": to_plain(config.fidelity),
     }
 
 
-def _starts(path: Path) -> dict[str, Any]:
-    starts = Starts(path)
+def _described(starts: StartPool) -> dict[str, Any]:
     found = {"kind": "starts", "starts": len(starts), "kinds": _kinds(starts)}
-    return found | _spec(starts.config.spec)
+    return found | _spec(starts.config.spec) | _of_keyframe_store(starts)
+
+
+def _of_keyframe_store(starts: StartPool | None) -> dict[str, Any]:
+    if not isinstance(starts, KeyframeStore):
+        return {}
+    cells = {cell for _, cell in starts.tasks()}
+    return {"keyframes": len(starts.keyframes), "cells": len(cells), "checksums": "not checked"}
 
 
 def _kinds(starts: StartPool) -> dict[str, int]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.weights import read_pickled_tensors, read_tensors
+from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
 from oneiro.core.records import from_plain
@@ -52,7 +53,8 @@ def is_bundle(folder: Path) -> bool:
 
 
 def is_stock_wan(folder: Path) -> bool:
-    return any(folder.glob(released.STOCK_DIT_FILES)) and not (folder / DIT_FILE).exists()
+    trained = any((folder / name).exists() for name in (DIT_FILE, codeworld.DIT_FILE))
+    return any(folder.glob(released.STOCK_DIT_FILES)) and not trained
 
 
 def open_stock_wan(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
@@ -64,14 +66,14 @@ def open_stock_wan(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
         for name, tensor in read_tensors(path).items()
         if not name.startswith(released.STOCK_TEXT_LAYERS)
     }
-    dit, vae = Part(folder / released.STOCK_DIT_FILES, tensors), _vae(folder / VAE_FILE)
-    return _config(folder, dit, vae, ()), {"codec": vae, "dynamics": dit}
+    dit, vae = Part(folder / released.STOCK_DIT_FILES, tensors), read_vae(folder / VAE_FILE)
+    return config_of(folder, dit, vae, ()), {"codec": vae, "dynamics": dit}
 
 
 def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     """The config, and each network's mapped tensors."""
     extras = _extras(folder)
-    dit, vae = Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE)), _vae(folder / VAE_FILE)
+    dit, vae = Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE)), read_vae(folder / VAE_FILE)
     knows_tasks = (folder / TASK_JUDGE_FILE).exists()
     if not knows_tasks and not (folder / PLAIN_JUDGE_FILE).exists():
         raise OneiroError(
@@ -88,7 +90,7 @@ def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
             f"{path} knows {rows} tasks, not {len(given.instructions)}. List them in order under "
             f"'instructions' in {folder / CONFIG_FILE}."
         )
-    config = _config(folder, dit, vae, given.instructions if knows_tasks else ())
+    config = config_of(folder, dit, vae, given.instructions if knows_tasks else ())
     config = replace(config, spec=replace(config.spec, fps=given.fps))
     return config, {"codec": vae, "dynamics": dit, "head": judge}
 
@@ -97,13 +99,13 @@ def _extras(folder: Path) -> dict[str, Any]:
     return read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
 
 
-def _config(folder: Path, dit: Part, vae: Part, tasks: tuple[str, ...]) -> WorldConfig:
+def config_of(folder: Path, dit: Part, vae: Part, tasks: tuple[str, ...]) -> WorldConfig:
     widths = vae.size("encoder.conv1.weight", 0), vae.size("decoder.head.2.weight", 1)
     dynamics = _dynamics(dit, _extras(folder), folder / CONFIG_FILE)
     return released.world_config(dynamics, WanConfig(len(released.WAN_MEAN), *widths), tasks)
 
 
-def _vae(path: Path) -> Part:
+def read_vae(path: Path) -> Part:
     statistics = {"latent_mean": released.WAN_MEAN, "latent_scale": released.WAN_DEVIATION}
     constants = {name: torch.tensor(values)[:, None, None] for name, values in statistics.items()}
     return Part(path, read_pickled_tensors(path, "model_state") | constants)

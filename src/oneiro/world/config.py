@@ -224,6 +224,66 @@ class CostConfig:
 
 
 @dataclass(frozen=True)
+class UsualCell:
+    """The cell of a start that comes with nothing but this instruction."""
+
+    instruction: str
+    name: str
+    row: int
+
+
+@dataclass(frozen=True)
+class CostModelConfig:
+    """CodeWorld-Safe's cost head. The defaults are those of its code."""
+
+    latents: int = CLEAN_LATENTS + NEW_LATENTS
+    """How many of the window's it reads, from the first."""
+    views: int = 2
+    tasks: int = 15
+    width: int = 256
+    heads: int = 8
+    layers: int = 2
+    cells: tuple[UsualCell, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_range(self, "latents", low=0, high=CLEAN_LATENTS + NEW_LATENTS)
+        require_range(self, "views", "heads", "layers", low=1, high=256)
+        require_range(self, "tasks", "width", low=1, high=65536)
+        if self.width % self.heads:
+            raise OneiroError("width must be a multiple of heads.")
+
+    def cell_of(self, instruction: str) -> UsualCell:
+        for cell in self.cells:
+            if cell.instruction.casefold() == instruction.strip().casefold():
+                return cell
+        remedy = "Leave that task out" if self.cells else "Download keyframes_v1/meta.npz"
+        raise OneiroError(
+            f"None of the world's keyframes has the instruction {instruction!r:.200}, so its cost "
+            f"head cannot tell which cell is meant. {remedy}."
+        )
+
+    def row_of(self, cell: str, row: int) -> int:
+        if not 0 <= row < self.tasks:
+            raise OneiroError(
+                f"The cell {cell!r:.200} has the task_id {row}, but the cost head knows only 0 to "
+                f"{self.tasks - 1}. Take the keyframes and the head from one download."
+            )
+        return row
+
+
+@dataclass(frozen=True)
+class PoseGain:
+    """The dynamics get an action's first `numbers` times `factor`, and clipped to `limit`."""
+
+    numbers: int
+    factor: float
+    limit: float
+
+    def __post_init__(self) -> None:
+        require_positive(self, "numbers", "factor", "limit")
+
+
+@dataclass(frozen=True)
 class Agreement:
     """How far one replay of some rollouts agrees with the teacher's."""
 
@@ -262,10 +322,17 @@ class WorldConfig:
     judge: Literal["latents", "frames", "frames_and_task"] = "latents"
     """What success is read from. WoVR's classifiers read frames."""
     clip_actions: bool = True
+    pose_gain: PoseGain | None = None
+    reference: Literal["wovr", "codeworld"] = "wovr"
+    """Whose environment `--reference` repeats."""
     one_step_only: bool = False
     """It was trained from pure noise alone, so a second sampling step would be garbage."""
     fidelity: Fidelity | None = None
     costs: CostConfig = CostConfig()
+    cost_model: CostModelConfig | None = None
+    """The cost head is CodeWorld-Safe's, and not one of ours."""
+    state_regressor: bool = False
+    """Likewise the state reader, which then reads frames."""
     fit: dict[str, Any] = field(default_factory=dict)
     """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""
 
@@ -286,13 +353,21 @@ class WorldConfig:
     def counted_channels(self, tasks: Sequence[str]) -> np.ndarray:
         """[N, channels] which of them count in each task."""
         names, masks = self.spec.cost_channels, {m.task: m.channels for m in self.costs.masks}
+        if model := self.cost_model:  # Its masks are by cell, which a recording does not name.
+            known = {text.casefold() for text in self.instructions}
+            tasks = [model.cell_of(t).name if t.strip().casefold() in known else t for t in tasks]
         if masks and (unknown := next((task for task in tasks if task not in masks), None)):
+            place = "the bundle's channel_mask.json" if model else "its masks"
             raise OneiroError(
                 f"The world has no channel mask for the task {unknown!r:.200}, so it cannot say "
-                "which violations count there. Add one to its masks, or leave that task out."
+                f"which violations count there. Add one to {place}, or leave that task out."
             )
         counted = [[name in masks.get(task, names) for name in names] for task in tasks]
         return np.array(counted, bool).reshape(len(tasks), len(names))
+
+    def without_costs(self) -> WorldConfig:
+        spec = replace(self.spec, cost_channels=())
+        return replace(self, spec=spec, costs=CostConfig(), cost_model=None)
 
     def steps_within(self, horizon: int | None) -> int:
         return min(horizon or self.max_steps, self.max_steps)

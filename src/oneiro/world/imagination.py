@@ -80,7 +80,7 @@ def require_reference_world(config: WorldConfig, world: object) -> None:
 
 
 class Imagination:
-    """`tuned` computes in bf16 on a GPU and saves what work it can. `reference` is WoVR's way.
+    """`tuned` computes in bf16 on a GPU and saves work. `reference` is a bundle's way.
 
     `fp8` rounds the dynamics' large matrix products further, and so changes the results.
     """
@@ -115,6 +115,7 @@ class Imagination:
         read = self._first_reading(anchor, memory, frames)
         known = starts.states is not None and starts.states.shape == read.shape
         state = torch.as_tensor(starts.states, device=device).float() if known else read
+        state = torch.where(state.isnan(), read, state)
         each = _Rows(
             anchor=anchor,
             memory=memory,
@@ -130,7 +131,7 @@ class Imagination:
         place = place or Place(0, len(self.rows))
         self._noise: Noise = (
             FixedNoise(place.total, world.config.latent_shape, device, place.first)
-            if self.reference
+            if self.reference and world.config.reference == "wovr"
             else RowNoise(seed, place.total, device, place.first)
         )
 
@@ -163,10 +164,12 @@ class Imagination:
 
     def _first_reading(self, anchor: Tensor, memory: Tensor, frames: Tensor) -> Tensor:
         """[N, S] the state that the starts' own [N, 5, V, H, W, 3] frames show."""
-        if self.world.state_reader is None:
+        if (reader := self.world.state_reader) is None:
             return torch.zeros(len(frames), 0, device=frames.device)
 
         def read(anchor: Tensor, memory: Tensor, latest: Tensor) -> tuple[Tensor, ...]:
+            if self.world.config.state_regressor:
+                return (reader(latest),)
             clean = self.path.encode(self.path.locate(anchor), memory)
             return (self.world.read_state(clean[:, :, -1], latest),)
 

@@ -1,4 +1,4 @@
-"""Opening a world's folder: one of ours, or one of WoVR's bundles."""
+"""Opening a world's folder: one of ours, one of WoVR's bundles, or CodeWorld-Safe's."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from typing import Any
 import torch
 
 from oneiro.backend.weights import load_module
+from oneiro.core.codeworld import KEYFRAMES_FOLDER, find
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
+from oneiro.episodes.starts import StartPool
 from oneiro.world.bundle import Part, is_bundle, is_stock_wan, open_bundle
+from oneiro.world.classifiers import task_rows
+from oneiro.world.codeworld.bundle import open_codeworld
+from oneiro.world.codeworld.downloads import is_codeworld
 from oneiro.world.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.model import World, part_builders
 from oneiro.world.released import DIT_FILE, START_FILES_FOLDER
@@ -21,8 +26,23 @@ PARTS = ("codec", "dynamics", "head", *READERS)
 
 def own_starts(folder: Path) -> Path:
     """Where the world keeps its starts, if it has any."""
-    released = is_bundle(folder) and not (folder / STARTS_FOLDER).exists()
-    return folder / (START_FILES_FOLDER if released else STARTS_FOLDER)
+    if (folder / STARTS_FOLDER).exists() or (folder / WORLD_FILE).exists():
+        return folder / STARTS_FOLDER
+    if is_codeworld(folder):
+        return find(folder, KEYFRAMES_FOLDER) or folder / KEYFRAMES_FOLDER
+    return folder / (START_FILES_FOLDER if is_bundle(folder) else STARTS_FOLDER)
+
+
+def require_known_tasks(config: WorldConfig, starts: StartPool) -> None:
+    """Refuse now what would otherwise stop a run when some start is first drawn."""
+    model, lists_tasks = config.cost_model, config.judge == "frames_and_task"
+    tasks = starts.tasks() if lists_tasks or model or config.costs.masks else []
+    if lists_tasks:
+        task_rows(config.instructions, [text for text, _ in tasks], str(starts.folder))
+    config.counted_channels([cell.name if cell else text for text, cell in tasks])
+    for _, cell in tasks:
+        if model and cell:
+            model.row_of(*cell)
 
 
 def read_world_config(folder: Path) -> WorldConfig:
@@ -39,11 +59,13 @@ def open_world(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
             f"{folder} is a video model that takes no actions. Make a world of it with "
             f"`oneiro fit world DATASET --init {folder}`."
         )
+    if is_codeworld(folder):
+        return open_codeworld(folder)
     if is_bundle(folder):
         return open_bundle(folder)
     raise OneiroError(
         f"{folder} is not a world: it has no {WORLD_FILE} or {DIT_FILE}. "
-        "Give a folder written by `oneiro fit world`, or one of WoVR's bundles."
+        "Give a folder written by `oneiro fit world`, one of WoVR's bundles or CodeWorld-Safe's."
     )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from oneiro.backend.inputs import from_pixels
-from oneiro.backend.weights import save_weights
+from oneiro.backend.weights import save_weights, write_tensors
 from oneiro.core.files import write_document
 from oneiro.world import flow
 from oneiro.world.classifiers import FrameClassifier, TaskClassifier
@@ -18,6 +18,8 @@ from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.codecs.wan import WanCodec
+from oneiro.world.codeworld.cost_model import CostModel
+from oneiro.world.codeworld.regressor import StateRegressor
 from oneiro.world.config import WORLD_FILE, WorldConfig
 from oneiro.world.dit import DiT, Dynamics
 from oneiro.world.heads import SuccessHead
@@ -44,9 +46,11 @@ def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
         "head": heads[config.judge],
     }
     if spec.cost_channels:
-        builders["cost_head"] = lambda: CostHead(config)
+        builders["cost_head"] = lambda: (CostModel if config.cost_model else CostHead)(config)
     if spec.state:
-        builders["state_reader"] = lambda: StateReader(config)
+        builders["state_reader"] = lambda: (
+            StateRegressor(len(spec.state)) if config.state_regressor else StateReader(config)
+        )
     return builders
 
 
@@ -98,6 +102,11 @@ class World(nn.Module):
             self.head.to(dtype)
         return self
 
+    def without_costs(self) -> World:
+        """The same networks, for a task that the cost head need not know."""
+        parts = self.codec, self.dynamics, self.head, None, self.state_reader
+        return World(self.config.without_costs(), *parts).to(self.device)
+
     def encode(self, frames: Tensor) -> Tensor:
         """[B, 1 + 4k, V, H, W, 3] uint8 to [B, C, 1 + k, V * h, w]."""
         return self.stack_latents(self.codec.encode(self.split_frames(frames)))
@@ -124,6 +133,9 @@ class World(nn.Module):
 
     def scale_actions(self, actions: Tensor) -> Tensor:
         scaled = (actions - self.action_center) / self.action_scale
+        if gain := self.config.pose_gain:
+            poses = (gain.factor * scaled[..., : gain.numbers]).clamp(-gain.limit, gain.limit)
+            scaled = torch.cat([poses, scaled[..., gain.numbers :]], dim=-1)
         return (scaled.clamp(-1, 1) if self.config.clip_actions else scaled).to(self.dtype)
 
     def generate(
@@ -155,5 +167,9 @@ class World(nn.Module):
 
     def save(self, folder: Path) -> None:
         for name, part in self.named_children():
-            save_weights(part, folder / f"{name}.safetensors", torch.float16)
+            path = folder / f"{name}.safetensors"
+            if isinstance(part, (CostModel, StateRegressor)):  # Their statistics need fp32.
+                write_tensors(path, part.state_dict())
+            else:
+                save_weights(part, path, torch.float16)
         write_document(folder / WORLD_FILE, "world", self.config)

@@ -72,7 +72,9 @@ class PlainPath(Path):
         world, frames = self._world, torch.cat([anchor, memory], dim=1)
         if not self._reference:
             return world.encode(frames)
-        pictures = quirks.to_model(quirks.round_trip(world.split_frames(frames)), world.dtype)
+        if world.config.reference == "wovr":
+            frames = quirks.round_trip(frames)
+        pictures = quirks.to_model(world.split_frames(frames), world.dtype)
         return world.stack_latents(self._codec.encode_pictures(pictures))
 
     def decode(self, anchor: Tensor, window: Tensor, last: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,7 @@
-"""What WoVR's own environment does differently from ours. `--reference` turns all of it on."""
+"""What WoVR's own environment does differently from ours. `--reference` turns all of it on.
+
+CodeWorld-Safe's shares only `to_model` and `from_model`.
+"""
 
 from __future__ import annotations
 

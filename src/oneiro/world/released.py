@@ -1,10 +1,14 @@
-"""Facts about WoVR's released worlds: their files, and what those do not say."""
+"""Facts about the released worlds: WoVR's files, and what no bundle's files say."""
 
-from oneiro.core.libero import LIBERO
+from dataclasses import replace
+
+from oneiro.core.libero import LIBERO, LIBERO_ENV
 from oneiro.world.config import (
     CodecConfig,
+    CostModelConfig,
     DynamicsConfig,
     HeadConfig,
+    PoseGain,
     SamplerConfig,
     WanConfig,
     WorldConfig,
@@ -20,6 +24,10 @@ STOCK_DIT_FILES, STOCK_TEXT_LAYERS = "diffusion_pytorch_model*.safetensors", "te
 HEAD_SIZE = 128
 MAX_STEPS = 256
 SAMPLING_STEPS = 5
+
+# CodeWorld-Safe's c_obj, c_robot and c_grasp, by the names that `libero-safety/…` gives them.
+CODEWORLD_CHANNELS = ("object_hazard", "robot_hazard", "wrong_grasp")
+CODEWORLD_GAIN, CODEWORLD_MAX_STEPS = PoseGain(numbers=6, factor=8.0, limit=4.0), 520
 
 # LIBERO-Goal's instructions. In alphabetical order, they are the rows of its task classifier.
 GOAL_TASKS = (
@@ -73,4 +81,18 @@ def world_config(
         seen_episodes=(),
         judge="frames_and_task" if tasks else "frames",
         clip_actions=False,
+    )
+
+
+def as_codeworld(wovr: WorldConfig, cost_model: CostModelConfig) -> WorldConfig:
+    """The same networks as CodeWorld-Safe runs them: on two cameras, and with its three heads."""
+    spec = replace(LIBERO_ENV, height=wovr.spec.height, width=wovr.spec.width)
+    return replace(
+        wovr,
+        spec=replace(spec, cost_channels=CODEWORLD_CHANNELS),
+        max_steps=CODEWORLD_MAX_STEPS,
+        pose_gain=CODEWORLD_GAIN,
+        reference="codeworld",
+        cost_model=cost_model,
+        state_regressor=True,
     )

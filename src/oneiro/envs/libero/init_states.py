@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from oneiro.core.codeworld import INIT_STATES_FOLDER, find
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import refuse_placeholder
 from oneiro.core.pickled import plain, unpickle
@@ -17,15 +19,18 @@ SUFFIXES = (".pruned_init", ".npy")
 
 
 def find_init_file(root: Path, folder: str, task: str) -> Path:
-    """`folder` is the task's place under LIBERO's own init_files; `root` may lie at any depth."""
-    parts = Path(folder).parts
+    """`folder` is the task's place under LIBERO's own init_files; `root` may lie at any depth.
+
+    It may also be a download of CodeWorld-Safe's that holds its init states.
+    """
+    root, parts = find(root, INIT_STATES_FOLDER) or root, Path(folder).parts
     for skipped in range(len(parts) + 1):
         for suffix in SUFFIXES:
             if (path := root.joinpath(*parts[skipped:], task + suffix)).is_file():
                 return path
     raise OneiroError(
         f"{root} has no init states for {task}. Put them in {Path(folder, task)}{SUFFIXES[0]} "
-        "(or .npy) there, or pass --init-states fresh."
+        "(or .npy) there, or pass --init-states official or fresh."
     )
 
 
@@ -54,13 +59,13 @@ def _read_rows(path: Path) -> object:
         pickles = [entry for entry in archive.infolist() if entry.filename.endswith("data.pkl")]
         if len(pickles) != 1:
             raise ValueError("it holds no data.pkl")
-        _require_small(pickles[0].file_size)
-        content = unpickle(io.BytesIO(archive.read(pickles[0])))
-    if not isinstance(content, list):
-        return plain(content)
-    rows = [plain(row) for row in content]
+        _require_small(sum(entry.file_size for entry in archive.infolist()))
+        beside = pickles[0].filename.removesuffix(".pkl")
+        storages = cache(lambda key: archive.read(f"{beside}/{key}"))
+        content = unpickle(io.BytesIO(archive.read(pickles[0])), storages)
+    rows = [plain(row) for row in content] if isinstance(content, list) else [plain(content)]
     _require_small(sum(row.nbytes for row in rows))  # A pickle may name one row many times.
-    return rows
+    return rows if isinstance(content, list) else rows[0]
 
 
 def _require_small(size: int) -> None:

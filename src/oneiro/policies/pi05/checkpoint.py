@@ -110,6 +110,12 @@ def describe(
             f"--vla.chunk is {options.chunk}, but {folder} denoises {options.horizon} actions. "
             "Lower it, or raise --vla.horizon."
         )
+    seen = [name.casefold() for name in options.cameras or ()]
+    if unseen := [name for name in options.unsmoothed or () if name.casefold() not in seen]:
+        raise OneiroError(
+            f"--vla.unsmoothed names {unseen[0]}, but {folder} sees only {', '.join(seen)}. "
+            "Name one of those, or none."
+        )
     statistics = find_statistics(folder, options.statistics)
     actions, state = read_ranges(statistics, action_size)
     if options.prompt == "state" and not state:

@@ -75,9 +75,9 @@ class Pi05(VlaPolicy):
         used = int(inputs["mask"].sum(dim=1).max())
         return inputs | {name: inputs[name][:, :used] for name in ("tokens", "mask")}
 
-    def resized(self, frames: Tensor) -> Tensor:
+    def resized(self, frames: Tensor, smooth: bool = True) -> Tensor:
         """[N, H, W, 3] to [N, 3, side, side] whole levels, in proportion and centred on black."""
-        side, smooth = self.network.size.siglip.side, self.blueprint.layout != "lerobot"
+        side, smooth = self.network.size.siglip.side, smooth and self.blueprint.layout != "lerobot"
         height, width = (int(n / (max(frames.shape[1:3]) / side)) for n in frames.shape[1:3])
         if smooth and frames.shape[1:3] != (height, width) and frames.is_cpu:
             # Pillow is what openpi uses. PyTorch, which a GPU takes, is within one level of it.
@@ -93,8 +93,10 @@ class Pi05(VlaPolicy):
         return F.pad(images, (left, side - width - left, top, side - height - top))
 
     def prefix(self, inputs: dict[str, Tensor]) -> Prefix:
-        frames = inputs["frames"]
-        images = (self.resized(frames.flatten(0, 1)) / 127.5 - 1).unflatten(0, frames.shape[:2])
+        rough = {name.casefold() for name in self.blueprint.options.unsmoothed or ()}
+        views = zip(self.spec.cameras, inputs["frames"].unbind(1), strict=True)
+        levels = [self.resized(view, name.casefold() not in rough) for name, view in views]
+        images = torch.stack(levels, dim=1) / 127.5 - 1
         prefix: Prefix = self.network.prefix(images, inputs["tokens"], inputs["mask"])
         return prefix
 

@@ -1,0 +1,100 @@
+"""`meta.npz`: all that CodeWorld-Safe's keyframe store knows of a keyframe but its pictures."""
+
+from __future__ import annotations
+
+import zipfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import refuse_placeholder
+from oneiro.core.libero import LIBERO_ENV
+from oneiro.core.spec import MEMORY_FRAMES
+from oneiro.episodes.starts import Cell
+
+INDEX_FILE = "meta.npz"
+MAX_INDEX_BYTES, MOST_KEYFRAMES = 512 * 2**20, 2_000_000
+WHOLE, NUMBERS, TEXT = "iu", "fiu", "US"
+NOUNS = {WHOLE: "whole numbers from 0", NUMBERS: "finite numbers", TEXT: "text"}
+
+
+@dataclass(frozen=True)
+class KeyframeIndex:
+    actions: np.ndarray
+    """[N, 4, D]"""
+    states: np.ndarray
+    """[N, S]"""
+    steps: np.ndarray
+    kinds: np.ndarray
+    episodes: np.ndarray
+    """[N] numbered from 0"""
+    instructions: list[str]
+    cells: list[Cell]
+
+    def usual_cells(self) -> dict[str, Cell]:
+        """For each instruction, the cell that has most of its keyframes."""
+        pairs = Counter(zip(self.instructions, self.cells, strict=True)).most_common()
+        return dict(pair for pair, _ in reversed(pairs))
+
+
+def read_index(folder: Path) -> KeyframeIndex:
+    path = folder / INDEX_FILE
+    refuse_placeholder(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_INDEX_BYTES:
+                raise ValueError(
+                    f"it unpacks to more than the limit of {MAX_INDEX_BYTES >> 20} MiB"
+                )
+            return _index(archive)
+    except Exception as error:  # A damaged archive can raise nearly anything.
+        raise OneiroError(
+            f"{path} is not an index of keyframes, or is damaged: "
+            f"{str(error) or 'it ends early':.200}. Nothing in it was run. Download it again."
+        ) from None
+
+
+def _index(archive: zipfile.ZipFile) -> KeyframeIndex:
+    count = _array(archive, "t0").size
+    if not 0 < count <= MOST_KEYFRAMES:
+        raise ValueError(f"it lists {count} keyframes, not 1 to {MOST_KEYFRAMES:,}")
+
+    def column(name: str, kinds: str, *shape: int) -> np.ndarray:
+        values, whole = _array(archive, name), (count, *shape)
+        if values.shape != whole:
+            raise ValueError(f"'{name}' has the shape {values.shape}, not {whole}")
+        if kinds and (
+            values.dtype.kind not in kinds
+            or (kinds == WHOLE and values.min() < 0)
+            or (kinds == NUMBERS and not np.isfinite(values).all())
+        ):
+            raise ValueError(f"'{name}' must hold {NOUNS[kinds]}")
+        return values
+
+    def texts(name: str) -> list[str]:
+        values = column(name, TEXT).tolist()
+        return [(v.decode("utf-8-sig") if isinstance(v, bytes) else v).strip() for v in values]
+
+    spec = LIBERO_ENV
+    return KeyframeIndex(
+        actions=column("mem_actions", NUMBERS, MEMORY_FRAMES, spec.action.size).astype(np.float32),
+        states=column("states", NUMBERS, len(spec.state)).astype(np.float32),
+        steps=column("t0", WHOLE).astype(int),
+        kinds=column("kind", WHOLE),
+        episodes=np.unique(column("uid", ""), return_inverse=True)[1],
+        instructions=texts("instruction"),
+        cells=list(map(Cell, texts("tcell"), column("task_id", WHOLE).tolist())),
+    )
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    if f"{name}.npy" not in archive.namelist():
+        raise ValueError(f"it has no '{name}'")
+    with archive.open(f"{name}.npy") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, MemoryError):
+            raise ValueError(f"'{name}' is pickled or cut short, and not a plain array") from None
