@@ -1,5 +1,7 @@
 """The tuned GPU paths against the plain ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,11 @@ from scenes import TINY_SIZES, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.backend.graphs import bucket_size
 from oneiro.episodes.starts import Starts
+from oneiro.fitting.distill import student_config
+from oneiro.fitting.settings import DistillSettings
 from oneiro.workflows.bench_errors import rounding_errors
 from oneiro.workflows.bench_inputs import random_actions, random_starts, random_world
-from oneiro.workflows.bench_settings import sized_config
+from oneiro.workflows.bench_settings import INSTRUCTIONS, sized_config
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
@@ -72,3 +76,28 @@ def test_graphs_follow_the_anchors_as_their_bank_grows():
         found = graphed.advance(actions, 1)[1].float()
         expected = eager.advance(actions, 1, lambda _, work: work())[1].float()
         assert (found - expected).abs().mean() < 0.1 * (expected[0] - expected[-1]).abs().mean()
+
+
+@needs_gpu
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_graph_of_two_views_and_codeworlds_heads_gives_what_eager_calls_do(fast):
+    config = sized_config("tiny", "codeworld")
+    config = student_config(config, DistillSettings()) if fast else config
+    world = random_world(config, torch.device("cuda"), torch.bfloat16)
+    graphed, eager = Imagination(world), Imagination(world, graphs=False)
+    for tasks in (INSTRUCTIONS[:2], INSTRUCTIONS[1:]):  # The second only replays the graph.
+        starts, results = replace(random_starts(config, 2), instructions=tasks), []
+        for imagination in (graphed, eager):
+            imagination.begin(starts, 4, seed=0)
+            results.append(imagination.advance(random_actions(world, 8), 1))
+        for name in ("success", "costs", "state"):
+            found, expected = (getattr(result, name) for result in results)
+            torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+
+
+@needs_gpu
+def test_two_views_round_no_worse_than_plain_bf16():
+    world = random_world(sized_config("tiny", "codeworld"), torch.device("cuda"), torch.bfloat16)
+    errors = rounding_errors(world, fp8=False)
+    for result in ("encoded", "generated", "frames", "costs"):
+        assert 0 < errors["exact"][result] < 1.5 * errors["plain"][result]

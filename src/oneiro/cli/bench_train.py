@@ -30,7 +30,8 @@ def summarise(result: dict[str, Any]) -> str:
     phases = ", ".join(f"{name} {spent:.2f}" for name, spent in result["phase_seconds"].items())
     peak = f", peak {peak / 2**30:.1f} GiB" if (peak := result["peak_gpu_bytes"]) else ""
     lines = (
-        "{ranks} x {device}, PyTorch {torch}: {policy} and the {path} path, at the size `{size}`.",
+        "{ranks} x {device}, PyTorch {torch}: {policy} and the {path} path, at the size `{size}`, "
+        "with {cameras} view(s).",
         "{frames_per_second:,.1f} imagined frames/s with random weights, over a whole iteration of "
         "{episodes} episodes of {steps} steps.",
         f"  Seconds: {phases}. Warm-up {{warm_up_seconds:.1f}} s{peak}.",

@@ -25,7 +25,7 @@ def run(args: Args) -> dict[str, Any]:
 def summarise(result: dict[str, Any]) -> str:
     limit = result["matrix_flop_per_second"] / 1e12
     lines = [
-        "{device}, PyTorch {torch}, {precision}, {rows} rows. ".format(**result)
+        "{device}, PyTorch {torch}, {precision}, {rows} rows, {cameras} view(s). ".format(**result)
         + f"A large matrix product reaches {limit:.3g} TFLOP/s."
     ]
     for name, path in result["paths"].items():

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 def bench_world(settings: BenchSettings, device: torch.device, monitor: Monitor) -> dict[str, Any]:
     folder, dtype = settings.world and local_folder(settings.world), fast_dtype(device)
-    config = read_world_config(folder) if folder else sized_config(settings.size)
+    config = read_world_config(folder) if folder else sized_config(settings.size, settings.bundle)
     if settings.fp8:
         require_fp8(config.dynamics, device)
     own = partial(load_world, folder, device) if folder else partial(random_world, config, device)
@@ -57,6 +57,7 @@ def bench_world(settings: BenchSettings, device: torch.device, monitor: Monitor)
         "torch": str(torch.__version__),
         "precision": str(dtype).removeprefix("torch."),
         "rows": settings.rows,
+        "cameras": len(config.spec.cameras),
         "fp8": settings.fp8,
         "matrix_flop_per_second": limit,
         "paths": {"plain": paths.pop("plain")} | paths,

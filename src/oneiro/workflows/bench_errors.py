@@ -51,9 +51,10 @@ def _play(imagination: Imagination) -> dict[str, Tensor]:
     imagination.begin(random_starts(imagination.world.config, GROUPS), GROUP_SIZE, seed=0)
     actions = random_actions(imagination.world, CHUNKS * GROUPS * GROUP_SIZE)
     for chunk in actions.chunk(CHUNKS):
-        success, frames, *_ = imagination.advance(chunk, chunk.shape[1], watch)
-        kept["frames"].append(frames)
-        kept["success"].append(success)
+        found = imagination.advance(chunk, chunk.shape[1], watch)
+        for name in ("frames", "success", "costs", "state"):
+            if (result := getattr(found, name)).numel():
+                kept[name].append(result)
     return {name: torch.cat(parts).double() for name, parts in kept.items()}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oneiro.core.spec import MEMORY_FRAMES
-from oneiro.episodes.starts import StartBatch
+from oneiro.episodes.starts import Cell, StartBatch
 from oneiro.world.config import CHUNK, WorldConfig
 from oneiro.world.model import World
 
@@ -31,11 +31,13 @@ def random_world(config: WorldConfig, device: torch.device, dtype: torch.dtype) 
 def random_starts(config: WorldConfig, groups: int) -> StartBatch:
     spec = config.spec
     shape = (groups, 1 + MEMORY_FRAMES, len(spec.cameras), spec.height, spec.width, 3)
+    cells = [Cell(mask.task, 0) for mask in config.costs.masks[:1]]  # Any that has a mask.
     return StartBatch(
         np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8),
         np.zeros((groups, MEMORY_FRAMES, spec.action.size), np.float32),
         np.zeros(groups, int),
         (next(iter(config.instructions), ""),) * groups,
+        cells=tuple(cells * groups),
     )
 
 

@@ -9,9 +9,12 @@ from typing import Literal
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.rl.settings import MemorySettings
 from oneiro.world import released
-from oneiro.world.config import WanConfig, WorldConfig
+from oneiro.world.config import CostModelConfig, UsualCell, WanConfig, WorldConfig
 
 Size = Literal["tiny", "small", "released"]
+Bundle = Literal["wovr", "codeworld"]
+# As long as LIBERO-Spatial's longer ones, and unequal, so that there is padding to mask.
+INSTRUCTIONS = tuple(f"move {'it and ' * count}then stop" for count in (8, 9, 10))
 
 # The dynamics' width, blocks and feed-forward width; the VAE's two widths; a frame's side.
 SIZES = {
@@ -24,7 +27,9 @@ SIZES = {
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
     size: Size = "small"
-    """The size of a WoVR world with random weights. `released` is the 5 B one."""
+    """The size of a world with random weights. `released` is the 5 B one."""
+    bundle: Bundle = "wovr"
+    """Whose world it is like. `codeworld` has two cameras and CodeWorld-Safe's three heads."""
     world: Path | None = None
     """A world's folder or Hugging Face id, to time in its place."""
     rows: int = 8
@@ -51,9 +56,11 @@ class BenchSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainBenchSettings:
     policy: Literal["openvla_oft", "pi05"] = "openvla_oft"
-    """Its architecture. It sees the world's one camera."""
+    """Its architecture. It sees all of the world's cameras."""
     size: Size = "small"
     """Of the world. With `released`, the policy has its released size too."""
+    bundle: Bundle = "wovr"
+    """As in `bench world`."""
     path: Literal["exact", "fast"] = "exact"
     """As in `bench world`."""
     episodes: int = 64
@@ -71,10 +78,14 @@ class TrainBenchSettings:
             raise OneiroError("episodes and steps must be multiples of 8.")
 
 
-def sized_config(size: Size) -> WorldConfig:
+def sized_config(size: Size, bundle: Bundle = "wovr") -> WorldConfig:
     width, blocks, ffn, encoder, decoder, side = SIZES[size]
     config = released.world_config(
         released.dynamics_config(width, width // released.HEAD_SIZE, blocks, ffn),
         WanConfig(len(released.WAN_MEAN), encoder, decoder),
+        INSTRUCTIONS if bundle == "codeworld" else (),
     )
+    if bundle == "codeworld":
+        cells = tuple(UsualCell(text, f"cell {row}", row) for row, text in enumerate(INSTRUCTIONS))
+        config = released.as_codeworld(config, CostModelConfig(cells=cells))
     return replace(config, spec=replace(config.spec, height=side, width=side))

@@ -28,14 +28,12 @@ from oneiro.rl.rig import Rig
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.ranks import Ranks
 from oneiro.workflows.bench_inputs import random_starts, random_world
-from oneiro.workflows.bench_settings import TrainBenchSettings, sized_config
+from oneiro.workflows.bench_settings import INSTRUCTIONS, TrainBenchSettings, sized_config
 from oneiro.world.config import CHUNK, WorldConfig
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 
 GROUP_SIZE = 8
-# As long as LIBERO-Spatial's longer ones, and unequal, so that there is padding to mask.
-INSTRUCTIONS = tuple(f"move {'it and ' * count}then stop" for count in (8, 9, 10))
 
 
 class _Endless(ImaginedEnv):
@@ -50,7 +48,7 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
     settings = from_plain(TrainSettings, architecture_defaults(bench.policy, "train"), bench.policy)
     grpo = replace(settings.grpo, groups=groups, group_size=GROUP_SIZE)
     settings = replace(settings, grpo=grpo, adapter_rank=bench.adapter_rank, memory=bench.memory)
-    config = sized_config(bench.size)
+    config = sized_config(bench.size, bench.bundle)
     config = student_config(config, DistillSettings()) if bench.path == "fast" else config
     with tempfile.TemporaryDirectory() as folder:
         files = _random_checkpoint(Path(folder), bench, config)
@@ -87,6 +85,7 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
     return to_plain(bench) | {
         "device": describe_device(device),
         "torch": str(torch.__version__),
+        "cameras": len(config.spec.cameras),
         "ranks": ranks.count,
         "weights": "random",
         "rewards": "forced: every other episode succeeds, so that every group is trained on",
