@@ -81,9 +81,8 @@ class Plan:
 
     def record(self, run: RunFolder, device: torch.device) -> RunRecord:
         paths = {"policy": self.policy.folder, "world": self.world, "starts": self.starts.folder}
-        gathered = replace(self.settings, bundle=BundlePaths())  # `world` now leads to them all.
         return RunRecord(
-            settings=to_plain(gathered) | {k: str(run.portable(v)) for k, v in paths.items()},
+            settings=to_plain(self.settings) | {k: str(run.portable(v)) for k, v in paths.items()},
             fingerprints={
                 "policy": fingerprint(self.policy.folder),
                 "world": fingerprint(self.world),
@@ -100,13 +99,10 @@ class Plan:
 
 
 def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
+    settings = _gathered(settings)
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
     world_folder, device = local_folder(settings.world), ranks.device
-    if settings.bundle != BundlePaths():
-        given = settings.bundle
-        world_folder = gather(world_folder, given.vae, given.data, home() / "bundles")
-        settings = replace(settings, world=world_folder)  # So that advice names a whole world.
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
     files = open_policy(settings.policy, settings.vla, world.spec)
     policy, blueprint = files.config, files.blueprint
@@ -163,6 +159,15 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         replace(settings, starts=folder), files, world_folder, world, memory, starts, steps,
         real_env, tuple(sorted(seen)), warnings + unchecked, budgets,
     )  # fmt: skip
+
+
+def _gathered(settings: TrainSettings) -> TrainSettings:
+    """Downloads that lie apart become one folder, which is the world from here on."""
+    apart = settings.bundle
+    if settings.world is None or apart == BundlePaths():
+        return settings
+    folder = gather(local_folder(settings.world), apart.vae, apart.data, home() / "bundles")
+    return replace(settings, world=folder, bundle=BundlePaths())
 
 
 def _audit_warnings(world: Path, settings: TrainSettings) -> tuple[str, ...]:
