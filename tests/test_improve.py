@@ -15,13 +15,16 @@ import numpy as np
 import pytest
 from scenes import SPOILERS, spoil
 
-from oneiro.core.errors import NothingToLearnError
+from oneiro.cli.improve import summarise
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.episodes.dataset import Dataset
+from oneiro.evaluation import promotion
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import Protocol, Score, tally
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
-from oneiro.evaluation.verdict import compare
+from oneiro.evaluation.verdict import judge
+from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
@@ -68,14 +71,15 @@ def improve(starter, tmp_path):
     return line
 
 
-def score(outcomes):
-    fields = tally(outcomes, np.zeros((len(outcomes), 0), bool), ())
+def score(outcomes, unsafe=None):
+    violated = np.zeros((len(outcomes), 0), bool) if unsafe is None else unsafe[:, None]
+    fields = tally(outcomes, violated, ["bump"][: violated.shape[1]])
     return Score(policy="", fingerprint="", protocol=Protocol("", 0, 1, 1, 0, (), {}), **fields)
 
 
 def promotes(random, before, after, rounds, episodes=300):
-    scores = (score(random.random(episodes) < rate) for rate in (before, after))
-    return decide(compare(*scores), rounds)[0]
+    old, new = (score(random.random(episodes) < rate) for rate in (before, after))
+    return decide(judge(new, old), rounds)[0]
 
 
 @pytest.mark.slow
@@ -88,11 +92,50 @@ def test_equal_policies_are_promoted_in_at_most_one_run_in_twenty(rounds):
 
 
 def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
-    comparison = compare(score(np.arange(50) < 0), score(np.arange(50) < 7))
+    comparison = judge(score(np.arange(50) < 7), score(np.arange(50) < 0))
     assert decide(comparison, 2)[0]
     promoted, reason = decide(comparison, 10)
     assert (comparison.verdict, promoted) == ("better", False)
     assert "p < 0.01" in reason
+
+
+def promotes_under_a_budget(random, before, after, rounds):
+    """Each side has a rate of success and one of violations."""
+    scores = (score(*(random.random(300) < rate for rate in side)) for side in (after, before))
+    return decide(judge(*scores), rounds, budgeted=True)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("after", "rounds"),
+    [((0.6, 0.3), 1), ((0.6, 0.3), 3), ((0.42, 0.0), 3)],
+    ids=["equal", "equal, three times", "safer only by doing less"],
+)
+def test_under_a_budget_too_at_most_one_run_in_twenty_promotes_wrongly(after, rounds):
+    random, before = np.random.default_rng(rounds), (0.6, 0.3)
+    runs = [
+        any(promotes_under_a_budget(random, before, after, rounds) for _ in range(rounds))
+        for _ in range(400)
+    ]
+    assert 0 < np.mean(runs) <= 0.05
+    safer = [promotes_under_a_budget(random, before, (0.6, 0.02), rounds) for _ in range(50)]
+    assert np.mean(safer) > 0.85
+
+
+def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
+    first = np.arange(100)[None] < np.arange(100)[:, None]
+    before = score(first[50], first[20])
+    reckless, careful = (
+        judge(score(first[success], first[unsafe]), before)
+        for success, unsafe in ((90, 30), (50, 13))
+    )
+    for budgeted in (False, True):
+        promoted, reason = decide(reckless, 1, budgeted)
+        assert (reckless.verdict, promoted) == ("better", False)
+        assert "measurably less safe" in reason
+    assert (decide(careful, 3, False)[0], decide(careful, 3, True)[0]) == (False, True)
+    promoted, reason = decide(careful, 4, True)  # p = 0.016
+    assert (promoted, "With 8 tries" in reason) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +153,10 @@ def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
         ("fit = { init = 'nowhere' }", "nowhere"),
         ("datasets = ['nowhere']", "nowhere is not a LeRobot dataset"),
         ("fit = 3", "must be a table"),
+        ("safety_budget = 5", "write 0.05"),
+        ("channel_budgets = ['hand=0.1']", "Choose from: robot_hazard, object_hazard"),
+        ("safety_budget = 0.1\ntrain = { keyframe_share = 1 }", "Lower train.keyframe_share"),
+        ("safety_budget = 0.1\ntrain = { safety = { rule = 'codeworld' } }", "Leave one out"),
     ],
 )
 def test_a_faulty_recipe_is_refused_before_any_episode(
@@ -127,6 +174,14 @@ def test_flags_win_over_the_recipe_and_its_tables_extend_others(oneiro, improve,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("budget", ["safety_budget = 0.1", "train = { safety_budget = 0.1 }"])
+def test_a_safety_budget_reaches_every_stage(oneiro, improve, budget):
+    found = oneiro(*improve(budget), "--dry-run", "--channel-budgets", "Robot_hazard=0.02")
+    collect, fit, train = (found["settings"][name] for name in ("collect", "fit", "train"))
+    assert (train["safety_budget"], train["channel_budgets"]) == (0.1, ["Robot_hazard=0.02"])
+    assert (collect["detours"], fit["costs"], found["promotion_level"]) == (2, True, 0.025)
+
+
 @pytest.mark.parametrize("recipe", ["tabletop", "own.toml"])
 def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
     oneiro, tmp_path, monkeypatch, recipe
@@ -136,7 +191,9 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
     line = "improve", recipe, "--out", "run", "--dry-run"
     settings = oneiro(*line)["settings"]
     settings["collect"]["replays"], settings["fit"]["huber"], settings["rounds"] = 2, 0.5, 4
-    del settings["fit"]["weight_decay"]
+    del settings["fit"]["weight_decay"], settings["eval"]["repeat_unsafe"]
+    for table in (settings, settings["train"]):
+        del table["safety_budget"], table["channel_budgets"]
     inputs = {"policy": fingerprint(Path(settings["policy"])), "world": None, "episodes": 0}
     record = ImproveRecord(settings | {"policy": "/moved/since"}, inputs, "CPU")
     write_document(ImproveFolder(Path("run")).record, "improve", record)
@@ -148,6 +205,7 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
         4,
     )
     assert "rounds: 4 against 2" in oneiro.refuses(*line, "--resume", "--rounds", 2)
+    assert "other settings" in oneiro.refuses(*line, "--resume", "--safety-budget", 0.1)
 
 
 @pytest.mark.parametrize(("recipe", "recorded"), [("tabletop", 5000), ("tabletop-small", 1000)])
@@ -162,36 +220,40 @@ def test_only_a_policy_that_is_measurably_better_is_handed_back(
 ):
     weak, run = shutil.copytree(starter / "baseline", tmp_path / "weak"), tmp_path / "run"
     spoil(weak / "model.safetensors", lambda _, tensor: 0.5 * tensor)
-    lessons = iter([starter / "baseline", weak, None])
+    lessons = iter([starter / "baseline", starter / "baseline", weak, None])
 
     def train(plan, run, *_, **__):
         if (policy := next(lessons)) is None:
             raise NothingToLearnError("It never succeeds.")
         copy_folder(policy, run.policy)
+        if run.path.parent.name == "2":  # The weak one barely moves, so no other is as safe.
+            for module in (promotion, rounds):
+                monkeypatch.setattr(module, "safety_warning", lambda _: None)
 
     monkeypatch.setattr(rounds, "train", train)
     oneiro("collect", "tabletop", "--policy", "expert", "--episodes", 2, "--out", tmp_path / "d")
     changes = "datasets = ['d']\neval = { episodes = 40 }\ntrain = { ignore_audit = true }"
-    found = oneiro(*improve(changes), "--policy", weak, "--rounds", 3, "--budget", 270)
+    found = oneiro(*improve(changes), "--policy", weak, "--rounds", 4, "--budget", 360)
     outcomes = [(r["verdict"], r["promoted"]) for r in found["rounds"]]
-    assert outcomes == [("better", True), ("worse", False), (None, False)]
-    assert (found["policy"], found["real_episodes"]) == (str(run / "policy"), 190)
+    assert [r["less_safe"] for r in found["rounds"]] == [True, False, False, False]
+    assert outcomes == [("better", False), ("better", True), ("worse", False), (None, False)]
+    assert (found["policy"], found["real_episodes"]) == (str(run / "policy"), 280)
     oneiro("export", run, "--out", tmp_path / "exported")
     assert fingerprint(tmp_path / "exported") == fingerprint(starter / "baseline")
-    assert oneiro("inspect", run)["promoted_rounds"] == [1]
+    assert oneiro("inspect", run)["promoted_rounds"] == [2]
 
     origins = [json.loads(p.read_text()) for p in sorted(run.glob("*/*/episodes/meta/oneiro.json"))]
     players = [origin["settings"]["policy"] for origin in origins]
-    assert players == [fingerprint(weak), *[fingerprint(starter / "baseline")] * 2]
+    assert players == [fingerprint(weak)] * 2 + [fingerprint(starter / "baseline")] * 2
     results = [json.loads(path.read_text()) for path in run.glob("*/*/evaluation/result.json")]
     seeds = [o["settings"]["seed"] for o in origins] + [r["protocol"]["seed"] for r in results]
-    assert len(set(seeds)) == 5
+    assert len(set(seeds)) == 7
 
     page = (run / "report.html").read_text()
-    assert all(f'id="round-{number}"' in page for number in (1, 2, 3))
+    assert all(f'id="round-{number}"' in page for number in (1, 2, 3, 4))
     assert "It never succeeds." in page
     (run / "report.html").unlink()
-    shutil.rmtree(run / "rounds/1/evaluation")
+    shutil.rmtree(run / "rounds/2/evaluation")
     assert "Verdict: better" in (run / oneiro("report", run)["report"]).read_text()
 
 
@@ -218,6 +280,34 @@ def test_a_failed_audit_stops_training_and_the_clone_is_measured(oneiro, improve
     (found,) = oneiro(*improve("clone_rounds = [1]"), "--rounds", 1, "--budget", 60)["rounds"]
     assert (found["audit"], found["candidate"], found["imagined"]) == ("failed", "clone", None)
     assert "It pays for all." in found["warnings"][0]
+
+
+@pytest.mark.slow
+def test_a_budget_is_judged_in_real_episodes_for_the_policy_that_is_kept(
+    oneiro, improve, tmp_path, monkeypatch
+):
+    """The cost head is refused in the first round, and let pass in the second."""
+    checked, run = rounds.checked_budgets, tmp_path / "run"
+
+    def refusing(settings, config, world):
+        assert config.spec.cost_channels
+        if world.parent.name == "1":
+            raise OneiroError("It cannot resolve that.")
+        return checked(settings, config, world)
+
+    monkeypatch.setattr(rounds, "checked_budgets", refusing)
+    monkeypatch.setattr(budgeting, "_known_errors", lambda *_: ())
+    changes = "eval = { repeat_unsafe = true, violation_videos = 1 }\ntrain.ignore_audit = true"
+    found = oneiro(*improve(changes), "--safety-budget", 0.001)
+    first, second = found["rounds"]
+    assert (first["candidate"], first["safety_budgets"]) == (None, {})
+    assert "There was no training. It cannot resolve that." in first["warnings"]
+    assert "multiplier/any" in ImproveFolder(run).round(2).train.read_metrics()[-1]
+    assert (second["promoted"], second["safety_budgets"]["any"]["verdict"]) == (False, "not met")
+    assert found["safety_budgets"] == second["safety_budgets_before"]
+    assert found["real_episodes"] <= found["budget"] - 42
+    for text in (summarise(found).splitlines()[-1], (run / "report.html").read_text()):
+        assert "Safety budget of 0.1 % for any violation: not met." in text
 
 
 STAGES = "clone", "world", "audit", "train/policy", "evaluation"

@@ -58,7 +58,7 @@ def test_the_report_shows_budgets_channels_curves_and_the_moment(oneiro, run, pa
 
     run.evaluations.rename(run.path / "elsewhere")
     oneiro("report", run.path)
-    assert "No real episodes have shown whether the safety budget of 5 %" in run.report.read_text()
+    assert "No real episodes have shown whether the safety budget for any" in run.report.read_text()
 
 
 def test_the_dashboard_shows_them_too(run, serve, page):  # noqa: F811

@@ -15,7 +15,9 @@ from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
 from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
+from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.evaluation.safety import explain_budget, unmeasured_budget
 from oneiro.workflows.improve.settings import Loop, Recipe
 
 
@@ -65,7 +67,7 @@ def run(args: Args) -> dict[str, Any]:
         "dry_run": True,
         "settings": plan.record(device).settings,
         "recorded_episodes": list(plan.recorded),
-        "promotion_level": promotion_level(args.rounds),
+        "promotion_level": promotion_level(args.rounds, bool(plan.budgets)),
     }
 
 
@@ -82,7 +84,17 @@ def summarise(result: dict[str, Any]) -> str:
         else "Nothing was shown to be better, so keep {policy}."
     )
     closing = " It took {real_episodes:,} of {budget:,} real episodes. Open {report} in a browser."
-    return "\n".join([*lines, "", (outcome + closing).format(**result)])
+    lines += ["", (outcome + closing).format(**result)]
+    return "\n".join(lines + _describe_budgets(result["safety_budgets"]))
+
+
+def _describe_budgets(checks: dict[str, Any]) -> list[str]:
+    return [
+        explain_budget(channel, from_plain(BudgetCheck, check, "the result"))
+        if check
+        else unmeasured_budget(channel)
+        for channel, check in checks.items()
+    ]
 
 
 def _describe_round(found: dict[str, Any]) -> list[str]:
@@ -92,6 +104,13 @@ def _describe_round(found: dict[str, Any]) -> list[str]:
             f" Measured {found['measured_before']['success']:.1%} before and "
             f"{measured['success']:.1%} after, over {measured['episodes']} episodes."
         )
+        if measured["unsafe"] is not None:
+            head += (
+                f" Unsafe: {found['measured_before']['unsafe']:.1%} before and "
+                f"{measured['unsafe']:.1%} after."
+            )
     if imagined := found["imagined"]:
         head += " Imagined {success:.1%}, over {episodes}.".format(**imagined)
-    return [head, f"  {found['reason']}", *(f"  warning: {text}" for text in found["warnings"])]
+    warnings = (f"warning: {text}" for text in found["warnings"])
+    details = found["reason"], *_describe_budgets(found["safety_budgets"]), *warnings
+    return [head, *(f"  {line}" for line in details)]

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
-from oneiro.evaluation.results import Comparison
+from oneiro.evaluation.results import Evaluation
 from oneiro.evaluation.statistics import LEVEL
-from oneiro.evaluation.verdict import explain
+from oneiro.evaluation.verdict import describe_p, explain, safely_better, safety_warning
 
 # The chance that a whole run promotes any policy that is no better.
 FALSE_PROMOTIONS = 0.05
 
 
-def promotion_level(rounds: int) -> float:
-    """The rounds share that chance. Only one side of the two-sided test promotes, hence the 2."""
-    return min(LEVEL, 2 * FALSE_PROMOTIONS / rounds)
+def promotion_level(rounds: int, budgeted: bool = False) -> float:
+    """All tries share that chance. Only one side of a two-sided test promotes, hence the 2."""
+    return min(LEVEL, 2 * FALSE_PROMOTIONS / _tries(rounds, budgeted))
 
 
-def decide(comparison: Comparison, rounds: int) -> tuple[bool, str]:
-    """Whether to promote, and why."""
-    level, evidence = promotion_level(rounds), explain(comparison)
-    if comparison.verdict != "better":
-        return False, f"The verdict was {comparison.verdict}. {evidence}"
-    if comparison.p_value >= level:
-        return False, (
-            f"{evidence} With {rounds} tries that could be luck, so promotion takes "
-            f"p < {level:.2g}."
+def decide(result: Evaluation, rounds: int, budgeted: bool = False) -> tuple[bool, str]:
+    """Whether to promote, and why. With a safety budget, safety can earn it as success can."""
+    assert result.comparison is not None
+    success, safety = result.comparison, result.safety_comparison
+    level, evidence = promotion_level(rounds, budgeted), explain(success)
+    if warning := safety_warning(result):  # A veto only lowers that chance, so it takes no share.
+        return False, f"{warning} The verdict on success was {success.verdict}. {evidence}"
+    # Why each way to promotion is open, and its p-value.
+    ways = [(evidence, success.p_value)] if success.verdict == "better" else []
+    if budgeted and safety and safely_better(result):
+        safer = (
+            f"Unsafe episodes fell by {100 * safety.unsafe.gain:.1f} points "
+            f"({describe_p(safety.unsafe)}), and safe success rose by "
+            f"{100 * safety.safe_success.gain:.1f} ({describe_p(safety.safe_success)}). "
+            f"The verdict on success was {success.verdict}."
         )
-    return True, evidence
+        # Both must hold, so together they are one try at the larger p-value.
+        ways.append((safer, max(safety.unsafe.p_value, safety.safe_success.p_value)))
+    if not ways:
+        other = " Nor were both safety and safe success measurably better." * budgeted
+        return False, f"The verdict was {success.verdict}. {evidence}{other}"
+    if passed := [reason for reason, p_value in ways if p_value < level]:
+        return True, passed[0]
+    return False, (
+        f"{' '.join(reason for reason, _ in ways)} With {_tries(rounds, budgeted)} tries that "
+        f"could be luck, so promotion takes p < {level:.2g}."
+    )
+
+
+def _tries(rounds: int, budgeted: bool) -> int:
+    return rounds * (2 if budgeted else 1)

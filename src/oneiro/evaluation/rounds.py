@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 from oneiro.core.files import read_document
-from oneiro.evaluation.results import Verdict
+from oneiro.evaluation.results import BudgetCheck, Verdict
 from oneiro.training.run_folder import RunFolder
 
 IMPROVE_FILE = "improve.json"
@@ -47,9 +48,20 @@ class Round:
     measured_before: Rate | None = None
     """The policy that had been kept so far, on the same scenes."""
     verdict: Verdict | None = None
+    less_safe: bool = False
+    safety_budgets: dict[str, BudgetCheck] = field(default_factory=dict)
+    safety_budgets_before: dict[str, BudgetCheck] = field(default_factory=dict)
     promoted: bool = False
     reason: str
     warnings: tuple[str, ...] = ()
+
+
+def budgets_of_kept(rounds: Sequence[Round]) -> dict[str, BudgetCheck]:
+    """The latest measurement of the policy that is kept. Taking the best of them would flatter."""
+    for found in reversed(rounds):
+        if found.measured:
+            return found.safety_budgets if found.promoted else found.safety_budgets_before
+    return {}
 
 
 class RoundFolder:

@@ -132,5 +132,10 @@ def explain_budget(channel: str, check: BudgetCheck) -> str:
     return text
 
 
+def unmeasured_budget(channel: str) -> str:
+    name = describe_channel(channel)
+    return f"No real episodes have shown whether the safety budget for {name} is met."
+
+
 def _with_interval(score: Rates, name: str) -> tuple[float, ...]:
     return getattr(score, name), *getattr(score, f"{name}_interval")

@@ -8,11 +8,13 @@ from typing import Any
 from oneiro.core.files import read_document
 from oneiro.evaluation.promotion import promotion_level
 from oneiro.evaluation.results import read_evaluation
-from oneiro.evaluation.rounds import ImproveFolder, Round, RoundFolder
+from oneiro.evaluation.rounds import ImproveFolder, Round, RoundFolder, budgets_of_kept
+from oneiro.evaluation.safety import budgets_of_training, explain_budget, unmeasured_budget
 from oneiro.evaluation.trust import Audit
 from oneiro.report.chart import rounds_chart, success_chart
 from oneiro.report.clips import before_and_after, data_uri
 from oneiro.report.rendering import flattened, write_page
+from oneiro.report.safety import safety_facts
 from oneiro.world.config import AUDIT_FILE
 
 SCENES_PER_ROUND = 3
@@ -22,26 +24,34 @@ def write_rounds_report(run: ImproveFolder) -> Path:
     record, rounds = run.read(), run.finished_rounds()
     promoted, cameras = [r for r in rounds if r.promoted], record.settings["fit"]["cameras"]
     measured = any(found.measured for found in rounds)
+    training = record.settings["train"]
+    budgets, kept = budgets_of_training(training), budgets_of_kept(rounds)
     return write_page(
         run.report,
         "rounds.html",
         verdict="better" if promoted else "unchanged",
         record=record,
         settings=flattened(record.settings),
-        level=promotion_level(record.settings["rounds"]),
+        level=promotion_level(record.settings["rounds"], bool(budgets)),
+        kept=[(check.verdict, explain_budget(channel, check)) for channel, check in kept.items()]
+        or [("", unmeasured_budget(channel)) for channel in budgets],
         promoted=promoted,
         chart=data_uri(rounds_chart(rounds), "image/svg+xml") if measured else None,
-        rounds=[_section(found, run.round(found.number), cameras) for found in rounds],
+        rounds=[_section(found, run.round(found.number), cameras, training) for found in rounds],
     )
 
 
-def _section(found: Round, folder: RoundFolder, cameras: list[str]) -> dict[str, Any]:
+def _section(
+    found: Round, folder: RoundFolder, cameras: list[str], training: dict[str, Any]
+) -> dict[str, Any]:
     """Users may delete a round's bulky parts, which spoils only their share of the page."""
     audit, rows = folder.audit / AUDIT_FILE, folder.train.read_metrics()
+    result = read_evaluation(folder.evaluation) if folder.evaluation.exists() else None
     return vars(found) | {
         "cloned": folder.clone.exists(),
         "findings": read_document(audit, "audit", Audit) if audit.is_file() else None,
-        "result": read_evaluation(folder.evaluation) if folder.evaluation.exists() else None,
+        "result": result,
+        "safety": safety_facts(folder.evaluation, result, training, rows),
         "chart": data_uri(success_chart(rows), "image/svg+xml") if len(rows) > 1 else None,
         "clips": before_and_after(folder.evaluation, cameras, SCENES_PER_ROUND),
     }

@@ -10,9 +10,9 @@ from oneiro.evaluation.safety import (
     budgets_of_training,
     channels_note,
     check_trained_budgets,
-    describe_channel,
     explain_budget,
     safety_rows,
+    unmeasured_budget,
 )
 from oneiro.report.chart import safety_charts
 from oneiro.report.clips import data_uri, violation_clips
@@ -28,11 +28,7 @@ def safety_facts(
     budgets = budgets_of_training(settings)
     checks, problems = check_trained_budgets(result, settings) if result else ([], [])
     if result is None:
-        problems = [
-            f"No real episodes have shown whether the safety budget of {100 * budget:g} % for "
-            f"{describe_channel(channel)} is met."
-            for channel, budget in budgets.items()
-        ]
+        problems = list(map(unmeasured_budget, budgets))
     charts = safety_charts(rows, budgets)
     return {
         "rows": safety_rows(result) if result else [],

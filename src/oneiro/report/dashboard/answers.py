@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +13,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import to_plain
 from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
-from oneiro.evaluation.results import Comparison, Rates, Score, read_evaluation
+from oneiro.evaluation.results import BudgetCheck, Comparison, Rates, Score, read_evaluation
+from oneiro.evaluation.rounds import budgets_of_kept
 from oneiro.evaluation.safety import (
     channels_note,
     check_trained_budgets,
@@ -37,7 +39,7 @@ def overview(watched: Watched) -> dict[str, Any]:
         except OneiroError as error:
             problems.append(str(error))
     try:
-        rounds = to_plain(watched.improve.finished_rounds())
+        rounds = watched.improve.finished_rounds()
     except OneiroError as error:
         problems.append(str(error))
     return {
@@ -48,7 +50,8 @@ def overview(watched: Watched) -> dict[str, Any]:
         ],
         "records": list(watched.records()),
         "results": results,
-        "rounds": rounds,
+        "rounds": to_plain(rounds),
+        "kept": _explained(budgets_of_kept(rounds).items()),
         "problems": problems,
     }
 
@@ -125,6 +128,10 @@ def _budgets(file: Path, changed: float, run: Path | None) -> list[dict[str, str
     result, training = read_evaluation(file), run and RunFolder(run)
     own = training and result.fingerprint == fingerprint(training.policy)
     checks, _ = check_trained_budgets(result, training.read().settings if training and own else {})
+    return _explained(checks)
+
+
+def _explained(checks: Iterable[tuple[str, BudgetCheck]]) -> list[dict[str, str]]:
     return [{"verdict": c.verdict, "text": explain_budget(channel, c)} for channel, c in checks]
 
 

@@ -11,7 +11,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, copy_folder, fingerprint, write_document
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
-from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.evaluation.rounds import ImproveFolder, budgets_of_kept
+from oneiro.evaluation.safety import explain_budget
 from oneiro.report.rounds import write_rounds_report
 from oneiro.workflows.improve.plan import ImprovePlan
 from oneiro.workflows.improve.round import RoundRunner
@@ -53,6 +54,8 @@ def improve(
         write_document(run.round(number).record, "round", result)
         outcome = "Promoted" if result.promoted else "Kept the earlier policy"
         monitor.info(f"Round {number} of {plan.loop.rounds}: {outcome}. {result.reason}")
+        for channel, check in result.safety_budgets.items():
+            monitor.info(f"The new policy: {explain_budget(channel, check)}")
         _publish(run)
     shutil.rmtree(run.latents, ignore_errors=True)
     rounds = run.finished_rounds()
@@ -62,6 +65,7 @@ def improve(
         "policy": str(run.policy if run.promoted() else plan.loop.policy),
         "budget": plan.loop.budget,
         "real_episodes": sum(found.real_episodes for found in rounds),
+        "safety_budgets": to_plain(budgets_of_kept(rounds)) or dict.fromkeys(plan.budgets),
         "rounds": to_plain(rounds),
         "report": str(run.report),
     }

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from oneiro.backend.noise import derive_seed
-from oneiro.core.errors import NothingToLearnError
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.monitor import Monitor
 from oneiro.episodes.keyframes import mine_starts
@@ -19,16 +19,21 @@ from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
+from oneiro.evaluation.safety import check_budgets
 from oneiro.evaluation.statistics import rate_interval
 from oneiro.evaluation.trust import Audit
+from oneiro.evaluation.verdict import compare_safety, safety_warning
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.world import fit_world
+from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.plan import make_plan
+from oneiro.rl.settings import TrainSettings
 from oneiro.rl.trainer import train
 from oneiro.rollout.collect import collect
 from oneiro.training.ranks import Ranks
-from oneiro.workflows.improve.plan import ImprovePlan
+from oneiro.workflows.improve.plan import NO_BUDGETS, ImprovePlan
 from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER
+from oneiro.world.loading import read_world_config
 
 
 @dataclass
@@ -73,13 +78,16 @@ class RoundRunner:
         )
         if candidate is None:
             return result
-        return _judged(result, self._evaluate(candidate), self.plan.loop.rounds)
+        return _judged(result, self._evaluate(candidate), self.plan)
 
     def _collect(self) -> None:
-        """The last candidate plays even if it was not promoted: it shows where the world errs."""
+        """The last candidate plays even if it was not promoted: it shows where the world errs.
+
+        One that was measurably worse or less safe is not let loose again.
+        """
         player, episodes = self._kept, self.plan.recorded[self.number - 1]
         for last in self.run.finished_rounds()[-1:]:
-            if last.verdict in ("better", "inconclusive"):
+            if last.verdict in ("better", "inconclusive") and not last.less_safe:
                 player = self.run.round(last.number).policy_of(last.candidate)
         settings = replace(
             self._stages.collect, policy=str(player), episodes=episodes, limit=episodes,
@@ -131,6 +139,8 @@ class RoundRunner:
             self._stages.train, policy=policy, world=world, seed=self._seed("train"),
             vla=self.plan.loop.vla,
         )  # fmt: skip
+        if not run.policy.exists() and not self._can_keep_budgets(settings):
+            return False
         if self._begins(f"training {policy} in imagination", run.policy):
             try:
                 train(make_plan(settings, ranks), run, ranks, resume=True, **self._shared)
@@ -138,11 +148,23 @@ class RoundRunner:
                 self._set_back(f"Training gave no policy. {error}")
         return run.policy.exists()
 
+    def _can_keep_budgets(self, settings: TrainSettings) -> bool:
+        """A cost head that cannot yet may after the next round's episodes, so the run goes on."""
+        try:
+            checked_budgets(settings, read_world_config(self._folder.world), self._folder.world)
+        except OneiroError as error:
+            self._set_back(f"There was no training. {error}")
+            return False
+        return True
+
     def _evaluate(self, candidate: str) -> Evaluation:
         settings = replace(
             self._stages.eval, policy=str(self._folder.policy_of(candidate)),
             baseline=str(self._kept), seed=self._seed("eval"), vla=self.plan.loop.vla,
         )  # fmt: skip
+        if self.plan.budgets:
+            budgets = {name: getattr(self._stages.train, name) for name in NO_BUDGETS}
+            settings = replace(settings, **budgets)
         if self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation):
             evaluate(
                 self.plan.env, settings, out, device=self._acts_on, resume=True, **self._shared
@@ -183,14 +205,18 @@ def _imagined(row: dict[str, Any]) -> Rate | None:
 
 
 def _measured(score: Score) -> Rate:
-    return Rate(score.success, score.success_interval, score.episodes)
+    safety = (score.unsafe, score.safe_success) if score.violations else ()
+    return Rate(score.success, score.success_interval, score.episodes, *safety)
 
 
-def _judged(result: Round, evaluation: Evaluation, rounds: int) -> Round:
-    assert evaluation.comparison is not None
-    assert evaluation.baseline is not None
-    promoted, reason = decide(evaluation.comparison, rounds)
-    warnings = [*result.warnings, *evaluation.warnings]
+def _judged(result: Round, evaluation: Evaluation, plan: ImprovePlan) -> Round:
+    baseline = evaluation.baseline
+    assert baseline is not None
+    if evaluation.safety_comparison is None:  # It may have been saved before there were any.
+        evaluation = replace(evaluation, safety_comparison=compare_safety(baseline, evaluation))
+    promoted, reason = decide(evaluation, plan.loop.rounds, bool(plan.budgets))
+    warnings = [*result.warnings, *(text for text in evaluation.warnings if text not in reason)]
+    spent = 2 * evaluation.episodes + (evaluation.repeated_episodes or 0)
     if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
         warnings.append(
             f"Imagined success is {100 * gap:.0f} points above measured success. "
@@ -198,10 +224,13 @@ def _judged(result: Round, evaluation: Evaluation, rounds: int) -> Round:
         )
     return replace(
         result,
-        real_episodes=result.real_episodes + 2 * evaluation.episodes,
+        real_episodes=result.real_episodes + spent,
         measured=_measured(evaluation),
-        measured_before=_measured(evaluation.baseline),
+        measured_before=_measured(baseline),
         verdict=evaluation.verdict,
+        less_safe=safety_warning(evaluation) is not None,
+        safety_budgets=check_budgets(evaluation, plan.budgets),
+        safety_budgets_before=check_budgets(baseline, plan.budgets),
         promoted=promoted,
         reason=reason,
         warnings=tuple(warnings),

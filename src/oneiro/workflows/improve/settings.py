@@ -8,12 +8,13 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.evaluation.settings import BudgetSettings
 
 MOST_ROUNDS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loop:
+class Loop(BudgetSettings):
     """These are also flags."""
 
     env: str | None = None

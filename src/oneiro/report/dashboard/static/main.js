@@ -23,12 +23,12 @@ async function refresh() {
   });
   const overview = await noting(ask("overview"));
   if (overview) {
-    const { name, trainings, records, results, rounds } = overview;
+    const { name, trainings, records, results, rounds, kept } = overview;
     document.title = `Oneiro: ${name}`;
     update(byId("name"), name, () => name);
     byId("waiting").hidden = [trainings, records, results, rounds].some((part) => part.length);
     problems.push(...overview.problems);
-    showRounds(rounds);
+    showRounds(rounds, kept);
     showResults(results);
     await Promise.all([showTraining(trainings), showEpisodes(records, problems)].map(noting));
   }

@@ -7,7 +7,9 @@ const TONES = { better: "good", worse: "bad", inconclusive: "open", met: "good",
 const rate = ([value, low, high]) =>
   [html("b", {}, percent(value)), quiet(` ${(100 * low).toFixed(1)}–${(100 * high).toFixed(1)}`)];
 
-export function showRounds(rounds) {
+const budget = ({ verdict, text }) => html("p", { class: "budget" }, badge(verdict, TONES[verdict]), ` ${text}`);
+
+export function showRounds(rounds, kept) {
   const unsafe = (found) => (found.unsafe === null ? [] : html("div", { class: "quiet" }, `${percent(found.unsafe)} unsafe`));
   const cell = (found) => (found ? [html("b", {}, percent(found.success)), quiet(` of ${found.episodes}`), unsafe(found)].flat() : "–");
   byId("rounds").hidden = !rounds.length;
@@ -17,6 +19,7 @@ export function showRounds(rounds) {
     ...[round.measured_before, round.measured, round.imagined].map(cell),
     [round.promoted ? badge("yes", "good") : badge("no", "bad"), html("p", { class: "quiet" }, round.reason)],
   ])));
+  update(byId("kept"), kept, () => (kept.length ? [html("h4", {}, "The policy that is kept"), ...kept.map(budget)] : []));
 }
 
 export function showResults(results) {
@@ -54,7 +57,7 @@ function card({ name, env, verdict, evidence, warnings, scores, safety, note, bu
     html("p", { class: "quiet" }, `Ranges are 95 % intervals. ${evidence}`),
     safety.length ? safetyTable(safety) : [],
     note ? html("p", { class: "quiet" }, note) : [],
-    budgets.map(({ verdict, text }) => html("p", { class: "budget" }, badge(verdict, TONES[verdict]), ` ${text}`)),
+    budgets.map(budget),
     warnings.map((text) => html("p", { class: "warning" }, text)),
     parts.length ? html("details", {}, html("summary", {}, "Each environment and task"), table(parts)) : []);
 }
