@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from oneiro.cli.claims import claimed
 from oneiro.cli.main import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -102,3 +103,20 @@ def test_the_docs_name_only_flags_that_exist(oneiro):
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         lines = [line for line in page.read_text("utf-8").splitlines() if "benchmarks/" not in line]
         assert set(re.findall(r"(?<![\w-])--[a-z][\w.-]*\w", "\n".join(lines))) <= known, page
+
+
+@pytest.mark.parametrize("command", ["collect tabletop --policy expert", "train", "demo"])
+def test_a_folder_has_one_writer_until_that_one_dies(oneiro, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    holding = (
+        "from oneiro.cli.claims import claimed\nwith claimed('out'): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holding], **pipes) as writer:
+        writer.stdout.readline()
+        refusal = oneiro.refuses(*command.split(), "--out", tmp_path / "out", "--resume")
+        writer.kill()
+    assert "still writing" in refusal
+    assert list(tmp_path.iterdir()) == []
+    with claimed(Path("out")), claimed(tmp_path / "out"):
+        assert "still writing" not in oneiro.refuses("train", "--out", "out")

@@ -70,6 +70,8 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
 
     import tyro
 
+    from oneiro.cli.claims import claimed
+
     name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
     if name is None:
         given = " ".join(words[: 2 if words[0] in GROUPS else 1])
@@ -87,7 +89,8 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
     if hasattr(module, "defaults_under"):  # A recipe without a flag is found only by parsing.
         args = parse(module.defaults_under(args))
     args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
-    return module, args, module.run(args)
+    with claimed(args.out if hasattr(args, "resume") else None):
+        return module, args, module.run(args)
 
 
 def _overview() -> str:

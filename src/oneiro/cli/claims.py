@@ -1,0 +1,34 @@
+"""Keeping a second command out of a folder that one is still writing."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from oneiro.core.errors import OneiroError
+
+
+@contextmanager
+def claimed(out: Path | None) -> Iterator[None]:
+    """The claim ends with the process, however that ends. `demo` may claim its own again."""
+    with ExitStack() as stack:
+        if out is not None and os.environ.get("LOCAL_RANK", "0") == "0":
+            # Not beside `out`, where a refused command would leave it behind.
+            name = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:32]
+            path = Path(tempfile.gettempdir()) / f"oneiro-{name}.lock"
+            try:
+                stack.enter_context(FileLock(path, timeout=0, is_singleton=True))
+            except Timeout:
+                raise OneiroError(
+                    f"Another oneiro command is still writing {out}. Wait for it or stop it, or "
+                    "choose another --out."
+                ) from None
+            except PermissionError:  # Another user's leftover file is no reason to refuse.
+                pass
+        yield
