@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from scenes import TINY_SIZES, TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 from torch import nn
 
+from oneiro.backend import device
 from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import SILENT
 from oneiro.fitting import latent_cache, rotation
@@ -263,3 +264,28 @@ def test_calibration_recovers_the_true_odds_and_refuses_too_few_outcomes():
     assert platt_scaling(scores, outcomes) == pytest.approx((0.5, -1), abs=0.05)
     assert platt_scaling(scores[:15], outcomes[:15]) is None
     assert platt_scaling(-scores, outcomes) is None
+
+
+@pytest.mark.parametrize(("asked", "offered"), [(True, True), (True, False), (False, True)])
+def test_a_cpu_fits_in_bf16_only_if_asked_and_able(oneiro, tmp_path, monkeypatch, asked, offered):
+    seen, forward = set(), DiT.forward
+
+    def watched(self, *inputs, **named):
+        if torch.is_grad_enabled():
+            seen.add(torch.is_autocast_enabled("cpu"))
+        return forward(self, *inputs, **named)
+
+    monkeypatch.setattr(device, "cpu_has_bf16", lambda: offered)
+    monkeypatch.setattr(DiT, "forward", watched)
+    flags = (
+        *TINY_WORLD,
+        *BRIEFLY,
+        "--codec-fit.steps",
+        2,
+        "--device",
+        "cpu",
+        *["--cpu-bf16"] * asked,
+    )
+    oneiro("fit", "world", wide_dots(tmp_path / "dots"), "--out", tmp_path / "world", *flags)
+    assert seen == {asked and offered}
+    assert device.fast_dtype(torch.device("cpu")) == torch.float32

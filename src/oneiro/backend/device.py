@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +15,7 @@ from oneiro.core.errors import OneiroError
 
 # Not cuDNN's attention, which compiles anew for each batch size.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CPU_BF16 = ContextVar("cpu_bf16", default=False)
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -32,8 +37,25 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bf16 on a GPU that has it. Most CPUs would only emulate it."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = _CPU_BF16.get() and cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
+
+
+def cpu_has_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+@contextmanager
+def cpu_bf16(allowed: bool) -> Iterator[None]:
+    """In here, a CPU that has bf16 instructions counts as a device with fast bf16."""
+    earlier = _CPU_BF16.set(allowed)
+    try:
+        yield
+    finally:
+        _CPU_BF16.reset(earlier)
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

@@ -75,7 +75,7 @@ class LatentStore:
 
     def places_of(self, rows: Tensor, earlier: Tensor | int = 0) -> tuple[Tensor, Tensor]:
         """The episodes and window steps at or before these rows of `actions`."""
-        episodes = torch.searchsorted(self.offsets, rows, right=True) - 1
+        episodes = torch.searchsorted(self.offsets, rows.contiguous(), right=True) - 1
         steps = (rows - self.offsets[episodes] - earlier).clamp(min=0)
         return episodes, steps // self.stride * self.stride
 

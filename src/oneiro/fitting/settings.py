@@ -25,7 +25,7 @@ class CloneSettings:
     cameras: tuple[str, ...] = ()
     """Cameras that the policy sees; all by default."""
     state: bool = False
-    """Let the policy read the robot's state. A world offers none, so `train` would refuse it."""
+    """Let the policy read the robot's state. `train` then needs a world with a state reader."""
     successes_only: bool = False
     """Leave out the episodes that failed."""
     every: int = 1
@@ -93,6 +93,8 @@ class WorldTraining:
     """Train hidden matrices with Muon instead of AdamW."""
     weight_decay: float = 0.02
     """Of the dynamics' matrices under Muon. More keeps them from learning few episodes by heart."""
+    cpu_bf16: bool = False
+    """Train in mixed precision on a CPU with AVX-512 BF16, as a GPU always does. It is faster."""
     sampler: SamplerConfig = SamplerConfig()
     head: HeadConfig = HeadConfig()
     codec_fit: Stage = Stage(steps=7000, batch=256, rate=4e-3)

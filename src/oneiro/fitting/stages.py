@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from oneiro.backend.device import describe_device
+from oneiro.backend.device import cpu_bf16, describe_device
 from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
@@ -252,9 +252,9 @@ class Stages:
         seconds = setup.ranks.gather(seconds)[0] if setup.ranks else seconds
         schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **taming)
         setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
-        summary, batch = fit_what_fits(
-            name.replace("_", " "), part, loss, self._batch(stage), schedule, self.monitor, setup
-        )
+        title, batch = name.replace("_", " "), self._batch(stage)
+        with cpu_bf16(self.how.cpu_bf16):
+            summary, batch = fit_what_fits(title, part, loss, batch, schedule, self.monitor, setup)
         found = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}
         self.record[name] = found | _validation(summary)
 
