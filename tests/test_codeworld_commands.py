@@ -179,7 +179,7 @@ def test_a_student_keeps_the_cost_head_the_regressor_and_the_cells(
     monkeypatch.setattr(released, "CODEWORLD_MAX_STEPS", 16)
     student, sizes = tmp_path / "student", ("--encoder-widths", 8, 8, "--decoder-widths", 8, 8)
     flags = "--codec-fit.steps", 2, "--rollouts", 12, "--fidelity-groups", 1, *sizes, *BRIEFLY
-    oneiro("distill", downloads, "--policy", pi05, "--out", student, *flags)
+    oneiro("distill", downloads, episodes, "--policy", pi05, "--out", student, *flags)
     old, new = (load_world(folder, CPU) for folder in (downloads, student))
     for name in ("cost_head", "state_reader"):
         torch.testing.assert_close(

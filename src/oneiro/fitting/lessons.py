@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,7 @@ class DatasetLessons(Lessons):
 
     def __init__(self, datasets: Sequence[Path], world: WorldConfig, exploration: float) -> None:
         self._corpus = corpus = Corpus(datasets, world.spec.cameras)
-        require_compatible(world.spec, "The teacher", corpus.spec, corpus)
+        require_compatible(replace(world.spec, state=()), "The teacher", corpus.spec, corpus)
         super().__init__(corpus, [entry.held_out for entry in corpus.entries])
         self._world, self._exploration = world, exploration
         frames = sum(entry.length for entry in corpus.entries)
