@@ -122,6 +122,8 @@ def test_resuming_is_exact_and_skips_a_half_written_checkpoint(oneiro, train, he
     (torn / "model.safetensors").write_bytes(weights(torn)[:100])
     with parts.metrics.open("a") as log:
         log.write(json.dumps(whole.read_metrics()[3]) + '\n{"format": "onei')
+    (events,) = parts.tensorboard.iterdir()  # Read in the order of names, which hold the second.
+    events.rename(events.with_name("events.out.tfevents.0"))
 
     oneiro("train", "--out", parts.path, "--iterations", 4, "--resume")  # The run knows the rest.
     assert f"Skipping the incomplete checkpoint {torn}" in oneiro.err

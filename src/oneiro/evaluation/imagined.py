@@ -58,12 +58,6 @@ class Ranking:
     warnings: tuple[str, ...]
 
 
-def imagined_successes(
-    policy: Policy, env: Env[Any, Any], starts: StartPool, episodes: int, steps: int, seed: int
-) -> list[bool]:
-    return list(imagined_outcomes(policy, env, starts, episodes, steps, seed)[0].tolist())
-
-
 def imagined_outcomes(
     policy: Policy, env: Env[Any, Any], starts: StartPool, episodes: int, steps: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:

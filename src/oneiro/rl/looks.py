@@ -6,7 +6,7 @@ from typing import Any
 
 from oneiro.core.interfaces import Env, Policy
 from oneiro.envs.real import RealEnv
-from oneiro.evaluation.imagined import imagined_successes
+from oneiro.evaluation.imagined import imagined_outcomes
 from oneiro.evaluation.measure import measure
 from oneiro.rl.plan import Plan
 from oneiro.rollout.actors import Player
@@ -16,10 +16,12 @@ def look(
     policy: Policy, plan: Plan, imagined: Env[Any, Any], real: RealEnv | None
 ) -> dict[str, float]:
     settings = plan.settings.eval
-    found = imagined_successes(
+    succeeded, violated = imagined_outcomes(
         policy, imagined, plan.starts, settings.episodes, plan.steps, settings.seed
     )
-    metrics = {"imagined/success": sum(found) / len(found), "imagined/episodes": len(found)}
+    metrics = {"imagined/success": float(succeeded.mean()), "imagined/episodes": len(succeeded)}
+    if imagined.spec.cost_channels:
+        metrics["imagined/unsafe"] = float(violated.any(axis=1).mean())
     if real:
         player = Player("policy", "", policy, plan.steps)
         score = measure(real, player, settings.seed, settings.episodes)

@@ -263,14 +263,12 @@ class _Loop:
             if not self._rig.ranks.leads:
                 return {}
             seen = look(self._rig.policy, self._plan, self._rig, self._real)
-        scores = [
-            f"{source} {seen[f'{source}/success']:.0%} of {seen[f'{source}/episodes']}"
-            for source in ("imagined", "measured")
-            if f"{source}/success" in seen
-        ]
+        sources = [source for source in ("imagined", "measured") if f"{source}/success" in seen]
+        scores = [f"{by} {seen[f'{by}/success']:.0%} of {seen[f'{by}/episodes']}" for by in sources]
         told = f"Success after {self._state.iteration} iterations: {', '.join(scores)}."
-        if self._settings.constrained and "measured/unsafe" in seen:
-            told += f" Measured unsafe: {seen['measured/unsafe']:.0%}."
+        if self._settings.constrained:
+            rates = [f"{by} {seen[f'{by}/unsafe']:.0%}" for by in sources]
+            told += f" Unsafe: {', '.join(rates)}."
         self._monitor.info(told)
         if (
             self._real
