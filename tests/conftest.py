@@ -11,6 +11,7 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
+from pages import page, serve_page  # noqa: F401
 from simulators import libero, robocasa_stand_in  # noqa: F401
 
 from oneiro.cli.main import main

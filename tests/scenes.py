@@ -1,15 +1,19 @@
 """A scene whose pictures can be read back exactly: a dot, a marked corner and two counters."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file, save_file
 
 from oneiro.core.spec import ActionSpec, Spec
 from oneiro.envs.registry import EnvKind
 from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.fitting.encoding import encode_episodes
@@ -93,6 +97,36 @@ def write_dataset(root, episodes, video=False, spec=SPEC):
     origin = layout.Origin("dots", spec, max(map(len, episodes)), {})
     with closing(DatasetWriter(root, origin, video)) as writer:
         writer.append(episodes)
+    return root
+
+
+def relabel(root, name=None, values=None):
+    """Drop `next.success`, or turn it into another column."""
+    (path,) = root.glob("data/*/*.parquet")
+    rows, info = pq.read_table(path), json.loads((root / layout.INFO).read_text())
+    del info["features"][layout.SUCCESS]
+    if name:
+        info["features"][name] = {"dtype": "float32", "shape": [1]}
+        rows = rows.append_column(name, pa.array(values(rows[layout.SUCCESS].to_numpy())))
+    pq.write_table(rows.drop_columns(layout.SUCCESS), path)
+    (root / layout.INFO).write_text(json.dumps(info))
+    return root
+
+
+def successes(root):
+    dataset = Dataset(root)
+    return [np.flatnonzero(e.success).tolist() for e in dataset.stream(range(len(dataset)), ())]
+
+
+def arm_dataset(root, count, tasks=("push the dot",), first=0, video=False, spec=SPEC):
+    """As LeRobot records one: episodes that all differ, and no outcome, channel or origin."""
+    episodes = []
+    for number in range(first, first + count):
+        episode = dot_episode(number, 12)
+        own = {"states": episode.states + number, "violations": episode.violations[:, :0]}
+        episodes.append(replace(episode, instruction=tasks[(number - first) % len(tasks)], **own))
+    relabel(write_dataset(root, episodes, video, replace(spec, cost_channels=())))
+    (root / layout.ORIGIN).unlink()
     return root
 
 

@@ -1,18 +1,14 @@
 """`report --serve`: what it answers, and what Chromium makes of that."""
 
-import asyncio
-import http.client
 import json
 import re
 import shutil
 import subprocess
 import sys
-import threading
-from contextlib import AsyncExitStack, closing
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 import pytest
+from pages import MARKUP, get, sees
 from scenes import DOT_ENV, begin_record, dot_frames
 
 from oneiro.core.files import format_stamp, write_document
@@ -22,52 +18,15 @@ from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Rate, Round
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.report.dashboard.server import dashboard
-from oneiro.serving.access import Address
-from oneiro.serving.hosting import listening
 from oneiro.training.run_folder import RunFolder, RunRecord
 
-MARKUP = "<img src=x onerror=alert(1)> & </b>"
 TOKEN = "a-token-for-this-test"
 
 
 @pytest.fixture
-def serve():
-    """Starts the dashboard of a folder in a thread, and gives its URL."""
-    loop, servers = asyncio.new_event_loop(), AsyncExitStack()
-    (thread := threading.Thread(target=loop.run_forever)).start()
-
-    def run(coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(30)
-
-    def start(folder, token=None):
-        server = listening(dashboard(folder), Address(token=token), pages=True)
-        return run(servers.enter_async_context(server))
-
-    yield start
-    run(servers.aclose())
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
-
-
-@pytest.fixture
-def page(browser):
-    trouble = []
-    with browser.new_page() as page:
-        page.on("pageerror", trouble.append)
-        page.on(
-            "console", lambda message: "Security Policy" in message.text and trouble.append(message)
-        )
-        yield page
-    assert trouble == []
-
-
-def get(url, path, method="GET", **headers):
-    """Sends `path` as it is, where other clients would tidy it."""
-    with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=30)) as connection:
-        connection.request(method, path, headers=headers)
-        response = connection.getresponse()
-        return response.status, response.read()
+def serve(serve_page):
+    """Starts the dashboard of a folder, and gives its URL."""
+    return lambda folder, token=None: serve_page(dashboard(folder), token)
 
 
 def ask(url, question):
@@ -89,10 +48,6 @@ def log(run, *rows):
 def look(iteration, imagined, measured):
     rates = {"imagined/success": imagined, "measured/success": measured}
     return {"iteration": iteration, "imagined/episodes": 40, "measured/episodes": 20} | rates
-
-
-def sees(page, selector, text):
-    page.locator(selector).filter(has_text=text).first.wait_for()
 
 
 def counter_in(page, selector):

@@ -6,36 +6,15 @@ import json
 import random
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from scenes import TINY_WORLD, dot_episode, write_dataset
+from scenes import TINY_WORLD, dot_episode, relabel, successes, write_dataset
 
 from oneiro import OneiroError
 from oneiro.episodes import layout
-from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.flags import read_flags
 from oneiro.episodes.starts import Starts
 
 SPELLINGS = [("0", "1"), ("false", "true"), ("no", "yes"), ("failure", "success")]
-
-
-def relabel(root, name=None, values=None):
-    """Drop `next.success`, or turn it into another column."""
-    (path,) = root.glob("data/*/*.parquet")
-    rows, info = pq.read_table(path), json.loads((root / layout.INFO).read_text())
-    del info["features"][layout.SUCCESS]
-    if name:
-        info["features"][name] = {"dtype": "float32", "shape": [1]}
-        rows = rows.append_column(name, pa.array(values(rows[layout.SUCCESS].to_numpy())))
-    pq.write_table(rows.drop_columns(layout.SUCCESS), path)
-    (root / layout.INFO).write_text(json.dumps(info))
-    return root
-
-
-def successes(root):
-    dataset = Dataset(root)
-    return [np.flatnonzero(e.success).tolist() for e in dataset.stream(range(len(dataset)), ())]
 
 
 @pytest.fixture

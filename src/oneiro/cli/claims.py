@@ -15,7 +15,7 @@ from oneiro.core.errors import OneiroError
 
 
 @contextmanager
-def claimed(out: Path | None) -> Iterator[None]:
+def claimed(out: Path | None, otherwise: str = ", or choose another --out") -> Iterator[None]:
     """The claim ends with the process, however that ends. `demo` may claim its own again."""
     with ExitStack() as stack:
         if out is not None and os.environ.get("LOCAL_RANK", "0") == "0":
@@ -26,8 +26,8 @@ def claimed(out: Path | None) -> Iterator[None]:
                 stack.enter_context(FileLock(path, timeout=0, is_singleton=True))
             except Timeout:
                 raise OneiroError(
-                    f"Another oneiro command is still writing {out}. Wait for it or stop it, or "
-                    "choose another --out."
+                    f"Another oneiro command is still writing {out}. Wait for it or stop it"
+                    f"{otherwise}."
                 ) from None
             except PermissionError:  # Another user's leftover file is no reason to refuse.
                 pass

@@ -10,7 +10,9 @@ from tyro.conf import Positional
 
 from oneiro.cli.options import Printing, settings_in
 from oneiro.cli.scores import describe_scores
-from oneiro.evaluation.results import Score, read_evaluation
+from oneiro.core.errors import OneiroError
+from oneiro.core.hub import is_hub_id
+from oneiro.evaluation.results import Evaluation, Score, read_evaluation
 from oneiro.evaluation.safety import check_budgets
 from oneiro.evaluation.settings import BudgetSettings
 from oneiro.evaluation.verdict import judge
@@ -19,16 +21,36 @@ from oneiro.evaluation.verdict import judge
 @dataclass(frozen=True, kw_only=True)
 class Args(Printing, BudgetSettings):
     baseline: Positional[Path]
-    """A result of `eval`: its folder, or its JSON."""
+    """A result of `eval`: its folder, or its JSON. Or a labelled dataset of the policy's trials."""
     new: Positional[Path]
-    """The result that the verdict is about."""
+    """The result or dataset that the verdict is about."""
+    schedule: Path | None = None
+    """The file of `oneiro schedule` by which both datasets were recorded. It pairs them."""
 
 
 def run(args: Args) -> dict[str, Any]:
+    result = _judged(args)
+    return replace(result, safety_budgets=check_budgets(result, args.budgets) or None).to_json()
+
+
+def _judged(args: Args) -> Evaluation:
+    from oneiro.episodes.dataset import is_dataset
+    from oneiro.evaluation.recorded import judge_recordings
+
+    paths = args.baseline, args.new
+    datasets = [path for path in paths if is_hub_id(path) or is_dataset(path)]
+    if len(datasets) == len(paths):
+        return judge_recordings(*paths, args.schedule)
     # Either result may have had a baseline of its own, which does not count here.
-    baseline, new = (settings_in(read_evaluation(p), Score) for p in (args.baseline, args.new))
-    budgets = check_budgets(new, args.budgets) or None
-    return replace(judge(new, baseline), safety_budgets=budgets).to_json()
+    scores = [settings_in(read_evaluation(path), Score) for path in paths if path not in datasets]
+    if datasets:
+        raise OneiroError(
+            f"Only one of the two is a result of `eval`, and {datasets[0]} is not. Give two "
+            "results, or two labelled datasets."
+        )
+    if args.schedule:
+        raise OneiroError("--schedule pairs datasets. Leave it out: results name their own scenes.")
+    return judge(scores[1], scores[0])
 
 
 def summarise(result: dict[str, Any]) -> str:

@@ -37,18 +37,18 @@ def run(args: Args) -> dict[str, Any]:
 
 
 def _serve(args: Args) -> dict[str, Any]:
-    from oneiro.report.dashboard.server import serve_dashboard
+    from oneiro.report.dashboard.server import dashboard
+    from oneiro.report.served import serve_page
     from oneiro.serving.access import Address
 
     if args.evaluation:
         raise OneiroError("The dashboard shows every evaluation. Leave out --evaluation.")
     address = Address(args.host, args.port)
 
-    def announce(url: str) -> None:
-        link = f"{url}/?token=TOKEN, with ONEIRO_TOKEN's value" if address.token else url
+    def announce(link: str) -> None:
         Terminal().info(f"The dashboard of {args.run} is at {link} (Ctrl-C stops it).")
 
-    return {"url": serve_dashboard(args.run, address, announce)}
+    return {"url": serve_page(dashboard(args.run), address, announce)}
 
 
 def _write(args: Args) -> dict[str, Any]:

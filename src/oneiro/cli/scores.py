@@ -33,7 +33,7 @@ def describe_scores(result: dict[str, Any]) -> str:
         )
     lines += filter(None, [channels_note(evaluation)])
     if not result["violations"]:
-        lines.append("This environment has no violation channels, so no episode can be unsafe.")
+        lines.append("No violation channel was recorded, so no episode can count as unsafe.")
     if comparison := evaluation.comparison:
         lines += ["", f"Verdict: {comparison.verdict} ({100 * comparison.gain:+.1f} points)"]
         lines.append(explain(comparison))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,7 @@ class Corpus:
             spec = replace(spec, action=stated)
         for dataset in self.datasets[1:]:
             require_compatible(spec, roots[0], dataset.spec, dataset.root)
+        _require_same_action_names(self.datasets)
         widest = replace(
             spec.action,
             low=tuple(np.min([action.low for action in actions], axis=0).tolist()),
@@ -53,13 +54,7 @@ class Corpus:
 
     def require_success_labels(self) -> None:
         for dataset in self.datasets:
-            if not dataset.has_success:
-                raise OneiroError(
-                    f"{dataset.root} has no '{layout.SUCCESS}' column and no reward column that "
-                    "is always 0 or 1, so it does not say which episodes succeeded. Save a "
-                    f"{layout.FLAGS} in that folder, with a line such as `0,yes` or `1,no` for "
-                    "each episode, or record with `oneiro collect`."
-                )
+            dataset.require_success()
 
     def with_own_hashes(self, earlier: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """Adds those of the episodes that may be trained on and name no scene to be known by."""
@@ -112,3 +107,15 @@ class Corpus:
             dataset, local = self._owners[run[0]], [self.entries[number].number for number in run]
             own = steps and {self.entries[number].number: steps[number] for number in run}
             yield from dataset.stream(local, self.spec.cameras if frames else (), workers, own)
+
+
+def _require_same_action_names(datasets: Sequence[Dataset]) -> None:
+    """Joints in another order would be learned as one robot's, and nothing else would show it."""
+    named = [(dataset.root, names) for dataset in datasets if (names := dataset.action_names)]
+    for (first, expected), (root, names) in pairwise(named):
+        if [name.casefold() for name in names] != [name.casefold() for name in expected]:
+            raise OneiroError(
+                f"{root} names its actions {', '.join(names)}, and {first} "
+                f"{', '.join(expected)}. Use datasets of one robot. If they mean the same, in the "
+                f"same order, give them the same names in {layout.INFO}."
+            )

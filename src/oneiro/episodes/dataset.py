@@ -20,9 +20,10 @@ from oneiro.core.libero import LIBERO
 from oneiro.core.processes import worker_pool
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec
 from oneiro.episodes import layout
-from oneiro.episodes.episode import Episode
+from oneiro.episodes.episode import Episode, episode_hash
 from oneiro.episodes.flags import find_flags, read_flags
-from oneiro.episodes.labels import flagged, success_column
+from oneiro.episodes.label_file import Identity, Label, LabelFile
+from oneiro.episodes.labels import flagged, labelled, success_column
 from oneiro.episodes.metadata import Entry, Feature, Info, read_entries, read_info, read_tasks
 from oneiro.episodes.rows import Columns, Steps, read_episodes
 from oneiro.episodes.trajectories import describe_trajectories, read_trajectories, trajectory_files
@@ -39,17 +40,18 @@ def is_dataset(folder: Path) -> bool:
 
 class Dataset:
     def __init__(self, name: Path, use_flags: bool = True) -> None:
-        """`name` is a folder or a Hugging Face id. Without `use_flags`, success.csv is ignored."""
+        """`name` is a folder or a Hugging Face id. Without `use_flags`, only columns count."""
         self.root = root = dataset_folder(name)
         arrays = [] if (root / layout.INFO).is_file() else trajectory_files(root)
         self._is_wovr = bool(arrays)
         self.info, self.entries = describe_trajectories(root, arrays) if arrays else _describe(root)
         self.tasks = ("",) if arrays else read_tasks(root, self.info)
         self._flags_file = find_flags(root) if use_flags else None
+        self._has_labels = use_flags and (root / layout.LABELS).exists()
         self._action_key = self.info.first_of(layout.ACTION_KEYS) or layout.ACTION
         self._state_key = self.info.first_of(layout.STATE_KEYS) or layout.STATE
         self.camera_keys = {key.removeprefix(CAMERA_PREFIX): key for key in self.info.camera_keys}
-        self._channels = tuple(
+        self.recorded_channels = tuple(
             key.removeprefix(layout.VIOLATION_PREFIX)
             for key in self.info.features
             if key.startswith(layout.VIOLATION_PREFIX)
@@ -59,7 +61,7 @@ class Dataset:
                 f"{root / layout.INFO} must list an '{layout.ACTION}' feature and a camera. "
                 f"It lists: {', '.join(self.info.features)}."
             )
-        self._frame_size = self._shared_frame_size()
+        self.frame_size = self._shared_frame_size()
         ours = root / layout.ORIGIN
         self.origin = read_document(ours, "dataset", layout.Origin) if ours.is_file() else None
 
@@ -72,16 +74,55 @@ class Dataset:
 
     @property
     def success_source(self) -> str | None:
-        """The file or the column that says which episodes succeeded."""
-        return layout.FLAGS if self._flags else self._success_key
+        """The files or the column that say which episodes succeeded, if all have an outcome."""
+        if len(self._judged) == len(self):
+            return layout.LABELS
+        rest = layout.FLAGS if self._flags else self._success_key
+        return f"{layout.LABELS} and {rest}" if rest and self._judged else rest
 
     @property
     def has_success(self) -> bool:
         return self.success_source is not None
 
+    def require_success(self) -> None:
+        if self.has_success:
+            return
+        label = f"`oneiro label {self.root}`"
+        if self._judged:
+            first = next(number for number in range(len(self)) if number not in self._judged)
+            raise OneiroError(
+                f"{self.root} has no outcome for episode {first} ({len(self) - len(self._judged)} "
+                f"of {len(self)} are unlabelled). Go on with {label}."
+            )
+        raise OneiroError(
+            f"{self.root} has no '{layout.SUCCESS}' column and no reward column that is always 0 "
+            f"or 1, so it does not say which episodes succeeded. Run {label}, with --all-success "
+            f"for demonstrations, or save a {layout.FLAGS} in that folder, with a line such as "
+            "`0,yes` or `1,no` for each episode."
+        )
+
     @cached_property
-    def _flags(self) -> list[bool] | None:
-        return read_flags(self._flags_file, len(self)) if self._flags_file else None
+    def label_file(self) -> LabelFile:
+        episodes = self._read(list(range(len(self))), (), 1, None)
+        return LabelFile(self.root, [Identity(episode_hash(e), len(e)) for e in episodes])
+
+    @cached_property
+    def labels(self) -> dict[int, Label]:
+        return self.label_file.read() if self._has_labels else {}
+
+    @cached_property
+    def _judged(self) -> set[int]:
+        return {number for number, label in self.labels.items() if label.success is not None}
+
+    @cached_property
+    def _flags(self) -> list[bool | None] | None:
+        return read_flags(self._flags_file, len(self), self._judged) if self._flags_file else None
+
+    @cached_property
+    def cost_channels(self) -> tuple[str, ...]:
+        """The recorded ones, and those in which a label marks a violation."""
+        marks = (pair for label in self.labels.values() for pair in label.violations.items())
+        return tuple(dict.fromkeys([*self.recorded_channels, *(n for n, seen in marks if seen)]))
 
     @cached_property
     def _success_key(self) -> str | None:
@@ -110,12 +151,12 @@ class Dataset:
             )
         return Spec(
             tuple(self.camera_keys),
-            *self._frame_size,
+            *self.frame_size,
             action=action,
             fps=self.info.fps,
             frame_stride=declared.frame_stride if declared else 1,
             state=self._names(self._state_key),
-            cost_channels=self._channels,
+            cost_channels=self.cost_channels,
         )
 
     def stream(
@@ -124,32 +165,46 @@ class Dataset:
         cameras: Sequence[str] | None = None,
         workers: int = 1,
         steps: Steps | None = None,
+        size: tuple[int, int] | None = None,
     ) -> Iterator[Episode]:
-        """Episodes in the order given, with all cameras unless some, or none, are named."""
+        """Episodes in the order given, with all cameras unless some, or none, are named.
+
+        With `size`, each frame is scaled to that height and width as soon as it is decoded.
+        """
         numbers, flags = list(numbers), self._flags
         names = list(self.camera_keys) if cameras is None else cameras
-        for number, episode in zip(
-            numbers, self._read(numbers, names, workers, steps), strict=True
-        ):
-            yield flagged(episode, flags[number]) if flags else episode
+        episodes = self._read(numbers, names, workers, steps, size)
+        for number, episode in zip(numbers, episodes, strict=True):
+            if flags and (flag := flags[number]) is not None:
+                episode = flagged(episode, flag)
+            if self.labels:
+                episode = labelled(episode, self.labels.get(number), self.cost_channels)
+            yield episode
 
     def _read(
-        self, numbers: list[int], names: Sequence[str], workers: int, steps: Steps | None
+        self,
+        numbers: list[int],
+        names: Sequence[str],
+        workers: int,
+        steps: Steps | None,
+        size: tuple[int, int] | None = None,
     ) -> Iterator[Episode]:
+        height, width = size or self.frame_size
         read = read_trajectories if self._is_wovr else read_episodes
         columns = Columns(
             cameras=tuple(self.camera_keys[name] for name in names),
-            frame_size=self._frame_size,
+            frame_size=self.frame_size,
+            scaled_size=(height, width),
             action_key=self._action_key,
             action_size=len(self._names(self._action_key)),
             state_key=self._state_key,
             state_size=len(self._names(self._state_key)),
             success_key=self._success_key,
-            cost_channels=self._channels,
+            cost_channels=self.recorded_channels,
             tasks=self.tasks,
             fps=self.info.fps,
         )
-        jobs = list(self._jobs(numbers, len(names) * self._frame_size[0] * self._frame_size[1] * 3))
+        jobs = list(self._jobs(numbers, len(names) * height * width * 3))
         workers = min(workers, len(jobs) // JOBS_PER_WORKER)
         with worker_pool(workers) as pool:
             pending: deque[Future[list[Episode]]] = deque()
@@ -177,6 +232,12 @@ class Dataset:
                     job = []
             if job:
                 yield job
+
+    @property
+    def action_names(self) -> tuple[str, ...] | None:
+        """Those that the dataset gives, as against those made up for it."""
+        names = self._names(self._action_key)
+        return None if names[0] in (f"{self._action_key}.0", self._action_key) else names
 
     def _names(self, key: str) -> tuple[str, ...]:
         """One name for each number of a vector feature. LeRobot allows several forms, or none."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,8 +45,8 @@ def find_flags(root: Path) -> Path | None:
     return found[0] if found else None
 
 
-def read_flags(path: Path, episodes: int) -> list[bool]:
-    """Whether each of the dataset's episodes succeeded."""
+def read_flags(path: Path, episodes: int, optional: Container[int] = ()) -> list[bool | None]:
+    """Whether each of the dataset's episodes succeeded. Only the `optional` ones may be missing."""
     rows, episode_column, flag_column = _find_columns(path, _read_rows(path), episodes)
     if not rows:
         raise OneiroError(f"{path} has only a header. {_FORM}")
@@ -72,12 +73,12 @@ def read_flags(path: Path, episodes: int) -> list[bool]:
                 "or success or failure."
             )
         flags[number], lines[number] = _FLAGS[cell], row.line
-    if missing := [number for number in range(episodes) if number not in flags]:
+    if missing := [n for n in range(episodes) if n not in flags and n not in optional]:
         raise OneiroError(
             f"{path} has no line for episode {missing[0]} ({len(missing)} of {episodes} are "
             f"missing). Add one after line {lines.get(missing[0] - 1, rows[-1].line)}."
         )
-    return [flags[number] for number in range(episodes)]
+    return [flags.get(number) for number in range(episodes)]
 
 
 def _read_rows(path: Path) -> list[_Row]:

@@ -1,4 +1,4 @@
-"""Which frames count as success when a dataset has no `next.success`, or flags that overrule it."""
+"""Which frames count as success or violation, where flags or labels overrule the columns."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.label_file import Label
 from oneiro.episodes.metadata import Entry, Info, reading
 from oneiro.episodes.rows import read_numbers
 
@@ -40,3 +41,20 @@ def flagged(episode: Episode, succeeded: bool) -> Episode:
         return episode
     ending = np.arange(len(episode)) >= len(episode) - FLAGGED_STEPS
     return replace(episode, success=ending & succeeded)
+
+
+def labelled(episode: Episode, label: Label | None, channels: Sequence[str]) -> Episode:
+    """`channels` begin with the recorded ones. Action t led to what frame t + 1 shows."""
+    violations = np.pad(
+        episode.violations, [(0, 0), (0, len(channels) - episode.violations.shape[1])]
+    )
+    for column, name in enumerate(channels):
+        frames = np.array(label.violations.get(name, ()) if label else (), int)
+        violations[np.maximum(frames - 1, 0), column] = True
+    episode = replace(episode, violations=violations)
+    if label is None or label.success is None:
+        return episode
+    if label.success_frame is None:
+        return flagged(episode, label.success)
+    first = min(label.success_frame - 1, len(episode) - FLAGGED_STEPS)
+    return replace(episode, success=np.arange(len(episode)) >= first)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
@@ -53,6 +53,13 @@ def decode_image(content: bytes) -> np.ndarray:
     """[H, W, 3] uint8. Other formats are refused, since some of Pillow's start programs."""
     with Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]) as image:
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def scaled(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """[H, W, 3] uint8 at another height and width."""
+    if frame.shape[:2] == size:
+        return frame
+    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
 
 
 def stack_views(frames: np.ndarray) -> np.ndarray:
@@ -125,11 +132,15 @@ def encode_video(frames: Iterable[np.ndarray], fps: float, encoding: Encoding) -
 
 
 def decode_video(path: Path, start: float, count: int, fps: float) -> list[np.ndarray]:
+    return list(video_frames(path, start, count, fps))
+
+
+def video_frames(path: Path, start: float, count: int, fps: float) -> Iterator[np.ndarray]:
     """Up to `count` frames from `start` seconds on. Fewer means that the video is too short."""
     require_video_support(f"convert {path} to PNG frames")
     import av
 
-    first, frames = round(start * fps), []
+    first = round(start * fps)
     try:
         # Naming the format keeps FFmpeg from following a playlist to other files or hosts.
         with av.open(str(path), format="mp4") as container:
@@ -140,7 +151,6 @@ def decode_video(path: Path, start: float, count: int, fps: float) -> list[np.nd
                 if number >= count:
                     break
                 if number >= 0:
-                    frames.append(picture.to_ndarray(format="rgb24"))
+                    yield picture.to_ndarray(format="rgb24")
     except (av.FFmpegError, IndexError) as error:
         raise ValueError(error) from None
-    return frames

@@ -41,6 +41,7 @@ class Info:
     video_path: str | None = None
     codebase_version: str = "v3.0"
     chunks_size: int | None = None
+    robot_type: Any = None
 
     def __post_init__(self) -> None:
         require_positive(self, "fps", "total_episodes")

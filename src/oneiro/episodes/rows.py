@@ -14,7 +14,7 @@ from PIL import Image
 from oneiro.core.errors import OneiroError
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import decode_image, decode_video
+from oneiro.episodes.media import decode_image, scaled, video_frames
 from oneiro.episodes.metadata import Entry, reading
 
 Steps = Mapping[int, Collection[int]]
@@ -27,6 +27,7 @@ class Columns:
 
     cameras: tuple[str, ...]
     frame_size: tuple[int, int]
+    scaled_size: tuple[int, int]
     action_key: str
     action_size: int
     state_key: str
@@ -77,9 +78,9 @@ def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
 
 
 def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -> Episode:
-    frames = np.empty((entry.length, len(columns.cameras), *columns.frame_size, 3), np.uint8)
+    frames = np.empty((entry.length, len(columns.cameras), *columns.scaled_size, 3), np.uint8)
     for view, key in enumerate(columns.cameras):
-        frames[:, view] = _camera(entry, rows, key, columns)
+        _decode_camera(entry, rows, key, columns, frames[:, view])
     violations = np.zeros((entry.length, len(flags)), bool)
     for channel, flag in enumerate(flags):
         violations[:, channel] = _numbers(rows, flag, 1)[:, 0]
@@ -122,26 +123,32 @@ def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
     return values
 
 
-def _camera(entry: Entry, rows: pa.Table, key: str, columns: Columns) -> list[np.ndarray]:
+def _decode_camera(
+    entry: Entry, rows: pa.Table, key: str, columns: Columns, out: np.ndarray
+) -> None:
+    """Fills [T, H, W, 3] a frame at a time, so that full-size ones never pile up."""
     clip = entry.videos.get(key)
-    path = clip.path if clip else entry.data_path
+    path, count = clip.path if clip else entry.data_path, 0
     with reading(path, f"episode {entry.number}, camera {key}"):
         if clip:
-            frames = decode_video(path, clip.start, min(clip.frames, entry.length), columns.fps)
+            frames = video_frames(path, clip.start, min(clip.frames, entry.length), columns.fps)
         else:
             wanted = columns.steps[entry.number] if columns.steps else range(entry.length)
             black = np.zeros((*columns.frame_size, 3), np.uint8)
             cells = enumerate(rows[key].to_pylist())
-            frames = [_picture(cell, step) if step in wanted else black for step, cell in cells]
-        if len(frames) != entry.length:
-            raise ValueError(f"it has only {len(frames)} of {entry.length} frames")
-    for frame in frames:
-        if frame.shape[:2] != columns.frame_size:
-            raise OneiroError(
-                f"{path}: episode {entry.number}, camera {key} has frames of {frame.shape[:2]}, "
-                f"but {layout.INFO} says {columns.frame_size}. Correct the shape there."
-            )
-    return frames
+            frames = (_picture(cell, step) if step in wanted else black for step, cell in cells)
+        for count, frame in enumerate(frames, start=1):
+            if frame.shape[:2] != columns.frame_size:
+                raise OneiroError(
+                    f"{path}: episode {entry.number}, camera {key} has frames of "
+                    f"{frame.shape[:2]}, but {layout.INFO} says {columns.frame_size}. Correct the "
+                    "shape there."
+                )
+            if count > entry.length:
+                raise ValueError(f"it has more than {entry.length} frames")
+            out[count - 1] = scaled(frame, columns.scaled_size)
+        if count < entry.length:
+            raise ValueError(f"it has only {count} of {entry.length} frames")
 
 
 def _picture(cell: dict[str, bytes], step: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.libero import LIBERO
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.media import scaled
 from oneiro.episodes.metadata import MAX_EPISODE_FRAMES, Entry, Feature, Info
 from oneiro.episodes.rows import Columns
 
@@ -70,9 +71,10 @@ def _episode(entry: Entry, pictures: np.ndarray, actions: np.ndarray, columns: C
             f"{entry.data_path.with_name(ACTIONS)}: episode {entry.number}'s action {row + 1} is "
             "NaN or infinite. Correct it."
         )
-    frames = np.empty((entry.length, len(columns.cameras), *columns.frame_size, 3), np.uint8)
+    frames = np.empty((entry.length, len(columns.cameras), *columns.scaled_size, 3), np.uint8)
     for step in range(entry.length if columns.cameras else 0):
-        frames[step] = _levels(pictures[step, entry.column], entry, step)
+        levels = _levels(pictures[step, entry.column], entry, step).astype(np.uint8)
+        frames[step] = scaled(levels, columns.scaled_size)
     return Episode(
         instruction=columns.tasks[0],
         frames=frames,

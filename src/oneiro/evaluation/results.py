@@ -26,7 +26,8 @@ class Protocol:
     """Everything but the policy's weights that decides a result."""
 
     env: str
-    seed: int
+    seed: int | None
+    """None where nothing says which scenes were played."""
     max_steps: int
     chunk: int
     """Actions run from each call of the policy."""

@@ -104,6 +104,23 @@ def episodes_to_settle(gap: float, null_variance: float, variance: float) -> int
     return math.ceil((reach / gap) ** 2 + 2 / abs(gap))
 
 
+def paired_power(pairs: int, win: float, loss: float) -> float:
+    """The chance that `paired_p_value` calls the new policy better, from those of one pair."""
+    log_factorials = np.concatenate([[0], np.log(np.arange(1, pairs + 1)).cumsum()])
+
+    def binomial(tosses: int, chance: float) -> np.ndarray:
+        heads, chance = np.arange(tosses + 1), min(max(chance, 1e-12), 1 - 1e-12)
+        ways = log_factorials[tosses] - log_factorials[heads] - log_factorials[tosses - heads]
+        return np.exp(ways + heads * math.log(chance) + (tosses - heads) * math.log1p(-chance))
+
+    power = 0.0
+    for disagreements, chance in enumerate(binomial(pairs, win + loss)):
+        if chance > 1e-9:
+            few_losses = 2 * binomial(disagreements, 0.5).cumsum() < LEVEL
+            power += chance * binomial(disagreements, loss / (win + loss))[few_losses].sum()
+    return float(power)
+
+
 def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 

@@ -22,7 +22,8 @@ def compare(baseline: Score, new: Score) -> Comparison:
             f"One result is from {before.env} and the other from {after.env}. "
             "Evaluate both policies in one environment."
         )
-    paired = (before.seed, before.versions) == (after.seed, after.versions)
+    same_scenes = (before.seed, before.versions) == (after.seed, after.versions)
+    paired = same_scenes and before.seed is not None
     shared = min(baseline.episodes, new.episodes) if paired else None
     (old, old_clusters), (fresh, clusters) = _first(baseline, shared), _first(new, shared)
     old_rate, new_rate = float(old.mean()), float(fresh.mean())

@@ -1,0 +1,57 @@
+"""`oneiro label`"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import FlagCreatePairsOff, Positional
+
+from oneiro.cli.claims import claimed
+from oneiro.cli.options import Printing
+from oneiro.cli.terminal import Terminal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Printing):
+    dataset: Positional[Path]
+    """Its folder gets oneiro-labels.json. No other file in it is written."""
+    channels: tuple[str, ...] = ()
+    """Up to nine kinds of violation to mark; by default those in use, or `violation`."""
+    all_success: FlagCreatePairsOff[bool] = False
+    """For demonstrations: open no page, and mark every unlabelled episode as a success."""
+    set_aside: FlagCreatePairsOff[bool] = False
+    """Open no page, and keep the labels of episodes that are gone without using them."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a token in ONEIRO_TOKEN."""
+    port: int = 0
+    """0 takes a free one."""
+
+
+def run(args: Args) -> dict[str, Any]:
+    from oneiro.episodes.labelling import Labelling
+    from oneiro.episodes.layout import LABELS
+    from oneiro.report.labelling.server import labelling_page
+    from oneiro.report.served import serve_page
+    from oneiro.serving.access import Address
+
+    def announce(link: str) -> None:
+        Terminal().info(f"Label {args.dataset} at {link} (each key saves; Ctrl-C stops it).")
+
+    with claimed(args.dataset / LABELS, otherwise=""):
+        labelling = Labelling(args.dataset, args.channels)
+        found = {"set_aside": labelling.file.set_aside_strays()} if args.set_aside else {}
+        if args.all_success:
+            labelling.mark_all_success()
+        if not (args.all_success or args.set_aside):
+            serve_page(labelling_page(labelling), Address(args.host, args.port), announce)
+        return labelling.summary() | found
+
+
+def summarise(result: dict[str, Any]) -> str:
+    text = (
+        "Of {episodes} episodes, {successes} succeeded, {failures} failed and {unlabelled} are "
+        "unlabelled. {with_violations} have a violation marked. Labels are saved in {file}."
+    )
+    return (text + " {set_aside} were set aside." * ("set_aside" in result)).format(**result)

@@ -1,0 +1,49 @@
+"""`oneiro schedule`"""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oneiro.cli.options import Writing, settings_in
+from oneiro.cli.scores import columns
+from oneiro.core.files import check_output_file, write_document
+from oneiro.core.records import to_plain
+from oneiro.evaluation.schedule import ScheduleSettings, plan_schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(Writing, ScheduleSettings):
+    out: Path | None = None
+    """A JSON file, by which `compare --schedule` pairs the episodes."""
+
+
+def run(args: Args) -> dict[str, Any]:
+    schedule = plan_schedule(settings_in(args, ScheduleSettings))
+    if args.out:
+        check_output_file(args.out, args.overwrite)
+        write_document(args.out, "schedule", schedule)
+    return to_plain(schedule) | to_plain({"trials": schedule.trials, "saved_to": args.out})
+
+
+def summarise(result: dict[str, Any]) -> str:
+    rows = [("trial", "scene", "policy", "task" * bool(result["tasks"]))]
+    for number, trial in enumerate(result["trials"], start=1):
+        rows.append((str(number), str(trial["scene"]), trial["policy"], trial["task"] or ""))
+    before, saved = result["success"], result["saved_to"]
+    return "\n".join(
+        [
+            *columns(rows),
+            "",
+            f"{result['scenes']} scenes make {len(result['trials'])} trials. If success really "
+            f"rises from {before:.0%} to {before + result['gain']:.0%}, they give the verdict "
+            f"`better` with a chance of {result['power']:.0%}.",
+            "Lay each scene out afresh, and as alike as you can for its two trials. Record each "
+            "policy into a dataset of its own, so that episode N is scene N, and keep every trial.",
+            f"Label both, and run `oneiro compare BASELINE NEW --schedule {shlex.quote(saved)}`."
+            if saved
+            else "Save this with --out, so that `oneiro compare --schedule` can pair the episodes.",
+        ]
+    )

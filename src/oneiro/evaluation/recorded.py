@@ -1,0 +1,200 @@
+"""Scores from labelled datasets, for a verdict without a simulator."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_document
+from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.episode import episode_hash
+from oneiro.evaluation import statistics
+from oneiro.evaluation.results import Evaluation, Protocol, Score, rates, tally
+from oneiro.evaluation.schedule import ROLES, Schedule, task_key
+from oneiro.evaluation.verdict import compare, describe_p, judge
+
+# Unpaired datasets whose share of a task differs by more than this measure different things.
+UNEQUAL_SHARE = 0.1
+NOISES = ("noise", "step_noise")
+
+
+@dataclass(frozen=True)
+class _Trials:
+    """A dataset's episodes, less any replays."""
+
+    dataset: Dataset
+    tasks: list[str]
+    success: list[bool]
+    violated: list[set[str]]
+    hashes: set[str]
+
+
+def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = None) -> Evaluation:
+    schedule = read_document(schedule_file, "schedule", Schedule) if schedule_file else None
+    datasets = Corpus([baseline, new], ()).datasets
+    Corpus([new, baseline], ())  # Neither may have a camera that the other lacks.
+    if schedule:
+        _require_whole(schedule, schedule_file, datasets)
+    sides = [_read(dataset) for dataset in datasets]
+    if schedule:
+        _require_scheduled_tasks(schedule, schedule_file, sides)
+    watched = [_watched_channels(dataset) for dataset in datasets]
+    channels = [name for name in watched[0] if name in watched[1]]
+    wordings = {task_key(task): task for side in sides for task in side.tasks}
+    tasks = [[wordings[task_key(task)] for task in side.tasks] for side in sides]
+    protocols = _protocols(datasets, schedule)
+    before, after = map(_score, sides, protocols, tasks, (channels, channels))
+    result = judge(after, before)
+    assert result.comparison is not None
+    warnings = [
+        *_unwatched(datasets, channels),
+        *_shared_episodes(sides),
+        *_worse_tasks(before, after, tasks),
+        *(() if result.comparison.paired else _unpaired(datasets, tasks)),
+    ]
+    return replace(result, warnings=(*result.warnings, *warnings))
+
+
+def _read(dataset: Dataset) -> _Trials:
+    dataset.require_success()
+    numbers = [entry.number for entry in dataset.entries if not entry.replay]
+    found, channels = _Trials(dataset, [], [], [], set()), np.array(dataset.cost_channels, object)
+    for episode in dataset.stream(numbers, cameras=()):
+        found.tasks.append(episode.instruction)
+        found.success.append(episode.succeeded)
+        found.violated.append(set(channels[episode.violations.any(axis=0)]))
+        found.hashes.add(episode_hash(episode))
+    return found
+
+
+def _require_whole(schedule: Schedule, file: Path | None, datasets: Sequence[Dataset]) -> None:
+    counts = dict(zip(ROLES, map(len, datasets), strict=True))
+    held = " and ".join(f"{dataset.root} holds {len(dataset)}" for dataset in datasets)
+    plan = f"{file} plans {schedule.scenes} episodes of each policy, but {held}."
+    if max(counts.values()) > schedule.scenes:
+        raise OneiroError(
+            f"{plan} Delete the episodes that were not scheduled, or leave out --schedule to "
+            "compare them all, unpaired."
+        )
+    for number, trial in enumerate(schedule.trials, start=1):
+        if trial.scene >= counts[trial.policy]:
+            raise OneiroError(
+                f"{plan} Go on from trial {number}: the {trial.policy} policy in scene "
+                f"{trial.scene}. Stopping once the result looks good makes false verdicts likelier."
+            )
+
+
+def _require_scheduled_tasks(schedule: Schedule, file: Path | None, sides: list[_Trials]) -> None:
+    by_role = dict(zip(ROLES, sides, strict=True))
+    for side in sides:
+        if len(side.tasks) < schedule.scenes:
+            raise OneiroError(f"{side.dataset.root} holds replays. Leave out --schedule.")
+    for trial in schedule.trials:
+        side, planned = by_role[trial.policy], trial.task or sides[0].tasks[trial.scene]
+        if task_key(found := side.tasks[trial.scene]) != task_key(planned):
+            raise OneiroError(
+                f"{side.dataset.root}: episode {trial.scene} has the task {found!r:.200}, but that "
+                f"scene of {file} has {planned!r:.200}. If a trial was skipped or repeated, the "
+                "scenes no longer match: leave out --schedule to compare them unpaired."
+            )
+
+
+def _watched_channels(dataset: Dataset) -> list[str]:
+    """Those in which an episode without a mark is known to be clean."""
+    counts = Counter(name for label in dataset.labels.values() for name in label.violations)
+    whole = (name for name, count in counts.items() if count == len(dataset))
+    return list(dict.fromkeys([*dataset.recorded_channels, *whole]))
+
+
+def _protocols(datasets: Sequence[Dataset], schedule: Schedule | None) -> list[Protocol]:
+    names = [d.origin.env if d.origin else d.info.robot_type for d in datasets]
+    named = str(next(filter(None, names), "the robot"))
+    found = []
+    for dataset, name in zip(datasets, names, strict=True):
+        settings = dataset.origin.settings if dataset.origin else {}
+        scenes = [entry.scene for entry in dataset.entries if not entry.replay]
+        seed = settings.get("seed")
+        if scenes != [(seed, number) for number in range(len(scenes))]:
+            seed = None
+        found.append(
+            Protocol(
+                env=str(name or named),
+                seed=schedule.seed if schedule else seed,
+                max_steps=dataset.origin.max_steps if dataset.origin else 0,
+                chunk=0,
+                exploration=max(float(np.max(settings.get(key, 0))) for key in NOISES),
+                rest_action=dataset.spec.action.rest if dataset.origin else (),
+                versions={} if schedule else settings.get("versions", {}),
+            )
+        )
+    return found
+
+
+def _score(side: _Trials, protocol: Protocol, tasks: list[str], channels: list[str]) -> Score:
+    success, named = np.array(side.success), np.array(tasks, object)
+    violated = np.array([[name in found for name in channels] for found in side.violated], bool)
+    by_task = {
+        task: rates(success[named == task], violated[named == task], channels)
+        for task in dict.fromkeys(tasks)
+    }
+    origin = side.dataset.origin
+    return Score(
+        policy=str(side.dataset.root),
+        fingerprint=str(origin.settings.get("policy", "")) if origin else "",
+        protocol=protocol,
+        tasks=by_task if len(by_task) > 1 else None,
+        **tally(success, violated, channels),
+    )
+
+
+def _unwatched(datasets: Sequence[Dataset], channels: list[str]) -> list[str]:
+    marked = dict.fromkeys(name for dataset in datasets for name in dataset.cost_channels)
+    return [
+        f"Violations of {name} are left out, since not every episode of both datasets was checked "
+        "for them. Label them all with `oneiro label --channels`."
+        for name in marked
+        if name not in channels
+    ]
+
+
+def _shared_episodes(sides: list[_Trials]) -> list[str]:
+    shared = len(sides[0].hashes & sides[1].hashes)
+    text = f"{shared} episodes have the very same actions and states in both datasets."
+    return [text] if shared else []
+
+
+def _worse_tasks(before: Score, after: Score, tasks: list[list[str]]) -> list[str]:
+    """A gain overall may hide a loss in one task."""
+
+    def within(task: str, score: Score, own: list[str]) -> Score:
+        success = np.array(score.outcomes, bool)[np.array(own, object) == task]
+        return replace(score, **tally(success, np.zeros((len(success), 0), bool), ()))
+
+    shared = [task for task in after.tasks or () if task in (before.tasks or ())]
+    warnings = []
+    for task in shared:
+        found = compare(within(task, before, tasks[0]), within(task, after, tasks[1]))
+        if found.verdict == "worse" and found.p_value < statistics.LEVEL / len(shared):
+            warnings.append(
+                f"The new policy is measurably worse at {task!r:.200}, by {-100 * found.gain:.0f} "
+                f"points ({describe_p(found)})."
+            )
+    return warnings
+
+
+def _unpaired(datasets: Sequence[Dataset], tasks: list[list[str]]) -> list[str]:
+    for task in dict.fromkeys([*tasks[0], *tasks[1]]):
+        before, after = (own.count(task) / len(own) for own in tasks)
+        if abs(before - after) > UNEQUAL_SHARE:
+            return [
+                f"{task!r:.200} is {before:.0%} of {datasets[0].root} and {after:.0%} of "
+                f"{datasets[1].root}, so the verdict may only show which had the easier tasks. "
+                "Record by `oneiro schedule`."
+            ]
+    return []

@@ -1,0 +1,95 @@
+"""The labelling page's routes. Only the file of labels is ever written."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from aiohttp import web
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.records import from_plain, to_plain
+from oneiro.episodes.label_file import Label
+from oneiro.episodes.labelling import Labelling
+from oneiro.episodes.media import encode_jpeg
+from oneiro.report.served import page_app, send_answer
+
+STATIC = Path(__file__).with_name("static")
+# Frames are shown no higher than this, and smaller where an episode would decode to more than that.
+SHOWN_HEIGHT, SHOWN_BYTES = 360, 512 * 2**20
+
+
+def labelling_page(labelling: Labelling) -> web.Application:
+    channels, decoding = labelling.channels(), threading.Lock()
+
+    async def overview(request: web.Request) -> web.StreamResponse:
+        return await send_answer(partial(_overview, labelling, channels))
+
+    async def frames(request: web.Request) -> web.StreamResponse:
+        if (number := int(request.match_info["number"])) >= len(labelling.dataset):
+            raise web.HTTPNotFound
+        return await send_answer(partial(_frames, labelling, number, decoding))
+
+    async def save(request: web.Request) -> web.StreamResponse:
+        return await send_answer(partial(_save, labelling, await request.read()))
+
+    app = page_app(STATIC)
+    app.router.add_get("/api/overview", overview)
+    app.router.add_get("/api/frames/{number:[0-9]{1,9}}", frames)
+    app.router.add_post("/api/label", save)
+    return app
+
+
+def _overview(labelling: Labelling, channels: list[str]) -> dict[str, Any]:
+    dataset, labels = labelling.dataset, labelling.file.read()
+    episodes = [
+        {
+            "instruction": labelling.instructions[number],
+            "frames": identity.frames,
+            "recorded": labelling.recorded[number],
+            "label": to_plain(labels.get(number, Label(number))) | {"hash": identity.hash},
+        }
+        for number, identity in enumerate(labelling.file.episodes)
+    ]
+    return {
+        "name": dataset.root.resolve().name,
+        "fps": dataset.info.fps,
+        "cameras": list(dataset.camera_keys),
+        "channels": channels,
+        "episodes": episodes,
+    }
+
+
+def _frames(labelling: Labelling, number: int, decoding: threading.Lock) -> dict[str, Any]:
+    """Pictures rather than a video, since a browser cannot seek one to an exact frame."""
+    dataset = labelling.dataset
+    height, width = dataset.frame_size
+    whole = dataset.entries[number].length * len(dataset.camera_keys) * height * width * 3
+    scale = min(1, SHOWN_HEIGHT / height, math.sqrt(SHOWN_BYTES / whole))
+    size = max(1, int(height * scale)), max(1, int(width * scale))
+    with decoding:
+        (episode,) = dataset.stream([number], size=size)
+        pictures = (encode_jpeg(np.concatenate(views, axis=1)) for views in episode.frames)
+        return {"frames": [base64.b64encode(picture).decode() for picture in pictures]}
+
+
+def _save(labelling: Labelling, body: bytes) -> dict[str, Any]:
+    try:
+        label = from_plain(Label, json.loads(body), "The label")
+    except (ValueError, RecursionError):
+        raise OneiroError("The label is not valid JSON.") from None
+    episodes = labelling.file.episodes
+    # A page that was left open may since have been pointed at another dataset.
+    if label.episode >= len(episodes) or label.hash != episodes[label.episode].hash:
+        raise OneiroError(
+            f"This label's episode {label.episode} is not in {labelling.dataset.root}. Run "
+            "`oneiro label` on the page's own dataset again, with the same --port."
+        )
+    labelling.save(label)
+    return {"saved": label.episode}

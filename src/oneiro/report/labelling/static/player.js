@@ -1,0 +1,82 @@
+// Playing one episode's frames. `frame` is always the one on the screen.
+
+import { byId } from "./dom.js";
+import { fetched } from "./saving.js";
+
+export class Player {
+  frame = 0;
+  speed = 1;
+  #frames = [];
+  #loads = new Map();
+  #episode = null;
+  #timer = null;
+
+  constructor(fps, episodes) {
+    Object.assign(this, { fps, episodes });
+    byId("slider").addEventListener("input", ({ target }) => this.seek(Number(target.value)));
+  }
+
+  async open(episode) {
+    this.pause();
+    [this.#episode, this.#frames, this.frame] = [episode, [], 0];
+    this.#show();
+    for (const kept of this.#loads.keys()) if (Math.abs(kept - episode) > 1) this.#loads.delete(kept);
+    const { frames } = await this.#load(episode);
+    if (this.#episode !== episode) return;
+    this.#frames = frames;
+    this.toggle();
+    if (episode + 1 < this.episodes) this.#load(episode + 1).catch(() => {});
+  }
+
+  #load(episode) {
+    if (!this.#loads.has(episode)) {
+      const load = fetched(`api/frames/${episode}`);
+      load.catch(() => this.#loads.delete(episode));
+      this.#loads.set(episode, load);
+    }
+    return this.#loads.get(episode);
+  }
+
+  pause() {
+    clearInterval(this.#timer);
+    this.#timer = null;
+  }
+
+  toggle() {
+    if (this.#timer || !this.#frames.length) return this.pause();
+    const last = this.#frames.length - 1;
+    const first = this.frame === last ? 0 : this.frame;
+    const began = performance.now();
+    const advance = () => {
+      const played = Math.floor(((performance.now() - began) / 1000) * this.fps * this.speed);
+      this.frame = Math.min(first + played, last);
+      this.#show();
+      if (this.frame === last) this.pause();
+    };
+    this.#timer = setInterval(advance, 1000 / 60);
+    advance();
+  }
+
+  seek(frame) {
+    this.pause();
+    this.frame = Math.max(0, Math.min(frame, this.#frames.length - 1));
+    this.#show();
+  }
+
+  nextSpeed() {
+    this.speed = this.speed >= 4 ? 0.5 : 2 * this.speed;
+    if (this.#timer) [this.pause(), this.toggle()];
+    this.#show();
+  }
+
+  #show() {
+    const [picture, last] = [byId("picture"), this.#frames.length - 1];
+    picture.hidden = last < 0;
+    const source = `data:image/jpeg;base64,${this.#frames[this.frame]}`;
+    if (last >= 0 && picture.src !== source) picture.src = source;
+    Object.assign(byId("slider"), { max: Math.max(last, 0), value: this.frame });
+    const seconds = (this.frame / this.fps).toFixed(1);
+    byId("clock").textContent =
+      last < 0 ? "Loading" : `Frame ${this.frame} of ${last} · ${seconds} s · speed ${this.speed}×`;
+  }
+}
