@@ -20,13 +20,16 @@ import tyro
 from oneiro.cli.demo import command_runner
 from oneiro.core.processes import CONTEXT
 from oneiro.training.run_folder import RunFolder
-from oneiro.workflows.demo import STARTER
+from oneiro.workflows.demo import SAFE_FOLDER, STARTER
 
 # Neither the scenes that `demo` is judged on, nor the seeds that it is usually given.
 VALIDATION_SCENES, FIRST_SEED = 600_000, 1000
+FRESH_SCENES, FRESH_SEED = 8_000_000, 200
 
 
-def trial(inputs: Path, episodes: int, keep: Path | None, flags: str, seed: int) -> str:
+def trial(
+    recipe: str, inputs: Path, scenes: tuple[object, ...], keep: Path | None, flags: str, seed: int
+) -> str:
     import torch
 
     torch.set_num_threads(1)
@@ -34,19 +37,21 @@ def trial(inputs: Path, episodes: int, keep: Path | None, flags: str, seed: int)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         run = RunFolder((keep or Path(scratch)) / re.sub(r"[^\w.]+", "-", f"{seed} {flags}"))
         trained = command(
-            "train", "--recipe", "demo", "--policy", inputs / "baseline",
+            "train", "--recipe", recipe, "--policy", inputs / "baseline",
             "--world", inputs / "world", "--out", run.path, "--resume", "--seed", seed,
             "--eval.env", "None", "--eval.every", 10**6, *shlex.split(flags),
         )  # fmt: skip
-        scenes = "--episodes", episodes, "--seed", VALIDATION_SCENES, "--videos", 0
         result = command_runner("cpu", workers=1)(
             "eval", "tabletop", "--policy", trained["policy"], *scenes
         )
         rows = run.read_metrics()[1:]
         useful = fmean(row["train/useful_groups"] for row in rows)
+    last = rows[-1]
+    unsafe = f" and unsafe {last['imagined/unsafe']:.1%}" if "imagined/unsafe" in last else ""
     return (
-        f"{flags or 'the recipe':<50} seed {seed}: imagined {trained['imagined']['success']:.1%}, "
-        f"measured {result['success']:.1%}, unsafe {result['unsafe']:.1%}, "
+        f"{flags or 'the recipe':<50} seed {seed}: imagined {last['imagined/success']:.1%}"
+        f"{unsafe}, measured {result['success']:.1%}, unsafe {result['unsafe']:.1%}, "
+        f"safe success {result['safe_success']:.1%}, "
         f"useful groups {useful:.1%}, {len(rows)} iterations"
     )
 
@@ -54,7 +59,9 @@ def trial(inputs: Path, episodes: int, keep: Path | None, flags: str, seed: int)
 def main(
     settings: tuple[str, ...],
     /,
-    inputs: Path = STARTER,
+    safe: bool = False,
+    inputs: Path | None = None,
+    fresh: bool = False,
     seeds: int = 3,
     episodes: int = 500,
     jobs: int = 1,
@@ -62,11 +69,16 @@ def main(
 ) -> None:
     """Trains each quoted set of flags `seeds` times, from the baseline and world in `inputs`.
 
-    The runs stay in `keep`, if that is given.
+    They are the demo's by default, or with `safe` those of `demo --safe`. `fresh` takes seeds and
+    scenes on which no setting is ever chosen. The runs stay in `keep`, if that is given.
     """
-    trials = [(flags, FIRST_SEED + number) for number in range(seeds) for flags in settings]
+    first, layouts = (FRESH_SEED, FRESH_SCENES) if fresh else (FIRST_SEED, VALIDATION_SCENES)
+    scenes = "--episodes", episodes, "--seed", layouts, "--videos", 0
+    inputs = inputs or (STARTER / SAFE_FOLDER if safe else STARTER)
+    run = partial(trial, "demo-safe" if safe else "demo", inputs, scenes, keep)
+    trials = [(flags, first + number) for number in range(seeds) for flags in settings]
     with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
-        for line in pool.map(partial(trial, inputs, episodes, keep), *zip(*trials, strict=True)):
+        for line in pool.map(run, *zip(*trials, strict=True)):
             print(line, flush=True)
 
 

@@ -11,10 +11,11 @@ from oneiro.cli.demo import command_runner
 from oneiro.training.run_folder import RunFolder
 from oneiro.workflows.demo import DemoSettings, run_demo
 from oneiro.workflows.starter import StarterRecipe
+from oneiro.world.loading import read_world_config
 
 
-def test_the_starter_files_fit_in_8_mb(starter):
-    assert sum(path.stat().st_size for path in starter.rglob("*") if path.is_file()) <= 8_000_000
+def test_the_starter_files_fit_in_12_mb(starter):
+    assert sum(path.stat().st_size for path in starter.rglob("*") if path.is_file()) <= 12_000_000
 
 
 @pytest.mark.slow
@@ -44,6 +45,20 @@ def test_a_short_demo_raises_imagined_return_and_measured_success(oneiro, short_
     assert np.mean(returns[-10:]) > np.mean(returns[:10]) + 0.05
     assert 0.25 <= result["baseline"]["success"] <= 0.55
     assert result["verdict"] == "better"
+
+
+@pytest.mark.slow
+def test_a_short_safe_demo_cuts_measured_violations(oneiro, short_looks, tmp_path):
+    flags = "--iterations", 40, "--episodes", 200, "--seed", 7
+    result = oneiro("demo", "--safe", "--out", tmp_path, *flags)
+    assert result["baseline"]["unsafe"] >= 0.2
+    assert result["violations"].keys() == {"robot_hazard", "object_hazard"}
+    assert result["safety_comparison"]["unsafe"]["verdict"] == "better"
+    assert result["safety_comparison"]["safe_success"]["verdict"] == "better"
+    assert result["safety_budgets"]["any"]["budget"] == 0.15
+    assert RunFolder(tmp_path).read_metrics()[-1]["multiplier/any"] > 0
+    assert read_world_config(tmp_path / "world").spec.cameras == ("front", "wrist")
+    assert "Safety budget of 15 %" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow

@@ -18,10 +18,10 @@ from oneiro.core.files import (
 from oneiro.core.records import differences, to_plain
 from oneiro.rollout.settings import MAX_EPISODES
 from oneiro.training.run_folder import RunFolder
-from oneiro.workflows.starter import ENV, Command, StarterRecipe, build_starter
+from oneiro.workflows.starter import ENV, SAFE_STARTER, Command, StarterRecipe, build_starter
 
 STARTER = Path(__file__).parents[1] / "starter"
-DEMO_FILE = "demo.json"
+DEMO_FILE, SAFE_FOLDER = "demo.json", "safe"
 # Each --seed is judged on scenes of its own, above every seed that built or tuned anything.
 FIRST_TEST_SEED = 2_000_000
 
@@ -32,10 +32,12 @@ class DemoSettings:
     """Chooses the training's randomness and the scenes of the final evaluation."""
     from_scratch: bool = False
     """Build the baseline, the world and the starts instead of using those in the package."""
+    safe: bool = False
+    """Make the policy safer too: with both cameras, a cost head and a safety budget."""
     episodes: int = 500
     """Paired real episodes in the final evaluation."""
     iterations: int | None = None
-    """Training iterations; by default those of the recipe `demo`."""
+    """Training iterations; by default those of the recipe `demo` or `demo-safe`."""
 
     def __post_init__(self) -> None:
         require_range(self, "seed", low=0, high=2**32 - 1 - FIRST_TEST_SEED)
@@ -50,7 +52,7 @@ def run_demo(
     *,
     resume: bool = False,
     overwrite: bool = False,
-    recipe: StarterRecipe = StarterRecipe(),  # noqa: B008
+    recipe: StarterRecipe | None = None,
 ) -> dict[str, Any]:
     """Returns the final evaluation."""
     run, baseline, world = RunFolder(out), out / "baseline", out / "world"
@@ -70,10 +72,10 @@ def run_demo(
     write_document(out / DEMO_FILE, "demo", settings)
 
     if settings.from_scratch:
-        build_starter(command, out, recipe)
+        build_starter(command, out, recipe or (SAFE_STARTER if settings.safe else StarterRecipe()))
     for folder in (baseline, world):
         if not folder.exists():
-            copy_folder(STARTER / folder.name, folder)
+            copy_folder((STARTER / SAFE_FOLDER if settings.safe else STARTER) / folder.name, folder)
 
     length: tuple[object, ...] = ()
     if settings.iterations:
@@ -84,12 +86,14 @@ def run_demo(
             settings.iterations // 2,
             settings.iterations,
         )
+    training = "demo-safe" if settings.safe else "demo"
     command(
-        "train", "--recipe", "demo", "--policy", baseline, "--world", world, "--out", out,
+        "train", "--recipe", training, "--policy", baseline, "--world", world, "--out", out,
         "--seed", settings.seed, "--resume", *length,
     )  # fmt: skip
+    budgets = ("--recipe", training) if settings.safe else ()
     result = command(
-        "eval", ENV, "--policy", run.policy, "--baseline", baseline,
+        "eval", ENV, "--policy", run.policy, "--baseline", baseline, *budgets,
         "--episodes", settings.episodes, "--seed", FIRST_TEST_SEED + settings.seed,
         "--out", run.evaluations / "001", "--overwrite",
     )  # fmt: skip

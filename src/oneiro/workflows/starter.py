@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,11 @@ NEAR_MISSES = ("--step-noise", 0.05, "--late-replays", "--replay-noise", 0.15, 0
 EXPLORATION = ("--noise", 0.06, 0.06, 0.08, 0.25, "--replays", 2, *NEAR_MISSES)
 # The baseline never grasps in some layouts. A clumsy expert shows the world those grasps too.
 CLUMSINESS = ("--noise", 0.12, 0.12, 0.14, 0.25, "--replays", 3, *NEAR_MISSES)
+# A world knows that a high carry clears the vase only if its episodes go high as well as low.
+DETOURS = (
+    *("--step-noise", 0.05, "--late-replays", "--replay-noise", 0.15, 0.15, 0.2, 0.25),
+    *("--detour-noise", 0.15, 0.15, 0.4, 0.1),
+)
 
 Flags = tuple[object, ...]
 
@@ -39,6 +45,28 @@ class StarterRecipe:
     scouting: Flags = ("--iterations", 80, "--grpo.decay", 40, 80)
     scout_scenes: int = 1600
     second_fit: Flags = ()
+    cameras: tuple[str, ...] = ("front",)
+    world_recipe: str = ENV
+    collection_seed: int = COLLECTION_SEED
+    exploration: Flags = EXPLORATION
+    clumsiness: Flags = CLUMSINESS
+    least_unsafe: float = 0.0
+    """The baseline must leave this much for a constraint to cut."""
+
+
+SAFE_STARTER = StarterRecipe(
+    baseline_band=(0.29, 0.42),
+    selection_episodes=300,
+    least_unsafe=0.25,
+    expert_scenes=800,
+    scout_scenes=1200,
+    scouting=("--iterations", 100, "--grpo.decay", 50, 100, "--safety-budget", 0.15),
+    cameras=("front", "wrist"),
+    world_recipe="tabletop-safe",
+    collection_seed=940_000,
+    exploration=("--noise", 0.06, 0.06, 0.16, 0.25, "--replays", 2, "--detours", 2, *DETOURS),
+    clumsiness=("--noise", 0.12, 0.12, 0.22, 0.25, "--replays", 3, "--detours", 1, *DETOURS),
+)
 
 
 def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
@@ -56,35 +84,42 @@ def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
     own, clumsy, scouted = (scratch / f"{who}-episodes" for who in ("baseline", "expert", "scout"))
     first_world, starts, scout = scratch / "first-world", scratch / "starts", scratch / "scout"
 
-    _collect(command, baseline, recipe.baseline_scenes, COLLECTION_SEED, own, *EXPLORATION)
+    collect, seed = partial(_collect, command, recipe.cameras), recipe.collection_seed
+    collect(baseline, recipe.baseline_scenes, seed, own, *recipe.exploration)
     if not starts.exists():
         command("keyframes", own, "--out", starts, *recipe.mining)
-    _collect(command, "expert", recipe.expert_scenes, COLLECTION_SEED + 1, clumsy, *CLUMSINESS)
-    fit = "fit", "world", "--recipe", ENV, "--resume"
+    collect("expert", recipe.expert_scenes, seed + 1, clumsy, *recipe.clumsiness)
+    fit = "fit", "world", "--recipe", recipe.world_recipe, "--resume"
     command(*fit, own, clumsy, "--out", first_world, *recipe.first_fit)
     command(
         "train", "--policy", baseline, "--world", first_world, "--starts", starts,
         "--out", scout, "--resume", *recipe.scouting,
     )  # fmt: skip
-    seed = COLLECTION_SEED + 2
-    _collect(command, scout / "policy", recipe.scout_scenes, seed, scouted, *EXPLORATION)
+    collect(scout / "policy", recipe.scout_scenes, seed + 2, scouted, *recipe.exploration)
     command(*fit, own, clumsy, scouted, "--init", first_world, "--out", world, *recipe.second_fit)
     copy_folder(starts, world / STARTS_FOLDER)
 
 
 def _collect(
-    command: Command, policy: object, episodes: int, seed: int, out: Path, *flags: object
+    command: Command,
+    cameras: tuple[str, ...],
+    policy: object,
+    episodes: int,
+    seed: int,
+    out: Path,
+    *flags: object,
 ) -> None:
     command(
         "collect", ENV, "--policy", policy, "--episodes", episodes, "--seed", seed, "--out", out,
-        "--cameras", "front", "--frames", "png", "--resume", *flags,
+        "--cameras", *cameras, "--frames", "png", "--resume", *flags,
     )  # fmt: skip
 
 
 def _choose_baseline(command: Command, scratch: Path, recipe: StarterRecipe) -> Path:
     """Cloning so few episodes is a lottery. Take the first seed that is weak but not hopeless."""
     demonstrations = scratch / "demonstrations"
-    _collect(command, "expert", recipe.demonstrations, DEMONSTRATION_SEED, demonstrations)
+    count = recipe.demonstrations
+    _collect(command, recipe.cameras, "expert", count, DEMONSTRATION_SEED, demonstrations)
     low, high = recipe.baseline_band
     rates = []
     for seed in range(recipe.cloning_seeds):
@@ -94,8 +129,9 @@ def _choose_baseline(command: Command, scratch: Path, recipe: StarterRecipe) -> 
                 "fit", "policy", demonstrations, "--out", clone, "--seed", seed, *recipe.cloning
             )
         scenes = "--episodes", recipe.selection_episodes, "--seed", SELECTION_SEED
-        rates.append(command("eval", ENV, "--policy", clone, *scenes)["success"])
-        if low <= rates[-1] <= high:
+        measured = command("eval", ENV, "--policy", clone, *scenes)
+        rates.append(measured["success"])
+        if low <= rates[-1] <= high and measured["unsafe"] >= recipe.least_unsafe:
             return clone
     closest = min(range(len(rates)), key=lambda seed: abs(rates[seed] - (low + high) / 2))
     return scratch / f"clone-{closest}"
