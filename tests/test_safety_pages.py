@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from scenes import BUMPING_ENV, ODD_CHANNEL
-from test_dashboard import page, sees, serve  # noqa: F401
+from test_dashboard import sees, serve  # noqa: F401
 
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.settings import EvalSettings
@@ -36,7 +36,7 @@ def run(oneiro, train, head, tmp_path):
 BUDGETS = "5 % for any violation: not met. Measured 33.3 %", f"50 % for {ODD_CHANNEL}: met."
 
 
-def test_the_report_shows_budgets_channels_curves_and_the_moment(oneiro, run, page):  # noqa: F811
+def test_the_report_shows_budgets_channels_curves_and_the_moment(oneiro, run, page):
     oneiro("report", run.path)
     page.set_viewport_size({"width": 375, "height": 700})
     page.set_content(run.report.read_text(encoding="utf-8"))

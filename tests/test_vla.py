@@ -67,7 +67,8 @@ def train(oneiro, vlas, dot_world, tmp_path, monkeypatch):
 def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     oneiro, vlas, train, tmp_path, architecture
 ):
-    run = train(architecture, "run")
+    # Enough learning to change which action token is likeliest.
+    run = train(architecture, "run", "--iterations", 4, "--grpo.rate", 3e-2)
     oneiro("export", run.path, "--out", tmp_path / "out")
     code = "from test_vla import *; print(acts(load_policy(Path(sys.argv[1]), CPU)).tolist())"
     done = subprocess.run(
