@@ -152,7 +152,16 @@ def _chart(
         axes.tick_params(colors=INK, length=0)
         axes.spines[:].set_visible(False)
         axes.grid(axis="y", color="#e4e6eb")
-        figure.legend(loc="outside upper left", ncols=3, frameon=False)
+        _add_legend(figure)
         buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
+
+
+def _add_legend(figure: Figure) -> None:
+    """In as many columns as fit."""
+    for columns in (3, 2, 1):
+        legend = figure.legend(loc="outside upper left", ncols=columns, frameon=False)
+        if columns == 1 or legend.get_window_extent().x1 <= figure.bbox.x1:
+            return
+        legend.remove()
