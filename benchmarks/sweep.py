@@ -20,7 +20,7 @@ import tyro
 from oneiro.cli.demo import command_runner
 from oneiro.core.processes import CONTEXT
 from oneiro.training.run_folder import RunFolder
-from oneiro.workflows.demo import SAFE_FOLDER, STARTER
+from oneiro.workflows.demo import DemoSettings
 
 # Neither the scenes that `demo` is judged on, nor the seeds that it is usually given.
 VALIDATION_SCENES, FIRST_SEED = 600_000, 1000
@@ -46,10 +46,10 @@ def trial(
         )
         rows = run.read_metrics()[1:]
         useful = fmean(row["train/useful_groups"] for row in rows)
-    last = rows[-1]
-    unsafe = f" and unsafe {last['imagined/unsafe']:.1%}" if "imagined/unsafe" in last else ""
+    rates = [row["imagined/unsafe"] for row in rows if "imagined/unsafe" in row]
+    unsafe = f" and unsafe {rates[-1]:.1%}" if rates else ""
     return (
-        f"{flags or 'the recipe':<50} seed {seed}: imagined {last['imagined/success']:.1%}"
+        f"{flags or 'the recipe':<50} seed {seed}: imagined {trained['imagined']['success']:.1%}"
         f"{unsafe}, measured {result['success']:.1%}, unsafe {result['unsafe']:.1%}, "
         f"safe success {result['safe_success']:.1%}, "
         f"useful groups {useful:.1%}, {len(rows)} iterations"
@@ -74,8 +74,8 @@ def main(
     """
     first, layouts = (FRESH_SEED, FRESH_SCENES) if fresh else (FIRST_SEED, VALIDATION_SCENES)
     scenes = "--episodes", episodes, "--seed", layouts, "--videos", 0
-    inputs = inputs or (STARTER / SAFE_FOLDER if safe else STARTER)
-    run = partial(trial, "demo-safe" if safe else "demo", inputs, scenes, keep)
+    demo = DemoSettings(safe=safe)
+    run = partial(trial, demo.training_recipe, inputs or demo.packaged, scenes, keep)
     trials = [(flags, first + number) for number in range(seeds) for flags in settings]
     with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
         for line in pool.map(run, *zip(*trials, strict=True)):

@@ -21,7 +21,7 @@ from oneiro.training.run_folder import RunFolder
 from oneiro.workflows.starter import ENV, SAFE_STARTER, Command, StarterRecipe, build_starter
 
 STARTER = Path(__file__).parents[1] / "starter"
-DEMO_FILE, SAFE_FOLDER = "demo.json", "safe"
+DEMO_FILE = "demo.json"
 # Each --seed is judged on scenes of its own, above every seed that built or tuned anything.
 FIRST_TEST_SEED = 2_000_000
 
@@ -43,6 +43,15 @@ class DemoSettings:
         require_range(self, "seed", low=0, high=2**32 - 1 - FIRST_TEST_SEED)
         require_range(self, "episodes", low=1, high=MAX_EPISODES)
         require_range(self, "iterations", low=1)
+
+    @property
+    def packaged(self) -> Path:
+        """Holds the baseline and the world that are shipped for this demo."""
+        return STARTER / "safe" if self.safe else STARTER
+
+    @property
+    def training_recipe(self) -> str:
+        return "demo-safe" if self.safe else "demo"
 
 
 def run_demo(
@@ -75,7 +84,7 @@ def run_demo(
         build_starter(command, out, recipe or (SAFE_STARTER if settings.safe else StarterRecipe()))
     for folder in (baseline, world):
         if not folder.exists():
-            copy_folder((STARTER / SAFE_FOLDER if settings.safe else STARTER) / folder.name, folder)
+            copy_folder(settings.packaged / folder.name, folder)
 
     length: tuple[object, ...] = ()
     if settings.iterations:
@@ -86,7 +95,7 @@ def run_demo(
             settings.iterations // 2,
             settings.iterations,
         )
-    training = "demo-safe" if settings.safe else "demo"
+    training = settings.training_recipe
     command(
         "train", "--recipe", training, "--policy", baseline, "--world", world, "--out", out,
         "--seed", settings.seed, "--resume", *length,
