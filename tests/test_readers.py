@@ -15,7 +15,7 @@ from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.starts import Cell, StartBatch, Starts, copy_starts
-from oneiro.fitting.calibration import cost_errors, matching_offsets
+from oneiro.fitting.calibration import cost_errors, leniency, matching_offsets
 from oneiro.fitting.encoding import encode_episodes
 from oneiro.fitting.labels import step_labels
 from oneiro.fitting.latents import LatentStore
@@ -165,6 +165,19 @@ def test_calibration_makes_violations_as_common_as_real_ones(seed, unsafe):
     offsets = matching_offsets(logits, violated)
     assert int((logits[:60, 0] + offsets[0] > 0).sum()) == unsafe
     assert offsets[1] == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_leniency_flags_just_the_allowed_share_of_clean_episodes(seed):
+    random = torch.Generator().manual_seed(seed)
+    logits = 10 * torch.randn(140, 2, generator=random)
+    violated = torch.zeros(140, 2)
+    violated[:30, 0], violated[30:40], violated[100:, 1] = 1, NAN, NAN
+    lowered = logits - leniency(logits, violated, 0.07)
+    found = cost_errors(("a", "b"), lowered > 0, violated)[0]
+    assert (found.clean, found.false) == (100, 7)
+    assert leniency(logits, violated, 0.99) == leniency(logits, violated, 1) == 0
+    assert leniency(logits[-9:], violated[-9:], 0) == 0
 
 
 def test_errors_are_counted_by_episode_and_only_where_the_truth_is_known():

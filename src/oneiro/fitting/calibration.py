@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,8 @@ from oneiro.core.budgets import ANY
 from oneiro.world.config import CostErrors
 
 FEWEST_OF_EACH = 10
+# The head is stored in half precision.
+ROUNDING_MARGIN = 0.01
 
 
 def platt_scaling(scores: Tensor, outcomes: Tensor) -> tuple[float, float] | None:
@@ -51,6 +54,20 @@ def matching_offsets(logits: Tensor, violated: Tensor) -> Tensor:
             ranked = scores[~real.isnan()].sort(descending=True).values
             offsets[channel] = -ranked[unsafe - 1 : unsafe + 1].mean()
     return offsets
+
+
+def leniency(logits: Tensor, violated: Tensor, most_false: float) -> float:
+    """What to take off every logit, so that at most that share of clean episodes is flagged.
+
+    Both inputs are as for `matching_offsets`. With too few clean episodes it is 0.
+    """
+    known = ~violated.isnan()
+    clean = known.any(dim=1) & ~(violated == 1).any(dim=1)
+    ranked = logits.masked_fill(~known, -math.inf)[clean].amax(dim=1).sort(descending=True).values
+    allowed = math.floor(most_false * len(ranked) + 1e-9)
+    if len(ranked) < FEWEST_OF_EACH or allowed >= len(ranked):
+        return 0.0
+    return max(0.0, float(ranked[allowed]) + ROUNDING_MARGIN)
 
 
 def cost_errors(

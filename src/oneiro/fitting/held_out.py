@@ -17,7 +17,7 @@ from oneiro.core.files import write_bytes
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import encode_clip, side_by_side
 from oneiro.episodes.starts import StartBatch
-from oneiro.fitting.calibration import cost_errors, matching_offsets, platt_scaling
+from oneiro.fitting.calibration import cost_errors, leniency, matching_offsets, platt_scaling
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.readers import state_errors
@@ -33,7 +33,9 @@ PICTURE_FRAMES, FILMED_STEPS = 64, 512
 
 
 @torch.no_grad()
-def check_held_out(world: World, store: LatentStore, most: int, calibrate: bool) -> dict[str, Any]:
+def check_held_out(
+    world: World, store: LatentStore, most: int, calibrate: bool, most_false: float | None = None
+) -> dict[str, Any]:
     """Replays the actions of at `most` so many episodes, and compares the outcomes."""
     episodes = torch.arange(0, len(store), -(-len(store) // most), device=world.device)
     parts = [_scores(world, store, part) for part in episodes.split(episodes_per_pass(world))]
@@ -44,6 +46,9 @@ def check_held_out(world: World, store: LatentStore, most: int, calibrate: bool)
         scores, found = line[0] * scores + line[1], {"calibration": list(line)}
     if isinstance(world.cost_head, CostHead):
         offsets = matching_offsets(costs, violated)
+        if most_false is not None:
+            found["cost_leniency"] = leniency(costs + offsets, violated, most_false)
+            offsets -= found["cost_leniency"]
         world.cost_head.shift(offsets)
         errors = cost_errors(world.config.spec.cost_channels, costs + offsets > 0, violated)
         world.config = replace(world.config, costs=replace(world.config.costs, errors=errors))

@@ -126,6 +126,9 @@ class WorldFitSettings(WorldTraining):
     """Scale the success head to the outcomes of held-out episodes."""
     costs: bool = True
     """Fit a cost head too, where the datasets record violations. It trains as --head-fit says."""
+    most_false_violations: float | None = None
+    """Make the cost head flag at most this share of the clean held-out episodes, so that it can
+    resolve a low budget. It then misses more."""
     channel_mask: Path | None = None
     """A JSON file that lists, under each instruction, the cost channels that count in that task.
     By default all do."""
@@ -144,6 +147,7 @@ class WorldFitSettings(WorldTraining):
         super().__post_init__()
         require_range(self, "adapter_rank", low=0, high=1024)
         require_range(self, "ema", low=0, high=0.99999)
+        require_range(self, "most_false_violations", low=0, high=1)
         require_range(self, "videos", low=0, high=100)
 
 

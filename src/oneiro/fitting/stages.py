@@ -176,12 +176,12 @@ class Stages:
             taming = {"ema": learners.ema, "weight_decay": how.weight_decay}
             self._run("dynamics", dynamics, stage, predicting, setup, **taming)
 
-    def check(self, calibrate: bool) -> dict[str, Any] | None:
+    def check(self, calibrate: bool, most_false: float | None = None) -> dict[str, Any] | None:
         """How the world does on the held-out episodes."""
         if self._held_out_store is None:
             return None
         found = check_held_out(
-            self.world, self._held_out_store, self._affordable_replays(), calibrate
+            self.world, self._held_out_store, self._affordable_replays(), calibrate, most_false
         )
         return found | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
 

@@ -90,7 +90,7 @@ def fit_world(
     if not ranks.leads:
         return config
     record |= {"adapter_rank": learners.adapter_rank, "new_actions": learners.new_actions}
-    if checked := stages.check(settings.calibrate):
+    if checked := stages.check(settings.calibrate, settings.most_false_violations):
         record["held_out"] = checked
     else:
         monitor.warn("With fewer than 10 scenes none is held out, so this world is unchecked.")

@@ -61,6 +61,7 @@ SAFE_STARTER = StarterRecipe(
     expert_scenes=800,
     scout_scenes=1200,
     scouting=("--iterations", 100, "--grpo.decay", 50, 100, "--safety-budget", 0.15),
+    second_fit=("--dynamics-fit.steps", 14_000, "--most-false-violations", 0.025),
     cameras=("front", "wrist"),
     world_recipe="tabletop-safe",
     collection_seed=940_000,
