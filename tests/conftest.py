@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 from pages import page, serve_page  # noqa: F401
-from simulators import libero, robocasa_stand_in  # noqa: F401
+from simulators import HOME, interpreter_with, libero, robocasa_stand_in  # noqa: F401
 
 from oneiro.cli.main import main
 
@@ -80,6 +80,16 @@ def golden():
     if not GOLDEN.is_dir():
         pytest.skip("needs the reference vectors in ../shared/golden")
     return GOLDEN
+
+
+@pytest.fixture(scope="session")
+def lerobot_python(tmp_path_factory):
+    """An interpreter that has the real lerobot, and imports Oneiro from this tree."""
+    if not (HOME / "lerobot/installed").is_file():
+        pytest.skip("needs lerobot, which .ci/lerobot installs")
+    source = Path(__file__).resolve().parents[1] / "src"
+    script = tmp_path_factory.mktemp("lerobot") / "python"
+    return interpreter_with(HOME / "lerobot/bin/python", source, script)
 
 
 @pytest.fixture(scope="session")
