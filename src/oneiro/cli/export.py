@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import Writing
+from oneiro.cli.options import Plugging, Writing
 from oneiro.cli.terminal import Terminal
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Writing):
+class Args(Writing, Plugging):
     run: Positional[Path]
     """A run, or one of its checkpoints."""
     out: Path

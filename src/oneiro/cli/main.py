@@ -34,6 +34,7 @@ COMMANDS = {
     "export": "Write a trained policy in the layout that it came in",
     "serve env": "Serve an environment to RPent's clients and to eval and collect",
     "serve policy": "Serve a policy to openpi's and RPent's clients",
+    "check policy": "Test that a plug-in policy keeps to the interface",
     "inspect": "Say what a dataset, policy, world or run is, and check it",
 }
 GROUPS = {name.split()[0] for name in COMMANDS if " " in name}
@@ -73,6 +74,8 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
     import tyro
 
     from oneiro.cli.claims import claimed
+    from oneiro.cli.options import early_flags
+    from oneiro.policies.plugins.naming import naming_plugins
 
     name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
     if name is None:
@@ -87,11 +90,16 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
             module.Args, args=flags, prog=f"oneiro {name}", description=about, default=default
         )
 
-    args = parse(module.defaults(flags) if hasattr(module, "defaults") else tyro.MISSING_NONPROP)
+    with naming_plugins(flags, early_flags(flags).plugin if hasattr(module, "defaults") else None):
+        own = module.defaults(flags) if hasattr(module, "defaults") else tyro.MISSING_NONPROP
+    args = parse(own)
     if hasattr(module, "defaults_under"):  # A recipe without a flag is found only by parsing.
         args = parse(module.defaults_under(args))
     args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
-    with claimed(args.out if hasattr(args, "resume") else None):
+    with (
+        naming_plugins(flags, getattr(args, "plugin", None)),
+        claimed(args.out if hasattr(args, "resume") else None),
+    ):
         return module, args, module.run(args)
 
 

@@ -31,7 +31,14 @@ class Writing(Printing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnDevice:
+class Plugging:
+    plugin: str | None = None
+    """The module:factory that opens a plug-in policy's folder. Only a plug-in that the command
+    line names is ever imported."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnDevice(Plugging):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N. `auto` is CUDA when there is one."""
 
@@ -72,6 +79,7 @@ def early_flags(flags: list[str]) -> argparse.Namespace:
     """The flags that decide the defaults of the others."""
     early = argparse.ArgumentParser("oneiro", add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
+    early.add_argument("--plugin")
     early.add_argument("--architecture")
     early.add_argument("--adapter-rank")
     for name in ("--out", "--policy", "--init"):

@@ -19,7 +19,10 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_TEXT_BYTES = 64 * 2**20
+# It holds a hash of a plug-in's weights, whose own files may have any names.
+PLUGIN_FILE = "oneiro_plugin.json"
 WEIGHT_FILES = (
+    PLUGIN_FILE,
     "*.safetensors",
     "*.pth",
     "**/full_weights.pt",

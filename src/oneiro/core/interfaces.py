@@ -137,3 +137,25 @@ class TrainablePolicy(Policy, Protocol):
     def parameters(self) -> Iterator[Parameter]: ...
 
     def save(self, folder: Path) -> None: ...
+
+
+class Plugin(Protocol):
+    """The `torch.nn.Module` that a user's `factory(folder, robot)` gives. docs/plugins.md is the
+    contract, and adds what is optional. `PluginPolicy` makes a `TrainablePolicy` of it.
+    """
+
+    cameras: tuple[str, ...]
+    state_size: int
+    action_size: int
+    chunk: int
+    exploration: float
+
+    def act(self, observation: Observation[Tensor], noise: Noise) -> Tensor: ...
+
+    def sample(
+        self, observation: Observation[Tensor], steps: int, noise: Noise
+    ) -> tuple[Tensor, Trace]: ...
+
+    def log_prob(self, trace: Trace) -> Tensor: ...
+
+    def save(self, folder: Path) -> None: ...

@@ -11,7 +11,8 @@ from oneiro.core.vla import VlaOptions
 POLICY_FILE = "policy.json"
 POLICY_WEIGHTS = "model.safetensors"
 CHANGES_FILE = "changes.safetensors"
-ARCHITECTURES = ("mini", "openvla_oft", "pi05")
+ARCHITECTURES = ("mini", "openvla_oft", "pi05", "plugin")
+PLUGINS = ("plugin",)
 
 
 @dataclass(frozen=True)

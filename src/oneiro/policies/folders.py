@@ -10,6 +10,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, read_json, refuse_placeholder
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.pi05.orbax_files import find_params
+from oneiro.policies.plugins.naming import factory_in, flagged_plugin
 
 INDEX_FILE = "model.safetensors.index.json"
 RLINF_RESULTS = ("actor/model_state_dict/full_weights.pt", "model_state_dict/full_weights.pt")
@@ -39,6 +40,8 @@ def weight_files(folder: Path) -> list[Path]:
 def find_architecture(folder: Path) -> str | None:
     if config := own_config(folder):
         return config.architecture
+    if factory_in(folder) or (flagged_plugin() and folder.is_dir()):
+        return "plugin"
     for path in weight_files(folder):
         if path.suffix != ".safetensors":
             return "pi05"
@@ -65,5 +68,5 @@ def architecture_of(folder: Path) -> str:
     raise OneiroError(
         f"{folder} is not a policy: it has no {POLICY_FILE}, and no weights of OpenVLA-OFT or "
         "pi0.5. Give such a checkpoint, a folder written by `oneiro fit policy`, or a run's "
-        "`policy` folder."
+        "`policy` folder. For a policy of another kind, add --plugin module:factory."
     )

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,13 +17,23 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.libero import LIBERO
-from oneiro.core.spec import ActionSpec, Spec
+from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.policies.config import CHANGES_FILE, POLICY_FILE, POLICY_WEIGHTS, Base, PolicyConfig
+from oneiro.policies.config import (
+    CHANGES_FILE,
+    PLUGINS,
+    POLICY_FILE,
+    POLICY_WEIGHTS,
+    Base,
+    PolicyConfig,
+)
 from oneiro.policies.folders import architecture_of, own_config, weight_files
 from oneiro.policies.mini import MiniPolicy
+from oneiro.policies.needs import needed_of
 from oneiro.policies.openvla import checkpoint as openvla
 from oneiro.policies.pi05 import checkpoint as pi05
+from oneiro.policies.plugins.opening import build_plugin
+from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.vla import lora
 from oneiro.policies.vla.blueprint import Blueprint
 from oneiro.policies.vla.policy import VlaPolicy
@@ -39,6 +50,14 @@ class PolicyFiles:
     config: PolicyConfig
     blueprint: Blueprint | None = None
     """The checkpoint of a large policy. It lies elsewhere if `folder` holds only changes."""
+    plugin: PluginPolicy | None = None
+    """Only a plug-in itself can say what it needs, so it is already built. `load` hands it over."""
+
+    @property
+    def fingerprint(self) -> str:
+        if self.plugin and self.plugin.factory and not (self.folder / POLICY_FILE).is_file():
+            return self.plugin.weights_hash()  # It may have no folder, or files of any kind.
+        return fingerprint(self.folder)
 
     @property
     def warnings(self) -> list[str]:
@@ -53,6 +72,8 @@ class PolicyFiles:
 
     def load(self, device: torch.device, whole: bool = False) -> AnyPolicy:
         """With `whole`, every weight can be trained: all are fp32, and adapters are merged."""
+        if self.plugin:
+            return cast(AnyPolicy, self.plugin.to(device))
         if self.blueprint is None:
             return load_module(
                 lambda: MiniPolicy(self.config), self.folder / POLICY_WEIGHTS, device
@@ -70,6 +91,9 @@ def open_policy(
     architecture, own = architecture_of(folder), own_config(folder)
     if own and architecture == "mini":
         return PolicyFiles(folder, own)
+    if architecture in PLUGINS:
+        plugin = build_plugin(folder, options, offered)
+        return PolicyFiles(folder, plugin.config, plugin=plugin)
     source = _base_folder(folder, own.base) if own and own.base else folder
     options, chosen = _anchored(options, Path(), architecture), options.statistics
     if own and own.vla:
@@ -110,17 +134,9 @@ def load_policy(folder: Path, device: torch.device) -> AnyPolicy:
 
 def needs(blueprint: Blueprint, robot: Spec) -> Spec:
     """What the policy needs of that robot. Where it differs, comparing the two names how."""
-    size, action, state = blueprint.action_size, robot.action, robot.state
-    if action.size != size:
-        numbers, kinds = tuple(map(str, range(size))), LIBERO.action.kinds[:1] * size
-        action = ActionSpec(numbers, kinds, (0.0,) * size, (-1.0,) * size, (1.0,) * size)
-    if len(state) != blueprint.state_size:
-        state = tuple(map(str, range(blueprint.state_size)))
-    spelled = {name.casefold(): name for name in robot.cameras}
-    cameras = tuple(spelled.get(n.casefold(), n) for n in blueprint.options.cameras or ())
-    if not cameras:
+    if not (cameras := blueprint.options.cameras):
         raise OneiroError("--vla.cameras names no camera. Name at least the main one.")
-    return replace(robot, cameras=cameras, action=action, state=state, cost_channels=())
+    return needed_of(robot, cameras, blueprint.state_size, blueprint.action_size)
 
 
 def _anchored(options: VlaOptions, folder: Path, architecture: str) -> VlaOptions:

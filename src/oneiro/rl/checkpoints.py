@@ -20,6 +20,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, staged_folder, write_document
 from oneiro.core.monitor import Monitor
 from oneiro.policies.config import CHANGES_FILE, POLICY_WEIGHTS
+from oneiro.policies.loading import AnyPolicy
+from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.rl.constraint import Steering
 from oneiro.rl.rig import Rig
@@ -30,6 +32,8 @@ from oneiro.training.run_folder import RunFolder
 from oneiro.training.shards import read_shards, write_shards
 
 STATE_FILE, OPTIMIZER_FILE = "trainer/state.json", "trainer/optimizer.safetensors"
+# A plug-in's own files may round its weights, or merge its adapters.
+EXACT_WEIGHTS_FILE = "trainer/weights.safetensors"
 SHARDS_FOLDER = "trainer/shards"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -70,6 +74,8 @@ def save_checkpoint(run: RunFolder, rig: Rig, state: TrainerState, keep: int) ->
     with staged_by_all(run.checkpoints / f"{state.iteration:06d}", rig.ranks) as folder:
         save_policy(rig, folder)
         if rig.ranks.leads:
+            if isinstance(rig.policy, PluginPolicy):
+                write_tensors(folder / EXACT_WEIGHTS_FILE, rig.policy.changes())
             write_tensors(folder / OPTIMIZER_FILE, tensors)
             write_document(folder / STATE_FILE, "checkpoint", state)
         if shards:
@@ -84,13 +90,11 @@ def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> Tra
     for folder in run.checkpoints.glob(".*.partial") if rig.ranks.leads else ():
         monitor.warn(f"Skipping the incomplete checkpoint {folder}.")
         shutil.rmtree(folder)
-    policy = rig.policy
-    large = isinstance(policy, VlaPolicy)
-    weights = policy.changes() if isinstance(policy, VlaPolicy) else policy.state_dict()
+    file, weights = _resumed_weights(rig.policy)
     for folder in reversed(run.saved_checkpoints()):
         try:
             state = read_document(folder / STATE_FILE, "checkpoint", TrainerState)
-            stored = _read_weights(folder / (CHANGES_FILE if large else POLICY_WEIGHTS), weights)
+            stored = _read_weights(folder / file, weights)
             moments, fault = _read_optimizer(folder, rig.grpo.parameters), None
         except OneiroError as error:
             fault = str(error)
@@ -102,6 +106,15 @@ def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> Tra
         load_optimizer_tensors(rig.grpo.optimizer, moments)
         return state
     return None
+
+
+def _resumed_weights(policy: AnyPolicy) -> tuple[str, dict[str, Tensor]]:
+    """Their file in a checkpoint, and the tensors to fill from it."""
+    if isinstance(policy, PluginPolicy):
+        return EXACT_WEIGHTS_FILE, policy.changes()
+    if isinstance(policy, VlaPolicy):
+        return CHANGES_FILE, policy.changes()
+    return POLICY_WEIGHTS, policy.state_dict()
 
 
 def _read_weights(path: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:

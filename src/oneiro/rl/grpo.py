@@ -59,6 +59,8 @@ class Grpo:
         self._parallel, self._ranks = parallel, ranks
         policy.exploration = settings.exploration
         self.parameters = [weight for weight in policy.parameters() if weight.requires_grad]
+        if not self.parameters:
+            raise OneiroError("All the policy's weights are frozen. Let some require a gradient.")
         first, second = settings.betas
         self.optimizer = torch.optim.AdamW(
             self.parameters, settings.rate, (first, second), settings.epsilon,

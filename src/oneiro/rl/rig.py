@@ -20,6 +20,7 @@ from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
 from oneiro.policies.loading import AnyPolicy
 from oneiro.policies.pi05.policy import Pi05
+from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.rl.experience import Experience, gather_experience
 from oneiro.rl.forecast import MemoryPlan, trains_whole
@@ -123,6 +124,8 @@ def _prepare(policy: AnyPolicy, settings: TrainSettings, memory: MemoryPlan) -> 
         policy.recompute(memory.recompute)
     if isinstance(policy, Pi05):
         policy.shared_noise = settings.grpo.shared_noise
+    if isinstance(policy, PluginPolicy):
+        policy.share_noise(settings.grpo.shared_noise)
     if not settings.grpo.train_vision:
         policy.freeze_vision()
 

@@ -9,12 +9,15 @@ from typing import Any
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, staged_folder
+from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS
+from oneiro.policies.config import PLUGINS, POLICY_FILE, POLICY_WEIGHTS
 from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed, written_names
+from oneiro.policies.folders import architecture_of
 from oneiro.policies.loading import open_policy
 from oneiro.policies.pi05.statistics import PROCESSOR_FILE, STATISTICS_FILE
+from oneiro.policies.plugins.saved import copy_saved, read_saved, replaceable_names
 from oneiro.training.run_folder import RunFolder
 
 
@@ -33,15 +36,15 @@ def export(
             f"{source} has shown no policy to be better, so keep the one that you began with. "
             f"{rounds.report} says why."
         )
-    files = open_policy(
+    source = local_folder(
         run.policy if run.exists() else rounds.policy if rounds.exists() else source
     )
-    blueprint = files.blueprint
-    for folder in (files.folder, blueprint.folder if blueprint else files.folder):
-        if out.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(
-            out.resolve()
-        ):
-            raise OneiroError(f"--out {out} would overwrite its source, {folder}. Choose another.")
+    _require_apart(source, out)
+    if (architecture := architecture_of(source)) in PLUGINS:
+        return _export_plugin(source, architecture, out, overwrite)
+    files = open_policy(source)
+    if blueprint := files.blueprint:
+        _require_apart(blueprint.folder, out)
     check_output_folder(
         out, written_names(blueprint) if blueprint else (POLICY_FILE, POLICY_WEIGHTS), overwrite
     )
@@ -69,3 +72,21 @@ def export(
             f"by {done.rounding:.0%}. {kept}"
         )
     return result | {"layout": blueprint.layout} | vars(done)
+
+
+def _export_plugin(source: Path, architecture: str, out: Path, overwrite: bool) -> dict[str, Any]:
+    """What Oneiro saved is in the plug-in's layout already, so its code is not needed."""
+    check_output_folder(out, replaceable_names(out), overwrite)
+    with staged_folder(out) as folder:
+        if (source / POLICY_FILE).is_file():
+            copy_saved(source, folder)
+        else:
+            open_policy(source).load(CPU).save(folder)
+        layout = read_saved(folder).factory or "lerobot"
+    return {"policy": str(out), "architecture": architecture, "layout": layout}
+
+
+def _require_apart(source: Path, out: Path) -> None:
+    first, second = source.resolve(), out.resolve()
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise OneiroError(f"--out {out} would overwrite its source, {source}. Choose another.")

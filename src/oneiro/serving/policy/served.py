@@ -14,7 +14,6 @@ import torch
 from oneiro.backend.device import pick_device
 from oneiro.backend.noise import SceneNoise
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Observation, Policy
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import require_compatible
@@ -90,5 +89,5 @@ def open_served(
     for warning in files.warnings:
         monitor.warn(warning)
     policy = files.load(pick_device(device))
-    told = Description(config.spec, policy.chunk, fingerprint(files.folder), config.seen_scenes)
+    told = Description(config.spec, policy.chunk, files.fingerprint, config.seen_scenes)
     return Served(policy, told, resizes=files.blueprint is not None)

@@ -1,0 +1,1 @@
+"""Policies whose code is not ours: the user's `module:factory`, and LeRobot's SmolVLA."""
