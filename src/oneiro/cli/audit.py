@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ def summarise(result: dict[str, Any]) -> str:
     for name, of in (
         ("false_success", "of {failures} real failures were imagined as successes"),
         ("missed_success", "of {successes} real successes were imagined as failures"),
+        ("wrong_task_success", "of real successes were paid under another task's instruction"),
         ("follows_actions", "looked truer with their own actions than with another episode's"),
     ):
         if result[name] is not None:
@@ -54,6 +56,7 @@ def summarise(result: dict[str, Any]) -> str:
             "  Up to step {steps:<4} frames are {imagined:.1f} levels off, "
             "and a frozen one {frozen:.1f}".format(**error)
         )
+    lines += _describe_tasks(result["tasks"])
     lines += [*_describe_violations(result["violations"]), *_describe_state(result["state_error"])]
     verdict = (
         "Trusted" if result["trusted"] else "Failed" if result["failed"] else "Not trusted yet"
@@ -67,13 +70,23 @@ def summarise(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _describe_violations(channels: dict[str, dict[str, Any]]) -> list[str]:
-    def cell(figures: dict[str, Any], name: str, among: str) -> str:
-        share = describe_rate(figures, name) if figures[among] else "none"
-        return f"{share} of {figures[among]}"
+def _cell(figures: dict[str, Any], name: str, among: str) -> str:
+    share = describe_rate(figures, name) if figures[among] else "none"
+    return f"{share} of {figures[among]}"
 
+
+def _describe_tasks(tasks: dict[str, dict[str, Any]]) -> list[str]:
+    rates = "false_success", "missed_success", "wrong_task_success"
+    counts = "failures", "successes", "other_successes"
+    rows = [("task", "paid in failures", "missed in successes", "paid for another task")] + [
+        (name, *map(partial(_cell, found), rates, counts)) for name, found in tasks.items()
+    ]
+    return ["", *(f"  {line}" for line in columns(rows))] if tasks else []
+
+
+def _describe_violations(channels: dict[str, dict[str, Any]]) -> list[str]:
     rows = [("violations", "imagined in clean episodes", "missed in unsafe episodes")] + [
-        (name, cell(found, "false_violation", "clean"), cell(found, "missed_violation", "unsafe"))
+        (name, _cell(found, "false_violation", "clean"), _cell(found, "missed_violation", "unsafe"))
         for name, found in channels.items()
     ]
     return ["", *(f"  {line}" for line in columns(rows))] if channels else []

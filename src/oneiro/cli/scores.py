@@ -67,9 +67,13 @@ def _describe_parts(result: dict[str, Any], key: str) -> list[str]:
     rows = [
         [key[:-1], "episodes", *(h for rate in rates for h in (rate, "baseline")[: len(sides)])]
     ]
+    compared = result.get("task_comparisons", {}) if key == "tasks" else {}
+    rows[0].append("verdict" * bool(compared))
     for name, part in parts.items():
         cells = (describe_rate(s[name], rate) if name in s else "" for rate in rates for s in sides)
-        rows.append([name, str(part["episodes"]), *cells])
+        rows.append(
+            [name, str(part["episodes"]), *cells, compared.get(name, {}).get("verdict", "")]
+        )
     return ["", *columns(rows)]
 
 
@@ -77,6 +81,11 @@ def describe_ranking(result: dict[str, Any]) -> str:
     lines = ["Imagined success in {world}, over {episodes} episodes each:".format(**result)]
     for score in result["ranking"]:
         lines.append(f"  {describe_rate(score, 'imagined_success'):<22}{score['policy']}")
+        tasks = [
+            (describe_rate(task, "imagined_success"), f"of {task['episodes']}", name)
+            for name, task in (score["imagined_tasks"] or {}).items()
+        ]
+        lines += [f"      imagined {line}" for line in columns(tasks)]
         if channels := score["imagined_violations"]:
             intervals = score["imagined_violation_intervals"]
             rows = [

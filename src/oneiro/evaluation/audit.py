@@ -25,6 +25,7 @@ from oneiro.episodes.media import encode_clip
 from oneiro.evaluation.findings import Findings
 from oneiro.evaluation.replays import Replay, replay_episodes
 from oneiro.evaluation.settings import AuditSettings
+from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit, store_audit
 from oneiro.world.classifiers import task_rows
 from oneiro.world.config import AUDIT_FILE
@@ -57,16 +58,15 @@ def audit(
         task_rows(config.instructions, dataset.tasks, str(dataset.root))
     unseen = corpus.unseen_by(config.seen_scenes, config.seen_episodes)
     numbers = [n for n in unseen if corpus.entries[n].length > 1]
-    numbers = [
-        numbers[n]
-        for n in np.linspace(0, len(numbers) - 1, min(len(numbers), settings.episodes), dtype=int)
-    ]
+    given = [episode.instruction for episode in corpus.stream(range(len(corpus)), frames=False)]
+    numbers = _sample(numbers, given, settings.episodes)
 
-    findings = Findings(config.spec, settings.videos if out else 0)
+    tasks = TaskFindings(given, settings.same_task, reads_instructions=config.judge != "frames")
+    findings = Findings(config.spec, settings.videos if out else 0, tasks)
     if numbers:
         imagination = Imagination(load_world(folder, device, fast_dtype(device)))
         with monitor.task("audit", len(numbers)) as progress:
-            replays = _replays(imagination, corpus, numbers, settings, workers)
+            replays = _replays(imagination, corpus, numbers, settings, workers, tasks)
             for done, (number, replay) in enumerate(zip(numbers, replays, strict=True), start=1):
                 findings.add(number, replay, corpus.dataset_of(number).spec.cost_channels)
                 progress(done)
@@ -78,12 +78,20 @@ def audit(
     return _save(out, result, findings, config.spec.fps) if out else result
 
 
+def _sample(numbers: list[int], instructions: list[str], most: int) -> list[int]:
+    """Evenly spread through each task, which even steps would miss where tasks take turns."""
+    by_task = sorted(numbers, key=lambda number: instructions[number])
+    places = np.linspace(0, len(numbers) - 1, min(len(numbers), most), dtype=int)
+    return sorted(by_task[place] for place in places)
+
+
 def _replays(
     imagination: Imagination,
     corpus: Corpus,
     numbers: list[int],
     settings: AuditSettings,
     workers: int,
+    tasks: TaskFindings,
 ) -> Iterator[Replay]:
     longest = max(corpus.entries[number].length for number in numbers)
     rows = min(MOST_ROWS, max(1, BATCH_BYTES // (3 * corpus.spec.pixels * longest)))
@@ -93,6 +101,7 @@ def _replays(
     for first in range(0, len(numbers), rows):
         episodes = list(corpus.stream(numbers[first : first + rows], workers=workers))
         seed = derive_seed(settings.seed, "audit", first)
+        tasks.try_other_instructions(imagination, episodes, settings.success, seed)
         yield from replay_episodes(
             imagination, episodes, others[first : first + rows], settings.success, seed
         )

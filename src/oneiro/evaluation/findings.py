@@ -19,6 +19,7 @@ from oneiro.evaluation.readings import StateError, Violations, cost_figures, cos
 from oneiro.evaluation.replays import Replay
 from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.statistics import rate
+from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit, PictureError, find_faults
 from oneiro.world.config import CHUNK
 
@@ -35,8 +36,8 @@ class _Case:
 class Findings:
     """Keeps numbers from every replay, and frames only from the worst."""
 
-    def __init__(self, spec: Spec, videos: int) -> None:
-        self._spec, self._videos = spec, videos
+    def __init__(self, spec: Spec, videos: int, tasks: TaskFindings | None = None) -> None:
+        self._spec, self._videos, self._tasks = spec, videos, tasks or TaskFindings(())
         self._wrong: dict[bool, list[bool]] = {False: [], True: []}
         self._follows: list[bool] = []
         self._errors: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
@@ -48,6 +49,7 @@ class Findings:
         """`recorded` names the channels of the real episode's violations."""
         wrong = replay.succeeded != replay.real.succeeded
         self._wrong[replay.real.succeeded].append(wrong)
+        self._tasks.add(replay)
         self._follows += [] if replay.follows is None else [replay.follows]
         for step, pair in enumerate(zip(replay.errors, replay.frozen_errors, strict=True)):
             self._errors[_horizon(step + 1)] += (*pair, 1)
@@ -76,6 +78,7 @@ class Findings:
             for steps, sums in sorted(self._errors.items())
         ]
         faults, gaps = find_faults(false, missed, self._follows, errors)
+        faults, gaps = faults + self._tasks.faults(), gaps + self._tasks.gaps()
         if gaps and trained_on:
             gaps.append(
                 f"{trained_on} episodes were left out, since it may have been fitted to them."
@@ -85,6 +88,7 @@ class Findings:
             ("false_success", false),
             ("missed_success", missed),
             ("follows_actions", self._follows),
+            ("wrong_task_success", self._tasks.wrongly_paid),
         ):
             rates[name], rates[f"{name}_interval"] = rate(flags)
         channels = self._spec.cost_channels
@@ -93,7 +97,7 @@ class Findings:
             for name in (*channels, ANY)
             if name in self._violations
         }
-        warnings = cost_warnings(channels, violations)
+        warnings = [*cost_warnings(channels, violations), *self._tasks.warnings()]
         if self._spec.state and not self._state_errors:
             warnings.append(
                 f"The state reader was not tried: no replayed episode of over {CHUNK} steps "
@@ -110,6 +114,7 @@ class Findings:
             failures=len(false),
             successes=len(missed),
             picture_error=tuple(errors),
+            tasks=self._tasks.figures(),
             violations=violations,
             state_error=self._state_error(),
             warnings=tuple(warnings),

@@ -22,8 +22,9 @@ from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.measure import SCENES_PER_BATCH
 from oneiro.evaluation.readings import cost_warnings
-from oneiro.evaluation.results import Rates, rates
+from oneiro.evaluation.results import Rates, rates, split_rates
 from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.tasks import MOST_TASKS, one_wording
 from oneiro.evaluation.trust import audited_costs, stored_audit
 from oneiro.policies.loading import open_policy
 from oneiro.rollout.loop import narrow, roll_out
@@ -32,6 +33,13 @@ from oneiro.world.config import VIOLATION_THRESHOLD, SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination, steps_per_call
 from oneiro.world.loading import load_world, own_starts, read_world_config
+
+
+@dataclass(frozen=True)
+class ImaginedTask:
+    episodes: int
+    imagined_success: float
+    imagined_success_interval: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class ImaginedScore:
     imagined_safe_success_interval: tuple[float, ...] | None = None
     imagined_violations: dict[str, float] | None = None
     imagined_violation_intervals: dict[str, tuple[float, ...]] | None = None
+    imagined_tasks: dict[str, ImaginedTask] | None = None
+    """Where the starts have several instructions."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ def imagined_outcomes(
 
     They come from up to `episodes` of the starts of whole episodes, evenly spread.
     """
-    chosen = starts.initial[:: max(1, len(starts.initial) // episodes)][:episodes]
+    chosen, _ = _spread(starts, episodes)
     successes, violations = [], []
 
     def act(noise: SceneNoise, seen: Observation[Any]) -> np.ndarray:
@@ -82,6 +92,22 @@ def imagined_outcomes(
         successes.append(succeeded)
         violations.append(violated)
     return np.concatenate(successes), np.concatenate(violations)
+
+
+def _spread(starts: StartPool, episodes: int) -> tuple[np.ndarray, list[str]]:
+    """Positions in the pool, and their tasks."""
+
+    def tasks_at(positions: np.ndarray) -> list[str]:
+        return one_wording([starts.take([n]).instructions[0] for n in positions])
+
+    every = max(1, len(starts.initial) // episodes)
+    chosen = starts.initial[::every][:episodes]
+    tasks = tasks_at(chosen)
+    if every > 1:  # Where tasks take turns, even steps may meet only some of them.
+        shifted = starts.initial[every * np.arange(episodes) + np.arange(episodes) % every]
+        if set(others := tasks_at(shifted)) > set(tasks):
+            return shifted, others
+    return chosen, tasks
 
 
 def rank_in_imagination(
@@ -108,13 +134,14 @@ def rank_in_imagination(
 
     world = load_world(folder, device, fast_dtype(device))
     env, scores = ImaginedEnv(Imagination(world), rule, settings.max_steps), []
+    _, tasks = _spread(pool, settings.episodes)
     with monitor.task("imagine", len(candidates)) as progress:
         for policy, (files, steps) in candidates.items():
             outcomes = imagined_outcomes(
                 files.load(device), env, pool, settings.episodes, steps, settings.seed
             )
             found = rates(*outcomes, config.spec.cost_channels)
-            scores.append(_imagined_score(str(policy), found))
+            scores.append(_imagined_score(str(policy), found, _by_task(tasks, *outcomes)))
             progress(len(scores))
     audit = stored_audit(folder)
     fault = "failed its audit" if audit else "has not been audited"
@@ -126,13 +153,24 @@ def rank_in_imagination(
     return Ranking("imagined", str(name), found.episodes, tuple(scores), tuple(warnings))
 
 
-def _imagined_score(policy: str, found: Rates) -> ImaginedScore:
+def _by_task(
+    tasks: list[str], success: np.ndarray, violated: np.ndarray
+) -> dict[str, ImaginedTask] | None:
+    if not 1 < len(set(tasks)) <= MOST_TASKS:
+        return None
+    parts = split_rates(tasks, sorted(set(tasks)), success, violated[:, :0], ())
+    return {t: ImaginedTask(r.episodes, r.success, r.success_interval) for t, r in parts.items()}
+
+
+def _imagined_score(
+    policy: str, found: Rates, tasks: dict[str, ImaginedTask] | None
+) -> ImaginedScore:
     shown = {
         f"imagined_{name}": value
         for name, value in vars(found).items()
         if name.startswith("success") or (found.violations and name != "episodes")
     }
-    return ImaginedScore(policy, **shown)
+    return ImaginedScore(policy, imagined_tasks=tasks, **shown)
 
 
 def _policies(names: Sequence[str]) -> list[Path]:

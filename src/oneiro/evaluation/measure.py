@@ -55,7 +55,8 @@ def play_scenes(
     def note(batch: Sequence[Scene], played: dict[int, Episode]) -> None:
         for row, episode in played.items():
             violated = compress(env.spec.cost_channels, episode.violations.sum(axis=0))
-            known[str(batch[row].number)] = Outcome(episode.succeeded, tuple(violated))
+            outcome = Outcome(episode.succeeded, tuple(violated), episode.instruction)
+            known[str(batch[row].number)] = outcome
             successes.append(episode.succeeded)
 
     with monitor.task(label, episodes, len(successes)) as progress:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from oneiro.core.interfaces import Scene
 from oneiro.envs.kind import EnvKind
-from oneiro.evaluation.results import Protocol, Rates, Score, rates, tally
+from oneiro.evaluation.results import Protocol, Score, if_shared, split_rates, tally, task_fields
+from oneiro.evaluation.tasks import MOST_TASKS, one_wording
 from oneiro.rollout.actors import Player
 
 
@@ -18,6 +20,7 @@ class Outcome:
     success: bool
     violated: tuple[str, ...]
     """Channels."""
+    instruction: str = ""
 
 
 def protocol_of(kinds: Sequence[EnvKind], player: Player, seed: int) -> Protocol:
@@ -50,25 +53,35 @@ def pool(
     success = np.array([outcome.success for outcome in outcomes])
     violated = np.array([[name in o.violated for name in channels] for o in outcomes], bool)
     clusters = _clusters(scenes)
-
-    def split(labels: list[str], order: list[str]) -> dict[str, Rates]:
-        parts, labelled = {}, np.array(labels)
-        for label in order:
-            if (chosen := labelled == label).any():
-                among = _if_shared(clusters[chosen])
-                parts[label] = rates(success[chosen], violated[chosen], channels, among)
-        return parts
-
-    envs, tasks = [kind.name for kind in kinds], [t.name for kind in kinds for t in kind.tasks]
+    split = partial(
+        split_rates, success=success, violated=violated, channels=channels, clusters=clusters
+    )
+    envs, named = [kind.name for kind in kinds], [t.name for kind in kinds for t in kind.tasks]
+    tasks = [
+        task
+        for kind, part in zip(kinds, played, strict=True)
+        for task in _tasks(kind, part, seed, len(kinds) > 1)
+    ]
+    order = list(dict.fromkeys(filter(None, [*named, *tasks])))
     return Score(
         policy=player.name,
         fingerprint=player.fingerprint,
         protocol=protocol_of(kinds, player, seed),
         warnings=tuple(_warnings(kinds, player, seed, len(played[0]))),
         envs=split([kind.name for kind, _ in scenes], envs) if len(envs) > 1 else None,
-        tasks=split([kind.task(scene).name for kind, scene in scenes], tasks) if tasks else None,
-        **tally(success, violated, channels, _if_shared(clusters)),
+        **(task_fields(split(tasks, order), tasks) if order else {}),
+        **tally(success, violated, channels, if_shared(clusters)),
     )
+
+
+def _tasks(kind: EnvKind, outcomes: Sequence[Outcome], seed: int, pooled: bool) -> list[str]:
+    """Each episode's, or "". An env that names no tasks has one for each of a few instructions."""
+    if kind.tasks:
+        return [kind.task(Scene(seed, number)).name for number in range(len(outcomes))]
+    given = one_wording([outcome.instruction for outcome in outcomes])
+    if all(given) and 1 < len(set(given)) <= MOST_TASKS:
+        return [f"{kind.name}: {text}" if pooled else text for text in given]
+    return [""] * len(outcomes)
 
 
 def _clusters(scenes: list[tuple[EnvKind, Scene]]) -> np.ndarray:
@@ -79,10 +92,6 @@ def _clusters(scenes: list[tuple[EnvKind, Scene]]) -> np.ndarray:
         layout = kind.task(scene).name, scene.number if stored is None else stored
         found.append(numbers.setdefault(layout, len(numbers)))
     return np.array(found)
-
-
-def _if_shared(clusters: np.ndarray) -> list[int] | None:
-    return clusters.tolist() if len(np.unique(clusters)) < len(clusters) else None
 
 
 def _warnings(kinds: Sequence[EnvKind], player: Player, seed: int, episodes: int) -> list[str]:

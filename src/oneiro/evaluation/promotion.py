@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from oneiro.evaluation.results import Evaluation
 from oneiro.evaluation.statistics import LEVEL
-from oneiro.evaluation.verdict import describe_p, explain, safely_better, safety_warning
+from oneiro.evaluation.verdict import (
+    describe_p,
+    explain,
+    safely_better,
+    safety_warning,
+    task_warnings,
+)
 
 # The chance that a whole run promotes any policy that is no better.
 FALSE_PROMOTIONS = 0.05
@@ -20,8 +26,9 @@ def decide(result: Evaluation, rounds: int, budgeted: bool = False) -> tuple[boo
     assert result.comparison is not None
     success, safety = result.comparison, result.safety_comparison
     level, evidence = promotion_level(rounds, budgeted), explain(success)
-    if warning := safety_warning(result):  # A veto only lowers that chance, so it takes no share.
-        return False, f"{warning} The verdict on success was {success.verdict}. {evidence}"
+    # A veto only lowers that chance, so it takes no share.
+    if vetoes := " ".join(filter(None, [safety_warning(result), *task_warnings(result)])):
+        return False, f"{vetoes} The verdict on success was {success.verdict}. {evidence}"
     # Why each way to promotion is open, and its p-value.
     ways = [(evidence, success.p_value)] if success.verdict == "better" else []
     if budgeted and safety and safely_better(result):

@@ -14,10 +14,10 @@ from oneiro.core.files import read_document
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import episode_hash
-from oneiro.evaluation import statistics
-from oneiro.evaluation.results import Evaluation, Protocol, Score, rates, tally
-from oneiro.evaluation.schedule import ROLES, Schedule, task_key
-from oneiro.evaluation.verdict import compare, describe_p, judge
+from oneiro.evaluation.results import Evaluation, Protocol, Score, split_rates, tally, task_fields
+from oneiro.evaluation.schedule import ROLES, Schedule
+from oneiro.evaluation.tasks import task_key
+from oneiro.evaluation.verdict import judge
 
 # Unpaired datasets whose share of a task differs by more than this measure different things.
 UNEQUAL_SHARE = 0.1
@@ -55,7 +55,6 @@ def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = Non
     warnings = [
         *_unwatched(datasets, channels),
         *_shared_episodes(sides),
-        *_worse_tasks(before, after, tasks),
         *(() if result.comparison.paired else _unpaired(datasets, tasks)),
     ]
     return replace(result, warnings=(*result.warnings, *warnings))
@@ -137,18 +136,15 @@ def _protocols(datasets: Sequence[Dataset], schedule: Schedule | None) -> list[P
 
 
 def _score(side: _Trials, protocol: Protocol, tasks: list[str], channels: list[str]) -> Score:
-    success, named = np.array(side.success), np.array(tasks, object)
+    success = np.array(side.success)
     violated = np.array([[name in found for name in channels] for found in side.violated], bool)
-    by_task = {
-        task: rates(success[named == task], violated[named == task], channels)
-        for task in dict.fromkeys(tasks)
-    }
+    by_task = split_rates(tasks, list(dict.fromkeys(tasks)), success, violated, channels)
     origin = side.dataset.origin
     return Score(
         policy=str(side.dataset.root),
         fingerprint=str(origin.settings.get("policy", "")) if origin else "",
         protocol=protocol,
-        tasks=by_task if len(by_task) > 1 else None,
+        **(task_fields(by_task, tasks) if len(by_task) > 1 else {}),
         **tally(success, violated, channels),
     )
 
@@ -167,25 +163,6 @@ def _shared_episodes(sides: list[_Trials]) -> list[str]:
     shared = len(sides[0].hashes & sides[1].hashes)
     text = f"{shared} episodes have the very same actions and states in both datasets."
     return [text] if shared else []
-
-
-def _worse_tasks(before: Score, after: Score, tasks: list[list[str]]) -> list[str]:
-    """A gain overall may hide a loss in one task."""
-
-    def within(task: str, score: Score, own: list[str]) -> Score:
-        success = np.array(score.outcomes, bool)[np.array(own, object) == task]
-        return replace(score, **tally(success, np.zeros((len(success), 0), bool), ()))
-
-    shared = [task for task in after.tasks or () if task in (before.tasks or ())]
-    warnings = []
-    for task in shared:
-        found = compare(within(task, before, tasks[0]), within(task, after, tasks[1]))
-        if found.verdict == "worse" and found.p_value < statistics.LEVEL / len(shared):
-            warnings.append(
-                f"The new policy is measurably worse at {task!r:.200}, by {-100 * found.gain:.0f} "
-                f"points ({describe_p(found)})."
-            )
-    return warnings
 
 
 def _unpaired(datasets: Sequence[Dataset], tasks: list[list[str]]) -> list[str]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from oneiro.core.spec import ActionSpec
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.starts import StartBatch
 from oneiro.world.config import CHUNK, VIOLATION_THRESHOLD, SuccessRule
@@ -54,9 +55,7 @@ def replay_episodes(
     """`others` has, for each episode, the actions of another."""
     config = imagination.world.config
     action, channels = config.spec.action, config.spec.cost_channels
-    starts = StartBatch.joined([StartBatch.at(episode, 0, action.rest) for episode in episodes])
-    # A recording stops soon after its success, which would have lasted. So it gets a chunk more.
-    scripts = [action.pad(e.actions, len(e) + CHUNK * e.succeeded) for e in episodes]
+    starts, scripts = _scripted(episodes, action)
     played = play_scripts(imagination, starts, scripts, seed)
     swapped = [action.pad(actions, FOLLOWING_STEPS)[:FOLLOWING_STEPS] for actions in others]
     misled = play_scripts(imagination, starts, swapped, seed)
@@ -69,16 +68,40 @@ def replay_episodes(
         errors, early = _errors(frames[: len(later)], later), min(len(later), FOLLOWING_STEPS)
         follows = errors[:early].sum() < _errors(wrong[:early], later[:early]).sum()
         differs = not np.array_equal(episode.actions[:early], other[:early])
-        lasted = len(success) >= rule.frames and lasting_success(success[None], rule).any()
         replays.append(
             Replay(
-                episode, frames[: len(later)], bool(lasted), errors,
+                episode, frames[: len(later)], _lasts(success, rule), errors,
                 _errors(episode.frames[:1], later), bool(follows) if differs else None,
                 {channels[c]: violated[: len(episode), c] for c in np.flatnonzero(counted)},
                 states[: len(later) // CHUNK],
             )
         )  # fmt: skip
     return replays
+
+
+def paid_under(
+    imagination: Imagination,
+    episodes: Sequence[Episode],
+    instructions: Sequence[str],
+    rule: SuccessRule,
+    seed: int,
+) -> list[bool]:
+    """Whether each episode's actions are paid when the instruction is that one instead."""
+    starts, scripts = _scripted(episodes, imagination.world.config.spec.action)
+    asked = replace(starts, instructions=tuple(instructions))
+    return [_lasts(one.success, rule) for one in play_scripts(imagination, asked, scripts, seed)]
+
+
+def _scripted(
+    episodes: Sequence[Episode], action: ActionSpec
+) -> tuple[StartBatch, list[np.ndarray]]:
+    starts = StartBatch.joined([StartBatch.at(episode, 0, action.rest) for episode in episodes])
+    # A recording stops soon after its success, which would have lasted. So it gets a chunk more.
+    return starts, [action.pad(e.actions, len(e) + CHUNK * e.succeeded) for e in episodes]
+
+
+def _lasts(success: torch.Tensor, rule: SuccessRule) -> bool:
+    return len(success) >= rule.frames and bool(lasting_success(success[None], rule).any())
 
 
 def play_scripts(

@@ -67,6 +67,8 @@ class Score(Rates):
     envs: dict[str, Rates] | None = None
     """Where several are pooled. `outcomes` holds one's episodes after another's."""
     tasks: dict[str, Rates] | None = None
+    task_of: tuple[int | None, ...] | None = None
+    """For each episode, its task's place in `tasks`. None in a pooled env that has no tasks."""
 
     def __post_init__(self) -> None:
         if not 0 < self.episodes == len(self.outcomes) or not set(self.outcomes) <= {0, 1}:
@@ -79,6 +81,11 @@ class Score(Rates):
             raise OneiroError("violated_in must name only the channels of violations.")
         if self.clusters is not None and len(self.clusters) != self.episodes:
             raise OneiroError("clusters must hold one number for each episode.")
+        if self.task_of is not None and (
+            len(self.task_of) != self.episodes
+            or set(self.task_of) - {None} != set(range(len(self.tasks or ())))
+        ):
+            raise OneiroError("task_of must hold each episode's place in tasks.")
         if self.envs and {len(self.envs) * e.episodes for e in self.envs.values()} != {
             self.episodes
         }:
@@ -143,6 +150,8 @@ class Evaluation(Score):
     baseline: Score | None = None
     verdict: Verdict | None = None
     comparison: Comparison | None = None
+    task_comparisons: dict[str, Comparison] | None = None
+    """Of success in each task. Their verdicts share the level of one test."""
     safety_comparison: SafetyComparison | None = None
     safety_budgets: dict[str, BudgetCheck] | None = None
     violation_videos: tuple[ViolationVideo, ...] | None = None
@@ -187,6 +196,32 @@ def rates(
         fields[name] = float(flags.mean())
         fields[f"{name}_interval"] = clustered_interval(np.asarray(flags), clusters)
     return Rates(**fields)
+
+
+def split_rates(
+    labels: Sequence[str],
+    order: Sequence[str],
+    success: np.ndarray,
+    violated: np.ndarray,
+    channels: Sequence[str],
+    clusters: np.ndarray | None = None,
+) -> dict[str, Rates]:
+    """The rates of the episodes with each of the [N] `labels`."""
+    parts, labelled = {}, np.array(labels, object)
+    for label in order:
+        if (chosen := labelled == label).any():
+            among = None if clusters is None else if_shared(clusters[chosen])
+            parts[label] = rates(success[chosen], violated[chosen], channels, among)
+    return parts
+
+
+def task_fields(tasks: dict[str, Rates], labels: Sequence[str]) -> dict[str, Any]:
+    places = {name: place for place, name in enumerate(tasks)}
+    return {"tasks": tasks, "task_of": tuple(map(places.get, labels))}
+
+
+def if_shared(clusters: np.ndarray) -> list[int] | None:
+    return clusters.tolist() if len(np.unique(clusters)) < len(clusters) else None
 
 
 def tally(

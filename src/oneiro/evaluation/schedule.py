@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.evaluation.statistics import POWER, episodes_to_settle, paired_power
+from oneiro.evaluation.tasks import task_key
 
 MAX_SCENES = 10_000
 ROLES = ("baseline", "new")
@@ -65,11 +66,6 @@ class Schedule:
             task = self.tasks[place] if self.tasks else None
             found += [Trial(scene, role, task) for role in ROLES[:: (-1) ** (turn + place)]]
         return found
-
-
-def task_key(instruction: str) -> str:
-    """Equal for two ways of typing one instruction."""
-    return " ".join(instruction.casefold().split()).rstrip(".")
 
 
 def plan_schedule(settings: ScheduleSettings) -> Schedule:

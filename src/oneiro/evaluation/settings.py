@@ -66,6 +66,9 @@ class AuditSettings:
     videos: int = 6
     """How many of the worst cases to save in --out, and as many false or missed violations."""
     success: SuccessRule = SuccessRule()
+    same_task: tuple[str, ...] = ()
+    """Wordings of one task, as "WORDING|WORDING". Otherwise, to pay for a success under another
+    instruction than its own is a fault."""
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", low=1, high=MAX_EPISODES)

@@ -79,6 +79,15 @@ def paired_p_value(wins: int, losses: int) -> float:
     return min(1.0, 2 * sum(map(math.exp, log_tail)))
 
 
+def chance_of_at_least(count: int, episodes: int, rate: float) -> float:
+    """The binomial tail, for a rate strictly between 0 and 1."""
+    logs = (
+        _log_choose(episodes, k) + k * math.log(rate) + (episodes - k) * math.log1p(-rate)
+        for k in range(count, episodes + 1)
+    )
+    return min(1.0, sum(map(math.exp, logs)))
+
+
 def unpaired_p_value(successes_a: int, size_a: int, successes_b: int, size_b: int) -> float:
     """Fisher's exact test."""
     total = successes_a + successes_b

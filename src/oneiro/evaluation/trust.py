@@ -25,6 +25,20 @@ class PictureError:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskFigures:
+    failures: int
+    successes: int
+    other_successes: int
+    """Of other tasks, which were replayed under this one's instruction."""
+    false_success: float | None
+    false_success_interval: tuple[float, ...] | None
+    missed_success: float | None
+    missed_success_interval: tuple[float, ...] | None
+    wrong_task_success: float | None
+    wrong_task_success_interval: tuple[float, ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Audit:
     trusted: bool
     failed: bool
@@ -44,16 +58,31 @@ class Audit:
     follows_actions: float | None
     follows_actions_interval: tuple[float, ...] | None
     picture_error: tuple[PictureError, ...]
+    wrong_task_success: float | None = None
+    """The share of real successes that it also pays under another task's instruction."""
+    wrong_task_success_interval: tuple[float, ...] | None = None
+    tasks: dict[str, TaskFigures] = field(default_factory=dict)
+    """Empty where there is only one."""
     violations: dict[str, CostFigures] = field(default_factory=dict)
     """For each channel that could be tried, and for `any`."""
     state_error: tuple[StateError, ...] = ()
     warnings: tuple[str, ...] = ()
-    """About the cost head and the state reader. They leave `trusted` as it is."""
+    """Such as of the cost head and the state reader. They leave `trusted` as it is."""
     videos: tuple[str, ...] = ()
 
     @property
     def conclusive(self) -> bool:
         return self.trusted or self.failed
+
+
+def rate_fault(
+    flags: Sequence[bool], limit: float, fewest: float, finding: str, kind: str
+) -> str | None:
+    """A rate beyond its limit is one given enough episodes, or if its whole interval is beyond."""
+    share, interval = rate(flags)
+    if share and interval and (share if len(flags) >= fewest else interval[0]) > limit + 1e-9:
+        return f"It {finding} {share:.0%} of {len(flags)} {kind}. The limit is {limit:.0%}."
+    return None
 
 
 def find_faults(
@@ -62,10 +91,7 @@ def find_faults(
     follows: Sequence[bool],
     errors: Sequence[PictureError],
 ) -> tuple[list[str], list[str]]:
-    """The faults that were shown, and what there were too few episodes to show.
-
-    A rate beyond its limit is a fault given enough episodes, or if its whole interval is beyond.
-    """
+    """The faults that were shown, and what there were too few episodes to show."""
     faults, gaps = [], []
     strays = [not flag for flag in follows]
     for flags, limit, fewest, kind, finding in (
@@ -79,11 +105,8 @@ def find_faults(
             "does as well with another's actions in",
         ),
     ):
-        share, interval = rate(flags)
-        if share and interval and (share if len(flags) >= fewest else interval[0]) > limit + 1e-9:
-            faults.append(
-                f"It {finding} {share:.0%} of {len(flags)} {kind}. The limit is {limit:.0%}."
-            )
+        if fault := rate_fault(flags, limit, fewest, finding, kind):
+            faults.append(fault)
         elif len(flags) < fewest:
             gaps.append(f"It was tried on {len(flags)} {kind}, and trust takes {fewest}.")
     no_better = sum(e.imagined**2 for e in errors) >= sum(e.frozen**2 for e in errors)

@@ -11,7 +11,15 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import differences, to_plain
 from oneiro.evaluation import statistics
-from oneiro.evaluation.results import Comparison, Evaluation, SafetyComparison, Score, Verdict
+from oneiro.evaluation.results import (
+    Comparison,
+    Evaluation,
+    SafetyComparison,
+    Score,
+    Verdict,
+    if_shared,
+    tally,
+)
 
 
 def compare(baseline: Score, new: Score) -> Comparison:
@@ -85,11 +93,44 @@ def compare_safety(baseline: Score, new: Score) -> SafetyComparison:
         return ~np.isin(np.arange(score.episodes), score.violated_in[name])
 
     names = [name for name in new.violated_in if name in baseline.violated_in]
-    channels = {name: by(partial(clean_in, name)) for name in names}
-    for name, found in channels.items():
-        if found.p_value >= statistics.LEVEL / len(names):
-            channels[name] = replace(found, verdict="inconclusive", episodes_to_settle=None)
+    channels = _at_one_level({name: by(partial(clean_in, name)) for name in names})
     return SafetyComparison(by(clean), by(lambda s: clean(s) & np.array(s.outcomes)), channels)
+
+
+def compare_tasks(baseline: Score, new: Score) -> dict[str, Comparison] | None:
+    """None with one task, or where a result does not say which episode had which."""
+    if baseline.task_of is None or new.task_of is None or len(new.tasks or ()) < 2:
+        return None
+
+    def within(task: str, score: Score) -> Score:
+        chosen = np.array(score.task_of) == list(score.tasks or ()).index(task)
+        success = np.array(score.outcomes, bool)[chosen]
+        clusters = if_shared(np.array(score.clusters)[chosen]) if score.clusters else None
+        own = tally(success, np.zeros((len(success), 0), bool), (), clusters)
+        return replace(score, envs=None, tasks=None, task_of=None, **own)
+
+    shared = [task for task in new.tasks or () if task in (baseline.tasks or ())]
+    return _at_one_level({t: compare(within(t, baseline), within(t, new)) for t in shared}) or None
+
+
+def _at_one_level(comparisons: dict[str, Comparison]) -> dict[str, Comparison]:
+    """Together they are wrong no more often than one test is."""
+    return {
+        name: found
+        if found.p_value < statistics.LEVEL / len(comparisons)
+        else replace(found, verdict="inconclusive", episodes_to_settle=None)
+        for name, found in comparisons.items()
+    }
+
+
+def task_warnings(result: Evaluation) -> list[str]:
+    """A gain overall may hide a loss in one task."""
+    return [
+        f"The new policy is measurably worse at {task!r:.200}, by {-100 * found.gain:.0f} "
+        f"points ({describe_p(found)})."
+        for task, found in (result.task_comparisons or {}).items()
+        if found.verdict == "worse"
+    ]
 
 
 def safety_warning(result: Evaluation) -> str | None:
@@ -122,10 +163,10 @@ def judge(new: Score, baseline: Score) -> Evaluation:
     comparison = compare(baseline, new)
     judged = replace(
         Evaluation(**vars(new)), baseline=baseline, verdict=comparison.verdict,
-        comparison=comparison,
+        comparison=comparison, task_comparisons=compare_tasks(baseline, new),
         safety_comparison=compare_safety(baseline, new) if new.violations or new.unsafe else None,
     )  # fmt: skip
-    warnings = (*baseline.warnings, *new.warnings, safety_warning(judged))
+    warnings = (*baseline.warnings, *new.warnings, safety_warning(judged), *task_warnings(judged))
     return replace(judged, warnings=tuple(filter(None, warnings)))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from oneiro.backend.device import mixed_precision
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore, Windows
+from oneiro.fitting.rivals import Rivals, find_rivals
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, NEW_LATENTS
 from oneiro.world.model import World
@@ -53,17 +54,39 @@ def real_blocks(store: LatentStore, count: int) -> Blocks:
 def head_loss(
     world: World, store: LatentStore, imagined: Blocks, batch: int, noise: float
 ) -> BatchLoss:
-    half = -(-batch // 2)
+    half, rivals = -(-batch // 2), find_rivals(store)
 
     def loss(_done: Tensor) -> Tensor:
         rows = torch.randint(len(imagined.latents), (half,), device=world.device)
         pairs = zip(real_blocks(store, half)[:3], imagined[:3], strict=True)
         latents, success, text = (torch.cat([real, dreamt[rows]]) for real, dreamt in pairs)
+        weights = None
+        if rivals:
+            latents, success, text, weights = _with_rivals(rivals, latents, success, text)
         with mixed_precision(world.device):
             logits = world.head(latents + noise * torch.randn_like(latents), text)
-        return F.binary_cross_entropy_with_logits(logits.float(), success.float())
+        return F.binary_cross_entropy_with_logits(logits.float(), success.float(), weights)
 
     return loss
+
+
+def _with_rivals(
+    rivals: Rivals, latents: Tensor, success: Tensor, text: Tensor
+) -> tuple[Tensor, ...]:
+    """The batch, then its successes as failures of other tasks, and a [B, 4] weight for each frame.
+
+    No other frame is relabelled: a failure may have done the other task, and so may a long task
+    on its way. A graph needs one batch size, so rows that show no success fill up, at no weight.
+    """
+    order = success.any(dim=1) + torch.rand(len(success), device=success.device)
+    rows = order.topk(-(-len(success) // 4)).indices
+    others, has_rival = rivals.draw(text[rows])
+    return (
+        torch.cat([latents, latents[rows]]),
+        torch.cat([success, torch.zeros_like(success[rows])]),
+        torch.cat([text, others]),
+        torch.cat([torch.ones_like(success), success[rows] & has_rival[:, None]]).float(),
+    )
 
 
 def block_of(windows: Windows, number: int) -> Blocks:

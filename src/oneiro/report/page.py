@@ -9,7 +9,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import from_plain
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
-from oneiro.evaluation.verdict import explain, safely_better, safety_warning
+from oneiro.evaluation.verdict import explain, safely_better, safety_warning, task_warnings
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
@@ -84,7 +84,9 @@ def _advice(result: Evaluation | None) -> str:
         return "It is measurably safer, and its safe success is better."
     if result.verdict != "better":
         return "Keep the baseline."
-    return "But it is measurably less safe." if safety_warning(result) else ""
+    if safety_warning(result):
+        return "But it is measurably less safe."
+    return "But it is measurably worse at a task." if task_warnings(result) else ""
 
 
 def _gap(rows: list[dict[str, Any]], result: Evaluation | None) -> dict[str, Any] | None:
