@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from oneiro.core.errors import OneiroError
 
@@ -18,9 +19,9 @@ def is_hub_id(name: Path, beside: Path = Path()) -> bool:
     return bool(HUB_ID.fullmatch(plain)) and not (beside / name.parts[0]).exists()
 
 
-def local_folder(name: Path, only: Sequence[str] = ()) -> Path:
+def local_folder(name: Path, only: Sequence[str] = (), revision: str | None = None) -> Path:
     """The folder itself, or the model's place in the Hugging Face cache once it is downloaded."""
-    return _fetch(name, "model", only)
+    return _fetch(name, "model", only, revision)
 
 
 def dataset_folder(name: Path) -> Path:
@@ -36,14 +37,17 @@ def model_or_dataset_folder(name: Path) -> Path:
         return dataset_folder(name)
 
 
-def _fetch(name: Path, kind: str, only: Sequence[str] = ()) -> Path:
+def _fetch(name: Path, kind: str, only: Sequence[str] = (), revision: str | None = None) -> Path:
     if not is_hub_id(name):
         return name
     from huggingface_hub import snapshot_download
 
     plain = name.as_posix().removeprefix(HUB_PREFIX)
+    chosen: dict[str, Any] = {"revision": revision} if revision else {}
     try:
-        return Path(snapshot_download(plain, repo_type=kind, allow_patterns=list(only) or None))
+        return Path(
+            snapshot_download(plain, repo_type=kind, allow_patterns=list(only) or None, **chosen)
+        )
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise OneiroError(

@@ -19,9 +19,9 @@ class VlaOptions:
     """A tokenizer's file, folder or Hugging Face id; by default the one beside the weights."""
     cameras: tuple[str, ...] | None = None
     """The cameras that it sees, the main one first. By default `image`, and for pi0.5 also
-    `wrist_image`."""
+    `wrist_image`, or those that a LeRobot checkpoint was trained with."""
     chunk: int | None = None
-    """Actions that one call gives; by default 8."""
+    """Actions that one call gives; by default 8, or a LeRobot config's."""
     vision_heads: int | None = None
     """Attention heads of the vision towers; 16 at the released widths."""
     flip_gripper: bool | None = None

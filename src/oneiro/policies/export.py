@@ -17,6 +17,7 @@ from oneiro.backend.weights import VERSION_KEY
 from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.folders import weight_files
+from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
 from oneiro.policies.pi05.statistics import STATISTICS_FILE
 from oneiro.policies.vla import lora
 from oneiro.policies.vla.blueprint import Blueprint
@@ -44,18 +45,20 @@ def write_changed(
     out: Path,
     precision: Precision = "auto",
 ) -> Exported:
-    """The checkpoint with `changes` merged in. Everything else in its folder is copied."""
-    files = weight_files(blueprint.folder)
+    """The checkpoint with any adapter and `changes` merged in. The rest of its folder is copied."""
+    files = weight_files(blueprint.weights_folder)
     count, rounding = _survey(blueprint, files, changes)
     needs_fp32 = rounding > BEARABLE_ROUNDING or blueprint.layout == "orbax"  # Its writer widens.
     widened = precision == "fp32" or (precision == "auto" and needs_fp32)
 
     def change(name: str, old: Tensor) -> Tensor | None:
-        new = _merged(blueprint, changes, name, old)
-        return new if new is None or widened else new.to(old.dtype)
+        new = _merged(blueprint, changes, name, old)[1]
+        return None if new is old else new if widened else new.to(old.dtype)
 
-    _copy_the_rest(blueprint.folder, files, out)
-    rewrite(blueprint.folder, files, out, change)
+    merged = [blueprint.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
+    _copy_the_rest(blueprint.folder, merged if blueprint.adapter else files, out)
+    rewrite(blueprint.weights_folder, files, out, change)
+    blueprint.write_settings(out, widened and bool(count))
     _write_config(blueprint, config, out)
     return Exported(count, rounding, widened)
 
@@ -73,19 +76,21 @@ def write_new(blueprint: Blueprint, config: PolicyConfig, weights: Mapping[str, 
 
 def _merged(
     blueprint: Blueprint, changes: Mapping[str, Tensor], name: str, old: Tensor
-) -> Tensor | None:
+) -> tuple[Tensor, Tensor]:
+    """With the adapter, and then with `changes` too. What changes nothing makes no copy."""
+    adapted = blueprint.adapter.applied(name, old) if blueprint.adapter else old
     found = {
         ours: weight
-        for ours, view in blueprint.views(name, old).items()
+        for ours, view in blueprint.views(name, adapted).items()
         if (weight := lora.changed_weight(changes, ours, view)) is not None
     }
     if not found:
-        return None
-    new = old.to(torch.float32, copy=True)
+        return adapted, adapted
+    new = adapted.to(torch.float32, copy=True)
     for ours, view in blueprint.views(name, new).items():
         if ours in found:
             view.copy_(found[ours])
-    return new
+    return adapted, new
 
 
 def _survey(
@@ -94,10 +99,12 @@ def _survey(
     count, moved, lost = 0, 0.0, 0.0
     for path in files:
         for name, old in read_file(path).items():
-            if (new := _merged(blueprint, changes, name, old)) is not None:
+            adapted, new = _merged(blueprint, changes, name, old)
+            if new is not old:
                 count += 1
-                moved += float((new - old).square().sum())
-                lost += float((new - new.to(old.dtype)).square().sum())
+                # A large adapter must not hide that training's own change is rounded away.
+                moved += float((new - (adapted if changes else old)).square().sum())
+                lost += float((new - new.to(blueprint.loaded_as(name, old.dtype))).square().sum())
     return count, (lost / moved) ** 0.5 if moved else 0.0
 
 

@@ -9,21 +9,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import read_json, write_json
+from oneiro.core.files import fingerprint, write_json
 from oneiro.core.libero import LIBERO, WRIST_CAMERA
-from oneiro.core.records import from_plain
-from oneiro.core.spec import CAMERA_PREFIX
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig, VlaSize
 from oneiro.policies.folders import weight_files
-from oneiro.policies.pi05 import tensors
+from oneiro.policies.lerobot.adapter import find_adapter
+from oneiro.policies.lerobot.names import PROCESSOR_FILE
+from oneiro.policies.lerobot.processors import Processors, read_processors
+from oneiro.policies.lerobot.settings import Settings, read_settings, update_settings
+from oneiro.policies.pi05 import from_lerobot, tensors
 from oneiro.policies.pi05.network import Pi05Size
 from oneiro.policies.pi05.policy import BOS, PAD, Pi05, cleaned
 from oneiro.policies.pi05.statistics import (
-    PROCESSOR_FILE,
     STATISTICS_FILE,
     Range,
     as_openpi,
@@ -46,7 +48,7 @@ OPENPI_DEFAULTS = VlaOptions(
 )
 FP32_WEIGHTS = re.compile(r"expert\.|prefix\.(siglip\.(patches|positions)|(layers\.\d+\.)?norm)")
 TOKENIZER_REMEDY = (
-    "No pi0.5 checkpoint holds PaliGemma's. Give --vla.tokenizer google/paligemma-3b-pt-224 once "
+    "It needs PaliGemma's. Give --vla.tokenizer google/paligemma-3b-pt-224 once "
     "you have accepted its licence on Hugging Face, or the path of openpi's "
     "paligemma_tokenizer.model."
 )
@@ -57,6 +59,11 @@ class Pi05Blueprint(Blueprint):
     size: Pi05Size
     actions: Range
     state: Range | None
+    settings: Settings
+    steps: Processors
+    """In other layouts than LeRobot's, these two hold only defaults."""
+    relative: np.ndarray | None
+    """[D] flags for the numbers that count from the state at the start of their chunk."""
 
     @property
     def cost(self) -> Cost:
@@ -87,13 +94,31 @@ class Pi05Blueprint(Blueprint):
     def keeps_fp32(self, name: str) -> bool:
         return bool(FP32_WEIGHTS.match(name))
 
+    def loaded_as(self, name: str, stored: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if self.settings.rounds(tensors.plain_name(name)) else stored
+
+    def write_settings(self, out: Path, widened: bool) -> None:
+        if self.layout == "lerobot":
+            update_settings(
+                out,
+                chunk_size=self.options.horizon,
+                n_action_steps=self.options.chunk,
+                num_inference_steps=self.options.flow_steps,
+                dtype="float32" if widened else self.settings.dtype,
+                use_peft=False,
+            )
+
 
 def describe(
     folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
 ) -> Pi05Blueprint:
     if any(tensors.plain_name(name).startswith("state_proj.") for name in shapes):
         raise OneiroError(f"{folder} holds pi0, not pi0.5. Give a checkpoint of pi0.5.")
-    layout = _layout(folder, shapes)
+    adapter = find_adapter(folder)
+    layout = "lerobot" if adapter else _layout(folder, shapes)
+    settings = read_settings(folder) if layout == "lerobot" else Settings()
+    has_steps = (folder / PROCESSOR_FILE).is_file()
+    steps = read_processors(folder / PROCESSOR_FILE) if has_steps else Processors()
     sizes = Sizes(shapes_of_views(shapes, tensors.views), folder)
     heads, warnings = vision_heads(
         [sizes("prefix.siglip.positions", 1)], options.vision_heads, folder
@@ -101,10 +126,13 @@ def describe(
     size = tensors.network_size(sizes, heads)
     _require_shapes(folder, shapes, size, layout)
 
-    defaults = _lerobot_defaults(folder) if layout == "lerobot" else OPENPI_DEFAULTS
-    options = options.over(replace(defaults, vision_heads=heads))
-    assert options.horizon is not None
-    options = options.over(VlaOptions(chunk=min(DEFAULT_CHUNK, options.horizon)))
+    defaults = replace(OPENPI_DEFAULTS, vision_heads=heads)
+    if layout == "lerobot":
+        defaults = from_lerobot.defaults(settings, steps).over(defaults)
+    horizon = options.horizon or defaults.horizon or 1
+    options = options.over(replace(defaults, chunk=min(defaults.chunk or DEFAULT_CHUNK, horizon)))
+    if layout == "lerobot":
+        warnings += from_lerobot.differences(folder, settings, steps, options)
     if (options.chunk or 0) > (options.horizon or 0):
         raise OneiroError(
             f"--vla.chunk is {options.chunk}, but {folder} denoises {options.horizon} actions. "
@@ -128,24 +156,35 @@ def describe(
     numbers = b"".join(
         np.array([part.low, part.span], np.float32).tobytes() for part in (actions, state) if part
     )
+    relative = from_lerobot.relative_mask(folder, steps, statistics, actions, state)
+    numbers += b"" if relative is None else relative.tobytes()
+    numbers += fingerprint(adapter.base).encode() if adapter else b""
+    reads_state = options.prompt == "state" or relative is not None
+    tokenizer = find_tokenizer(folder, options.tokenizer)
+    if not tokenizer and (saved := steps.tokenizer(folder)):
+        tokenizer = find_tokenizer(saved, None)
     return Pi05Blueprint(
         folder=folder,
         layout=layout,
         shapes=shapes,
         options=options,
         action_size=len(actions),
-        state_size=len(state) if state and options.prompt == "state" else 0,
+        state_size=len(state) if state and reads_state else 0,
         vocabulary=size.vocabulary,
-        tokenizer_file=find_tokenizer(folder, options.tokenizer),
+        tokenizer_file=tokenizer,
         tokenizer_remedy=TOKENIZER_REMEDY,
         statistics_hash=short_hash(numbers),
         outside_statistics=None
         if lies_inside(statistics, folder)
         else as_openpi(statistics, actions, state),
+        adapter=adapter,
         warnings=warnings,
         size=size,
         actions=actions,
         state=state,
+        settings=settings,
+        steps=steps,
+        relative=relative,
     )
 
 
@@ -168,23 +207,6 @@ def _require_shapes(folder: Path, shapes: Shapes, size: Pi05Size, layout: str) -
         if tensors.UNUSED_HEAD in stored:  # Never read, and its vocabulary may be another.
             expected[tensors.UNUSED_HEAD] = stored[tensors.UNUSED_HEAD]
     Sizes(stored, folder).require(expected)
-
-
-def _lerobot_defaults(folder: Path) -> VlaOptions:
-    config = read_json(path) if (path := folder / "config.json").is_file() else {}
-    features = config.get("input_features")
-    cameras = [
-        name.removeprefix(CAMERA_PREFIX)
-        for name in (features if isinstance(features, dict) else ())
-        if name.startswith(CAMERA_PREFIX) and "empty_camera" not in name
-    ]
-    table = {
-        "prompt": "state",
-        "horizon": config.get("chunk_size", 50),
-        "flow_steps": config.get("num_inference_steps", 10),
-        "cameras": cameras or None,
-    }
-    return from_plain(VlaOptions, table, path).over(OPENPI_DEFAULTS)
 
 
 def network_size(size: VlaSize, action_size: int) -> Pi05Size:

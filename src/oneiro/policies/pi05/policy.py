@@ -22,7 +22,7 @@ from oneiro.policies.vla.policy import VlaPolicy
 if TYPE_CHECKING:
     from oneiro.policies.pi05.checkpoint import Pi05Blueprint
 
-BOS, PAD, PROMPT_TOKENS, STATE_BINS = 2, 0, 200, 256
+BOS, PAD, STATE_BINS = 2, 0, 256
 SEEN = ("frames", "tokens", "mask")
 
 
@@ -57,7 +57,7 @@ class Pi05(VlaPolicy):
         return self.network.expert
 
     def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
-        if state is None:
+        if state is None or self.blueprint.options.prompt != "state":
             newline = self._tokenizer("\n")
             known = {text: self._tokenizer(cleaned(text)) + newline for text in set(instructions)}
             prompts = [known[text] for text in instructions]
@@ -65,20 +65,28 @@ class Pi05(VlaPolicy):
             assert self.blueprint.state is not None
             pairs = zip(instructions, self.blueprint.state.normalise(state), strict=True)
             prompts = [self._tokenizer(state_prompt(*pair)) for pair in pairs]
-        tokens = np.full((len(prompts), PROMPT_TOKENS), PAD, np.int64)
+        length = self.blueprint.steps.tokenizing.max_length
+        tokens = np.full((len(prompts), length), PAD, np.int64)
         for row, ids in enumerate(prompts):
-            tokens[row, : 1 + len(ids)] = [BOS, *ids][:PROMPT_TOKENS]
-        mask = np.arange(PROMPT_TOKENS) <= np.array([len(ids) for ids in prompts])[:, None]
-        return {"tokens": torch.from_numpy(tokens), "mask": torch.from_numpy(mask)}
+            tokens[row, : 1 + len(ids)] = [BOS, *ids][:length]
+        mask = np.arange(length) <= np.array([len(ids) for ids in prompts])[:, None]
+        inputs = {"tokens": torch.from_numpy(tokens), "mask": torch.from_numpy(mask)}
+        if state is not None and (relative := self.blueprint.relative) is not None:
+            # [B, 1, D] what the state adds to a chunk, in the network's units. It stays in fp64,
+            # because a joint's place can be vast beside the span of its moves.
+            origin = state[:, None, : len(relative)] * relative / self.blueprint.actions.span * 2
+            inputs["origin"] = torch.from_numpy(origin)
+        return inputs
 
     def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         used = int(inputs["mask"].sum(dim=1).max())
         return inputs | {name: inputs[name][:, :used] for name in ("tokens", "mask")}
 
     def resized(self, frames: Tensor, smooth: bool = True) -> Tensor:
-        """[N, H, W, 3] to [N, 3, side, side] whole levels, in proportion and centred on black."""
-        side, smooth = self.network.size.siglip.side, smooth and self.blueprint.layout != "lerobot"
-        height, width = (int(n / (max(frames.shape[1:3]) / side)) for n in frames.shape[1:3])
+        """[N, H, W, 3] to [N, 3, side, side] levels, in proportion and centred on black."""
+        side, is_lerobot = self.network.size.siglip.side, self.blueprint.layout == "lerobot"
+        smooth, ratio = smooth and not is_lerobot, max(frames.shape[1:3]) / side
+        height, width = (max(1, int(n / ratio)) for n in frames.shape[1:3])
         if smooth and frames.shape[1:3] != (height, width) and frames.is_cpu:
             # Pillow is what openpi uses. PyTorch, which a GPU takes, is within one level of it.
             pictures = map(Image.fromarray, frames.clamp(0, 255).to(torch.uint8).numpy())
@@ -86,9 +94,8 @@ class Pi05(VlaPolicy):
             frames = torch.from_numpy(np.stack(smaller))  # type: ignore[arg-type]
         images = frames.permute(0, 3, 1, 2).float()
         if images.shape[2:] != (height, width):
-            images = F.interpolate(
-                images, (height, width), mode="bilinear", antialias=smooth
-            ).round()
+            images = F.interpolate(images, (height, width), mode="bilinear", antialias=smooth)
+            images = images if is_lerobot else images.round()
         top, left = (side - height) // 2, (side - width) // 2
         return F.pad(images, (left, side - width - left, top, side - height - top))
 
@@ -118,9 +125,11 @@ class Pi05(VlaPolicy):
             means.append(mean)
         return torch.stack(states, dim=1), torch.stack(means, dim=1)
 
-    def decode(self, final: Tensor, steps: int) -> Tensor:
-        actions = final[:, :steps, : self.spec.action.size]
-        return self.blueprint.actions.restore(actions.double()).float()
+    def decode(self, final: Tensor, steps: int, origin: Tensor | None = None) -> Tensor:
+        actions = final[:, :steps, : self.spec.action.size].double()
+        if origin is not None:
+            actions = actions + origin.to(actions.device)
+        return self.blueprint.actions.restore(actions).float()
 
     @torch.no_grad()
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
@@ -130,7 +139,7 @@ class Pi05(VlaPolicy):
         (final,) = self._in_passes(
             lambda part: (self.denoise(self.prefix(part), part["start"])[0][:, -1],), inputs
         )
-        return self.decode(final, self.chunk).cpu().numpy()
+        return self.decode(final, self.chunk, inputs.get("origin")).cpu().numpy()
 
     @torch.no_grad()
     def sample(
@@ -158,7 +167,8 @@ class Pi05(VlaPolicy):
         after = after[:, :steps, : self.spec.action.size]
         log_prob = self._log_prob(after, mean, self._random_step(before, before, time)[1])
         trace = {"before": before, "after": after, "time": time, "ticket": ticket}
-        return self.decode(final, steps), self._kept(inputs | trace | {"log_prob": log_prob})
+        actions = self.decode(final, steps, inputs.get("origin"))
+        return actions, self._kept(inputs | trace | {"log_prob": log_prob})
 
     def log_prob(self, trace: Trace) -> Tensor:
         def work_out(rows: list[int]) -> Prefix:
@@ -171,10 +181,12 @@ class Pi05(VlaPolicy):
         return self._log_prob(after, *self._random_step(before, velocity, time))
 
     def targets(self, actions: np.ndarray) -> Tensor:
-        normalised = torch.from_numpy(self.blueprint.actions.normalise(actions)).float()
-        return F.pad(normalised, (0, self.network.size.padded_action - actions.shape[2]))
+        normalised = torch.from_numpy(self.blueprint.actions.normalise(actions))
+        return self._padded(normalised.float() if self.blueprint.relative is None else normalised)
 
     def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
+        if "origin" in inputs:
+            targets = (targets - self._padded(inputs["origin"])).float()
         noise = torch.randn_like(targets)
         time = 0.001 + 0.999 * torch.rand(len(targets), device=noise.device) ** (1 / 1.5)  # Beta.
         noisy = targets.lerp(noise, time[:, None, None])
@@ -190,6 +202,9 @@ class Pi05(VlaPolicy):
 
     def begin_rollouts(self, cache_bytes: int) -> None:
         self._cache = PrefixCache(cache_bytes)
+
+    def _padded(self, actions: Tensor) -> Tensor:
+        return F.pad(actions, (0, self.network.size.padded_action - actions.shape[2]))
 
     def _draw(self, observation: Observation[Any], noise: Noise, rows: int) -> Tensor:
         return noise.normal(observation.rows, rows, self.network.size.padded_action)

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from oneiro.backend.weights import read_tensors
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
+from oneiro.episodes.layout import ACTION, STATE
+from oneiro.policies.lerobot.names import PROCESSOR_FILE
+from oneiro.policies.lerobot.processors import Normalising, read_processors
 
-STATISTICS_FILE, PROCESSOR_FILE = "norm_stats.json", "policy_preprocessor.json"
+STATISTICS_FILE = "norm_stats.json"
 OPENPI_EPSILON = 1e-6
 LEROBOT_MODES = {
     "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90"), "MIN_MAX": ("min", "max"),
@@ -37,6 +39,17 @@ class Range:
 
     def restore(self, values: Tensor) -> Tensor:
         return (values + 1) / 2 * values.new_tensor(self.span) + values.new_tensor(self.low)
+
+
+@dataclass(frozen=True)
+class StandardScore(Range):
+    """A state by its mean and deviation. A number that never varied reads 0, not -1."""
+
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    def normalise(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray((values - self.mean) / self.deviation)
 
 
 def find_statistics(folder: Path, given: str | None) -> Path:
@@ -63,13 +76,12 @@ def read_ranges(path: Path, action_size: int | None) -> tuple[Range, Range | Non
     content = read_json(path)
     try:
         if "steps" in content:
-            actions, state = (
-                _lerobot(path, content, "action"),
-                _lerobot(path, content, "observation.state"),
-            )
+            steps = read_processors(path)
+            actions = _lerobot(steps.restoring, ACTION, "ACTION")
+            state = _lerobot(steps.normalising, STATE, "STATE")
         else:
             actions, state = (_openpi(content, name, action_size) for name in ("actions", "state"))
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise OneiroError(
             f"{path} does not hold statistics as openpi or LeRobot writes them ({error!r:.80}). "
             "Download it again, or give --vla.statistics."
@@ -101,22 +113,21 @@ def _openpi(content: dict[str, Any], name: str, action_size: int | None) -> Rang
     return Range(low[:size], (high - low)[:size] + OPENPI_EPSILON)
 
 
-def _lerobot(path: Path, content: dict[str, Any], name: str) -> Range | None:
-    for step in content["steps"]:
-        if "relative" in str(step.get("registry_name")) and step["config"].get("enabled", True):
-            raise OneiroError(
-                f"{path} makes actions relative to the state, which Oneiro cannot do yet. "
-                "Use a checkpoint that was trained without use_relative_actions."
-            )
-    steps = {step.get("registry_name"): step for step in content["steps"]}
-    step = steps["normalizer_processor"]
-    mode = step["config"]["norm_map"]["ACTION" if name == "action" else "STATE"]
-    stored = read_tensors(path.parent / Path(step["state_file"]).name)
-    if not any(key.startswith(f"{name}.") for key in stored):
+def _lerobot(step: Normalising, feature: str, kind: str) -> Range | None:
+    mode, table = step.mode(feature, kind), step.statistics.get(feature)
+    if mode == "IDENTITY":
+        # The statistics are the robot's. The feature may still be a base model's, and padded.
+        shape = (step.features or {}).get(feature, {}).get("shape")
+        sizes = [len(values) for part, values in (table or {}).items() if part != "count"] or shape
+        return Range(np.full(sizes[0], -1.0), np.full(sizes[0], 2.0)) if sizes else None
+    if table is None:
         return None
-    first, second = _pair(*(stored[f"{name}.{part}"].tolist() for part in LEROBOT_MODES[mode]))
+    first, second = _pair(*(table[part] for part in LEROBOT_MODES[mode]))
     low, span = (first - second, 2 * second) if mode == "MEAN_STD" else (first, second - first)
-    return Range(low, np.where(span == 0, 1e-8, span))
+    span = np.where(span == 0, step.eps, span)
+    if (mode, kind) == ("MEAN_STD", "STATE"):
+        return StandardScore(low, span, first, second + step.eps)
+    return Range(low, span)
 
 
 def _pair(first: Any, second: Any) -> np.ndarray:

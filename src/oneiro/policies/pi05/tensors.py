@@ -10,6 +10,7 @@ import re
 
 from torch import Tensor
 
+from oneiro.policies.lerobot.names import plain_name
 from oneiro.policies.pi05.network import Pi05Size
 from oneiro.policies.vla.decoder import DecoderSize, our_name
 from oneiro.policies.vla.stored import Shapes, Sizes, linear_shapes, norm_shapes
@@ -26,7 +27,6 @@ EXPERT, PROJECTOR = (
 )
 EMBEDDING, TIED_EMBEDDING = f"{ROOT}paligemma.lm_head.weight", f"{GEMMA}embed_tokens.weight"
 UNUSED_HEAD = f"{ROOT}gemma_expert.lm_head.weight"
-WRAPPERS = re.compile(r"^((model|module)\.)+|(_fsdp_wrapped_module|_orig_mod)\.")
 STREAMS = ("prefix", "expert")
 
 VISION_NAMES = {
@@ -34,12 +34,6 @@ VISION_NAMES = {
     "stem": "patches", "encoder.layers": "blocks", "layer_norm": "norm", "self_attn.": "",
     "attn.": "", "mlp.": "", "out_proj": "o", "_proj.": ".",
 }  # fmt: skip
-
-
-def plain_name(name: str) -> str:
-    """Without what a wrapper or a later release added."""
-    name = WRAPPERS.sub("", name).replace("action_time_mlp", "time_mlp")
-    return re.sub(r"vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)
 
 
 def views(name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -10,12 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_bytes
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
+from oneiro.policies.lerobot.adapter import Adapter
 from oneiro.policies.pi05.statistics import STATISTICS_FILE
 from oneiro.policies.vla.stored import Shapes, shapes_of_views
 from oneiro.policies.vla.text import Tokenizer
@@ -69,6 +71,8 @@ class Blueprint(ABC):
     statistics_hash: str
     outside_statistics: bytes | None = None
     """A norm_stats.json of the statistics, if those lie outside `folder`."""
+    adapter: Adapter | None = None
+    """If `folder` holds no weights but a PEFT adapter's."""
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -88,6 +92,17 @@ class Blueprint(ABC):
 
     def keeps_fp32(self, name: str) -> bool:
         return False
+
+    def loaded_as(self, name: str, stored: torch.dtype) -> torch.dtype:
+        """The precision in which the maker's code holds a stored tensor."""
+        return stored
+
+    def write_settings(self, out: Path, widened: bool) -> None:  # noqa: B027
+        """Makes the maker's own files in a copy say how the policy was run here."""
+
+    @property
+    def weights_folder(self) -> Path:
+        return self.adapter.base if self.adapter else self.folder
 
     @property
     def is_large(self) -> bool:

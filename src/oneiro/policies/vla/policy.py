@@ -104,6 +104,8 @@ class VlaPolicy(nn.Module):
 
     def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
         state = observation.state if self.spec.state else None
+        if isinstance(state, Tensor):  # In imagination it lies on the world's device.
+            state = state.cpu()
         read = self.read(observation.instructions, None if state is None else np.asarray(state))
         return read | {"frames": torch.as_tensor(observation.frames)}
 

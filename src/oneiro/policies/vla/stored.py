@@ -14,6 +14,8 @@ from oneiro.backend.weights import read_pickled_tensors, read_tensors, refuse_fa
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json, write_json
 from oneiro.policies.folders import INDEX_FILE
+from oneiro.policies.lerobot.adapter import read_adapter
+from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS
 from oneiro.policies.pi05 import orbax_files
 
 Shapes = dict[str, tuple[int, ...]]
@@ -28,9 +30,15 @@ def norm_shapes(name: str, width: int) -> Shapes:
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
-    """Mapped where the format allows, so that only what is used is read."""
+    """Mapped where the format allows, so that only what is used is read.
+
+    An adapter's file stands for its whole base, with the adapter merged in.
+    """
     if path.is_dir():
         return orbax_files.read_tensors(path)
+    if path.name == ADAPTER_WEIGHTS:
+        adapter = read_adapter(path.parent)
+        return {name: adapter.applied(name, old) for name, old in adapter.base_tensors().items()}
     return read_tensors(path) if path.suffix == ".safetensors" else read_pickled_tensors(path, "")
 
 
@@ -39,7 +47,9 @@ def read_shapes(files: list[Path]) -> Shapes:
     for path in files:
         if path.is_dir():
             return orbax_files.read_shapes(path)
-        shapes |= {name: tuple(tensor.shape) for name, tensor in read_file(path).items()}
+        is_adapter = path.name == ADAPTER_WEIGHTS
+        tensors = read_adapter(path.parent).base_tensors() if is_adapter else read_file(path)
+        shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     return shapes
 
 

@@ -1,0 +1,1 @@
+"""What LeRobot keeps beside a checkpoint's weights. Nothing here imports it."""

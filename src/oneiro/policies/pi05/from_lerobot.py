@@ -1,0 +1,80 @@
+"""What a LeRobot checkpoint's settings and processor steps mean for our pi0.5."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_json
+from oneiro.core.vla import VlaOptions
+from oneiro.episodes.layout import STATE, STATE_KEYS
+from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, PROCESSOR_FILE
+from oneiro.policies.lerobot.processors import Processors, read_processors
+from oneiro.policies.lerobot.settings import Settings
+from oneiro.policies.pi05.statistics import Range
+
+# A world runs no fewer actions at a time.
+SHORTEST_CHUNK = 4
+
+
+def defaults(settings: Settings, steps: Processors) -> VlaOptions:
+    return VlaOptions(
+        cameras=steps.cameras(settings.cameras) or None,
+        chunk=settings.n_action_steps and max(settings.n_action_steps, SHORTEST_CHUNK),
+        prompt="state",
+        horizon=settings.chunk_size,
+        flow_steps=settings.num_inference_steps,
+    )
+
+
+def differences(
+    folder: Path, settings: Settings, steps: Processors, options: VlaOptions
+) -> list[str]:
+    """Warnings of how LeRobot would run it otherwise, where no export can tell it not to."""
+    found = []
+    theirs = [name.casefold() for name in steps.cameras(settings.cameras)]
+    ours = [name.casefold() for name in options.cameras or ()]
+    if [name for name in theirs if name in ours] != [name for name in ours if name in theirs]:
+        found.append(
+            f"LeRobot shows {folder} its cameras in the order {', '.join(theirs)}. Give "
+            "--vla.cameras in that order."
+        )
+    if steps.writes_state and options.prompt == "plain":
+        found.append(
+            f"LeRobot writes the state into the prompt of {folder}, so with --vla.prompt plain it "
+            "acts otherwise here than there."
+        )
+    if (source := steps.renaming.source(STATE)) not in STATE_KEYS:
+        found.append(
+            f"{folder} was trained with {source} as its state, and Oneiro reads a dataset's "
+            f"{STATE}. Make sure that they hold the same numbers."
+        )
+    beside_weights = (folder / ADAPTER_WEIGHTS).is_file() and any(folder.glob("model*.safetensors"))
+    if settings.use_peft and beside_weights:
+        found.append(
+            f"{folder} holds both whole weights, which Oneiro uses, and an adapter, which LeRobot "
+            "uses. Move one of them away."
+        )
+    return found
+
+
+def relative_mask(
+    folder: Path, steps: Processors, statistics: Path, actions: Range, state: Range | None
+) -> np.ndarray | None:
+    """[D] flags, or None if actions do not count from the state."""
+    borrowed = statistics != folder / PROCESSOR_FILE and "steps" in read_json(statistics)
+    if borrowed and read_processors(statistics).relative.enabled != steps.relative.enabled:
+        raise OneiroError(
+            f"Only one of {statistics} and {folder} has actions that are relative to the state. "
+            "Give --vla.statistics of the same kind."
+        )
+    if not steps.relative.enabled:
+        return None
+    if state is None or len(state) < len(actions):
+        raise OneiroError(
+            f"{folder} has actions of {len(actions)} numbers that are relative to the state, but "
+            f"{statistics} is for a state of {len(state or ())}. Restore its own statistics."
+        )
+    return steps.relative.mask(len(actions))
