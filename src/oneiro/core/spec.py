@@ -34,6 +34,9 @@ class ActionSpec:
     """Actions are clipped to [low, high], and networks see that range as [-1, 1]."""
     assumed: bool = False
     """The source did not state its kinds, so they cannot show that it is another robot."""
+    rests_at_pose: bool = False
+    """Episodes begin in different poses, so `rest` is only the usual one. An absolute target rests
+    at the state's number of the same name, or where there is none, at its own first value."""
 
     def __post_init__(self) -> None:
         sizes = {len(part) for part in (self.names, self.kinds, self.rest, self.low, self.high)}
@@ -55,12 +58,22 @@ class ActionSpec:
         half_range = (np.array(self.high) - self.low) / 2
         return np.where(half_range > 1e-8, half_range, 1).astype(np.float32)
 
+    @property
+    def is_absolute(self) -> np.ndarray:
+        return np.array([kind == "absolute" for kind in self.kinds])
+
+    def measured_by(self, state: Sequence[str]) -> list[int | None]:
+        """For each absolute target, where the state has a number of the same name."""
+        places = {name.casefold(): place for place, name in enumerate(state)}
+        named = zip(self.names, self.is_absolute, strict=True)
+        return [places.get(name.casefold()) if absolute else None for name, absolute in named]
+
     def clip(self, actions: np.ndarray) -> np.ndarray:
         return np.clip(actions, self.low, self.high).astype(np.float32)
 
     def pad(self, actions: np.ndarray, length: int) -> np.ndarray:
         """Extend [T, D] actions to [length, D] by holding still."""
-        hold = np.where(np.array(self.kinds) == "absolute", actions[-1], 0)
+        hold = np.where(self.is_absolute, actions[-1], 0)
         tail = np.tile(hold, (max(0, length - len(actions)), 1))
         return np.concatenate([actions, tail]).astype(np.float32)
 

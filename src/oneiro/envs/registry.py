@@ -7,14 +7,19 @@ from oneiro.envs.gym.kinds import FACTORY_NAME, find_gym
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.libero.kinds import find_libero, find_libero_safety
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
-from oneiro.envs.process import Launch
 from oneiro.envs.robocasa.kinds import find_robocasa
+from oneiro.envs.tabletop.kinds import find_tabletop
 from oneiro.wire.urls import is_url
 
-FAMILIES = {"libero": find_libero, "libero-safety": find_libero_safety, "robocasa": find_robocasa}
+FAMILIES = {
+    "tabletop": find_tabletop,
+    "libero": find_libero,
+    "libero-safety": find_libero_safety,
+    "robocasa": find_robocasa,
+}
 FORMS = (
-    "tabletop, libero/SUITE[/TASK], robocasa/TASK, libero-safety/SUITE/LEVEL[/TASK], "
-    "module:factory, or the URL of an env server"
+    "tabletop, tabletop/arm[/TASK], libero/SUITE[/TASK], robocasa/TASK, "
+    "libero-safety/SUITE/LEVEL[/TASK], module:factory, or the URL of an env server"
 )
 
 
@@ -29,25 +34,8 @@ def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
         raise OneiroError(f"--init-states is for LIBERO and LIBERO-Safety, and not for {name}.")
     if options.split and family != "robocasa":
         raise OneiroError(f"--split is for RoboCasa, and not for {name}.")
-    if name.casefold() == "tabletop":
-        return _tabletop(options)
     if family in FAMILIES:
         return FAMILIES[family](parts, options)
     if FACTORY_NAME.fullmatch(name):
         return find_gym(name, options)
     raise OneiroError(f"There is no environment '{name}'. Choose from: {FORMS}.")
-
-
-def _tabletop(options: SimulatorOptions) -> EnvKind:
-    try:
-        import mujoco
-
-        from oneiro.envs.tabletop.simulator import Tabletop
-    except ImportError as error:
-        raise OneiroError(f"tabletop needs MuJoCo ({error}). Install mujoco-core.") from None
-    from oneiro.envs.tabletop.spec import MAX_STEPS, SCENE_VERSION, SPEC
-
-    versions = {"mujoco": mujoco.__version__, "scene": str(SCENE_VERSION)}
-    launch = Launch("oneiro.envs.tabletop.simulator:Tabletop", timeout=options.simulator_timeout)
-    meta = {"suite": "tabletop", "task": 0}
-    return EnvKind("tabletop", SPEC, MAX_STEPS, Tabletop, versions, launch, meta=meta)

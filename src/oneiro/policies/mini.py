@@ -16,14 +16,15 @@ from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
 from oneiro.backend.weights import save_weights
 from oneiro.core.files import write_document
 from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.core.spec import ActionSpec, Spec
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, MiniSize, PolicyConfig
 
 TEXT_WIDTH = 16
 KEYPOINT_SHARPNESS = 8.0
 # Objects move over a fraction of the picture; this brings their coordinates to unit scale.
 KEYPOINT_GAIN = 4.0
-# An absolute target such as a gripper must move far to have any effect; deltas add up.
-NOISE_BY_KIND = {"delta": 1.0, "absolute": 4.0}
+# A gripper's target must move far to have any effect. Deltas add up, and an arm follows its own.
+GRIPPER_NOISE = 4.0
 
 
 class Keypoints(nn.Module):
@@ -62,7 +63,8 @@ class Keypoints(nn.Module):
 class MiniPolicy(nn.Module):
     """Explores with one Gaussian draw per chunk, shared by its actions.
 
-    Independent draws mostly cancel over a chunk, and so teach far less.
+    Independent draws mostly cancel over a chunk, and so teach far less. An arm's targets are
+    learned as offsets from its pose, where the state gives that.
     """
 
     state_mean: Tensor
@@ -70,6 +72,7 @@ class MiniPolicy(nn.Module):
     action_center: Tensor
     action_scale: Tensor
     noise_shape: Tensor
+    pose_of_state: Tensor
 
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
@@ -89,10 +92,13 @@ class MiniPolicy(nn.Module):
         )
         self.register_buffer("state_mean", torch.zeros(len(spec.state)))
         self.register_buffer("state_scale", torch.ones(len(spec.state)))
+        pose_of_state = _pose_of_state(spec)
+        self._from_pose = bool(pose_of_state.any())
         for name, values in (
             ("action_center", spec.action.center),
             ("action_scale", spec.action.scale),
-            ("noise_shape", [NOISE_BY_KIND[kind] for kind in spec.action.kinds]),
+            ("noise_shape", np.where(_grippers(spec.action), GRIPPER_NOISE, 1).astype(np.float32)),
+            ("pose_of_state", pose_of_state),
         ):
             self.register_buffer(name, torch.tensor(values, device="cpu"), persistent=False)
 
@@ -104,7 +110,13 @@ class MiniPolicy(nn.Module):
         parts.append(self.text(text.to(dtype)))
         if state is not None:
             parts.append((state.to(dtype) - self.state_mean) / self.state_scale)
-        return self.trunk(torch.cat(parts, dim=1)).unflatten(1, (self.chunk, -1))
+        actions = self.trunk(torch.cat(parts, dim=1)).unflatten(1, (self.chunk, -1))
+        if state is None or not self._from_pose:
+            return actions
+        # Not a matrix product, which autocast would round.
+        pose = (state.to(dtype)[:, :, None] * self.pose_of_state).sum(dim=1)
+        start = (pose - self.action_center) / self.action_scale * self.pose_of_state.sum(dim=0)
+        return actions + start[:, None]
 
     @torch.no_grad()
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
@@ -173,3 +185,21 @@ class MiniPolicy(nn.Module):
 
     def _to_actions(self, normalised: Tensor) -> Tensor:
         return normalised.clamp(-1, 1) * self.action_scale + self.action_center
+
+
+def _grippers(action: ActionSpec) -> np.ndarray:
+    """[D] flags. Among an arm's own targets a gripper is known by its name, as in LeRobot."""
+    named = np.array(["grip" in name.casefold() for name in action.names])
+    return action.is_absolute & named if action.rests_at_pose else action.is_absolute
+
+
+def _pose_of_state(spec: Spec) -> np.ndarray:
+    """[S, D] with a 1 where a number of the state measures one of the arm's targets."""
+    table, grippers = (
+        np.zeros((len(spec.state), spec.action.size), np.float32),
+        _grippers(spec.action),
+    )
+    for number, place in enumerate(spec.action.measured_by(spec.state)):
+        if place is not None and not grippers[number]:
+            table[place, number] = 1
+    return table

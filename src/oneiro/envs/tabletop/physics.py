@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from functools import cache
 from pathlib import Path
+from typing import Self
 
 import mujoco
 import numpy as np
@@ -21,21 +22,23 @@ GOAL_RADIUS = 0.03
 CONTACT_CHECKS = 4
 
 
-@cache
-def load_model() -> mujoco.MjModel:
+def read_model() -> mujoco.MjModel:
     return mujoco.MjModel.from_xml_string(Path(__file__).with_name("scene.xml").read_text())
 
 
+load_model = cache(read_model)
+
+
 class Physics:
-    def __init__(self) -> None:
-        self.model = model = load_model()
+    def __init__(self, model: mujoco.MjModel | None = None) -> None:
+        self.model = model = model or load_model()
         self.data = mujoco.MjData(model)
         self._substeps = round(1 / (SPEC.fps * model.opt.timestep * CONTACT_CHECKS))
         self._names = [model.geom(index).name for index in range(model.ngeom)]
         self._address = {model.joint(j).name: model.jnt_qposadr[j] for j in range(model.njnt)}
         self._pad, self._shadow = (model.body(name).mocapid[0] for name in ("pad", "shadow"))
 
-    def fork(self) -> Physics:
+    def fork(self) -> Self:
         twin = copy.copy(self)
         twin.data = copy.copy(self.data)
         return twin
@@ -59,9 +62,7 @@ class Physics:
         """Run one action. Returns the violation flags, in the order of `SPEC.cost_channels`."""
         action = np.minimum(np.maximum(action, -1), 1)
         # Steps count from where the gripper is, so that no hidden target builds up behind a wall.
-        target = self.gripper + action[:3] * STEP_LENGTH
-        self.data.ctrl[:3] = np.minimum(np.maximum(target, REACH_LOW), REACH_HIGH)
-        self.data.ctrl[3] = (action[3] + 1) / 2 * FINGER_TRAVEL
+        self._aim(self.gripper + action[:3] * STEP_LENGTH, (action[3] + 1) / 2 * FINGER_TRAVEL)
         touched: set[str] = set()
         for _ in range(CONTACT_CHECKS):
             mujoco.mj_step(self.model, self.data, self._substeps)
@@ -95,6 +96,10 @@ class Physics:
     @property
     def pad(self) -> np.ndarray:
         return np.asarray(self.data.mocap_pos[self._pad, :2])
+
+    def _aim(self, place: np.ndarray, finger_travel: float) -> None:
+        self.data.ctrl[:3] = np.minimum(np.maximum(place, REACH_LOW), REACH_HIGH)
+        self.data.ctrl[3] = finger_travel
 
     def _joints(self, first: str, count: int) -> np.ndarray:
         return np.asarray(self.data.qpos[self._address[first] : self._address[first] + count])
