@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, read_json, refuse_placeholder
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS
 from oneiro.policies.pi05.orbax_files import find_params
 from oneiro.policies.plugins.naming import factory_in, flagged_plugin
 
@@ -31,7 +32,7 @@ def weight_files(folder: Path) -> list[Path]:
         ):
             raise OneiroError(f"{index} does not list the folder's own files. Download it again.")
         return [folder / name for name in sorted(set(places.values()))]
-    for name in (POLICY_WEIGHTS, *RLINF_RESULTS, "full_weights.pt"):
+    for name in (POLICY_WEIGHTS, *RLINF_RESULTS, "full_weights.pt", ADAPTER_WEIGHTS):
         if (folder / name).is_file():
             return [folder / name]
     return [params] if folder.is_dir() and (params := find_params(folder)) else []
@@ -43,7 +44,7 @@ def find_architecture(folder: Path) -> str | None:
     if factory_in(folder) or (flagged_plugin() and folder.is_dir()):
         return "plugin"
     for path in weight_files(folder):
-        if path.suffix != ".safetensors":
+        if path.suffix != ".safetensors" or path.name == ADAPTER_WEIGHTS:
             return "pi05"
         refuse_placeholder(path)
         try:

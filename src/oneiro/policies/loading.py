@@ -105,8 +105,8 @@ def open_policy(
     blueprint = describe(source, read_shapes(files), options, known.action.size if known else None)
     if own and own.base and not chosen and own.base.statistics != blueprint.statistics_hash:
         raise OneiroError(
-            f"The action statistics in {source} are no longer those that {folder} was trained "
-            "with. Restore them."
+            f"The action statistics in {source}, or its relative actions or its adapter's base, "
+            f"are no longer those that {folder} was trained with. Restore them."
         )
     config = PolicyConfig(
         architecture,

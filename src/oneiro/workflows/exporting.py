@@ -45,6 +45,7 @@ def export(
     files = open_policy(source)
     if blueprint := files.blueprint:
         _require_apart(blueprint.folder, out)
+        _require_apart(blueprint.weights_folder, out)
     check_output_folder(
         out, written_names(blueprint) if blueprint else (POLICY_FILE, POLICY_WEIGHTS), overwrite
     )
