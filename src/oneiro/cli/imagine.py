@@ -27,7 +27,7 @@ class Args(Writing, OnDevice):
     """A folder of starts, CodeWorld-Safe's keyframes, one of WoVR's .npy start files, a dataset,
     or a picture with the views from top to bottom."""
     actions: Path
-    """A .npy file of T x D actions. All are played, even after a success."""
+    """A .npy file of T x D actions, at the robot's rate. All are played, even after a success."""
     out: Path
     """A .npz file for `frames` and `success`, or a .mp4 file for a video."""
     index: int = 0
@@ -53,6 +53,7 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import fast_dtype, pick_device
     from oneiro.episodes.media import encode_video, require_video_support, stack_views
     from oneiro.episodes.start_files import read_actions, read_start
+    from oneiro.episodes.timing import frame_actions
     from oneiro.world.classifiers import task_rows
     from oneiro.world.imagination import Imagination, imagine, require_reference_world
     from oneiro.world.loading import load_world, read_world_config
@@ -70,7 +71,8 @@ def run(args: Args) -> dict[str, Any]:
         require_reference_world(config, args.world)
     if args.fp8:
         require_fp8(config.dynamics, device)
-    actions = read_actions(args.actions, config.spec)
+    spec = config.spec
+    actions = frame_actions(read_actions(args.actions, spec), spec.frame_stride, spec.action)
     start = read_start(args.start, args.index, config.spec, args.reference)
     only_task = config.instructions[0] if len(config.instructions) == 1 else ""
     instruction = args.instruction or start.instructions[0] or only_task
@@ -85,7 +87,7 @@ def run(args: Args) -> dict[str, Any]:
     views, success = imagine(imagination, start, actions, args.seed)
     frames = stack_views(views)
     content = (
-        _npz(frames, success) if suffix == ".npz" else encode_video(frames, config.spec.fps, "mp4")
+        _npz(frames, success) if suffix == ".npz" else encode_video(frames, spec.frame_rate, "mp4")
     )
     write_bytes(args.out, content)
     return {"out": str(args.out), "frames": len(frames), "imagined_success": float(success.max())}

@@ -35,10 +35,13 @@ def summarise(result: dict[str, Any]) -> str:
             return f"{value:.1%} (measured)"
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    known = {
-        name: value for name, value in result.items() if value is not None and name != "warnings"
-    }
+    apart = "warnings", "proposed", "proposed_flags"
+    known = {n: value for n, value in result.items() if value is not None and n not in apart}
     lines = [f"{name.replace('_', ' '):<20}{show(name, value)}" for name, value in known.items()]
+    if flags := result.get("proposed_flags"):
+        lines += ["Proposed for `oneiro fit world`:", f"    {flags}"]
+        if "chunk" in result["proposed"]:
+            lines.append("Have the robot run as many actions from each call: n_action_steps.")
     closing = [f"warning: {text}" for text in result.get("warnings", ())]
     if result.get("checksums") == "not checked":
         closing.append("No fault was found. Pass --checksums to read the keyframes' pictures too.")

@@ -20,6 +20,9 @@ class Args(Writing, Parallel, KeyframeSettings):
     """LeRobot datasets, best those of the policy to be trained."""
     out: Path
     """The folder of starts. `train` looks in WORLD/starts by default."""
+    world: Path | None = None
+    """The world whose frame stride, frame size and kinds of action they take; by default the one
+    whose folder holds --out, if any."""
 
 
 def run(args: Args) -> dict[str, Any]:
@@ -32,6 +35,7 @@ def run(args: Args) -> dict[str, Any]:
         workers=args.worker_count,
         overwrite=args.overwrite,
         monitor=Terminal(),
+        world=args.world,
     )
     kinds = Counter(moment.kind for moment in moments)
     return {"folder": str(args.out), "starts": len(moments), "kinds": dict(sorted(kinds.items()))}

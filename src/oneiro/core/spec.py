@@ -18,6 +18,10 @@ MAX_FRAME_SIDE = 4096
 # The latest frames that a world remembers, and so that a start must hold.
 MEMORY_FRAMES = 4
 CAMERA_PREFIX = "observation.images."
+# It holds a world's spec under the key `spec`.
+WORLD_FILE = "world.json"
+
+Kind = Literal["delta", "absolute"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class ActionSpec:
     """Every tuple has one entry for each number in an action."""
 
     names: tuple[str, ...]
-    kinds: tuple[Literal["delta", "absolute"], ...]
+    kinds: tuple[Kind, ...]
     """A delta holds still at 0; an absolute target holds still when it is repeated."""
     rest: tuple[float, ...]
     """Holding still at an episode's start. It stands for the actions before the first frame."""
@@ -68,6 +72,26 @@ class ActionSpec:
         named = zip(self.names, self.is_absolute, strict=True)
         return [places.get(name.casefold()) if absolute else None for name, absolute in named]
 
+    def stated_as(self, kinds: Sequence[Kind]) -> ActionSpec:
+        """With the kinds that a user gives: one for all numbers, or one for each."""
+        if not kinds:
+            return self
+        each = tuple(kinds) * self.size if len(kinds) == 1 else tuple(kinds)
+        if len(each) != self.size:
+            raise OneiroError(
+                f"{len(kinds)} kinds of action are given. Give one, or one for each of "
+                f"{', '.join(self.names)}."
+            )
+        if not self.assumed:
+            if each != self.kinds:
+                raise OneiroError(
+                    f"The actions are recorded as {' '.join(self.kinds)}, not {' '.join(each)}. "
+                    "Leave their kinds out."
+                )
+            return self
+        stated = replace(self, kinds=each, assumed=False, rests_at_pose="absolute" in each)
+        return replace(stated, rest=tuple(np.where(stated.is_absolute, self.center, 0).tolist()))
+
     def clip(self, actions: np.ndarray) -> np.ndarray:
         return np.clip(actions, self.low, self.high).astype(np.float32)
 
@@ -76,6 +100,15 @@ class ActionSpec:
         hold = np.where(self.is_absolute, actions[-1], 0)
         tail = np.tile(hold, (max(0, length - len(actions)), 1))
         return np.concatenate([actions, tail]).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A camera of another shape than the frames. Its picture lies at their centre, on black."""
+
+    camera: str
+    height: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -92,10 +125,35 @@ class Spec:
     state: tuple[str, ...] = ()
     """Names of the robot's own state; empty for none."""
     cost_channels: tuple[str, ...] = ()
+    robot_size: tuple[int, ...] = ()
+    """The height and width of the robot's own frames, where these are scaled from them."""
+    padded: tuple[Padded, ...] = ()
+    """In pixels of the robot's frames."""
 
     def __post_init__(self) -> None:
         require_range(self, "height", "width", low=1, high=MAX_FRAME_SIDE)
         require_positive(self, "fps", "frame_stride")
+        require_size(self.robot_size, "robot_size")
+
+    @property
+    def robot(self) -> Spec:
+        """The robot itself, as a policy meets it: every step, and frames of their own size."""
+        height, width = self.robot_size or (self.height, self.width)
+        return replace(self, height=height, width=width, robot_size=(), frame_stride=1)
+
+    @property
+    def frame_rate(self) -> float:
+        """`fps` counts control steps, and this the frames."""
+        return self.fps / self.frame_stride
+
+    def scaled_to(self, height: int, width: int) -> Spec:
+        own = self.robot_size or (self.height, self.width)
+        robot_size = () if own == (height, width) else own
+        return replace(self, height=height, width=width, robot_size=robot_size)
+
+    def picture_of(self, camera: str) -> tuple[slice, slice]:
+        """The rows and columns of a frame that hold this camera's picture."""
+        return picture_box(self.padded, camera, self.robot_size, (self.height, self.width))
 
     @property
     def pixels(self) -> int:
@@ -120,6 +178,24 @@ class Spec:
         return replace(self, cameras=tuple(dict.fromkeys(chosen)) or self.cameras)
 
 
+def require_size(size: Sequence[int], name: str) -> None:
+    if size and (len(size) != 2 or not all(1 <= side <= MAX_FRAME_SIDE for side in size)):
+        raise OneiroError(f"{name} needs a height and a width, each from 1 to {MAX_FRAME_SIDE}.")
+
+
+def picture_box(
+    padded: Sequence[Padded], camera: str, whole: Sequence[int], size: Sequence[int]
+) -> tuple[slice, slice]:
+    """Where the picture lies, once frames of the `whole` size are scaled to `size`."""
+    whole = whole or size
+    own = next(((one.height, one.width) for one in padded if one.camera == camera), whole)
+    sides = [
+        max(1, round(part * side / of)) for part, side, of in zip(own, size, whole, strict=True)
+    ]
+    top, left = ((side - part) // 2 for side, part in zip(size, sides, strict=True))
+    return slice(top, top + sides[0]), slice(left, left + sides[1])
+
+
 def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: object) -> None:
     """Name everything that `needer` needs and `offerer` lacks."""
     problems = []
@@ -133,6 +209,8 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
             f"it needs {needs.height}x{needs.width} frames, and is offered "
             f"{offers.height}x{offers.width}"
         )
+    elif other := [n for n in needs.cameras if needs.picture_of(n) != offers.picture_of(n)]:
+        problems.append(f"its pictures from the camera {', '.join(other)} have another shape")
     if needs.state and len(needs.state) != len(offers.state):
         problems.append(
             f"it needs a robot state of {len(needs.state)} numbers, and is offered "
@@ -148,7 +226,9 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
         needs.action.assumed or offers.action.assumed
     ):
         problems.append(f"its actions are {needs.action.kinds}, not {offers.action.kinds}")
-    if (needs.fps, needs.frame_stride) != (offers.fps, offers.frame_stride):
+    if needs.fps != offers.fps and needs.frame_stride == offers.frame_stride:
+        problems.append(f"it runs at {needs.fps:g} fps, not {offers.fps:g} fps")
+    elif needs.frame_stride != offers.frame_stride:
         problems.append(
             f"it runs at {needs.fps:g} fps with stride {needs.frame_stride}, not "
             f"{offers.fps:g} fps with stride {offers.frame_stride}"

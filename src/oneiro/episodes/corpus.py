@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Sequence
+import copy
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -10,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.spec import require_compatible
+from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode, episode_hash
 from oneiro.episodes.rows import Steps
+from oneiro.episodes.timing import first_pose, thinned
 
 
 class Corpus:
@@ -45,12 +47,40 @@ class Corpus:
         self.seen_scenes = set().union(*(dataset.seen_scenes for dataset in self.datasets))
         self.entries = [entry for dataset in self.datasets for entry in dataset.entries]
         self._owners = [dataset for dataset in self.datasets for _ in dataset.entries]
+        self._recorded, self._stride = self, 1
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __str__(self) -> str:
         return ", ".join(str(dataset.root) for dataset in self.datasets)
+
+    @classmethod
+    def of_world(cls, roots: Sequence[Path], world: Spec, named: object) -> Corpus:
+        """The datasets as a world sees them, if they are of its robot. No state is asked for."""
+        corpus = cls(roots, world.cameras)
+        corpus.require_robot_of(world, named)
+        return corpus.seen_as(world)
+
+    def require_robot_of(self, world: Spec, named: object) -> None:
+        needs = replace(world, state=())
+        is_raw = self.spec == self.spec.robot
+        require_compatible(needs.robot if is_raw else needs, named, self.spec, self)
+        if world.action.rests_at_pose:
+            for dataset in self.datasets:
+                _require_action_names(dataset, world.action.names, named)
+
+    def seen_as(self, other: Spec) -> Corpus:
+        """With the frame stride, the frame size and the kinds of action of a world or a policy."""
+        recorded, action = self._recorded, self._recorded.spec.action
+        if action.assumed and not other.action.assumed:
+            action = replace(other.action, low=action.low, high=action.high)
+        spec = recorded.spec.scaled_to(other.height, other.width)
+        seen = copy.copy(recorded)
+        seen.spec = replace(spec, action=action, frame_stride=other.frame_stride)
+        seen._stride = stride = other.frame_stride // recorded.spec.frame_stride
+        seen.entries = [replace(e, length=-(-e.length // stride)) for e in recorded.entries]
+        return seen
 
     def require_success_labels(self) -> None:
         for dataset in self.datasets:
@@ -61,14 +91,12 @@ class Corpus:
         if earlier is None:
             return None
         numbers = [n for n, entry in enumerate(self.entries) if not (entry.scene or entry.held_out)]
-        return tuple(sorted({*earlier, *map(episode_hash, self.stream(numbers, frames=False))}))
+        return tuple(sorted({*earlier, *self._hashes(numbers)}))
 
     def unseen_by(self, scenes: Sequence[str], hashes: Sequence[str] | None) -> list[int]:
         """The episodes that a model with this record has surely not been trained on."""
         nameless = [number for number, entry in enumerate(self.entries) if not entry.scene]
-        found = dict(
-            zip(nameless, map(episode_hash, self.stream(nameless, frames=False)), strict=True)
-        )
+        found = dict(zip(nameless, self._hashes(nameless), strict=True))
         known = set(hashes or ())
 
         def is_unseen(number: int) -> bool:
@@ -103,19 +131,42 @@ class Corpus:
         workers: int = 1,
         steps: Steps | None = None,
     ) -> Generator[Episode]:
+        spec, stride = self.spec, self._stride
         for run in self.by_dataset(numbers):
             dataset, local = self._owners[run[0]], [self.entries[number].number for number in run]
-            own = steps and {self.entries[number].number: steps[number] for number in run}
-            yield from dataset.stream(local, self.spec.cameras if frames else (), workers, own)
+            own = None
+            if steps or stride > 1:
+                own = {self.entries[n].number: self._recorded_steps(n, steps) for n in run}
+            cameras, size = spec.cameras if frames else (), (spec.height, spec.width)
+            for episode in dataset.stream(local, cameras, workers, own, size, stride):
+                posed = spec.action.rests_at_pose
+                rest = first_pose(episode, spec.action, dataset.state_names) if posed else None
+                yield thinned(replace(episode, rest=rest), stride, spec.action)
+
+    def _recorded_steps(self, number: int, steps: Steps | None) -> set[int]:
+        wanted = steps[number] if steps else range(self.entries[number].length)
+        return {step * self._stride for step in wanted}
+
+    def _hashes(self, numbers: list[int]) -> Iterator[str]:
+        """Of the episodes as recorded, so that any world knows them again."""
+        return map(episode_hash, self._recorded.stream(numbers, frames=False))
 
 
 def _require_same_action_names(datasets: Sequence[Dataset]) -> None:
     """Joints in another order would be learned as one robot's, and nothing else would show it."""
-    named = [(dataset.root, names) for dataset in datasets if (names := dataset.action_names)]
-    for (first, expected), (root, names) in pairwise(named):
-        if [name.casefold() for name in names] != [name.casefold() for name in expected]:
-            raise OneiroError(
-                f"{root} names its actions {', '.join(names)}, and {first} "
-                f"{', '.join(expected)}. Use datasets of one robot. If they mean the same, in the "
-                f"same order, give them the same names in {layout.INFO}."
-            )
+    for first, second in pairwise(dataset for dataset in datasets if dataset.action_names):
+        _require_action_names(second, first.action_names or (), first.root)
+
+
+def _require_action_names(dataset: Dataset, expected: Sequence[str], owner: object) -> None:
+    names, made_up = dataset.action_names, expected[0].removesuffix(".0") in layout.ACTION_KEYS
+    if names and not made_up and _folded(names) != _folded(expected):
+        raise OneiroError(
+            f"{dataset.root} names its actions {', '.join(names)}, and {owner} "
+            f"{', '.join(expected)}. Use datasets of one robot. If they mean the same, in the "
+            f"same order, give them the same names in {layout.INFO}."
+        )
+
+
+def _folded(names: Sequence[str]) -> list[str]:
+    return [name.casefold() for name in names]

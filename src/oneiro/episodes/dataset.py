@@ -18,13 +18,14 @@ from oneiro.core.hub import dataset_folder
 from oneiro.core.interfaces import Scene
 from oneiro.core.libero import LIBERO
 from oneiro.core.processes import worker_pool
-from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec
+from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec, picture_box
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode, episode_hash
 from oneiro.episodes.flags import find_flags, read_flags
+from oneiro.episodes.framing import camera_sizes, shared_frame
 from oneiro.episodes.label_file import Identity, Label, LabelFile
 from oneiro.episodes.labels import flagged, labelled, success_column
-from oneiro.episodes.metadata import Entry, Feature, Info, read_entries, read_info, read_tasks
+from oneiro.episodes.metadata import Entry, Info, read_entries, read_info, read_tasks
 from oneiro.episodes.rows import Columns, Steps, read_episodes
 from oneiro.episodes.trajectories import describe_trajectories, read_trajectories, trajectory_files
 
@@ -61,7 +62,8 @@ class Dataset:
                 f"{root / layout.INFO} must list an '{layout.ACTION}' feature and a camera. "
                 f"It lists: {', '.join(self.info.features)}."
             )
-        self.frame_size = self._shared_frame_size()
+        self.camera_sizes = camera_sizes(self.info, root)
+        self.frame_size, self._padded = shared_frame(self.camera_sizes)
         ours = root / layout.ORIGIN
         self.origin = read_document(ours, "dataset", layout.Origin) if ours.is_file() else None
 
@@ -155,8 +157,10 @@ class Dataset:
             action=action,
             fps=self.info.fps,
             frame_stride=declared.frame_stride if declared else 1,
-            state=self._names(self._state_key),
+            state=self.state_names,
             cost_channels=self.cost_channels,
+            robot_size=declared.robot_size if declared else (),
+            padded=self._padded or (declared.padded if declared else ()),
         )
 
     def stream(
@@ -166,19 +170,21 @@ class Dataset:
         workers: int = 1,
         steps: Steps | None = None,
         size: tuple[int, int] | None = None,
+        stride: int = 1,
     ) -> Iterator[Episode]:
         """Episodes in the order given, with all cameras unless some, or none, are named.
 
-        With `size`, each frame is scaled to that height and width as soon as it is decoded.
+        With `size`, each frame is scaled to that height and width as soon as it is decoded. A
+        success that names no frame lasts long enough for a world with this `stride` to see it.
         """
         numbers, flags = list(numbers), self._flags
         names = list(self.camera_keys) if cameras is None else cameras
         episodes = self._read(numbers, names, workers, steps, size)
         for number, episode in zip(numbers, episodes, strict=True):
             if flags and (flag := flags[number]) is not None:
-                episode = flagged(episode, flag)
+                episode = flagged(episode, flag, stride)
             if self.labels:
-                episode = labelled(episode, self.labels.get(number), self.cost_channels)
+                episode = labelled(episode, self.labels.get(number), self.cost_channels, stride)
             yield episode
 
     def _read(
@@ -193,12 +199,16 @@ class Dataset:
         read = read_trajectories if self._is_wovr else read_episodes
         columns = Columns(
             cameras=tuple(self.camera_keys[name] for name in names),
-            frame_size=self.frame_size,
+            stored_sizes={self.camera_keys[name]: self.camera_sizes[name] for name in names},
             scaled_size=(height, width),
+            boxes={
+                self.camera_keys[n]: picture_box(self._padded, n, self.frame_size, (height, width))
+                for n in names
+            },
             action_key=self._action_key,
             action_size=len(self._names(self._action_key)),
             state_key=self._state_key,
-            state_size=len(self._names(self._state_key)),
+            state_size=len(self.state_names),
             success_key=self._success_key,
             cost_channels=self.recorded_channels,
             tasks=self.tasks,
@@ -234,6 +244,10 @@ class Dataset:
                 yield job
 
     @property
+    def state_names(self) -> tuple[str, ...]:
+        return self._names(self._state_key)
+
+    @property
     def action_names(self) -> tuple[str, ...] | None:
         """Those that the dataset gives, as against those made up for it."""
         names = self._names(self._action_key)
@@ -250,16 +264,6 @@ class Dataset:
         if isinstance(names, list) and len(names) == size:
             return tuple(map(str, names))
         return tuple(f"{key}.{position}" for position in range(size))
-
-    def _shared_frame_size(self) -> tuple[int, int]:
-        sizes = {key: _picture_size(self.info.features[key]) for key in self.info.camera_keys}
-        first, *others = set(sizes.values())
-        if others or len(first) != 2:
-            raise OneiroError(
-                f"{self.root / layout.INFO}: all cameras must have one height and width, but "
-                f"they have {sizes}. Resize them to match."
-            )
-        return first[0], first[1]
 
     def _infer_actions(self) -> ActionSpec:
         """Without `meta/oneiro.json`, actions are read as deltas within the range recorded."""
@@ -281,8 +285,3 @@ class Dataset:
 def _describe(root: Path) -> tuple[Info, list[Entry]]:
     info = read_info(root)
     return info, read_entries(root, info)
-
-
-def _picture_size(feature: Feature) -> tuple[int, ...]:
-    channels_first = isinstance(feature.names, list) and "channel" in str(feature.names[:1])
-    return feature.shape[1:] if channels_first else feature.shape[:-1]

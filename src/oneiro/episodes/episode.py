@@ -6,6 +6,7 @@ import hashlib
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from oneiro.core.interfaces import Scene
 
@@ -27,6 +28,8 @@ class Episode:
     """[T, C] true where action t caused one"""
     scene: Scene | None = None
     replay: bool = False
+    rest: np.ndarray | None = None
+    """[D] holding still before the first frame, where that differs between episodes"""
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -43,7 +46,7 @@ def episode_hash(episode: Episode) -> str:
 
 
 def history(
-    frames: np.ndarray, actions: np.ndarray, step: int, length: int, rest: tuple[float, ...]
+    frames: np.ndarray, actions: np.ndarray, step: int, length: int, rest: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `length` frames that end at frame `step`, and the action that led to each.
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_output_folder, staged_folder
+from oneiro.core.files import check_output_folder, read_json, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.spec import MEMORY_FRAMES
+from oneiro.core.records import from_plain
+from oneiro.core.spec import MEMORY_FRAMES, WORLD_FILE, Spec
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
@@ -41,10 +42,15 @@ def mine_starts(
     workers: int = 1,
     overwrite: bool = False,
     monitor: Monitor = SILENT,
+    world: Path | None = None,
 ) -> list[Moment]:
+    """They are as the `world` in that folder sees them; by default the one that holds `out`."""
     check_output_folder(out, (STARTS_FILE, STARTS_TABLE), overwrite)
     # The true state at a start is kept where every dataset has it.
     corpus = Corpus(datasets, settings.cameras, all(Dataset(d).spec.state for d in datasets))
+    if seen := _view_of(world or out.absolute().parent, required=world is not None):
+        corpus.require_robot_of(seen, f"The world {world or out.parent}")
+        corpus = corpus.seen_as(seen)
     if settings.keyframes:
         corpus.require_success_labels()
     # A replay repeats its scene's first frame, and its later frames are not the policy's doing.
@@ -68,6 +74,16 @@ def mine_starts(
         config = StartsConfig(spec, tuple(sorted(corpus.seen_scenes)))
         write_starts(folder, config, _rows(corpus, moments, workers, monitor))
     return moments
+
+
+def _view_of(world: Path, required: bool) -> Spec | None:
+    """The spec of a world that does not take episodes just as they are recorded."""
+    if not (path := world / WORLD_FILE).is_file():
+        if required:
+            raise OneiroError(f"{path} is missing. Give --world a folder from `oneiro fit world`.")
+        return None
+    spec = from_plain(Spec, read_json(path).get("spec"), path)
+    return spec if spec != spec.robot or spec.action.rests_at_pose else None
 
 
 def _rows(

@@ -35,15 +35,17 @@ def success_column(info: Info, entries: Sequence[Entry]) -> str | None:
     return key
 
 
-def flagged(episode: Episode, succeeded: bool) -> Episode:
+def flagged(episode: Episode, succeeded: bool, stride: int = 1) -> Episode:
     """The flag decides the outcome. A column that agrees with it still gives the moment."""
     if succeeded and episode.succeeded:
         return episode
-    ending = np.arange(len(episode)) >= len(episode) - FLAGGED_STEPS
+    ending = np.arange(len(episode)) >= len(episode) - FLAGGED_STEPS * stride
     return replace(episode, success=ending & succeeded)
 
 
-def labelled(episode: Episode, label: Label | None, channels: Sequence[str]) -> Episode:
+def labelled(
+    episode: Episode, label: Label | None, channels: Sequence[str], stride: int = 1
+) -> Episode:
     """`channels` begin with the recorded ones. Action t led to what frame t + 1 shows."""
     violations = np.pad(
         episode.violations, [(0, 0), (0, len(channels) - episode.violations.shape[1])]
@@ -55,6 +57,6 @@ def labelled(episode: Episode, label: Label | None, channels: Sequence[str]) -> 
     if label is None or label.success is None:
         return episode
     if label.success_frame is None:
-        return flagged(episode, label.success)
-    first = min(label.success_frame - 1, len(episode) - FLAGGED_STEPS)
+        return flagged(episode, label.success, stride)
+    first = min(label.success_frame - 1, len(episode) - FLAGGED_STEPS * stride)
     return replace(episode, success=np.arange(len(episode)) >= first)

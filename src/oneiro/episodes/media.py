@@ -55,11 +55,11 @@ def decode_image(content: bytes) -> np.ndarray:
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def scaled(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def scaled(frame: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """[H, W, 3] uint8 at another height and width."""
     if frame.shape[:2] == size:
         return frame
-    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
+    return np.asarray(Image.fromarray(frame).resize((size[1], size[0]), Image.Resampling.BILINEAR))
 
 
 def stack_views(frames: np.ndarray) -> np.ndarray:

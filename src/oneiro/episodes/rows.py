@@ -26,8 +26,10 @@ class Columns:
     """Which features to read, and the sizes that they must have."""
 
     cameras: tuple[str, ...]
-    frame_size: tuple[int, int]
+    stored_sizes: Mapping[str, tuple[int, ...]]
     scaled_size: tuple[int, int]
+    boxes: Mapping[str, tuple[slice, slice]]
+    """Where each camera's picture lies in a scaled frame."""
     action_key: str
     action_size: int
     state_key: str
@@ -78,7 +80,7 @@ def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
 
 
 def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -> Episode:
-    frames = np.empty((entry.length, len(columns.cameras), *columns.scaled_size, 3), np.uint8)
+    frames = np.zeros((entry.length, len(columns.cameras), *columns.scaled_size, 3), np.uint8)
     for view, key in enumerate(columns.cameras):
         _decode_camera(entry, rows, key, columns, frames[:, view])
     violations = np.zeros((entry.length, len(flags)), bool)
@@ -129,24 +131,26 @@ def _decode_camera(
     """Fills [T, H, W, 3] a frame at a time, so that full-size ones never pile up."""
     clip = entry.videos.get(key)
     path, count = clip.path if clip else entry.data_path, 0
+    wanted = columns.steps[entry.number] if columns.steps else range(entry.length)
+    stored, pictures = columns.stored_sizes[key], out[:, *columns.boxes[key]]
     with reading(path, f"episode {entry.number}, camera {key}"):
         if clip:
             frames = video_frames(path, clip.start, min(clip.frames, entry.length), columns.fps)
         else:
-            wanted = columns.steps[entry.number] if columns.steps else range(entry.length)
-            black = np.zeros((*columns.frame_size, 3), np.uint8)
+            black = np.zeros((*stored, 3), np.uint8)
             cells = enumerate(rows[key].to_pylist())
             frames = (_picture(cell, step) if step in wanted else black for step, cell in cells)
         for count, frame in enumerate(frames, start=1):
-            if frame.shape[:2] != columns.frame_size:
+            if frame.shape[:2] != stored:
                 raise OneiroError(
                     f"{path}: episode {entry.number}, camera {key} has frames of "
-                    f"{frame.shape[:2]}, but {layout.INFO} says {columns.frame_size}. Correct the "
+                    f"{frame.shape[:2]}, but {layout.INFO} says {stored}. Correct the "
                     "shape there."
                 )
             if count > entry.length:
                 raise ValueError(f"it has more than {entry.length} frames")
-            out[count - 1] = scaled(frame, columns.scaled_size)
+            if count - 1 in wanted:
+                pictures[count - 1] = scaled(frame, pictures.shape[1:3])
         if count < entry.length:
             raise ValueError(f"it has only {count} of {entry.length} frames")
 

@@ -14,9 +14,9 @@ class KeyframeSettings:
     keyframes: int = 600
     """The most keyframes to keep, shared evenly between success, failure and violation."""
     lead: int = 8
-    """A keyframe lies at least this many steps before its event, where the episode allows."""
+    """A keyframe lies at least this many frames before its event, where the episode allows."""
     align: int = 8
-    """Keyframes lie on multiples of this: the steps at which the policy looked."""
+    """Keyframes lie on multiples of this: the frames at which the policy looked."""
     cameras: tuple[str, ...] = ()
     """Cameras to keep; all by default."""
     seed: int = 0

@@ -11,7 +11,8 @@ from oneiro.core.codeworld import DATA_SOURCE, KEYFRAMES_FOLDER
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
 from oneiro.core.spec import Spec, require_compatible
-from oneiro.episodes.dataset import Dataset, is_dataset
+from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.dataset import is_dataset
 from oneiro.episodes.keyframe_store import KeyframeStore, find_keyframe_store
 from oneiro.episodes.media import decode_image
 from oneiro.episodes.released_starts import (
@@ -49,7 +50,13 @@ def open_starts(folder: Path, spec: Spec, world: object, truncate: bool = False)
                 f"{folder} is missing or empty. Download it from {DATA_SOURCE}, or name other "
                 "starts with --starts."
             )
-    require_compatible(spec, world, read_starts_config(folder).spec, f"the starts {folder}")
+    mined = read_starts_config(folder).spec
+    require_compatible(spec.robot, world, mined.robot, f"the starts {folder}")
+    if _view(mined) != _view(spec):
+        raise OneiroError(
+            f"{world} has another frame stride, frame size or kind of action than the starts "
+            f"{folder}. Mine them again with `oneiro keyframes DATASET --world WORLD`."
+        )
     return Starts(folder, spec.cameras)
 
 
@@ -60,9 +67,8 @@ def read_start(path: Path, index: int, spec: Spec, truncate: bool = False) -> St
         starts = open_starts(folder, spec, "The world")
         return starts.take([_checked(index, len(starts), folder)])
     if is_dataset(path) or (is_hub_id(path) and path.suffix.casefold() not in FILE_SUFFIXES):
-        dataset = Dataset(path)
-        require_compatible(spec, "The world", dataset.spec, path)
-        (episode,) = dataset.stream([_checked(index, len(dataset), path)], spec.cameras)
+        corpus = Corpus.of_world([path], spec, "The world")
+        (episode,) = corpus.stream([_checked(index, len(corpus), path)])
         return StartBatch.at(episode, 0, spec.action.rest)
     if files := [path] if path.match(START_FILES) else start_files(path):
         return read_start_file(files[_checked(index, len(files), path)], spec, truncate)
@@ -87,6 +93,10 @@ def read_actions(path: Path, spec: Spec) -> np.ndarray:
     for row in np.flatnonzero(~np.isfinite(actions).all(axis=1)):
         raise OneiroError(f"{path}: action {row} is NaN or infinite. Correct it.")
     return np.array(actions, np.float32)
+
+
+def _view(spec: Spec) -> tuple[object, ...]:
+    return spec.frame_stride, spec.height, spec.width, spec.action.rests_at_pose
 
 
 def _checked(index: int, count: int, owner: Path) -> int:

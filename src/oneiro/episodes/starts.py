@@ -70,7 +70,9 @@ class StartBatch:
 
     @classmethod
     def at(cls, episode: Episode, step: int, rest: tuple[float, ...]) -> StartBatch:
-        memory, actions = history(episode.frames, episode.actions, step, MEMORY_FRAMES, rest)
+        """`rest` counts only for an episode that has none of its own."""
+        held = rest if episode.rest is None else episode.rest
+        memory, actions = history(episode.frames, episode.actions, step, MEMORY_FRAMES, held)
         frames = np.concatenate([episode.frames[:1], memory])
         state = episode.states[None, step] if episode.states.size else None
         return cls(frames[None], actions[None], np.array([step]), (episode.instruction,), state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from oneiro.core.hub import local_folder
 from oneiro.core.recipes import architecture_defaults, merged
 from oneiro.core.spec import ActionSpec, Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
+from oneiro.fitting.robot import RobotSettings
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.world import released
 from oneiro.world.bundle import Part, is_stock_wan, open_stock_wan
@@ -78,6 +80,38 @@ class Beginning:
             found = merged(found, architecture_defaults("wan", table))
         return found
 
+    def corpus(self, datasets: Sequence[Path], settings: WorldFitSettings) -> Corpus:
+        """The datasets as the new world will see them."""
+        own, given = self.config.spec, settings.robot
+        tied = self.cameras
+        if given != RobotSettings() and not set(tied) <= set(Corpus(datasets[:1], ()).spec.cameras):
+            tied = ()
+        corpus = Corpus(datasets, tied or settings.cameras)
+        if self._is_ours and given == RobotSettings():
+            self._require_its_robot(corpus.spec, corpus)
+        if not self._is_its_robot(spec := corpus.spec):
+            return corpus.seen_as(given.applied_to(spec))
+        spec = replace(spec.scaled_to(own.height, own.width), frame_stride=own.frame_stride)
+        spec = given.applied_to(spec)
+        unsaid = spec.action.assumed and spec.action.size == own.action.size
+        if not own.action.assumed and (unsaid or spec.action.kinds == own.action.kinds):
+            corpus.require_robot_of(own, f"The world {self._name}")
+            spec = replace(spec, action=own.action)
+        return corpus.seen_as(spec)
+
+    def _require_its_robot(self, spec: Spec, offerer: object) -> None:
+        """Whatever its actions are, which new layers can read."""
+        needs = replace(self.config.spec.robot, state=(), action=spec.action)
+        require_compatible(needs, f"The world {self._name}", spec.robot, offerer)
+
+    def _is_its_robot(self, spec: Spec) -> bool:
+        """Only our own worlds know theirs."""
+        try:
+            self._require_its_robot(spec, "")
+        except OneiroError:
+            return False
+        return self._is_ours
+
     def needs_new_actions(self, theirs: ActionSpec, asked: bool | None) -> bool:
         own = self.config.spec.action
         if self._is_stock or theirs.size != own.size:
@@ -87,8 +121,11 @@ class Beginning:
                     "Leave out --new-actions False."
                 )
             return True
-        if asked is not None or self._is_ours:
-            return bool(asked)
+        if asked is not None:
+            return asked
+        now_targets = theirs.rests_at_pose and theirs.kinds != own.kinds
+        if self._is_ours or now_targets:
+            return now_targets
         # Most datasets do not say what their actions are, so a bundle goes by their range.
         reach = np.abs(np.array([theirs.low, theirs.high]) - own.center) / own.scale
         return bool(reach.max() > 1 + RANGE_SLACK)
@@ -96,24 +133,36 @@ class Beginning:
     def planned(self, corpus: Corpus, settings: WorldFitSettings, new_actions: bool) -> WorldConfig:
         """Action layers that are kept also keep their scaling."""
         config = replace(self.config, pose_gain=None) if new_actions else self.config
-        action = corpus.spec.action
-        if self._is_ours:
-            spec = replace(config.spec, action=action) if new_actions else config.spec
+        action, own = corpus.spec.action, config.spec.action
+        kept = action if new_actions else replace(action, low=own.low, high=own.high)
+        if self._is_its_robot(corpus.spec):
+            spec = replace(
+                config.spec.scaled_to(corpus.spec.height, corpus.spec.width),
+                action=kept if new_actions or action.rests_at_pose else own,
+                frame_stride=corpus.spec.frame_stride,
+            )
             needs = replace(spec, state=())
             require_compatible(needs, f"The world {self._name}", corpus.spec, corpus)
-            return replace(config, spec=spec, clip_actions=config.clip_actions or new_actions)
-        own = config.spec.action
-        kept = action if new_actions else replace(action, low=own.low, high=own.high)
-        return replace(
-            config,
-            spec=replace(corpus.spec, action=kept),
-            max_steps=corpus.max_steps,
-            head=settings.head,
-            judge="latents",
-            instructions=(),
-            costs=CostConfig(),
-            clip_actions=new_actions,
-        )
+            config = replace(config, spec=spec, clip_actions=config.clip_actions or new_actions)
+        else:
+            config = replace(
+                config,
+                spec=replace(corpus.spec, action=kept),
+                max_steps=corpus.max_steps,
+                head=config.head if self._is_ours else settings.head,
+                judge="latents",
+                instructions=(),
+                costs=CostConfig(),
+                clip_actions=new_actions or (self._is_ours and config.clip_actions),
+                robot_chunk=None,
+            )
+        if config.dynamics.learned_positions and config.latent_shape != self.config.latent_shape:
+            theirs = self.config.spec
+            raise OneiroError(
+                f"--init {self._name} has learned the places in {len(theirs.cameras)} camera(s) of "
+                f"{theirs.height}x{theirs.width}. Choose as many --cameras, and that --robot.size."
+            )
+        return config
 
     def load(
         self, config: WorldConfig, new_actions: bool, rank: int, device: torch.device

@@ -15,9 +15,10 @@ from torch import Tensor
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import check_output_folder, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.spec import require_compatible
+from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.proposal import warn_of_absolute_actions
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.creating import create_policy
@@ -95,10 +96,12 @@ def _plan(
     datasets: Sequence[Path], settings: CloneSettings, monitor: Monitor
 ) -> tuple[Corpus, PolicyFiles | None]:
     if not settings.init:
-        return Corpus(
-            datasets, settings.cameras or settings.vla.cameras or (), settings.state
-        ), None
-    start = open_policy(settings.init, settings.vla, Corpus(datasets[:1], ()).datasets[0].spec)
+        corpus = Corpus(datasets, settings.cameras or settings.vla.cameras or (), settings.state)
+        corpus = corpus.seen_as(_stated(corpus.spec, settings))
+        warn_of_absolute_actions(corpus, "--actions", monitor)
+        return corpus, None
+    robot = _stated(Corpus(datasets[:1], ()).datasets[0].spec, settings)
+    start = open_policy(settings.init, settings.vla, robot)
     if settings.architecture not in ("mini", start.config.architecture):
         raise OneiroError(
             f"--init {settings.init} is {start.config.architecture}. Leave out --architecture."
@@ -108,7 +111,15 @@ def _plan(
     needs = start.config.spec
     corpus = Corpus(datasets, needs.cameras, bool(needs.state))
     require_compatible(needs, f"The policy {settings.init}", corpus.spec, corpus)
+    if needs.action.assumed:
+        stated = replace(start.config, spec=_stated(needs, settings))
+        start = replace(start, config=stated)
+        warn_of_absolute_actions(corpus.seen_as(stated.spec), "--actions", monitor)
     return corpus, start
+
+
+def _stated(spec: Spec, settings: CloneSettings) -> Spec:
+    return replace(spec, action=spec.action.stated_as(settings.actions))
 
 
 def _new(

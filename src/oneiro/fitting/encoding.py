@@ -72,6 +72,8 @@ def encode_episodes(world: World, episodes: Iterable[Episode]) -> Encoded:
         parts["success"].append(torch.tensor(episode.success))
         parts["lengths"].append(torch.tensor([len(episode)]))
         parts["text"].append(text_features([episode.instruction], CPU))
+        if episode.rest is not None:
+            parts["rests"].append(torch.tensor(episode.rest[None]))
         parts["first_frames"].append(torch.tensor(episode.frames[: int(whole)]))
     parts["latents"] += [encode(world, waiting)] if waiting else []
     return {name: torch.cat(values) for name, values in parts.items()}

@@ -49,6 +49,8 @@ class LatentCache:
         self._folder, self._world, self._corpus = folder, world, corpus
         self._ranks, self._workers, self._monitor = ranks, workers, monitor
         self._codec = hashlib.sha256(repr((world.config.codec, corpus.spec.cameras)).encode())
+        if (spec := corpus.spec) != spec.robot:
+            self._codec.update(repr((spec.height, spec.width, spec.frame_stride)).encode())
         for tensor in world.codec.state_dict().values():
             self._codec.update(tensor.half().cpu().contiguous().numpy().data)
 
@@ -64,6 +66,7 @@ class LatentCache:
                         repr((self._corpus.stored_as(number), episode.instruction)).encode()
                     )
                     name.update(episode.actions.tobytes() + episode.success.tobytes())
+                    name.update(b"" if episode.rest is None else episode.rest.tobytes())
                 path = self._folder / f"{name.hexdigest()[:32]}.safetensors"
                 shards.append(Shard(path, members, size))
         return shards

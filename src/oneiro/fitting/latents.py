@@ -31,8 +31,7 @@ class LatentStore:
         self.whole_windows = has_whole_windows(world.config)
         self.stride = WINDOW_STRIDE if self.whole_windows else 1
         self._rest = torch.tensor(action.rest, device=self._device)
-        absolute = [kind == "absolute" for kind in action.kinds]
-        self._is_absolute = torch.tensor(absolute, device=self._device)
+        self._is_absolute = torch.tensor(action.is_absolute, device=self._device)
         if parts := list(parts):
             self.fill(parts)
 
@@ -47,6 +46,11 @@ class LatentStore:
         self.violations, self.states = (
             torch.cat([part[name] for part in parts]).to(device) if name in parts[0] else unknown
             for name in ("violations", "states")
+        )
+        self._rests = (
+            torch.cat([part["rests"] for part in parts]).to(device)
+            if "rests" in parts[0]
+            else self._rest.expand(len(self), -1)
         )
         sizes, shape = [len(part["latents"]) for part in parts], parts[0]["latents"].shape[1:]
         self.latents = torch.empty(sum(sizes), *shape, dtype=torch.float16, device=device)
@@ -102,7 +106,8 @@ class LatentStore:
 
         taken = steps[:, None] + torch.arange(-MEMORY_FRAMES, CHUNK, device=device)  # [B, 12]
         rows = first + taken.clamp(min=0).minimum(last)
-        actions = torch.where((taken < 0)[..., None], self._rest, self.actions[rows])
+        before = self._rests[episodes, None]
+        actions = torch.where((taken < 0)[..., None], before, self.actions[rows])
         actions = torch.where((taken > last)[..., None], actions * self._is_absolute, actions)
         unseen = (taken > last)[:, MEMORY_FRAMES:, None]
         return Windows(

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
+from oneiro.core.spec import Kind
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.fitting.robot import RobotSettings
 from oneiro.policies.config import MiniSize, VlaSize
 from oneiro.world.config import CodecConfig, DynamicsConfig, HeadConfig, SamplerConfig
 
@@ -26,6 +28,8 @@ class CloneSettings:
     """Cameras that the policy sees; all by default."""
     state: bool = False
     """Let the policy read the robot's state. `train` then needs a world with a state reader."""
+    actions: tuple[Kind, ...] = ()
+    """What the actions are, where the datasets do not say: one kind, or one for each number."""
     successes_only: bool = False
     """Leave out the episodes that failed."""
     every: int = 1
@@ -112,9 +116,13 @@ class WorldTraining:
 class WorldFitSettings(WorldTraining):
     init: Path | None = None
     """The folder or Hugging Face id of a world, a WoVR bundle or Wan2.2-TI2V-5B to start from. It
-    keeps its sizes, sampler and codec, and the rest trains on. A world also keeps its cameras."""
+    keeps its sizes, sampler and codec, and the rest trains on. A world also keeps its cameras
+    and its --robot settings. Given new ones, it may be another robot's."""
     cameras: tuple[str, ...] = ()
     """Cameras that the world imagines; all by default."""
+    robot: RobotSettings = RobotSettings()
+    train_codec: bool = False
+    """With --init: the codec trains on too, as other cameras need. Not for a large world."""
     new_actions: bool | None = None
     """With --init: replace the layers that read actions. By default, where the actions differ."""
     adapter_rank: int | None = None

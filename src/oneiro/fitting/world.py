@@ -10,15 +10,17 @@ from pathlib import Path
 import torch
 
 from oneiro.backend.device import card_bytes
-from oneiro.core.errors import NothingToLearnError
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.beginning import Beginning, adapter_rank, needs_recompute
+from oneiro.episodes.proposal import warn_of_absolute_actions
+from oneiro.fitting.beginning import Beginning, adapter_rank, is_large, needs_recompute
 from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.labels import with_readers
+from oneiro.fitting.robot import require_whole_block
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.fitting.stages import (
     Learners,
@@ -53,6 +55,7 @@ def fit_world(
     start = Beginning(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, start, ranks)
     corpus.require_success_labels()
+    warn_of_absolute_actions(corpus, "--robot.actions", monitor)
     training = training_episodes(corpus)
     _require_both_outcomes(corpus, training)
     decisive = {k: v for k, v in to_plain(settings).items() if k not in FREE_ON_RESUME}
@@ -84,7 +87,7 @@ def fit_world(
         world, corpus, training, settings, job.work, deadline, ranks, workers, monitor,
         settings.cache,
     )  # fmt: skip
-    if not start:
+    if not start or settings.train_codec:
         stages.fit_codec()
     record = stages.fit_dynamics_and_head(learners)
     if not ranks.leads:
@@ -102,15 +105,21 @@ def fit_world(
 def _plan(
     datasets: Sequence[Path], settings: WorldFitSettings, start: Beginning | None, ranks: Ranks
 ) -> tuple[Corpus, WorldConfig, Learners]:
-    corpus = Corpus(datasets, (start and start.cameras) or settings.cameras)
     if start:
+        corpus = start.corpus(datasets, settings)
         new_actions = start.needs_new_actions(corpus.spec.action, settings.new_actions)
         config = start.planned(corpus, settings, new_actions)
         rank = adapter_rank(config, settings.adapter_rank)
     else:
+        corpus = Corpus(datasets, settings.cameras)
+        corpus = corpus.seen_as(settings.robot.applied_to(corpus.spec))
         parts = settings.codec, settings.dynamics, settings.sampler, settings.head
         config = WorldConfig(corpus.spec, corpus.max_steps, *parts, seen_episodes=())
         new_actions, rank = False, 0
+    config = replace(config, robot_chunk=settings.robot.chunk or config.robot_chunk)
+    require_whole_block(config.robot_chunk, config.spec.frame_stride)
+    if start and settings.train_codec and is_large(config):
+        raise OneiroError(f"The codec of {settings.init} is too large. Leave out --train-codec.")
     recompute = settings.recompute
     if recompute is None:
         own = -(-settings.dynamics_fit.batch // ranks.count)

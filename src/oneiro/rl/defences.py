@@ -26,7 +26,8 @@ def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[
         batch = starts.take(positions)
         still = [env.spec.action.pad(led, len(led) + CHUNK)[-CHUNK:] for led in batch.actions]
         env.reset(batch, seed=derive_seed(seed, "decided", first))
-        paid = env.step(torch.from_numpy(np.stack(still))).success.any(dim=1)
+        actions = np.stack(still).repeat(starts.config.spec.frame_stride, axis=1)
+        paid = env.step(torch.from_numpy(actions)).success.any(dim=1)
         decided += positions[paid.cpu().numpy()].tolist()
     return decided
 

@@ -23,16 +23,17 @@ from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.trust import stored_audit
-from oneiro.policies.loading import PolicyFiles, open_policy
+from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
 from oneiro.rl.settings import PATH_SETTINGS, BundlePaths, TrainSettings
+from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.codeworld.downloads import gather
 from oneiro.world.config import WorldConfig
-from oneiro.world.imagination import require_reference_world, steps_per_call
+from oneiro.world.imagination import require_reference_world
 from oneiro.world.loading import own_starts, read_world_config, require_known_tasks
 from oneiro.world.tuned.linear import require_fp8
 
@@ -104,11 +105,9 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
     world_folder, device = local_folder(settings.world), ranks.device
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
-    files = open_policy(settings.policy, settings.vla, world.spec)
-    policy, blueprint = files.config, files.blueprint
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
-    require_compatible(policy.spec, named_policy, world.spec, named_world)
-    steps = steps_per_call(policy.chunk, named_policy)
+    files, steps, mistimed = pair_with_world(settings.policy, settings.vla, world, named_world)
+    policy, blueprint = files.config, files.blueprint
     if blueprint:
         blueprint.tokenizer()
         settings = replace(settings, vla=blueprint.options)
@@ -133,7 +132,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     if not len(starts.initial):
         raise OneiroError(f"{folder} holds only keyframes. Add the starts of whole episodes.")
     if not settings.borrows_rules:
-        starts.drop_keyframes_from(world.steps_within(settings.horizon))
+        starts.drop_keyframes_from(world.frames_within(settings.horizon))
     if settings.even_starts:
         keyframes = len(starts.keyframes)
         settings = replace(settings, keyframe_share=keyframes / (keyframes + len(starts.initial)))
@@ -153,7 +152,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         f"The distilled world {settings.world} falls short of its teacher: {shortfall}"
         for shortfall in (world.fidelity.shortfalls if world.fidelity else ())
     )
-    warnings += _audit_warnings(world_folder, settings)
+    warnings += mistimed + _audit_warnings(world_folder, settings)
     budgets, unchecked = checked_budgets(settings, world, world_folder)
     return Plan(
         replace(settings, starts=folder), files, world_folder, world, memory, starts, steps,

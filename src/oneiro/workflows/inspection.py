@@ -20,6 +20,7 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset, is_dataset
 from oneiro.episodes.keyframe_store import KeyframeStore, find_keyframe_store
+from oneiro.episodes.proposal import as_flags, propose
 from oneiro.episodes.released_starts import start_files
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
@@ -55,7 +56,7 @@ def inspect(
 
 def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions) -> dict[str, Any]:
     if is_dataset(path):
-        return {"kind": "dataset"} | summarise_dataset(Dataset(path), True, workers, monitor)
+        return _dataset(Dataset(path), workers, monitor)
     readers: dict[str, Callable[[Path], dict[str, Any]]] = {
         RUN_FILE: _run,
         IMPROVE_FILE: _rounds,
@@ -80,6 +81,17 @@ def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions)
         f"{path} is not a dataset, policy, world or run. Give a folder that holds "
         f"{layout.INFO}, {POLICY_FILE}, {WORLD_FILE} or {RUN_FILE}."
     )
+
+
+def _dataset(dataset: Dataset, workers: int, monitor: Monitor) -> dict[str, Any]:
+    found = {"kind": "dataset"} | summarise_dataset(dataset, True, workers, monitor)
+    if len(set(dataset.camera_sizes.values())) > 1:
+        found["camera_sizes"] = dataset.camera_sizes
+    if table := propose(dataset):
+        found |= {"proposed": table, "proposed_flags": as_flags(table)}
+    if dataset.spec.action.assumed and not dataset.spec.state:
+        found["actions"] = "taken for deltas: with no state, nothing shows whether they are targets"
+    return found
 
 
 def _spec(spec: Spec) -> dict[str, Any]:
@@ -138,6 +150,10 @@ def _world(path: Path) -> dict[str, Any]:
         "fingerprint": fingerprint(path),
         **_spec(config.spec),
         "max_steps": config.max_steps,
+        "frame_stride": config.spec.frame_stride,
+        "robot_size": list(config.spec.robot_size) or None,
+        "robot_chunk": config.robot_chunk,
+        "action_kinds": list(config.spec.action.kinds),
         "codec": config.codec.kind,
         "sampler": to_plain(config.sampler),
         "instructions": list(config.instructions),

@@ -15,8 +15,8 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError, require_positive, require_range
 from oneiro.core.spec import MEMORY_FRAMES, Spec
+from oneiro.core.spec import WORLD_FILE as WORLD_FILE
 
-WORLD_FILE = "world.json"
 STARTS_FOLDER = "starts"
 AUDIT_FILE = "audit.json"
 VIDEOS_FOLDER = "videos"
@@ -310,6 +310,7 @@ class WorldConfig:
     spec: Spec
     """With a state, the world has a state reader. With cost channels, it has a cost head."""
     max_steps: int
+    """Control steps of the robot, whatever the frame stride."""
     codec: CodecConfig
     dynamics: DynamicsConfig
     sampler: SamplerConfig
@@ -333,11 +334,13 @@ class WorldConfig:
     """The cost head is CodeWorld-Safe's, and not one of ours."""
     state_regressor: bool = False
     """Likewise the state reader, which then reads frames."""
+    robot_chunk: int | None = None
+    """Actions that the robot runs from one call of its policy. None for at most one chunk."""
     fit: dict[str, Any] = field(default_factory=dict)
     """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""
 
     def __post_init__(self) -> None:
-        require_range(self, "max_steps", low=1, high=100_000)
+        require_range(self, "max_steps", "robot_chunk", low=1, high=100_000)
         if self.one_step_only and self.sampler.steps > 1:
             raise OneiroError(
                 f"a world fitted with --pure-noise-share 1 can take only one sampling step, not "
@@ -347,7 +350,7 @@ class WorldConfig:
         if self.spec.height % cell or self.spec.width % cell:
             raise OneiroError(
                 f"frames are {self.spec.height}x{self.spec.width}, but this codec needs sides "
-                f"that are multiples of {cell}. Resize them, or change the codec."
+                f"that are multiples of {cell}. Choose such a --robot.size, or change the codec."
             )
 
     def counted_channels(self, tasks: Sequence[str]) -> np.ndarray:
@@ -371,6 +374,9 @@ class WorldConfig:
 
     def steps_within(self, horizon: int | None) -> int:
         return min(horizon or self.max_steps, self.max_steps)
+
+    def frames_within(self, horizon: int | None = None) -> int:
+        return -(-self.steps_within(horizon) // self.spec.frame_stride)
 
     def with_sampling_steps(self, steps: int | None) -> WorldConfig:
         return replace(self, sampler=replace(self.sampler, steps=steps or self.sampler.steps))

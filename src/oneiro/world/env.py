@@ -14,6 +14,7 @@ from oneiro.episodes.starts import StartBatch
 from oneiro.world import quirks
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
+from oneiro.world.robot import at_last_steps, mean_actions, robot_frames
 
 CODEWORLD_STEPS, CODEWORLD_THRESHOLD = 64, 0.2
 
@@ -35,14 +36,16 @@ def replay_succeeds(probabilities: Tensor, rule: SuccessRule) -> bool:
 class ImaginedEnv:
     """Pays 1 once success has lasted as `rule` asks, and ends the episode with that chunk.
 
-    An episode that starts from a keyframe has only the steps that were left at that frame.
+    An episode that starts from a keyframe has only the steps that were left at that frame. It
+    offers the robot's own rate and frame size, whatever the world's are.
     """
 
     def __init__(
         self, imagination: Imagination, rule: SuccessRule, horizon: int | None = None
     ) -> None:
         config = imagination.world.config
-        self.spec, self.max_steps = config.spec, config.steps_within(horizon)
+        self.spec, self.max_steps = config.spec.robot, config.steps_within(horizon)
+        self._seen, self._max_frames = config.spec, config.frames_within(horizon)
         self.world, self.recording = imagination.world, False
         self._imagination, self._rule = imagination, rule
         self._device = imagination.world.device
@@ -52,41 +55,43 @@ class ImaginedEnv:
     ) -> Observation[Tensor]:
         self._imagination.begin(starts, group_size, seed, place)
         self._instructions = [text for text in starts.instructions for _ in range(group_size)]
-        self._steps_left = np.repeat(self.max_steps - self._steps_taken(starts), group_size)
-        rows = len(self._steps_left)
+        self._frames_left = np.repeat(self._max_frames - self._frames_taken(starts), group_size)
+        rows = len(self._frames_left)
         self._recent = torch.zeros(rows, self._rule.frames - 1, device=self._device)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
         frames = latest.repeat_interleave(group_size, dim=0)
         return self._observe(frames, self._imagination.first_state)
 
     def step(self, actions: Tensor) -> Step[Tensor]:
-        actions = torch.as_tensor(actions, device=self._device)
+        stride = self._seen.frame_stride
+        actions = mean_actions(torch.as_tensor(actions, device=self._device), stride)
         steps = actions.shape[1]
         probabilities, frames, costs, state = self._imagination.advance(
             actions, steps if self.recording else 1
         )
         recent = torch.cat([self._recent, probabilities], dim=1)
-        in_time = sent_to(self._device, np.arange(steps) < self._steps_left[:, None])
+        in_time = sent_to(self._device, np.arange(steps) < self._frames_left[:, None])
         success, reward = self._score(recent, in_time)
         # A broken world must show up as a NaN reward, not pass for a failure.
         reward = reward.masked_fill((probabilities + costs.sum(dim=2)).isnan(), torch.nan)
 
-        done = success.any(dim=1).cpu().numpy() | (self._steps_left <= steps)
+        done = success.any(dim=1).cpu().numpy() | (self._frames_left <= steps)
         live = np.flatnonzero(~done)
         self._imagination.keep(live)
-        self._steps_left = self._steps_left[live] - steps
+        self._frames_left = self._frames_left[live] - steps
         chosen = sent_to(self._device, live)
         self._recent = recent[chosen, steps:]
+        filmed = robot_frames(frames, self._seen) if self.recording else None
         return Step(
-            reward=reward,
-            success=success,
-            costs=costs * in_time[..., None],
+            reward=at_last_steps(reward, stride),
+            success=at_last_steps(success, stride),
+            costs=at_last_steps(costs * in_time[..., None], stride),
             done=done,
             observation=self._observe(frames[chosen, -1], state[chosen]),
-            frames=frames if self.recording else None,
+            frames=None if filmed is None else filmed.repeat_interleave(stride, dim=1),
         )
 
-    def _steps_taken(self, starts: StartBatch) -> np.ndarray:
+    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
         return starts.steps
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,6 +102,7 @@ class ImaginedEnv:
     def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
         rows = self._imagination.rows
         instructions = tuple(self._instructions[row] for row in rows)
+        frames = robot_frames(frames, self._seen)
         return Observation(rows, frames, state if self.spec.state else None, instructions)
 
 
@@ -107,7 +113,7 @@ class ReferenceEnv(ImaginedEnv):
         # Two frames only make the environment remember the last chunk's final one.
         super().__init__(imagination, SuccessRule(frames=2), horizon)
 
-    def _steps_taken(self, starts: StartBatch) -> np.ndarray:
+    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
         return np.zeros_like(starts.steps)
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +130,7 @@ class CodeWorldEnv(ImaginedEnv):
     def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
         super().__init__(imagination, SuccessRule(frames=2), horizon or CODEWORLD_STEPS)
 
-    def _steps_taken(self, starts: StartBatch) -> np.ndarray:
+    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
         return np.zeros_like(starts.steps)
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:

@@ -60,13 +60,15 @@ class _Rows(NamedTuple):
     state_offset: Tensor  # [B, S] the start's true state, less what was read from its frames
 
 
-def steps_per_call(policy_chunk: int, policy: object) -> int:
+def steps_per_call(policy_chunk: int, policy: object, world: WorldConfig | None = None) -> int:
     """How many of a policy's actions a world runs before the policy looks again."""
-    steps = min(policy_chunk, CHUNK) // FRAMES_PER_LATENT * FRAMES_PER_LATENT
+    stride = world.spec.frame_stride if world else 1
+    most, block = (world and world.robot_chunk) or CHUNK * stride, FRAMES_PER_LATENT * stride
+    steps = min(policy_chunk, most) // block * block
     if not steps:
         raise OneiroError(
             f"{policy} gives {policy_chunk} actions in a call, and a world needs at least "
-            f"{FRAMES_PER_LATENT}. Fit it with a larger --size.chunk, or raise --vla.chunk."
+            f"{block}. Fit it with a larger --size.chunk, or raise --vla.chunk."
         )
     return steps
 
@@ -137,13 +139,25 @@ class Imagination:
 
     @torch.no_grad()
     def advance(self, actions: Tensor, frames: int, watch: Watcher | None = None) -> Imagined:
-        """Run [B, K, D] actions, where K is 4 or 8, and draw their last `frames`.
+        """Run [B, K, D] actions, one for each frame, and draw their last `frames`.
 
-        A chunk that is watched runs without graphs.
+        K is a multiple of 4. A chunk that is watched runs without graphs.
         """
         steps = actions.shape[1]
-        if steps not in range(FRAMES_PER_LATENT, CHUNK + 1, FRAMES_PER_LATENT):
-            raise ValueError(f"a world runs {FRAMES_PER_LATENT} or {CHUNK} actions, not {steps}")
+        if not steps or steps % FRAMES_PER_LATENT:
+            raise ValueError(f"a world runs a multiple of {FRAMES_PER_LATENT} actions, not {steps}")
+        if steps <= CHUNK:
+            return self._advance_chunk(actions, frames, watch)
+        parts = [
+            self._advance_chunk(chunk, min(frames, chunk.shape[1]), watch)
+            for chunk in actions.split(CHUNK, dim=1)
+        ]
+        success, pictures, costs, states = zip(*parts, strict=True)
+        last = torch.cat(pictures, dim=1)[:, -frames:]
+        return Imagined(torch.cat(success, dim=1), last, torch.cat(costs, dim=1), states[-1])
+
+    def _advance_chunk(self, actions: Tensor, frames: int, watch: Watcher | None) -> Imagined:
+        steps = actions.shape[1]
         # What lies beyond a short chunk is imagined too, and thrown away.
         padded = F.pad(actions, (0, 0, 0, CHUNK - steps), mode="replicate")
         live = self._live
@@ -225,7 +239,7 @@ def _is_heavy(world: World) -> bool:
 def imagine(
     imagination: Imagination, start: StartBatch, actions: np.ndarray, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Play all of [T, D] actions from one start, whatever happens.
+    """Play all of [T, D] actions, one for each frame, from one start, whatever happens.
 
     Returns the [T, V, H, W, 3] frame after each action, and [T] success probabilities.
     """
