@@ -9,13 +9,13 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.cli.options import Parallel, Printing
+from oneiro.cli.options import Parallel, Plugging, Printing
 from oneiro.cli.terminal import Terminal
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing, Parallel):
+class Args(Printing, Parallel, Plugging):
     path: Positional[Path]
     """A dataset, policy, world, run or folder of starts."""
     checksums: FlagCreatePairsOff[bool] = False

@@ -25,9 +25,11 @@ from oneiro.policies.creating import create_policy
 from oneiro.policies.export import write_changed, write_new, written_names
 from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
+from oneiro.policies.plugins.policy import PluginPolicy
+from oneiro.policies.plugins.saved import replaceable_names
 from oneiro.policies.vla.lora import require_rank
 from oneiro.policies.vla.policy import VlaPolicy
-from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, fit_what_fits
+from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 
 MAX_FRAME_BYTES = 8 * 2**30
 ADAPTER_RANK = 32
@@ -45,13 +47,14 @@ def clone_policy(
 ) -> dict[str, Any]:
     corpus, start = _plan(datasets, settings, monitor)
     is_mini = (start.config.architecture if start else settings.architecture) == "mini"
-    check_output_folder(
-        out,
-        (POLICY_FILE, POLICY_WEIGHTS)
-        if is_mini
-        else written_names(start.blueprint if start else None),
-        overwrite,
-    )
+    if start and start.plugin:
+        start.plugin.require_loss()
+        names = replaceable_names(out)
+    elif is_mini:
+        names = POLICY_FILE, POLICY_WEIGHTS
+    else:
+        names = written_names(start.blueprint if start else None)
+    check_output_folder(out, names, overwrite)
     chosen = _choose_episodes(corpus, settings, monitor)
     steps = {number: range(0, corpus.entries[number].length, settings.every) for number in chosen}
     episodes = list(corpus.stream(chosen, workers=workers, steps=steps))
@@ -89,7 +92,8 @@ def imitate(
 ) -> FitSummary:
     loss = partial(_loss, policy, _examples(episodes, policy, settings.every, device), settings)
     schedule = Schedule(settings.steps, settings.rate, muon=muon)
-    return fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor)[0]
+    setup = Setup(graphed=not isinstance(policy, PluginPolicy))  # Its loss may wait for the GPU.
+    return fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor, setup)[0]
 
 
 def _plan(
@@ -154,7 +158,7 @@ def _continued(start: PolicyFiles, settings: CloneSettings, device: torch.device
 
 
 def _write(policy: AnyPolicy, folder: Path, new: bool) -> None:
-    if isinstance(policy, MiniPolicy):
+    if not isinstance(policy, VlaPolicy):
         policy.save(folder)
     elif new:
         write_new(policy.blueprint, policy.config, policy.network.state_dict())

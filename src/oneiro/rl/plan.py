@@ -85,7 +85,7 @@ class Plan:
         return RunRecord(
             settings=to_plain(self.settings) | {k: str(run.portable(v)) for k, v in paths.items()},
             fingerprints={
-                "policy": fingerprint(self.policy.folder),
+                "policy": self.policy.fingerprint,
                 "world": fingerprint(self.world),
                 "starts": fingerprint(self.starts.folder, [self.starts.files]),
             }

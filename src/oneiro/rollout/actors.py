@@ -12,7 +12,6 @@ from typing import Any, cast
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Observation, Policy, Scene, TrainablePolicy
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import ActionSpec, require_compatible
@@ -96,9 +95,7 @@ def open_player(
     for warning in files.warnings:
         monitor.warn(warning)
     policy = files.load(pick_device(device))
-    return Player(
-        name, fingerprint(files.folder), policy, chunk or policy.chunk, config.seen_scenes
-    )
+    return Player(name, files.fingerprint, policy, chunk or policy.chunk, config.seen_scenes)
 
 
 def _remote_player(url: str, kind: EnvKind, chunk: int | None, options: VlaOptions) -> Player:

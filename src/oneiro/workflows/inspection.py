@@ -11,7 +11,7 @@ from typing import Any
 
 from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import fingerprint
+from oneiro.core.files import fingerprint, read_document
 from oneiro.core.hub import model_or_dataset_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
@@ -28,8 +28,9 @@ from oneiro.episodes.summary import summarise_dataset
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
 from oneiro.evaluation.trust import stored_audit
-from oneiro.policies.config import POLICY_FILE
+from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.folders import find_architecture, weight_files
+from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.training.run_folder import RUN_FILE, RunFolder
 from oneiro.world.config import WORLD_FILE
 from oneiro.world.released import BUNDLE_FILES, LIBERO
@@ -109,6 +110,8 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
     from oneiro.policies.loading import open_policy
     from oneiro.policies.vla.stored import require_finite
 
+    if saved := unnamed_plugin(path):
+        return _unopened_plugin(path, saved)
     files = open_policy(path, options)
     config, blueprint, warnings = files.config, files.blueprint, list(files.warnings)
     found = {"kind": "policy", "architecture": config.architecture}
@@ -130,8 +133,23 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
             "base": None if blueprint.folder == files.folder else str(blueprint.folder),
             "options": {k: v for k, v in to_plain(config.vla).items() if v is not None},
         }
-    last = {"fingerprint": fingerprint(path), "chunk": config.chunk} | _spec(config.spec)
+    last = {"fingerprint": files.fingerprint, "chunk": config.chunk} | _spec(config.spec)
     return found | details | last | ({"warnings": warnings} if warnings else {})
+
+
+def _unopened_plugin(path: Path, saved: Saved) -> dict[str, Any]:
+    config = read_document(path / POLICY_FILE, "policy", PolicyConfig)
+    return {
+        "kind": "policy",
+        "architecture": config.architecture,
+        "parameters": saved.parameters,
+        "fingerprint": fingerprint(path),
+        "chunk": config.chunk,
+        **_spec(config.spec),
+        "warnings": [
+            f"Its weights were not read. If you trust the code, add --plugin {saved.factory}."
+        ],
+    }
 
 
 def _world(path: Path) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 
+from oneiro.core.factories import FACTORY_NAME as FACTORY_NAME
 from oneiro.core.records import from_plain
 from oneiro.core.spec import Spec
 from oneiro.envs.graphics import with_graphics
@@ -13,8 +13,6 @@ from oneiro.envs.installed import ask
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import SimulatorOptions
 from oneiro.envs.process import Launch
-
-FACTORY_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
 def find_gym(name: str, options: SimulatorOptions) -> EnvKind:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.factories import import_factory
 from oneiro.core.interfaces import Scene
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
@@ -20,6 +20,10 @@ from oneiro.envs.versions import installed_versions
 
 USUAL_FPS, USUAL_MAX_STEPS = 10, 500
 SUCCESS_KEYS = ("success", "is_success")
+IMPORT_REMEDY = (
+    "Run from the module's folder, install what is missing, or name another interpreter with "
+    "--python."
+)
 
 
 class GymEnv:
@@ -27,7 +31,7 @@ class GymEnv:
 
     def __init__(self, name: str, paths: list[str], spec: dict[str, Any] | None = None) -> None:
         sys.path[:0] = paths
-        self._name, self._env = name, _factory(name)()
+        self._name, self._env = name, import_factory(name, IMPORT_REMEDY)()
         if not all(hasattr(self._env, part) for part in ("reset", "step", "action_space")):
             raise OneiroError(
                 f"{name} returned a {type(self._env).__name__}. It must return a Gymnasium env."
@@ -189,17 +193,3 @@ class GymEnv:
         while env is not None and getattr(env, name, None) is None:
             env = vars(env).get("env")
         return getattr(env, name, None)
-
-
-def _factory(name: str) -> Callable[[], Any]:
-    module, _, function = name.partition(":")
-    try:
-        factory = getattr(importlib.import_module(module), function, None)
-    except ModuleNotFoundError as error:
-        raise OneiroError(
-            f"{name} cannot be imported by {sys.executable}: {error}. Run from the module's "
-            "folder, install what is missing, or name another interpreter with --python."
-        ) from None
-    if not callable(factory):
-        raise OneiroError(f"The module {module} has no function '{function}'. Check the name.")
-    return factory
