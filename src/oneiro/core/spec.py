@@ -142,6 +142,11 @@ class Spec:
         return replace(self, height=height, width=width, robot_size=(), frame_stride=1)
 
     @property
+    def adapts_episodes(self) -> bool:
+        """Whether a world with it takes recordings other than just as they are."""
+        return self != self.robot or self.action.rests_at_pose
+
+    @property
     def frame_rate(self) -> float:
         """`fps` counts control steps, and this the frames."""
         return self.fps / self.frame_stride

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
@@ -15,6 +16,7 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode, episode_hash
+from oneiro.episodes.metadata import HELD_OUT_EVERY, Entry
 from oneiro.episodes.rows import Steps
 from oneiro.episodes.timing import first_pose, thinned
 
@@ -79,7 +81,10 @@ class Corpus:
         seen = copy.copy(recorded)
         seen.spec = replace(spec, action=action, frame_stride=other.frame_stride)
         seen._stride = stride = other.frame_stride // recorded.spec.frame_stride
-        seen.entries = [replace(e, length=-(-e.length // stride)) for e in recorded.entries]
+        entries = recorded.entries
+        if other.adapts_episodes:  # Other worlds keep the split that their fits began with.
+            entries = [entry for dataset in self.datasets for entry in _split_by_task(dataset)]
+        seen.entries = [replace(entry, length=-(-entry.length // stride)) for entry in entries]
         return seen
 
     def require_success_labels(self) -> None:
@@ -150,6 +155,19 @@ class Corpus:
     def _hashes(self, numbers: list[int]) -> Iterator[str]:
         """Of the episodes as recorded, so that any world knows them again."""
         return map(episode_hash, self._recorded.stream(numbers, frames=False))
+
+
+def _split_by_task(dataset: Dataset) -> Iterator[Entry]:
+    """Hold out every tenth episode of each task. Tasks that take turns would not all have one."""
+    if len(dataset.tasks) < 2 or any(e.scene or e.reserved is not None for e in dataset.entries):
+        yield from dataset.entries
+        return
+    counts: Counter[str] = Counter()
+    for entry, episode in zip(
+        dataset.entries, dataset.stream(range(len(dataset)), ()), strict=True
+    ):
+        counts[episode.instruction] += 1
+        yield replace(entry, reserved=counts[episode.instruction] % HELD_OUT_EVERY == 0)
 
 
 def _require_same_action_names(datasets: Sequence[Dataset]) -> None:

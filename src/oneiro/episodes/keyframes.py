@@ -83,7 +83,7 @@ def _view_of(world: Path, required: bool) -> Spec | None:
             raise OneiroError(f"{path} is missing. Give --world a folder from `oneiro fit world`.")
         return None
     spec = from_plain(Spec, read_json(path).get("spec"), path)
-    return spec if spec != spec.robot or spec.action.rests_at_pose else None
+    return spec if spec.adapts_episodes else None
 
 
 def _rows(
