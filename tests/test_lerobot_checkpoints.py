@@ -289,14 +289,23 @@ def test_an_adapters_base_is_fetched_at_its_revision(whole, adapter, monkeypatch
     assert opened(adapter).blueprint.weights_folder == whole
 
 
-def trained(source, out, size):
-    policy = opened(source).load(CPU)
+def trained(source, out, size, **options):
+    policy = opened(source, **options).load(CPU)
     policy.choose_learners(0)
     with torch.no_grad():
         for weight in policy.changes().values():
             weight.add_(size)
     policy.save(out)
     return out
+
+
+@pytest.mark.parametrize("cameras", [("left", "right"), ("right",), ("a", "right", "b", "c")])
+def test_an_export_lists_the_cameras_that_it_saw(oneiro, whole, tmp_path, cameras):
+    oneiro(
+        "export", trained(whole, tmp_path / "run", 0.1, cameras=cameras), "--out", tmp_path / "out"
+    )
+    listed = read(tmp_path / "out", "config.json")["input_features"]
+    assert list(listed) == [f"observation.images.{name}" for name in cameras]
 
 
 def test_an_adapters_base_is_neither_replaced_nor_changed_unseen(oneiro, whole, adapter, tmp_path):

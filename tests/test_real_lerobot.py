@@ -33,6 +33,10 @@ ARM = replace(
 SLOTS = [CAMERA_PREFIX + name for name in ("wrist", "base_0_rgb", "unused_0_rgb", "left_0_rgb")]
 RENAMES = {CAMERA_PREFIX + "top": SLOTS[1], CAMERA_PREFIX + "front": SLOTS[3]}
 RELATIVE = {"use_relative_actions": True, "chunk_size": 10, "n_action_steps": 8}
+OTHERWISE = (
+    *("--vla.chunk", 4, "--vla.horizon", 6, "--vla.flow-steps", 2),
+    *("--vla.cameras", "front", "wrist"),
+)
 INSTRUCTIONS = (" Put the red_cube\naway ", "öffne die Tür")
 # Actions span tens of units, and both sides work in fp32.
 TOLERANCE = 2e-3
@@ -165,7 +169,7 @@ def test_relative_actions_and_renamed_cameras_act_alike(both, base, size):
 @pytest.mark.parametrize(
     ("state", "action", "settings"),
     [
-        ("MEAN_STD", "MIN_MAX", {"chunk_size": 4, "n_action_steps": 4, "tokenizer_max_length": 40}),
+        ("MEAN_STD", "MIN_MAX", {"chunk_size": 4, "n_action_steps": 4, "tokenizer_max_length": 50}),
         ("MIN_MAX", "MEAN_STD", RELATIVE | {"relative_exclude_joints": []}),
         ("QUANTILE10", "IDENTITY", RELATIVE | {"relative_exclude_joints": ["WRIST", "grip"]}),
         ("IDENTITY", "QUANTILE10", RELATIVE),
@@ -189,10 +193,7 @@ def world(oneiro, arm, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize(
-    ("start", "flags"),
-    [("base", ("--vla.chunk", 4, "--vla.horizon", 6, "--vla.flow-steps", 2)), ("adapted", ())],
-)
+@pytest.mark.parametrize(("start", "flags"), [("base", OTHERWISE), ("adapted", ())])
 def test_a_trained_export_gives_our_actions_there(
     oneiro, both, world, request, tmp_path, monkeypatch, start, flags
 ):

@@ -58,7 +58,7 @@ def write_changed(
     merged = [blueprint.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
     _copy_the_rest(blueprint.folder, merged if blueprint.adapter else files, out)
     rewrite(blueprint.weights_folder, files, out, change)
-    blueprint.write_settings(out, widened and bool(count))
+    blueprint.write_settings(out, config.spec.cameras, widened and bool(count))
     _write_config(blueprint, config, out)
     return Exported(count, rounding, widened)
 

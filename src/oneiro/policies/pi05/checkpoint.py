@@ -97,10 +97,11 @@ class Pi05Blueprint(Blueprint):
     def loaded_as(self, name: str, stored: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if self.settings.rounds(tensors.plain_name(name)) else stored
 
-    def write_settings(self, out: Path, widened: bool) -> None:
+    def write_settings(self, out: Path, cameras: Sequence[str], widened: bool) -> None:
         if self.layout == "lerobot":
             update_settings(
                 out,
+                input_features=from_lerobot.features(self.settings, self.steps, cameras),
                 chunk_size=self.options.horizon,
                 n_action_steps=self.options.chunk,
                 num_inference_steps=self.options.flow_steps,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
+from oneiro.core.spec import CAMERA_PREFIX
 from oneiro.core.vla import VlaOptions
 from oneiro.episodes.layout import STATE, STATE_KEYS
 from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, PROCESSOR_FILE
@@ -29,10 +32,23 @@ def defaults(settings: Settings, steps: Processors) -> VlaOptions:
     )
 
 
+def features(
+    settings: Settings, steps: Processors, cameras: Sequence[str]
+) -> dict[str, dict[str, Any]] | None:
+    """With these inputs LeRobot sees just `cameras`, in order. All cameras share their weights."""
+    old, listed = settings.input_features, settings.cameras
+    if not old or not listed or tuple(cameras) == steps.cameras(listed):
+        return old
+    known = {steps.renaming.source(name).removeprefix(CAMERA_PREFIX): name for name in listed}
+    names = [known.get(camera, CAMERA_PREFIX + camera) for camera in cameras]
+    others = {name: feature for name, feature in old.items() if name not in listed}
+    return {name: old.get(name, old[listed[0]]) for name in names} | others
+
+
 def differences(
     folder: Path, settings: Settings, steps: Processors, options: VlaOptions
 ) -> list[str]:
-    """Warnings of how LeRobot would run it otherwise, where no export can tell it not to."""
+    """Warnings of where LeRobot runs this checkpoint otherwise than we are told to."""
     found = []
     theirs = [name.casefold() for name in steps.cameras(settings.cameras)]
     ours = [name.casefold() for name in options.cameras or ()]

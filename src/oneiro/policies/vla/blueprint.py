@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -97,7 +98,7 @@ class Blueprint(ABC):
         """The precision in which the maker's code holds a stored tensor."""
         return stored
 
-    def write_settings(self, out: Path, widened: bool) -> None:  # noqa: B027
+    def write_settings(self, out: Path, cameras: Sequence[str], widened: bool) -> None:  # noqa: B027
         """Makes the maker's own files in a copy say how the policy was run here."""
 
     @property
