@@ -17,6 +17,7 @@ from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec
 from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.framing import shared_frame
 from oneiro.policies.loading import open_policy
 
 pytestmark = pytest.mark.slow
@@ -115,15 +116,21 @@ def adapted(create, base):
 def both(lerobot, arm, tmp_path):
     """The actions of one folder here and of another there, for the same inputs and noise."""
 
-    def actions(here, there=None, size=(30, 45)):
-        policy = open_policy(here, offered=ARM).load(CPU)
-        random = np.random.default_rng(1)
-        views = {name: random.integers(256, size=(2, *size, 3), dtype="u1") for name in ARM.cameras}
+    def actions(here, there=None, size=(30, 45), wrist_size=None):
+        sizes = dict.fromkeys(ARM.cameras, size) | {"wrist": wrist_size or size}
+        (height, width), padded = shared_frame(sizes)
+        robot = replace(ARM, height=height, width=width, padded=padded)
+        policy, random = open_policy(here, offered=robot).load(CPU), np.random.default_rng(1)
+        views = {
+            name: random.integers(256, size=(2, *sizes[name], 3), dtype="u1") for name in sizes
+        }
         state = np.array([[33.3, -24.1, 6.2, 0], [-80, 70, 0.3, 0]], np.float32)
         noise = random.standard_normal((2, policy.horizon, 32), np.float32)
         features = {CAMERA_PREFIX + name: view for name, view in views.items()}
         np.savez(tmp_path / "seen", noise=noise, **features, **{"observation.state": state})
-        frames = np.stack([views[name] for name in policy.spec.cameras], axis=1)
+        frames = np.zeros((2, len(policy.spec.cameras), height, width, 3), np.uint8)
+        for view, name in enumerate(policy.spec.cameras):
+            frames[:, view, *robot.picture_of(name)] = views[name]
         seen = Observation(np.arange(2), frames, state, INSTRUCTIONS)
         theirs = lerobot(
             "act", folder=there or here, dataset=arm, seen=tmp_path / "seen.npz",
@@ -164,6 +171,10 @@ def test_lerobot_opens_what_collect_writes(oneiro, lerobot, tmp_path, frames):
 @pytest.mark.parametrize("size", [(30, 45), (28, 28), (13, 9)])
 def test_relative_actions_and_renamed_cameras_act_alike(both, base, size):
     agree(*both(base, size=size))
+
+
+def test_cameras_of_different_shapes_act_alike(both, base):
+    agree(*both(base, size=(30, 45), wrist_size=(45, 20)))
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,8 @@ class OpenVla(VlaPolicy):
     def logits(self, inputs: dict[str, Tensor]) -> Tensor:
         """[B, chunk, D, bins]"""
         frames, shape = inputs["frames"], (self.chunk, self.spec.action.size)
-        images = self.normalised(self.resized(frames.flatten(0, 1))).unflatten(0, frames.shape[:2])
+        views = [self.normalised(self.resized(view)) for view in self._pictures(frames)]
+        images = torch.stack(views, dim=1)
         logits = self.network(images, inputs["tokens"], inputs["mask"], shape[0] * shape[1])
         return logits.unflatten(1, shape)
 

@@ -101,7 +101,7 @@ class Pi05(VlaPolicy):
 
     def prefix(self, inputs: dict[str, Tensor]) -> Prefix:
         rough = {name.casefold() for name in self.blueprint.options.unsmoothed or ()}
-        views = zip(self.spec.cameras, inputs["frames"].unbind(1), strict=True)
+        views = zip(self.spec.cameras, self._pictures(inputs["frames"]), strict=True)
         levels = [self.resized(view, name.casefold() not in rough) for name, view in views]
         images = torch.stack(levels, dim=1) / 127.5 - 1
         prefix: Prefix = self.network.prefix(images, inputs["tokens"], inputs["mask"])

@@ -109,6 +109,14 @@ class VlaPolicy(nn.Module):
         read = self.read(observation.instructions, None if state is None else np.asarray(state))
         return read | {"frames": torch.as_tensor(observation.frames)}
 
+    def _pictures(self, frames: Tensor) -> list[Tensor]:
+        """[B, V, H, W, 3] to each camera's picture, without the black that gave all one size."""
+        pictures = list(frames.unbind(1))
+        for view, camera in enumerate(self.spec.cameras if self.spec.padded else ()):
+            rows, columns = self.spec.picture_of(camera)
+            pictures[view] = pictures[view][:, rows, columns]
+        return pictures
+
     def _placed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: values.to(self.device) for name, values in self.trimmed(inputs).items()}
 
