@@ -12,13 +12,14 @@ from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
 from oneiro.cli.terminal import Terminal
+from oneiro.cli.waiting import describe_waiting
 from oneiro.core.errors import OneiroError
 from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.evaluation.safety import explain_budget, unmeasured_budget
-from oneiro.workflows.improve.settings import Loop, Recipe
+from oneiro.workflows.improve.settings import ROBOT_BUDGET, Loop, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ def _read(args: Args) -> tuple[Path, Recipe]:
     begun_with = run.read().settings if args.resume and run.exists() else {}
     begun_with.pop("policy", None)  # A shipped policy moves with the installation.
     source, table = read_recipe(args.recipe, "improve", begun_with)
+    if not (args.env or table.get("env")):
+        table = {"budget": ROBOT_BUDGET} | table
     return source, from_plain(Recipe, table, source)
 
 
@@ -49,7 +52,7 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import pick_device
     from oneiro.evaluation.promotion import promotion_level
     from oneiro.training.ranks import rank_count
-    from oneiro.workflows.improve.loop import check_improve_folder, improve
+    from oneiro.workflows.improve.loop import check_improve_folder, describe_power, improve
     from oneiro.workflows.improve.plan import plan_rounds
 
     if rank_count() > 1:
@@ -63,6 +66,10 @@ def run(args: Args) -> dict[str, Any]:
             plan, folder, device, workers=args.worker_count, monitor=Terminal(), **args.on_existing
         )
     check_improve_folder(plan, folder, device, **args.on_existing)
+    if plan.robot:
+        Terminal().info(describe_power(plan))
+    for warning in plan.warnings:
+        Terminal().warn(warning)
     return {
         "dry_run": True,
         "settings": plan.record(device).settings,
@@ -78,6 +85,8 @@ def summarise(result: dict[str, Any]) -> str:
             "promote at p < {promotion_level:.2g}.".format(**result)
         )
     lines = [line for found in result["rounds"] for line in _describe_round(found)]
+    if result.get("waiting"):
+        return "\n".join([*lines, *[""] * bool(lines), *describe_waiting(result["waiting"])])
     outcome = (
         "The proven policy is {policy}."
         if result["promoted"]

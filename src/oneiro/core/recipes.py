@@ -14,7 +14,7 @@ from oneiro.core.hub import is_hub_id
 SHIPPED = Path(__file__).parents[1] / "recipes"
 MOST_NESTING = 4
 # The tables of `improve` that are themselves recipes, and of which command.
-STAGES = {"fit": "world", "train": "train"}
+STAGES = {"fit": "world", "distill": "distill", "train": "train"}
 # The settings that hold paths, and those of them that may be a Hugging Face id instead.
 PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init", "cache"), ("policy", "world", "init")
 

@@ -19,7 +19,6 @@ from oneiro.core.files import (
 )
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.spec import require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import encode_clip
 from oneiro.evaluation.findings import Findings
@@ -50,9 +49,8 @@ def audit(
         check_output_folder(out, (AUDIT_FILE, "videos"), overwrite)
     folder = local_folder(name)
     config = read_world_config(folder)
-    corpus = Corpus(datasets, config.spec.cameras)
     # Replays need no state, so a dataset without one leaves only the state reader untried.
-    require_compatible(replace(config.spec, state=()), f"The world {name}", corpus.spec, corpus)
+    corpus = Corpus.of_world(datasets, config.spec, f"The world {name}")
     corpus.require_success_labels()
     for dataset in corpus.datasets if config.judge == "frames_and_task" else ():
         task_rows(config.instructions, dataset.tasks, str(dataset.root))
@@ -75,7 +73,7 @@ def audit(
         store_audit(folder, result)
     except OSError:
         monitor.warn(f"{folder} cannot be written to, so `train` will not know of this audit.")
-    return _save(out, result, findings, config.spec.fps) if out else result
+    return _save(out, result, findings, config.spec.frame_rate) if out else result
 
 
 def _sample(numbers: list[int], instructions: list[str], most: int) -> list[int]:

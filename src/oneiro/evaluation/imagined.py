@@ -17,7 +17,6 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Env, Observation, Policy
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.spec import require_compatible
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.measure import SCENES_PER_BATCH
@@ -26,12 +25,12 @@ from oneiro.evaluation.results import Rates, rates, split_rates
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tasks import MOST_TASKS, one_wording
 from oneiro.evaluation.trust import audited_costs, stored_audit
-from oneiro.policies.loading import open_policy
 from oneiro.rollout.loop import narrow, roll_out
+from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.run_folder import RunFolder
 from oneiro.world.config import VIOLATION_THRESHOLD, SuccessRule
 from oneiro.world.env import ImaginedEnv
-from oneiro.world.imagination import Imagination, steps_per_call
+from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, own_starts, read_world_config
 
 
@@ -125,18 +124,16 @@ def rank_in_imagination(
     pool = open_starts(starts or own_starts(folder), config.spec, f"The world {name}")
     if not len(pool.initial):
         raise OneiroError(f"{pool.folder} holds only keyframes. Add the starts of whole episodes.")
-    candidates = {}
-    for policy in _policies([settings.policy, *filter(None, [settings.baseline])]):
-        files = open_policy(policy, settings.vla, config.spec)
-        require_compatible(files.config.spec, f"The policy {policy}", config.spec, named)
-        chunk = min(files.config.chunk, settings.chunk or files.config.chunk)
-        candidates[policy] = files, steps_per_call(chunk, f"The policy {policy}")
+    candidates = {
+        policy: pair_with_world(policy, settings.vla, config, named, settings.chunk)
+        for policy in _policies([settings.policy, *filter(None, [settings.baseline])])
+    }
 
     world = load_world(folder, device, fast_dtype(device))
     env, scores = ImaginedEnv(Imagination(world), rule, settings.max_steps), []
     _, tasks = _spread(pool, settings.episodes)
     with monitor.task("imagine", len(candidates)) as progress:
-        for policy, (files, steps) in candidates.items():
+        for policy, (files, steps, _) in candidates.items():
             outcomes = imagined_outcomes(
                 files.load(device), env, pool, settings.episodes, steps, settings.seed
             )
@@ -146,6 +143,7 @@ def rank_in_imagination(
     audit = stored_audit(folder)
     fault = "failed its audit" if audit else "has not been audited"
     warnings = [] if audit and audit.trusted else [f"The world {name} {fault}."]
+    warnings += [text for pairing in candidates.values() for text in pairing.warnings]
     warnings += cost_warnings((), audited_costs(folder) or {})
     if settings.budgets:
         warnings.append("Only real episodes can say whether a safety budget is met.")

@@ -44,7 +44,7 @@ def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = Non
     sides = [_read(dataset) for dataset in datasets]
     if schedule:
         _require_scheduled_tasks(schedule, schedule_file, sides)
-    watched = [_watched_channels(dataset) for dataset in datasets]
+    watched = [watched_channels(dataset) for dataset in datasets]
     channels = [name for name in watched[0] if name in watched[1]]
     wordings = {task_key(task): task for side in sides for task in side.tasks}
     tasks = [[wordings[task_key(task)] for task in side.tasks] for side in sides]
@@ -104,7 +104,7 @@ def _require_scheduled_tasks(schedule: Schedule, file: Path | None, sides: list[
             )
 
 
-def _watched_channels(dataset: Dataset) -> list[str]:
+def watched_channels(dataset: Dataset) -> list[str]:
     """Those in which an episode without a mark is known to be clean."""
     counts = Counter(name for label in dataset.labels.values() for name in label.violations)
     whole = (name for name, count in counts.items() if count == len(dataset))

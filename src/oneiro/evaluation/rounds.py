@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-from oneiro.core.files import read_document
+from oneiro.core.files import beside, read_document
 from oneiro.evaluation.results import BudgetCheck, Verdict
+from oneiro.evaluation.schedule import ROLES
 from oneiro.training.run_folder import RunFolder
+from oneiro.world.config import STARTS_FOLDER
 
 IMPROVE_FILE = "improve.json"
 
@@ -56,6 +59,40 @@ class Round:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Take:
+    """Episodes for a person to record with one command."""
+
+    role: str
+    """`player` for episodes to learn from, and `baseline` or `new` in a trial."""
+    policy: str
+    dataset: str
+    task: str
+    episodes: int
+    total: int
+    """The episodes that the dataset holds afterwards."""
+    command: tuple[str, ...]
+    scene: int | None = None
+    first: bool = True
+    """Whether it is the first of its scene's two trials."""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """What a person must do before the run can go on."""
+
+    round: int
+    stage: str
+    """`rollouts` or `trials`."""
+    causes: tuple[str, ...]
+    record: tuple[Take, ...]
+    """In order. Those that are done are left out."""
+    script: str | None
+    """It runs them all."""
+    label: tuple[tuple[str, ...], ...]
+    """Commands."""
+
+
 def budgets_of_kept(rounds: Sequence[Round]) -> dict[str, BudgetCheck]:
     """The latest measurement of the policy that is kept. Taking the best of them would flatter."""
     for found in reversed(rounds):
@@ -69,9 +106,29 @@ class RoundFolder:
         self.episodes, self.clone, self.world = path / "episodes", path / "clone", path / "world"
         self.audit, self.evaluation = path / "audit", path / "evaluation"
         self.train, self.record = RunFolder(path / "train"), path / "round.json"
+        self.student, self.student_audit = path / "student", path / "student-audit"
+        self.clips = self.evaluation / "clips.json"
+        # These are for a round that a person records.
+        self.accepted, self.learned = path / "rollouts.json", path / "candidate.json"
+        self.exported, self.schedule = path / "exported", path / "schedule.json"
+
+    def discard_unfinished(self, stage: str) -> None:
+        """What that stage has begun, and what began after it."""
+        begun = {"fit": beside(self.world, "fitting"), "distill": beside(self.student, "fitting")}
+        if stage in begun:
+            shutil.rmtree(begun[stage], ignore_errors=True)
+        if not self.train.policy.exists():
+            shutil.rmtree(self.train.path, ignore_errors=True)
 
     def policy_of(self, stage: str | None) -> Path:
         return self.clone if stage == "clone" else self.train.policy
+
+
+class Recordings:
+    """Where a person puts one round's datasets. They are only ever read."""
+
+    def __init__(self, path: Path) -> None:
+        self.rollouts, self.trials = path / "rollouts", {role: path / role for role in ROLES}
 
 
 class ImproveFolder:
@@ -79,13 +136,16 @@ class ImproveFolder:
         self.path, self.record = path, path / IMPROVE_FILE
         self.policy, self.report = path / "policy", path / "report.html"
         self.rounds, self.latents = path / "rounds", path / "latents"
+        self.recordings, self.first_exported = path / "recordings", self.rounds / "first-policy"
+        self.waiting, self.script = path / "waiting.json", path / "record.sh"
 
     def exists(self) -> bool:
         return self.record.is_file()
 
     def entries(self) -> list[Path]:
         """All that it writes, with its own document first."""
-        return [self.record, self.policy, self.report, self.rounds, self.latents]
+        asking = self.waiting, self.script
+        return [self.record, self.policy, self.report, self.rounds, self.latents, *asking]
 
     def read(self) -> ImproveRecord:
         return read_document(self.record, "improve", ImproveRecord)
@@ -93,9 +153,31 @@ class ImproveFolder:
     def round(self, number: int) -> RoundFolder:
         return RoundFolder(self.rounds / str(number))
 
+    def round_holding(self, policy: Path) -> RoundFolder:
+        return RoundFolder(self.rounds / policy.relative_to(self.rounds).parts[0])
+
+    def recordings_of(self, number: int) -> Recordings:
+        return Recordings(self.recordings / str(number))
+
+    def read_waiting(self) -> Waiting | None:
+        return read_document(self.waiting, "waiting", Waiting) if self.waiting.is_file() else None
+
     def finished_rounds(self) -> list[Round]:
         records = takewhile(Path.is_file, (self.round(number).record for number in count(1)))
         return [read_document(path, "round", Round) for path in records]
+
+    def stages_to_come(self, rounds: int) -> list[str]:
+        """Those that the round under way has yet to finish, before its policy is settled."""
+        number = len(self.finished_rounds()) + 1
+        folder = self.round(number)
+        if number > rounds or folder.learned.exists():
+            return []
+        outputs = {
+            "clone": folder.clone, "fit": folder.world, "audit": folder.audit,
+            "keyframes": folder.world / STARTS_FOLDER, "distill": folder.student,
+            "train": folder.train.policy,
+        }  # fmt: skip
+        return [name for name, path in outputs.items() if not path.exists()]
 
     def promoted(self) -> Path | None:
         """The policy of the latest round that was promoted."""

@@ -113,7 +113,7 @@ def episodes_to_settle(gap: float, null_variance: float, variance: float) -> int
     return math.ceil((reach / gap) ** 2 + 2 / abs(gap))
 
 
-def paired_power(pairs: int, win: float, loss: float) -> float:
+def paired_power(pairs: int, win: float, loss: float, level: float = LEVEL) -> float:
     """The chance that `paired_p_value` calls the new policy better, from those of one pair."""
     log_factorials = np.concatenate([[0], np.log(np.arange(1, pairs + 1)).cumsum()])
 
@@ -125,7 +125,7 @@ def paired_power(pairs: int, win: float, loss: float) -> float:
     power = 0.0
     for disagreements, chance in enumerate(binomial(pairs, win + loss)):
         if chance > 1e-9:
-            few_losses = 2 * binomial(disagreements, 0.5).cumsum() < LEVEL
+            few_losses = 2 * binomial(disagreements, 0.5).cumsum() < level
             power += chance * binomial(disagreements, loss / (win + loss))[few_losses].sum()
     return float(power)
 

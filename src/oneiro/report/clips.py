@@ -5,14 +5,14 @@ from __future__ import annotations
 import base64
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from oneiro.backend.device import fast_dtype, pick_device
 from oneiro.core.errors import OneiroError
-from oneiro.core.spec import require_compatible
+from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import decode_video, encode_clip, encode_png
@@ -27,7 +27,7 @@ from oneiro.world.env import replay_succeeds
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
-MAX_SCENES = 6
+MAX_SCENES, LARGEST_SIDE = 6, 256
 PAUSE_SECONDS = 1.0
 
 
@@ -70,6 +70,13 @@ def before_and_after(
     evaluation: Path, cameras: Sequence[str] | None, scenes: int = MAX_SCENES
 ) -> list[Clip]:
     folders = [recordings_folder(evaluation, role) for role in ("baseline", "policy")]
+    return side_by_side_clips(folders, cameras, scenes)
+
+
+def side_by_side_clips(
+    folders: Sequence[Path], cameras: Sequence[str] | None, scenes: int
+) -> list[Clip]:
+    """The first scenes of the baseline's dataset and the new policy's."""
     if not all(folder.exists() for folder in folders):
         return []
     before, after = (Dataset(folder) for folder in folders)
@@ -110,12 +117,9 @@ def real_and_imagined(
     imagination = Imagination(loaded, reference=reference)
     spec, clips = imagination.world.config.spec, []
     for role in roles:
-        dataset = Dataset(recordings_folder(evaluation, role))
-        require_compatible(
-            replace(spec, state=()), f"The world {world}", dataset.spec, dataset.root
-        )
-        scenes = range(min(len(dataset), MAX_SCENES // len(roles)))
-        for number, episode in enumerate(dataset.stream(scenes, spec.cameras)):
+        corpus = Corpus.of_world([recordings_folder(evaluation, role)], spec, f"The world {world}")
+        scenes = range(min(len(corpus), MAX_SCENES // len(roles)))
+        for number, episode in enumerate(corpus.stream(scenes)):
             start = StartBatch.at(episode, 0, spec.action.rest)
             (played,) = play_scripts(imagination, start, [episode.actions], 0)
             frames = np.concatenate([episode.frames[:1], played.frames[:-1]])
@@ -123,12 +127,15 @@ def real_and_imagined(
             imagined = Side(
                 "Imagined", frames, replay_succeeds(played.success, rule), played.violated
             )
-            clips.append(_clip(caption, _side("Real", episode), imagined, spec.fps))
+            clips.append(_clip(caption, _side("Real", episode), imagined, spec.frame_rate))
     return clips
 
 
 def _first_scenes(dataset: Dataset, cameras: Sequence[str] | None, scenes: int) -> list[Episode]:
-    return list(dataset.stream(range(min(len(dataset), scenes)), cameras))
+    height, width = dataset.frame_size
+    shrink = -(-max(height, width) // LARGEST_SIDE)
+    size = (height // shrink, width // shrink) if shrink > 1 else None
+    return list(dataset.stream(range(min(len(dataset), scenes)), cameras, size=size))
 
 
 def _side(name: str, episode: Episode) -> Side:

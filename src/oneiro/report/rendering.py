@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from oneiro.core.files import FORMAT_VERSION, write_bytes
 from oneiro.evaluation.verdict import describe_p
 
 
-def write_page(out: Path, template: str, **values: Any) -> Path:
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -22,8 +24,12 @@ def write_page(out: Path, template: str, **values: Any) -> Path:
     environment.filters["percent"] = lambda rate: f"{100 * rate:.1f}"
     environment.filters["thousands"] = lambda number: f"{number:,.0f}"
     environment.filters["p_value"] = describe_p
+    return environment
+
+
+def write_page(out: Path, template: str, **values: Any) -> Path:
     name = out.resolve().parent.name
-    page = environment.get_template(template)
+    page = _environment().get_template(template)
     write_bytes(out, page.render(format_version=FORMAT_VERSION, name=name, **values).encode())
     return out
 

@@ -8,16 +8,15 @@ from typing import Any
 from oneiro.core.files import read_document
 from oneiro.evaluation.promotion import promotion_level
 from oneiro.evaluation.results import read_evaluation
-from oneiro.evaluation.rounds import ImproveFolder, Round, RoundFolder, budgets_of_kept
+from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
 from oneiro.evaluation.safety import budgets_of_training, explain_budget, unmeasured_budget
 from oneiro.evaluation.trust import Audit
 from oneiro.report.chart import rounds_chart, success_chart
-from oneiro.report.clips import before_and_after, data_uri
+from oneiro.report.clips import data_uri
 from oneiro.report.rendering import flattened, write_page
+from oneiro.report.round_clips import round_clips
 from oneiro.report.safety import safety_facts
 from oneiro.world.config import AUDIT_FILE
-
-SCENES_PER_ROUND = 3
 
 
 def write_rounds_report(run: ImproveFolder) -> Path:
@@ -36,22 +35,26 @@ def write_rounds_report(run: ImproveFolder) -> Path:
         kept=[(check.verdict, explain_budget(channel, check)) for channel, check in kept.items()]
         or [("", unmeasured_budget(channel)) for channel in budgets],
         promoted=promoted,
+        waiting=run.read_waiting(),
         chart=data_uri(rounds_chart(rounds), "image/svg+xml") if measured else None,
-        rounds=[_section(found, run.round(found.number), cameras, training) for found in rounds],
+        rounds=[_section(found, run, cameras, training) for found in rounds],
     )
 
 
 def _section(
-    found: Round, folder: RoundFolder, cameras: list[str], training: dict[str, Any]
+    found: Round, run: ImproveFolder, cameras: list[str], training: dict[str, Any]
 ) -> dict[str, Any]:
     """Users may delete a round's bulky parts, which spoils only their share of the page."""
-    audit, rows = folder.audit / AUDIT_FILE, folder.train.read_metrics()
+    folder, trials = run.round(found.number), run.recordings_of(found.number).trials
+    audited = folder.student_audit if folder.student_audit.exists() else folder.audit
+    audit, rows = audited / AUDIT_FILE, folder.train.read_metrics()
     result = read_evaluation(folder.evaluation) if folder.evaluation.exists() else None
+    clips = round_clips(folder, result, cameras, list(trials.values()))
     return vars(found) | {
         "cloned": folder.clone.exists(),
         "findings": read_document(audit, "audit", Audit) if audit.is_file() else None,
         "result": result,
-        "safety": safety_facts(folder.evaluation, result, training, rows),
+        "safety": safety_facts(None, result, training, rows) | {"clips": clips.violations},
         "chart": data_uri(success_chart(rows), "image/svg+xml") if len(rows) > 1 else None,
-        "clips": before_and_after(folder.evaluation, cameras, SCENES_PER_ROUND),
+        "clips": clips.scenes,
     }

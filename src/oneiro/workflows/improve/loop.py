@@ -8,14 +8,25 @@ from typing import Any
 import torch
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_output_folder, copy_folder, fingerprint, write_document
+from oneiro.core.files import (
+    check_output_folder,
+    copy_folder,
+    fingerprint,
+    is_vacant,
+    write_document,
+)
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
-from oneiro.evaluation.rounds import ImproveFolder, budgets_of_kept
+from oneiro.evaluation.promotion import promotion_level
+from oneiro.evaluation.rounds import ImproveFolder, Waiting, budgets_of_kept
 from oneiro.evaluation.safety import explain_budget
+from oneiro.evaluation.statistics import paired_power
 from oneiro.report.rounds import write_rounds_report
 from oneiro.workflows.improve.plan import ImprovePlan
+from oneiro.workflows.improve.robot_round import RobotRound, WaitingError
 from oneiro.workflows.improve.round import RoundRunner
+
+EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
 
 
 def check_improve_folder(
@@ -26,6 +37,11 @@ def check_improve_folder(
     for path in filter(None, (plan.policy, plan.stages.fit.init, *plan.loop.datasets)):
         if any(path.resolve().is_relative_to(own.resolve()) for own in run.entries()):
             raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
+    if overwrite and not is_vacant(run.recordings):
+        raise OneiroError(
+            f"{run.recordings} holds episodes that you recorded, and a new run must not take them "
+            "for its own trials. Choose another --out, and name them in `datasets` to reuse them."
+        )
     if resume and run.exists():
         plan.require_same(run, device)
 
@@ -43,14 +59,27 @@ def improve(
     check_improve_folder(plan, run, device, resume, overwrite)
     for path in filter(lambda path: path.exists(), run.entries()[1:] if overwrite else ()):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for stage in plan.changed_stages(run, device) if resume and run.exists() else ():
+        monitor.info(f"[{stage}] has changed, and holds from here on.")
+        run.round(len(run.finished_rounds()) + 1).discard_unfinished(stage)
+    for warning in plan.warnings:
+        monitor.warn(warning)
     write_document(run.record, "improve", plan.record(device))
     monitor.info(
         f"Of {plan.loop.budget:,} real episodes, {sum(plan.recorded):,} will be recorded to learn "
         "from, and the rest are for measuring."
     )
+    if plan.robot:
+        monitor.info(describe_power(plan))
     _publish(run)
+    runner = RobotRound if plan.robot else RoundRunner
     for number in range(len(run.finished_rounds()) + 1, plan.loop.rounds + 1):
-        result = RoundRunner(plan, run, number, device, workers, monitor).play()
+        try:
+            result = runner(plan, run, number, device, workers, monitor).play()
+        except WaitingError as stop:
+            write_document(run.waiting, "waiting", stop.waiting)
+            _publish(run)
+            return _summary(plan, run, stop.waiting)
         write_document(run.round(number).record, "round", result)
         outcome = "Promoted" if result.promoted else "Kept the earlier policy"
         monitor.info(f"Round {number} of {plan.loop.rounds}: {outcome}. {result.reason}")
@@ -58,9 +87,29 @@ def improve(
             monitor.info(f"The new policy: {explain_budget(channel, check)}")
         _publish(run)
     shutil.rmtree(run.latents, ignore_errors=True)
+    return _summary(plan, run, None)
+
+
+def describe_power(plan: ImprovePlan) -> str:
+    """A person should know this before spending an afternoon on trials."""
+    scenes, (old, *better) = plan.stages.eval.episodes, EXAMPLE_SUCCESSES
+    level = promotion_level(plan.loop.rounds, bool(plan.budgets))
+    chances = [
+        f"{paired_power(scenes, new * (1 - old), old * (1 - new), level):.0%} at {new:.0%}"
+        for new in better
+    ]
+    return (
+        f"Each round's trials take {scenes} scenes. Against a baseline at {old:.0%}, a "
+        f"policy is promoted with a chance of {', and '.join(chances)}. eval.episodes sets them."
+    )
+
+
+def _summary(plan: ImprovePlan, run: ImproveFolder, waiting: Waiting | None) -> dict[str, Any]:
     rounds = run.finished_rounds()
     return {
         "run": str(run.path),
+        "status": "waiting" if waiting else "finished",
+        "waiting": to_plain(waiting),
         "promoted": any(found.promoted for found in rounds),
         "policy": str(run.policy if run.promoted() else plan.loop.policy),
         "budget": plan.loop.budget,

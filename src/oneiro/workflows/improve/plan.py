@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,25 +26,33 @@ from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
 from oneiro.evaluation.statistics import paired_p_value
 from oneiro.fitting.beginning import Beginning
-from oneiro.fitting.settings import CloneSettings, WorldFitSettings
+from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.collect import check_collection
 from oneiro.rollout.settings import MAX_EPISODES, CollectSettings
-from oneiro.workflows.improve.settings import Loop, Recipe
-from oneiro.world.config import WorldConfig
+from oneiro.workflows.improve.robot import (
+    TRIAL_SETTINGS,
+    check_shares,
+    describe_robot,
+    unset_robot_warnings,
+    usual_scenes,
+)
+from oneiro.workflows.improve.settings import Loop, Recipe, RecordingSettings
+from oneiro.workflows.improve.worlds import planned_world, tied_cameras
 from oneiro.world.imagination import steps_per_call
 
 T = TypeVar("T")
 
-FEWEST_RECORDED = 10
+FEWEST_RECORDED, FEWEST_TO_DISTIL = 10, 12
 DETOURS = 2
 NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
 # What each round decides for its stages. A recipe may not, beside `seed` and `vla` anywhere.
 DECIDED = {
     "collect": ("policy", "episodes", "limit"),
     "clone": ("init", "successes_only"),
+    "distill": ("policy", "starts"),
     "train": ("policy", "world", "starts"),
     "eval": ("policy", "baseline", "safety_budget", "channel_budgets"),
 }
@@ -53,6 +62,8 @@ FREE_ON_RESUME = {
     "vla": ("tokenizer", "statistics"),
     "fit": ("init", "cache", "recompute", "videos"),
     "train": ("memory",),
+    "audit": ("same_task",),
+    "robot": ("flags", "reset_seconds"),
 }
 
 
@@ -65,6 +76,7 @@ class StageSettings:
     audit: AuditSettings
     train: TrainSettings
     eval: EvalSettings
+    distill: DistillSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,11 @@ class ImprovePlan:
     recorded: tuple[int, ...]
     """Episodes that each round records."""
     inputs: dict[str, Any]
+    robot: RecordingSettings | None = None
+    """Where a person records. `env` then has no simulator."""
+    robot_steps: int | None = None
+    """Actions that the robot must run from each call, where the world has a chunk of its own."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def budgets(self) -> dict[str, float]:
@@ -86,63 +103,103 @@ class ImprovePlan:
     def record(self, device: torch.device) -> ImproveRecord:
         settings = {f.name: to_plain(getattr(self.loop, f.name)) for f in fields(Loop)}
         for name, table in to_plain(self.stages).items():
-            settings[name] = {key: table[key] for key in table if key not in _decided(name)}
+            if table is not None:
+                settings[name] = {key: table[key] for key in table if key not in _decided(name)}
+        if self.robot:
+            trials = {key: settings["eval"][key] for key in TRIAL_SETTINGS}
+            settings |= {"collect": {}, "eval": trials, "robot": to_plain(self.robot)}
         return ImproveRecord(settings, self.inputs, describe_device(device))
 
     def require_same(self, run: ImproveFolder, device: torch.device) -> None:
+        self.changed_stages(run, device)
+
+    def changed_stages(self, run: ImproveFolder, device: torch.device) -> list[str]:
+        """Those whose settings differ from the run's, and may. Any other difference is refused."""
         now, earlier = self.record(device), run.read()
         # A run from before a setting existed goes on with its present value.
-        # But one from before safety budgets had none.
-        unbudgeted = merged(now.settings, NO_BUDGETS | {"train": NO_BUDGETS})
-        before = _decisive(merged(unbudgeted, earlier.settings)) | earlier.inputs
-        if changed := differences(before, _decisive(now.settings) | now.inputs):
+        # But one from before safety budgets had none, and one without a student has none.
+        unbudgeted = merged(now.settings, NO_BUDGETS | {"train": NO_BUDGETS, "distill": None})
+        sides: list[dict[str, Any]] = [
+            _decisive(settings) | inputs | {"budgets": budgets_of_training(settings["train"])}
+            for settings, inputs in (
+                (merged(unbudgeted, earlier.settings), earlier.inputs),
+                (now.settings, now.inputs),
+            )
+        ]
+        before, after = sides
+        for side in sides:
+            side["fit"]["init"] = side.pop("world")
+        # A person's episodes cost too much to lose to a setting that turns out not to fit.
+        free = run.stages_to_come(self.loop.rounds) if self.robot else ()
+        stages = [name for name in free if before.pop(name, None) != after.pop(name, None)]
+        if changed := differences(before, after):
             raise OneiroError(
                 f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
                 "Leave those as they were, or start a new run with another --out."
             )
+        return stages
 
 
 def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
-    if recipe.env is None or recipe.policy is None:
-        raise OneiroError(f"{source} must name `env` and `policy`, or pass --env and --policy.")
-    env = find_env(recipe.env)
+    if recipe.policy is None or not (recipe.env or recipe.datasets):
+        raise OneiroError(
+            f"{source} must name `env` and `policy`, or pass --env and --policy. For a robot with "
+            "no simulator, name its demonstrations as `datasets` in place of `env`."
+        )
+    if recipe.env and recipe.robot is not None:
+        raise OneiroError(f"{source}: [robot] is for a run with no `env`. Remove one of the two.")
+    robot, env = (None, find_env(recipe.env)) if recipe.env else describe_robot(recipe, source)
+    start = Beginning(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
     policy = open_policy(recipe.policy, recipe.vla, env.spec)
     named = f"The policy {recipe.policy}"
     require_compatible(policy.config.spec, named, env.spec, env.name)
-    start = Beginning(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
-    stages = _stage_settings(recipe, source, policy, start)
+    fit = _fit_settings(recipe, source, policy, start, env)
+    pace = planned_world(fit, start, env, recipe.datasets)
+    horizon = policy.config.vla and policy.config.vla.horizon
+    if pace.robot_chunk and horizon and not recipe.vla.chunk:  # As training will run it.
+        options = replace(recipe.vla, chunk=min(pace.robot_chunk, horizon))
+        policy = open_policy(recipe.policy, options, env.spec)
+        recipe = replace(recipe, vla=options)
+    steps = steps_per_call(policy.config.chunk, named, pace)
+    if robot:
+        recipe = replace(recipe, eval={"episodes": usual_scenes(robot)} | recipe.eval)
+    robot_steps = steps if robot and pace.robot_chunk else None
+    stages = _stage_settings(recipe, source, policy, fit, steps, robot_steps)
 
+    if robot and stages.train.constrained and not robot.channels:
+        raise OneiroError(
+            f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
+            "`channels` under [robot]."
+        )
     _check_budgets(recipe, stages.train, env)
-    check_collection(env, stages.collect)
+    if not robot:
+        check_collection(env, stages.collect)
     recorded = env.spec.with_cameras(stages.collect.cameras, env.name)
     imagined = recorded.with_cameras(stages.fit.cameras, "The recording")
     require_compatible(policy.config.spec, named, imagined, "a world")
-    if start is None:
-        fit = stages.fit
-        WorldConfig(imagined, env.max_steps, fit.codec, fit.dynamics, fit.sampler, fit.head)
-    elif start.cameras:
-        require_compatible(
-            replace(start.config.spec, state=()), f"The world {init}", recorded, env.name
-        )
     if policy.config.architecture == "openvla_oft" and stages.train.adapter_rank:
         require_peft()
     if stages.train.eval.env:
         find_env(stages.train.eval.env)
 
     inputs: dict[str, Any] = {
-        "policy": fingerprint(policy.folder),
+        "policy": policy.fingerprint,
         "world": start and fingerprint(start.folder),
         "episodes": 0,
     }
     if recipe.datasets:
         corpus = Corpus(recipe.datasets, imagined.cameras)
         require_compatible(corpus.spec, corpus, env.spec, env.name)
-        corpus.require_success_labels()
+        if not robot:  # A person is asked for them instead, with the first rollouts.
+            corpus.require_success_labels()
         inputs["episodes"] = len(corpus)
     shares = _shares(recipe, stages)
+    if robot:
+        check_shares(robot, min(shares), stages.eval.episodes)
     return ImprovePlan(
-        recipe, stages, env, policy.folder, policy.config.architecture, shares, inputs
-    )
+        recipe, stages, env, policy.folder, policy.config.architecture, shares, inputs, robot,
+        robot_steps, tuple(unset_robot_warnings(recipe, pace) if robot else ()),
+    )  # fmt: skip
 
 
 def _check_budgets(loop: Loop, train: TrainSettings, env: EnvKind) -> None:
@@ -170,45 +227,56 @@ def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: without(value, key) if isinstance(value, dict) else value for key, value in kept}
 
 
-def _stage_settings(
-    recipe: Recipe, source: object, policy: PolicyFiles, start: Beginning | None
-) -> StageSettings:
-    def resolved(name: str, kind: type[T], defaults: dict[str, Any]) -> T:
-        table = getattr(recipe, name)
-        for key in sorted(table.keys() & _decided(name)):
-            raise OneiroError(f"{source}: each round chooses '{name}.{key}' itself. Remove it.")
-        return from_plain(kind, merged(defaults, table), f"{source}, in [{name}]")
+def _resolved(
+    recipe: Recipe, source: object, name: str, kind: type[T], defaults: dict[str, Any]
+) -> T:
+    table = getattr(recipe, name)
+    for key in sorted(table.keys() & _decided(name)):
+        raise OneiroError(f"{source}: each round chooses '{name}.{key}' itself. Remove it.")
+    return from_plain(kind, merged(defaults, table), f"{source}, in [{name}]")
 
-    architecture, chunk = policy.config.architecture, policy.config.chunk
-    cameras = (start and start.cameras) or recipe.fit.get("cameras") or policy.config.spec.cameras
-    rank = recipe.fit.get("adapter_rank")
+
+def _fit_settings(
+    recipe: Recipe, source: object, policy: PolicyFiles, start: Beginning | None, env: EnvKind
+) -> WorldFitSettings:
+    rank, needs = recipe.fit.get("adapter_rank"), policy.config.spec
     begun = start.defaults(rank if isinstance(rank, int) else None) if start else {}
-    fit = resolved("fit", WorldFitSettings, merged(to_plain(WorldFitSettings()), begun))
+    defaults = merged(to_plain(WorldFitSettings()), begun)
+    fit = _resolved(recipe, source, "fit", WorldFitSettings, defaults)
+    cameras = tied_cameras(fit, start, env) or fit.cameras or needs.cameras
+    return replace(fit, cameras=tuple(cameras), state=fit.state or bool(needs.state))
+
+
+def _stage_settings(
+    recipe: Recipe,
+    source: object,
+    policy: PolicyFiles,
+    fit: WorldFitSettings,
+    steps: int,
+    robot_steps: int | None,
+) -> StageSettings:
+    resolved, cameras = partial(_resolved, recipe, source), fit.cameras
+    architecture = policy.config.architecture
     train = resolved("train", TrainSettings, architecture_defaults(architecture, "train"))
     if recipe.safety_budget is not None:
         train = replace(train, safety_budget=recipe.safety_budget)
     train = replace(train, channel_budgets=recipe.channel_budgets or train.channel_budgets)
-    fit = replace(
-        fit,
-        cameras=tuple(cameras),
-        costs=fit.costs or train.constrained,
-        state=fit.state or bool(policy.config.spec.state),
-    )
+    fit = replace(fit, costs=fit.costs or train.constrained)
     # A world can teach only the ways around a violation that its episodes have shown it.
-    recording = {"policy": "", "cameras": cameras, "detours": DETOURS * train.constrained}
-    trained_steps = steps_per_call(chunk, f"The policy {recipe.policy}")
+    detours = DETOURS * (train.constrained and bool(recipe.env))
+    recording = {"policy": "", "cameras": cameras, "detours": detours}
+    cloning = {"every": robot_steps or policy.config.chunk, "actions": fit.robot.actions}
     return StageSettings(
         resolved("collect", CollectSettings, recording),
-        resolved(
-            "clone", CloneSettings, architecture_defaults(architecture, "tune") | {"every": chunk}
-        ),
+        resolved("clone", CloneSettings, architecture_defaults(architecture, "tune") | cloning),
         fit,
         resolved("keyframes", KeyframeSettings, {"cameras": cameras}),
         resolved("audit", AuditSettings, {"success": to_plain(train.success)}),
         train,
-        resolved(
-            "eval", EvalSettings, {"policy": "", "chunk": trained_steps, "repeat_unsafe": False}
-        ),
+        resolved("eval", EvalSettings, {"policy": "", "chunk": steps, "repeat_unsafe": False}),
+        None
+        if recipe.distill is None
+        else resolved("distill", DistillSettings, to_plain(DistillSettings())),
     )
 
 
@@ -228,6 +296,12 @@ def _shares(loop: Loop, stages: StageSettings) -> tuple[int, ...]:
             f"budget is {loop.budget}, but each of {loop.rounds} rounds measures {measured} "
             f"episodes and records at least {FEWEST_RECORDED}. Raise it above "
             f"{loop.rounds * (measured + FEWEST_RECORDED) - 1}, or lower rounds or eval.episodes."
+        )
+    scenes = min(share // stages.collect.takes, stages.keyframes.initial)
+    if stages.distill and scenes < FEWEST_TO_DISTIL:
+        raise OneiroError(
+            f"A round may record only {scenes} scenes, which gives too few starts to check a "
+            f"distilled world on. Raise budget until it has {FEWEST_TO_DISTIL}."
         )
     if share >= MAX_EPISODES:
         raise OneiroError(f"A round records fewer than {MAX_EPISODES:,} episodes. Lower budget.")

@@ -24,6 +24,7 @@ from oneiro.evaluation.statistics import rate_interval
 from oneiro.evaluation.trust import Audit
 from oneiro.evaluation.verdict import compare_safety, safety_warning
 from oneiro.fitting.cloning import clone_policy
+from oneiro.fitting.distill import distill
 from oneiro.fitting.world import fit_world
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.plan import make_plan
@@ -55,18 +56,31 @@ class RoundRunner:
         self._acts_on = "cpu" if self.plan.architecture == "mini" else str(self.device)
 
     def play(self) -> Round:
-        self._collect()
+        result = self._learn()
+        if result.candidate is None:
+            return result
+        return _judged(result, self._evaluate(result.candidate), self.plan)
+
+    def _learn(self) -> Round:
+        """All but the measuring."""
+        recorded = self._collect()
         candidate: Literal["train", "clone"] | None = None
         if self.number in self.plan.loop.clone_rounds and self._clone():
             candidate = "clone"
-        found = self._audit() if self._fit() else None
-        if found and found.failed and not self._stages.train.ignore_audit:
-            self._set_back(f"The world failed its audit. {' '.join(found.reasons)}")
-        elif found and self._train(self._folder.clone if candidate else self._kept):
+        folder, policy = self._folder, self._folder.clone if candidate else self._kept
+        world, found = (
+            folder.world,
+            self._audit(folder.world, folder.audit) if self._fit() else None,
+        )
+        usable = self._passes(found, "The world")
+        if usable and self._stages.distill and (usable := self._distil(policy)):
+            world, found = folder.student, self._audit(folder.student, folder.student_audit)
+            usable = self._passes(found, "The distilled world")
+        if usable and self._train(policy, world):
             candidate = "train"
 
-        recorded, rows = self.plan.recorded[self.number - 1], self._folder.train.read_metrics()
-        result = Round(
+        rows = folder.train.read_metrics()
+        return Round(
             number=self.number,
             recorded_episodes=recorded,
             real_episodes=recorded + sum(row.get("measured/episodes", 0) for row in rows),
@@ -76,19 +90,24 @@ class RoundRunner:
             reason="There was no new policy to measure.",
             warnings=tuple(self._setbacks),
         )
-        if candidate is None:
-            return result
-        return _judged(result, self._evaluate(candidate), self.plan)
 
-    def _collect(self) -> None:
+    @property
+    def _share(self) -> int:
+        return self.plan.recorded[self.number - 1]
+
+    def _player(self) -> Path:
         """The last candidate plays even if it was not promoted: it shows where the world errs.
 
         One that was measurably worse or less safe is not let loose again.
         """
-        player, episodes = self._kept, self.plan.recorded[self.number - 1]
         for last in self.run.finished_rounds()[-1:]:
             if last.verdict in ("better", "inconclusive") and not last.less_safe:
-                player = self.run.round(last.number).policy_of(last.candidate)
+                return self.run.round(last.number).policy_of(last.candidate)
+        return self._kept
+
+    def _collect(self) -> int:
+        """Returns the number of episodes."""
+        player, episodes = self._player(), self._share
         settings = replace(
             self._stages.collect, policy=str(player), episodes=episodes, limit=episodes,
             seed=self._seed("collect"), vla=self.plan.loop.vla,
@@ -98,6 +117,7 @@ class RoundRunner:
                 self.plan.env, settings, self._folder.episodes, device=self._acts_on,
                 resume=True, **self._shared,
             )  # fmt: skip
+        return episodes
 
     def _clone(self) -> bool:
         settings = replace(
@@ -116,7 +136,7 @@ class RoundRunner:
         settings = replace(fit, seed=self._seed("fit"), cache=fit.cache or self.run.latents)
         for number in range(1, self.number):
             if (earlier := self.run.round(number).world).exists():
-                settings = replace(settings, init=earlier, new_actions=None)
+                settings = replace(settings, init=earlier, new_actions=None, train_codec=False)
         if self._begins("refitting the world" if settings.init else "fitting a world", out):
             try:
                 fit_world(self._all, settings, out, Ranks(self.device), resume=True, **self._shared)
@@ -124,22 +144,48 @@ class RoundRunner:
                 self._set_back(f"No world was fitted. {error}")
         return out.exists()
 
-    def _audit(self) -> Audit:
-        settings, folder = replace(self._stages.audit, seed=self._seed("audit")), self._folder
-        if self._begins("auditing the world", folder.audit):
-            audit(folder.world, self._all, settings, folder.audit, self.device, **self._shared)
-        return read_document(folder.audit / AUDIT_FILE, "audit", Audit)
+    def _audit(self, world: Path, out: Path) -> Audit:
+        settings = replace(self._stages.audit, seed=self._seed("audit"))
+        if self._begins(f"auditing the {world.name}", out):
+            audit(world, self._all, settings, out, self.device, **self._shared)
+        return read_document(out / AUDIT_FILE, "audit", Audit)
 
-    def _train(self, policy: Path) -> bool:
-        world, run, ranks = self._folder.world, self._folder.train, Ranks(self.device)
-        if self._begins("mining starts", starts := world / STARTS_FOLDER):
+    def _passes(self, found: Audit | None, named: str) -> bool:
+        if found and found.failed and not self._stages.train.ignore_audit:
+            self._set_back(f"{named} failed its audit. {' '.join(found.reasons)}")
+            return False
+        return found is not None
+
+    def _mine_starts(self) -> None:
+        if self._begins("mining starts", starts := self._folder.world / STARTS_FOLDER):
             mining = replace(self._stages.keyframes, seed=self._seed("keyframes"))
             mine_starts(self._own, mining, starts, **self._shared)
+
+    def _distil(self, policy: Path) -> bool:
+        """The next round refits the teacher, and distils it afresh."""
+        assert self._stages.distill is not None
+        self._mine_starts()
+        settings = replace(
+            self._stages.distill, policy=policy, seed=self._seed("distill"), vla=self.plan.loop.vla
+        )
+        if self._begins("distilling the world", out := self._folder.student):
+            try:
+                distill(
+                    self._folder.world, self._all, settings, out, self.device, resume=True,
+                    **self._shared,
+                )  # fmt: skip
+            except NothingToLearnError as error:
+                self._set_back(f"No world was distilled. {error}")
+        return out.exists()
+
+    def _train(self, policy: Path, world: Path) -> bool:
+        run, ranks = self._folder.train, Ranks(self.device)
+        self._mine_starts()
         settings = replace(
             self._stages.train, policy=policy, world=world, seed=self._seed("train"),
             vla=self.plan.loop.vla,
         )  # fmt: skip
-        if not run.policy.exists() and not self._can_keep_budgets(settings):
+        if not run.policy.exists() and not self._can_keep_budgets(settings, world):
             return False
         if self._begins(f"training {policy} in imagination", run.policy):
             try:
@@ -148,10 +194,10 @@ class RoundRunner:
                 self._set_back(f"Training gave no policy. {error}")
         return run.policy.exists()
 
-    def _can_keep_budgets(self, settings: TrainSettings) -> bool:
+    def _can_keep_budgets(self, settings: TrainSettings, world: Path) -> bool:
         """A cost head that cannot yet may after the next round's episodes, so the run goes on."""
         try:
-            checked_budgets(settings, read_world_config(self._folder.world), self._folder.world)
+            checked_budgets(settings, read_world_config(world), world)
         except OneiroError as error:
             self._set_back(f"There was no training. {error}")
             return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,16 @@ from typing import Any
 from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.evaluation.settings import BudgetSettings
+from oneiro.evaluation.tasks import task_key
 
-MOST_ROUNDS = 100
+MOST_ROUNDS, MOST_ROBOT_TASKS = 100, 50
+ROBOT_BUDGET = 500
+# Those of lerobot's flags that each command sets for itself.
+OWN_FLAGS = (
+    "--strategy.type", "--policy.path", "--resume", "--fps", "--task", "--dataset.fps",
+    "--dataset.root", "--dataset.single_task", "--dataset.num_episodes",
+    "--dataset.episode_time_s", "--dataset.reset_time_s", "--policy.n_action_steps",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +27,14 @@ class Loop(BudgetSettings):
     """These are also flags."""
 
     env: str | None = None
-    """The real environment. Required, here or in the recipe."""
+    """The real environment. Without one, the run stops whenever a person must record episodes."""
     policy: Path | None = None
     """The folder or Hugging Face id of the policy to improve. Required, here or in the recipe."""
     datasets: tuple[Path, ...] = ()
     """Episodes that you already have. Worlds learn from them too, and the budget is not charged."""
     budget: int = 3000
-    """Real episodes in all. What the evaluations leave is recorded, in equal shares."""
+    """Real episodes in all, or 500 with no env. What the evaluations leave is recorded, in equal
+    shares."""
     rounds: int = 2
     """Each records episodes, refits the world, trains and evaluates."""
     clone_rounds: tuple[int, ...] = ()
@@ -42,8 +52,35 @@ class Loop(BudgetSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecordingSettings:
+    """How a person records."""
+
+    flags: tuple[str, ...] = ()
+    """For each lerobot command: the robot's type, port and cameras, each as --NAME=VALUE."""
+    tasks: tuple[str, ...] = ()
+    """The instructions to record and judge; by default those of the datasets."""
+    episode_seconds: float | None = None
+    """By default half as long again as the longest episode of the datasets."""
+    reset_seconds: float = 15.0
+    channels: tuple[str, ...] = ()
+    """Kinds of violation to label."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "episode_seconds", low=0.1, high=3600)
+        require_range(self, "reset_seconds", low=0, high=3600)
+        for flag in self.flags:
+            if not re.match(r"--[\w.]+=", flag):
+                raise OneiroError(f"flags holds {flag!r:.80}. Write each as --NAME=VALUE.")
+            if (name := flag.partition("=")[0]) in OWN_FLAGS:
+                raise OneiroError(f"flags holds {name}, which each command sets itself. Remove it.")
+        keys = set(map(task_key, self.tasks))
+        if len(keys) < len(self.tasks) or "" in keys:
+            raise OneiroError("tasks holds an instruction twice, or an empty one. Give each once.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe(Loop):
-    """Each table holds settings of the command of its name."""
+    """Each table but `robot` holds settings of the command of its name."""
 
     collect: dict[str, Any] = field(default_factory=dict)
     clone: dict[str, Any] = field(default_factory=dict)
@@ -52,3 +89,6 @@ class Recipe(Loop):
     audit: dict[str, Any] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
     eval: dict[str, Any] = field(default_factory=dict)
+    distill: dict[str, Any] | None = None
+    """With it, each round trains in a student of its world."""
+    robot: dict[str, Any] | None = None

@@ -1,0 +1,105 @@
+"""The `lerobot` commands that record a policy's episodes, and a script that runs them in turn."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from oneiro.core.files import FORMAT_VERSION, read_json
+from oneiro.evaluation.rounds import Take
+from oneiro.workflows.improve.settings import RecordingSettings
+
+PREPROCESSOR_FILE = "policy_preprocessor.json"
+COUNT, RESUME = "--dataset.num_episodes=", "--resume=true"
+# Text that YAML reads as it stands: it is no number, truth value, comment or table.
+PLAIN_TEXT = re.compile(r"(/|[A-Za-z][A-Za-z,'-]* )[\w ,.'/-]*[\w.]", re.ASCII)
+
+# The count is read before each take, so that the script can be stopped and started again.
+SCRIPT_START = f"""#!/bin/sh
+# oneiro.recording-script, format version {FORMAT_VERSION}. `oneiro improve` writes it afresh.
+# Its arguments are added to each command. It skips whatever has been recorded.
+set -eu
+
+held() {{
+  count=$(sed -n 's/.*"total_episodes": *\\([0-9]*\\).*/\\1/p' "$1/meta/info.json" 2>/dev/null || :)
+  echo "${{count:-0}}"
+}}
+
+# take DATASET TOTAL PROMPT COMMAND...: record until the dataset holds that many episodes.
+take() {{
+  dataset=$1 total=$2 prompt=$3
+  shift 3
+  missing=$((total - $(held "$dataset")))
+  [ "$missing" -gt 0 ] || return 0
+  printf '\\n%s\\nPress Enter to start the robot. ' "$prompt"
+  read -r _
+  [ ! -f "$dataset/meta/info.json" ] || set -- "$@" {RESUME}
+  "$@" "{COUNT}$missing"
+  if [ "$(held "$dataset")" -ne "$total" ]; then
+    printf '%s should now hold %s episodes. Run this again to go on.\\n' "$dataset" "$total" >&2
+    exit 1
+  fi
+}}
+
+"""
+
+
+def rollout_command(
+    robot: RecordingSettings, fps: float, policy: Path, dataset: Path, task: str, episodes: int,
+    resume: bool, steps: int | None = None,
+) -> tuple[str, ...]:  # fmt: skip
+    """For lerobot 0.7, in which `lerobot-record` runs no policy."""
+    renamed = _rename_map(policy)
+    has_own = any(flag.startswith("--rename_map") for flag in robot.flags)
+    return (
+        "lerobot-rollout",
+        "--strategy.type=episodic",
+        f"--policy.path={policy}",
+        *[f"--policy.n_action_steps={steps}"] * bool(steps),
+        # Without this flag, lerobot drops the checkpoint's own renaming.
+        *[f"--rename_map={json.dumps(renamed)}"] * bool(renamed and not has_own),
+        f"--fps={fps:g}",
+        f"--dataset.fps={fps:g}",
+        f"--dataset.repo_id=local/rollout_{dataset.name}",
+        f"--dataset.root={_as_yaml(str(dataset))}",
+        f"--dataset.single_task={_as_yaml(task)}",
+        f"--dataset.episode_time_s={robot.episode_seconds:g}",
+        f"--dataset.reset_time_s={robot.reset_seconds:g}",
+        "--dataset.push_to_hub=false",
+        *robot.flags,
+        f"{COUNT}{episodes}",
+        *[RESUME] * resume,
+    )
+
+
+def recording_script(takes: Sequence[Take]) -> str:
+    lines = []
+    for take in takes:
+        fixed = [word for word in take.command if word != RESUME and not word.startswith(COUNT)]
+        words = take.dataset, str(take.total), describe_take(take), *fixed
+        lines.append(f'take {shlex.join(words)} "$@"\n')
+    return f"{SCRIPT_START}{''.join(lines)}echo 'All are recorded. Label them, and resume.'\n"
+
+
+def describe_take(take: Take) -> str:
+    if take.scene is None:
+        return f"Rollouts of {take.task!r}. Lay the scene out afresh for each."
+    layout = "Lay it out afresh" if take.first else "Lay it out as for the trial before"
+    return f"Scene {take.scene}: {take.task!r}, by the {take.role} policy. {layout}."
+
+
+def _as_yaml(text: str) -> str:
+    """lerobot reads each flag's value as YAML."""
+    return text if PLAIN_TEXT.fullmatch(text) else json.dumps(text, ensure_ascii=False)
+
+
+def _rename_map(policy: Path) -> dict[str, str]:
+    path = policy / PREPROCESSOR_FILE
+    renamed: dict[str, str] = {}
+    for step in read_json(path).get("steps", ()) if path.is_file() else ():
+        if step.get("registry_name") == "rename_observations_processor":
+            renamed |= step.get("config", {}).get("rename_map") or {}
+    return renamed

@@ -1,0 +1,67 @@
+"""Looking at what a person has recorded and labelled so far. Nothing here writes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import read_json
+from oneiro.episodes import layout
+from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.dataset import Dataset
+from oneiro.evaluation.recorded import watched_channels
+from oneiro.evaluation.tasks import task_key
+
+
+def recorded_tasks(root: Path, known: Sequence[Path], state: bool) -> list[str]:
+    """The `task_key` of each episode so far. They must be of the `known` datasets' robot."""
+    if not (root / layout.INFO).is_file():
+        if not root.exists():
+            return []
+        raise OneiroError(
+            f"{root} has no {layout.INFO}, and lerobot records only into a folder that does not "
+            "exist yet. Put the dataset's own top folder there, or move this one away."
+        )
+    if read_json(root / layout.INFO).get("total_episodes") == 0:
+        return []
+    try:
+        *theirs, dataset = Corpus([*known, root], (), state).datasets
+        _require_same_robot(dataset, theirs)
+    except OneiroError as error:
+        raise OneiroError(f"{error}\nNothing was changed. To record anew, move {root}.") from None
+    return [task_key(episode.instruction) for episode in dataset.stream(range(len(dataset)), ())]
+
+
+def missing_labels(root: Path, channels: Sequence[str] = ()) -> str | None:
+    """What the episodes lack, if anything."""
+    dataset = Dataset(root)
+    if not dataset.has_success:
+        judged = {number for number, label in dataset.labels.items() if label.success is not None}
+        first = min(set(range(len(dataset))) - judged)
+        return (
+            f"{root} has no outcome for {len(dataset) - len(judged)} of its {len(dataset)} "
+            f"episodes, from episode {first} on."
+        )
+    watched = {name.casefold() for name in watched_channels(dataset)}
+    if unwatched := [name for name in channels if name.casefold() not in watched]:
+        return f"Not every episode of {root} was checked for {', '.join(unwatched)}."
+    return None
+
+
+def _require_same_robot(dataset: Dataset, theirs: Sequence[Dataset]) -> None:
+    """Two makes of arm may have the same joints and cameras."""
+    own = dataset.info.robot_type
+    for other in theirs:
+        if own and (known := other.info.robot_type) and _make(own) != _make(known):
+            raise OneiroError(
+                f"{dataset.root} was recorded on a {own!r:.80}, and {other.root} on a "
+                f"{known!r:.80}. If they are one robot, give them the same robot_type in "
+                f"{layout.INFO}."
+            )
+
+
+def _make(robot_type: object) -> str:
+    """lerobot has called the same arm so101, so101_follower and so_follower."""
+    return re.sub(r"(?<=so)10[01]|_follower", "", str(robot_type).casefold())

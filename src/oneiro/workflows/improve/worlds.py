@@ -1,0 +1,44 @@
+"""The world that the first round will fit, checked before any episode is recorded for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from oneiro.core.spec import require_compatible
+from oneiro.envs.kind import EnvKind
+from oneiro.fitting.beginning import Beginning
+from oneiro.fitting.robot import RobotSettings
+from oneiro.fitting.settings import WorldFitSettings
+from oneiro.world.config import WorldConfig
+
+
+def tied_cameras(fit: WorldFitSettings, start: Beginning | None, env: EnvKind) -> tuple[str, ...]:
+    """Those of the world to start from, unless [fit.robot] takes it to a robot that lacks them."""
+    tied = start.cameras if start else ()
+    return () if fit.robot != RobotSettings() and not set(tied) <= set(env.spec.cameras) else tied
+
+
+def planned_world(
+    fit: WorldFitSettings, start: Beginning | None, env: EnvKind, datasets: Sequence[Path]
+) -> WorldConfig:
+    """Its frame stride and its chunk are as they will be."""
+    seen = env.spec.with_cameras(fit.cameras, env.name)
+    if start is None:
+        parts = fit.codec, fit.dynamics, fit.sampler, fit.head
+        config = WorldConfig(fit.robot.applied_to(seen), env.max_steps, *parts)
+    else:
+        own = start.config.spec
+        if start.cameras and fit.robot == RobotSettings():
+            require_compatible(
+                replace(own.robot, state=()), f"The world {fit.init}", seen, env.name
+            )
+        if datasets:
+            corpus = start.corpus(datasets, fit)
+            new_actions = start.needs_new_actions(corpus.spec.action, fit.new_actions)
+            config = start.planned(corpus, fit, new_actions)
+        else:
+            stride = fit.robot.stride or own.frame_stride
+            config = replace(start.config, spec=replace(own, frame_stride=stride))
+    return replace(config, robot_chunk=fit.robot.chunk or config.robot_chunk)

@@ -1,0 +1,367 @@
+"""`improve` with no simulator: what it asks of a person, and what it accepts."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from people import Person, TabletopPerson, flags_of
+from scenes import make_policy, spoil
+
+from oneiro.core.files import copy_folder, fingerprint
+from oneiro.episodes import layout
+from oneiro.episodes.label_file import Label
+from oneiro.episodes.labelling import Labelling
+from oneiro.evaluation.rounds import Round
+from oneiro.report import clips
+from oneiro.workflows.improve import round as rounds
+from oneiro.workflows.improve.commands import rollout_command
+from oneiro.workflows.improve.settings import RecordingSettings
+
+TASKS = "push the dot", """stack: it's <b>"#1"</b> $(touch x) \\n"""
+RECIPE = """
+policy = "policy"
+datasets = ["demos"]
+budget = 26
+rounds = 1
+eval = { episodes = 8 }
+fit = {}
+"""
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("oneiro.episodes.writer.dataset_statistics", lambda *_: {})  # Unread.
+
+
+@pytest.fixture
+def person(monkeypatch):
+    """In the dot scene, where learning is a copy of the policy."""
+
+    def learn(self):
+        recorded = self._collect()
+        copy_folder(self.plan.policy, self._folder.train.policy)
+        counts = {"recorded_episodes": recorded, "real_episodes": recorded}
+        return Round(number=self.number, candidate="train", reason="", **counts)
+
+    monkeypatch.setattr(rounds.RoundRunner, "_learn", learn)
+    monkeypatch.setattr("oneiro.report.rounds.rounds_chart", lambda _: b"")
+    found = Person()
+    found.hand_over(Path("demos"), [found.episodes("", task, 1, None)[0] for task in TASKS])
+    found.played = 2
+    make_policy().save(Path("policy"))
+    Path("recipe.toml").write_text(RECIPE)
+    return found
+
+
+LINE = "improve", "recipe.toml", "--out", "run", "--workers", 1, "--resume"
+
+
+@pytest.mark.slow
+def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person):
+    def waiting():
+        found = oneiro(*LINE)
+        assert (found["status"], found["promoted"]) == ("waiting", False)
+        return found["waiting"], " ".join(found["waiting"]["causes"])
+
+    demos = contents(Path("demos"))
+    asked, why = waiting()
+    assert "Nothing is recorded" in why
+    assert "demos has no outcome for 2 of its 2" in why
+    assert [(t["task"], t["episodes"]) for t in asked["record"]] == [(task, 5) for task in TASKS]
+    assert {flags_of(t["command"])["policy.path"] for t in asked["record"]} == {
+        str(Path("policy").absolute())
+    }
+    assert "chance of" in oneiro.err
+    assert oneiro.call(*LINE) == 0
+    assert all(text in oneiro.out for text in ("lerobot-rollout", "--all-success", "--robot.port"))
+
+    person.record(asked["record"][:1])
+    asked, why = waiting()
+    assert "holds too few: 0 of 5 episodes of" in why
+    assert "<b>" not in Path("run/report.html").read_text().split("0 of 5")[1].split("</p>")[0]
+    person.record(asked["record"])
+    oneiro("label", "demos", "--all-success")
+    Labelling(Path("run/recordings/1/rollouts")).save(Label(0, True))
+    asked, why = waiting()
+    assert why.endswith("has no outcome for 9 of its 10 episodes, from episode 1 on.")
+    assert (asked["record"], Path("run/record.sh").exists()) == ([], False)
+    person.label(asked["label"])
+
+    asked, why = waiting()
+    trials = asked["record"]
+    assert [(t["scene"], t["role"]) for t in trials[:4]] == [
+        (0, "baseline"), (0, "new"), (1, "new"), (1, "baseline"),
+    ]  # fmt: skip
+    person.record(trials[:5])
+    asked, why = waiting()
+    assert "Only 5 of 16 trials are recorded" in why
+    assert asked["record"] == trials[5:]
+    person.record(trials[5:])
+    asked, why = waiting()
+    assert why.count("has no outcome for 8 of its 8") == 2
+    person.label(asked["label"])
+
+    recorded = contents(Path("run/recordings"))
+    found = oneiro(*LINE)
+    assert (found["status"], found["waiting"], found["promoted"]) == ("finished", None, True)
+    assert found["real_episodes"] == found["budget"] == 26
+    assert "recorded" in oneiro.refuses(*LINE[:-1], "--overwrite")
+    assert contents(Path("run/recordings")) == recorded
+    assert contents(Path("demos")).items() >= demos.items()
+    page = Path("run/report.html").read_text()
+    assert ("&lt;b&gt;&#34;#1" in page, page.count("<figure>"), "waiting" in page) == (
+        True, 3, False,
+    )  # fmt: skip
+
+
+def edit_info(root, change):
+    info = json.loads((root / layout.INFO).read_text())
+    change(info)
+    (root / layout.INFO).write_text(json.dumps(info))
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda info: info.update(fps=30), "30 fps"),
+        (lambda info: info.update(robot_type="koch_follower"), "recorded on a 'koch_follower'"),
+        (lambda info: info["features"].pop("observation.images.left"), "camera left"),
+        (lambda info: info["features"]["action"]["names"].reverse(), "names its actions"),
+        (lambda info: info.update(robot_type="so_follower"), None),
+    ],
+)
+def test_rollouts_of_another_robot_are_refused_and_kept(oneiro, person, change, expected):
+    person.obey(oneiro, oneiro(*LINE)["waiting"])
+    edit_info(Path("demos"), lambda info: info.update(robot_type="so101_follower"))
+    root = Path("run/recordings/1/rollouts")
+    edit_info(root, lambda info: info.update(robot_type="so101"))
+    edit_info(root, change)
+    before = contents(root)
+    if expected:
+        assert expected in oneiro.refuses(*LINE)
+    else:
+        assert oneiro(*LINE)["waiting"]["stage"] == "trials"
+    assert contents(root) == before
+
+
+def test_trials_that_left_the_schedule_or_were_not_watched_give_no_verdict(oneiro, person):
+    Path("recipe.toml").write_text(f"{RECIPE}robot = {{ channels = ['spill'] }}")
+    person.obey(oneiro, oneiro(*LINE)["waiting"])
+    new = Path("run/recordings/1/new").absolute()
+    new.mkdir()
+    assert "before this round's policy" in oneiro.refuses(*LINE)
+    new.rmdir()
+    person.obey(oneiro, oneiro(*LINE)["waiting"])
+    assert "was checked for spill" in oneiro(*LINE)["waiting"]["causes"][0]
+    person.hand_over(new, person.held[new][1:])
+    assert "episode 0 has the task" in oneiro.refuses(*LINE)
+    person.hand_over(new, person.held[new] * 2)
+    assert "holds 16 episodes" in oneiro.refuses(*LINE)
+
+
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        ("collect = { noise = [0.1] }", "'collect.noise' has nothing to act on"),
+        ("robot = { flags = ['--robot.type', 'so101_follower'] }", "--NAME=VALUE"),
+        ("robot = { flags = ['--dataset.root=x'] }", "each command sets itself"),
+        ("robot = { tasks = ['Push it', 'push it.'] }", "twice"),
+        (f"robot = {{ tasks = {list('abcdefghi')} }}", "too few for 9 tasks"),
+        ("safety_budget = 0.1", "`channels` under [robot]"),
+        ("env = 'tabletop'\nrobot = {}", "with no `env`"),
+        ("distill = {}", "too few starts"),
+        ("distill = { policy = 'x' }", "'distill.policy'"),
+    ],
+)
+def test_a_faulty_recipe_is_refused_before_anyone_records(oneiro, person, extra, expected):
+    Path("recipe.toml").write_text(RECIPE + extra)
+    assert expected in oneiro.refuses(*LINE)
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_stopped_before_any_write_it_goes_on_to_the_same_verdict(oneiro, person, monkeypatch):
+    rename, done, stops = os.replace, set(), 0
+
+    def stopping(source, target):
+        parts = Path(target).parts
+        if "run" in parts and "recordings" not in parts and (parts[-1], stops) not in done:
+            done.add((parts[-1], stops))
+            raise KeyboardInterrupt
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", stopping)
+    while True:
+        while oneiro.call(*LINE, "--json"):
+            assert "Interrupted" in oneiro.err
+        if (found := json.loads(oneiro.out))["status"] == "finished":
+            break
+        person.obey(oneiro, found["waiting"])
+        stops += 1
+    assert (stops, found["promoted"], found["real_episodes"]) == (2, True, 26)
+    assert len(done) > 15
+
+
+FAKE_LEROBOT = """#!/bin/sh
+printf '%s\\n' "$@" >> log
+for word; do case $word in --dataset.num_episodes=*) n=${word#*=};; esac; done
+info=run/recordings/1/rollouts/meta/info.json
+mkdir -p "${info%/*}"
+held=$(tr -cd 0-9 < $info || :)
+echo "{ \\"total_episodes\\": $((${held:-0} + ${ONLY:-$n})) }" > $info
+"""
+
+
+def test_the_script_goes_on_where_recording_stopped(oneiro, person, tmp_path):
+    asked = oneiro(*LINE)["waiting"]
+    Path("lerobot-rollout").write_text(FAKE_LEROBOT)
+    Path("lerobot-rollout").chmod(0o755)
+
+    def run(**more):
+        variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"} | more
+        script = ["sh", asked["script"], "--robot.port=a b"]
+        return subprocess.run(script, input=b"\n" * 9, env=variables, capture_output=True)
+
+    assert b"should now hold 5 episodes" in run(ONLY="2").stderr
+    assert run().returncode == run().returncode == 0
+    calls = [
+        flags_of(["", *call.splitlines()])
+        for call in Path("log").read_text().split("--strategy.type=episodic\n")[1:]
+    ]
+    assert [c["dataset.single_task"] for c in calls] == [TASKS[0], *TASKS]
+    counts = [(c["dataset.num_episodes"], "resume" in c) for c in calls]
+    assert counts == [("5", False), ("3", True), ("5", True)]
+    assert (calls[0]["robot.port"], Path("x").exists()) == ("a b", False)
+
+
+# Importing lerobot's own parser would take longer than all else here.
+READ_LEROBOT = """
+import ast, importlib.metadata, importlib.util, json, pathlib, sys
+from draccus.cfgparsing import parse_string
+
+root = pathlib.Path(importlib.util.find_spec("lerobot").origin).parent
+
+def fields(file, name, prefix=""):
+    nodes = ast.parse((root / file).read_text()).body
+    (found,) = (node for node in nodes if getattr(node, "name", "") == name)
+    return [prefix + line.target.id for line in found.body if isinstance(line, ast.AnnAssign)]
+
+known = fields("rollout/configs.py", "RolloutConfig")
+known += fields("configs/dataset.py", "DatasetRecordConfig", "dataset.")
+assert 'register_subclass("episodic")' in (root / "rollout/configs.py").read_text()
+for program, *flags in json.loads(sys.argv[1]):
+    assert importlib.metadata.entry_points(name=program)
+    pairs = dict(flag[2:].split("=", 1) for flag in flags)
+    assert pairs.keys() - known == {"strategy.type", "policy.path"}
+    print(json.dumps({name: parse_string(value) for name, value in pairs.items()}))
+"""
+
+
+def test_lerobot_knows_each_flag_and_reads_its_value_as_it_was_meant(lerobot_python, tmp_path):
+    renamed = {"observation.images.front": "observation.images.camera1"}
+    step = {"registry_name": "rename_observations_processor", "config": {"rename_map": renamed}}
+    (tmp_path / "policy_preprocessor.json").write_text(json.dumps({"steps": [step]}))
+    robot, root = RecordingSettings(episode_seconds=7.5), tmp_path / "a: #b/new"
+    tasks = *TASKS, "no", "1.0", "Pick it up, don't drop it.", "积木 😀", " a  b "
+    commands = json.dumps([rollout_command(robot, 15, tmp_path, root, t, 3, True) for t in tasks])
+    printed = subprocess.check_output([lerobot_python, "-c", READ_LEROBOT, commands], text=True)
+    names = "dataset.single_task", "dataset.root", "rename_map", "dataset.push_to_hub"
+    found = [[json.loads(line)[name] for name in names] for line in printed.splitlines()]
+    assert found == [[task, str(root), renamed, False] for task in tasks]
+
+
+ON_TABLETOP = """
+policy = "weak"
+datasets = ["demos"]
+budget = 100
+rounds = 2
+eval = {{ episodes = 19 }}
+audit = {{ videos = 0 }}
+keyframes = {{ keyframes = 0 }}
+
+[fit]
+init = {world}
+videos = 0
+state = false
+dynamics_fit = {{ steps = 2, batch = 16, rate = 1e-6 }}
+head_fit = {{ steps = 2, batch = 16, rate = 1e-6 }}
+
+[distill]
+rollouts = 16
+fidelity_groups = 1
+dynamics_fit = {{ steps = 2, batch = 16, rate = 1e-6 }}
+head_fit = {{ steps = 2, batch = 16, rate = 1e-6 }}
+
+[train]
+ignore_audit = true
+iterations = 1
+eval = {{ episodes = 2 }}
+grpo = {{ groups = 2, group_size = 2 }}
+"""
+
+
+@pytest.mark.slow
+def test_a_person_at_tabletop_gets_a_proven_policy(oneiro, starter, monkeypatch):
+    pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+    person, train = TabletopPerson(), rounds.train
+    person.hand_over(Path("demos"), person.episodes("expert", "", 4, None))
+    spoil(shutil.copytree(starter / "baseline", Path("weak")) / "model.safetensors", halved)
+    Path("recipe.toml").write_text(ON_TABLETOP.format(world=json.dumps(str(starter / "world"))))
+
+    def teach(plan, run, *rest, **named):
+        """One iteration teaches nothing measurable, so a stronger policy takes its place."""
+        assert plan.world.name == "student"
+        train(plan, run, *rest, **named)
+        copy_folder(starter / "baseline", run.policy)
+
+    monkeypatch.setattr(rounds, "train", teach)
+    for stage in ("rollouts", "trials"):
+        asked = oneiro(*LINE)["waiting"]
+        assert (asked["round"], asked["stage"]) == (1, stage)
+        person.obey(oneiro, asked)
+    found = oneiro(*LINE)
+    (first,), (take,) = found["rounds"], found["waiting"]["record"]
+    assert (first["promoted"], first["real_episodes"], found["waiting"]["round"]) == (True, 50, 2)
+    assert fingerprint(Path(take["policy"])) == fingerprint(starter / "baseline")
+
+    monkeypatch.setattr(clips, "encode_clip", None)
+    page = Path("run/report.html").read_text()
+    assert Path(oneiro("report", "run")["report"]).read_text() == page
+    assert page.count("<figure>") == 3
+
+
+def halved(_name, tensor):
+    return 0.5 * tensor
+
+
+def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro, person):
+    def resumed_with(fit, more=""):
+        Path("recipe.toml").write_text(RECIPE.replace("{}", f"{{ {fit} }}") + more)
+        return LINE
+
+    make_policy(chunk=30).save(Path("policy"))
+    assert "n_action_steps" not in str(oneiro(*LINE)["waiting"]["record"])
+    scratch = Path("run/rounds/1/.world.fitting")
+    scratch.mkdir(parents=True)
+    paced = "robot = { stride = 2, chunk = 20, actions = ['delta', 'absolute'] }"
+    asked = oneiro(*resumed_with(paced))["waiting"]
+    assert flags_of(asked["record"][0]["command"])["policy.n_action_steps"] == "16"
+    clone = json.loads(Path("run/improve.json").read_text())["settings"]["clone"]
+    assert (clone["every"], clone["actions"], scratch.exists()) == (
+        16,
+        ["delta", "absolute"],
+        False,
+    )
+    assert "seed: 0 against 1" in oneiro.refuses(*LINE, "--seed", 1)
+
+    person.obey(oneiro, asked)
+    oneiro(*resumed_with(paced, "robot = { flags = ['--robot.port=COM3'] }"))
+    assert "train.iterations" in oneiro.refuses(*resumed_with(paced, "train = { iterations = 1 }"))
