@@ -11,8 +11,8 @@ from oneiro.core.vla import VlaOptions
 POLICY_FILE = "policy.json"
 POLICY_WEIGHTS = "model.safetensors"
 CHANGES_FILE = "changes.safetensors"
-ARCHITECTURES = ("mini", "openvla_oft", "pi05", "plugin")
-PLUGINS = ("plugin",)
+PLUGINS = ("plugin", "smolvla")
+ARCHITECTURES = ("mini", "openvla_oft", "pi05", *PLUGINS)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -9,13 +10,17 @@ from safetensors import SafetensorError, safe_open
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, read_json, refuse_placeholder
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
-from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS
+from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, CONFIG_FILE
 from oneiro.policies.pi05.orbax_files import find_params
 from oneiro.policies.plugins.naming import factory_in, flagged_plugin
 
 INDEX_FILE = "model.safetensors.index.json"
 RLINF_RESULTS = ("actor/model_state_dict/full_weights.pt", "model_state_dict/full_weights.pt")
-MARKS = {"openvla_oft": "vision_backbone.", "pi05": "action_in_proj."}
+MARKS = {
+    "openvla_oft": "vision_backbone.",
+    "smolvla": "vlm_with_expert.",
+    "pi05": "action_in_proj.",
+}
 
 
 def own_config(folder: Path) -> PolicyConfig | None:
@@ -43,6 +48,9 @@ def find_architecture(folder: Path) -> str | None:
         return config.architecture
     if factory_in(folder) or (flagged_plugin() and folder.is_dir()):
         return "plugin"
+    with suppress(OneiroError):  # Whatever needs the file says what is wrong with it.
+        if read_json(folder / CONFIG_FILE).get("type") == "smolvla":
+            return "smolvla"
     for path in weight_files(folder):
         if path.suffix != ".safetensors" or path.name == ADAPTER_WEIGHTS:
             return "pi05"
@@ -67,7 +75,7 @@ def architecture_of(folder: Path) -> str:
     if architecture := find_architecture(folder):
         return architecture
     raise OneiroError(
-        f"{folder} is not a policy: it has no {POLICY_FILE}, and no weights of OpenVLA-OFT or "
-        "pi0.5. Give such a checkpoint, a folder written by `oneiro fit policy`, or a run's "
+        f"{folder} is not a policy: it has no {POLICY_FILE}, and no weights of OpenVLA-OFT, pi0.5 "
+        "or SmolVLA. Give such a checkpoint, a folder written by `oneiro fit policy`, or a run's "
         "`policy` folder. For a policy of another kind, add --plugin module:factory."
     )

@@ -14,16 +14,19 @@ import torch
 from torch import nn
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Plugin
 from oneiro.core.libero import LIBERO
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.folders import own_config
+from oneiro.policies.folders import architecture_of, own_config
 from oneiro.policies.needs import needed_of
 from oneiro.policies.plugins.naming import factory_in, flagged_plugin, named_factory
 from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.plugins.saved import read_saved
+from oneiro.policies.plugins.smolvla.building import build_smolvla
+from oneiro.policies.plugins.smolvla.checkpoint import read_checkpoint
 
 METHODS = {
     "act": ("observation", "noise"),
@@ -38,16 +41,29 @@ def build_plugin(folder: Path, options: VlaOptions, offered: Spec | None) -> Plu
     """On the CPU. `folder` may also be a factory's name."""
     own = own_config(folder)
     robot = own.spec if own else offered or LIBERO
+    if architecture_of(folder) == "smolvla":
+        if own:
+            read_saved(folder)
+        checkpoint = read_checkpoint(folder, options.over(own.vla) if own and own.vla else options)
+        name, plugin = None, _made(lambda: build_smolvla(checkpoint), "smolvla")
+        origin = own.trained_from if own else fingerprint(folder)
+        config = PolicyConfig("smolvla", robot, vla=checkpoint.options, trained_from=origin)
+    else:
+        name, plugin = _users_plugin(folder, robot, saved=own is not None)
+        config = PolicyConfig("plugin", robot, vla=VlaOptions(chunk=plugin.chunk))
+    spec = needed_of(robot, plugin.cameras, plugin.state_size, plugin.action_size)
+    config = replace(config, spec=spec, seen_scenes=own.seen_scenes if own else ())
+    return PluginPolicy(plugin, config, name)
+
+
+def _users_plugin(folder: Path, robot: Spec, saved: bool) -> tuple[str, Plugin]:
     bare = factory_in(folder)
-    name = read_saved(folder).factory if own else bare or flagged_plugin()
+    name = read_saved(folder).factory if saved else bare or flagged_plugin()
     if name is None:
         raise OneiroError(f"{folder} does not name its plug-in. Restore its files.")
     factory = named_factory(name, folder)
     _require_arguments(factory, ("folder", "robot"), name, name.partition(":")[2])
-    plugin = _made(lambda: factory(None if bare else folder, robot), name)
-    spec = needed_of(robot, plugin.cameras, plugin.state_size, plugin.action_size)
-    config = PolicyConfig("plugin", spec, vla=VlaOptions(chunk=plugin.chunk))
-    return PluginPolicy(plugin, replace(config, seen_scenes=own.seen_scenes if own else ()), name)
+    return name, _made(lambda: factory(None if bare else folder, robot), name)
 
 
 def _made(make: Callable[[], Any], name: str) -> Plugin:

@@ -1,0 +1,1 @@
+"""SmolVLA, run by the real `lerobot`. Only `building` imports that."""

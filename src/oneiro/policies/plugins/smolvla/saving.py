@@ -1,0 +1,46 @@
+"""A SmolVLA's folder again, with its trained weights in the precision that they came in."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from oneiro.policies.lerobot.settings import update_settings
+from oneiro.policies.plugins.saved import OUR_NAMES
+from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint
+from oneiro.policies.vla.stored import rewrite
+
+
+def write_checkpoint(source: Checkpoint, trained: Mapping[str, Tensor], out: Path) -> None:
+    for path in source.folder.rglob("*"):
+        inside = path.relative_to(source.folder)
+        skipped = inside.parts[0] in OUR_NAMES or any(part[0] == "." for part in inside.parts)
+        if path.is_file() and not skipped and path not in source.weights:
+            (out / inside).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, out / inside)
+    generator = torch.Generator().manual_seed(0)
+
+    def change(name: str, old: Tensor) -> Tensor | None:
+        if name not in trained:
+            return None
+        return rounded_fairly(trained[name].detach().cpu(), old.dtype, generator)
+
+    rewrite(source.folder, source.weights, out, change)
+    update_settings(out, n_action_steps=source.options.chunk, num_steps=source.options.flow_steps)
+
+
+def rounded_fairly(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """To either neighbour in `dtype`, with the chances that leave the mean where it was.
+
+    LeRobot holds most of the expert in bf16, whatever its file does. RL moves a weight by less than
+    half a step of that, so rounding to the nearest would give the old weight back.
+    """
+    near = values.to(dtype)
+    rest = values - near.to(values.dtype)
+    far = torch.nextafter(near, torch.where(rest > 0, torch.inf, -torch.inf).to(dtype))
+    step = far.to(values.dtype) - near.to(values.dtype)
+    return torch.where(torch.rand(values.shape, generator=generator) < rest / step, far, near)
