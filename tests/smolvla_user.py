@@ -8,6 +8,7 @@ import io
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ from vlas import Given
 from oneiro.backend.weights import CPU
 from oneiro.cli.main import main
 from oneiro.core.interfaces import Observation
+from oneiro.core.spec import Padded
 from oneiro.policies.loading import open_policy
 
 IMAGES = "observation.images."
@@ -34,6 +36,7 @@ IMAGES = "observation.images."
 RENAMES = {IMAGES + "right": IMAGES + "camera1", IMAGES + "left": IMAGES + "camera2"}
 TEXTS = ("push the dot", "push the dot and stop", "stop")
 HORIZON, PADDED = 10, 4
+ARM = replace(SPEC, height=12, width=20, state=("push", "grip"), padded=(Padded("left", 6, 20),))
 
 
 def write_backbone(folder, dtype):
@@ -93,13 +96,13 @@ def oneiro(*words):
     return {"error": err.getvalue()} if status else json.loads(out.getvalue())
 
 
-def both_sides(folder, state_size=1):
+def both_sides(folder, robot=SPEC):
     """The actions of Oneiro and of LeRobot, which is loaded and called as on a robot."""
     random = np.random.default_rng(0)
-    frames = random.integers(0, 256, (len(TEXTS), 2, 12, 20, 3), np.uint8)
-    states = random.normal(size=(len(TEXTS), state_size)).astype(np.float32)
+    frames = random.integers(0, 256, (len(TEXTS), 2, robot.height, robot.width, 3), np.uint8)
+    states = random.normal(size=(len(TEXTS), len(robot.state))).astype(np.float32)
     noise = torch.tensor(random.normal(size=(len(TEXTS), HORIZON, PADDED)), dtype=torch.float32)
-    ours = open_policy(Path(folder), offered=SPEC).load(CPU)
+    ours = open_policy(Path(folder), offered=robot).load(CPU)
     seen = Observation(np.arange(3), frames[:, SPEC.views(ours.spec.cameras)], states, TEXTS)
 
     policy = SmolVLAPolicy.from_pretrained(folder, strict=True)
@@ -107,7 +110,10 @@ def both_sides(folder, state_size=1):
     theirs = []
     for views, state, text, start in zip(frames, states, TEXTS, noise, strict=True):
         pictures = torch.from_numpy(views).permute(0, 3, 1, 2) / 255
-        raw = {IMAGES + name: view for name, view in zip(SPEC.cameras, pictures, strict=True)}
+        raw = {
+            IMAGES + name: pictures[SPEC.cameras.index(name), :, *robot.picture_of(name)]
+            for name in SPEC.cameras
+        }
         batch = before(raw | {"observation.state": torch.from_numpy(state), "task": text})
         policy.reset()
         chunk = [policy.select_action(batch, noise=start[None]) for _ in range(ours.chunk)]
@@ -144,7 +150,7 @@ def run(world, dataset):
         "exported": oneiro("export", "run", "--out", "exported"),
         "cloned": oneiro(*clone, "--init", "halved", "--out", "cloned", "--vla.chunk", 4),
         "actions": {name: both_sides(name) for name in ("start", "exported", "cloned")}
-        | {"relative": both_sides("relative", state_size=2)},
+        | {"relative": both_sides("relative", ARM)},
         "missing": damaged("start", "missing", lambda tensors: tensors.pop(bias)),
         "surplus": damaged("start", "surplus", lambda tensors: tensors.update(x=torch.ones(1))),
         "nan": damaged("start", "nan", lambda tensors: tensors[bias].fill_(torch.nan)),

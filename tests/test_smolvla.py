@@ -164,7 +164,9 @@ def test_a_tiny_smolvla_trains_here_and_its_export_acts_alike_in_lerobot(
         # LeRobot also computes the expert of `cloned` in bf16, and Oneiro in fp32.
         tolerance = 0.01 if name == "cloned" else 1e-5
         np.testing.assert_allclose(both["ours"], both["theirs"], atol=tolerance, err_msg=name)
-    assert np.abs(np.subtract(actions["exported"]["theirs"], actions["start"]["theirs"])).max() > 0.01
+    assert (
+        np.abs(np.subtract(actions["exported"]["theirs"], actions["start"]["theirs"])).max() > 0.01
+    )
     assert json.loads((tmp_path / "cloned/config.json").read_text())["n_action_steps"] == 4
 
     for first, last in ("start", "exported"), ("halved", "cloned"):

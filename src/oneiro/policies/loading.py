@@ -73,6 +73,7 @@ class PolicyFiles:
     def load(self, device: torch.device, whole: bool = False) -> AnyPolicy:
         """With `whole`, every weight can be trained: all are fp32, and adapters are merged."""
         if self.plugin:
+            self.plugin.config, self.plugin.spec = self.config, self.config.spec
             return cast(AnyPolicy, self.plugin.to(device))
         if self.blueprint is None:
             return load_module(

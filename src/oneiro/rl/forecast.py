@@ -107,13 +107,16 @@ def h100_seconds(
     if blueprint is None or not blueprint.is_large:
         return None
     grpo, cost = settings.grpo, blueprint.cost
-    chunks = grpo.groups * grpo.group_size * math.ceil(world.steps_within(settings.horizon) / CHUNK)
+    per_call = world.robot_chunk or CHUNK * world.spec.frame_stride
+    calls = math.ceil(world.steps_within(settings.horizon) / per_call)
+    chunks = math.ceil(world.frames_within(settings.horizon) / CHUNK)
     passes = grpo.epochs * (2 + trains_whole(blueprint, settings) + memory.recompute) + bool(
         grpo.kl
     )
     policy = (cost.acting_flop + passes * cost.scoring_flop) / POLICY_FLOP_PER_SECOND
     imagining = _world_flop(world) / WORLD_FLOP_PER_SECOND
-    return chunks * (policy + imagining * (REFERENCE_SLOWDOWN if settings.reference else 1))
+    imagining *= REFERENCE_SLOWDOWN if settings.reference else 1
+    return grpo.groups * grpo.group_size * (calls * policy + chunks * imagining)
 
 
 def _weights(world: WorldConfig, part: str) -> int:

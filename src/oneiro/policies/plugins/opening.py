@@ -45,7 +45,7 @@ def build_plugin(folder: Path, options: VlaOptions, offered: Spec | None) -> Plu
         if own:
             read_saved(folder)
         checkpoint = read_checkpoint(folder, options.over(own.vla) if own and own.vla else options)
-        name, plugin = None, _made(lambda: build_smolvla(checkpoint), "smolvla")
+        name, plugin = None, _made(lambda: build_smolvla(checkpoint, robot), "smolvla")
         origin = own.trained_from if own else fingerprint(folder)
         config = PolicyConfig("smolvla", robot, vla=checkpoint.options, trained_from=origin)
     else:

@@ -90,4 +90,4 @@ def open_served(
         monitor.warn(warning)
     policy = files.load(pick_device(device))
     told = Description(config.spec, policy.chunk, files.fingerprint, config.seen_scenes)
-    return Served(policy, told, resizes=config.architecture not in ("mini", "plugin"))
+    return Served(policy, told, resizes=files.blueprint is not None)

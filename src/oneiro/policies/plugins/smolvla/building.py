@@ -12,6 +12,7 @@ from torch import nn
 from oneiro.backend.weights import read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, needing_extra
 from oneiro.core.files import read_json
+from oneiro.core.spec import Spec
 from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import TOKENIZE
 from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint, text_folder
@@ -20,7 +21,7 @@ from oneiro.policies.plugins.smolvla.policy import SmolVla
 DEVICE_STEP = "device_processor"
 
 
-def build_smolvla(checkpoint: Checkpoint) -> SmolVla:
+def build_smolvla(checkpoint: Checkpoint, robot: Spec) -> SmolVla:
     folder = checkpoint.folder
     package = "lerobot" if sys.version_info >= (3, 12) else "lerobot, and so Python 3.12 or later"
     with needing_extra(f"{folder} is a SmolVLA, which", package, "smolvla"):
@@ -59,7 +60,7 @@ def build_smolvla(checkpoint: Checkpoint) -> SmolVla:
     for pipeline in pipelines:  # The other steps follow their tensors, which we place.
         pipeline.steps = [s for s in pipeline.steps if not isinstance(s, DeviceProcessorStep)]
     _fill(network, checkpoint)
-    return SmolVla(network, pipelines[0], pipelines[1], checkpoint)
+    return SmolVla(network, pipelines[0], pipelines[1], checkpoint, robot)
 
 
 @contextmanager

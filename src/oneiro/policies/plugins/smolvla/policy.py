@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from oneiro.backend.passes import InPasses
 from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.core.spec import Spec
 from oneiro.episodes.layout import ACTION
 from oneiro.policies.pi05.flow_sde import random_step, step_log_prob, step_times
 from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint
@@ -30,7 +31,7 @@ class SmolVla(nn.Module):
     """
 
     def __init__(
-        self, network: Any, before: Processor, after: Processor, source: Checkpoint
+        self, network: Any, before: Processor, after: Processor, source: Checkpoint, robot: Spec
     ) -> None:
         super().__init__()
         options = source.options
@@ -40,6 +41,9 @@ class SmolVla(nn.Module):
         self.exploration, self.shared_noise = 1.0, False
         self.network, self._before, self._after = network, before, after
         self._source, self._steps = source, options.flow_steps
+        # SmolVLA pads a picture in its own way, so it is given none of our padding.
+        boxes = {one.camera.casefold(): robot.picture_of(one.camera) for one in robot.padded}
+        self._boxes = [boxes.get(name.casefold(), (slice(None),) * 2) for name in self.cameras]
         for name, weight in network.named_parameters():
             weight.requires_grad_(name.startswith(TRAINED))
             weight.data = weight.data.float() if weight.requires_grad else weight.data
@@ -106,7 +110,8 @@ class SmolVla(nn.Module):
         """Those rows, through the checkpoint's preprocessor."""
         assert observation.state is not None
         pictures = observation.frames[rows].permute(1, 0, 4, 2, 3) / 255  # [V, B, 3, H, W]
-        batch: dict[str, Any] = dict(zip(self._source.camera_keys, pictures, strict=True))
+        views = zip(self._source.camera_keys, pictures, self._boxes, strict=True)
+        batch: dict[str, Any] = {key: view[..., *box] for key, view, box in views}
         batch[self._source.state_key] = observation.state[rows]
         batch["task"] = [observation.instructions[row] for row in rows.tolist()]
         return dict(self._before(batch | (more or {})))
