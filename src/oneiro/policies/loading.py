@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,7 +38,7 @@ from oneiro.policies.vla.blueprint import Blueprint
 from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.policies.vla.stored import read_file, read_shapes
 
-AnyPolicy = MiniPolicy | VlaPolicy
+AnyPolicy = MiniPolicy | VlaPolicy | PluginPolicy
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class PolicyFiles:
         """With `whole`, every weight can be trained: all are fp32, and adapters are merged."""
         if self.plugin:
             self.plugin.config, self.plugin.spec = self.config, self.config.spec
-            return cast(AnyPolicy, self.plugin.to(device))
+            return self.plugin.to(device)
         if self.blueprint is None:
             return load_module(
                 lambda: MiniPolicy(self.config), self.folder / POLICY_WEIGHTS, device
