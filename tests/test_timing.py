@@ -213,6 +213,11 @@ def test_later_commands_follow_the_world(oneiro, arm, world, policy, tmp_path, h
            "--keyframe-share", 0)  # fmt: skip
     assert set(chunks) == {12}
     assert open_policy(tmp_path / "run/policy").config.spec == open_policy(policy).config.spec
+    chunks.clear()
+    oneiro("eval", "--world", world, "--policy", policy, "--episodes", 2)
+    assert set(chunks) == {12}
+    audited = oneiro("audit", shutil.copytree(world, tmp_path / "world"), arm, "--workers", 1)
+    assert (audited["episodes"], audited["picture_error"][-1]["steps"]) == (2, 16)
 
 
 @pytest.mark.slow

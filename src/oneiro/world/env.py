@@ -45,7 +45,7 @@ class ImaginedEnv:
     ) -> None:
         config = imagination.world.config
         self.spec, self.max_steps = config.spec.robot, config.steps_within(horizon)
-        self._seen, self._max_frames = config.spec, config.frames_within(horizon)
+        self._seen = config.spec
         self.world, self.recording = imagination.world, False
         self._imagination, self._rule = imagination, rule
         self._device = imagination.world.device
@@ -55,7 +55,8 @@ class ImaginedEnv:
     ) -> Observation[Tensor]:
         self._imagination.begin(starts, group_size, seed, place)
         self._instructions = [text for text in starts.instructions for _ in range(group_size)]
-        self._frames_left = np.repeat(self._max_frames - self._frames_taken(starts), group_size)
+        most = -(-self.max_steps // self._seen.frame_stride)
+        self._frames_left = np.repeat(most - self._frames_taken(starts), group_size)
         rows = len(self._frames_left)
         self._recent = torch.zeros(rows, self._rule.frames - 1, device=self._device)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
