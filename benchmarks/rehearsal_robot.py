@@ -30,8 +30,8 @@ from oneiro.rollout.settings import CollectSettings
 from oneiro.rollout.takes import play_families
 
 ENV = "tabletop/arm"
-# A teleoperator's hand is off by about 1.6 cm, and 0.7 cm in height, anew every 8 steps.
-UNSTEADY_HAND = (0.09, 0.15, 0.12, 0.0)
+# A teleoperator's hand is off by about 1.8 cm, and 0.8 cm in height, anew every 8 steps.
+UNSTEADY_HAND = (0.1, 0.165, 0.135, 0.0)
 # A person stops the recording within this many steps of seeing that the task is done.
 REACTION_STEPS = 10
 EPISODES_PER_FILE, TRIES_AT_ONCE = 32, 16
