@@ -57,10 +57,10 @@ def test_a_short_safe_demo_cuts_imagined_violations_and_measures_them(
     assert np.mean(unsafe[-4:]) < np.mean(unsafe[:4]) - 0.05
     assert result["baseline"]["unsafe"] >= 0.2
     assert result["violations"].keys() == {"robot_hazard", "object_hazard"}
-    assert result["safety_budgets"]["any"]["budget"] == 0.15
+    assert result["safety_budgets"]["any"]["budget"] == 0.05
     assert RunFolder(tmp_path).read_metrics()[-1]["multiplier/any"] > 0
     assert read_world_config(tmp_path / "world").spec.cameras == ("front", "wrist")
-    assert "Safety budget of 15 %" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Safety budget of 5 %" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
