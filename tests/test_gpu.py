@@ -66,6 +66,13 @@ def test_the_tuned_path_rounds_no_worse_than_plain_bf16():
 
 
 @needs_gpu
+@pytest.mark.parametrize("bundle", ["wovr", "codeworld"])
+def test_a_whole_iteration_runs_in_a_wan_world(oneiro, bundle):
+    flags = "--size", "tiny", "--bundle", bundle, "--policy", "pi05", "--episodes", 8
+    assert oneiro("bench", "train", *flags, "--steps", 16)["frames_per_second"] > 0
+
+
+@needs_gpu
 def test_graphs_follow_the_anchors_as_their_bank_grows():
     world = random_world(sized_config("tiny"), torch.device("cuda"), torch.bfloat16)
     graphed, eager = Imagination(world), Imagination(world)

@@ -172,8 +172,9 @@ class Imagination:
 
     def keep(self, positions: np.ndarray) -> None:
         """Drop all other rows. They cost nothing from here on."""
-        chosen = sent_to(self.world.device, positions)
-        self._live = _Rows(*(values[chosen] for values in self._live))
+        on_host, sent = torch.as_tensor(positions), sent_to(self.world.device, positions)
+        # A path may keep its anchors on the host.
+        self._live = _Rows(*(values[on_host if values.is_cpu else sent] for values in self._live))
         self.rows = self.rows[positions]
 
     def _first_reading(self, anchor: Tensor, memory: Tensor, frames: Tensor) -> Tensor:
