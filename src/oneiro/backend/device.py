@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +17,7 @@ from oneiro.core.errors import OneiroError
 
 # Not cuDNN's attention, which compiles anew for each batch size.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+LARGE_CARD = 64 * 2**30
 _CPU_BF16 = ContextVar("cpu_bf16", default=False)
 
 
@@ -65,7 +68,23 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 
 def card_bytes(device: torch.device) -> int | None:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    """The GPU's memory, or as much of it as PyTorch has been told to use."""
+    if device.type != "cuda":
+        return None
+    share = torch.cuda.get_per_process_memory_fraction(device.index)
+    return int(share * torch.cuda.get_device_properties(device).total_memory)
+
+
+def scaled_to_card(amount: int, device: torch.device) -> int:
+    """A size that suits an 80 GB card: half of it for one of 40 GB, and a quarter for 24."""
+    card = card_bytes(device) or LARGE_CARD
+    return amount >> min(2, max(0, math.ceil(math.log2(LARGE_CARD / card))))
+
+
+def release_memory() -> None:
+    """An imagination and its kernels refer to each other, so dropping one frees nothing."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def describe_device(device: torch.device) -> str:

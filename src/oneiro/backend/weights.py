@@ -62,7 +62,9 @@ def read_pickled_tensors(path: Path, wrapper: str) -> dict[str, Tensor]:
 
 
 def save_weights(module: nn.Module, path: Path, dtype: torch.dtype = torch.float32) -> None:
-    write_tensors(path, {name: tensor.to(dtype) for name, tensor in module.state_dict().items()})
+    # One at a time, since the GPU may have no room for a second copy.
+    converted = {name: tensor.to(dtype).cpu() for name, tensor in module.state_dict().items()}
+    write_tensors(path, converted)
 
 
 def load_module(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from oneiro.backend.noise import derive_seed
+from oneiro.episodes.episode import Episode
 from oneiro.rollout.actors import replaying
 from oneiro.rollout.dreams import Takes, dream, lasted
 from oneiro.world.config import CHUNK, Agreement, Fidelity
@@ -17,26 +19,48 @@ SUCCESS_MARGIN, ORDER_MARGIN = 0.03, 0.10
 FEWEST_PAIRS = 30
 
 
-def measure_fidelity(
-    teacher: Imagination, student: Imagination, batches: Iterable[Takes], seed: int
-) -> Fidelity:
-    """The teacher plays each batch. Then it and the student repeat those actions blindly."""
-    action = teacher.world.config.spec.action
-    outcomes: list[list[np.ndarray]] = [[], [], []]
+class Trial(NamedTuple):
+    """A batch that the teacher has played, and then repeated blindly."""
+
+    takes: Takes
+    scripts: list[np.ndarray]
+    first: np.ndarray  # [groups, size] outcomes
+    again: np.ndarray
+
+
+def teacher_trials(teacher: Imagination, batches: Iterable[Takes], seed: int) -> list[Trial]:
+    """Apart from the student's turn, so that a GPU need not hold both."""
+    trials = []
     for number, takes in enumerate(batches):
-        seeds = [derive_seed(seed, "fidelity", number, turn) for turn in range(3)]
-        played = [dream(teacher, takes, seeds[0], record=False)]
-        scripts = [episode.actions for episode in played[0]]
-        lengths = np.array([len(script) for script in scripts])
-        for imagination, other in zip((teacher, student), seeds[1:], strict=True):
-            act = replaying(scripts, CHUNK, action, lengths.max())
-            played.append(
-                dream(imagination, replace(takes, act=act, lengths=lengths), other, False)
-            )
-        for found, episodes in zip(outcomes, played, strict=True):
-            flags = [lasted(e.success[:n]) for e, n in zip(episodes, lengths, strict=True)]
-            found.append(np.reshape(flags, (-1, takes.group_size)))
-    return judge_fidelity(*map(np.concatenate, outcomes))
+        played = dream(teacher, takes, _seed(seed, number, 0), record=False)
+        scripts = [episode.actions for episode in played]
+        again = _repeat(teacher, takes, scripts, _seed(seed, number, 1))
+        trials.append(Trial(takes, scripts, _outcomes(played, scripts, takes), again))
+    return trials
+
+
+def measure_fidelity(student: Imagination, trials: Sequence[Trial], seed: int) -> Fidelity:
+    outcomes = [
+        (first, again, _repeat(student, takes, scripts, _seed(seed, number, 2)))
+        for number, (takes, scripts, first, again) in enumerate(trials)
+    ]
+    return judge_fidelity(*map(np.concatenate, zip(*outcomes, strict=True)))
+
+
+def _seed(seed: int, batch: int, turn: int) -> int:
+    return derive_seed(seed, "fidelity", batch, turn)
+
+
+def _repeat(world: Imagination, takes: Takes, scripts: list[np.ndarray], seed: int) -> np.ndarray:
+    lengths = np.array([len(script) for script in scripts])
+    act = replaying(scripts, CHUNK, world.world.config.spec.action, lengths.max())
+    blind = replace(takes, act=act, lengths=lengths)
+    return _outcomes(dream(world, blind, seed, record=False), scripts, takes)
+
+
+def _outcomes(episodes: list[Episode], scripts: list[np.ndarray], takes: Takes) -> np.ndarray:
+    flags = [lasted(e.success[: len(script)]) for e, script in zip(episodes, scripts, strict=True)]
+    return np.reshape(flags, (-1, takes.group_size))
 
 
 def judge_fidelity(first: np.ndarray, again: np.ndarray, student: np.ndarray) -> Fidelity:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from oneiro.backend.device import fast_dtype
-from oneiro.core.errors import OneiroError
+from oneiro.backend.device import card_bytes, fast_dtype, release_memory
+from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
@@ -19,8 +19,8 @@ from oneiro.core.records import to_plain
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
-from oneiro.evaluation.fidelity import measure_fidelity
-from oneiro.fitting.beginning import adapter_rank
+from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
+from oneiro.fitting.beginning import adapter_rank, needs_recompute
 from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
 from oneiro.fitting.job import Job, check_world_output
@@ -29,7 +29,7 @@ from oneiro.fitting.settings import DistillSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in, outcomes_in, training_episodes
 from oneiro.fitting.teaching import Teaching
 from oneiro.training.ranks import Ranks
-from oneiro.world.config import WAN_STRIDE, CodecConfig, LightConfig, WorldConfig
+from oneiro.world.config import WAN_STRIDE, CodecConfig, Fidelity, LightConfig, WorldConfig
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import READERS, load_parts, load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
@@ -93,13 +93,13 @@ def distill(
         return finished
     job.open(resume, overwrite)
 
-    teacher = Imagination(load_world(folder, device, fast_dtype(device)))
     most_frames = int(MAX_LATENT_BYTES / latent_bytes(planned))
-    teaching = Teaching(teacher, lessons, settings, identity, most_frames)
-    corpus = teaching.imagine(job.work, deadline, workers, monitor)
+    teaching = Teaching(config, device, lessons, settings, identity, most_frames)
+    corpus = teaching.imagine(_teacher(folder, device), job.work, deadline, workers, monitor)
+    release_memory()
     training = training_episodes(corpus)
     if len(outcomes := outcomes_in(corpus, training)) < 2:
-        raise OneiroError(
+        raise NothingToLearnError(
             f"{'All' if True in outcomes else 'None'} of the teacher's {len(corpus)} rollouts "
             "succeeded, so a student cannot learn what to pay for. Give a policy or datasets with "
             "both outcomes, or change --exploration, and pass --overwrite."
@@ -119,16 +119,34 @@ def distill(
         student, corpus, training, settings, job.work, deadline, Ranks(device), workers, monitor
     )
     if planned.codec != config.codec:
-        stages.fit_codec(teacher.world.codec)
-    record = stages.fit_dynamics_and_head(Learners(rank)) | {"adapter_rank": rank}
+        stages.fit_codec(load_parts(folder, {"codec": fast_dtype(device)}, device)[1]["codec"])
+    recompute = needs_recompute(planned, rank, settings.dynamics_fit.batch, card_bytes(device))
+    record = stages.fit_dynamics_and_head(Learners(rank, recompute=recompute))
+    record["adapter_rank"] = rank
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
-    # Imagining rounds a world's weights on a GPU, so it gets a copy.
+    student.config = replace(planned, fidelity=_fidelity(folder, student, teaching, monitor))
+    return job.finish(student, record, partial(copy_starts, starts) if starts else None)
+
+
+def _teacher(folder: Path, device: torch.device) -> Imagination:
+    return Imagination(load_world(folder, device, fast_dtype(device)))
+
+
+def _fidelity(folder: Path, student: World, teaching: Teaching, monitor: Monitor) -> Fidelity:
+    """A 24 GB card has room for only one copy of large dynamics."""
+    device, settings, dynamics = teaching.device, teaching.settings, student.dynamics
+    dynamics.cpu()
+    release_memory()
     with monitor.task("fidelity", settings.fidelity_groups) as progress:
         batches = teaching.held_out_batches(progress)
-        fidelity = measure_fidelity(teacher, Imagination(deepcopy(student)), batches, settings.seed)
-    student.config = replace(planned, fidelity=fidelity)
-    return job.finish(student, record, partial(copy_starts, starts) if starts else None)
+        trials = teacher_trials(_teacher(folder, device), batches, settings.seed)
+    release_memory()
+    dynamics.to(device)
+    # Imagining rounds a world's weights on a GPU, so it gets a copy of those that would change.
+    rounded = next(dynamics.parameters()).dtype == fast_dtype(device)
+    copy = deepcopy(student, {id(dynamics): dynamics} if rounded else {})
+    return measure_fidelity(Imagination(copy), trials, settings.seed)
 
 
 def _lessons(

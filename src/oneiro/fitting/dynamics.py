@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oneiro.backend.device import mixed_precision
+from oneiro.backend.device import mixed_precision, scaled_to_card
 from oneiro.fitting.latents import LatentStore, Windows
 from oneiro.fitting.settings import WorldTraining
 from oneiro.training.fit_loop import BatchLoss
@@ -92,7 +92,9 @@ def held_out_loss(
 def episodes_per_pass(world: World) -> int:
     pixels = GPU_REPLAY_PIXELS if world.device.type == "cuda" else CPU_REPLAY_PIXELS
     if (codec := world.config.codec).kind == "wan":
-        pixels = min(pixels, WAN_REPLAY_SIZE // codec.wan.decoder_width)
+        pixels = min(
+            pixels, scaled_to_card(WAN_REPLAY_SIZE, world.device) // codec.wan.decoder_width
+        )
     return min(MOST_REPLAYS, max(1, pixels // world.config.spec.pixels))
 
 

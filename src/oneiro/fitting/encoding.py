@@ -17,8 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.backend.device import mixed_precision
+from oneiro.backend.device import mixed_precision, scaled_to_card
 from oneiro.backend.inputs import TEXT_FEATURES, text_features
+from oneiro.backend.passes import InPasses
 from oneiro.backend.weights import CPU
 from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.episode import Episode
@@ -53,7 +54,8 @@ def encoded_bytes(config: WorldConfig, frames: int) -> int:
 
 
 def frames_per_pass(pixels: int, device: torch.device) -> int:
-    return max(1, (GPU_PASS_PIXELS if device.type == "cuda" else CPU_PASS_PIXELS) // pixels)
+    most = scaled_to_card(GPU_PASS_PIXELS, device) if device.type == "cuda" else CPU_PASS_PIXELS
+    return max(1, most // pixels)
 
 
 @torch.no_grad()
@@ -99,7 +101,8 @@ def _encode_windows(world: World, episodes: list[np.ndarray]) -> Tensor:
     # On a GPU, each new batch size costs more than the padding.
     padded = F.pad(windows, (0, 0, 0, -len(windows) % size)) if frames.is_cuda else windows
     with mixed_precision(world.device):
-        latents = torch.cat([world.encode(frames[part]).half() for part in padded.split(size)])
+        passes = InPasses(lambda part: (world.encode(frames[part]).half(),), size, "encode")
+        latents = torch.cat([passes(part)[0] for part in padded.split(size)])
     return latents[: len(windows)].transpose(1, 2)[torch.as_tensor(np.concatenate(kept))]
 
 

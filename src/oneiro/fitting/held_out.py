@@ -40,7 +40,7 @@ def check_held_out(
     episodes = torch.arange(0, len(store), -(-len(store) // most), device=world.device)
     parts = [_scores(world, store, part) for part in episodes.split(episodes_per_pass(world))]
     scores, costs, violated = map(torch.cat, zip(*parts, strict=True))
-    real, found = store.succeeded[episodes].cpu(), {}
+    real, found = store.succeeded[episodes].cpu(), dict[str, Any]()
     if calibrate and (line := platt_scaling(scores, real)):
         cast(SuccessHead, world.head).rescale(*line)
         scores, found = line[0] * scores + line[1], {"calibration": list(line)}
@@ -100,7 +100,7 @@ def film_held_out(
         real = episode.frames[1 : 1 + FILMED_STEPS]
         start = StartBatch.at(episode, 0, spec.action.rest)
         frames, _ = imagine(imagination, start, episode.actions[: len(real)])
-        content, suffix = encode_clip(side_by_side(real, frames), spec.fps, "mp4")
+        content, suffix = encode_clip(side_by_side(real, frames), spec.frame_rate, "mp4")
         write_bytes(folder / f"episode-{number}.{suffix}", content)
         if time.monotonic() > deadline:
             return

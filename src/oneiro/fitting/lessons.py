@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +15,15 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Observation
 from oneiro.core.recipes import architecture_defaults
-from oneiro.core.spec import require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.metadata import HELD_OUT_EVERY
 from oneiro.episodes.starts import StartBatch, StartPool
 from oneiro.fitting.settings import DistillSettings
-from oneiro.policies.loading import open_policy
 from oneiro.rollout.actors import replaying, with_noise
 from oneiro.rollout.dreams import Takes
 from oneiro.rollout.loop import narrow
+from oneiro.rollout.pairing import on_frames, pair_with_world
 from oneiro.world.config import CHUNK, WorldConfig
-from oneiro.world.imagination import steps_per_call
 
 
 class Lessons:
@@ -62,10 +59,8 @@ class PolicyLessons(Lessons):
         settings: DistillSettings,
         device: torch.device,
     ) -> None:
-        files, named = open_policy(folder, settings.vla, world.spec), f"The policy {folder}"
+        files, self._steps, _ = pair_with_world(folder, settings.vla, world, "the teacher")
         config = files.config
-        require_compatible(config.spec, named, world.spec, "the teacher")
-        self._steps = steps_per_call(config.chunk, named)
         numbers = range(1, 1 + len(starts.initial))
         super().__init__(starts.folder, [number % HELD_OUT_EVERY == 0 for number in numbers])
         self._starts, self._world, self._device = starts, world, device
@@ -74,7 +69,7 @@ class PolicyLessons(Lessons):
         usual = DistillSettings.exploration
         self._policy.exploration = settings.exploration * (own.get("exploration", usual) / usual)
         self.identity = {
-            "policy": fingerprint(files.folder),
+            "policy": files.fingerprint,
             "starts": fingerprint(starts.folder, [starts.files]),
         }
         self.seen_scenes = {*config.seen_scenes, *starts.config.seen_scenes}
@@ -88,15 +83,15 @@ class PolicyLessons(Lessons):
             return policy.sample(seen, self._steps, noise)[0]
 
         starts = self._starts.take(self._starts.initial[chosen])
-        return Takes(starts, group_size, explore, np.full(rows, self._world.max_steps))
+        act = on_frames(explore, self._world.spec)
+        return Takes(starts, group_size, act, np.full(rows, self._world.frames_within()))
 
 
 class DatasetLessons(Lessons):
     """Only first frames and actions are used, so the datasets need no labels."""
 
     def __init__(self, datasets: Sequence[Path], world: WorldConfig, exploration: float) -> None:
-        self._corpus = corpus = Corpus(datasets, world.spec.cameras)
-        require_compatible(replace(world.spec, state=()), "The teacher", corpus.spec, corpus)
+        self._corpus = corpus = Corpus.of_world(datasets, world.spec, "The teacher")
         super().__init__(corpus, [entry.held_out for entry in corpus.entries])
         self._world, self._exploration = world, exploration
         frames = sum(entry.length for entry in corpus.entries)
@@ -104,7 +99,7 @@ class DatasetLessons(Lessons):
         self.seen_scenes = corpus.seen_scenes
 
     def _takes(self, chosen: np.ndarray, group_size: int, seed: int) -> Takes:
-        action, limit = self._world.spec.action, self._world.max_steps
+        action, limit = self._world.spec.action, self._world.frames_within()
         starts, scripts = [], []
         for episode in self._corpus.stream(chosen.tolist()):
             starts.append(StartBatch.at(episode, 0, action.rest))

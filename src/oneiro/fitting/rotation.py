@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from oneiro.backend.device import scaled_to_card
 from oneiro.backend.noise import derive_seed
 
 HOST_ROOM, GPU_ROOM = 96 * 2**20, 4 * 2**30
@@ -16,7 +17,7 @@ FEWEST_GPU_STEPS = 500
 
 
 def room_on(device: torch.device) -> int:
-    return GPU_ROOM if device.type == "cuda" else HOST_ROOM
+    return scaled_to_card(GPU_ROOM, device) if device.type == "cuda" else HOST_ROOM
 
 
 def sample_within(sizes: Sequence[int], room: int, seed: int) -> list[int]:

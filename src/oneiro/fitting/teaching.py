@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from oneiro.backend.noise import derive_seed
 from oneiro.core.files import format_stamp, read_document, write_json
 from oneiro.core.monitor import Monitor, Progress
@@ -21,6 +23,7 @@ from oneiro.episodes.writer import DatasetWriter
 from oneiro.fitting.lessons import Lessons
 from oneiro.fitting.settings import DistillSettings
 from oneiro.rollout.dreams import Takes, dream
+from oneiro.world.config import WorldConfig
 from oneiro.world.imagination import Imagination
 
 LESSON_GROUP, FIDELITY_GROUP = 4, 8
@@ -34,20 +37,19 @@ ROLLOUTS_FOLDER, ROLLOUTS_DONE = "rollouts", "rollouts.json"
 
 @dataclass(frozen=True)
 class Teaching:
-    teacher: Imagination
+    config: WorldConfig
+    device: torch.device
     lessons: list[Lessons]
     settings: DistillSettings
     identity: dict[str, Any]
     """All that decides the rollouts. They are reused for as long as it stays the same."""
     most_frames: int
 
-    def imagine(self, work: Path, deadline: float, workers: int, monitor: Monitor) -> Corpus:
+    def imagine(
+        self, teacher: Imagination, work: Path, deadline: float, workers: int, monitor: Monitor
+    ) -> Corpus:
         """Stored as a dataset, so that an interruption loses only one batch."""
-        config, root, wanted = (
-            self.teacher.world.config,
-            work / ROLLOUTS_FOLDER,
-            self.settings.rollouts,
-        )
+        config, root, wanted = self.config, work / ROLLOUTS_FOLDER, self.settings.rollouts
         if (work / ROLLOUTS_DONE).exists():
             return Corpus([root], ())
         spec = replace(config.spec, state=())  # A dream has one only at the end of each chunk.
@@ -56,7 +58,7 @@ class Teaching:
         done, frames = _kept(root, origin)
         outcomes: set[bool] = set()
         began_at, full = done, self._groups_in_a_batch(LESSON_GROUP)
-        room = self.most_frames - full * LESSON_GROUP * config.max_steps
+        room = self.most_frames - full * LESSON_GROUP * config.frames_within()
         with (
             closing(DatasetWriter(root, origin, video=False, workers=workers - 1)) as writer,
             monitor.task("teacher", wanted, min(done, wanted)) as progress,
@@ -70,7 +72,7 @@ class Teaching:
                 groups = min(full, math.ceil((wanted - done) / LESSON_GROUP))
                 source = self.lessons[done // (full * LESSON_GROUP) % len(self.lessons)]
                 takes = source.draw(groups, LESSON_GROUP, False, self._seed("takes", done))
-                episodes = dream(self.teacher, takes, self._seed("dream", done), record=True)
+                episodes = dream(teacher, takes, self._seed("dream", done), record=True)
                 for first in range(0, len(episodes), SHARD_EPISODES):
                     writer.append(episodes[first : first + SHARD_EPISODES])
                 done, frames = done + len(episodes), frames + sum(map(len, episodes))
@@ -91,9 +93,8 @@ class Teaching:
         return derive_seed(self.settings.seed, purpose, done)
 
     def _groups_in_a_batch(self, group_size: int) -> int:
-        world = self.teacher.world
-        group_bytes = 3 * world.config.spec.pixels * world.config.max_steps * group_size
-        most = GPU_GROUPS if world.device.type == "cuda" else CPU_GROUPS
+        group_bytes = 3 * self.config.spec.pixels * self.config.frames_within() * group_size
+        most = GPU_GROUPS if self.device.type == "cuda" else CPU_GROUPS
         return min(most, max(1, BATCH_BYTES // group_bytes))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 from oneiro.core.budgets import ANY, match_budgets
@@ -34,7 +33,7 @@ def checked_budgets(
             "A safety budget is a share of whole episodes, and with --keyframe-share 1 none is "
             "imagined. Lower it."
         )
-    known = {errors.channel: errors for errors in _known_errors(world, folder) if errors.clean}
+    known = _known_errors(world, folder)
     for channel in filter(known.__contains__, budgets):
         _require_resolvable(budgets[channel], known[channel], settings)
     unchecked = (
@@ -49,14 +48,19 @@ def least_budget(errors: CostErrors) -> float:
     return math.ceil(1000 * max(1, errors.false) / errors.clean - 1e-9) / 1000
 
 
-def _known_errors(world: WorldConfig, folder: Path) -> Sequence[CostErrors]:
-    """The audit's, where it had enough episodes, and otherwise the fit's own. Later ones win."""
+def least_budgets(world: WorldConfig, folder: Path) -> dict[str, float]:
+    """For `any` and each channel whose errors are known."""
+    return {name: least_budget(errors) for name, errors in _known_errors(world, folder).items()}
+
+
+def _known_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
+    """The audit's, where it had enough episodes, and otherwise the fit's own."""
     audited = [
         CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
         for channel, found in (audited_costs(folder) or {}).items()
         if found.telling
     ]
-    return [*world.costs.errors, *audited]
+    return {errors.channel: errors for errors in [*world.costs.errors, *audited] if errors.clean}
 
 
 def _require_resolvable(budget: float, errors: CostErrors, settings: TrainSettings) -> None:

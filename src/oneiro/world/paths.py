@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from oneiro.backend.device import scaled_to_card
 from oneiro.backend.inputs import from_pixels, to_pixels
 from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.world import quirks
@@ -89,7 +90,7 @@ class SharedAnchorPath(Path):
 
     def __init__(self, world: World, codec: WanCodec, moved: Callable[[], None]) -> None:
         self._world, self._vae = world, TunedWan(codec)
-        self._piece = max(1, PIECE_PIXELS // world.config.spec.pixels)
+        self._piece = max(1, scaled_to_card(PIECE_PIXELS, world.device) // world.config.spec.pixels)
         self._bank = AnchorBank(codec, self._piece, moved)
 
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
