@@ -296,12 +296,13 @@ def test_a_budget_is_judged_in_real_episodes_for_the_policy_that_is_kept(
         return checked(settings, config, world)
 
     monkeypatch.setattr(rounds, "checked_budgets", refusing)
-    monkeypatch.setattr(budgeting, "_known_errors", lambda *_: ())
+    monkeypatch.setattr(budgeting, "_known_errors", lambda *_: {})
     changes = "eval = { repeat_unsafe = true, violation_videos = 1 }\ntrain.ignore_audit = true"
     found = oneiro(*improve(changes), "--safety-budget", 0.001)
     first, second = found["rounds"]
     assert (first["candidate"], first["safety_budgets"]) == (None, {})
     assert "There was no training. It cannot resolve that." in first["warnings"]
+    assert (first["training_budgets"], second["training_budgets"]) == ({}, {"any": 0.001})
     assert "multiplier/any" in ImproveFolder(run).round(2).train.read_metrics()[-1]
     assert (second["promoted"], second["safety_budgets"]["any"]["verdict"]) == (False, "not met")
     assert found["safety_budgets"] == second["safety_budgets_before"]

@@ -12,6 +12,7 @@ from scenes import make_policy, spoil
 
 from oneiro.core.files import copy_folder, fingerprint
 from oneiro.episodes import layout
+from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.label_file import Label
 from oneiro.episodes.labelling import Labelling
 from oneiro.evaluation.rounds import Round
@@ -177,6 +178,7 @@ def test_trials_that_left_the_schedule_or_were_not_watched_give_no_verdict(oneir
         (f"robot = {{ tasks = {list('abcdefghi')} }}", "too few for 9 tasks"),
         ("safety_budget = 0.1", "`channels` under [robot]"),
         ("env = 'tabletop'\nrobot = {}", "with no `env`"),
+        ("robot = { stride = 3 }", "Move it to [fit.robot]"),
         ("distill = {}", "too few starts"),
         ("distill = { policy = 'x' }", "'distill.policy'"),
     ],
@@ -365,3 +367,16 @@ def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro
     person.obey(oneiro, asked)
     oneiro(*resumed_with(paced, "robot = { flags = ['--robot.port=COM3'] }"))
     assert "train.iterations" in oneiro.refuses(*resumed_with(paced, "train = { iterations = 1 }"))
+
+
+def test_the_guides_recipe_asks_for_what_the_guide_says(oneiro, person):
+    """Less the 5 B world to start from."""
+    guide = (Path(__file__).parents[1] / "docs/real-arm.md").read_text()
+    recipe = guide.partition("```toml\n")[2].partition("```")[0]
+    Path("recipe.toml").write_text(recipe.replace('init = "', '# "'))
+    make_policy(chunk=50, action=Dataset(Path("demos")).spec.action).save(Path("policy"))
+    takes = oneiro(*LINE)["waiting"]["record"]
+    flags = flags_of(takes[0]["command"])
+    assert sum(take["episodes"] for take in takes) == 200
+    assert (flags["policy.n_action_steps"], flags["robot.type"]) == ("48", "so101_follower")
+    assert json.loads(Path("run/improve.json").read_text())["settings"]["distill"]["adapter_rank"]

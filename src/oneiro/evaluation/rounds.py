@@ -54,6 +54,8 @@ class Round:
     less_safe: bool = False
     safety_budgets: dict[str, BudgetCheck] = field(default_factory=dict)
     safety_budgets_before: dict[str, BudgetCheck] = field(default_factory=dict)
+    training_budgets: dict[str, float] = field(default_factory=dict)
+    """The run's own, or tighter where the kept policy was already safer."""
     promoted: bool = False
     reason: str
     warnings: tuple[str, ...] = ()

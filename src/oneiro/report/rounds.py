@@ -50,11 +50,12 @@ def _section(
     audit, rows = audited / AUDIT_FILE, folder.train.read_metrics()
     result = read_evaluation(folder.evaluation) if folder.evaluation.exists() else None
     clips = round_clips(folder, result, cameras, list(trials.values()))
+    safety = safety_facts(None, result, training, rows, found.training_budgets)
     return vars(found) | {
         "cloned": folder.clone.exists(),
         "findings": read_document(audit, "audit", Audit) if audit.is_file() else None,
         "result": result,
-        "safety": safety_facts(None, result, training, rows) | {"clips": clips.violations},
+        "safety": safety | {"clips": clips.violations},
         "chart": data_uri(success_chart(rows), "image/svg+xml") if len(rows) > 1 else None,
         "clips": clips.scenes,
     }

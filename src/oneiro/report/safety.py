@@ -23,13 +23,17 @@ def safety_facts(
     result: Evaluation | None,
     settings: dict[str, Any],
     rows: list[dict[str, Any]],
+    trained_for: dict[str, float] | None = None,
 ) -> dict[str, Any]:
-    """`settings` and `rows` are those of the training, and its log."""
+    """`settings` and `rows` are those of the training, and its log.
+
+    `trained_for` holds the budgets of a round that tightened them.
+    """
     budgets = budgets_of_training(settings)
     checks, problems = check_trained_budgets(result, settings) if result else ([], [])
     if result is None:
         problems = list(map(unmeasured_budget, budgets))
-    charts = safety_charts(rows, budgets)
+    charts = safety_charts(rows, trained_for or budgets)
     return {
         "rows": safety_rows(result) if result else [],
         "note": channels_note(result) if result else "",

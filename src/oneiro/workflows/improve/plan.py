@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,24 +13,21 @@ from oneiro.backend.device import describe_device
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
-from oneiro.core.recipes import architecture_defaults, merged
-from oneiro.core.records import differences, from_plain, to_plain
+from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
 from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.settings import KeyframeSettings
 from oneiro.evaluation.promotion import promotion_level
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
-from oneiro.evaluation.settings import AuditSettings, EvalSettings
 from oneiro.evaluation.statistics import paired_p_value
 from oneiro.fitting.beginning import Beginning
-from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
-from oneiro.policies.loading import PolicyFiles, open_policy
+from oneiro.policies.loading import open_policy
 from oneiro.policies.vla.lora import require_peft
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.collect import check_collection
-from oneiro.rollout.settings import MAX_EPISODES, CollectSettings
+from oneiro.rollout.settings import MAX_EPISODES
+from oneiro.workflows.improve.resuming import changed_stages
 from oneiro.workflows.improve.robot import (
     TRIAL_SETTINGS,
     check_shares,
@@ -40,43 +36,11 @@ from oneiro.workflows.improve.robot import (
     usual_scenes,
 )
 from oneiro.workflows.improve.settings import Loop, Recipe, RecordingSettings
-from oneiro.workflows.improve.worlds import planned_world, tied_cameras
+from oneiro.workflows.improve.stages import StageSettings, decided, fit_settings, stage_settings
+from oneiro.workflows.improve.worlds import planned_world
 from oneiro.world.imagination import steps_per_call
 
-T = TypeVar("T")
-
 FEWEST_RECORDED, FEWEST_TO_DISTIL = 10, 12
-DETOURS = 2
-NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
-# What each round decides for its stages. A recipe may not, beside `seed` and `vla` anywhere.
-DECIDED = {
-    "collect": ("policy", "episodes", "limit"),
-    "clone": ("init", "successes_only"),
-    "distill": ("policy", "starts"),
-    "train": ("policy", "world", "starts"),
-    "eval": ("policy", "baseline", "safety_budget", "channel_budgets"),
-}
-# These may move, or change nothing that is learned.
-FREE_ON_RESUME = {
-    "": ("policy", "datasets"),
-    "vla": ("tokenizer", "statistics"),
-    "fit": ("init", "cache", "recompute", "videos"),
-    "train": ("memory",),
-    "audit": ("same_task",),
-    "robot": ("flags", "reset_seconds"),
-}
-
-
-@dataclass(frozen=True)
-class StageSettings:
-    collect: CollectSettings
-    clone: CloneSettings
-    fit: WorldFitSettings
-    keyframes: KeyframeSettings
-    audit: AuditSettings
-    train: TrainSettings
-    eval: EvalSettings
-    distill: DistillSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -104,7 +68,7 @@ class ImprovePlan:
         settings = {f.name: to_plain(getattr(self.loop, f.name)) for f in fields(Loop)}
         for name, table in to_plain(self.stages).items():
             if table is not None:
-                settings[name] = {key: table[key] for key in table if key not in _decided(name)}
+                settings[name] = {key: table[key] for key in table if key not in decided(name)}
         if self.robot:
             trials = {key: settings["eval"][key] for key in TRIAL_SETTINGS}
             settings |= {"collect": {}, "eval": trials, "robot": to_plain(self.robot)}
@@ -115,29 +79,9 @@ class ImprovePlan:
 
     def changed_stages(self, run: ImproveFolder, device: torch.device) -> list[str]:
         """Those whose settings differ from the run's, and may. Any other difference is refused."""
-        now, earlier = self.record(device), run.read()
-        # A run from before a setting existed goes on with its present value.
-        # But one from before safety budgets had none, and one without a student has none.
-        unbudgeted = merged(now.settings, NO_BUDGETS | {"train": NO_BUDGETS, "distill": None})
-        sides: list[dict[str, Any]] = [
-            _decisive(settings) | inputs | {"budgets": budgets_of_training(settings["train"])}
-            for settings, inputs in (
-                (merged(unbudgeted, earlier.settings), earlier.inputs),
-                (now.settings, now.inputs),
-            )
-        ]
-        before, after = sides
-        for side in sides:
-            side["fit"]["init"] = side.pop("world")
         # A person's episodes cost too much to lose to a setting that turns out not to fit.
         free = run.stages_to_come(self.loop.rounds) if self.robot else ()
-        stages = [name for name in free if before.pop(name, None) != after.pop(name, None)]
-        if changed := differences(before, after):
-            raise OneiroError(
-                f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
-                "Leave those as they were, or start a new run with another --out."
-            )
-        return stages
+        return changed_stages(run, self.record(device), free)
 
 
 def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
@@ -153,7 +97,7 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     policy = open_policy(recipe.policy, recipe.vla, env.spec)
     named = f"The policy {recipe.policy}"
     require_compatible(policy.config.spec, named, env.spec, env.name)
-    fit = _fit_settings(recipe, source, policy, start, env)
+    fit = fit_settings(recipe, source, policy, start, env)
     pace = planned_world(fit, start, env, recipe.datasets)
     horizon = policy.config.vla and policy.config.vla.horizon
     if pace.robot_chunk and horizon and not recipe.vla.chunk:  # As training will run it.
@@ -164,7 +108,7 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     if robot:
         recipe = replace(recipe, eval={"episodes": usual_scenes(robot)} | recipe.eval)
     robot_steps = steps if robot and pace.robot_chunk else None
-    stages = _stage_settings(recipe, source, policy, fit, steps, robot_steps)
+    stages = stage_settings(recipe, source, policy, fit, steps, robot_steps)
 
     if robot and stages.train.constrained and not robot.channels:
         raise OneiroError(
@@ -213,71 +157,6 @@ def _check_budgets(loop: Loop, train: TrainSettings, env: EnvKind) -> None:
         measurable_budgets(train.budgets or {ANY: 0}, env.spec.cost_channels, env.name)
     if train.budgets and train.safety.rule != "codeworld" and train.keyframe_share == 1:
         raise OneiroError("A safety budget needs whole episodes. Lower train.keyframe_share.")
-
-
-def _decided(stage: str) -> tuple[str, ...]:
-    return (*DECIDED.get(stage, ()), "seed", "vla")
-
-
-def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
-    def without(table: dict[str, Any], name: str) -> dict[str, Any]:
-        return {key: table[key] for key in table if key not in FREE_ON_RESUME.get(name, ())}
-
-    kept = without(settings, "").items()
-    return {key: without(value, key) if isinstance(value, dict) else value for key, value in kept}
-
-
-def _resolved(
-    recipe: Recipe, source: object, name: str, kind: type[T], defaults: dict[str, Any]
-) -> T:
-    table = getattr(recipe, name)
-    for key in sorted(table.keys() & _decided(name)):
-        raise OneiroError(f"{source}: each round chooses '{name}.{key}' itself. Remove it.")
-    return from_plain(kind, merged(defaults, table), f"{source}, in [{name}]")
-
-
-def _fit_settings(
-    recipe: Recipe, source: object, policy: PolicyFiles, start: Beginning | None, env: EnvKind
-) -> WorldFitSettings:
-    rank, needs = recipe.fit.get("adapter_rank"), policy.config.spec
-    begun = start.defaults(rank if isinstance(rank, int) else None) if start else {}
-    defaults = merged(to_plain(WorldFitSettings()), begun)
-    fit = _resolved(recipe, source, "fit", WorldFitSettings, defaults)
-    cameras = tied_cameras(fit, start, env) or fit.cameras or needs.cameras
-    return replace(fit, cameras=tuple(cameras), state=fit.state or bool(needs.state))
-
-
-def _stage_settings(
-    recipe: Recipe,
-    source: object,
-    policy: PolicyFiles,
-    fit: WorldFitSettings,
-    steps: int,
-    robot_steps: int | None,
-) -> StageSettings:
-    resolved, cameras = partial(_resolved, recipe, source), fit.cameras
-    architecture = policy.config.architecture
-    train = resolved("train", TrainSettings, architecture_defaults(architecture, "train"))
-    if recipe.safety_budget is not None:
-        train = replace(train, safety_budget=recipe.safety_budget)
-    train = replace(train, channel_budgets=recipe.channel_budgets or train.channel_budgets)
-    fit = replace(fit, costs=fit.costs or train.constrained)
-    # A world can teach only the ways around a violation that its episodes have shown it.
-    detours = DETOURS * (train.constrained and bool(recipe.env))
-    recording = {"policy": "", "cameras": cameras, "detours": detours}
-    cloning = {"every": robot_steps or policy.config.chunk, "actions": fit.robot.actions}
-    return StageSettings(
-        resolved("collect", CollectSettings, recording),
-        resolved("clone", CloneSettings, architecture_defaults(architecture, "tune") | cloning),
-        fit,
-        resolved("keyframes", KeyframeSettings, {"cameras": cameras}),
-        resolved("audit", AuditSettings, {"success": to_plain(train.success)}),
-        train,
-        resolved("eval", EvalSettings, {"policy": "", "chunk": steps, "repeat_unsafe": False}),
-        None
-        if recipe.distill is None
-        else resolved("distill", DistillSettings, to_plain(DistillSettings())),
-    )
 
 
 def _shares(loop: Loop, stages: StageSettings) -> tuple[int, ...]:

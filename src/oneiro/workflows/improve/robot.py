@@ -15,6 +15,7 @@ from oneiro.episodes.label_file import require_channel_names
 from oneiro.episodes.proposal import propose
 from oneiro.evaluation.schedule import MAX_SCENES
 from oneiro.evaluation.tasks import one_wording
+from oneiro.fitting.robot import RobotSettings
 from oneiro.workflows.improve.settings import MOST_ROBOT_TASKS, Recipe, RecordingSettings
 from oneiro.world.config import WorldConfig
 
@@ -27,6 +28,8 @@ TRIAL_SETTINGS = ("episodes",)
 
 def describe_robot(recipe: Recipe, source: object) -> tuple[RecordingSettings, EnvKind]:
     """The settings with their defaults filled in, and an env that has no simulator."""
+    for key in sorted(vars(RobotSettings()).keys() & (recipe.robot or {})):
+        raise OneiroError(f"{source}: '{key}' is about the world. Move it to [fit.robot].")
     robot = from_plain(RecordingSettings, recipe.robot or {}, f"{source}, in [robot]")
     _refuse_simulated(recipe, source)
     require_channel_names(robot.channels)

@@ -18,21 +18,23 @@ from oneiro.evaluation.audit import audit
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
-from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
-from oneiro.evaluation.safety import check_budgets
+from oneiro.evaluation.rounds import ImproveFolder, Rate, Round, budgets_of_kept
+from oneiro.evaluation.safety import budgets_of_training, check_budgets, describe_channel
 from oneiro.evaluation.statistics import rate_interval
 from oneiro.evaluation.trust import Audit
 from oneiro.evaluation.verdict import compare_safety, safety_warning
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.distill import distill
 from oneiro.fitting.world import fit_world
-from oneiro.rl.budgeting import checked_budgets
+from oneiro.rl.budgeting import checked_budgets, least_budgets
 from oneiro.rl.plan import make_plan
 from oneiro.rl.settings import TrainSettings
 from oneiro.rl.trainer import train
 from oneiro.rollout.collect import collect
 from oneiro.training.ranks import Ranks
-from oneiro.workflows.improve.plan import NO_BUDGETS, ImprovePlan
+from oneiro.workflows.improve.plan import ImprovePlan
+from oneiro.workflows.improve.resuming import NO_BUDGETS
+from oneiro.workflows.improve.tightening import as_begun, tightened
 from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER
 from oneiro.world.loading import read_world_config
 
@@ -79,7 +81,7 @@ class RoundRunner:
         if usable and self._train(policy, world):
             candidate = "train"
 
-        rows = folder.train.read_metrics()
+        rows, trained = folder.train.read_metrics(), folder.train.exists()
         return Round(
             number=self.number,
             recorded_episodes=recorded,
@@ -87,6 +89,7 @@ class RoundRunner:
             audit=_outcome(found) if found else None,
             candidate=candidate,
             imagined=_imagined(rows[-1]) if rows and candidate == "train" else None,
+            training_budgets=budgets_of_training(folder.train.read().settings) if trained else {},
             reason="There was no new policy to measure.",
             warnings=tuple(self._setbacks),
         )
@@ -165,9 +168,9 @@ class RoundRunner:
         """The next round refits the teacher, and distils it afresh."""
         assert self._stages.distill is not None
         self._mine_starts()
-        settings = replace(
-            self._stages.distill, policy=policy, seed=self._seed("distill"), vla=self.plan.loop.vla
-        )
+        # A large policy would not fit on one card with a large teacher. Its recordings stand in.
+        player = policy if self.plan.architecture == "mini" else None
+        settings = replace(self._stages.distill, policy=player, seed=self._seed("distill"))
         if self._begins("distilling the world", out := self._folder.student):
             try:
                 distill(
@@ -185,6 +188,7 @@ class RoundRunner:
             self._stages.train, policy=policy, world=world, seed=self._seed("train"),
             vla=self.plan.loop.vla,
         )  # fmt: skip
+        settings = as_begun(settings, run) if run.exists() else self._tightened(settings, world)
         if not run.policy.exists() and not self._can_keep_budgets(settings, world):
             return False
         if self._begins(f"training {policy} in imagination", run.policy):
@@ -193,6 +197,19 @@ class RoundRunner:
             except NothingToLearnError as error:
                 self._set_back(f"Training gave no policy. {error}")
         return run.policy.exists()
+
+    def _tightened(self, settings: TrainSettings, world: Path) -> TrainSettings:
+        if not (kept := self.plan.budgets and budgets_of_kept(self.run.finished_rounds())):
+            return settings
+        tighter = tightened(settings, kept, least_budgets(read_world_config(world), world))
+        for channel, budget in tighter.budgets.items():
+            if budget < settings.budgets[channel]:
+                self.monitor.info(
+                    f"Training for at most {100 * budget:.3g} % of episodes with "
+                    f"{describe_channel(channel)}, since a policy that is less safe than the kept "
+                    "one could not be promoted."
+                )
+        return tighter
 
     def _can_keep_budgets(self, settings: TrainSettings, world: Path) -> bool:
         """A cost head that cannot yet may after the next round's episodes, so the run goes on."""

@@ -1,0 +1,56 @@
+"""Whether a run may go on under the settings that it is resumed with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.recipes import merged
+from oneiro.core.records import differences
+from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
+from oneiro.evaluation.safety import budgets_of_training
+
+NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
+# These may move, or change nothing that is learned.
+FREE_ON_RESUME = {
+    "": ("policy", "datasets"),
+    "vla": ("tokenizer", "statistics"),
+    "fit": ("init", "cache", "recompute", "videos"),
+    "train": ("memory",),
+    "audit": ("same_task",),
+    "robot": ("flags", "reset_seconds"),
+}
+
+
+def changed_stages(run: ImproveFolder, now: ImproveRecord, free: Sequence[str]) -> list[str]:
+    """Those of the `free` stages whose settings differ. Any other difference is refused."""
+    earlier = run.read()
+    # A run from before a setting existed goes on with its present value.
+    # But one from before safety budgets had none, and one without a student has none.
+    unbudgeted = merged(now.settings, NO_BUDGETS | {"train": NO_BUDGETS, "distill": None})
+    sides: list[dict[str, Any]] = [
+        _decisive(settings) | inputs | {"budgets": budgets_of_training(settings["train"])}
+        for settings, inputs in (
+            (merged(unbudgeted, earlier.settings), earlier.inputs),
+            (now.settings, now.inputs),
+        )
+    ]
+    before, after = sides
+    for side in sides:
+        side["fit"]["init"] = side.pop("world")
+    stages = [name for name in free if before.pop(name, None) != after.pop(name, None)]
+    if changed := differences(before, after):
+        raise OneiroError(
+            f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
+            "Leave those as they were, or start a new run with another --out."
+        )
+    return stages
+
+
+def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
+    def without(table: dict[str, Any], name: str) -> dict[str, Any]:
+        return {key: table[key] for key in table if key not in FREE_ON_RESUME.get(name, ())}
+
+    kept = without(settings, "").items()
+    return {key: without(value, key) if isinstance(value, dict) else value for key, value in kept}

@@ -1,0 +1,66 @@
+"""A round of `improve` does not train for more violations than the kept policy has."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from oneiro.core.files import write_document
+from oneiro.core.records import to_plain
+from oneiro.evaluation.results import BudgetCheck
+from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
+from oneiro.rl.settings import TrainSettings
+from oneiro.training.run_folder import RUN_FILE, RunRecord
+from oneiro.workflows.improve import round as rounds
+from oneiro.workflows.improve.settings import Loop
+from oneiro.workflows.improve.tightening import tightened
+
+ASKED = TrainSettings(safety_budget=0.2, channel_budgets=("Bump=0.1",))
+
+
+def measured(**rates):
+    return {name: BudgetCheck("met", 1, rate, (0, 1), 50, None) for name, rate in rates.items()}
+
+
+@pytest.mark.parametrize(
+    ("kept", "least", "expected"),
+    [
+        ({}, {"any": 0.01}, (0.2, 0.1)),
+        (measured(any=0.06, bump=0.3), {"any": 0.01, "bump": 0.01}, (0.06, 0.1)),
+        (measured(any=0.06, bump=0), {"any": 0.08, "bump": 0.03}, (0.08, 0.03)),
+        (measured(any=0.06, bump=0), {"any": 0.5}, (0.2, 0.02)),
+    ],
+)
+def test_a_budget_falls_to_the_kept_rate_as_far_as_the_world_resolves(kept, least, expected):
+    assert tuple(tightened(ASKED, kept, least).budgets.values()) == expected
+
+
+def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypatch):
+    run, said, trained_for = ImproveFolder(tmp_path), [], []
+    first = Round(
+        number=1, recorded_episodes=1, real_episodes=1, measured=Rate(1, (0, 1), 50), reason="",
+        safety_budgets=measured(any=0.15), safety_budgets_before=measured(any=0.06),
+    )  # fmt: skip
+    write_document(run.round(1).record, "round", first)
+    old = json.loads(run.round(1).record.read_text())
+    del old["training_budgets"]
+    run.round(1).record.write_text(json.dumps(old))
+    plan = SimpleNamespace(
+        stages=SimpleNamespace(train=ASKED), loop=Loop(), budgets=ASKED.budgets, policy=tmp_path,
+        architecture="mini", inputs={"policy": ""},
+    )  # fmt: skip
+    monkeypatch.setattr(rounds.RoundRunner, "_mine_starts", lambda _: None)
+    monkeypatch.setattr(rounds, "checked_budgets", lambda *_: None)
+    monkeypatch.setattr(rounds, "least_budgets", lambda *_: {"any": 0.01})
+    monkeypatch.setattr(rounds, "make_plan", lambda settings, _: settings.budgets)
+    monkeypatch.setattr(rounds, "train", lambda budgets, *_, **__: trained_for.append(budgets))
+    monitor = SimpleNamespace(info=said.append)
+    runner = rounds.RoundRunner(plan, run, 2, torch.device("cpu"), 1, monitor)
+
+    runner._train(tmp_path, dot_world)
+    assert "at most 6 % of episodes with any violation" in said[0]
+    begun = RunRecord(to_plain(ASKED), {}, "CPU", {})
+    write_document(run.round(2).train.path / RUN_FILE, "run", begun)
+    runner._train(tmp_path, dot_world)
+    assert trained_for == [{"any": 0.06, "Bump": 0.1}, ASKED.budgets]
