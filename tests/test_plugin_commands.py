@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from plugged import PAGE, reacher  # noqa: F401
 from scenes import SPEC
+from test_distill import QUICK, coin  # noqa: F401
 from test_improve import write_recipe
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
@@ -22,7 +23,7 @@ SMALL = {
     "eval": "--episodes 2 --videos 0 --workers 1",
 }
 
-# A plug-in that succeeds now and then, as `improve` and `distill` need.
+# A plug-in that succeeds now and then, as `improve` needs.
 ABLE = """
 from oneiro.backend.weights import CPU, load_module, save_weights
 from oneiro.policies.folders import own_config
@@ -92,16 +93,17 @@ def test_a_run_is_not_resumed_from_other_first_weights(oneiro, dot_world, reache
 @pytest.mark.slow
 def test_improve_takes_a_plugin_through_a_round(oneiro, starter, able, tmp_path):
     changes = "rounds = 1\nbudget = 26\neval = { episodes = 8, videos = 0 }\n"
-    recipe = write_recipe(tmp_path, starter / "world", changes + "train.ignore_audit = true")
+    recipe = write_recipe(
+        tmp_path,
+        starter / "world",
+        changes + "train = { ignore_audit = true, iterations = 1, horizon = 16 }",
+    )
     found = oneiro("improve", recipe, "--policy", "reacher:load", "--out", "run", "--workers", 1)
     assert [(done["candidate"], done["promoted"]) for done in found["rounds"]] == [("train", False)]
     assert Path("run/rounds/1/train/policy/able.safetensors").is_file()
 
 
 @pytest.mark.slow
-def test_a_plugin_gives_a_teacher_its_lessons(oneiro, starter, able):
-    steps = "--codec-fit.steps", 1, "--dynamics-fit.steps", 1, "--head-fit.steps", 1
-    batches = "--codec-fit.batch", 2, "--dynamics-fit.batch", 2, "--head-fit.batch", 8
-    small = *steps, *batches, "--rollouts", 12, "--fidelity-groups", 1, "--workers", 1
-    found = oneiro("distill", starter / "world", "--policy", "reacher:load", "--out", "out", *small)
+def test_a_plugin_gives_a_teacher_its_lessons(oneiro, dot_world, coin):
+    found = oneiro("distill", dot_world, "--policy", "reacher:load", "--out", "out", *QUICK)
     assert found["fidelity"]["rollouts"] == 8
