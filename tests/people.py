@@ -5,6 +5,7 @@ import shutil
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from scenes import SPEC, dot_episode, relabel, write_dataset
@@ -71,11 +72,12 @@ class TabletopPerson(Person):
     def __init__(self):
         super().__init__()
         self._kind = find_env("tabletop")
+        self._player = cache(lambda policy: open_player(policy, self._kind, "cpu"))
         self.spec = replace(self._kind.spec, cameras=("front",))
 
     def episodes(self, policy, task, count, scene):
         numbers = range(self.played, self.played + count)
         scenes = [Scene(1, n) for n in numbers] if scene is None else [Scene(2, scene)]
-        player = open_player(policy, self._kind, "cpu")
+        player = self._player(policy)
         with closing(RealEnv(self._kind, self.spec.cameras, 1)) as env:
             return play(env, scenes, player.actor(env, scenes), True)

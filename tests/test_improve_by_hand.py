@@ -40,6 +40,8 @@ def contents(folder):
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("oneiro.episodes.writer.dataset_statistics", lambda *_: {})  # Unread.
+    for chart in ("rounds_chart", "success_chart"):
+        monkeypatch.setattr(f"oneiro.report.rounds.{chart}", lambda _: b"")
 
 
 @pytest.fixture
@@ -53,7 +55,6 @@ def person(monkeypatch):
         return Round(number=self.number, candidate="train", reason="", **counts)
 
     monkeypatch.setattr(rounds.RoundRunner, "_learn", learn)
-    monkeypatch.setattr("oneiro.report.rounds.rounds_chart", lambda _: b"")
     found = Person()
     found.hand_over(Path("demos"), [found.episodes("", task, 1, None)[0] for task in TASKS])
     found.played = 2
@@ -66,7 +67,7 @@ LINE = "improve", "recipe.toml", "--out", "run", "--workers", 1, "--resume"
 
 
 @pytest.mark.slow
-def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person):
+def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, monkeypatch):
     def waiting():
         found = oneiro(*LINE)
         assert (found["status"], found["promoted"]) == ("waiting", False)
@@ -121,6 +122,8 @@ def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person):
     assert ("&lt;b&gt;&#34;#1" in page, page.count("<figure>"), "waiting" in page) == (
         True, 3, False,
     )  # fmt: skip
+    monkeypatch.setattr(clips, "encode_clip", None)
+    assert Path(oneiro("report", "run")["report"]).read_text() == page
 
 
 def edit_info(root, change):
@@ -325,6 +328,7 @@ def test_a_person_at_tabletop_gets_a_proven_policy(oneiro, starter, monkeypatch)
         copy_folder(starter / "baseline", run.policy)
 
     monkeypatch.setattr(rounds, "train", teach)
+    monkeypatch.setattr("oneiro.report.round_clips.SCENES_PER_ROUND", 0)
     for stage in ("rollouts", "trials"):
         asked = oneiro(*LINE)["waiting"]
         assert (asked["round"], asked["stage"]) == (1, stage)
@@ -333,11 +337,6 @@ def test_a_person_at_tabletop_gets_a_proven_policy(oneiro, starter, monkeypatch)
     (first,), (take,) = found["rounds"], found["waiting"]["record"]
     assert (first["promoted"], first["real_episodes"], found["waiting"]["round"]) == (True, 50, 2)
     assert fingerprint(Path(take["policy"])) == fingerprint(starter / "baseline")
-
-    monkeypatch.setattr(clips, "encode_clip", None)
-    page = Path("run/report.html").read_text()
-    assert Path(oneiro("report", "run")["report"]).read_text() == page
-    assert page.count("<figure>") == 3
 
 
 def halved(_name, tensor):
