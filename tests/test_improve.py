@@ -208,7 +208,9 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
     assert "other settings" in oneiro.refuses(*line, "--resume", "--safety-budget", 0.1)
 
 
-@pytest.mark.parametrize(("recipe", "recorded"), [("tabletop", 5000), ("tabletop-small", 1000)])
+@pytest.mark.parametrize(
+    ("recipe", "recorded"), [("tabletop", 5000), ("tabletop-small", 1000), ("tabletop-large", 5000)]
+)
 def test_the_shipped_recipes_record_what_the_results_say(oneiro, tmp_path, recipe, recorded):
     found = oneiro("improve", recipe, "--out", tmp_path / "run", "--dry-run")
     assert sum(found["recorded_episodes"]) == recorded
