@@ -78,6 +78,11 @@ def test_it_can_clone_successes_alone_on_top_of_an_earlier_policy(oneiro, tmp_pa
     assert first_pushes(tmp_path / "good", episodes)[0] > 0.3
 
 
+def test_weights_can_be_read_by_whoever_can_read_the_rest(starter, tmp_path):
+    load_policy(starter / "baseline", torch.device("cpu")).save(tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
 def test_an_action_does_not_depend_on_the_batch(starter):
     policy = load_policy(starter / "baseline", torch.device("cpu"))
     frames = np.random.default_rng(0).integers(0, 256, (37, 1, 64, 64, 3), np.uint8)

@@ -25,7 +25,17 @@ CPU = torch.device("cpu")
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with staged_file(path) as aside:
-        save_file(plain, aside, {VERSION_KEY: str(FORMAT_VERSION)})
+        write_safetensors(aside, plain, {VERSION_KEY: str(FORMAT_VERSION)})
+
+
+def write_safetensors(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None
+) -> None:
+    """The library leaves a file that only its owner can read, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata)
+    path.chmod(mode)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -84,14 +94,7 @@ def load_module(
     stored = read_tensors(path) if tensors is None else tensors
     expected = module.state_dict()
     faults = [f"{name} is missing" for name in expected if name not in stored]
-    for name, tensor in stored.items():
-        if name not in expected:
-            faults.append(f"{name} is surplus")
-        elif tensor.shape != expected[name].shape:
-            faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}")
-        elif tensor.is_floating_point() != expected[name].is_floating_point():
-            faults.append(f"{name} holds {tensor.dtype}")
-    refuse_faults(path, faults)
+    refuse_faults(path, faults + misfits(stored, expected))
     dtype_of = dtype if callable(dtype) else lambda _: dtype
     placed = {
         name: tensor.to(
@@ -104,6 +107,18 @@ def load_module(
     )
     module.load_state_dict(placed, assign=True)
     return module.to(device)
+
+
+def misfits(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> list[str]:
+    faults = []
+    for name, tensor in stored.items():
+        if name not in expected:
+            faults.append(f"{name} is surplus")
+        elif tensor.shape != expected[name].shape:
+            faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}")
+        elif tensor.is_floating_point() != expected[name].is_floating_point():
+            faults.append(f"{name} holds {tensor.dtype}")
+    return faults
 
 
 def refuse_faults(path: Path, faults: list[str]) -> None:

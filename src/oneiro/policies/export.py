@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from oneiro.backend.weights import VERSION_KEY
+from oneiro.backend.weights import VERSION_KEY, write_safetensors
 from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.folders import weight_files
@@ -70,7 +69,7 @@ def write_new(blueprint: Blueprint, config: PolicyConfig, weights: Mapping[str, 
         for ours, view in blueprint.views(name, tensor).items():
             view.copy_(weights[ours].detach())
     stamp = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
-    save_file(stored, blueprint.folder / POLICY_WEIGHTS, stamp)
+    write_safetensors(blueprint.folder / POLICY_WEIGHTS, stored, stamp)
     _write_config(blueprint, config, blueprint.folder)
 
 

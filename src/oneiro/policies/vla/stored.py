@@ -7,10 +7,14 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from oneiro.backend.weights import read_pickled_tensors, read_tensors, refuse_faults
+from oneiro.backend.weights import (
+    read_pickled_tensors,
+    read_tensors,
+    refuse_faults,
+    write_safetensors,
+)
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json, write_json
 from oneiro.policies.folders import INDEX_FILE
@@ -117,7 +121,7 @@ def _write(
         orbax_files.write_tensors(path, changed, target)
     elif path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
-            save_file(whole, target, file.metadata())
+            write_safetensors(target, whole, file.metadata())
     else:
         torch.save(whole, target)
     return sum(tensor.nbytes for tensor in whole.values())

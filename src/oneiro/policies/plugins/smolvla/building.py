@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from oneiro.backend.weights import read_tensors, refuse_faults
+from oneiro.backend.weights import misfits, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, needing_extra
 from oneiro.core.files import read_json
 from oneiro.core.spec import Spec
@@ -80,15 +80,8 @@ def _fill(network: nn.Module, checkpoint: Checkpoint) -> None:
     expected: dict[str, Any] = network.state_dict(keep_vars=True)
     filled = {id(expected[name]) for name in stored if name in expected}  # Some may be tied.
     faults = [f"{name} is missing" for name, weight in expected.items() if id(weight) not in filled]
-    for name, tensor in stored.items():
-        if name not in expected:
-            faults.append(f"{name} is surplus")
-        elif tensor.shape != expected[name].shape:
-            faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}")
-        elif tensor.is_floating_point() != expected[name].is_floating_point():
-            faults.append(f"{name} holds {tensor.dtype}")
-        elif not tensor.isfinite().all():
-            faults.append(f"{name} holds NaN or infinity")
-        else:
-            expected[name].data = tensor.clone()
+    faults += misfits(stored, expected)
+    faults += [f"{n} holds NaN or infinity" for n, t in stored.items() if not t.isfinite().all()]
     refuse_faults(checkpoint.folder, faults)
+    for name, tensor in stored.items():
+        expected[name].data = tensor.clone()
