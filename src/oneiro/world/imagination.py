@@ -22,7 +22,7 @@ from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.starts import StartBatch
 from oneiro.world.config import CHUNK, CLEAN_LATENTS, FRAMES_PER_LATENT, NEW_LATENTS, WorldConfig
 from oneiro.world.model import World
-from oneiro.world.paths import choose_path
+from oneiro.world.paths import CarriedPath, choose_path
 from oneiro.world.quirks import FixedNoise
 from oneiro.world.tuned.dit import TunedDiT
 
@@ -101,6 +101,9 @@ class Imagination:
         self.rows, self.reference = np.zeros(0, int), reference
         rearranged = tuned and not reference
         self._dynamics = TunedDiT(world.dynamics, fp8) if rearranged else None
+        reads_frames = world.config.judge != "latents" or world.config.state_regressor
+        # A chunk that nobody looks at is not drawn, unless the next one or a head needs that.
+        self._fewest_frames = int(reads_frames or not isinstance(self.path, CarriedPath))
         self._graphed = graphs and rearranged and world.device.type == "cuda"
 
     @torch.no_grad()
@@ -148,10 +151,11 @@ class Imagination:
             raise ValueError(f"a world runs a multiple of {FRAMES_PER_LATENT} actions, not {steps}")
         if steps <= CHUNK:
             return self._advance_chunk(actions, frames, watch)
-        parts = [
-            self._advance_chunk(chunk, min(frames, chunk.shape[1]), watch)
-            for chunk in actions.split(CHUNK, dim=1)
-        ]
+        parts, left = [], steps
+        for chunk in actions.split(CHUNK, dim=1):
+            left -= chunk.shape[1]
+            shown = min(max(frames - left, self._fewest_frames), chunk.shape[1])
+            parts.append(self._advance_chunk(chunk, shown, watch))
         success, pictures, costs, states = zip(*parts, strict=True)
         last = torch.cat(pictures, dim=1)[:, -frames:]
         return Imagined(torch.cat(success, dim=1), last, torch.cat(costs, dim=1), states[-1])
@@ -221,7 +225,7 @@ class Imagination:
             return (
                 world.judge(window, pictures[:, -steps:], tasks),
                 world.costs(whole, actions[:, -CHUNK:], cost_tasks)[:, :steps],
-                world.read_state(window[:, :, -1], pictures[:, -1]),
+                world.read_state(window[:, :, -1], pictures[:, -1] if needed else pictures),
             )
 
         success, costs, state = watch("judge", judge)

@@ -57,6 +57,10 @@ class CarriedPath(Path):
         return torch.stack([anchor, memory], dim=2)
 
     def decode(self, anchor: Tensor, window: Tensor, last: int) -> tuple[Tensor, Tensor]:
+        if not last:
+            spec = self._world.config.spec
+            none = len(window), 0, len(spec.cameras), spec.height, spec.width, 3
+            return window[:, :, -1], window.new_empty(none, dtype=torch.uint8)
         return window[:, :, -1], self._world.decode(window, last)
 
 
