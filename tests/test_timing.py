@@ -354,3 +354,42 @@ def test_a_stride_reads_the_same_frames_from_video(tmp_path):
     corpus = Corpus([recorded(tmp_path, [arm_episode(0)], video=True)], ())
     (seen,) = corpus.seen_as(replace(corpus.spec, frame_stride=3)).stream([0])
     np.testing.assert_array_equal(seen.frames, next(corpus.stream([0])).frames[::3])
+
+
+@pytest.mark.slow
+def test_a_pi05_runs_the_robots_chunk_in_the_world_and_its_student(
+    oneiro, arm, world, tmp_path, head
+):
+    pytest.importorskip("sentencepiece", reason="needs the extra `vla`")
+    pi05, student, frames = tmp_path / "pi05", tmp_path / "student", []
+    size = "--vla-size.side", 16, "--vla-size.width", 8, "--vla-size.vision-width", 8
+    oneiro(
+        "fit", "policy", arm, "--architecture", "pi05", "--state", "--actions", "absolute", *size,
+        "--vla-size.depth", 1, "--vla.horizon", 50, "--vla.flow-steps", 2, "--steps", 1,
+        "--batch", 2, "--every", 20, "--workers", 1, "--out", pi05,
+    )  # fmt: skip
+    head(lambda rows, actions: frames.append(actions.shape[1]) or rows % 2)
+    quick = "--dynamics-fit.steps", 2, "--head-fit.steps", 2, "--fidelity-groups", 1, "--workers", 1
+    oneiro("distill", world, "--policy", pi05, "--rollouts", 8, *quick, "--out", student)
+    taught, teacher = map(read_world_config, (student, world))
+    assert (taught.spec, taught.robot_chunk) == (teacher.spec, 36)
+
+    frames.clear()
+    small = "--grpo.groups", 1, "--grpo.group-size", 2, "--eval.episodes", 2, "--iterations", 1
+    oneiro("train", "--policy", pi05, "--world", student, *small, "--out", tmp_path / "run",
+           "--keyframe-share", 0)  # fmt: skip
+    trained = open_policy(tmp_path / "run/policy").config
+    assert (set(frames), trained.chunk, trained.spec.height) == ({12}, 36, ARM.height)
+
+
+@pytest.mark.slow
+def test_a_world_from_before_these_settings_opens_and_resumes(oneiro, dots, dot_world, tmp_path):
+    old = shutil.copytree(dot_world, tmp_path / "old")
+    content = json.loads((old / "world.json").read_text())
+    del content["robot_chunk"], content["spec"]["robot_size"], content["spec"]["padded"]
+    del content["spec"]["action"]["rests_at_pose"]
+    del content["fit"]["settings"]["robot"], content["fit"]["settings"]["train_codec"]
+    (old / "world.json").write_text(json.dumps(content))
+    assert replace(read_world_config(old), fit={}) == replace(read_world_config(dot_world), fit={})
+    oneiro("fit", "world", dots, "--out", old, *TINY_WORLD, "--resume")
+    assert "already fitted" in oneiro.err
