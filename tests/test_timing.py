@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +34,7 @@ from oneiro.episodes.media import encode_png
 from oneiro.episodes.proposal import propose, world_size
 from oneiro.episodes.starts import Starts
 from oneiro.episodes.timing import first_pose, frame_actions, thinned
+from oneiro.fitting import cloning
 from oneiro.policies.loading import open_policy
 from oneiro.policies.pictures import letterboxed
 from oneiro.rollout.pairing import pair_with_world
@@ -393,3 +395,18 @@ def test_a_world_from_before_these_settings_opens_and_resumes(oneiro, dots, dot_
     assert replace(read_world_config(old), fit={}) == replace(read_world_config(dot_world), fit={})
     oneiro("fit", "world", dots, "--out", old, *TINY_WORLD, "--resume")
     assert "already fitted" in oneiro.err
+
+
+def test_cloning_keeps_only_the_frames_that_it_learns_from(oneiro, arm, tmp_path, monkeypatch):
+    kept = []
+
+    def look(policy, episodes, settings, *_):
+        kept.append(cloning._examples(episodes, policy, settings.every, CPU)["frames"])
+        return SimpleNamespace(steps=0, seconds=0)
+
+    monkeypatch.setattr(cloning, "imitate", look)
+    monkeypatch.setattr(cloning, "MAX_FRAME_BYTES", 20 * 3 * ARM.pixels * 3)
+    clone = "fit", "policy", arm, "--workers", 1, "--out", tmp_path / "policy"
+    assert "Raise --every" in oneiro.refuses(*clone, "--every", 13)
+    oneiro(*clone, "--every", 14)
+    np.testing.assert_array_equal(kept[0][3:6], arm_episode(1).frames[::14])

@@ -57,7 +57,10 @@ def clone_policy(
     check_output_folder(out, names, overwrite)
     chosen = _choose_episodes(corpus, settings, monitor)
     steps = {number: range(0, corpus.entries[number].length, settings.every) for number in chosen}
-    episodes = list(corpus.stream(chosen, workers=workers, steps=steps))
+    episodes = [
+        replace(episode, frames=np.ascontiguousarray(_taken_frames(episode, settings.every)))
+        for episode in corpus.stream(chosen, workers=workers, steps=steps)
+    ]
 
     with staged_folder(out) as folder:
         torch.manual_seed(settings.seed)
@@ -176,13 +179,18 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
         if not numbers:
             raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
         monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
-    frames = sum(corpus.entries[number].length for number in numbers)
+    frames = sum(-(-corpus.entries[number].length // settings.every) for number in numbers)
     if frames * corpus.spec.pixels * 3 > MAX_FRAME_BYTES:
         raise OneiroError(
             f"{corpus} decodes to more than the {MAX_FRAME_BYTES >> 30} GiB that cloning keeps in "
-            "memory. Use fewer episodes or fewer --cameras."
+            "memory. Raise --every, or use fewer episodes or fewer --cameras."
         )
     return numbers
+
+
+def _taken_frames(episode: Episode, every: int) -> np.ndarray:
+    """To save memory, an episode may hold only these already."""
+    return episode.frames[:: every if len(episode.frames) == len(episode) else 1]
 
 
 def _examples(
@@ -198,7 +206,9 @@ def _examples(
     instructions = [episode.instruction for episode, steps in taken for _ in steps]
     states = np.concatenate([e.states[::every] for e in episodes]) if policy.spec.state else None
     examples = policy.trimmed(policy.read(instructions, states))
-    examples["frames"] = torch.from_numpy(np.concatenate([e.frames[::every] for e in episodes]))
+    examples["frames"] = torch.from_numpy(
+        np.concatenate([_taken_frames(e, every) for e in episodes])
+    )
     examples["targets"] = policy.targets(np.concatenate(following))
     return {name: values.to(device) for name, values in examples.items()}
 
