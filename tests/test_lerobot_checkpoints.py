@@ -108,7 +108,7 @@ def write_factors(folder, layer=LAYER, inputs=8, value=0.25):
 
 
 def opened(folder, **options):
-    return open_policy(folder, VlaOptions(**options), ROBOT)
+    return open_policy(folder, VlaOptions(**{"chunk": 5} | options), ROBOT)
 
 
 def seen(state=STATE):
@@ -169,6 +169,20 @@ def test_what_was_trained_before_steps_were_applied_still_opens(whole):
     """A trained policy stores this hash, and is refused if it changes."""
     write_steps(whole, relative=False, action="MEAN_STD")
     assert opened(whole).blueprint.statistics_hash == "383c81e5e8106094"
+
+
+def test_a_call_gives_eight_actions_unless_told_and_only_a_choice_is_exported(
+    oneiro, whole, tmp_path
+):
+    def exported(source):
+        oneiro("export", source, "--out", tmp_path / "out", "--overwrite")
+        return read(tmp_path / "out", "config.json")["n_action_steps"]
+
+    changed("config.json", chunk_size=50, n_action_steps=50)(whole)
+    found = oneiro("inspect", whole)
+    assert (found["chunk"], "LeRobot runs 50 actions" in found["warnings"][-1]) == (8, True)
+    assert exported(whole) == 50
+    assert exported(trained(whole, tmp_path / "run", 0.1, chunk=None)) == 8
 
 
 def test_the_relative_step_is_known_by_its_earlier_name(whole):

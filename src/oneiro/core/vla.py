@@ -21,7 +21,7 @@ class VlaOptions:
     """The cameras that it sees, the main one first. By default `image`, and for pi0.5 also
     `wrist_image`, or those that a LeRobot checkpoint was trained with."""
     chunk: int | None = None
-    """Actions that one call gives; by default 8, or a LeRobot config's."""
+    """Actions that one call gives; by default 8, or SmolVLA's n_action_steps."""
     vision_heads: int | None = None
     """Attention heads of the vision towers; 16 at the released widths."""
     flip_gripper: bool | None = None

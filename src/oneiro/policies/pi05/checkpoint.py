@@ -64,6 +64,8 @@ class Pi05Blueprint(Blueprint):
     """In other layouts than LeRobot's, these two hold only defaults."""
     relative: np.ndarray | None
     """[D] flags for the numbers that count from the state at the start of their chunk."""
+    chosen_chunk: int | None
+    """By a flag, a world or a policy that Oneiro wrote. A default does not go into an export."""
 
     @property
     def cost(self) -> Cost:
@@ -99,11 +101,12 @@ class Pi05Blueprint(Blueprint):
 
     def write_settings(self, out: Path, cameras: Sequence[str], widened: bool) -> None:
         if self.layout == "lerobot":
+            own_chunk = min(self.settings.n_action_steps or 1, self.options.horizon or 1)
             update_settings(
                 out,
                 input_features=from_lerobot.features(self.settings, self.steps, cameras),
                 chunk_size=self.options.horizon,
-                n_action_steps=self.options.chunk,
+                n_action_steps=self.chosen_chunk or own_chunk,
                 num_inference_steps=self.options.flow_steps,
                 dtype="float32" if widened else self.settings.dtype,
                 use_peft=False,
@@ -130,10 +133,13 @@ def describe(
     defaults = replace(OPENPI_DEFAULTS, vision_heads=heads)
     if layout == "lerobot":
         defaults = from_lerobot.defaults(settings, steps).over(defaults)
-    horizon = options.horizon or defaults.horizon or 1
-    options = options.over(replace(defaults, chunk=min(defaults.chunk or DEFAULT_CHUNK, horizon)))
+    horizon, chosen_chunk = options.horizon or defaults.horizon or 1, options.chunk
+    options = options.over(replace(defaults, chunk=min(DEFAULT_CHUNK, horizon)))
     if layout == "lerobot":
         warnings += from_lerobot.differences(folder, settings, steps, options)
+        warnings += (
+            [] if chosen_chunk else from_lerobot.other_chunk(folder, settings, options.chunk)
+        )
     if (options.chunk or 0) > (options.horizon or 0):
         raise OneiroError(
             f"--vla.chunk is {options.chunk}, but {folder} denoises {options.horizon} actions. "
@@ -186,6 +192,7 @@ def describe(
         settings=settings,
         steps=steps,
         relative=relative,
+        chosen_chunk=chosen_chunk,
     )
 
 

@@ -18,14 +18,10 @@ from oneiro.policies.lerobot.processors import Processors, read_processors
 from oneiro.policies.lerobot.settings import Settings
 from oneiro.policies.pi05.statistics import Range
 
-# A world runs no fewer actions at a time.
-SHORTEST_CHUNK = 4
-
 
 def defaults(settings: Settings, steps: Processors) -> VlaOptions:
     return VlaOptions(
         cameras=steps.cameras(settings.cameras) or None,
-        chunk=settings.n_action_steps and max(settings.n_action_steps, SHORTEST_CHUNK),
         prompt="state",
         horizon=settings.chunk_size,
         flow_steps=settings.num_inference_steps,
@@ -74,6 +70,15 @@ def differences(
             "uses. Move one of them away."
         )
     return found
+
+
+def other_chunk(folder: Path, settings: Settings, chunk: int | None) -> list[str]:
+    """A warning, where nobody has chosen the `chunk` and LeRobot runs another."""
+    text = (
+        f"LeRobot runs {settings.n_action_steps} actions from each call of {folder}, and Oneiro "
+        f"{chunk} unless --vla.chunk or a world's --robot.chunk says otherwise."
+    )
+    return [text] * (settings.n_action_steps not in (None, chunk))
 
 
 def relative_mask(
