@@ -89,6 +89,20 @@ def write_smolvla(folder, dtype, relative):
     after.save_pretrained(folder)
 
 
+def write_adapter(base, folder):
+    """As `lerobot-train` does with PEFT's defaults for SmolVLA, and one layer saved whole."""
+    policy = SmolVLAPolicy.from_pretrained(base)
+    policy.config.pretrained_path = base
+    whole = {"r": 2, "lora_alpha": 3, "full_training_modules": ["modality_projection"]}
+    wrapped = policy.wrap_with_peft(peft_cli_overrides=whole)
+    for weight in filter(lambda weight: weight.requires_grad, wrapped.parameters()):
+        weight.data.add_(0.1 * torch.randn_like(weight))
+    shutil.copytree(base, folder, ignore=lambda *_: ["model.safetensors"])
+    policy.config.save_pretrained(folder)
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
 def oneiro(*words):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
@@ -96,7 +110,7 @@ def oneiro(*words):
     return {"error": err.getvalue()} if status else json.loads(out.getvalue())
 
 
-def both_sides(folder, robot=SPEC):
+def both_sides(folder, robot=SPEC, wrapped=None):
     """The actions of Oneiro and of LeRobot, which is loaded and called as on a robot."""
     random = np.random.default_rng(0)
     frames = random.integers(0, 256, (len(TEXTS), 2, robot.height, robot.width, 3), np.uint8)
@@ -105,7 +119,9 @@ def both_sides(folder, robot=SPEC):
     ours = open_policy(Path(folder), offered=robot).load(CPU)
     seen = Observation(np.arange(3), frames[:, SPEC.views(ours.spec.cameras)], states, TEXTS)
 
-    policy = SmolVLAPolicy.from_pretrained(folder, strict=True)
+    policy = (
+        wrapped.get_base_model() if wrapped else SmolVLAPolicy.from_pretrained(folder, strict=True)
+    )
     before, after = make_pre_post_processors(policy.config, folder)
     theirs = []
     for views, state, text, start in zip(frames, states, TEXTS, noise, strict=True):
@@ -118,7 +134,7 @@ def both_sides(folder, robot=SPEC):
         policy.reset()
         chunk = [policy.select_action(batch, noise=start[None]) for _ in range(ours.chunk)]
         theirs.append(torch.cat([after(action) for action in chunk]).tolist())
-    held, mine = policy.state_dict(), ours.plugin.network.state_dict()
+    held, mine = {} if wrapped else policy.state_dict(), ours.plugin.network.state_dict()
     return {
         "ours": ours.act(seen, Given(noise)).tolist(),
         "theirs": theirs,
@@ -137,6 +153,7 @@ def run(world, dataset):
     write_smolvla(Path("start"), "float32", relative=False)
     write_smolvla(Path("halved"), "bfloat16", relative=False)
     write_smolvla(Path("relative"), "float32", relative=True)
+    wrapped = write_adapter("start", "adapter")
     pay_now_and_then()
     small = "--grpo.groups", 2, "--grpo.group-size", 4, "--eval.episodes", 1, "--horizon", 8
     train = "train", "--world", world, *small, "--grpo.rate", 1e-3, "--grpo.minibatches", 1
@@ -149,8 +166,12 @@ def run(world, dataset):
         "resumed": oneiro("train", "--out", "run", "--resume", "--iterations", 2),
         "exported": oneiro("export", "run", "--out", "exported"),
         "cloned": oneiro(*clone, "--init", "halved", "--out", "cloned", "--vla.chunk", 4),
-        "actions": {name: both_sides(name) for name in ("start", "exported", "cloned")}
-        | {"relative": both_sides("relative", ARM)},
+        "merged": oneiro("export", "adapter", "--out", "merged"),
+        "actions": {name: both_sides(name) for name in ("start", "exported", "cloned", "merged")}
+        | {
+            "relative": both_sides("relative", ARM),
+            "adapter": both_sides("adapter", SPEC, wrapped),
+        },
         "missing": damaged("start", "missing", lambda tensors: tensors.pop(bias)),
         "surplus": damaged("start", "surplus", lambda tensors: tensors.update(x=torch.ones(1))),
         "nan": damaged("start", "nan", lambda tensors: tensors[bias].fill_(torch.nan)),

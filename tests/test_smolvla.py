@@ -86,10 +86,12 @@ def test_a_folder_is_vetted_before_lerobot_is_needed(oneiro, described, words):
     assert words in oneiro.refuses("inspect", described(**REFUSED[words]))
 
 
-def test_an_adapter_or_a_folder_without_processors_is_told_what_to_do(oneiro, described):
+def test_a_folder_without_its_base_or_its_processors_is_told_what_to_do(oneiro, described):
     folder = described()
     (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
-    assert "merge_and_unload" in oneiro.refuses("inspect", folder)
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": "../gone"}
+    (folder / "adapter_config.json").write_text(json.dumps(adapter))
+    assert "no whole checkpoint" in oneiro.refuses("inspect", folder)
     (folder / BEFORE).unlink()
     assert "migrate_policy_normalization" in oneiro.refuses("inspect", folder)
 
@@ -167,6 +169,9 @@ def test_a_tiny_smolvla_trains_here_and_its_export_acts_alike_in_lerobot(
     assert (
         np.abs(np.subtract(actions["exported"]["theirs"], actions["start"]["theirs"])).max() > 0.01
     )
+    np.testing.assert_allclose(actions["merged"]["theirs"], actions["adapter"]["theirs"], atol=1e-5)
+    assert np.abs(np.subtract(actions["merged"]["theirs"], actions["start"]["theirs"])).max() > 0.01
+    assert json.loads((tmp_path / "merged/config.json").read_text())["use_peft"] is False
     assert json.loads((tmp_path / "cloned/config.json").read_text())["n_action_steps"] == 4
 
     for first, last in ("start", "exported"), ("halved", "cloned"):

@@ -43,14 +43,19 @@ def weight_files(folder: Path) -> list[Path]:
     return [params] if folder.is_dir() and (params := find_params(folder)) else []
 
 
+def is_smolvla(folder: Path) -> bool:
+    with suppress(OneiroError):  # Whatever needs the file says what is wrong with it.
+        return read_json(folder / CONFIG_FILE).get("type") == "smolvla"
+    return False
+
+
 def find_architecture(folder: Path) -> str | None:
     if config := own_config(folder):
         return config.architecture
     if factory_in(folder) or (flagged_plugin() and folder.is_dir()):
         return "plugin"
-    with suppress(OneiroError):  # Whatever needs the file says what is wrong with it.
-        if read_json(folder / CONFIG_FILE).get("type") == "smolvla":
-            return "smolvla"
+    if is_smolvla(folder):
+        return "smolvla"
     for path in weight_files(folder):
         if path.suffix != ".safetensors" or path.name == ADAPTER_WEIGHTS:
             return "pi05"

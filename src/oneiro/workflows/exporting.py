@@ -15,6 +15,7 @@ from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.policies.config import PLUGINS, POLICY_FILE, POLICY_WEIGHTS
 from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed, written_names
 from oneiro.policies.folders import architecture_of
+from oneiro.policies.lerobot.adapter import find_adapter
 from oneiro.policies.loading import open_policy
 from oneiro.policies.pi05.statistics import PROCESSOR_FILE, STATISTICS_FILE
 from oneiro.policies.plugins.saved import copy_saved, read_saved, replaceable_names
@@ -77,6 +78,8 @@ def export(
 
 def _export_plugin(source: Path, architecture: str, out: Path, overwrite: bool) -> dict[str, Any]:
     """What Oneiro saved is in the plug-in's layout already, so its code is not needed."""
+    if architecture == "smolvla" and (adapter := find_adapter(source)):
+        _require_apart(adapter.base, out)
     check_output_folder(out, replaceable_names(out), overwrite)
     with staged_folder(out) as folder:
         if (source / POLICY_FILE).is_file():

@@ -14,7 +14,7 @@ from oneiro.backend.weights import read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
 from oneiro.core.hub import is_hub_id, local_folder
-from oneiro.policies.folders import weight_files
+from oneiro.policies.folders import is_smolvla, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, plain_name
 from oneiro.policies.lerobot.settings import known_part, read_settings
 
@@ -79,7 +79,8 @@ def find_adapter(folder: Path) -> Adapter | None:
 
 
 def read_adapter(folder: Path) -> Adapter:
-    read_settings(folder)  # An adapter of another policy is refused before its base is fetched.
+    if not is_smolvla(folder):
+        read_settings(folder)  # An adapter of another policy is refused before its base is fetched.
     settings = _read_adapter_settings(folder / ADAPTER_FILE)
     base = _find_base(folder, settings)
     shapes = {_weight_name(name): tensor.shape for name, tensor in _read_base(base).items()}

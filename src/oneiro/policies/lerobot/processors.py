@@ -150,17 +150,23 @@ class _Pipeline:
 
 
 @dataclass(frozen=True)
-class _Step:
+class Step:
     registry_name: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     state_file: str = ""
+    artifacts: dict[str, str] = field(default_factory=dict)
+
+
+def listed_steps(path: Path) -> list[tuple[Step, dict[str, Any]]]:
+    """Each also as it was written."""
+    entries = known_part(_Pipeline, read_json(path), path).steps
+    return [(known_part(Step, entry, path), entry) for entry in entries]
 
 
 def _read_steps(path: Path, order: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Each step's settings, with its `state_file` among them."""
     found: dict[str, dict[str, Any]] = {}
-    for entry in known_part(_Pipeline, read_json(path), path).steps:
-        step = known_part(_Step, entry, path)
+    for step, entry in listed_steps(path):
         name = EARLIER_NAMES.get(step.registry_name, step.registry_name)
         if name in WITHOUT_EFFECT:
             continue

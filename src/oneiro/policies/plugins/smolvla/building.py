@@ -16,7 +16,7 @@ from oneiro.core.spec import Spec
 from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import TOKENIZE
 from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint, text_folder
-from oneiro.policies.plugins.smolvla.policy import SmolVla
+from oneiro.policies.plugins.smolvla.policy import TRAINED, SmolVla
 
 DEVICE_STEP = "device_processor"
 
@@ -84,4 +84,7 @@ def _fill(network: nn.Module, checkpoint: Checkpoint) -> None:
     faults += [f"{n} holds NaN or infinity" for n, t in stored.items() if not t.isfinite().all()]
     refuse_faults(checkpoint.folder, faults)
     for name, tensor in stored.items():
-        expected[name].data = tensor.clone()
+        merged = checkpoint.adapter.applied(name, tensor) if checkpoint.adapter else tensor
+        # What learns is held in fp32, so an adapter's change to it need not be rounded.
+        dtype = merged.dtype if name.startswith(TRAINED) else tensor.dtype
+        expected[name].data = merged.to(dtype, copy=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,8 @@ from oneiro.episodes.layout import ACTION, STATE
 from oneiro.policies.config import POLICY_WEIGHTS
 from oneiro.policies.folders import weight_files
 from oneiro.policies.lerobot import processors as steps
-from oneiro.policies.lerobot.names import (
-    ADAPTER_WEIGHTS,
-    CONFIG_FILE,
-    POSTPROCESSOR_FILE,
-    PROCESSOR_FILE,
-)
+from oneiro.policies.lerobot.adapter import Adapter, find_adapter
+from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
 from oneiro.policies.lerobot.settings import Settings, known_part
 
 # Those that LeRobot writes for SmolVLA, and its pair for relative actions.
@@ -48,19 +44,6 @@ class _Config:
 
 
 @dataclass(frozen=True)
-class _Step:
-    registry_name: str = ""
-    config: dict[str, Any] = field(default_factory=dict)
-    state_file: str = ""
-    artifacts: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Pipeline:
-    steps: tuple[dict[str, Any], ...]
-
-
-@dataclass(frozen=True)
 class _Feature:
     shape: tuple[int, ...]
 
@@ -68,7 +51,9 @@ class _Feature:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    adapter: Adapter | None
     weights: list[Path]
+    """With an adapter, those of its base."""
     options: VlaOptions
     """With the cameras, chunk, horizon and flow steps filled in."""
     camera_keys: tuple[str, ...]
@@ -103,9 +88,11 @@ def read_checkpoint(folder: Path, options: VlaOptions) -> Checkpoint:
     filled = VlaOptions(cameras=cameras, chunk=chunk, horizon=settings.chunk_size)
     # After fine-tuning, the config may still give the size of the base model's state.
     seen_state = max(map(np.size, normalising.statistics.get(STATE, {}).values()), default=0)
+    adapter = find_adapter(folder)
     return Checkpoint(
         folder,
-        _weights(folder),
+        adapter,
+        _weights(adapter.base if adapter else folder),
         replace(filled, flow_steps=options.flow_steps or config.num_steps),
         _camera_keys(cameras, keys, folder),
         renaming.source(STATE),
@@ -157,8 +144,7 @@ def _read_steps(path: Path) -> dict[str, dict[str, Any]]:
             "`python -m lerobot.processor.migrate_policy_normalization`."
         )
     found = {}
-    for entry in known_part(_Pipeline, read_json(path), path).steps:
-        step = known_part(_Step, entry, path)
+    for step, entry in steps.listed_steps(path):
         if "class" in entry:
             raise OneiroError(
                 f"{path} has a step that would import {entry['class']!r:.100}, and Oneiro runs no "
@@ -215,11 +201,6 @@ def _camera_keys(cameras: tuple[str, ...], keys: list[str], folder: Path) -> tup
 
 def _weights(folder: Path) -> list[Path]:
     files = weight_files(folder)
-    if files == [folder / ADAPTER_WEIGHTS]:
-        raise OneiroError(
-            f"{folder} is an adapter, and Oneiro takes only a whole SmolVLA. Merge it with PEFT's "
-            "merge_and_unload, save that policy, and give its folder."
-        )
     if not files or any(path.suffix != ".safetensors" for path in files):
         raise OneiroError(f"{folder / POLICY_WEIGHTS} is missing. Restore it.")
     return files

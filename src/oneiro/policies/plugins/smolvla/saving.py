@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
 from oneiro.policies.lerobot.settings import update_settings
 from oneiro.policies.plugins.saved import OUR_NAMES
 from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint
@@ -16,21 +17,24 @@ from oneiro.policies.vla.stored import rewrite
 
 
 def write_checkpoint(source: Checkpoint, trained: Mapping[str, Tensor], out: Path) -> None:
+    """An adapter is merged in, so the result needs no base."""
+    adapter, left_out = source.adapter, (*OUR_NAMES, ADAPTER_FILE, ADAPTER_WEIGHTS)
     for path in source.folder.rglob("*"):
         inside = path.relative_to(source.folder)
-        skipped = inside.parts[0] in OUR_NAMES or any(part[0] == "." for part in inside.parts)
+        skipped = inside.parts[0] in left_out or any(part[0] == "." for part in inside.parts)
         if path.is_file() and not skipped and path not in source.weights:
             (out / inside).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, out / inside)
     generator = torch.Generator().manual_seed(0)
 
     def change(name: str, old: Tensor) -> Tensor | None:
-        if name not in trained:
-            return None
-        return rounded_fairly(trained[name].detach().cpu(), old.dtype, generator)
+        if name in trained:
+            return rounded_fairly(trained[name].detach().cpu(), old.dtype, generator)
+        return adapter.applied(name, old).to(old.dtype) if adapter else None
 
-    rewrite(source.folder, source.weights, out, change)
-    update_settings(out, n_action_steps=source.options.chunk, num_steps=source.options.flow_steps)
+    rewrite(adapter.base if adapter else source.folder, source.weights, out, change)
+    chunk, flow_steps = source.options.chunk, source.options.flow_steps
+    update_settings(out, n_action_steps=chunk, num_steps=flow_steps, use_peft=False)
 
 
 def rounded_fairly(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
