@@ -122,6 +122,7 @@ def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, m
     assert ("&lt;b&gt;&#34;#1" in page, page.count("<figure>"), "waiting" in page) == (
         True, 3, False,
     )  # fmt: skip
+    assert "Unsafe" not in page  # Nobody watched for violations.
     monkeypatch.setattr(clips, "encode_clip", None)
     assert Path(oneiro("report", "run")["report"]).read_text() == page
 
@@ -366,6 +367,48 @@ def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro
     person.obey(oneiro, asked)
     oneiro(*resumed_with(paced, "robot = { flags = ['--robot.port=COM3'] }"))
     assert "train.iterations" in oneiro.refuses(*resumed_with(paced, "train = { iterations = 1 }"))
+
+
+@pytest.mark.slow
+def test_a_round_that_gave_no_policy_is_played_again_on_the_same_rollouts(
+    oneiro, person, monkeypatch
+):
+    def fruitless(self):
+        counts = dict.fromkeys(("recorded_episodes", "real_episodes"), self._collect())
+        for output in (self._folder.world, self._folder.audit):
+            output.mkdir(exist_ok=True)
+        return Round(number=1, reason="", **counts)
+
+    def resumed_with(more):
+        Path("recipe.toml").write_text(RECIPE + more)
+        return oneiro(*LINE)
+
+    person.obey(oneiro, oneiro(*LINE)["waiting"])
+    with monkeypatch.context() as patch:
+        patch.setattr(rounds.RoundRunner, "_learn", fruitless)
+        assert "same rollouts" in oneiro(*LINE)["rounds"][0]["reason"]
+        assert resumed_with("audit.same_task = ['a|b']")["status"] == "finished"
+    aside = {path.name for path in Path("run/rounds/1/earlier-1").iterdir()}
+    assert aside == {"audit", "candidate.json", "round.json"}
+    assert resumed_with("audit.same_task = ['a|b']")["status"] == "finished"
+    assert resumed_with("clone_rounds = [1]")["waiting"]["stage"] == "trials"
+    assert resumed_with("clone_rounds = [1]\naudit.same_task = ['a|c']")["status"] == "waiting"
+    Path("recipe.toml").write_text(RECIPE)
+    assert "clone_rounds" in oneiro.refuses(*LINE)
+
+
+@pytest.mark.slow
+def test_a_lerobot_checkpoint_is_checked_and_paced_before_anyone_records(oneiro, person):
+    pytest.importorskip("sentencepiece", reason="needs the extra `vla`")
+    shutil.rmtree("policy")
+    size = "--vla-size.side", 16, "--vla-size.width", 16, "--vla-size.vision-width", 16
+    briefly = "--steps", 1, "--batch", 1, "--workers", 1
+    oneiro("fit", "policy", "demos", "--out", "policy", "--architecture", "pi05", *size, *briefly)
+    (take, _) = oneiro(*LINE)["waiting"]["record"]
+    assert flags_of(take["command"])["policy.n_action_steps"] == "8"
+    for path in Path("policy").glob("*tokenizer*"):
+        path.unlink()
+    assert "has no tokenizer" in oneiro.refuses(*LINE)
 
 
 def test_the_guides_recipe_asks_for_what_the_guide_says(oneiro, person):

@@ -114,6 +114,30 @@ class RoundFolder:
         self.accepted, self.learned = path / "rollouts.json", path / "candidate.json"
         self.exported, self.schedule = path / "exported", path / "schedule.json"
 
+    @property
+    def outputs(self) -> dict[str, tuple[Path, ...]]:
+        """Each stage's own, and then those of the stages before training that rest on it."""
+        student = self.student, self.student_audit
+        return {
+            "clone": (self.clone,),
+            "fit": (self.world, self.audit, *student),
+            "audit": (self.audit, self.student_audit),
+            "keyframes": (self.world / STARTS_FOLDER, *student),
+            "distill": student,
+            "train": (self.train.policy,),
+        }
+
+    def reopen(self, stages: Sequence[str]) -> None:
+        """What those stages made may have taken a night, so it is only moved aside."""
+        stale = [path for stage in stages for path in self.outputs[stage]]
+        names = (self.record.with_name(f"earlier-{number}") for number in count(1))
+        aside = next(path for path in names if not path.exists())
+        aside.mkdir()
+        if self.student in stale:
+            self.discard_unfinished("distill")
+        for path in filter(Path.exists, [*stale, self.learned, self.record]):
+            path.rename(aside / path.name)
+
     def discard_unfinished(self, stage: str) -> None:
         """What that stage has begun, and what began after it."""
         begun = {"fit": beside(self.world, "fitting"), "distill": beside(self.student, "fitting")}
@@ -169,17 +193,24 @@ class ImproveFolder:
         return [read_document(path, "round", Round) for path in records]
 
     def stages_to_come(self, rounds: int) -> list[str]:
-        """Those that the round under way has yet to finish, before its policy is settled."""
+        """Those that the round under way has yet to finish, before its policy is settled.
+
+        All of them, if the last round gave no policy and so may be played again.
+        """
+        if fruitless := self.fruitless_round():
+            return list(fruitless.outputs)
         number = len(self.finished_rounds()) + 1
         folder = self.round(number)
         if number > rounds or folder.learned.exists():
             return []
-        outputs = {
-            "clone": folder.clone, "fit": folder.world, "audit": folder.audit,
-            "keyframes": folder.world / STARTS_FOLDER, "distill": folder.student,
-            "train": folder.train.policy,
-        }  # fmt: skip
-        return [name for name, path in outputs.items() if not path.exists()]
+        return [name for name, paths in folder.outputs.items() if not paths[0].exists()]
+
+    def fruitless_round(self) -> RoundFolder | None:
+        """The last one, if it had no policy to measure and the next has not begun."""
+        for last in self.finished_rounds()[-1:]:
+            if last.candidate is None and not self.round(last.number + 1).accepted.exists():
+                return self.round(last.number)
+        return None
 
     def promoted(self) -> Path | None:
         """The policy of the latest round that was promoted."""

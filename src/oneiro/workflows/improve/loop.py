@@ -59,7 +59,10 @@ def improve(
     check_improve_folder(plan, run, device, resume, overwrite)
     for path in filter(lambda path: path.exists(), run.entries()[1:] if overwrite else ()):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    for stage in plan.changed_stages(run, device) if resume and run.exists() else ():
+    changed = plan.changed_stages(run, device) if resume and run.exists() else []
+    if changed and (fruitless := run.fruitless_round()):
+        fruitless.reopen(changed)
+    for stage in changed:
         monitor.info(f"[{stage}] has changed, and holds from here on.")
         run.round(len(run.finished_rounds()) + 1).discard_unfinished(stage)
     for warning in plan.warnings:

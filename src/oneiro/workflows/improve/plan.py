@@ -56,7 +56,7 @@ class ImprovePlan:
     robot: RecordingSettings | None = None
     """Where a person records. `env` then has no simulator."""
     robot_steps: int | None = None
-    """Actions that the robot must run from each call, where the world has a chunk of its own."""
+    """Actions that the robot must run from each call, where LeRobot might run another number."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -107,7 +107,7 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     steps = steps_per_call(policy.config.chunk, named, pace)
     if robot:
         recipe = replace(recipe, eval={"episodes": usual_scenes(robot)} | recipe.eval)
-    robot_steps = steps if robot and pace.robot_chunk else None
+    robot_steps = steps if robot and (pace.robot_chunk or horizon) else None
     stages = stage_settings(recipe, source, policy, fit, steps, robot_steps)
 
     if robot and stages.train.constrained and not robot.channels:
@@ -123,6 +123,8 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     require_compatible(policy.config.spec, named, imagined, "a world")
     if policy.config.architecture == "openvla_oft" and stages.train.adapter_rank:
         require_peft()
+    if policy.blueprint:
+        policy.blueprint.tokenizer()
     if stages.train.eval.env:
         find_env(stages.train.eval.env)
 
@@ -142,7 +144,7 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
         check_shares(robot, min(shares), stages.eval.episodes)
     return ImprovePlan(
         recipe, stages, env, policy.folder, policy.config.architecture, shares, inputs, robot,
-        robot_steps, tuple(unset_robot_warnings(recipe, pace) if robot else ()),
+        robot_steps, (*policy.warnings, *unset_robot_warnings(recipe, pace)) if robot else (),
     )  # fmt: skip
 
 

@@ -18,7 +18,6 @@ FREE_ON_RESUME = {
     "vla": ("tokenizer", "statistics"),
     "fit": ("init", "cache", "recompute", "videos"),
     "train": ("memory",),
-    "audit": ("same_task",),
     "robot": ("flags", "reset_seconds"),
 }
 
@@ -39,7 +38,11 @@ def changed_stages(run: ImproveFolder, now: ImproveRecord, free: Sequence[str]) 
     before, after = sides
     for side in sides:
         side["fit"]["init"] = side.pop("world")
+        if "clone" in free:
+            side["clone"]["rounds"] = side.pop("clone_rounds")
     stages = [name for name in free if before.pop(name, None) != after.pop(name, None)]
+    for side in sides:  # It may always be named, for the audits to come.
+        side.get("audit", {}).pop("same_task", None)
     if changed := differences(before, after):
         raise OneiroError(
             f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "

@@ -30,6 +30,11 @@ from oneiro.workflows.improve.recordings import missing_labels, recorded_tasks
 from oneiro.workflows.improve.round import RoundRunner
 from oneiro.workflows.improve.settings import RecordingSettings
 
+TRYING_AGAIN = (
+    "To try again with the same rollouts, change a stage's table in the recipe, and pass --resume "
+    "rather than --overwrite."
+)
+
 
 class WaitingError(Exception):
     """The round can go no further until a person has done this."""
@@ -63,7 +68,10 @@ class RobotRound(RoundRunner):
     def _learn(self) -> Round:
         """Settled before any trial, so that nothing can change which policy the trials are of."""
         if not self._folder.learned.is_file():
-            write_document(self._folder.learned, "round", super()._learn())
+            result = super()._learn()
+            if result.candidate is None:
+                result = replace(result, reason=f"{result.reason} {TRYING_AGAIN}")
+            write_document(self._folder.learned, "round", result)
         return read_document(self._folder.learned, "round", Round)
 
     def _collect(self) -> int:

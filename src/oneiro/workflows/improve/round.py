@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from oneiro.backend.device import release_memory
 from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import read_document
@@ -193,7 +193,10 @@ class RoundRunner:
             return False
         if self._begins(f"training {policy} in imagination", run.policy):
             try:
-                train(make_plan(settings, ranks), run, ranks, resume=True, **self._shared)
+                training = make_plan(settings, ranks)
+                for warning in training.warnings:  # Such as that a student falls short.
+                    self.monitor.warn(warning)
+                train(training, run, ranks, resume=True, **self._shared)
             except NothingToLearnError as error:
                 self._set_back(f"Training gave no policy. {error}")
         return run.policy.exists()
@@ -246,8 +249,7 @@ class RoundRunner:
     def _begins(self, doing: str, unless: Path) -> bool:
         if unless.exists():
             return False
-        gc.collect()  # The stage before may have filled the GPU.
-        torch.cuda.empty_cache()
+        release_memory()  # The stage before may have filled the GPU.
         self.monitor.info(f"Round {self.number} of {self.plan.loop.rounds}: {doing}.")
         return True
 
