@@ -406,6 +406,9 @@ def test_a_lerobot_checkpoint_is_checked_and_paced_before_anyone_records(oneiro,
     oneiro("fit", "policy", "demos", "--out", "policy", "--architecture", "pi05", *size, *briefly)
     (take, _) = oneiro(*LINE)["waiting"]["record"]
     assert flags_of(take["command"])["policy.n_action_steps"] == "8"
+    Path("recipe.toml").write_text(RECIPE.replace("{}", "{ robot = { chunk = 4 } }"))
+    (take, _) = oneiro(*LINE)["waiting"]["record"]
+    assert flags_of(take["command"])["policy.n_action_steps"] == "4"
     for path in Path("policy").glob("*tokenizer*"):
         path.unlink()
     assert "has no tokenizer" in oneiro.refuses(*LINE)

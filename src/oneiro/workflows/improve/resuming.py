@@ -38,6 +38,8 @@ def changed_stages(run: ImproveFolder, now: ImproveRecord, free: Sequence[str]) 
     before, after = sides
     for side in sides:
         side["fit"]["init"] = side.pop("world")
+        if "fit" in free:  # A large policy's chunk follows the world's.
+            side["fit"]["policy_chunk"] = side["vla"].pop("chunk")
         if "clone" in free:
             side["clone"]["rounds"] = side.pop("clone_rounds")
     stages = [name for name in free if before.pop(name, None) != after.pop(name, None)]
