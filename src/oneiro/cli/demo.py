@@ -41,7 +41,7 @@ def run(args: Args) -> dict[str, Any]:
 
     began, device = time.monotonic(), pick_device(args.device)
     if args.from_scratch and device.type == "cpu":
-        length = "up to two hours" if args.safe else "about an hour"
+        length = "about three hours" if args.safe else "about an hour"
         Terminal().warn(f"Without a GPU this takes {length}. --resume continues it.")
     command = command_runner(args.device, args.worker_count)
     result = run_demo(command, settings_in(args, DemoSettings), args.out, **args.on_existing)

@@ -100,7 +100,8 @@ def run_demo(
         "train", "--recipe", training, "--policy", baseline, "--world", world, "--out", out,
         "--seed", settings.seed, "--resume", *length,
     )  # fmt: skip
-    budgets = ("--recipe", training) if settings.safe else ()
+    # The run's own, since a release may retune the recipe.
+    budgets = ("--safety-budget", run.read().settings["safety_budget"]) if settings.safe else ()
     result = command(
         "eval", ENV, "--policy", run.policy, "--baseline", baseline, *budgets,
         "--episodes", settings.episodes, "--seed", FIRST_TEST_SEED + settings.seed,
