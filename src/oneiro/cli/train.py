@@ -20,7 +20,7 @@ from oneiro.cli.options import (
     settings_in,
 )
 from oneiro.cli.terminal import monitor_for
-from oneiro.core.recipes import anchored, architecture_defaults, merged, read_recipe
+from oneiro.core.recipes import SHIPPED, anchored, architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder
@@ -43,6 +43,8 @@ def defaults(flags: list[str]) -> Args:
         source, table = resumed.path, anchored(resumed.read().settings, resumed.path)
     if known.recipe:
         source, recipe = read_recipe(known.recipe, "train")
+        if table.get("safety_budget") is not None and Path(source).is_relative_to(SHIPPED):
+            recipe.pop("safety_budget", None)  # A release may retune it under a run that has begun.
         table = merged(table, recipe)
     if not known.help:
         policy = known.policy or table.get("policy")

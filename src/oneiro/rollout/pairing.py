@@ -31,9 +31,8 @@ def pair_with_world(
     """`named` is the world's name in a message, and `most` a further limit on the steps."""
     robot, title, wanted = world.spec.robot, f"The policy {policy}", world.robot_chunk
     files = open_policy(policy, options, robot)
-    horizon = files.config.vla and files.config.vla.horizon
-    if wanted and horizon and not options.chunk:
-        files = open_policy(policy, replace(options, chunk=min(wanted, horizon)), robot)
+    if (paced := paced_options(files, options, world, title)) != options:
+        files = open_policy(policy, paced, robot)
     require_compatible(files.config.spec, title, robot, named)
     given = min(filter(None, (files.config.chunk, wanted, most)))
     steps = steps_per_call(given, title, world)
@@ -44,6 +43,19 @@ def pair_with_world(
         f"Have the robot run {steps} too: LeRobot calls this n_action_steps."
     )
     return Pairing(files, steps, (differs,))
+
+
+def paced_options(
+    files: PolicyFiles, options: VlaOptions, world: WorldConfig, title: str
+) -> VlaOptions:
+    """Unless a chunk was given, the world's. `eval` and an export then run what was trained."""
+    config, has_pace = files.config, world.robot_chunk or world.spec.frame_stride > 1
+    horizon = config.vla and config.vla.horizon
+    # In a plain world pi0.5 keeps its own, with which stored runs began.
+    if options.chunk or not horizon or not (has_pace or config.architecture == "smolvla"):
+        return options
+    steps = steps_per_call(horizon if has_pace else config.chunk, title, world)
+    return options if steps == config.chunk else replace(options, chunk=steps)
 
 
 def on_frames(act: Actor, world: Spec) -> Actor:

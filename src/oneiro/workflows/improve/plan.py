@@ -26,6 +26,7 @@ from oneiro.policies.loading import open_policy
 from oneiro.policies.vla.lora import require_peft
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.collect import check_collection
+from oneiro.rollout.pairing import paced_options
 from oneiro.rollout.settings import MAX_EPISODES
 from oneiro.workflows.improve.resuming import changed_stages
 from oneiro.workflows.improve.robot import (
@@ -99,14 +100,13 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     require_compatible(policy.config.spec, named, env.spec, env.name)
     fit = fit_settings(recipe, source, policy, start, env)
     pace = planned_world(fit, start, env, recipe.datasets)
-    horizon = policy.config.vla and policy.config.vla.horizon
-    if pace.robot_chunk and horizon and not recipe.vla.chunk:  # As training will run it.
-        options = replace(recipe.vla, chunk=min(pace.robot_chunk, horizon))
+    if (options := paced_options(policy, recipe.vla, pace, named)) != recipe.vla:
         policy = open_policy(recipe.policy, options, env.spec)
         recipe = replace(recipe, vla=options)
     steps = steps_per_call(policy.config.chunk, named, pace)
     if robot:
         recipe = replace(recipe, eval={"episodes": usual_scenes(robot)} | recipe.eval)
+    horizon = policy.config.vla and policy.config.vla.horizon
     robot_steps = steps if robot and (pace.robot_chunk or horizon) else None
     stages = stage_settings(recipe, source, policy, fit, steps, robot_steps)
 
