@@ -30,7 +30,7 @@ from oneiro.core.recipes import merged
 
 RECIPE, DEMONSTRATIONS = "tabletop-arm", 80
 # The first seed, and the first of the seeds of the scenes that are measured.
-VALIDATION, FRESH = (1000, 600_000), (100, 6_000_000)
+VALIDATION, FRESH = (1000, 600_000), (101, 6_000_001)
 CHUNK, WEAK, LEAST_GAIN = 48, (0.25, 0.6), 0.15
 TINY = """
 budget = 32
@@ -51,6 +51,7 @@ class Rehearsal:
     changes: str
     """To the recipe, as TOML, with semicolons for line ends."""
     episodes: int
+    scatter: bool
     tiny: bool
     device: str
     workers: int
@@ -63,7 +64,8 @@ class Rehearsal:
     @property
     def folder(self) -> Path:
         name = hashlib.sha256(self.changes.encode()).hexdigest()[:8]
-        return self.home / (f"changed-{name}" if self.changes else "recipe")
+        stem = f"changed-{name}" if self.changes else "recipe"
+        return self.home / (stem + "-scattered" * self.scatter)
 
     def oneiro(self, *words: object, device: str | None = None) -> dict[str, Any]:
         # Imported here, since every simulator's process imports this file again.
@@ -102,7 +104,8 @@ class Rehearsal:
             # Both policies of a trial meet the same scenes.
             seed = 100 * self.seed + 2 * waiting["round"] + (waiting["stage"] == "trials")
             for (dataset, policy), instructions in tasks.items():
-                robot.run(Path(dataset), policy, instructions, seed)
+                scatter = self.scatter and waiting["stage"] == "rollouts"
+                robot.run(Path(dataset), policy, instructions, seed, scatter)
         return result
 
     def clone_alone(self, with_demonstrations: bool) -> Path:
@@ -148,7 +151,8 @@ class Rehearsal:
             policies |= {"unpromoted": last} if last.exists() and not run["promoted"] else {}
             rates = {"baseline": self.measure(self.home / "baseline", self.home / "baseline.json")}
             rates |= {n: self.measure(p, self.folder / f"{n}.json") for n, p in policies.items()}
-            found = {"seed": self.seed, "changes": self.changes, "measured": rates, "improve": run}
+            changes = self.changes + " with scattered rollouts" * self.scatter
+            found = {"seed": self.seed, "changes": changes, "measured": rates, "improve": run}
             write_json(saved, found | {"seconds": round(time.monotonic() - began)})
         return read_json(saved)
 
@@ -207,14 +211,18 @@ def main(
     seeds: int = 3,
     validation: bool = False,
     episodes: int = 500,
+    scatter: bool = False,
     tiny: bool = False,
     jobs: int = 1,
     workers: int = 1,
     device: str = "auto",
 ) -> None:
-    """Run again with the same `out`, it goes on where it stopped. `tiny` only checks the script."""
+    """Run again with the same `out`, it goes on where it stopped. `tiny` only checks the script.
+
+    `scatter` adds noise to the rollouts, but not to trials or measurements. The guide has none.
+    """
     seed, scenes = VALIDATION if validation or tiny else FRESH
-    rest = 10 if tiny else episodes, tiny, device, workers
+    rest = 10 if tiny else episodes, scatter, tiny, device, workers
     rehearsals = [
         Rehearsal(out.absolute(), seed + number, scenes + number, change, *rest)
         for number in range(seeds)
