@@ -53,8 +53,8 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     monkeypatch.setattr(rounds.RoundRunner, "_mine_starts", lambda _: None)
     monkeypatch.setattr(rounds, "checked_budgets", lambda *_: None)
     monkeypatch.setattr(rounds, "least_budgets", lambda *_: {"any": 0.01})
-    monkeypatch.setattr(rounds, "make_plan", lambda settings, _: settings.budgets)
-    monkeypatch.setattr(rounds, "train", lambda budgets, *_, **__: trained_for.append(budgets))
+    monkeypatch.setattr(rounds, "make_plan", lambda s, _: SimpleNamespace(given=s, warnings=()))
+    monkeypatch.setattr(rounds, "train", lambda p, *_, **__: trained_for.append(p.given.budgets))
     monitor = SimpleNamespace(info=said.append)
     runner = rounds.RoundRunner(plan, run, 2, torch.device("cpu"), 1, monitor)
 
