@@ -33,7 +33,7 @@ class Corridor:
     def reset(self, seed):
         self.seed, self.place, self.steps = seed, 0.0, 0
         if self.fault == "exits once, unseeded":
-            self.place = os.getpid() / 2**23
+            self.place = os.getpid() / 2**22  # Any finer, and fp32 would round two pids alike.
         return {"hand": {"place": np.float32([self.place])}}, {"instruction": "hold the wall"}
 
     def step(self, action):
