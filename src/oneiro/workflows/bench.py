@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import statistics
 import time
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from oneiro.backend.device import describe_device, fast_dtype, synchronize
+from oneiro.backend.device import describe_device, fast_dtype, release_memory, synchronize
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.fitting.distill import student_config
@@ -48,7 +47,7 @@ def bench_world(settings: BenchSettings, device: torch.device, monitor: Monitor)
         fp8 = settings.fp8 and name == "fast"
         found = _time_path(build(dtype), settings, tuned=name != "plain", fp8=fp8)
         paths[name] = found | {"weights": "trained" if folder and name != "fast" else "random"}
-        gc.collect()  # An imagination and its kernels refer to each other.
+        release_memory()
     limit = _matrix_rate(device, dtype)
     for found in paths.values():
         found["share_of_limit"] = found["flop_per_frame"] * found["frames_per_second"] / limit
