@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import FORMAT_VERSION, check_stamp, refuse_placeholder, staged_file
+from oneiro.core.pickled import stand_ins
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -52,16 +53,23 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def read_pickled_tensors(path: Path, wrapper: str) -> dict[str, Tensor]:
-    """Someone else's `torch.save` file: a flat dict of tensors, or one under the key `wrapper`."""
+def read_pickle(path: Path, with_arrays: bool = False) -> Any:
+    """Someone else's `torch.save` file. NumPy's arrays come as the stand-ins of `core.pickled`."""
     refuse_placeholder(path)
     try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with torch.serialization.safe_globals(list(stand_ins()) if with_arrays else []):
+            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        fault = "names something other than tensors" if "GLOBAL" in str(error) else "is damaged"
+        allowed = "tensors and arrays" if with_arrays else "tensors"
+        fault = f"names something other than {allowed}" if "GLOBAL" in str(error) else "is damaged"
         raise OneiroError(
             f"{path} {fault}, or is incomplete. Nothing in it was run. Download it again."
         ) from None
+
+
+def read_pickled_tensors(path: Path, wrapper: str) -> dict[str, Tensor]:
+    """A flat dict of tensors, or one under the key `wrapper`."""
+    content = read_pickle(path)
     tensors = content.get(wrapper, content) if isinstance(content, dict) else None
     if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
         raise OneiroError(
@@ -102,9 +110,7 @@ def load_module(
         ).contiguous()
         for name, tensor in stored.items()
     }
-    refuse_faults(
-        path, [f"{n} holds NaN or infinity" for n, t in placed.items() if not t.isfinite().all()]
-    )
+    refuse_faults(path, non_finite(placed))
     module.load_state_dict(placed, assign=True)
     return module.to(device)
 
@@ -119,6 +125,10 @@ def misfits(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> lis
         elif tensor.is_floating_point() != expected[name].is_floating_point():
             faults.append(f"{name} holds {tensor.dtype}")
     return faults
+
+
+def non_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [f"{n} holds NaN or infinity" for n, t in tensors.items() if not t.isfinite().all()]
 
 
 def refuse_faults(path: Path, faults: list[str]) -> None:

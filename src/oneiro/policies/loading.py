@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.device import fast_dtype
-from oneiro.backend.weights import load_module, read_tensors, refuse_faults
+from oneiro.backend.weights import load_module, non_finite, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
@@ -207,5 +207,5 @@ def _check_changes(
     faults = [
         f"{n} does not fit its base" for n, t in changes.items() if t.shape != expected.get(n)
     ]
-    faults += [f"{n} holds NaN or infinity" for n, t in changes.items() if not t.isfinite().all()]
+    faults += non_finite(changes)
     refuse_faults(folder / CHANGES_FILE, faults)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from oneiro.backend.weights import read_tensors, refuse_faults
+from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
 from oneiro.core.hub import is_hub_id, local_folder
@@ -91,7 +91,7 @@ def read_adapter(folder: Path) -> Adapter:
         if ".lm_head." not in name
     }
     replaced, factors = {}, {}
-    faults = [f"{n} holds NaN or infinity" for n, t in stored.items() if not t.isfinite().all()]
+    faults = non_finite(stored)
     for name, tensor in stored.items():
         layer = name.removesuffix(DOWN).removesuffix(UP)
         if layer == name and tensor.shape == shapes.get(_weight_name(name)):

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from oneiro.backend.weights import (
+    non_finite,
     read_pickled_tensors,
     read_tensors,
     refuse_faults,
@@ -59,10 +60,7 @@ def read_shapes(files: list[Path]) -> Shapes:
 
 def require_finite(files: list[Path]) -> None:
     for path in files:
-        tensors = read_file(path).items()
-        refuse_faults(
-            path, [f"{n} holds NaN or infinity" for n, t in tensors if not t.isfinite().all()]
-        )
+        refuse_faults(path, non_finite(read_file(path)))
 
 
 def shapes_of_views(shapes: Shapes, views: Callable[[str, Tensor], dict[str, Tensor]]) -> Shapes:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import zipfile
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from oneiro.backend.weights import read_pickle
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import refuse_placeholder
-from oneiro.core.pickled import plain, stand_ins
+from oneiro.core.pickled import plain
 from oneiro.core.records import from_plain
 from oneiro.world.bundle import Part
 
@@ -22,23 +21,11 @@ MAX_FILE_BYTES = 2**30
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
-        refuse_placeholder(path)
-        if path.stat().st_size > MAX_FILE_BYTES:
+        if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
             raise OneiroError(
                 f"{path} is over the limit of {MAX_FILE_BYTES >> 30} GiB. Check the file."
             )
-        self.path = path
-        try:
-            with torch.serialization.safe_globals(list(stand_ins())):
-                self._content = torch.load(
-                    path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
-                )
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            foreign = "GLOBAL" in str(error)
-            fault = "names something other than tensors and arrays" if foreign else "is damaged"
-            raise OneiroError(
-                f"{path} {fault}, or is incomplete. Nothing in it was run. Download it again."
-            ) from None
+        self.path, self._content = path, read_pickle(path, with_arrays=True)
 
     def weights(self, key: str) -> Part:
         table = self._table(key)

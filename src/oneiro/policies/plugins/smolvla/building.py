@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from oneiro.backend.weights import misfits, read_tensors, refuse_faults
+from oneiro.backend.weights import misfits, non_finite, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, needing_extra
 from oneiro.core.files import read_json
 from oneiro.core.spec import Spec
@@ -81,7 +81,7 @@ def _fill(network: nn.Module, checkpoint: Checkpoint) -> None:
     filled = {id(expected[name]) for name in stored if name in expected}  # Some may be tied.
     faults = [f"{name} is missing" for name, weight in expected.items() if id(weight) not in filled]
     faults += misfits(stored, expected)
-    faults += [f"{n} holds NaN or infinity" for n, t in stored.items() if not t.isfinite().all()]
+    faults += non_finite(stored)
     refuse_faults(checkpoint.folder, faults)
     for name, tensor in stored.items():
         merged = checkpoint.adapter.applied(name, tensor) if checkpoint.adapter else tensor
