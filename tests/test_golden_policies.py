@@ -11,15 +11,15 @@ from vlas import Given, byte_tokenizer, observation
 
 from oneiro.backend.weights import CPU
 from oneiro.core.vla import VlaOptions
+from oneiro.policies import flow_sde
 from oneiro.policies.loading import open_policy
 from oneiro.policies.openvla import network as openvla_network
 from oneiro.policies.openvla import tensors as openvla_tensors
 from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
-from oneiro.policies.pi05 import flow_sde
+from oneiro.policies.openvla.tokens import token_log_prob
 from oneiro.policies.pi05 import network as pi05_network
 from oneiro.policies.pi05 import tensors as pi05_tensors
 from oneiro.policies.pi05.policy import state_prompt
-from oneiro.policies.tokens import token_log_prob
 from oneiro.policies.vla.decoder import rotation
 
 pytest.importorskip("tokenizers", reason="needs the extra `vla`")

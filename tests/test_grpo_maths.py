@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oneiro import OneiroError
-from oneiro.policies.tokens import token_log_prob
+from oneiro.policies.openvla.tokens import token_log_prob
 from oneiro.rl.advantages import episode_scores, group_advantages, kept_episodes, valid_steps
 from oneiro.rl.losses import grpo_loss, kl_estimate
 from oneiro.rl.settings import LossSettings

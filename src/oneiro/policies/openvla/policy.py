@@ -15,7 +15,7 @@ from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
 from oneiro.policies.openvla.network import OpenVlaNetwork
-from oneiro.policies.tokens import token_log_prob
+from oneiro.policies.openvla.tokens import token_log_prob
 from oneiro.policies.vla import lora
 from oneiro.policies.vla.policy import VlaPolicy
 

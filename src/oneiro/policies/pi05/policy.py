@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from oneiro.backend.noise import RowNoise
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.pi05.flow_sde import random_step, step_log_prob, step_times
+from oneiro.policies.flow_sde import chosen_steps, random_step, step_log_prob, step_times
 from oneiro.policies.pi05.network import Pi05Network, Prefix
 from oneiro.policies.pi05.prefix_cache import PrefixCache
 from oneiro.policies.vla.policy import VlaPolicy
@@ -145,12 +145,9 @@ class Pi05(VlaPolicy):
     def sample(
         self, observation: Observation[Any], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:
-        inputs, shares = (
-            self._inputs(observation),
-            torch.special.ndtr(noise.normal(observation.rows)),
-        )
+        inputs = self._inputs(observation)
         draws = {
-            "chosen": (shares * self._steps).long().clamp(max=self._steps - 1),
+            "chosen": chosen_steps(noise.normal(observation.rows), self._steps),
             "start": self._draw(observation, noise, self.horizon),
             "draw": self._draw(observation, noise, 1 if self.shared_noise else self.horizon),
         }
@@ -213,6 +210,4 @@ class Pi05(VlaPolicy):
         return random_step(x, velocity, time, self._steps, self.exploration, self.shared_noise)
 
     def _log_prob(self, after: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-        """Only of the numbers that were run."""
-        mean = mean[:, : after.shape[1], : after.shape[2]]
         return step_log_prob(after, mean, deviation, self.shared_noise)

@@ -13,7 +13,7 @@ from oneiro.backend.passes import InPasses
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.core.spec import Spec
 from oneiro.episodes.layout import ACTION
-from oneiro.policies.pi05.flow_sde import random_step, step_log_prob, step_times
+from oneiro.policies.flow_sde import chosen_steps, random_step, step_log_prob, step_times
 from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint
 from oneiro.policies.plugins.smolvla.saving import write_checkpoint
 
@@ -63,8 +63,7 @@ class SmolVla(nn.Module):
         self, observation: Observation[Tensor], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:
         """One denoising step of each row, chosen at random, adds noise and is scored."""
-        shares = torch.special.ndtr(noise.normal(observation.rows))
-        chosen = (shares * self._steps).long().clamp(max=self._steps - 1)
+        chosen = chosen_steps(noise.normal(observation.rows), self._steps)
         times = step_times(self._steps).to(chosen.device)
 
         def explore(rows: Tensor, x: Tensor, draw: Tensor) -> tuple[Tensor, ...]:
@@ -152,7 +151,6 @@ class SmolVla(nn.Module):
         return random_step(x, velocity, time, self._steps, self.exploration, self.shared_noise)
 
     def _score(self, after: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-        mean = mean[:, : after.shape[1], : after.shape[2]]
         return step_log_prob(after, mean, deviation, self.shared_noise)
 
     def _in_passes(

@@ -15,6 +15,11 @@ def step_times(steps: int) -> Tensor:
     return torch.linspace(1, 1 / steps, steps)
 
 
+def chosen_steps(draws: Tensor, steps: int) -> Tensor:
+    """From [B] normal draws, the number of each row's random step. All are equally likely."""
+    return (torch.special.ndtr(draws) * steps).long().clamp(max=steps - 1)
+
+
 def random_step(
     x: Tensor, velocity: Tensor, time: Tensor, steps: int, level: float, shared: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -31,7 +36,11 @@ def random_step(
 
 
 def step_log_prob(after: Tensor, mean: Tensor, deviation: Tensor, shared: bool = False) -> Tensor:
-    """For each number. A shared draw's density is spread evenly over the rows."""
+    """For each number of `after`, which may hold only the first rows and numbers: those that ran.
+
+    A shared draw's density is spread evenly over the rows.
+    """
+    mean = mean[:, : after.shape[1], : after.shape[2]]
     draw, rows = (after - mean) / deviation.clamp(min=1e-30), after.shape[1] if shared else 1
     draw = draw.mean(dim=1, keepdim=True) if shared else draw
     density = -draw.square() / 2 - deviation.clamp(min=1e-30).log() - math.log(2 * math.pi) / 2
