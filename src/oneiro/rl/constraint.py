@@ -98,7 +98,7 @@ class Constraint:
 
     def _pooled(self, experience: Experience, violated: Tensor, whole: np.ndarray) -> _Outcomes:
         own = experience.succeeded, violated, _with_any(experience.counted)
-        shared = [part.cpu()[: None if experience.counts else 0] for part in own]
+        shared = [experience.to_pool(part) for part in own]
         fair = torch.as_tensor(whole).repeat_interleave(self._grpo.group_size)
         by_rank = zip(*self._ranks.gather(shared), strict=True)
         return _Outcomes(*(torch.cat(parts)[fair] for parts in by_rank))
@@ -129,8 +129,7 @@ class CodeWorldConstraint:
         self, experience: Experience, whole: np.ndarray, steering: Steering
     ) -> tuple[Weighed, Steering, dict[str, float]]:
         costs = top_costs(experience.costs, valid_steps(experience.dones))
-        own = costs.cpu()[: None if experience.counts else 0]
-        mean = torch.cat(self._ranks.gather(own)).mean().item()
+        mean = torch.cat(self._ranks.gather(experience.to_pool(costs))).mean().item()
         budget = CODEWORLD_BUDGET_SHARE * mean if self._budget is None else self._budget
         (limit,) = steering.multipliers or (Multiplier(ANY, budget),)
         scores, size = experience.succeeded.float() - limit.value * costs, self._grpo.group_size

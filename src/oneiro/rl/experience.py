@@ -28,9 +28,14 @@ class Experience:
     costs: Tensor  # [B, T, K, C]
     counted: Tensor  # [B, C] false where the episode's task masks the channel
     counts: bool = True
+    """False on a rank with no share of the groups, which plays one only to keep step."""
 
     def discarded(self) -> Experience:
         return replace(self, counts=False)
+
+    def to_pool(self, values: Tensor) -> Tensor:
+        """What this rank adds of [B, ...] `values` to those of all ranks, on the host."""
+        return values.cpu()[: None if self.counts else 0]
 
 
 def gather_experience(

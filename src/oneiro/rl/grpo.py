@@ -87,8 +87,7 @@ class Grpo:
             kept_episodes(scores, size),
         )
         useful = (kept & experience.counts)[episode].nonzero().flatten().cpu()
-        shared = None if experience.counts else 0
-        own = scores.cpu()[:shared], kept.cpu()[:shared], experience.order[useful]
+        own = experience.to_pool(scores), experience.to_pool(kept), experience.order[useful]
         scores_by_rank, kept_by_rank, orders = zip(*self._ranks.gather(own), strict=True)
         everyone = torch.cat(scores_by_rank)
         for rollout in (~everyone.isfinite()).nonzero().flatten().tolist():
