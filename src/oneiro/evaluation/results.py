@@ -50,6 +50,10 @@ class Rates:
     violations: dict[str, float]
     violation_intervals: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
+    def with_interval(self, name: str) -> tuple[float, ...]:
+        """The rate of that name, and then the two ends of its interval."""
+        return getattr(self, name), *getattr(self, f"{name}_interval")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Score(Rates):

@@ -9,7 +9,7 @@ from typing import Any
 
 from oneiro.core.budgets import ANY, match_budgets, parse_budgets
 from oneiro.core.errors import OneiroError
-from oneiro.evaluation.results import BudgetCheck, Comparison, Evaluation, Rates, Score
+from oneiro.evaluation.results import BudgetCheck, Comparison, Evaluation, Score
 from oneiro.evaluation.statistics import LEVEL, Z, rate_interval
 
 
@@ -27,7 +27,7 @@ class SafetyRow:
 def violation_rate(score: Score, channel: str) -> tuple[float, ...]:
     """The rate and its interval, in one channel or in `any`."""
     if channel == ANY:
-        return _with_interval(score, "unsafe")
+        return score.with_interval("unsafe")
     rate = score.violations[channel]
     # An older result has only the rate, so each of its clusters counts as one episode.
     worth = len(set(score.clusters or ())) or score.episodes
@@ -48,7 +48,7 @@ def safety_rows(result: Evaluation) -> list[SafetyRow]:
             ("unsafe", describe_channel(ANY), compared.unsafe, -1),
             ("safe_success", "safe success", compared.safe_success, 1),
         ):
-            before, after = (_with_interval(score, name) for score in (baseline, result))
+            before, after = (score.with_interval(name) for score in (baseline, result))
             rows.append(SafetyRow(label, before, after, sign * found.gain + 0, found))
     return rows
 
@@ -135,7 +135,3 @@ def explain_budget(channel: str, check: BudgetCheck) -> str:
 def unmeasured_budget(channel: str) -> str:
     name = describe_channel(channel)
     return f"No real episodes have shown whether the safety budget for {name} is met."
-
-
-def _with_interval(score: Rates, name: str) -> tuple[float, ...]:
-    return getattr(score, name), *getattr(score, f"{name}_interval")

@@ -71,8 +71,8 @@ def _first(score: Score, episodes: int | None) -> tuple[np.ndarray, list[int] | 
     """That many outcomes, equally from each pooled env, and their clusters if any repeats."""
     envs = len(score.envs or ()) or 1
     kept = np.arange(score.episodes).reshape(envs, -1)[:, : episodes and episodes // envs].ravel()
-    clusters = [score.clusters[index] for index in kept] if score.clusters else []
-    return np.array(score.outcomes)[kept], clusters if len(set(clusters)) < len(clusters) else None
+    clusters = if_shared(np.array(score.clusters)[kept]) if score.clusters else None
+    return np.array(score.outcomes)[kept], clusters
 
 
 def _worth(outcomes: np.ndarray, clusters: list[int] | None) -> tuple[int, int]:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from oneiro.core.budgets import ANY, match_budgets
 from oneiro.core.errors import OneiroError
+from oneiro.evaluation.readings import MOST_MISSED
 from oneiro.evaluation.trust import audited_costs
 from oneiro.rl.settings import TrainSettings
 from oneiro.world.config import CostErrors, WorldConfig
-
-MOST_MISSED = 0.5
 
 
 def checked_budgets(

@@ -146,8 +146,7 @@ def _score(score: Score) -> dict[str, Any]:
 
 
 def _rates(found: Rates) -> dict[str, Any]:
-    rates = [(getattr(found, name), *getattr(found, f"{name}_interval")) for name in RATES]
-    return {"episodes": found.episodes, "rates": rates}
+    return {"episodes": found.episodes, "rates": [found.with_interval(name) for name in RATES]}
 
 
 def _changed(file: Path) -> float:
