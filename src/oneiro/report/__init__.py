@@ -1,1 +1,1 @@
-"""The HTML report of a run."""
+"""The HTML reports, the live dashboard and the labelling page."""

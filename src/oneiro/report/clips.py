@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from oneiro.evaluation.marks import marked_pair, showing
 from oneiro.evaluation.replays import play_scripts
 from oneiro.evaluation.results import Evaluation, ViolationVideo
 from oneiro.evaluation.violation_videos import VIOLATIONS_FOLDER
+from oneiro.report.rendering import data_uri
 from oneiro.world.config import SuccessRule
 from oneiro.world.env import replay_succeeds
 from oneiro.world.imagination import Imagination
@@ -60,10 +60,6 @@ class ViolationClip:
     source: str
     poster: str
     """The moment of the violation."""
-
-
-def data_uri(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def before_and_after(

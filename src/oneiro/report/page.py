@@ -12,8 +12,8 @@ from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, rea
 from oneiro.evaluation.verdict import explain, safely_better, safety_warning, task_warnings
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
-from oneiro.report.clips import Clip, before_and_after, data_uri, real_and_imagined
-from oneiro.report.rendering import flattened, write_page
+from oneiro.report.clips import Clip, before_and_after, real_and_imagined
+from oneiro.report.rendering import flattened, svg_uri, write_page
 from oneiro.report.safety import safety_facts
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.config import SuccessRule
@@ -42,7 +42,7 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         safety=safety_facts(folder, result, record.settings, rows),
         advice=_advice(result),
         totals=_totals(training),
-        chart=data_uri(success_chart(rows), "image/svg+xml") if training else None,
+        chart=svg_uri(success_chart(rows)) if training else None,
         has_measured_curve=any("measured/success" in row for row in rows),
         before_after=before_and_after(folder, cameras) if folder else [],
         replays=replays,

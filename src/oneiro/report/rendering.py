@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,14 @@ def write_page(out: Path, template: str, **values: Any) -> Path:
     page = _environment().get_template(template)
     write_bytes(out, page.render(format_version=FORMAT_VERSION, name=name, **values).encode())
     return out
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def svg_uri(chart: bytes) -> str:
+    return data_uri(chart, "image/svg+xml")
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -12,8 +12,7 @@ from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
 from oneiro.evaluation.safety import budgets_of_training, explain_budget, unmeasured_budget
 from oneiro.evaluation.trust import Audit
 from oneiro.report.chart import rounds_chart, success_chart
-from oneiro.report.clips import data_uri
-from oneiro.report.rendering import flattened, write_page
+from oneiro.report.rendering import flattened, svg_uri, write_page
 from oneiro.report.round_clips import round_clips
 from oneiro.report.safety import safety_facts
 from oneiro.world.config import AUDIT_FILE
@@ -36,7 +35,7 @@ def write_rounds_report(run: ImproveFolder) -> Path:
         or [("", unmeasured_budget(channel)) for channel in budgets],
         promoted=promoted,
         waiting=run.read_waiting(),
-        chart=data_uri(rounds_chart(rounds), "image/svg+xml") if measured else None,
+        chart=svg_uri(rounds_chart(rounds)) if measured else None,
         rounds=[_section(found, run, cameras, training) for found in rounds],
     )
 
@@ -56,6 +55,6 @@ def _section(
         "findings": read_document(audit, "audit", Audit) if audit.is_file() else None,
         "result": result,
         "safety": safety | {"clips": clips.violations},
-        "chart": data_uri(success_chart(rows), "image/svg+xml") if len(rows) > 1 else None,
+        "chart": svg_uri(success_chart(rows)) if len(rows) > 1 else None,
         "clips": clips.scenes,
     }

@@ -15,7 +15,8 @@ from oneiro.evaluation.safety import (
     unmeasured_budget,
 )
 from oneiro.report.chart import safety_charts
-from oneiro.report.clips import data_uri, violation_clips
+from oneiro.report.clips import violation_clips
+from oneiro.report.rendering import svg_uri
 
 
 def safety_facts(
@@ -39,6 +40,6 @@ def safety_facts(
         "note": channels_note(result) if result else "",
         "budgets": [(check.verdict, explain_budget(channel, check)) for channel, check in checks],
         "problems": problems,
-        "charts": {title: data_uri(chart, "image/svg+xml") for title, chart in charts.items()},
+        "charts": {title: svg_uri(chart) for title, chart in charts.items()},
         "clips": violation_clips(evaluation, result) if evaluation else [],
     }
