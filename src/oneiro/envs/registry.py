@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from oneiro.core.errors import OneiroError
-from oneiro.envs.gym.kinds import FACTORY_NAME, find_gym
+from oneiro.core.factories import FACTORY_NAME
+from oneiro.envs.gym.kinds import find_gym
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.libero.kinds import find_libero, find_libero_safety
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions

@@ -8,10 +8,10 @@ from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 
+from oneiro.core.factories import FACTORY_NAME
 from oneiro.core.files import write_bytes
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
-from oneiro.envs.gym.kinds import FACTORY_NAME
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode

@@ -18,7 +18,8 @@ from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.installed import home
-from oneiro.envs.registry import EnvKind, find_env
+from oneiro.envs.kind import EnvKind
+from oneiro.envs.registry import find_env
 from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool

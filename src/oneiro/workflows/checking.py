@@ -14,8 +14,9 @@ from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.vla import VlaOptions
+from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.envs.registry import EnvKind, find_env
+from oneiro.envs.registry import find_env
 from oneiro.episodes.corpus import Corpus
 from oneiro.policies.config import PLUGINS
 from oneiro.policies.folders import architecture_of

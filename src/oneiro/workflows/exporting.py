@@ -16,8 +16,9 @@ from oneiro.policies.config import PLUGINS, POLICY_FILE, POLICY_WEIGHTS
 from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed, written_names
 from oneiro.policies.folders import architecture_of
 from oneiro.policies.lerobot.adapter import find_adapter
+from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.loading import open_policy
-from oneiro.policies.pi05.statistics import PROCESSOR_FILE, STATISTICS_FILE
+from oneiro.policies.pi05.statistics import STATISTICS_FILE
 from oneiro.policies.plugins.saved import copy_saved, read_saved, replaceable_names
 from oneiro.training.run_folder import RunFolder
 

@@ -13,6 +13,7 @@ from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, read_document
 from oneiro.core.hub import model_or_dataset_folder
+from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec
@@ -33,7 +34,7 @@ from oneiro.policies.folders import find_architecture, weight_files
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.training.run_folder import RUN_FILE, RunFolder
 from oneiro.world.config import WORLD_FILE
-from oneiro.world.released import BUNDLE_FILES, LIBERO
+from oneiro.world.released import BUNDLE_FILES
 
 
 def inspect(

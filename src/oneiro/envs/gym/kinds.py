@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 
-from oneiro.core.factories import FACTORY_NAME as FACTORY_NAME
 from oneiro.core.records import from_plain
 from oneiro.core.spec import Spec
 from oneiro.envs.graphics import with_graphics
