@@ -4,8 +4,8 @@ import sys
 
 import mujoco
 
+from oneiro.envs.libero.lookahead import in_a_fork
 from oneiro.envs.libero.simulator import Libero
-from oneiro.envs.rehearsal import rehearse
 
 
 class ProbedLibero(Libero):
@@ -25,7 +25,7 @@ class ProbedLibero(Libero):
                 step(action.astype(float))
             return self.env.sim.get_state().flatten()
 
-        return [rehearse(lambda: play(self.env.step)), play(self.step)]
+        return [in_a_fork(lambda: play(self.env.step)), play(self.step)]
 
     def imports(self):
         return list(sys.modules), sys.modules["libero.libero"].config_file

@@ -14,9 +14,9 @@ from oneiro.core.libero import LIBERO_ENV as SPEC
 from oneiro.envs.cameras import LIBERO_CAMERAS, camera_meta, require_camera
 from oneiro.envs.libero.expert import Expert, expert_for
 from oneiro.envs.libero.init_states import read_init_states
+from oneiro.envs.libero.lookahead import in_a_fork
 from oneiro.envs.libero.package import configure
 from oneiro.envs.libero.stepping import lean_step
-from oneiro.envs.rehearsal import rehearse
 from oneiro.envs.renderer import Renderer
 from oneiro.envs.scenes import init_state_of, simulator_seed, task_of
 
@@ -92,7 +92,7 @@ class Libero:
                 self.step(actions[-1])
             return np.stack(actions)
 
-        return rehearse(play)
+        return in_a_fork(play)
 
     def raw_obs(self) -> dict[str, Any]:
         found = {key: value for key, value in self.observation.items() if SHUTTER not in key}

@@ -11,7 +11,7 @@ import numpy as np
 from oneiro.wire import binary
 
 
-def rehearse(play: Callable[[], np.ndarray]) -> np.ndarray:
+def in_a_fork(play: Callable[[], np.ndarray]) -> np.ndarray:
     """Run `play` in a fork, so that nothing here moves. It must not render.
 
     robosuite keeps state in its controllers, grippers and sensors as well as in MuJoCo.
@@ -30,5 +30,5 @@ def rehearse(play: Callable[[], np.ndarray]) -> np.ndarray:
         reply = pipe.read()
     os.waitpid(fork, 0)
     if not reply:
-        raise RuntimeError("the expert's rehearsal failed")
+        raise RuntimeError("the expert's look ahead failed")
     return np.asarray(binary.decode(reply))
