@@ -33,6 +33,14 @@ def from_plain(kind: type[T], value: Any, source: object) -> T:
         raise OneiroError(f"{source}: {error}") from None
 
 
+def from_known(kind: type[T], table: Any, source: object) -> T:
+    """The same for another's file, which holds more than we read: other keys are passed over."""
+    if isinstance(table, dict):
+        names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+        table = {name: table[name] for name in names if name in table}
+    return from_plain(kind, table, source)
+
+
 def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
     """One phrase for each key whose value differs, such as `seed: 1 against 2`."""
     found = []
