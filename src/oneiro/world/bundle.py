@@ -14,7 +14,7 @@ from oneiro.backend.weights import read_pickled_tensors, read_tensors
 from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
-from oneiro.core.records import from_plain
+from oneiro.core.records import from_known
 from oneiro.world import released
 from oneiro.world.config import (
     DynamicsConfig,
@@ -83,8 +83,7 @@ def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     path = folder / (TASK_JUDGE_FILE if knows_tasks else PLAIN_JUDGE_FILE)
     judge = Part(path, read_pickled_tensors(path, "model_state_dict"))
 
-    known = {key: extras[key] for key in ("fps", "instructions") if key in extras}
-    given = from_plain(_Overrides, known, folder / CONFIG_FILE)
+    given = from_known(_Overrides, extras, folder / CONFIG_FILE)
     if knows_tasks and (rows := judge.size("task_embedding.weight", 0)) != len(given.instructions):
         raise OneiroError(
             f"{path} knows {rows} tasks, not {len(given.instructions)}. List them in order under "

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.files import read_json, write_json
-from oneiro.core.records import from_plain
+from oneiro.core.records import from_known
 from oneiro.core.spec import CAMERA_PREFIX
 from oneiro.policies.lerobot.names import CONFIG_FILE
 
@@ -28,9 +28,8 @@ ROUNDED = re.compile(
 
 
 def known_part(record: type[T], table: Mapping[str, Any], source: object) -> T:
-    """Others' files hold more than we need, and write null for what is not set."""
-    names = [field.name for field in fields(record)]  # type: ignore[arg-type]
-    return from_plain(record, {n: table[n] for n in names if table.get(n) is not None}, source)
+    """LeRobot and PEFT write null for what is not set."""
+    return from_known(record, {k: v for k, v in table.items() if v is not None}, source)
 
 
 @dataclass(frozen=True)

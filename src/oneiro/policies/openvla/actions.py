@@ -10,7 +10,7 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
-from oneiro.core.records import from_plain
+from oneiro.core.records import from_known
 
 STATISTICS_FILE = "dataset_statistics.json"
 
@@ -64,9 +64,7 @@ def choose_statistics(
 
 def _statistics(folder: Path, known: dict[str, Any], name: str) -> ActionStatistics:
     table = known[name].get("action") if isinstance(known[name], dict) else None
-    if isinstance(table, dict):
-        table = {key: table[key] for key in ("q01", "q99", "mask") if key in table}
-    return from_plain(ActionStatistics, table, f"{folder}, statistics '{name}'")
+    return from_known(ActionStatistics, table, f"{folder}, statistics '{name}'")
 
 
 def decoding_table(statistics: ActionStatistics, bins: int, flip_gripper: bool) -> np.ndarray:

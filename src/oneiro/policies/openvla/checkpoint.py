@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json, write_json
 from oneiro.core.libero import LIBERO
-from oneiro.core.records import from_plain, to_plain
+from oneiro.core.records import from_known, to_plain
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig, VlaSize
 from oneiro.policies.openvla import tensors
@@ -26,8 +25,6 @@ from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 from oneiro.policies.vla.vit import VitSize, vision_heads
-
-T = TypeVar("T")
 
 CONFIG_FILE, IMAGE_FILE = "config.json", "preprocessor_config.json"
 USUAL_PROMPT_TOKENS = 36
@@ -90,8 +87,8 @@ def describe(
     folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
 ) -> OpenVlaBlueprint:
     config, sizes = read_json(folder / CONFIG_FILE), Sizes(shapes, folder)
-    llama = _known(_Llama, config.get("text_config", {}), folder / CONFIG_FILE)
-    vocabulary = _known(_Tokens, config, folder / CONFIG_FILE)
+    llama = from_known(_Llama, config.get("text_config", {}), folder / CONFIG_FILE)
+    vocabulary = from_known(_Tokens, config, folder / CONFIG_FILE)
     towers = tensors.DINO, tensors.SIGLIP
     widths = [sizes(f"{tower}pos_embed", 2) for tower in towers]
     heads, warnings = vision_heads(widths, options.vision_heads, folder)
@@ -150,14 +147,7 @@ def _normalisations(path: Path) -> list[Normalisation]:
         raise OneiroError(
             f"{path} does not say how to normalise for two towers. Download it again."
         )
-    return [_known(Normalisation, table, path) for table in tables]
-
-
-def _known(kind: type[T], table: Any, source: Path) -> T:
-    """Others' files hold more than we read."""
-    if isinstance(table, dict):
-        table = {key: value for key, value in table.items() if key in kind.__annotations__}
-    return from_plain(kind, table, source)
+    return [from_known(Normalisation, table, path) for table in tables]
 
 
 def network_size(size: VlaSize) -> OpenVlaSize:

@@ -11,7 +11,7 @@ from torch import Tensor
 from oneiro.backend.weights import read_pickle
 from oneiro.core.errors import OneiroError
 from oneiro.core.pickled import plain
-from oneiro.core.records import from_plain
+from oneiro.core.records import from_known
 from oneiro.world.bundle import Part
 
 T = TypeVar("T")
@@ -35,8 +35,7 @@ class Checkpoint:
 
     def settings(self, kind: type[T]) -> T:
         """Those entries of its `config` that `kind` has a field for."""
-        known = {k: v for k, v in self._table("config").items() if k in kind.__annotations__}
-        return from_plain(kind, known, f"The config in {self.path}")
+        return from_known(kind, self._table("config"), f"The config in {self.path}")
 
     def numbers(self, key: str) -> Tensor:
         """From a NumPy array, a tensor or a list."""
