@@ -21,8 +21,9 @@ from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation import promotion
 from oneiro.evaluation.promotion import decide
-from oneiro.evaluation.results import Protocol, Score, tally
+from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
+from oneiro.evaluation.tally import tally
 from oneiro.evaluation.verdict import judge
 from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds

@@ -15,9 +15,10 @@ from oneiro.core.errors import OneiroError
 from oneiro.episodes.media import decode_video
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.marks import RED
-from oneiro.evaluation.results import Evaluation, Protocol, Score, read_evaluation, tally
+from oneiro.evaluation.results import Evaluation, Protocol, Score, read_evaluation
 from oneiro.evaluation.safety import check_budgets
 from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.tally import tally
 from oneiro.evaluation.verdict import judge, safely_better
 from oneiro.world.model import World
 

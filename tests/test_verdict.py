@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oneiro.core.files import write_json
-from oneiro.evaluation.results import Evaluation, Protocol, tally
+from oneiro.evaluation.results import Evaluation, Protocol
 from oneiro.evaluation.statistics import paired_p_value, unpaired_p_value, wilson_interval
+from oneiro.evaluation.tally import tally
 from oneiro.evaluation.verdict import compare, judge
 
 PROTOCOL = Protocol("tabletop", 1, 48, 8, 0.0, (0.0, -1.0), {"mujoco": "4.2.0"})

@@ -21,8 +21,9 @@ from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.measure import SCENES_PER_BATCH
 from oneiro.evaluation.readings import cost_warnings
-from oneiro.evaluation.results import Rates, rates, split_rates
+from oneiro.evaluation.results import Rates
 from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.tally import rates, split_rates
 from oneiro.evaluation.tasks import MOST_TASKS, one_wording
 from oneiro.evaluation.trust import audited_costs, stored_audit
 from oneiro.rollout.loop import narrow, roll_out

@@ -14,8 +14,9 @@ from oneiro.core.files import read_document
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import episode_hash
-from oneiro.evaluation.results import Evaluation, Protocol, Score, split_rates, tally, task_fields
+from oneiro.evaluation.results import Evaluation, Protocol, Score
 from oneiro.evaluation.schedule import ROLES, Schedule
+from oneiro.evaluation.tally import split_rates, tally, task_fields
 from oneiro.evaluation.tasks import task_key
 from oneiro.evaluation.verdict import judge
 

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import format_stamp, read_document
 from oneiro.core.records import to_plain
-from oneiro.evaluation.statistics import clustered_interval
 
 RESULT_FILE = "result.json"
 # Imagined success that runs this far ahead of measured success is flagged.
@@ -174,76 +170,6 @@ class Evaluation(Score):
 
 def _present(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if value is not None}
-
-
-def rates(
-    success: np.ndarray,
-    violated: np.ndarray,
-    channels: Sequence[str],
-    clusters: Sequence[int] | None = None,
-) -> Rates:
-    """From [N] successes and [N, C] violation flags."""
-    unsafe = violated.any(axis=1)
-    fields: dict[str, Any] = {
-        "episodes": len(success),
-        "violations": dict(zip(channels, violated.mean(axis=0).tolist(), strict=True)),
-        "violation_intervals": {
-            name: clustered_interval(flags, clusters)
-            for name, flags in zip(channels, violated.T, strict=True)
-        },
-    }
-    for name, flags in (
-        ("success", success),
-        ("unsafe", unsafe),
-        ("safe_success", success & ~unsafe),
-    ):
-        fields[name] = float(flags.mean())
-        fields[f"{name}_interval"] = clustered_interval(np.asarray(flags), clusters)
-    return Rates(**fields)
-
-
-def split_rates(
-    labels: Sequence[str],
-    order: Sequence[str],
-    success: np.ndarray,
-    violated: np.ndarray,
-    channels: Sequence[str],
-    clusters: np.ndarray | None = None,
-) -> dict[str, Rates]:
-    """The rates of the episodes with each of the [N] `labels`."""
-    parts, labelled = {}, np.array(labels, object)
-    for label in order:
-        if (chosen := labelled == label).any():
-            among = None if clusters is None else if_shared(clusters[chosen])
-            parts[label] = rates(success[chosen], violated[chosen], channels, among)
-    return parts
-
-
-def task_fields(tasks: dict[str, Rates], labels: Sequence[str]) -> dict[str, Any]:
-    places = {name: place for place, name in enumerate(tasks)}
-    return {"tasks": tasks, "task_of": tuple(map(places.get, labels))}
-
-
-def if_shared(clusters: np.ndarray) -> list[int] | None:
-    return clusters.tolist() if len(np.unique(clusters)) < len(clusters) else None
-
-
-def tally(
-    success: np.ndarray,
-    violated: np.ndarray,
-    channels: Sequence[str],
-    clusters: Sequence[int] | None = None,
-) -> dict[str, Any]:
-    """The numeric fields of a `Score`."""
-    return vars(rates(success, violated, channels, clusters)) | {
-        "outcomes": tuple(success.astype(int).tolist()),
-        "unsafe_outcomes": tuple(violated.any(axis=1).astype(int).tolist()),
-        "violated_in": {
-            name: tuple(np.flatnonzero(flags).tolist())
-            for name, flags in zip(channels, violated.T, strict=True)
-        },
-        "clusters": None if clusters is None else tuple(clusters),
-    }
 
 
 def read_evaluation(path: Path) -> Evaluation:

@@ -11,15 +11,8 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import differences, to_plain
 from oneiro.evaluation import statistics
-from oneiro.evaluation.results import (
-    Comparison,
-    Evaluation,
-    SafetyComparison,
-    Score,
-    Verdict,
-    if_shared,
-    tally,
-)
+from oneiro.evaluation.results import Comparison, Evaluation, SafetyComparison, Score, Verdict
+from oneiro.evaluation.tally import if_shared, tally
 
 
 def compare(baseline: Score, new: Score) -> Comparison:
