@@ -31,8 +31,8 @@ from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.ranks import Ranks
-from oneiro.workflows.bench_inputs import random_world
-from oneiro.workflows.bench_settings import Size, sized_config
+from oneiro.workflows.bench.inputs import random_world
+from oneiro.workflows.bench.settings import Size, sized_config
 from oneiro.workflows.demo import STARTER
 from oneiro.world.flow import flow_loss
 from oneiro.world.loading import load_world

@@ -20,7 +20,7 @@ from oneiro.fitting.codec import ClipPool, codec_loss
 from oneiro.fitting.distill import student_config
 from oneiro.fitting.settings import DistillSettings
 from oneiro.training.fit_loop import Schedule, fit
-from oneiro.workflows.bench_settings import sized_config
+from oneiro.workflows.bench.settings import sized_config
 from oneiro.world.codecs.light import LightCodec
 
 SEED, FRAMES = 940_000, 33

@@ -61,8 +61,8 @@ def make_inputs(out: Path, size: str) -> None:
     from oneiro.policies.config import VlaSize
     from oneiro.policies.creating import create_policy
     from oneiro.policies.export import write_new
-    from oneiro.workflows.bench_inputs import random_world
-    from oneiro.workflows.bench_settings import sized_config
+    from oneiro.workflows.bench.inputs import random_world
+    from oneiro.workflows.bench.settings import sized_config
 
     device, robot = pick_device(), record(out / "episodes", size)
     random_world(sized_config(size), device, fast_dtype(device)).save(out / "start")

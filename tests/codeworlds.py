@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from oneiro.core import codeworld
-from oneiro.workflows.bench_inputs import random_world
+from oneiro.workflows.bench.inputs import random_world
 from oneiro.world import released
 from oneiro.world.config import CostModelConfig, WanConfig
 

@@ -19,7 +19,7 @@ from oneiro.backend.weights import CPU, load_module
 from oneiro.core import codeworld
 from oneiro.core.files import fingerprint
 from oneiro.episodes.keyframe_store import KeyframeStore
-from oneiro.workflows.bench_settings import sized_config
+from oneiro.workflows.bench.settings import sized_config
 from oneiro.world import quirks
 from oneiro.world.codeworld.bundle import read_cost_model, read_regressor
 from oneiro.world.codeworld.cost_model import CostModel

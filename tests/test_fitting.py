@@ -26,7 +26,7 @@ from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.selection import UPDATES_PER_HORIZON
-from oneiro.workflows.bench_settings import sized_config
+from oneiro.workflows.bench.settings import sized_config
 from oneiro.world.config import DynamicsConfig
 from oneiro.world.dit import DiT
 from oneiro.world.released import DIT_FILE, VAE_FILE

@@ -7,7 +7,7 @@ import torch
 from bundles import manifest, vectors
 
 from oneiro.backend.weights import load_module
-from oneiro.workflows.bench_settings import sized_config
+from oneiro.workflows.bench.settings import sized_config
 from oneiro.world import flow, released
 from oneiro.world.config import DynamicsConfig, SamplerConfig
 from oneiro.world.dit import DiT

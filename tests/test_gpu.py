@@ -11,9 +11,9 @@ from oneiro.backend.graphs import bucket_size
 from oneiro.episodes.starts import Starts
 from oneiro.fitting.distill import student_config
 from oneiro.fitting.settings import DistillSettings
-from oneiro.workflows.bench_errors import rounding_errors
-from oneiro.workflows.bench_inputs import random_actions, random_starts, random_world
-from oneiro.workflows.bench_settings import INSTRUCTIONS, sized_config
+from oneiro.workflows.bench.errors import rounding_errors
+from oneiro.workflows.bench.inputs import random_actions, random_starts, random_world
+from oneiro.workflows.bench.settings import INSTRUCTIONS, sized_config
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 

@@ -17,7 +17,7 @@ from oneiro.core.records import from_plain
 from oneiro.policies.loading import open_policy
 from oneiro.rl.forecast import GIB, h100_seconds, plan_memory
 from oneiro.rl.settings import TrainSettings
-from oneiro.workflows.bench_settings import sized_config
+from oneiro.workflows.bench.settings import sized_config
 
 SUITES = {"spatial": (0.612, 0.775), "object": (0.367, 0.779), "goal": (0.482, 0.601)}
 WORLD = sized_config("released")

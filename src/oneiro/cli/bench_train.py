@@ -7,7 +7,7 @@ from typing import Any
 
 from oneiro.cli.options import OnDevice, Printing, settings_in
 from oneiro.cli.terminal import monitor_for
-from oneiro.workflows.bench_settings import TrainBenchSettings
+from oneiro.workflows.bench.settings import TrainBenchSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class Args(Printing, OnDevice, TrainBenchSettings):
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.training.ranks import joined_ranks
-    from oneiro.workflows.bench_train import bench_train
+    from oneiro.workflows.bench.train import bench_train
 
     with joined_ranks(args.device) as ranks:
         result = bench_train(settings_in(args, TrainBenchSettings), ranks, monitor_for(ranks.leads))

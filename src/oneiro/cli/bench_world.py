@@ -7,7 +7,7 @@ from typing import Any
 
 from oneiro.cli.options import OnDevice, Printing, settings_in
 from oneiro.cli.terminal import Terminal
-from oneiro.workflows.bench_settings import BenchSettings
+from oneiro.workflows.bench.settings import BenchSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class Args(Printing, OnDevice, BenchSettings):
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import pick_device
-    from oneiro.workflows.bench import bench_world
+    from oneiro.workflows.bench.world import bench_world
 
     return bench_world(settings_in(args, BenchSettings), pick_device(args.device), Terminal())
 

@@ -27,8 +27,8 @@ from oneiro.rl.forecast import plan_memory, trains_whole
 from oneiro.rl.rig import Rig
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.ranks import Ranks
-from oneiro.workflows.bench_inputs import random_starts, random_world
-from oneiro.workflows.bench_settings import INSTRUCTIONS, TrainBenchSettings, sized_config
+from oneiro.workflows.bench.inputs import random_starts, random_world
+from oneiro.workflows.bench.settings import INSTRUCTIONS, TrainBenchSettings, sized_config
 from oneiro.world.config import CHUNK, WorldConfig
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination

@@ -17,9 +17,9 @@ from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.fitting.distill import student_config
 from oneiro.fitting.settings import DistillSettings
-from oneiro.workflows.bench_errors import rounding_errors
-from oneiro.workflows.bench_inputs import random_actions, random_starts, random_world
-from oneiro.workflows.bench_settings import BenchSettings, sized_config
+from oneiro.workflows.bench.errors import rounding_errors
+from oneiro.workflows.bench.inputs import random_actions, random_starts, random_world
+from oneiro.workflows.bench.settings import BenchSettings, sized_config
 from oneiro.world.config import CHUNK
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, read_world_config

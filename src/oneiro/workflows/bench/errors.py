@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oneiro.workflows.bench_inputs import random_actions, random_starts
+from oneiro.workflows.bench.inputs import random_actions, random_starts
 from oneiro.world.config import CLEAN_LATENTS
 from oneiro.world.imagination import Imagination
 from oneiro.world.model import World

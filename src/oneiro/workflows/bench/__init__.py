@@ -1,0 +1,1 @@
+"""`bench world` and `bench train`, and the random worlds that they time."""
