@@ -18,7 +18,7 @@ from oneiro.core.libero import LIBERO, WRIST_CAMERA
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig, VlaSize
 from oneiro.policies.folders import weight_files
-from oneiro.policies.lerobot.adapter import find_adapter
+from oneiro.policies.lerobot.adapter import Adapter, find_adapter
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import Processors, read_processors
 from oneiro.policies.lerobot.settings import Settings, read_settings, update_settings
@@ -130,27 +130,15 @@ def describe(
     size = tensors.network_size(sizes, heads)
     _require_shapes(folder, shapes, size, layout)
 
-    defaults = replace(OPENPI_DEFAULTS, vision_heads=heads)
+    defaults, chosen_chunk = replace(OPENPI_DEFAULTS, vision_heads=heads), options.chunk
     if layout == "lerobot":
         defaults = from_lerobot.defaults(settings, steps).over(defaults)
-    horizon, chosen_chunk = options.horizon or defaults.horizon or 1, options.chunk
-    options = options.over(replace(defaults, chunk=min(DEFAULT_CHUNK, horizon)))
+    options = _filled_in(folder, options, defaults)
     if layout == "lerobot":
         warnings += from_lerobot.differences(folder, settings, steps, options)
-        warnings += (
-            [] if chosen_chunk else from_lerobot.other_chunk(folder, settings, options.chunk)
-        )
-    if (options.chunk or 0) > (options.horizon or 0):
-        raise OneiroError(
-            f"--vla.chunk is {options.chunk}, but {folder} denoises {options.horizon} actions. "
-            "Lower it, or raise --vla.horizon."
-        )
-    seen = [name.casefold() for name in options.cameras or ()]
-    if unseen := [name for name in options.unsmoothed or () if name.casefold() not in seen]:
-        raise OneiroError(
-            f"--vla.unsmoothed names {unseen[0]}, but {folder} sees only {', '.join(seen)}. "
-            "Name one of those, or none."
-        )
+        if not chosen_chunk:
+            warnings += from_lerobot.other_chunk(folder, settings, options.chunk)
+
     statistics = find_statistics(folder, options.statistics)
     actions, state = read_ranges(statistics, action_size)
     if options.prompt == "state" and not state:
@@ -160,12 +148,7 @@ def describe(
             f"{statistics} is for actions of {len(actions)} numbers, and {folder} gives up to "
             f"{size.padded_action}. Give its own with --vla.statistics."
         )
-    numbers = b"".join(
-        np.array([part.low, part.span], np.float32).tobytes() for part in (actions, state) if part
-    )
     relative = from_lerobot.relative_mask(folder, steps, statistics, actions, state)
-    numbers += b"" if relative is None else relative.tobytes()
-    numbers += fingerprint(adapter.base).encode() if adapter else b""
     reads_state = options.prompt == "state" or relative is not None
     tokenizer = find_tokenizer(folder, options.tokenizer)
     if not tokenizer and (saved := steps.tokenizer(folder)):
@@ -180,7 +163,7 @@ def describe(
         vocabulary=size.vocabulary,
         tokenizer_file=tokenizer,
         tokenizer_remedy=TOKENIZER_REMEDY,
-        statistics_hash=short_hash(numbers),
+        statistics_hash=_statistics_hash(actions, state, relative, adapter),
         outside_statistics=None
         if lies_inside(statistics, folder)
         else as_openpi(statistics, actions, state),
@@ -194,6 +177,34 @@ def describe(
         relative=relative,
         chosen_chunk=chosen_chunk,
     )
+
+
+def _filled_in(folder: Path, given: VlaOptions, defaults: VlaOptions) -> VlaOptions:
+    horizon = given.horizon or defaults.horizon or 1
+    options = given.over(replace(defaults, chunk=min(DEFAULT_CHUNK, horizon)))
+    if (options.chunk or 0) > (options.horizon or 0):
+        raise OneiroError(
+            f"--vla.chunk is {options.chunk}, but {folder} denoises {options.horizon} actions. "
+            "Lower it, or raise --vla.horizon."
+        )
+    seen = [name.casefold() for name in options.cameras or ()]
+    if unseen := [name for name in options.unsmoothed or () if name.casefold() not in seen]:
+        raise OneiroError(
+            f"--vla.unsmoothed names {unseen[0]}, but {folder} sees only {', '.join(seen)}. "
+            "Name one of those, or none."
+        )
+    return options
+
+
+def _statistics_hash(
+    actions: Range, state: Range | None, relative: np.ndarray | None, adapter: Adapter | None
+) -> str:
+    """Trained policies store it, so the same files must always give the same one."""
+    numbers = b"".join(
+        np.array([part.low, part.span], np.float32).tobytes() for part in (actions, state) if part
+    )
+    numbers += b"" if relative is None else relative.tobytes()
+    return short_hash(numbers + (fingerprint(adapter.base).encode() if adapter else b""))
 
 
 def _layout(folder: Path, shapes: Shapes) -> str:
