@@ -56,7 +56,8 @@ def defaults(flags: list[str]) -> Args:
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.rl.plan import check_run_folder, make_plan
+    from oneiro.rl.plan import make_plan
+    from oneiro.rl.resuming import check_run_folder
     from oneiro.rl.trainer import train
     from oneiro.training.ranks import joined_ranks
 

@@ -1,4 +1,4 @@
-"""Checking a run's inputs against each other and the run it resumes, before weights load."""
+"""Checking a run's inputs against each other, before weights load."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from oneiro.backend.device import card_bytes, describe_device
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
-from oneiro.core.recipes import merged
-from oneiro.core.records import differences, to_plain
+from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.installed import home
 from oneiro.envs.kind import EnvKind
@@ -28,7 +27,7 @@ from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
-from oneiro.rl.settings import PATH_SETTINGS, BundlePaths, TrainSettings
+from oneiro.rl.settings import BundlePaths, TrainSettings
 from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder, RunRecord
@@ -37,19 +36,6 @@ from oneiro.world.config import WorldConfig
 from oneiro.world.imagination import require_reference_world
 from oneiro.world.loading import own_starts, read_world_config, require_known_tasks
 from oneiro.world.tuned.linear import require_fp8
-
-# These decide when a run stops and what it keeps, but never what it learns.
-FREE_ON_RESUME = (
-    "iterations",
-    "hours",
-    "patience",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "eval",
-    "memory",
-    "protocol",
-    "ignore_audit",
-)
 
 
 @dataclass(frozen=True)
@@ -184,38 +170,3 @@ def _audit_warnings(world: Path, settings: TrainSettings) -> tuple[str, ...]:
             "episodes, or pass --ignore-audit."
         )
     return (failure,) if found.failed else ()
-
-
-def check_run_folder(
-    run: RunFolder, plan: Plan, record: RunRecord, resume: bool, overwrite: bool
-) -> None:
-    if not run.exists():
-        if run.contents() or run.path.is_file():
-            taken = next(iter(run.contents()), run.path)
-            raise OneiroError(f"{taken} exists and is not part of a run. Choose another --out.")
-        return
-    for path in (plan.policy.folder, plan.world, plan.starts.folder):
-        if any(path.resolve().is_relative_to(own.resolve()) for own in run.contents()):
-            raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
-    if resume:
-        _require_same_run(run, record)
-    elif not overwrite:
-        raise OneiroError(
-            f"{run.path} holds a run. Pass --resume to continue it, --overwrite to replace it, "
-            "or another --out."
-        )
-
-
-def _require_same_run(run: RunFolder, record: RunRecord) -> None:
-    def decisive(of: RunRecord) -> dict[str, object]:
-        free = (*FREE_ON_RESUME, *PATH_SETTINGS)  # Inputs may move: their contents are compared.
-        # A run from before a setting existed went by its default.
-        settings = merged(to_plain(TrainSettings()), of.settings)
-        settings["vla"] = settings["vla"] | {"tokenizer": None, "statistics": None}  # Likewise.
-        return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
-
-    if changed := differences(decisive(run.read()), decisive(record)):
-        raise OneiroError(
-            f"{run.path} began with other settings or inputs ({'; '.join(changed)}). "
-            "Leave those as they were, or start a new run with another --out."
-        )

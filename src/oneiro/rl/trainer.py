@@ -33,7 +33,8 @@ from oneiro.rl.defences import decided_keyframes, gap_growth, revisiting, still_
 from oneiro.rl.experience import Experience
 from oneiro.rl.forecast import trains_whole
 from oneiro.rl.looks import look
-from oneiro.rl.plan import Plan, check_run_folder
+from oneiro.rl.plan import Plan
+from oneiro.rl.resuming import check_run_folder
 from oneiro.rl.rig import Rig
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
