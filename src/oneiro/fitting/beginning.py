@@ -24,7 +24,7 @@ from oneiro.world.bundle import Part, is_stock_wan, open_stock_wan
 from oneiro.world.config import PATCH, CostConfig, WorldConfig
 from oneiro.world.dit import LATENTS, action_layers
 from oneiro.world.loading import open_world
-from oneiro.world.model import World, dynamics_weights, part_builders
+from oneiro.world.model import World, count_weights, part_builders
 
 LARGEST_TRAINED_WHOLE, ADAPTER_RANK = 500_000_000, 64
 # Not Wan's text encoder, which is 11 GB and never used.
@@ -38,7 +38,7 @@ SPARE_BYTES = 11 * 2**30
 
 
 def is_large(config: WorldConfig) -> bool:
-    return dynamics_weights(config) > LARGEST_TRAINED_WHOLE
+    return count_weights(config, "dynamics") > LARGEST_TRAINED_WHOLE
 
 
 def adapter_rank(config: WorldConfig, given: int | None) -> int:
@@ -52,7 +52,7 @@ def needs_recompute(config: WorldConfig, rank: int, batch: int, card: int | None
     size, (_, rows, columns) = config.dynamics, config.latent_shape
     tokens = batch * LATENTS * rows * columns // PATCH**2
     kept = 2 * tokens * size.blocks * (KEPT_WIDTHS * size.width + 2 * size.ffn)
-    weights = dynamics_weights(config) * (ADAPTED_BYTES if rank else TRAINED_BYTES)
+    weights = count_weights(config, "dynamics") * (ADAPTED_BYTES if rank else TRAINED_BYTES)
     return weights + kept + SPARE_BYTES > card
 
 

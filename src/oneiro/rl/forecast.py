@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import torch
-
 from oneiro.core.errors import OneiroError
 from oneiro.policies.vla.blueprint import Blueprint
 from oneiro.rl.settings import Offload, TrainSettings
 from oneiro.world.config import CHUNK, WorldConfig
-from oneiro.world.model import part_builders
+from oneiro.world.model import count_weights
 
 GIB = 2**30
 USABLE_SHARE, CACHE_SHARE = 0.85, 0.3
@@ -119,17 +117,12 @@ def h100_seconds(
     return grpo.groups * grpo.group_size * (calls * policy + chunks * imagining)
 
 
-def _weights(world: WorldConfig, part: str) -> int:
-    with torch.device("meta"):
-        return sum(weight.numel() for weight in part_builders(world)[part]().parameters())
-
-
 def _world_bytes(world: WorldConfig, fp8: bool) -> int:
-    return (2 + fp8) * _weights(world, "dynamics") + 2 * _weights(world, "codec")
+    return (2 + fp8) * count_weights(world, "dynamics") + 2 * count_weights(world, "codec")
 
 
 def _world_flop(world: WorldConfig) -> float:
     tokens = math.prod(world.latent_shape[1:])  # Four frames, in patches of four cells.
-    dynamics = 1.8 * _weights(world, "dynamics") * tokens * world.sampler.steps
+    dynamics = 1.8 * count_weights(world, "dynamics") * tokens * world.sampler.steps
     vae = world.codec.wan.decoder_width**2 * world.spec.pixels if world.codec.kind == "wan" else 0
     return dynamics + RELEASED_VAE_FLOP * vae / RELEASED_VAE_SIZE

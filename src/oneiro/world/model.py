@@ -54,9 +54,9 @@ def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
     return builders
 
 
-def dynamics_weights(config: WorldConfig) -> int:
+def count_weights(config: WorldConfig, part: str) -> int:
     with torch.device("meta"):
-        return sum(weight.numel() for weight in part_builders(config)["dynamics"]().parameters())
+        return sum(weight.numel() for weight in part_builders(config)[part]().parameters())
 
 
 class World(nn.Module):
