@@ -97,6 +97,18 @@ def test_a_bundle_keeps_its_action_layers_only_for_a_robot_like_its_own(
 
 
 @pytest.mark.slow
+def test_a_bundles_actions_are_mapped_beside_adapters(oneiro, bundle, stock, tmp_path):
+    fit = "fit", "world", wide_dots(tmp_path / "data"), "--out", tmp_path / "world", *BRIEFLY
+    assert "knows no actions" in oneiro.refuses(*fit, "--init", stock, "--map-actions")
+    assert "has the Wan VAE" in oneiro.refuses(*fit, "--init", bundle, "--train-decoder")
+    flags = "--map-actions", "--adapter-rank", 2, "--recompute", True, "--videos", 0
+    oneiro(*fit, "--init", bundle, "--cameras", "left", *flags)
+    first = dynamics(tmp_path / "world")["action_mlp1.0.weight"]
+    assert first.shape[1] == 2 * 2
+    assert first.any()
+
+
+@pytest.mark.slow
 def test_recomputing_changes_no_weight(oneiro, dots, dot_world, tmp_path):
     oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD, "--recompute", True)
     torch.testing.assert_close(dynamics(tmp_path / "w"), dynamics(dot_world), atol=0, rtol=0)

@@ -17,6 +17,7 @@ from oneiro.core.hub import local_folder
 from oneiro.core.recipes import architecture_defaults, merged
 from oneiro.core.spec import ActionSpec, Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
+from oneiro.fitting.action_map import FIRST_WEIGHTS
 from oneiro.fitting.robot import RobotSettings
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.world import released
@@ -112,8 +113,13 @@ class Beginning:
             return False
         return self._is_ours
 
-    def needs_new_actions(self, theirs: ActionSpec, asked: bool | None) -> bool:
-        own = self.config.spec.action
+    def needs_new_actions(self, theirs: ActionSpec, settings: WorldFitSettings) -> bool:
+        """Layers that are mapped count as new: they too take the new actions' own scaling."""
+        own, asked = self.config.spec.action, settings.new_actions
+        if settings.map_actions:
+            if self._is_stock:
+                raise OneiroError(f"--init {self._name} knows no actions. Leave out --map-actions.")
+            return True
         if self._is_stock or theirs.size != own.size:
             if asked is False:
                 raise OneiroError(
@@ -132,7 +138,14 @@ class Beginning:
 
     def planned(self, corpus: Corpus, settings: WorldFitSettings, new_actions: bool) -> WorldConfig:
         """Action layers that are kept also keep their scaling."""
-        config = replace(self.config, pose_gain=None) if new_actions else self.config
+        config = self.config
+        if settings.train_decoder and config.codec.kind == "wan":
+            raise OneiroError(
+                f"--init {self._name} has the Wan VAE, whose decoder does not train alone. Leave "
+                "out --train-decoder."
+            )
+        if new_actions:
+            config = replace(config, pose_gain=None, action_changes=settings.map_actions)
         action, own = corpus.spec.action, config.spec.action
         kept = action if new_actions else replace(action, low=own.low, high=own.high)
         if self._is_its_robot(corpus.spec):
@@ -170,7 +183,7 @@ class Beginning:
         """Large networks are held in the device's fast precision, and all else in fp32."""
         coarse = fast_dtype(device) if is_large(config) else torch.float32
         build, dynamics = part_builders(config), self._part("dynamics")
-        fresh = _new_action_layers(config.dynamics.width, config.spec) if new_actions else {}
+        fresh = self._action_layers(config) if new_actions else {}
 
         def dtype_of(name: str) -> torch.dtype:
             return torch.float32 if rank and name in fresh else coarse
@@ -197,6 +210,20 @@ class Beginning:
             **heads,
         ).to(device)
 
+    def first_action_weights(self) -> tuple[torch.Tensor, ...]:
+        tensors = self._part("dynamics").tensors
+        return tuple(tensors[name] for name in FIRST_WEIGHTS)
+
+    def _action_layers(self, config: WorldConfig) -> dict[str, torch.Tensor]:
+        """New ones leave the modulation undisturbed, so that what the rest has learned holds."""
+        tensors = dict(action_layers(config.dynamics.width, config.action_features).state_dict())
+        if config.action_changes:  # The map fills in the first weights.
+            old = self._part("dynamics").tensors
+            return tensors | {name: old[name] for name in tensors.keys() - FIRST_WEIGHTS}
+        for name in ("action_mlp2.2.weight", "action_mlp2.2.bias"):
+            tensors[name].zero_()
+        return tensors
+
     def _part(self, name: str) -> Part:
         path = self.folder / f"{name}.safetensors"
         return self._parts.get(name) or Part(path, read_tensors(path))
@@ -209,11 +236,3 @@ def _without_borrowed_readers(config: WorldConfig) -> WorldConfig:
     if config.state_regressor:
         config = replace(config, spec=replace(config.spec, state=()), state_regressor=False)
     return config
-
-
-def _new_action_layers(width: int, spec: Spec) -> dict[str, torch.Tensor]:
-    """The modulation begins undisturbed, so that what the rest has learned still holds."""
-    tensors = dict(action_layers(width, spec.action.size).state_dict())
-    for name in ("action_mlp2.2.weight", "action_mlp2.2.bias"):
-        tensors[name].zero_()
-    return tensors

@@ -15,7 +15,7 @@ from oneiro.backend.passes import InPasses
 from oneiro.episodes.episode import Episode
 from oneiro.fitting.encoding import frames_per_pass, window_frames
 from oneiro.training.fit_loop import BatchLoss
-from oneiro.world.codecs.base import Codec
+from oneiro.world.codecs.base import BlockCodec, Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.wan import WanCodec
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, WINDOW_FRAMES
@@ -98,6 +98,23 @@ def codec_loss(codec: LightCodec, pool: ClipPool, batch: int) -> BatchLoss:
             level = torch.rand(batch, 1, 1, 1, device=pool.device) * MAX_LATENT_NOISE
             decoded = codec.decode_blocks(latents + level * torch.randn_like(latents))
         return picture_loss(decoded.float() - from_pixels(blocks)) + mismatch
+
+    return loss
+
+
+def decoder_loss(
+    codec: BlockCodec, pool: ClipPool, batch: int, noise: float, frames: int
+) -> BatchLoss:
+    """The latents stay as they are. Only a block's last `frames` are drawn."""
+
+    def loss(_done: Tensor) -> Tensor:
+        blocks = pool.draw(batch, FRAMES_PER_LATENT)
+        with mixed_precision(pool.device):
+            with torch.no_grad():
+                latents = codec.encode_blocks(blocks).float()
+            level = torch.rand(batch, 1, 1, 1, device=pool.device) * noise
+            decoded = codec.decode_blocks(latents + level * torch.randn_like(latents), frames)
+        return picture_loss(decoded.float() - from_pixels(blocks[:, -frames:]))
 
     return loss
 

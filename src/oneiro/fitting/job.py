@@ -26,7 +26,8 @@ JOB_FILE = "job.json"
 # A job that does not name one of these goes on with any value of it.
 OPTIONAL_SETTINGS = (
     "adapter_rank", "new_actions", "ema", "calibrate", "weight_decay", "costs", "state",
-    "channel_mask", "most_false_violations", "robot", "train_codec",
+    "channel_mask", "most_false_violations", "robot", "train_codec", "train_decoder",
+    "map_actions",
 )  # fmt: skip
 
 

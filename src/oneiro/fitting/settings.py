@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -123,8 +123,14 @@ class WorldFitSettings(WorldTraining):
     robot: RobotSettings = RobotSettings()
     train_codec: bool = False
     """With --init: the codec trains on too, as other cameras need. Not for a large world."""
+    train_decoder: bool = False
+    """Likewise, but its latents stay as they are, so that what the dynamics know still holds.
+    Not for the Wan VAE."""
     new_actions: bool | None = None
     """With --init: replace the layers that read actions. By default, where the actions differ."""
+    map_actions: bool = False
+    """With --init: keep those layers, and first fit a linear map to the old actions from the new
+    ones and their changes. For a like robot with other conventions, as targets for deltas."""
     adapter_rank: int | None = None
     """With --init: train only adapters of this rank in the dynamics, and merge them. 0 trains
     every weight. By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
@@ -157,6 +163,20 @@ class WorldFitSettings(WorldTraining):
         require_range(self, "ema", low=0, high=0.99999)
         require_range(self, "most_false_violations", low=0, high=1)
         require_range(self, "videos", low=0, high=100)
+        for name in ("train_decoder", "map_actions"):
+            if getattr(self, name) and not self.init:
+                raise OneiroError(f"{name} needs a world to start from. Give one as --init.")
+        if self.train_decoder and self.train_codec:
+            raise OneiroError("train_codec trains the decoder too. Leave out one of the two.")
+        if self.map_actions and self.new_actions is not None:
+            raise OneiroError("map_actions decides the action layers. Leave out new_actions.")
+
+    def going_on_from(self, world: Path) -> WorldFitSettings:
+        """For a world that these settings have already taken to the robot."""
+        return replace(
+            self, init=world, new_actions=None, map_actions=False, train_codec=False,
+            train_decoder=False,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)

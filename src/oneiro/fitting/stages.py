@@ -19,8 +19,9 @@ from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.episodes.corpus import Corpus
+from oneiro.fitting.action_map import map_stage, mapped_actions
 from oneiro.fitting.beginning import is_large
-from oneiro.fitting.codec import ClipPool, codec_loss, wan_loss
+from oneiro.fitting.codec import MAX_LATENT_NOISE, ClipPool, codec_loss, decoder_loss, wan_loss
 from oneiro.fitting.dynamics import dynamics_loss, held_out_loss
 from oneiro.fitting.encoding import Encoded, encoded_bytes
 from oneiro.fitting.heads import Blocks, head_loss, imagined_blocks
@@ -28,7 +29,7 @@ from oneiro.fitting.held_out import check_held_out, codec_psnr
 from oneiro.fitting.labels import step_labels
 from oneiro.fitting.latent_cache import LatentCache, Shard
 from oneiro.fitting.latents import LatentStore
-from oneiro.fitting.points import points_loss
+from oneiro.fitting.points import MAX_POINT_NOISE, points_loss
 from oneiro.fitting.readers import cost_loss, standardise, state_loss
 from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
@@ -39,7 +40,7 @@ from oneiro.world.codecs.base import Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.codecs.wan import WanCodec
-from oneiro.world.config import CHUNK
+from oneiro.world.config import CHUNK, FRAMES_PER_LATENT
 from oneiro.world.model import World
 from oneiro.world.readers import CostHead, StateReader
 
@@ -49,7 +50,7 @@ MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
 # Each stage's share of the time that is left when it begins. The head leaves some for the checks.
 TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
-TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3}
+TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1}
 # Held-out batches, as a share of those that train, and at most in one check.
 CHECKING_SHARE, MOST_CHECKED_BATCHES = 0.05, 32
 LEAST_IMPROVEMENT = 0.01
@@ -92,6 +93,8 @@ class Learners:
     recompute: bool = False
     real: bool = False
     """The episodes are real: some are held out, and they teach the cost head and state reader."""
+    old_action_weights: tuple[torch.Tensor, ...] = ()
+    """With them, a map to the actions that they read is fitted first."""
 
 
 @dataclass
@@ -117,9 +120,9 @@ class Stages:
         entries = enumerate(self.corpus.entries)
         return [number for number, entry in entries if entry.held_out and entry.length > 1]
 
-    def fit_codec(self, teacher: Codec | None = None) -> None:
+    def fit_codec(self, teacher: Codec | None = None, decoder_only: bool = False) -> None:
         if self.ranks.leads:
-            self._fit_codec(teacher)
+            self._fit_codec(teacher, decoder_only)
         self.ranks.follow_the_first(self.world.codec)
         # As it will be stored, so that a later fit finds the same latents.
         self.world.codec.half().float()
@@ -169,10 +172,14 @@ class Stages:
             setup = replace(setup, held_out_loss=check)
         torch.manual_seed(derive_seed(how.seed, "dynamics"))  # The ranks must draw alike.
         dynamics.blocks.recompute, rank = learners.recompute, learners.adapter_rank
+        predicting = partial(dynamics_loss, world, store, how, self.ranks)
+        if learners.old_action_weights:
+            with mapped_actions(dynamics, learners.old_action_weights) as mapping:
+                unchecked = replace(setup, held_out_loss=None)  # Every rank must keep the same.
+                self._run("action_map", mapping, map_stage(stage), predicting, unchecked)
         with adapted(dynamics, dynamics.blocks, rank) if rank else nullcontext():
             for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
                 layers.requires_grad_(True)
-            predicting = partial(dynamics_loss, world, store, how, self.ranks)
             taming = {"ema": learners.ema, "weight_decay": how.weight_decay}
             self._run("dynamics", dynamics, stage, predicting, setup, **taming)
 
@@ -185,7 +192,7 @@ class Stages:
         )
         return found | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
 
-    def _fit_codec(self, teacher: Codec | None) -> None:
+    def _fit_codec(self, teacher: Codec | None, decoder_only: bool) -> None:
         corpus, codec, frame_bytes = self.corpus, self.world.codec, 3 * self.corpus.spec.pixels
         least, most = CODEC_POOL_BYTES
         wanted = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
@@ -200,7 +207,9 @@ class Stages:
         sizes = [corpus.entries[number].length * frame_bytes for number in sample]
         rotation = Rotation(sizes, load, self.world.device, self.how.seed)
         setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.how.codec_fit)))
-        self._run("codec", codec, self.how.codec_fit, partial(_codec_loss, codec, pool), setup)
+        loss = partial(_decoder_loss if decoder_only else _codec_loss, codec, pool)
+        codec.get_submodule("encoder").requires_grad_(not decoder_only)
+        self._run("codec", codec, self.how.codec_fit, loss, setup)
 
     def _encode_held_out(self, cache: LatentCache) -> LatentStore:
         numbers = self.held_out[:: math.ceil(len(self.held_out) / MAX_HELD_OUT)]
@@ -279,3 +288,12 @@ def _codec_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
         return wan_loss(codec, pool, batch)
     assert isinstance(codec, LightCodec)
     return codec_loss(codec, pool, batch)
+
+
+def _decoder_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
+    if isinstance(codec, PointCodec):  # It draws every frame alike, so one of the four will do.
+        return decoder_loss(
+            codec, pool, batch, MAX_POINT_NOISE / codec.latent_scale.mean().item(), 1
+        )
+    assert isinstance(codec, LightCodec)
+    return decoder_loss(codec, pool, batch, MAX_LATENT_NOISE, FRAMES_PER_LATENT)

@@ -74,7 +74,7 @@ def fit_world(
     if device.type == "cpu" and settings.minutes is None:
         monitor.info("On a CPU, a fit can take hours. --minutes sets a limit.")
     if start:
-        kind = "new" if learners.new_actions else "its own"
+        kind = "mapped" if settings.map_actions else "new" if learners.new_actions else "its own"
         monitor.info(f"Starting from {settings.init}, with {kind} action layers.")
 
     torch.manual_seed(settings.seed)
@@ -87,8 +87,10 @@ def fit_world(
         world, corpus, training, settings, job.work, deadline, ranks, workers, monitor,
         settings.cache,
     )  # fmt: skip
-    if not start or settings.train_codec:
-        stages.fit_codec()
+    if not start or settings.train_codec or settings.train_decoder:
+        stages.fit_codec(decoder_only=settings.train_decoder)
+    if start and settings.map_actions:
+        learners = replace(learners, old_action_weights=start.first_action_weights())
     record = stages.fit_dynamics_and_head(learners)
     if not ranks.leads:
         return config
@@ -107,7 +109,7 @@ def _plan(
 ) -> tuple[Corpus, WorldConfig, Learners]:
     if start:
         corpus = start.corpus(datasets, settings)
-        new_actions = start.needs_new_actions(corpus.spec.action, settings.new_actions)
+        new_actions = start.needs_new_actions(corpus.spec.action, settings)
         config = start.planned(corpus, settings, new_actions)
         rank = adapter_rank(config, settings.adapter_rank)
     else:

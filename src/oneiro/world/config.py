@@ -336,6 +336,8 @@ class WorldConfig:
     """Likewise the state reader, which then reads frames."""
     robot_chunk: int | None = None
     """Actions that the robot runs from one call of its policy. None for at most one chunk."""
+    action_changes: bool = False
+    """Beside each action, the dynamics read how it differs from the one before."""
     fit: dict[str, Any] = field(default_factory=dict)
     """How it was fitted, and how it did on held-out episodes. Nothing depends on this."""
 
@@ -380,6 +382,11 @@ class WorldConfig:
 
     def with_sampling_steps(self, steps: int | None) -> WorldConfig:
         return replace(self, sampler=replace(self.sampler, steps=steps or self.sampler.steps))
+
+    @property
+    def action_features(self) -> int:
+        """The numbers that the dynamics read for one action."""
+        return self.spec.action.size * (1 + self.action_changes)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:

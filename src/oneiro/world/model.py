@@ -26,6 +26,8 @@ from oneiro.world.heads import SuccessHead
 from oneiro.world.readers import CostHead, ReadsCosts, StateReader
 
 Head = SuccessHead | FrameClassifier | TaskClassifier
+# A target that crosses its whole range in 12 frames changes by 1 in each.
+CHANGE_GAIN, LARGEST_CHANGE = 6.0, 3.0
 
 
 def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
@@ -42,7 +44,7 @@ def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
     }
     builders: dict[str, Callable[[], Any]] = {
         "codec": codecs[config.codec.kind],
-        "dynamics": lambda: DiT(config.dynamics, config.latent_shape, spec.action.size),
+        "dynamics": lambda: DiT(config.dynamics, config.latent_shape, config.action_features),
         "head": heads[config.judge],
     }
     if spec.cost_channels:
@@ -57,6 +59,12 @@ def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
 def count_weights(config: WorldConfig, part: str) -> int:
     with torch.device("meta"):
         return sum(weight.numel() for weight in part_builders(config)[part]().parameters())
+
+
+def _changes(actions: Tensor) -> Tensor:
+    """[B, 13, D]. The anchor's action leads nowhere, and the next one's forerunner is unknown."""
+    known = (CHANGE_GAIN * actions[:, 1:].diff(dim=1)).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
+    return torch.cat([torch.zeros_like(known[:, :1]), known[:, :1], known], dim=1)
 
 
 class World(nn.Module):
@@ -136,7 +144,10 @@ class World(nn.Module):
         if gain := self.config.pose_gain:
             poses = (gain.factor * scaled[..., : gain.numbers]).clamp(-gain.limit, gain.limit)
             scaled = torch.cat([poses, scaled[..., gain.numbers :]], dim=-1)
-        return (scaled.clamp(-1, 1) if self.config.clip_actions else scaled).to(self.dtype)
+        scaled = scaled.clamp(-1, 1) if self.config.clip_actions else scaled
+        if self.config.action_changes:
+            scaled = torch.cat([scaled, _changes(scaled)], dim=-1)
+        return scaled.to(self.dtype)
 
     def generate(
         self, clean: Tensor, actions: Tensor, noise: Tensor, tuned: Dynamics | None = None

@@ -139,7 +139,7 @@ class RoundRunner:
         settings = replace(fit, seed=self._seed("fit"), cache=fit.cache or self.run.latents)
         for number in range(1, self.number):
             if (earlier := self.run.round(number).world).exists():
-                settings = replace(settings, init=earlier, new_actions=None, train_codec=False)
+                settings = settings.going_on_from(earlier)
         if self._begins("refitting the world" if settings.init else "fitting a world", out):
             try:
                 fit_world(self._all, settings, out, Ranks(self.device), resume=True, **self._shared)

@@ -36,7 +36,7 @@ def planned_world(
             )
         if datasets:
             corpus = start.corpus(datasets, fit)
-            new_actions = start.needs_new_actions(corpus.spec.action, fit.new_actions)
+            new_actions = start.needs_new_actions(corpus.spec.action, fit)
             config = start.planned(corpus, fit, new_actions)
         else:
             stride = fit.robot.stride or own.frame_stride
