@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os.path
 import tomllib
 from functools import reduce
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text
 from oneiro.core.hub import is_hub_id
+from oneiro.core.parsing import MAX_NESTING, require_shallow
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
 MOST_NESTING = 4
@@ -34,10 +36,7 @@ def read_recipe(
 def _read(
     path: Path, command: str, depth: int, begun_with: dict[str, Any] | None
 ) -> dict[str, Any]:
-    try:
-        table = _tidied(tomllib.loads(read_text(path)))
-    except tomllib.TOMLDecodeError as error:
-        raise OneiroError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    table = _parsed(path)
     for key, own_command in STAGES.items() if command == "improve" else ():
         if isinstance(table.get(key), dict):
             table[key] = _extended(
@@ -45,6 +44,16 @@ def _read(
             )
     table = _extended(table, path, command, depth, begun_with)
     return merged(table, begun_with) if begun_with and path.is_relative_to(SHIPPED) else table
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path))
+        require_shallow(table)
+        return _tidied(table)
+    except (ValueError, RecursionError) as error:
+        reason = error if isinstance(error, ValueError) else f"it nests over {MAX_NESTING} deep"
+        raise OneiroError(f"{path} is not valid TOML: {reason}. Correct that line.") from None
 
 
 def _extended(
@@ -57,7 +66,10 @@ def _extended(
         raise OneiroError(f"{path}: 'extends' must be a recipe's name, or a list of them.")
     if names and not depth:
         raise OneiroError(f"{path} extends itself, or recipes more than {MOST_NESTING} deep.")
-    paths = [_find(name, path.parent, command) for name in names]
+    try:
+        paths = [_find(name, path.parent, command) for name in names]
+    except OneiroError as error:
+        raise OneiroError(f"{path}, 'extends': {error}") from None
     under = [_read(other, command, depth - 1, begun_with) for other in paths]
     return reduce(merged, [*under, table])
 
@@ -70,7 +82,7 @@ def architecture_defaults(architecture: str, command: str) -> dict[str, Any]:
 
 def _find(recipe: str, beside: Path, command: str) -> Path:
     shipped = {path.stem: path for path in sorted((SHIPPED / command).glob("*.toml"))}
-    if (beside / recipe).is_file():
+    if os.path.isfile(beside / recipe):  # pathlib raises for a name that is too long.
         return beside / recipe
     if recipe.casefold() not in shipped:
         raise OneiroError(
@@ -85,7 +97,7 @@ def _tidied(table: dict[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         name = key.casefold().replace("-", "_")
         if name in tidy:
-            raise tomllib.TOMLDecodeError(f"'{key}' is given twice")
+            raise ValueError(f"'{key}' is given twice")
         tidy[name] = _tidied(value) if isinstance(value, dict) else value
     return tidy
 
@@ -96,7 +108,7 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     def located(name: Any, may_be_an_id: bool) -> Any:
         if not isinstance(name, str) or (may_be_an_id and is_hub_id(Path(name), folder)):
             return name
-        return str(folder / Path(name).expanduser())
+        return str(folder / os.path.expanduser(name))
 
     if isinstance(table.get("datasets"), list):
         table = table | {"datasets": [located(name, True) for name in table["datasets"]]}
@@ -114,7 +126,7 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _is_given(path: Path, key: str) -> bool:
     """A statistics key is often also the name of its dataset's folder."""
-    return path.is_file() if key == "statistics" else path.exists()
+    return os.path.isfile(path) if key == "statistics" else os.path.exists(path)
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         return _convert_table(kind, _expect(value, dict, "a table", key), key)
     if origin is Literal:
         if value not in arguments:
-            raise OneiroError(f"'{key}' is {value!r}, but must be one of {list(arguments)}.")
+            raise OneiroError(f"'{key}' is {value!r:.60}, but must be one of {list(arguments)}.")
         return value
     if origin is tuple:  # Only `tuple[X, ...]` is supported.
         items = _expect(value, (list, tuple), "a list", key)
@@ -74,6 +74,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         table = _expect(value, dict, "a table", key)
         return {name: _convert(arguments[1], item, f"{key}.{name}") for name, item in table.items()}
     accepted, description = _SCALARS[kind]
+    if type(value) is int and value.bit_length() > 64:  # No array or float could hold it.
+        raise OneiroError(f"'{key}' has more than 64 bits. Give a smaller number.")
     return kind(_expect(value, accepted, description, key))
 
 
@@ -100,7 +102,7 @@ def _convert_table(kind: Any, table: dict[str, Any], key: str) -> Any:
         if name not in fields:
             close = difflib.get_close_matches(name, fields, n=1)
             remedy = f"Did you mean '{close[0]}'?" if close else f"Use: {', '.join(fields)}."
-            raise OneiroError(f"unknown key '{prefix}{name}'. {remedy}")
+            raise OneiroError(f"unknown key '{prefix}{name:.60}'. {remedy}")
     for name, field in fields.items():
         has_default = (field.default, field.default_factory) != (dataclasses.MISSING,) * 2
         if name not in table and not has_default:

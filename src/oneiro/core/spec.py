@@ -15,6 +15,7 @@ import numpy as np
 from oneiro.core.errors import OneiroError, require_positive, require_range
 
 MAX_FRAME_SIDE = 4096
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 # The latest frames that a world remembers, and so that a start must hold.
 MEMORY_FRAMES = 4
 CAMERA_PREFIX = "observation.images."
@@ -46,6 +47,8 @@ class ActionSpec:
         sizes = {len(part) for part in (self.names, self.kinds, self.rest, self.low, self.high)}
         if len(sizes) != 1 or not self.names:
             raise OneiroError("action names, kinds, rest, low and high must be equally long.")
+        if not all(abs(number) <= FLOAT32_MAX for number in (*self.rest, *self.low, *self.high)):
+            raise OneiroError("each action's rest, low and high must be finite in float32.")
         if not all(low <= high for low, high in zip(self.low, self.high, strict=True)):
             raise OneiroError("each action's low must be at most its high.")
 
@@ -109,6 +112,9 @@ class Padded:
     camera: str
     height: int
     width: int
+
+    def __post_init__(self) -> None:
+        require_range(self, "height", "width", low=1, high=MAX_FRAME_SIDE)
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,7 @@ class Dataset:
         self.tasks = ("",) if arrays else read_tasks(root, self.info)
         self._flags_file = find_flags(root) if use_flags else None
         self._has_labels = use_flags and (root / layout.LABELS).exists()
-        self._action_key = self.info.first_of(layout.ACTION_KEYS) or layout.ACTION
-        self._state_key = self.info.first_of(layout.STATE_KEYS) or layout.STATE
+        self._action_key, self._state_key = self.info.action_key, self.info.state_key
         self.camera_keys = {key.removeprefix(CAMERA_PREFIX): key for key in self.info.camera_keys}
         self.recorded_channels = tuple(
             key.removeprefix(layout.VIOLATION_PREFIX)
@@ -258,7 +257,7 @@ class Dataset:
         feature = self.info.features.get(key)
         if feature is None:
             return ()
-        names, size = feature.names, int(np.prod(feature.shape))
+        names, size = feature.names, feature.size
         if isinstance(names, dict):
             names = [name for group in names.values() if isinstance(group, list) for name in group]
         if isinstance(names, list) and len(names) == size:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import lzma
 import zipfile
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +15,23 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import refuse_placeholder
 from oneiro.core.libero import LIBERO_ENV
 from oneiro.core.spec import MEMORY_FRAMES
+from oneiro.episodes.npy import as_float32, read_plain_header
 from oneiro.episodes.starts import Cell
 
 INDEX_FILE = "meta.npz"
 MAX_INDEX_BYTES, MOST_KEYFRAMES = 512 * 2**20, 2_000_000
 WHOLE, NUMBERS, TEXT = "iu", "fiu", "US"
 NOUNS = {WHOLE: "whole numbers from 0", NUMBERS: "finite numbers", TEXT: "text"}
+# `zipfile` raises the last for a method that it lacks, and for what claims to be encrypted.
+_DAMAGE = (
+    ValueError,
+    OSError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    RuntimeError,
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ def read_index(folder: Path) -> KeyframeIndex:
                     f"it unpacks to more than the limit of {MAX_INDEX_BYTES >> 20} MiB"
                 )
             return _index(archive)
-    except Exception as error:  # A damaged archive can raise nearly anything.
+    except _DAMAGE as error:
         raise OneiroError(
             f"{path} is not an index of keyframes, or is damaged: "
             f"{str(error) or 'it ends early':.200}. Nothing in it was run. Download it again."
@@ -63,30 +76,39 @@ def _index(archive: zipfile.ZipFile) -> KeyframeIndex:
         raise ValueError(f"it lists {count} keyframes, not 1 to {MOST_KEYFRAMES:,}")
 
     def column(name: str, kinds: str, *shape: int) -> np.ndarray:
-        values, whole = _array(archive, name), (count, *shape)
-        if values.shape != whole:
-            raise ValueError(f"'{name}' has the shape {values.shape}, not {whole}")
-        if kinds and (
-            values.dtype.kind not in kinds
-            or (kinds == WHOLE and values.min() < 0)
-            or (kinds == NUMBERS and not np.isfinite(values).all())
-        ):
+        values, wanted = _array(archive, name), (count, *shape)
+        if values.shape != wanted:
+            raise ValueError(f"'{name}' has the shape {values.shape}, not {wanted}")
+        if kinds and values.dtype.kind not in kinds:
             raise ValueError(f"'{name}' must hold {NOUNS[kinds]}")
         return values
 
+    def whole(name: str) -> np.ndarray:
+        if (values := column(name, WHOLE).astype(int)).min() < 0:
+            raise ValueError(f"'{name}' must hold {NOUNS[WHOLE]}")
+        return values
+
+    def numbers(name: str, *shape: int) -> np.ndarray:
+        if not np.isfinite(values := as_float32(column(name, NUMBERS, *shape))).all():
+            raise ValueError(f"'{name}' must hold {NOUNS[NUMBERS]}")
+        return values
+
     def texts(name: str) -> list[str]:
-        values = column(name, TEXT).tolist()
-        return [(v.decode("utf-8-sig") if isinstance(v, bytes) else v).strip() for v in values]
+        if (values := column(name, TEXT)).dtype.kind == "S":
+            return [value.decode("utf-8-sig").strip() for value in values.tolist()]
+        # NumPy would take any number for a character.
+        values = values.astype(values.dtype.newbyteorder("<"))
+        return [row.tobytes().decode("utf-32-le").rstrip("\0").strip() for row in values[:, None]]
 
     spec = LIBERO_ENV
     return KeyframeIndex(
-        actions=column("mem_actions", NUMBERS, MEMORY_FRAMES, spec.action.size).astype(np.float32),
-        states=column("states", NUMBERS, len(spec.state)).astype(np.float32),
-        steps=column("t0", WHOLE).astype(int),
-        kinds=column("kind", WHOLE),
+        actions=numbers("mem_actions", MEMORY_FRAMES, spec.action.size),
+        states=numbers("states", len(spec.state)),
+        steps=whole("t0"),
+        kinds=whole("kind"),
         episodes=np.unique(column("uid", ""), return_inverse=True)[1],
         instructions=texts("instruction"),
-        cells=list(map(Cell, texts("tcell"), column("task_id", WHOLE).tolist())),
+        cells=list(map(Cell, texts("tcell"), whole("task_id").tolist())),
     )
 
 
@@ -95,6 +117,9 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         raise ValueError(f"it has no '{name}'")
     with archive.open(f"{name}.npy") as file:
         try:
+            # NumPy allocates whatever a header claims.
+            read_plain_header(file, archive.getinfo(file.name).file_size)
+            file.seek(0)
             return np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, MemoryError):
+        except ValueError:
             raise ValueError(f"'{name}' is pickled or cut short, and not a plain array") from None

@@ -23,9 +23,7 @@ def success_column(info: Info, entries: Sequence[Entry]) -> str | None:
     if layout.SUCCESS in info.features:
         return layout.SUCCESS
     key = info.first_of(layout.REWARD_KEYS)
-    if key is None or info.features[key].dtype == "string":
-        return None
-    if np.prod(info.features[key].shape) != 1:
+    if key is None or info.features[key].dtype == "string" or info.features[key].size != 1:
         return None
     for path in dict.fromkeys(entry.data_path for entry in entries):
         with reading(path):

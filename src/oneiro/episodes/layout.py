@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from oneiro.core.errors import require_positive
 from oneiro.core.spec import Spec
 
 INFO = "meta/info.json"
@@ -38,3 +39,6 @@ class Origin:
     spec: Spec
     max_steps: int
     settings: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_steps")

@@ -19,7 +19,7 @@ DIVIDER_PIXELS = 4
 WATCHABLE_WIDTH = 256
 
 Encoding = Literal["dataset", "mp4", "live", "webm"]
-# Codec, pixel format and options. Datasets keep full colour resolution, which small objects need.
+# Container, codec, pixel format and options. Small objects need a dataset's full colour resolution.
 _ENCODINGS: dict[str, tuple[str, str, str, dict[str, str]]] = {
     "dataset": ("mp4", "libx264", "yuv444p", {"crf": "10", "g": "8", "bf": "0"}),
     "mp4": ("mp4", "libx264", "yuv420p", {"crf": "18", "preset": "veryfast"}),
@@ -50,9 +50,12 @@ def encode_jpeg(frame: np.ndarray) -> bytes:
 
 
 def decode_image(content: bytes) -> np.ndarray:
-    """[H, W, 3] uint8. Other formats are refused, since some of Pillow's start programs."""
-    with Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]) as image:
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    """[H, W, 3] uint8, or `ValueError`. Some of Pillow's other formats would start programs."""
+    try:
+        with Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]) as image:
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(error) from None
 
 
 def scaled(frame: np.ndarray, size: tuple[int, ...]) -> np.ndarray:

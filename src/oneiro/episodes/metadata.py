@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,11 +16,12 @@ import pyarrow.parquet as pq
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json, read_text
 from oneiro.core.interfaces import Scene
+from oneiro.core.parsing import parse_json
 from oneiro.core.records import from_plain
 from oneiro.episodes import layout
 
 HELD_OUT_EVERY = 10
-MAX_EPISODE_FRAMES = 100_000
+MAX_EPISODE_FRAMES, MAX_VECTOR = 100_000, 65_536
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Feature:
     shape: tuple[int, ...]
     names: Any = None
     info: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,20 @@ class Info:
         require_positive(self, "fps", "total_episodes")
         if self.file_per_episode and self.chunks_size is not None:
             require_positive(self, "chunks_size")
+        for key, least in ((self.action_key, 1), (self.state_key, 0)):
+            if (found := self.features.get(key)) and not least <= found.size <= MAX_VECTOR:
+                raise OneiroError(
+                    f"'{key}' has the shape {list(found.shape)!s:.60}, but must hold {least} to "
+                    f"{MAX_VECTOR:,} numbers."
+                )
+
+    @property
+    def action_key(self) -> str:
+        return self.first_of(layout.ACTION_KEYS) or layout.ACTION
+
+    @property
+    def state_key(self) -> str:
+        return self.first_of(layout.STATE_KEYS) or layout.STATE
 
     @property
     def file_per_episode(self) -> bool:
@@ -120,7 +139,9 @@ def reading(path: Path, what: str = "") -> Iterator[None]:
     except KeyError as error:
         raise OneiroError(f"{path} lacks {error}{context}. Copy the dataset again.") from None
     except (pa.ArrowException, OSError, ValueError, TypeError, IndexError, OverflowError) as error:
-        raise OneiroError(f"{path} is damaged{context}: {error}. Copy the dataset again.") from None
+        raise OneiroError(
+            f"{path} is damaged{context}: {error!s:.300}. Copy the dataset again."
+        ) from None
 
 
 def read_info(root: Path) -> Info:
@@ -151,6 +172,9 @@ def read_tasks(root: Path, info: Info) -> tuple[str, ...]:
             columns = pq.ParquetFile(path).read().to_pydict()
             texts = columns.get("task") or columns["__index_level_0__"]
             by_index = dict(zip(columns["task_index"], texts, strict=True))
+        for index, text in by_index.items():
+            if type(text) not in (str, int):  # Some of LeRobot's tools leave a task its number.
+                raise ValueError(f"task {index} has no text")
         return tuple(str(by_index[index]) for index in range(len(by_index)))
 
 
@@ -179,8 +203,8 @@ def _json_lines(path: Path) -> Iterator[Any]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line.strip():
             try:
-                yield json.loads(line)
-            except (ValueError, RecursionError):
+                yield parse_json(line)
+            except ValueError:
                 raise ValueError(f"line {number} is not valid JSON") from None
 
 
@@ -228,6 +252,8 @@ def _v3_entry(root: Path, info: Info, row: dict[str, Any]) -> Entry:
     videos = {key: clip(key) for key in info.video_keys}
     has_scene = row.get(layout.SCENE_SEED) is not None
     scene = Scene(row[layout.SCENE_SEED], row[layout.SCENE_NUMBER]) if has_scene else None
+    if scene and not all(type(part) is int and part >= 0 for part in scene):
+        raise ValueError(f"episode {number}'s seed and scene must be whole numbers from 0")
     replay = bool(row.get(layout.REPLAY))
     return Entry(number, length, place(info.data_path, "data"), videos, scene, replay)
 

@@ -7,11 +7,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import refuse_placeholder
 from oneiro.core.pickled import plain, unpickle
+from oneiro.episodes.npy import read_header
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -40,10 +39,6 @@ def read_records(path: Path, keys: tuple[str, ...]) -> list[dict[str, Any]]:
 
 def _unpickle(content: bytes) -> Any:
     file = io.BytesIO(content)
-    old = np.lib.format.read_magic(file) == (1, 0)
-    read_header = (
-        np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-    )
-    if not read_header(file)[2].hasobject:
+    if not read_header(file).dtype.hasobject:
         raise ValueError("it holds a plain array, not records")
     return unpickle(file)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.parsing import printable
 from oneiro.core.spec import MAX_FRAME_SIDE, MEMORY_FRAMES, Spec
 from oneiro.episodes.object_arrays import read_records
 from oneiro.episodes.starts import MAX_STORE_BYTES, Moment, StartBatch, StartPool, StartsConfig
@@ -73,7 +74,7 @@ def _instruction(path: Path, record: dict[str, Any]) -> str:
         value = value.decode("utf-8-sig", errors="replace")
     if not isinstance(value, str):
         raise OneiroError(f"{path}: record 0 has no 'instruction' or 'task' text. Add one.")
-    return value.strip()
+    return printable(value.strip())
 
 
 def _action(path: Path, records: list[dict[str, Any]], number: int, spec: Spec) -> np.ndarray:

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from PIL import Image
 
 from oneiro.core.errors import OneiroError
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import decode_image, scaled, video_frames
 from oneiro.episodes.metadata import Entry, reading
+from oneiro.episodes.npy import as_float32, first_non_finite
 
 Steps = Mapping[int, Collection[int]]
 """For each episode, the only frames that will be looked at. The others may be left black."""
@@ -107,8 +107,11 @@ def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -
 def read_numbers(rows: pa.Table, name: str) -> np.ndarray:
     """All of a column's numbers in one float32 vector."""
     column = rows[name].combine_chunks()
-    flat = column.flatten() if pa.types.is_nested(column.type) else column
-    return np.asarray(flat.to_numpy(zero_copy_only=False).astype(np.float32))
+    if pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):
+        if len(pc.list_value_length(column).unique()) > 1:
+            raise ValueError(f"'{name}' does not have equally many numbers in every frame")
+        column = column.flatten()
+    return as_float32(column.to_numpy(zero_copy_only=False))
 
 
 def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
@@ -119,8 +122,7 @@ def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
     if values.size != len(rows) * size:
         raise ValueError(f"'{name}' does not have {size} numbers in every frame")
     values = values.reshape(len(rows), size)
-    if not np.isfinite(values).all():
-        frame = np.flatnonzero(~np.isfinite(values).all(axis=1))[0]
+    if (frame := first_non_finite(values)) is not None:
         raise ValueError(f"'{name}' is NaN, infinite or empty in frame {frame}")
     return values
 
@@ -158,5 +160,5 @@ def _decode_camera(
 def _picture(cell: dict[str, bytes], step: int) -> np.ndarray:
     try:
         return decode_image(cell["bytes"])
-    except (OSError, TypeError, SyntaxError, Image.DecompressionBombError):
+    except (ValueError, TypeError):
         raise ValueError(f"frame {step} is not a readable PNG or JPEG picture") from None

@@ -15,6 +15,7 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text, refuse_placeholder
+from oneiro.episodes.npy import read_header
 
 PART_MARK, SUMS_FILE = ".part_", "SHA256SUMS"
 # As `split` numbers its parts. A download tool's unfinished files have longer names.
@@ -76,14 +77,12 @@ class SplitArray:
             raise OneiroError(_size_fault(files, sizes, whole))
 
     def _header(self) -> tuple[int, tuple[int, ...]]:
-        content, npy = bytearray(min(HEADER_BYTES, self.nbytes)), np.lib.format
+        content = bytearray(min(HEADER_BYTES, self.nbytes))
         self._read(0, memoryview(content))
         file = io.BytesIO(content)
         try:
-            old = npy.read_magic(file) == (1, 0)
-            read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, by_columns, dtype = read(file)
-        except Exception:  # A damaged header can raise nearly anything.
+            shape, by_columns, dtype = read_header(file)
+        except ValueError:
             first = self.files[0]
             if first != self.path and (number := _number(first)):
                 raise OneiroError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from oneiro.core.codeworld import DATA_SOURCE, KEYFRAMES_FOLDER
 from oneiro.core.errors import OneiroError
@@ -15,6 +14,7 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import is_dataset
 from oneiro.episodes.keyframe_store import KeyframeStore, find_keyframe_store
 from oneiro.episodes.media import decode_image
+from oneiro.episodes.npy import as_float32, first_non_finite, map_numbers
 from oneiro.episodes.released_starts import (
     START_FILES,
     ReleasedStarts,
@@ -79,20 +79,15 @@ def read_actions(path: Path, spec: Spec) -> np.ndarray:
     """[T, D] float32"""
     size = spec.action.size
     remedy = f"Save a T x {size} array of numbers with numpy.save."
-    if not path.is_file():
-        raise OneiroError(f"{path} does not exist. {remedy}")
-    try:
-        # Mapping reads only the header, so a huge or pickled array is refused unread.
-        actions = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise OneiroError(f"{path} is not a plain .npy array ({error}). {remedy}") from None
-    if actions.ndim != 2 or actions.shape[1] != size or actions.dtype.kind not in "fiu":
+    actions = map_numbers(path, remedy)
+    if actions.ndim != 2 or actions.shape[1] != size:
         raise OneiroError(f"{path} holds {actions.dtype} of shape {actions.shape}. {remedy}")
     if not 0 < len(actions) <= MAX_ACTIONS:
         raise OneiroError(f"{path} holds {len(actions)} actions. Give 1 to {MAX_ACTIONS}.")
-    for row in np.flatnonzero(~np.isfinite(actions).all(axis=1)):
+    actions = as_float32(actions)
+    if (row := first_non_finite(actions)) is not None:
         raise OneiroError(f"{path}: action {row} is NaN or infinite. Correct it.")
-    return np.array(actions, np.float32)
+    return actions
 
 
 def _view(spec: Spec) -> tuple[object, ...]:
@@ -111,7 +106,7 @@ def _read_views(path: Path, spec: Spec) -> np.ndarray:
         raise OneiroError(f"{path} is not a start. {remedy}")
     try:
         picture = decode_image(path.read_bytes())
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except ValueError:
         raise OneiroError(f"{path} is not a start. {remedy}") from None
     height = len(spec.cameras) * spec.height
     if picture.shape[:2] != (height, spec.width):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from oneiro.core.errors import OneiroError
@@ -16,6 +17,7 @@ from oneiro.core.files import check_stamp, format_stamp, read_document, write_do
 from oneiro.core.spec import MEMORY_FRAMES, Spec
 from oneiro.episodes.episode import Episode, history
 from oneiro.episodes.metadata import reading
+from oneiro.episodes.npy import as_float32
 
 STARTS_FILE, STARTS_TABLE = "starts.json", "starts.parquet"
 MAX_STORE_BYTES, GROUP_BYTES = 8 * 2**30, 4 * 2**20
@@ -23,6 +25,18 @@ MAX_STORE_BYTES, GROUP_BYTES = 8 * 2**30, 4 * 2**20
 SAMPLE_BYTES = 2**30
 
 Kind = Literal["initial", "success", "failure", "violation", "keyframe"]
+
+_COLUMNS = {
+    "kind": pa.string(),
+    "episode": pa.int64(),
+    "step": pa.int64(),
+    "instruction": pa.string(),
+    "frames": pa.binary(),
+    "actions": pa.list_(pa.float64()),
+    "state": pa.list_(pa.float64()),
+}
+# Empty in every row or in none. Older stores lack them.
+_CELL_COLUMNS = {"cell": pa.string(), "cell_row": pa.int64()}
 
 
 class Cell(NamedTuple):
@@ -119,13 +133,10 @@ def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
 def write_starts(folder: Path, config: StartsConfig, rows: Iterable[dict[str, Any]]) -> None:
     """A group of rows at a time, so that no more than that is ever in memory."""
     stamp = {key: str(value) for key, value in format_stamp("starts").items()}
-    whole, numbers = pa.int64(), pa.list_(pa.float64())
-    columns = {"kind": pa.string(), "episode": whole, "step": whole, "instruction": pa.string()}
-    columns |= {"frames": pa.binary(), "actions": numbers, "state": numbers}
-    schema = pa.schema(columns | {"cell": pa.string(), "cell_row": whole}, stamp)
+    schema = pa.schema(_COLUMNS | _CELL_COLUMNS, stamp)
     with pq.ParquetWriter(
         folder / STARTS_TABLE, schema, compression="zstd", compression_level=17,
-        use_dictionary=False, write_statistics=False,
+        use_dictionary=False, write_statistics=False, write_page_checksum=True,
     ) as writer:  # fmt: skip
         group: list[dict[str, Any]] = []
         for row in rows:
@@ -199,7 +210,7 @@ class Starts(StartPool):
         self._views = spec.views(spec.with_cameras(cameras, folder).cameras)
         self._frame_shape = (len(spec.cameras), spec.height, spec.width, 3)
         with reading(path):
-            file = pq.ParquetFile(path)
+            file = pq.ParquetFile(path, page_checksum_verification=True)
             stamp = {k.decode(): v.decode() for k, v in (file.schema_arrow.metadata or {}).items()}
             check_stamp(stamp, "starts", path)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
@@ -208,7 +219,7 @@ class Starts(StartPool):
                     f"{path} unpacks to more than the limit of {MAX_STORE_BYTES >> 30} GiB. "
                     "Mine fewer starts."
                 )
-            self._table = file.read()
+            self._table = _checked(file.read(), spec)
             columns = (self._table[name].to_pylist() for name in ("episode", "step", "kind"))
             moments = [Moment(*values) for values in zip(*columns, strict=True)]
         super().__init__(folder, config, moments, STARTS_TABLE)
@@ -228,8 +239,39 @@ class Starts(StartPool):
                 steps=np.array([row["step"] for row in rows]),
                 instructions=tuple(row["instruction"] for row in rows),
                 states=states if self.config.spec.state else None,
-                cells=tuple(Cell(row["cell"], row["cell_row"]) for row in rows if row.get("cell")),
+                cells=tuple(Cell(row["cell"], row["cell_row"]) for row in rows if "cell" in row),
             )
+
+
+def _checked(table: pa.Table, spec: Spec) -> pa.Table:
+    """So that a damaged start is refused now, and not when it is first drawn."""
+    has_cells = "cell" in table.column_names and table["cell"].null_count < len(table)
+    types = _COLUMNS | _CELL_COLUMNS if has_cells else _COLUMNS
+    table = table.select(list(types))
+
+    def require(name: str, holds: object, what: str) -> None:
+        if not holds:
+            raise ValueError(f"'{name}' must hold {what} for each start")
+
+    def numbers(name: str, size: int) -> np.ndarray:
+        sizes = pc.list_value_length(table[name]).unique().to_pylist()
+        require(name, set(sizes) <= {size}, f"{size} numbers")
+        return as_float32(pc.list_flatten(table[name]).to_numpy())
+
+    for name in types:
+        require(name, not table[name].null_count, "a value")
+    table = table.cast(pa.schema(types))
+    require("kind", set(table["kind"].to_pylist()) <= set(get_args(Kind)), "a known kind")
+    for name in (name for name in types if types[name] == pa.int64()):
+        require(name, (table[name].to_numpy() >= 0).all(), "a whole number from 0")
+    actions = numbers("actions", MEMORY_FRAMES * spec.action.size)
+    require("actions", np.isfinite(actions).all(), "finite numbers")
+    if spec.state:  # NaN stands for a state that is not known.
+        require("state", not np.isinf(numbers("state", len(spec.state))).any(), "finite numbers")
+    sizes = set(pc.binary_length(table["frames"]).unique().to_pylist())
+    whole = {3 * spec.pixels * count for count in (1, 1 + MEMORY_FRAMES)}
+    require("frames", sizes <= whole, f"pictures of the size in {STARTS_FILE}")
+    return table
 
 
 def copy_starts(pool: StartPool, folder: Path) -> None:

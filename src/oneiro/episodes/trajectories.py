@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import scaled
 from oneiro.episodes.metadata import MAX_EPISODE_FRAMES, Entry, Feature, Info
+from oneiro.episodes.npy import as_float32, first_non_finite, map_numbers
 from oneiro.episodes.rows import Columns
 
 PICTURES, ACTIONS = "rgb.npy", "actions.npy"
@@ -65,8 +65,8 @@ def read_trajectories(entries: list[Entry], columns: Columns) -> list[Episode]:
 
 def _episode(entry: Entry, pictures: np.ndarray, actions: np.ndarray, columns: Columns) -> Episode:
     # WoVR's action t led to frame t, so its first action and its last frame have no row here.
-    taken = np.array(actions[1:, entry.column], np.float32)
-    for row in np.flatnonzero(~np.isfinite(taken).all(axis=1)):
+    taken = as_float32(actions[1:, entry.column])
+    if (row := first_non_finite(taken)) is not None:
         raise OneiroError(
             f"{entry.data_path.with_name(ACTIONS)}: episode {entry.number}'s action {row + 1} is "
             "NaN or infinite. Correct it."
@@ -100,7 +100,7 @@ def _levels(picture: np.ndarray, entry: Entry, step: int) -> np.ndarray:
 
 
 def _open_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    pictures, actions = _open(path), _open(path.with_name(ACTIONS))
+    pictures, actions = (map_numbers(file, _REMEDY) for file in (path, path.with_name(ACTIONS)))
     if pictures.shape[4:] != (3,) or not pictures.size:
         raise OneiroError(f"{path} has the shape {pictures.shape}. {_REMEDY}")
     if actions.shape != (*pictures.shape[:2], LIBERO.action.size):
@@ -113,16 +113,3 @@ def _open_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
             f"{path} has episodes of {len(pictures)} frames. Give 2 to {MAX_EPISODE_FRAMES}."
         )
     return pictures, actions
-
-
-def _open(path: Path) -> np.ndarray:
-    if not path.is_file():
-        raise OneiroError(f"{path} is missing. {_REMEDY}")
-    try:
-        # Mapping reads only the header, so a pickled array is refused unread.
-        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError, EOFError, OverflowError, SyntaxError, TokenError) as error:
-        raise OneiroError(f"{path} is not a whole, plain .npy array ({error}). {_REMEDY}") from None
-    if array.dtype.kind not in "fiu":
-        raise OneiroError(f"{path} holds {array.dtype}, not numbers. {_REMEDY}")
-    return array

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oneiro.core.spec import MAX_FRAME_SIDE
+from oneiro.core.parsing import printable
+from oneiro.core.spec import FLOAT32_MAX, MAX_FRAME_SIDE
 from oneiro.wire.arrays import MessageError
 
 MAX_TEXT = 4096
@@ -28,7 +29,7 @@ def numbers(value: Any, name: str, *shape: int | None) -> np.ndarray:
     ):
         raise MessageError(f"'{name}' has the shape {list(array.shape)}, but must have {wanted}.")
     array = array.astype(np.float32 if array.dtype == np.float32 else np.float64)
-    if not (np.abs(array) <= np.finfo(np.float32).max).all():
+    if not (np.abs(array) <= FLOAT32_MAX).all():
         raise MessageError(f"'{name}' holds NaN or infinity. Send finite numbers.")
     return array
 
@@ -70,7 +71,7 @@ def text(value: Any, name: str) -> str:
         raise MessageError(
             f"'{name}' is {_brief(value)}, but must be text of at most {MAX_TEXT} characters."
         )
-    return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair.
+    return printable(value)
 
 
 def table(value: Any, name: str) -> dict[str, Any]:

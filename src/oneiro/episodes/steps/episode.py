@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from oneiro.core.files import format_stamp, write_document
+from oneiro.core.parsing import printable
 from oneiro.episodes.steps.film import Film
 from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, EpisodeRecord, Outcome
 
@@ -130,8 +131,7 @@ class EpisodeWriter:
 
 
 def short_text(text: str) -> str:
-    """JSON from a client may hold half of a surrogate pair, which UTF-8 cannot."""
-    return text[:MAX_TEXT].encode(errors="replace").decode()
+    return printable(text[:MAX_TEXT])
 
 
 def _numbers(array: np.ndarray) -> Any:

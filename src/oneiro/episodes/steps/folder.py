@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import beside, check_stamp, read_document
+from oneiro.core.parsing import parse_json
 
 RECORDS_FILE, EPISODE_FILE, STEPS_FILE = "records.json", "episode.json", "steps.jsonl"
 RECORDS_FOLDER = "records"
@@ -78,8 +78,8 @@ class RecordsFolder:
             file.seek(offset)
             *lines, _unfinished = file.read(limit).split(b"\n")
         try:
-            steps = [dict(json.loads(line)) for line in lines]
-        except (ValueError, TypeError, RecursionError):
+            steps = [dict(parse_json(line.decode())) for line in lines]
+        except (ValueError, TypeError):
             raise OneiroError(f"{path} is damaged. Delete its episode's folder.") from None
         for step in steps:
             check_stamp(step, "step", path)
