@@ -64,16 +64,22 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(kind):
         return _convert_table(kind, _expect(value, dict, "a table", key), key)
     if origin is Literal:
-        if value not in arguments:
-            raise OneiroError(f"'{key}' is {value!r:.60}, but must be one of {list(arguments)}.")
-        return value
+        for choice in arguments:
+            if value == choice or (isinstance(value, str) and value.casefold() == choice):
+                return choice
+        raise OneiroError(f"'{key}' is {value!r:.60}, but must be one of {list(arguments)}.")
     if origin is tuple:  # Only `tuple[X, ...]` is supported.
         items = _expect(value, (list, tuple), "a list", key)
-        return tuple(_convert(arguments[0], item, key) for item in items)
+        return tuple(
+            _convert(arguments[0], item, f"{key}[{place}]" if isinstance(item, dict) else key)
+            for place, item in enumerate(items)
+        )
     if origin is dict:
         table = _expect(value, dict, "a table", key)
         return {name: _convert(arguments[1], item, f"{key}.{name}") for name, item in table.items()}
     accepted, description = _SCALARS[kind]
+    if kind is int and type(value) is float and value.is_integer():  # As 1e4, or pandas's 3.0.
+        value = int(value)
     if type(value) is int and value.bit_length() > 64:  # No array or float could hold it.
         raise OneiroError(f"'{key}' has more than 64 bits. Give a smaller number.")
     return kind(_expect(value, accepted, description, key))

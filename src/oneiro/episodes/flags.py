@@ -15,13 +15,14 @@ from oneiro.episodes import layout
 
 _WORDS = {"success": True, "failure": False, "fail": False, "failed": False}
 _FLAGS = _WORDS | {
-    **dict.fromkeys(("1", "1.0", "true", "yes", "y"), True),
-    **dict.fromkeys(("0", "0.0", "false", "no", "n"), False),
+    **dict.fromkeys(("1", "true", "yes", "y"), True),
+    **dict.fromkeys(("0", "false", "no", "n"), False),
 }
 # An unknown heading is refused, since one such as "failed" would turn every flag round.
 _FLAG_HEADING = re.compile(r"(is|next|episode)?(success|successful|succeeded)(flag)?|outcome|flag")
 _EPISODE_HEADING = re.compile(r"(episode|ep)(index|id|number|no)?")
-_EPISODE = re.compile(r"(?:episode[ _]?)?([0-9]{1,9})(?:\.0+)?")
+_EPISODE = re.compile(r"(?:episode[ _]?)?([0-9]{1,9})")
+_DECIMAL = re.compile(r"[0-9]{1,9}(\.[0-9]+)?(e\+?0[0-9])?")
 _FORM = "Give each episode a line such as `0,yes`, under the header `episode,success`."
 
 
@@ -82,22 +83,30 @@ def read_flags(path: Path, episodes: int, optional: Container[int] = ()) -> list
 
 
 def _read_rows(path: Path) -> list[_Row]:
-    """In lower case, without blank lines or the blank columns on either side."""
+    """Without blank lines or the blank columns on either side."""
     text = read_text(path)
     lines = text.splitlines()
     # Notes may hold the other marks, but only the separator is on every line.
     separator = max("\t;,", key=lambda mark: sum(mark in line for line in lines))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
-        rows = [_Row(reader.line_num, [c.strip().casefold() for c in cells]) for cells in reader]
+        rows = [_Row(reader.line_num, list(map(_tidied, cells))) for cells in reader]
     except csv.Error as error:
         raise OneiroError(f"{path}, line {reader.line_num}: {error}. Save it as CSV.") from None
-    rows = [row for row in rows if any(row.cells)]
+    # A line such as `sep=;` is for Excel.
+    rows = [row for row in rows if any(row.cells) and row.cells[0] != "sep="]
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
     if not used:
         raise OneiroError(f"{path} is empty. {_FORM}")
     first, last = min(used), max(used)
     return [_Row(row.line, row.cells[first : last + 1]) for row in rows]
+
+
+def _tidied(cell: str) -> str:
+    """In lower case. pandas may write 1 as 1.0, and `numpy.savetxt` as 1.000e+00."""
+    cell = cell.strip().casefold()
+    is_whole = _DECIMAL.fullmatch(cell) and float(cell).is_integer()
+    return str(int(float(cell))) if is_whole else cell
 
 
 def _find_columns(
