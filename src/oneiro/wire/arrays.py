@@ -63,6 +63,13 @@ def bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def plain_scalar(item: Any) -> Any:
+    """For what is neither an array nor one of an encoding's own types."""
+    if isinstance(item, np.generic):
+        return item.item()
+    raise MessageError(f"A message cannot hold a {type(item).__name__}.")
+
+
 def keep_freed_memory() -> None:
     """For a process that handles frames at every step.
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from oneiro.wire.arrays import MessageError, byte_count, number_type
+from oneiro.wire.arrays import MessageError, byte_count, number_type, plain_scalar
 
 CONTENT_TYPE = "application/x-oneiro"
 VERSION = 1
@@ -43,9 +43,7 @@ def encode_parts(value: Any) -> list[bytes | memoryview]:
             if padding:
                 arrays.append(padding)
             return {_ARRAY: name}
-        if isinstance(item, np.generic):
-            return item.item()
-        raise MessageError(f"A message cannot hold a {type(item).__name__}.")
+        return plain_scalar(item)
 
     text = json.JSONEncoder(default=describe, separators=(",", ":")).encode(value).encode()
     text += b" " * (-len(text) % _ALIGNMENT)

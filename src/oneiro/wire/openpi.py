@@ -7,7 +7,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from oneiro.wire.arrays import MessageError, array_over, bytes_of, number_type
+from oneiro.wire.arrays import MessageError, array_over, bytes_of, number_type, plain_scalar
 
 PROMPT, STATE, ACTIONS = "prompt", "observation/state", "actions"
 IMAGES = {
@@ -40,9 +40,7 @@ def _describe(item: Any) -> Any:
     if isinstance(item, np.ndarray):
         described = {b"data": bytes_of(item), b"dtype": item.dtype.str, b"shape": item.shape}
         return {b"__ndarray__": True} | described
-    if isinstance(item, np.generic):
-        return item.item()
-    raise MessageError(f"A message cannot hold a {type(item).__name__}.")
+    return plain_scalar(item)
 
 
 def _restore(table: dict[Any, Any]) -> Any:

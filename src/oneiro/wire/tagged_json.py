@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oneiro.wire.arrays import MessageError, array_over, bytes_of
+from oneiro.wire.arrays import MessageError, array_over, bytes_of, plain_scalar
 
 CONTENT_TYPE = "application/json"
 
@@ -35,10 +35,8 @@ def from_base64(text: Any, what: str) -> bytes:
 
 
 def _describe(item: Any) -> Any:
-    if isinstance(item, np.generic):
-        return item.item()
     if not isinstance(item, np.ndarray):
-        raise MessageError(f"A message cannot hold a {type(item).__name__}.")
+        return plain_scalar(item)
     native = item.astype(item.dtype.newbyteorder("="), copy=False)  # A name has no byte order.
     # With any further key, RPent's client would not take the table for an array.
     data = base64.b64encode(bytes_of(native)).decode()
