@@ -49,14 +49,13 @@ class Dataset:
         self.tasks = ("",) if arrays else read_tasks(root, self.info)
         self._flags_file = find_flags(root) if use_flags else None
         self._has_labels = use_flags and (root / layout.LABELS).exists()
-        self._action_key, self._state_key = self.info.action_key, self.info.state_key
         self.camera_keys = {key.removeprefix(CAMERA_PREFIX): key for key in self.info.camera_keys}
         self.recorded_channels = tuple(
             key.removeprefix(layout.VIOLATION_PREFIX)
             for key in self.info.features
             if key.startswith(layout.VIOLATION_PREFIX)
         )
-        if self._action_key not in self.info.features or not self.camera_keys:
+        if self.info.action_key not in self.info.features or not self.camera_keys:
             raise OneiroError(
                 f"{root / layout.INFO} must list an '{layout.ACTION}' feature and a camera. "
                 f"It lists: {', '.join(self.info.features)}."
@@ -145,7 +144,7 @@ class Dataset:
     def spec(self) -> Spec:
         declared = self.origin.spec if self.origin else None
         action = declared.action if declared else self._infer_actions()
-        if action.size != len(self._names(self._action_key)):
+        if action.size != len(self._names(self.info.action_key)):
             raise OneiroError(
                 f"{self.root}: {layout.INFO} and {layout.ORIGIN} disagree on the action's size. "
                 "Restore both from the same source."
@@ -204,9 +203,9 @@ class Dataset:
                 self.camera_keys[n]: picture_box(self._padded, n, self.frame_size, (height, width))
                 for n in names
             },
-            action_key=self._action_key,
-            action_size=len(self._names(self._action_key)),
-            state_key=self._state_key,
+            action_key=self.info.action_key,
+            action_size=len(self._names(self.info.action_key)),
+            state_key=self.info.state_key,
             state_size=len(self.state_names),
             success_key=self._success_key,
             cost_channels=self.recorded_channels,
@@ -244,13 +243,13 @@ class Dataset:
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        return self._names(self._state_key)
+        return self._names(self.info.state_key)
 
     @property
     def action_names(self) -> tuple[str, ...] | None:
         """Those that the dataset gives, as against those made up for it."""
-        names = self._names(self._action_key)
-        return None if names[0] in (f"{self._action_key}.0", self._action_key) else names
+        names = self._names(self.info.action_key)
+        return None if names[0] in (f"{self.info.action_key}.0", self.info.action_key) else names
 
     def _names(self, key: str) -> tuple[str, ...]:
         """One name for each number of a vector feature. LeRobot allows several forms, or none."""
@@ -270,7 +269,7 @@ class Dataset:
             return LIBERO.action
         episodes = self.stream(range(len(self)), cameras=())
         actions = np.concatenate([(e.actions.min(axis=0), e.actions.max(axis=0)) for e in episodes])
-        names = self._names(self._action_key)
+        names = self._names(self.info.action_key)
         return ActionSpec(
             names,
             kinds=tuple("delta" for _ in names),

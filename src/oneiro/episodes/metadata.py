@@ -129,18 +129,18 @@ class Entry:
 
 
 @contextmanager
-def reading(path: Path, what: str = "") -> Iterator[None]:
-    """Report any fault in a dataset's file as the user's to fix, naming the file."""
+def reading(path: Path, what: str = "", whole: str = "the dataset") -> Iterator[None]:
+    """Report any fault in a file of the `whole` as the user's to fix, naming the file."""
     context = f" ({what})" if what else ""
     if not path.is_file():
-        raise OneiroError(f"{path} is missing{context}. Restore it, or copy the dataset again.")
+        raise OneiroError(f"{path} is missing{context}. Restore it, or copy {whole} again.")
     try:
         yield
     except KeyError as error:
-        raise OneiroError(f"{path} lacks {error}{context}. Copy the dataset again.") from None
+        raise OneiroError(f"{path} lacks {error}{context}. Copy {whole} again.") from None
     except (pa.ArrowException, OSError, ValueError, TypeError, IndexError, OverflowError) as error:
         raise OneiroError(
-            f"{path} is damaged{context}: {error!s:.300}. Copy the dataset again."
+            f"{path} is damaged{context}: {error!s:.300}. Copy {whole} again."
         ) from None
 
 

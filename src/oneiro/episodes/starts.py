@@ -209,7 +209,7 @@ class Starts(StartPool):
         spec, path = config.spec, folder / STARTS_TABLE
         self._views = spec.views(spec.with_cameras(cameras, folder).cameras)
         self._frame_shape = (len(spec.cameras), spec.height, spec.width, 3)
-        with reading(path):
+        with reading(path, whole="the starts"):
             file = pq.ParquetFile(path, page_checksum_verification=True)
             stamp = {k.decode(): v.decode() for k, v in (file.schema_arrow.metadata or {}).items()}
             check_stamp(stamp, "starts", path)
@@ -226,7 +226,7 @@ class Starts(StartPool):
         self.cameras = tuple(spec.cameras[view] for view in self._views)
 
     def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:
-        with reading(self.folder / STARTS_TABLE):
+        with reading(self.folder / STARTS_TABLE, whole="the starts"):
             rows = [self._table.slice(position, 1).to_pylist()[0] for position in positions]
             clips = (np.frombuffer(row["frames"], np.uint8) for row in rows)
             whole = (1 + MEMORY_FRAMES, *self._frame_shape)
