@@ -46,6 +46,11 @@ class Rates:
     violations: dict[str, float]
     violation_intervals: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        own = self.success_interval, self.unsafe_interval, self.safe_success_interval
+        if any(len(interval) != 2 for interval in (*own, *self.violation_intervals.values())):
+            raise OneiroError("each interval must hold two numbers.")
+
     def with_interval(self, name: str) -> tuple[float, ...]:
         """The rate of that name, and then the two ends of its interval."""
         return getattr(self, name), *getattr(self, f"{name}_interval")
@@ -71,6 +76,7 @@ class Score(Rates):
     """For each episode, its task's place in `tasks`. None in a pooled env that has no tasks."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 < self.episodes == len(self.outcomes) or not set(self.outcomes) <= {0, 1}:
             raise OneiroError("outcomes must hold one 0 or 1 for each episode.")
         if len(self.unsafe_outcomes) != self.episodes or not set(self.unsafe_outcomes) <= {0, 1}:
@@ -174,4 +180,10 @@ def _present(table: dict[str, Any]) -> dict[str, Any]:
 
 def read_evaluation(path: Path) -> Evaluation:
     """`path` is a saved evaluation's folder, or a file that holds what `eval --json` printed."""
-    return read_document(path / RESULT_FILE if path.is_dir() else path, "evaluation", Evaluation)
+    path = path / RESULT_FILE if path.is_dir() else path
+    result = read_document(path, "evaluation", Evaluation)
+    for name, outcomes in (("success", result.outcomes), ("unsafe", result.unsafe_outcomes)):
+        # The rate is shown and the outcomes are judged. Rounding is allowed for.
+        if not abs(getattr(result, name) - sum(outcomes) / len(outcomes)) < 0.01:
+            raise OneiroError(f"{path}: '{name}' disagrees with its outcomes. Restore the file.")
+    return result
