@@ -41,8 +41,6 @@ def read_init_states(path: Path) -> np.ndarray:
         states = np.array(_read_rows(path), np.float64)
         if states.ndim != 2 or not states.size or not np.isfinite(states).all():
             raise ValueError("it must hold rows of finite numbers")
-    except OSError:
-        raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise OneiroError(
             f"{path} is not a file of init states, or is damaged: "
