@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,14 +17,19 @@ class NothingToLearnError(OneiroError):
     """The episodes, real or imagined, all end alike."""
 
 
+def install_command(extra: str) -> str:
+    """Names this interpreter: another's pip has no Oneiro, and would look for the name on PyPI."""
+    return f"{shlex.quote(sys.executable)} -m pip install 'oneiro[{extra}]'"
+
+
 @contextmanager
 def needing_extra(purpose: str, package: str, extra: str) -> Iterator[None]:
     """Around the import of a package that the plain install lacks."""
     try:
         yield
-    except ImportError:
+    except ImportError as error:
         raise OneiroError(
-            f"{purpose} needs {package}. Run `pip install 'oneiro[{extra}]'`."
+            f"{purpose} needs {package} ({error!s:.200}). Run `{install_command(extra)}`."
         ) from None
 
 
