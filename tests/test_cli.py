@@ -104,6 +104,7 @@ def test_a_mistake_gets_a_message_and_leaves_nothing(oneiro, tmp_path, monkeypat
 
 def test_the_docs_name_only_flags_that_exist(oneiro):
     known = {"--nproc-per-node", "--repo-type", "--local-dir", "--include"}  # Of other programs.
+    known |= {"--nnodes", "--rdzv-backend", "--rdzv-endpoint", "--no-deps", "--rm", "--gpus"}
     known |= {"--robot.type", "--robot.port", "--robot.id", "--robot.cameras"}
     for command in COMMANDS:
         oneiro.call(*command.split(), "--help")

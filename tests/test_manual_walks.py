@@ -1,0 +1,84 @@
+"""Pages' commands as they are written there, in order, with flags that make them small."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from manual import blocks, commands
+
+pytestmark = pytest.mark.slow
+
+STAGES = " ".join(
+    f"--{part}-fit.steps 1 --{part}-fit.batch 4" for part in ("codec", "dynamics", "head")
+)
+SMALL = {
+    "collect": "--episodes 2 --limit 3 --workers 1",
+    "fit policy": "--steps 2 --batch 4 --workers 1",
+    "fit world": f"{STAGES} --videos 0 --workers 1",
+    "keyframes": "--workers 1",
+    "audit": "--videos 0 --workers 1",
+    "train": "--iterations 1 --grpo.groups 1 --grpo.group-size 2 --eval.episodes 1 --workers 1",
+    "eval": "--episodes 2 --videos 0 --workers 1",
+}
+
+
+@pytest.fixture
+def walk(oneiro, tmp_path, monkeypatch):
+    """Runs lines in an empty folder, and gives the last result of each command."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(lines, **small):
+        results = {}
+        for words in lines:
+            name = " ".join(words[: 2 if words[0] == "fit" else 1])
+            flags = f"{SMALL.get(name, '')} {small.get(name, '')}"
+            results[name] = oneiro(*words, *flags.split())
+        return results
+
+    return run
+
+
+def test_the_guide_leads_from_nothing_to_a_report(walk):
+    pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+    np.save("actions.npy", np.zeros((8, 4)))
+    results = walk(commands("guide.md"), train="--ignore-audit")
+    assert results["eval"]["verdict"] == "inconclusive"
+    assert Path("dream.mp4").is_file()
+    assert "inconclusive" in Path("run/report.html").read_text()
+
+
+def test_the_safety_page_leads_to_a_verdict_on_a_budget(walk, starter):
+    pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
+    _demo, *fitting, training, measuring = commands("safety.md")
+    shutil.copytree(starter / "safe/baseline", "baseline")
+    walk(fitting, collect="--episodes 4 --limit 5")
+    assert Path("world/cost_head.safetensors").is_file()
+    # So brief a fit can resolve no budget.
+    shutil.rmtree("world")
+    shutil.copytree(starter / "safe/world", "world")
+    assert walk([training, measuring])["eval"]["safety_budgets"]
+
+
+def test_the_first_runs_outputs_serve_other_commands(walk, short_run):
+    shutil.copytree(short_run, "runs/demo")
+    _demo, *others = commands("first-run.md")
+    results = walk(others)
+    assert (results["inspect"]["kind"], results["eval"]["baseline"]["episodes"]) == ("world", 2)
+
+
+def test_the_example_env_is_recorded_cloned_and_measured(walk):
+    pytest.importorskip("gymnasium", reason="needs Gymnasium")
+    Path("reach.py").write_text(blocks("own-env.md", "python")[0])
+    results = walk(commands("own-env.md"))
+    assert (results["collect"]["success"], results["eval"]["episodes"]) == (1, 2)
+
+
+def test_wovrs_downloads_pass_a_dry_run(walk, golden, bundle):
+    """To imagine at 256 x 256 takes too long for this file."""
+    pytest.importorskip("peft", reason="needs the extra `vla`")
+    shutil.copytree(bundle, "wovr/world")
+    shutil.copytree(golden / "policies/openvla_oft_tiny", "wovr/policy")
+    checks = [words for words in commands("wovr.md") if {"inspect", "--dry-run"} & set(words)]
+    settings = walk(checks)["train"]["settings"]
+    assert (settings["adapter_rank"], settings["keyframe_share"]) == (32, pytest.approx(1 / 3))
