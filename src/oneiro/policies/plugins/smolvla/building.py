@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from oneiro.backend.weights import misfits, non_finite, read_tensors, refuse_faults
-from oneiro.core.errors import OneiroError, needing_extra
+from oneiro.core.errors import OneiroError, install_command, needing_extra
 from oneiro.core.files import read_json
 from oneiro.core.spec import Spec
 from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
@@ -70,7 +70,7 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
     except Exception as error:  # LeRobot and transformers raise whatever a bad file leads to.
         raise OneiroError(
             f"LeRobot could not read {checkpoint.folder} ({type(error).__name__}: {error!s:.400}). "
-            "Restore its files, and run `pip install 'oneiro[smolvla]'` for the right packages."
+            f"Restore its files, and run `{install_command('smolvla')}` for the right packages."
         ) from None
 
 
