@@ -124,10 +124,11 @@ def test_a_long_run_is_thinned_and_keeps_its_last_score(serve, tmp_path):
     assert (looks[-1]["success"], losses[0], losses[-1]) == (0.999, [3, 2], [999, 998.5])
 
 
-def test_a_running_evaluation_is_found_from_its_run_and_from_its_own_folder(serve, tmp_path):
-    out = begin_run(tmp_path).evaluations / "001"
+@pytest.mark.parametrize("own", ["001", "rate-0.5"])
+def test_a_running_evaluation_is_found_from_its_run_and_from_its_own_folder(serve, tmp_path, own):
+    out = begin_run(tmp_path).evaluations / own
     begin_record(Recorder(unfinished_records(out), "evaluated")).finish("failure")
-    for folder, name in ((tmp_path, "Evaluation 001"), (out, "Evaluation")):
+    for folder, name in ((tmp_path, f"Evaluation {own}"), (out, "Evaluation")):
         assert ask(url := serve(folder), "overview")["records"] == [name]
         query = f"records={name.replace(' ', '+')}&episode=1"
         assert get(url, f"/media/episode.mp4?{query}")[0] == 200

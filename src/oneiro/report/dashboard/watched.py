@@ -66,7 +66,8 @@ class Watched:
         """Where one is, or is about to be."""
         saved = RunFolder(self.path).evaluations
         running = unfinished_records(saved / "*").name
-        names = {path.name.split(".")[1] for path in saved.glob(running)}
+        before, _, after = running.partition("*")
+        names = {path.name[len(before) : -len(after)] for path in saved.glob(running)}
         names |= {path.name for path in saved.glob("[!.]*")}
         return (
             {"Evaluation": self.path}
