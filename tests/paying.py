@@ -5,21 +5,13 @@ import signal
 import subprocess
 import sys
 
+import forks
 import torch
+from torch.distributed import run as launcher
 
 from oneiro.cli.main import main
 from oneiro.rl.grpo import Grpo
 from oneiro.world.imagination import Imagination
-
-SHARED_IMPORTS = """
-import contextlib, torch._dynamo, torch.distributed.run, oneiro.cli.train, oneiro.rl.trainer
-with contextlib.suppress(ImportError):
-    import peft
-"""
-FORKING_TORCHRUN = [
-    *(sys.executable, "-c", SHARED_IMPORTS + "torch.distributed.run.main()"),
-    *("--start-method", "fork", "--run-path"),
-]
 
 
 def pays_pushing(rows, actions):
@@ -45,10 +37,13 @@ def pay_now_and_then(patch=setattr):
 
 def torchrun(*words, fresh=False, **environment):
     """Unless they are to be `fresh`, the ranks are forked, and so share seconds of imports."""
-    launch = [sys.executable, "-m", "torch.distributed.run"] if fresh else FORKING_TORCHRUN
     script = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, __file__]
+    line = [str(word) for word in (*script, *words, "--json")]
+    if not fresh:
+        forking = ["--start-method", "fork", "--run-path"]
+        return forks.run(launcher.main, [*forking, *line], 300, **environment)
     return subprocess.run(
-        [str(word) for word in (*launch, *script, *words, "--json")],
+        [sys.executable, "-m", "torch.distributed.run", *line],
         env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
         capture_output=True, text=True, timeout=300,
     )  # fmt: skip

@@ -1,21 +1,21 @@
 """`improve`: its budget, its promotions, and resuming."""
 
 import json
-import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 from scenes import SPOILERS, spoil
 
 from oneiro.cli.improve import summarise
+from oneiro.cli.main import main
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.episodes.dataset import Dataset
@@ -78,9 +78,19 @@ def score(outcomes, unsafe=None):
     return Score(policy="", fingerprint="", protocol=Protocol("", 0, 1, 1, 0, (), {}), **fields)
 
 
+@cache
+def judged_pairs(wins, losses, episodes):
+    """The paired test reads only these counts, so draws that share them are judged once."""
+    scene = np.arange(episodes)
+    both = scene >= (episodes + wins + losses) // 2
+    return judge(
+        score(both | (scene < wins)), score(both | ((wins <= scene) & (scene < wins + losses)))
+    )
+
+
 def promotes(random, before, after, rounds, episodes=300):
-    old, new = (score(random.random(episodes) < rate) for rate in (before, after))
-    return decide(judge(new, old), rounds)[0]
+    old, new = (random.random(episodes) < rate for rate in (before, after))
+    return decide(judged_pairs((new & ~old).sum(), (old & ~new).sum(), episodes), rounds)[0]
 
 
 @pytest.mark.slow
@@ -331,13 +341,13 @@ def test_killed_at_random_it_repeats_no_stage_and_keeps_its_budget(oneiro, impro
     )
     seen = {}
     for mark in ("1/episodes/meta", "1/.world.fitting", "1/train", "2/clone", "2/train/policy"):
-        command = [sys.executable, "-m", "oneiro", *map(str, line)]
-        process = subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        while not (run / "rounds" / mark).exists() and process.poll() is None:
+        process = forks.start(main, line)
+        while not (run / "rounds" / mark).exists() and process.is_alive():
             time.sleep(0.01)
         time.sleep(chance.uniform(0, 0.3))
         process.kill()
-        assert process.wait() in (0, -signal.SIGKILL)
+        process.join()
+        assert process.exitcode in (0, -signal.SIGKILL)
         assert finished_stages(run).items() >= seen.items()
         seen = finished_stages(run)
     found = oneiro(*line)
