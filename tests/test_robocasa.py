@@ -17,7 +17,7 @@ from oneiro.envs.robocasa.spec import SPEC
 pytestmark = pytest.mark.slow
 
 CAMERA = "robot0_agentview_left"
-LEFT_FINGER, BASE_X, HAND_Z = (SPEC.state.index(name) for name in ("left_finger", "base_x", "z"))
+LEFT_FINGER, BASE_X = map(SPEC.state.index, ("left_finger", "base_x"))
 
 
 def acting(steps, **numbers):
