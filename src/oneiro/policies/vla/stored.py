@@ -121,5 +121,6 @@ def _write(
         with safe_open(path, "pt") as file:
             write_safetensors(target, whole, file.metadata())
     else:
-        torch.save(whole, target)
+        with target.open("wb") as opened:  # Given a path, torch hides why a write failed.
+            torch.save(whole, opened)
     return sum(tensor.nbytes for tensor in whole.values())
