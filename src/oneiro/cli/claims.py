@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.files import undo_killed_swap
 
 
 @contextmanager
@@ -31,4 +32,5 @@ def claimed(out: Path | None, otherwise: str = ", or choose another --out") -> I
                 ) from None
             except PermissionError:  # Another user's leftover file is no reason to refuse.
                 pass
+            undo_killed_swap(Path(out))
         yield

@@ -12,7 +12,7 @@ from tyro.conf import Positional
 from oneiro.cli.options import (
     OnDevice,
     Parallel,
-    Writing,
+    Resumable,
     architecture_at,
     early_flags,
     settings_in,
@@ -24,7 +24,7 @@ from oneiro.fitting.settings import CloneSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Writing, OnDevice, Parallel, CloneSettings):
+class Args(Resumable, OnDevice, Parallel, CloneSettings):
     datasets: Positional[tuple[Path, ...]]
     """LeRobot datasets of one robot."""
     out: Path
@@ -51,8 +51,8 @@ def run(args: Args) -> dict[str, Any]:
         args.out,
         pick_device(args.device),
         workers=args.worker_count,
-        overwrite=args.overwrite,
         monitor=Terminal(),
+        **args.on_existing,
     )
 
 

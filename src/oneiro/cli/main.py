@@ -6,11 +6,14 @@ import importlib
 import json
 import sys
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 from types import ModuleType
 from typing import Any
 
 from oneiro import __version__
 from oneiro.core.errors import OneiroError
+from oneiro.core.interrupts import sigterm_as_interrupt
+from oneiro.core.space import NO_ROOM
 
 COMMANDS = {
     "demo": "Run the whole loop on the built-in scene",
@@ -38,7 +41,8 @@ COMMANDS = {
     "inspect": "Say what a dataset, policy, world or run is, and check it",
 }
 GROUPS = {name.split()[0] for name in COMMANDS if " " in name}
-INTERRUPTED = 130
+INTERRUPTED, TERMINATED = 130, 143
+RESUMING = "Where a command has --resume, that continues it."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,18 +55,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"oneiro {__version__}")
         return 0
     try:
-        module, args, result = execute(words)
+        with sigterm_as_interrupt() as terminated:
+            module, args, result = execute(words)
     except OneiroError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # As when the output goes to `head`.
         return 1
+    except BrokenExecutor:
+        loss = "A worker process ended unexpectedly. Use fewer --workers if memory ran out."
+        print(f"error: {loss} {RESUMING}", file=sys.stderr)
+        return 1
     except OSError as error:
-        print(f"error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
+        print(f"error: {_explained(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. Where a command has --resume, that continues it.", file=sys.stderr)
-        return INTERRUPTED
+        print(f"Interrupted. {RESUMING}", file=sys.stderr)
+        return TERMINATED if terminated.is_set() else INTERRUPTED
     print(json.dumps(result) if args.json else module.summarise(result))
     return 0
 
@@ -98,9 +107,18 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
     args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
     with (
         naming_plugins(flags, getattr(args, "plugin", None)),
-        claimed(args.out if hasattr(args, "resume") else None),
+        claimed(getattr(args, "out", None)),
     ):
         return module, args, module.run(args)
+
+
+def _explained(error: OSError) -> str:
+    if error.errno not in NO_ROOM:
+        return f"{error}. Check the path, its permissions and free space."
+    return (
+        f"There is no room to write {error.filename or 'the output'} ({error.strerror}). "
+        f"Free some space, and run it again. {RESUMING}"
+    )
 
 
 def _overview() -> str:

@@ -7,13 +7,14 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from oneiro.core.codeworld import NESTED_WEIGHTS
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
+from oneiro.core.space import NoRoomError, writing
 
 T = TypeVar("T")
 
@@ -92,10 +93,16 @@ def read_document(path: Path, kind: str, record: type[T]) -> T:
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Write a hidden file, which takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.partial")
-    yield aside
-    os.replace(aside, path)
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield aside
+            os.replace(aside, path)
+    except BaseException:
+        with suppress(OSError):  # On a full disk it holds the last of the room.
+            aside.unlink()
+        raise
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -153,7 +160,7 @@ def check_output_file(out: Path, overwrite: bool) -> None:
 def beside(path: Path, suffix: str) -> Path:
     """A hidden sibling of `path`: on the same file system, so that renaming is atomic."""
     path = path.resolve()
-    return path.with_name(f".{path.name}.{suffix}")
+    return path.parent / f".{path.name}.{suffix}"
 
 
 @contextmanager
@@ -161,17 +168,40 @@ def staged_folder(out: Path) -> Iterator[Path]:
     """Fill a hidden folder, which takes the place of `out` only once it is whole."""
     out = out.resolve()
     aside, replaced = beside(out, "partial"), beside(out, "replaced")
-    shutil.rmtree(aside, ignore_errors=True)
-    aside.mkdir(parents=True)
+    undo_killed_swap(out)
+    for leftover in (replaced, aside):
+        shutil.rmtree(leftover, ignore_errors=True)
     try:
-        yield aside
-        if out.exists():
-            shutil.rmtree(replaced, ignore_errors=True)
-            out.rename(replaced)
-        aside.rename(out)
-        shutil.rmtree(replaced, ignore_errors=True)
+        with writing(out):
+            aside.mkdir(parents=True)
+            yield aside
+            if out.exists():
+                out.rename(replaced)
+            aside.rename(out)
+    except NoRoomError as error:
+        error.filename = error.filename.replace(str(aside), str(out))
+        raise
     finally:
+        undo_killed_swap(out)
         shutil.rmtree(aside, ignore_errors=True)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def undo_killed_swap(out: Path) -> None:
+    """Replacing a folder takes two renames. If only the first was made, put the old one back."""
+    replaced = beside(out, "replaced")
+    if replaced.exists() and beside(out, "partial").exists() and not out.exists():
+        replaced.rename(out.resolve())
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there. A kill leaves no part of it under its own name."""
+    doomed = path.with_name(f".{path.name}.removed.partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(doomed))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def copy_folder(source: Path, out: Path) -> None:

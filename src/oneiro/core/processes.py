@@ -1,4 +1,4 @@
-"""Worker processes that never outlive their parent, and Ctrl-C."""
+"""Worker processes that end with their parent, and only with it."""
 
 from __future__ import annotations
 
@@ -6,14 +6,39 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from multiprocessing.context import SpawnContext, SpawnProcess
 
 MAX_WORKERS = 256
 
-# Forking a process that holds CUDA or OpenMP threads is unsafe.
-CONTEXT = multiprocessing.get_context("spawn")
+
+class _Worker(SpawnProcess):
+    """Terminals and schedulers signal a whole group, but the parent needs its workers to save.
+
+    Signals that are blocked stay so in a new process, even while it is still importing.
+    """
+
+    def start(self) -> None:
+        if not hasattr(signal, "pthread_sigmask"):
+            return super().start()
+        resource_tracker.ensure_running()  # Starting it unblocks both.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        try:
+            super().start()
+            # A broken pool and the interpreter's exit both terminate workers, and wait for them.
+            self._popen.terminate = self._popen.kill  # type: ignore[attr-defined]
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class _Context(SpawnContext):
+    """Forking a process that holds CUDA or OpenMP threads is unsafe."""
+
+    Process = _Worker
+
+
+CONTEXT = _Context()
 
 
 def usable_cores() -> int:
@@ -40,23 +65,3 @@ def worker_pool(workers: int) -> Executor:
     if workers <= 1:
         return ThreadPoolExecutor(1)
     return ProcessPoolExecutor(workers, mp_context=CONTEXT, initializer=follow_parent)
-
-
-@contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that work can stop cleanly. A second one raises."""
-    requested = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield requested
-        return
-
-    def handle(*_: object) -> None:
-        if requested.is_set():
-            raise KeyboardInterrupt
-        requested.set()
-
-    previous = signal.signal(signal.SIGINT, handle)
-    try:
-        yield requested
-    finally:
-        signal.signal(signal.SIGINT, previous)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,13 +10,17 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from oneiro.core.files import write_bytes, write_document, write_json
+from oneiro.core.files import remove, write_bytes, write_document, write_json
+from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.processes import worker_pool
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.shards import ShardPlace, describe_features, encode_shard, parquet_bytes
 from oneiro.episodes.statistics import dataset_statistics
+
+# What `info.json` is called while its dataset is being replaced.
+REPLACED_INFO = "meta/.replaced.partial"
 
 # LeRobot reads the task text from the pandas index. Without this, every task reads as a number.
 _TASK_INDEX = {
@@ -62,6 +65,7 @@ class DatasetWriter:
         self._pending.append((job, self._next))
         self._commit(at_most_pending=self._workers - 1)
 
+    @deferred_interrupt()
     def close(self) -> None:
         try:
             self._commit(at_most_pending=0)
@@ -86,9 +90,17 @@ class DatasetWriter:
             self._pending.popleft()
 
     def _begin(self) -> None:
-        for name in ("meta", "data", "videos") if self._afresh else ():
-            shutil.rmtree(self._root / name, ignore_errors=True)
-        write_document(self._root / layout.ORIGIN, "dataset", self._origin)
+        """A kill in here leaves the old dataset whole, or a folder that can be resumed."""
+        root = self._root
+        info, origin, mark = root / layout.INFO, root / layout.ORIGIN, root / REPLACED_INFO
+        if self._afresh and info.is_file():
+            info.replace(mark)
+        if self._afresh or mark.exists():
+            for path in (root / "data", root / "videos", *root.glob("meta/*")):
+                if path not in (origin, mark):
+                    remove(path)
+            mark.unlink(missing_ok=True)
+        write_document(origin, "dataset", self._origin)
 
     def _write_totals(self, totals: ShardPlace) -> None:
         tasks = pa.table(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,14 @@ import torch
 from torch import Tensor
 
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import check_output_folder, staged_folder
+from oneiro.core.files import check_output_folder, fingerprint, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.proposal import warn_of_absolute_actions
+from oneiro.fitting.clone_job import CloneJob
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.creating import create_policy
@@ -42,6 +45,7 @@ def clone_policy(
     device: torch.device,
     *,
     workers: int = 1,
+    resume: bool = False,
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> dict[str, Any]:
@@ -54,8 +58,14 @@ def clone_policy(
         names = POLICY_FILE, POLICY_WEIGHTS
     else:
         names = written_names(start.blueprint if start else None)
-    check_output_folder(out, names, overwrite)
+    check_output_folder(out, names, overwrite or resume)
     chosen = _choose_episodes(corpus, settings, monitor)
+    # Inputs may move, so they are known by their contents.
+    given = {"init": start and fingerprint(start.folder), "episodes": _digest(corpus, chosen)}
+    job = CloneJob(out, to_plain(settings) | given)
+    if resume and (finished := job.finished()):
+        monitor.info(f"{out} is already fitted.")
+        return {"policy": str(out)} | finished
     steps = {number: range(0, corpus.entries[number].length, settings.every) for number in chosen}
     episodes = [
         replace(episode, frames=np.ascontiguousarray(_taken_frames(episode, settings.every)))
@@ -74,15 +84,19 @@ def clone_policy(
         policy.config = replace(policy.config, seen_scenes=scenes)
         # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
         muon = not is_mini and not start
-        summary = imitate(policy, episodes, settings, device, muon, monitor)
+        job.begin(resume, overwrite, monitor)
+        summary = imitate(policy, episodes, settings, device, muon, monitor, job.checkpoint)
         _write(policy, folder, new=not start)
-    return {
-        "policy": str(out),
-        "episodes": len(episodes),
-        "frames": sum(-(-len(episode) // settings.every) for episode in episodes),
-        "steps": summary.steps,
-        "seconds": summary.seconds,
-    }
+        result = {
+            "episodes": len(episodes),
+            "frames": sum(-(-len(episode) // settings.every) for episode in episodes),
+            "steps": summary.steps,
+            "seconds": summary.seconds,
+        }
+        if resume:
+            job.leave_receipt(folder, result)
+    job.discard()
+    return {"policy": str(out)} | result
 
 
 def imitate(
@@ -92,10 +106,12 @@ def imitate(
     device: torch.device,
     muon: bool = False,
     monitor: Monitor = SILENT,
+    checkpoint: Path | None = None,
 ) -> FitSummary:
     loss = partial(_loss, policy, _examples(episodes, policy, settings.every, device), settings)
     schedule = Schedule(settings.steps, settings.rate, muon=muon)
-    setup = Setup(graphed=not isinstance(policy, PluginPolicy))  # Its loss may wait for the GPU.
+    # A plug-in's loss may wait for the GPU.
+    setup = Setup(checkpoint, graphed=not isinstance(policy, PluginPolicy))
     return fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor, setup)[0]
 
 
@@ -186,6 +202,13 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
             "memory. Raise --every, or use fewer episodes or fewer --cameras."
         )
     return numbers
+
+
+def _digest(corpus: Corpus, numbers: list[int]) -> str:
+    digest = hashlib.sha256()
+    for episode in corpus.stream(numbers, frames=False):
+        digest.update(episode.instruction.encode() + episode.actions.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _taken_frames(episode: Episode, every: int) -> np.ndarray:

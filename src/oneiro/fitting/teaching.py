@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from oneiro.backend.noise import derive_seed
-from oneiro.core.files import format_stamp, read_document, write_json
+from oneiro.core.files import format_stamp, read_document, remove, write_json
 from oneiro.core.monitor import Monitor, Progress
 from oneiro.episodes import layout
 from oneiro.episodes.corpus import Corpus
@@ -104,5 +103,5 @@ def _kept(root: Path, origin: layout.Origin) -> tuple[int, int]:
         if read_document(root / layout.ORIGIN, "dataset", layout.Origin) == origin:
             dataset = Dataset(root)
             return len(dataset), dataset.frames
-        shutil.rmtree(root)
+        remove(root)
     return 0, 0

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from oneiro.backend.weights import read_tensors, refuse_faults, write_tensors
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import read_document, staged_folder, write_document
+from oneiro.core.files import read_document, remove, staged_folder, write_document
 from oneiro.core.monitor import Monitor
 from oneiro.policies.config import CHANGES_FILE, POLICY_WEIGHTS
 from oneiro.policies.loading import AnyPolicy
@@ -82,13 +82,14 @@ def save_checkpoint(run: RunFolder, rig: Rig, state: TrainerState, keep: int) ->
             write_shards(folder / SHARDS_FOLDER, shards)
     reached = [folder for folder in run.saved_checkpoints() if int(folder.name) <= state.iteration]
     for folder in reached[:-keep] if rig.ranks.leads else ():
-        shutil.rmtree(folder)
+        remove(folder)
 
 
 @torch.no_grad()
 def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> TrainerState | None:
     for folder in run.checkpoints.glob(".*.partial") if rig.ranks.leads else ():
-        monitor.warn(f"Skipping the incomplete checkpoint {folder}.")
+        if not folder.match("*.removed.partial"):
+            monitor.warn(f"Skipping the incomplete checkpoint {folder}.")
         shutil.rmtree(folder)
     file, weights = _resumed_weights(rig.policy)
     for folder in reversed(run.saved_checkpoints()):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,8 +16,8 @@ import torch
 from oneiro.backend.device import fast_dtype
 from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import NothingToLearnError, OneiroError
+from oneiro.core.interrupts import AbandonedError, abandoned_at, deferred_interrupt
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.processes import deferred_interrupt
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
 from oneiro.policies.loading import AnyPolicy
@@ -87,7 +88,7 @@ def train(
                 run.clear()
             run.write(record)
             first = restored.iteration + 1 if restored else 0
-            log = stack.enter_context(closing(MetricLog(run, first)))
+            log = MetricLog(run, first)
         if ranks.leads and plan.real_env:
             real = RealEnv(plan.real_env, rig.policy.spec.cameras, workers)
             stack.callback(real.close)
@@ -154,41 +155,61 @@ class _Loop:
     ) -> None:
         self._plan, self._settings, self._run, self._rig = plan, plan.settings, run, rig
         self._state, self._real, self._log, self._monitor = state, real, log, monitor
-        self._constraint = _constraint(plan, rig.ranks)
+        self._constraint, self._saved = _constraint(plan, rig.ranks), state.iteration
+        self._fooled = False
 
     def run(self) -> None:
-        settings, state, ranks = self._settings, self._state, self._rig.ranks
-        if ranks.gather(self._log is not None and not self._log.rows)[0]:
+        ranks, rows = self._rig.ranks, self._log.rows if self._log else []
+        if ranks.gather(not rows)[0]:
             self._record(self._look())
+        elif ranks.gather(bool(rows) and "imagined/success" not in rows[-1])[0]:
+            seen = self._look() if self._look_is_due() else {}  # Ctrl-C has cut it short.
+            if seen and self._log:
+                self._log.amend(seen)
         if self._runs_ahead():
             return
+        with deferred_interrupt() as interrupted:
+            # One rank alone could not drop a rollout: the others would wait for it.
+            with suppress(AbandonedError), abandoned_at(interrupted if ranks.count == 1 else None):
+                self._train(interrupted)
+            self._save()
+        if self._is_stuck() and not self._fooled:
+            self._give_up()
+
+    def _train(self, interrupted: threading.Event) -> None:
+        settings, state, ranks = self._settings, self._state, self._rig.ranks
         began = time.monotonic() - state.seconds
-        with (
-            deferred_interrupt() as interrupted,
-            self._monitor.task("train", 1.0, self._share_done()) as progress,
-        ):
-            while self._share_done() < 1:
+        with self._monitor.task("train", 1.0, self._share_done()) as progress:
+            while not self._is_over():
+                metrics = self._iterate(state.iteration + 1)
                 state.iteration += 1
-                metrics = self._iterate()
                 state.seconds = ranks.gather(time.monotonic() - began)[0]
                 state.empty_streak = 0 if metrics["train/useful_groups"] else state.empty_streak + 1
-                last = self._share_done() >= 1 or self._is_stuck()
-                if looked := last or state.iteration % settings.eval.every == 0:
-                    metrics |= self._look()
-                self._record(metrics | {"time/total": state.seconds})
+                metrics["time/total"] = state.seconds
+                try:
+                    metrics |= self._look() if self._look_is_due() else {}
+                finally:
+                    self._record(metrics)
                 progress(min(1.0, self._share_done()), self._describe(metrics))
+                self._fooled = self._look_is_due() and self._runs_ahead()
+                if any(ranks.gather(interrupted.is_set())):
+                    interrupted.set()
+                    return
+                if self._fooled:
+                    return
+                if state.iteration % settings.checkpoint_every == 0:
+                    self._save()
 
-                stopping = any(ranks.gather(interrupted.is_set()))
-                fooled = looked and self._runs_ahead()
-                if last or stopping or fooled or state.iteration % settings.checkpoint_every == 0:
-                    save_checkpoint(self._run, self._rig, state, settings.keep_checkpoints)
-                if stopping:
-                    raise KeyboardInterrupt
-                if fooled:
-                    return
-                if self._is_stuck():
-                    self._give_up(metrics)
-                    return
+    def _save(self) -> None:
+        if self._state.iteration > self._saved:
+            save_checkpoint(self._run, self._rig, self._state, self._settings.keep_checkpoints)
+            self._saved = self._state.iteration
+
+    def _is_over(self) -> bool:
+        return self._share_done() >= 1 or self._is_stuck()
+
+    def _look_is_due(self) -> bool:
+        return self._is_over() or self._state.iteration % self._settings.eval.every == 0
 
     def _record(self, metrics: dict[str, float]) -> None:
         if self._log:
@@ -198,8 +219,9 @@ class _Loop:
         by_time = self._state.seconds / 3600 / (self._settings.hours or math.inf)
         return max(self._state.iteration / self._settings.iterations, by_time)
 
-    def _iterate(self) -> dict[str, float]:
-        settings, plan, iteration = self._settings, self._plan, self._state.iteration
+    def _iterate(self, iteration: int) -> dict[str, float]:
+        """Nothing changes before the rollouts are complete."""
+        settings, plan = self._settings, self._plan
         seeds = {
             purpose: derive_seed(settings.seed, purpose, iteration)
             for purpose in ("starts", "revisit", "rollout", "update")
@@ -293,17 +315,15 @@ class _Loop:
     def _is_stuck(self) -> bool:
         return self._state.empty_streak >= self._settings.patience
 
-    def _give_up(self, metrics: dict[str, float]) -> None:
-        rows = self._log.rows if self._log else []
-        shares = self._rig.ranks.gather(
-            [row["train/useful_groups"] for row in rows if row["iteration"]]
-        )[0]
+    def _give_up(self) -> None:
+        rows = self._rig.ranks.gather(self._log.rows if self._log else [])[0]
+        shares = [row["train/useful_groups"] for row in rows if "train/useful_groups" in row]
         facts = (
             f"Stopped after {self._state.empty_streak} iterations in a row with 0% useful groups "
-            f"({sum(shares) / len(shares):.0%} over the run): a group teaches only if some of its "
-            "rollouts succeed and some fail."
+            f"({sum(shares) / max(1, len(shares)):.0%} over the run): a group teaches only if some "
+            "of its rollouts succeed and some fail."
         )
-        if metrics["imagined/return"] == 0:
+        if rows[-1].get("imagined/return") == 0:
             raise NothingToLearnError(
                 f"{facts} The policy never succeeds in this world. Use later starts: mine "
                 "keyframes from successful episodes and raise --keyframe-share. Or raise "

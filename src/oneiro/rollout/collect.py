@@ -10,6 +10,7 @@ from pathlib import Path
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, read_document
 from oneiro.core.interfaces import Scene
+from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import differences, to_plain
 from oneiro.envs.kind import EnvKind
@@ -85,6 +86,7 @@ def collect(
         monitor.task("collect", 1.0, max(start / settings.episodes, played / limit)) as progress,
     ):
 
+        @deferred_interrupt()
         def store(families: list[list[Episode]]) -> None:
             for offset in range(0, len(families), SCENES_PER_FILE):
                 writer.append(

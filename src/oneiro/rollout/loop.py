@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from oneiro.core.interfaces import Env, Observation, Step
+from oneiro.core.interrupts import stop_if_asked
 from oneiro.core.spec import Spec
 
 Actor = Callable[[Observation[Any]], Any]
@@ -23,6 +24,7 @@ def roll_out(env: Env[Any, Any], first: Observation[Any], act: Actor) -> Iterato
     """Yield each chunk, until every row has finished."""
     observation = first
     while len(observation.rows):
+        stop_if_asked()
         actions = act(observation)
         step = env.step(actions)
         yield Transition(observation, actions[:, : step.reward.shape[1]], step)

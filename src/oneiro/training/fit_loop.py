@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from oneiro.backend.graphs import capture
 from oneiro.backend.weights import read_tensors, write_tensors
 from oneiro.core.errors import OneiroError
+from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.monitor import Monitor
 from oneiro.training.optimizers import WEIGHT_DECAY, FitOptimizer
 from oneiro.training.parallel import Replicated
@@ -121,47 +123,58 @@ class _Fit:
         self._optimizer = FitOptimizer(model, schedule.muon, schedule.weight_decay)
         self._ranks = ranks = setup.ranks or Ranks(self._optimizer.rate.device)
         self._loss = Replicated(batch_loss, model).forward if ranks.count > 1 else batch_loss
-        frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-        self._weights = {n: t for n, t in model.state_dict().items() if n not in frozen}
+        self._weights = _changing(model)
         choices = (schedule.ema, setup.held_out_loss) if ranks.leads else (0.0, None)
         self._selection = Selection(self._weights, *choices)
         self._steps, self._seconds, self._finished = 0, 0.0, False
+        self._renewed_at = 0
         if setup.checkpoint and setup.checkpoint.is_file():
             self._restore(read_tensors(setup.checkpoint))
 
     def run(self) -> FitSummary:
         if not self._finished:
-            self._train()
-            self._selection.settle(self._steps)
-            self._finished = True
-            self._save()
+            with deferred_interrupt() as interrupted:
+                self._train(interrupted)
+                if self._done() >= 1:
+                    self._selection.settle(self._steps)
+                    self._finished = True
+                self._save()
         return FitSummary(self._steps, self._seconds, tuple(self._selection.curve))
 
-    def _train(self) -> None:
+    def _train(self, interrupted: threading.Event) -> None:
         done_on_device = torch.zeros_like(self._optimizer.rate)
-        self._setup.renew(self._steps)
+        self._renew()
         take_step = self._stepper(done_on_device)
         began, first = time.monotonic() - self._seconds, (self._steps, self._seconds)
         save_at, estimated = self._seconds + SAVE_EVERY_SECONDS, False
         with self._monitor.task(self._name, 1.0, self._done()) as progress:
             while (done := self._done()) < 1:
-                if self._setup.renew(self._steps):
+                if self._renew():
                     del take_step  # A graph holds its memory, and the old tensors' addresses.
                     take_step = self._stepper(done_on_device)
                 done_on_device.fill_(done)
                 loss = self._burst(take_step, done)
                 self._selection.follow(self._steps)
-                self._seconds = self._ranks.gather(time.monotonic() - began)[0]
+                reports = self._ranks.gather((time.monotonic() - began, interrupted.is_set()))
+                self._seconds = reports[0][0]
                 if int(CHECKS * self._done()) > int(CHECKS * done):
                     self._selection.check(self._steps)
                 held_out = "".join(f", held out {v:.4g}" for _, v in self._selection.curve[-1:])
                 progress(self._done(), f"step {self._steps}, loss {loss:.4g}{held_out}")
+                if any(stopping for _, stopping in reports):
+                    interrupted.set()
+                    return
                 if not estimated:
                     estimated = self._estimate(self._steps - first[0], self._seconds - first[1])
                 if self._seconds > save_at and self._done() < 1:
                     self._save()
                     spent = time.monotonic() - began - self._seconds
                     save_at = self._seconds + max(SAVE_EVERY_SECONDS, spent / SAVING_SHARE)
+
+    def _renew(self) -> bool:
+        if renewed := self._setup.renew(self._steps):
+            self._renewed_at = self._steps
+        return renewed
 
     def _done(self) -> float:
         schedule = self._schedule
@@ -215,6 +228,8 @@ class _Fit:
             "steps": torch.tensor(self._steps),
             "seconds": torch.tensor(self._seconds, dtype=torch.float64),
             "finished": torch.tensor(self._finished),
+            "renewed_at": torch.tensor(self._renewed_at),
+            "random": torch.get_rng_state(),
         }
         write_tensors(self._setup.checkpoint, tensors | self._selection.state_tensors() | position)
 
@@ -227,3 +242,17 @@ class _Fit:
         if not self._finished:
             self._optimizer.load_state_tensors(tensors)
         torch.manual_seed(torch.initial_seed() + self._steps)  # Do not repeat early batches.
+        if "random" in tensors:  # On a CPU, all then goes on as if it had never stopped.
+            self._renewed_at = int(tensors["renewed_at"])
+            self._setup.renew(self._renewed_at)
+            torch.set_rng_state(tensors["random"].clone())
+
+
+def _changing(model: nn.Module) -> dict[str, Tensor]:
+    """Buffers, and the weights that learn. One that is tied to another is named once."""
+    stored: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if isinstance(tensor, Tensor) and not frozen:
+            stored.setdefault(id(tensor), (name, tensor.detach()))
+    return dict(stored.values())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_stamp, is_vacant, read_document, read_text, write_document
+from oneiro.core.files import (
+    check_stamp,
+    is_vacant,
+    read_document,
+    read_text,
+    remove,
+    write_document,
+)
 
 RUN_FILE = "run.json"
 # How a run went that does not name these settings, where that is not their default.
@@ -44,12 +50,13 @@ class RunFolder:
 
     def contents(self) -> list[Path]:
         """What is here that a run would write. Other files may share the folder."""
-        ours = (self.policy, self.metrics, self.tensorboard, self.checkpoints, self.evaluations)
+        ours = (self.policy, self.checkpoints, self.metrics, self.tensorboard, self.evaluations)
         return [path for path in (*ours, self.report, self.path / RUN_FILE) if path.exists()]
 
     def clear(self) -> None:
+        """In an order that leaves a run which can be resumed, wherever a kill stops it."""
         for path in self.contents():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            remove(path)
 
     def read(self) -> RunRecord:
         if not self.exists():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from oneiro.core.files import (
     check_output_folder,
     copy_folder,
     read_document,
+    remove,
     write_document,
 )
 from oneiro.core.records import differences, to_plain
@@ -77,7 +77,7 @@ def run_demo(
     elif overwrite:
         run.clear()
         for folder in (baseline, world, beside(world, "fitting"), out / "scratch"):
-            shutil.rmtree(folder, ignore_errors=True)
+            remove(folder)
     write_document(out / DEMO_FILE, "demo", settings)
 
     if settings.from_scratch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from oneiro.core.files import (
     copy_folder,
     fingerprint,
     is_vacant,
+    remove,
     write_document,
 )
 from oneiro.core.monitor import SILENT, Monitor
@@ -57,8 +59,8 @@ def improve(
     monitor: Monitor = SILENT,
 ) -> dict[str, Any]:
     check_improve_folder(plan, run, device, resume, overwrite)
-    for path in filter(lambda path: path.exists(), run.entries()[1:] if overwrite else ()):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in run.entries()[1:] if overwrite else ():
+        remove(path)
     changed = plan.changed_stages(run, device) if resume and run.exists() else []
     if changed and (fruitless := run.fruitless_round()):
         fruitless.reopen(changed)
@@ -89,8 +91,18 @@ def improve(
         for channel, check in result.safety_budgets.items():
             monitor.info(f"The new policy: {explain_budget(channel, check)}")
         _publish(run)
-    shutil.rmtree(run.latents, ignore_errors=True)
+    remove(run.latents)
+    for folder in run.rounds.iterdir():
+        remove_leftovers(folder)
     return _summary(plan, run, None)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The work in progress of outputs that are whole, which a kill kept from being removed."""
+    for suffix in ("fitting", "fitting.removed.partial", "unfinished.json"):
+        for path in folder.glob(f".*.{suffix}"):
+            if (folder / path.name.removesuffix(f".{suffix}").lstrip(".")).exists():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def describe_power(plan: ImprovePlan) -> str:
