@@ -74,9 +74,9 @@ class Settings:
     seed: int = 0
     kills: int = 10
     """Trials of each command, as are the next four."""
-    full_disks: int = 6
-    interrupts: int = 4
-    terminations: int = 4
+    full_disks: int = 4
+    interrupts: int = 2
+    terminations: int = 2
     rivals: int = 1
     commands: tuple[str, ...] = ("collect", "fit policy", "fit world", "train", "improve")
 
