@@ -1,7 +1,9 @@
 """Kills, full disks, Ctrl-C and second writers. benchmarks/faults.py does the same at random."""
 
+import ctypes
 import errno
 import os
+import platform
 import resource
 import shutil
 import signal
@@ -10,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -30,6 +33,7 @@ from oneiro.core.processes import worker_pool
 from oneiro.core.space import NoRoomError
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.media import encode_video
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.fitting import cloning
 from oneiro.fitting.rotation import Rotation
@@ -43,6 +47,8 @@ from oneiro.training.logs import MetricLog
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.run_folder import RunFolder
 from oneiro.workflows.improve.loop import remove_leftovers
+
+M_PERTURB = -6
 
 
 class Killed(BaseException):
@@ -352,3 +358,16 @@ def test_every_command_with_an_output_claims_it(oneiro, tmp_path, monkeypatch, c
     monkeypatch.setattr("oneiro.cli.claims.FileLock", lambda path, **_: FileLock(path, timeout=0))
     with claimed(out := tmp_path / "out"):
         assert "still writing" in oneiro.refuses(*command.split(), tmp_path, "--out", out)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's M_PERTURB")
+def test_a_video_does_not_depend_on_what_memory_held_before():
+    """A resumed command's videos differed. Only a CPU with AVX-512 can show it."""
+    pytest.importorskip("av", reason="needs PyAV")
+    cells = np.random.default_rng(0).integers(0, 255, (16, 40, 3), dtype=np.uint8)
+    picture = cells.repeat(16, axis=0).repeat(16, axis=1)
+    frames, videos = [picture[:, 3 * step : 3 * step + 516] for step in range(16)], set()
+    for filling in (1, 200, 0):  # The last turns it off.
+        ctypes.CDLL(None).mallopt(M_PERTURB, filling)
+        videos.add(encode_video(frames, 10, "mp4"))
+    assert len(videos) == 1

@@ -104,6 +104,8 @@ class VideoEncoder:
         container_format, codec, self._pixel_format, options = _ENCODINGS[encoding]
         self._container = av.open(file, "w", format=container_format)
         rate = Fraction(fps).limit_denominator(1001)
+        if codec == "libx264":  # With AVX-512 it otherwise reads memory that it never wrote.
+            options = options | {"x264-params": "cpu-independent=1"}
         stream: Any = self._container.add_stream(codec, rate, options)
         stream.pix_fmt = self._pixel_format
         stream.thread_count = 1  # More threads would change the bytes.
