@@ -17,6 +17,7 @@ import tomllib
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,14 @@ from oneiro.core.errors import NothingToLearnError
 from oneiro.core.files import read_json, write_json
 from oneiro.core.processes import CONTEXT
 from oneiro.core.recipes import merged
+from oneiro.envs.tabletop.spec import ARM_TASKS
 
 RECIPE, DEMONSTRATIONS = "tabletop-arm", 80
 # The first seed, and the first of the seeds of the scenes that are measured.
-VALIDATION, FRESH = (1000, 600_000), (101, 6_000_001)
+VALIDATION, FRESH = (1000, 600_000), (102, 6_000_002)
 CHUNK, WEAK, LEAST_GAIN = 48, (0.25, 0.6), 0.15
 TINY = """
-budget = 32
+budget = 48
 eval.episodes = 6
 clone.steps = 3
 fit = { videos = 0, codec_fit.steps = 3, dynamics_fit.steps = 3, head_fit.steps = 3 }
@@ -51,7 +53,6 @@ class Rehearsal:
     changes: str
     """To the recipe, as TOML, with semicolons for line ends."""
     episodes: int
-    scatter: bool
     tiny: bool
     device: str
     workers: int
@@ -64,8 +65,7 @@ class Rehearsal:
     @property
     def folder(self) -> Path:
         name = hashlib.sha256(self.changes.encode()).hexdigest()[:8]
-        stem = f"changed-{name}" if self.changes else "recipe"
-        return self.home / (stem + "-scattered" * self.scatter)
+        return self.home / (f"changed-{name}" if self.changes else "recipe")
 
     def oneiro(self, *words: object, device: str | None = None) -> dict[str, Any]:
         # Imported here, since every simulator's process imports this file again.
@@ -104,29 +104,49 @@ class Rehearsal:
             # Both policies of a trial meet the same scenes.
             seed = 100 * self.seed + 2 * waiting["round"] + (waiting["stage"] == "trials")
             for (dataset, policy), instructions in tasks.items():
-                scatter = self.scatter and waiting["stage"] == "rollouts"
-                robot.run(Path(dataset), policy, instructions, seed, scatter)
+                robot.run(Path(dataset), policy, instructions, seed)
         return result
 
-    def clone_alone(self, with_demonstrations: bool) -> Path:
-        """The rival: no world, and every success that the baseline had on the robot."""
-        out = self.folder / ("clone-with-demos" if with_demonstrations else "clone")
-        if not out.exists():
-            from oneiro.evaluation.rounds import ImproveFolder
+    def rivals(self) -> dict[str, Path]:
+        """No world, and as many rollouts: all by the baseline, or in rounds by the latest clone.
 
-            run = ImproveFolder(self.folder / "run")
-            first, settings = run.recordings_of(1), run.read().settings["clone"]
-            datasets = [first.rollouts, *filter(Path.exists, [first.trials["baseline"]])]
-            flags = [(f"--{name}", settings[name]) for name in ("steps", "rate", "batch", "every")]
-            try:
-                self.oneiro(
-                    "fit", "policy", *datasets, *[self.home / "demos"] * with_demonstrations,
-                    "--init", self.home / "baseline", "--successes-only", "--seed", self.seed,
-                    *(word for flag in flags for word in flag), "--out", out,
-                )  # fmt: skip
-            except NothingToLearnError:
-                return self.home / "baseline"
-        return out
+        They also get the baseline's trials, which teach `improve` nothing.
+        """
+        from oneiro.evaluation.rounds import ImproveFolder
+
+        run, robot = ImproveFolder(self.folder / "run"), Robot(self.folder / "robot", self.workers)
+        settings, rounds = run.read().settings["clone"], run.finished_rounds()
+        baseline, demos, rival = self.home / "baseline", self.home / "demos", self.folder / "rivals"
+        flags = [f"--{name}={settings[name]}" for name in ("steps", "rate", "batch", "every")]
+
+        def record(name: str, policy: Path, number: int, episodes: int) -> Path:
+            if not (rival / name).exists():
+                tasks = list(islice(cycle(ARM_TASKS.values()), episodes))
+                robot.run(rival / name, str(policy), tasks, 100 * self.seed + 2 * number)
+            return rival / name
+
+        def clone(name: str, datasets: list[Path]) -> Path:
+            if not (rival / name).exists():
+                given = "--init", baseline, "--successes-only", "--seed", self.seed, *flags
+                try:
+                    self.oneiro("fit", "policy", *datasets, *given, "--out", rival / name)
+                except NothingToLearnError:
+                    return baseline
+            return rival / name
+
+        first = [run.recordings_of(1).rollouts]
+        trials = list(filter(Path.exists, [run.recordings_of(len(rounds)).trials["baseline"]]))
+        at_once, in_rounds = [*first, *trials], [*first, demos]
+        for later in rounds[1:]:
+            share = later.number, later.recorded_episodes
+            at_once.append(record(f"baseline-{later.number}", baseline, *share))
+            player = clone(f"player-{later.number}", in_rounds)
+            in_rounds.append(record(f"rollouts-{later.number}", player, *share))
+        return {
+            "cloning": clone("at-once", at_once),
+            "cloning+demos": clone("with-demos", [*at_once, demos]),
+            "cloning+rounds": clone("in-rounds", [*in_rounds, *trials]),
+        }
 
     def measure(self, policy: Path, saved: Path) -> dict[str, float]:
         """Success in all, and in each task."""
@@ -141,18 +161,15 @@ class Rehearsal:
         if not (saved := self.folder / "result.json").exists():
             self.folder.mkdir(exist_ok=True)
             began, run = time.monotonic(), self.improve()
-            policies = {
-                "cloning": self.clone_alone(False),
-                "cloning+demos": self.clone_alone(True),
-                "oneiro": Path(run["policy"]),
-            }
+            policies = self.rivals() | {"oneiro": Path(run["policy"])}
             # A candidate that its trials did not promote is not the user's, but is worth knowing.
-            last = self.folder / f"run/rounds/{len(run['rounds'])}/train/policy"
+            folder = self.folder / f"run/rounds/{len(run['rounds'])}"
+            last = folder / "train/policy"
             policies |= {"unpromoted": last} if last.exists() and not run["promoted"] else {}
+            policies |= {"before training": folder / "clone"} if (folder / "clone").exists() else {}
             rates = {"baseline": self.measure(self.home / "baseline", self.home / "baseline.json")}
             rates |= {n: self.measure(p, self.folder / f"{n}.json") for n, p in policies.items()}
-            changes = self.changes + " with scattered rollouts" * self.scatter
-            found = {"seed": self.seed, "changes": changes, "measured": rates, "improve": run}
+            found = {"seed": self.seed, "changes": self.changes, "measured": rates, "improve": run}
             write_json(saved, found | {"seconds": round(time.monotonic() - began)})
         return read_json(saved)
 
@@ -192,7 +209,7 @@ def describe(result: dict[str, Any]) -> str:
         f"recorded episodes, {result['seconds']} s. Measured success, %:"
     ]
     for name, rates in result["measured"].items():
-        lines.append(f"  {name:<14}" + "  ".join(f"{k} {100 * v:.1f}" for k, v in rates.items()))
+        lines.append(f"  {name:<16}" + "  ".join(f"{k} {100 * v:.1f}" for k, v in rates.items()))
     for found in result["improve"]["rounds"]:
         imagined = found["imagined"] and f"{found['imagined']['success']:.0%}"
         said = " ".join([found["reason"], *found["warnings"]])
@@ -211,18 +228,14 @@ def main(
     seeds: int = 3,
     validation: bool = False,
     episodes: int = 500,
-    scatter: bool = False,
     tiny: bool = False,
     jobs: int = 1,
     workers: int = 1,
     device: str = "auto",
 ) -> None:
-    """Run again with the same `out`, it goes on where it stopped. `tiny` only checks the script.
-
-    `scatter` adds noise to the rollouts, but not to trials or measurements. The guide has none.
-    """
+    """Run again with the same `out`, it goes on where it stopped. `tiny` only checks the script."""
     seed, scenes = VALIDATION if validation or tiny else FRESH
-    rest = 10 if tiny else episodes, scatter, tiny, device, workers
+    rest = 10 if tiny else episodes, tiny, device, workers
     rehearsals = [
         Rehearsal(out.absolute(), seed + number, scenes + number, change, *rest)
         for number in range(seeds)

@@ -32,8 +32,6 @@ from oneiro.rollout.takes import play_families
 ENV = "tabletop/arm"
 # A teleoperator's hand is off by about 1.8 cm, and 0.8 cm in height, anew every 8 steps.
 UNSTEADY_HAND = (0.1, 0.165, 0.135, 0.0)
-# About 1 cm on each chunk. The built-in policy has none of the spread that a flow policy samples.
-SCATTER = (0.06, 0.09, 0.1, 0.2)
 # A person stops the recording within this many steps of seeing that the task is done.
 REACTION_STEPS = 10
 EPISODES_PER_FILE, TRIES_AT_ONCE = 32, 16
@@ -60,16 +58,14 @@ class Robot:
                 kept = [*kept, *(episode for episode in tries if episode.succeeded)][:wanted]
         self._hand_over(self._store(kept, root, afresh=True), root, outcomes=False)
 
-    def run(
-        self, root: Path, policy: str, tasks: Sequence[str], seed: int, scatter: bool = False
-    ) -> None:
+    def run(self, root: Path, policy: str, tasks: Sequence[str], seed: int) -> None:
         """Add an episode for each instruction. Episode n is in scene n."""
         first = len(Dataset(root)) if is_dataset(root) else 0
         played: dict[int, Episode] = {}
         for task in dict.fromkeys(tasks):
             numbers = [number for number, own in enumerate(tasks, first) if own == task]
             scenes = [Scene(seed, number) for number in numbers]
-            episodes = self._play(policy, task, scenes, SCATTER if scatter else (0.0,))
+            episodes = self._play(policy, task, scenes, (0.0,))
             played |= zip(numbers, episodes, strict=True)
         own = self._private(root)
         stored = len(Dataset(own)) if is_dataset(own) else 0  # More than `first` after a kill.

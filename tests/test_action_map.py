@@ -83,6 +83,14 @@ def test_the_old_action_layers_are_kept(mapped, dot_world):
         assert torch.cosine_similarity(old[name].flatten(), new[name].flatten(), dim=0) > 0.9
 
 
+@pytest.mark.parametrize("new", [False, True])
+def test_the_success_head_begins_afresh_only_if_asked(oneiro, dots, dot_world, tmp_path, new):
+    given = "--init", dot_world, "--out", tmp_path / "next", "--videos", 0, "--seed", 5
+    oneiro("fit", "world", dots, *given, *TINY_WORLD, *["--new-head"] * new)
+    stems = (read_tensors(w / "head.safetensors")["stem.weight"] for w in (dot_world, given[3]))
+    assert (torch.cosine_similarity(*(stem.flatten() for stem in stems), dim=0) < 0.5) == new
+
+
 @pytest.mark.parametrize(
     ("flags", "changes"), [((), True), (("--map-actions",), True), (("--new-actions", True), False)]
 )
@@ -98,6 +106,7 @@ def test_a_world_from_before_the_map_opens_and_resumes(oneiro, dots, dot_world, 
     content = json.loads(path.read_text())
     settings = content["fit"]["settings"]
     del content["action_changes"], settings["map_actions"], settings["train_decoder"]
+    del settings["new_head"]
     path.write_text(json.dumps(content))
     assert not read_world_config(path.parent).action_changes
     oneiro("fit", "world", dots, "--out", path.parent, "--resume", *TINY_WORLD)

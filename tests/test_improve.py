@@ -153,7 +153,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
     ("changes", "expected"),
     [
         ("budget = 99", "Raise it above 99"),
-        ("train = { eval = { env = 'tabletop', episodes = 6 } }", "measures 52 episodes"),
+        ("train = { eval = { env = 'tabletop', episodes = 6 } }", "takes 104 episodes"),
         ("eval = { episodes = 5 }", "could ever be promoted"),
         ("round = 2", "Did you mean 'rounds'?"),
         ("train = { iteratons = 2 }", "in [train]: unknown key 'iteratons'"),

@@ -30,6 +30,7 @@ rounds = 1
 eval = { episodes = 8 }
 fit = {}
 """
+LEARN = rounds.RoundRunner._learn
 
 
 def contents(folder):
@@ -125,6 +126,40 @@ def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, m
     assert "Unsafe" not in page  # Nobody watched for violations.
     monkeypatch.setattr(clips, "encode_clip", None)
     assert Path(oneiro("report", "run")["report"]).read_text() == page
+
+
+def test_a_scouts_policy_records_the_next_round_and_is_never_tried(oneiro, person):
+    Path("recipe.toml").write_text(RECIPE.replace("26\nrounds = 1", "36\nrounds = 2"))
+    line, asked = (*LINE, "--scouting-rounds", 1), []
+    assert "must be measured" in oneiro.refuses(*line, 2)
+    assert oneiro(*line, "--dry-run")["promotion_level"] == 0.05
+    while waiting := (found := oneiro(*line))["waiting"]:
+        players = {Path(take["policy"]).relative_to(Path.cwd()) for take in waiting["record"]}
+        warned = "Nothing has measured" in " ".join(waiting["causes"])
+        asked.append((waiting["round"], waiting["stage"], sorted(map(str, players)), warned))
+        person.obey(oneiro, waiting)
+    assert asked == [
+        (1, "rollouts", ["policy"], False),
+        (2, "rollouts", ["run/rounds/1/exported"], True),
+        (2, "trials", ["policy", "run/rounds/2/exported"], False),
+    ]
+    outcomes = [(r["real_episodes"], r["verdict"], r["promoted"]) for r in found["rounds"]]
+    assert outcomes == [(10, None, False), (26, "better", True)]
+    assert "scouting round" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(("flags", "expected"), [((), []), (("--clone-all",), ["demos"])])
+def test_cloning_takes_the_demonstrations_only_if_asked(
+    oneiro, person, monkeypatch, flags, expected
+):
+    cloned = []
+    monkeypatch.setattr(rounds, "clone_policy", lambda given, *_, **__: cloned.extend(given))
+    monkeypatch.setattr(rounds.RoundRunner, "_fit", lambda _: False)
+    monkeypatch.setattr(rounds.RoundRunner, "_learn", LEARN)
+    line = *LINE, "--clone-rounds", 1, *flags
+    person.obey(oneiro, oneiro(*line)["waiting"])
+    oneiro(*line)
+    assert [path.name for path in cloned] == [*expected, "rollouts"]
 
 
 def edit_info(root, change):
@@ -422,6 +457,6 @@ def test_the_guides_recipe_asks_for_what_the_guide_says(oneiro, person):
     make_policy(chunk=50, action=Dataset(Path("demos")).spec.action).save(Path("policy"))
     takes = oneiro(*LINE)["waiting"]["record"]
     flags = flags_of(takes[0]["command"])
-    assert sum(take["episodes"] for take in takes) == 200
+    assert sum(take["episodes"] for take in takes) == 170
     assert (flags["policy.n_action_steps"], flags["robot.type"]) == ("48", "so101_follower")
     assert json.loads(Path("run/improve.json").read_text())["settings"]["distill"]["adapter_rank"]

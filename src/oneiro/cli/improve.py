@@ -74,7 +74,7 @@ def run(args: Args) -> dict[str, Any]:
         "dry_run": True,
         "settings": plan.record(device).settings,
         "recorded_episodes": list(plan.recorded),
-        "promotion_level": promotion_level(args.rounds, bool(plan.budgets)),
+        "promotion_level": promotion_level(plan.loop.verdicts, bool(plan.budgets)),
     }
 
 

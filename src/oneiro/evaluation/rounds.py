@@ -45,7 +45,7 @@ class Round:
     """Those, and all that were measured."""
     audit: Literal["trusted", "failed", "too few episodes"] | None = None
     candidate: Literal["train", "clone"] | None = None
-    """The stage whose policy was measured."""
+    """The stage whose policy was measured, or went scouting."""
     imagined: Rate | None = None
     measured: Rate | None = None
     measured_before: Rate | None = None

@@ -178,8 +178,9 @@ class Beginning:
         return config
 
     def load(
-        self, config: WorldConfig, new_actions: bool, rank: int, device: torch.device
-    ) -> World:
+        self, config: WorldConfig, new_actions: bool, rank: int, device: torch.device,
+        new_head: bool = False,
+    ) -> World:  # fmt: skip
         """Large networks are held in the device's fast precision, and all else in fp32."""
         coarse = fast_dtype(device) if is_large(config) else torch.float32
         build, dynamics = part_builders(config), self._part("dynamics")
@@ -193,7 +194,7 @@ class Beginning:
 
         own, spec = self.config.spec, config.spec
         fitting = {
-            "head": True,
+            "head": not new_head,
             "cost_head": own.cost_channels == spec.cost_channels and not new_actions,
             "state_reader": len(own.state) == len(spec.state),
         }

@@ -131,6 +131,8 @@ class WorldFitSettings(WorldTraining):
     map_actions: bool = False
     """With --init: keep those layers, and first fit a linear map to the old actions from the new
     ones and their changes. For a like robot with other conventions, as targets for deltas."""
+    new_head: bool = False
+    """With --init: begin the success head afresh, as tasks that the world has not seen need."""
     adapter_rank: int | None = None
     """With --init: train only adapters of this rank in the dynamics, and merge them. 0 trains
     every weight. By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
@@ -175,7 +177,7 @@ class WorldFitSettings(WorldTraining):
         """For a world that these settings have already taken to the robot."""
         return replace(
             self, init=world, new_actions=None, map_actions=False, train_codec=False,
-            train_decoder=False,
+            train_decoder=False, new_head=False,
         )  # fmt: skip
 
 

@@ -79,7 +79,7 @@ def fit_world(
 
     torch.manual_seed(settings.seed)
     world = (
-        start.load(config, learners.new_actions, learners.adapter_rank, device)
+        start.load(config, learners.new_actions, learners.adapter_rank, device, settings.new_head)
         if start
         else World.untrained(config).to(device)
     )

@@ -24,13 +24,14 @@ def write_rounds_report(run: ImproveFolder) -> Path:
     measured = any(found.measured for found in rounds)
     training = record.settings["train"]
     budgets, kept = budgets_of_training(training), budgets_of_kept(rounds)
+    verdicts = record.settings["rounds"] - len(set(record.settings.get("scouting_rounds", ())))
     return write_page(
         run.report,
         "rounds.html",
         verdict="better" if promoted else "unchanged",
         record=record,
         settings=flattened(record.settings),
-        level=promotion_level(record.settings["rounds"], bool(budgets)),
+        level=promotion_level(verdicts, bool(budgets)),
         kept=[(check.verdict, explain_budget(channel, check)) for channel, check in kept.items()]
         or [("", unmeasured_budget(channel)) for channel in budgets],
         promoted=promoted,

@@ -108,13 +108,13 @@ def remove_leftovers(folder: Path) -> None:
 def describe_power(plan: ImprovePlan) -> str:
     """A person should know this before spending an afternoon on trials."""
     scenes, (old, *better) = plan.stages.eval.episodes, EXAMPLE_SUCCESSES
-    level = promotion_level(plan.loop.rounds, bool(plan.budgets))
+    level = promotion_level(plan.loop.verdicts, bool(plan.budgets))
     chances = [
         f"{paired_power(scenes, new * (1 - old), old * (1 - new), level):.0%} at {new:.0%}"
         for new in better
     ]
     return (
-        f"Each round's trials take {scenes} scenes. Against a baseline at {old:.0%}, a "
+        f"A verdict's trials take {scenes} scenes. Against a baseline at {old:.0%}, a "
         f"policy is promoted with a chance of {', and '.join(chances)}. eval.episodes sets them."
     )
 

@@ -163,20 +163,20 @@ def _check_budgets(loop: Loop, train: TrainSettings, env: EnvKind) -> None:
 
 def _shares(loop: Loop, stages: StageSettings) -> tuple[int, ...]:
     judged, looks = stages.eval.episodes, stages.train.eval
-    level = promotion_level(loop.rounds, bool(budgets_of_training(to_plain(stages.train))))
+    level = promotion_level(loop.verdicts, bool(budgets_of_training(to_plain(stages.train))))
     if paired_p_value(judged, 0) >= level:
         raise OneiroError(
             f"eval.episodes is {judged}, with which no policy could ever be promoted. Raise it."
         )
     watched = looks.episodes * (1 + math.ceil(stages.train.iterations / looks.every))
     repeated = stages.eval.violation_videos if stages.eval.repeat_unsafe else 0
-    measured = 2 * (judged + repeated) + (watched if looks.env else 0)
-    share, extra = divmod(loop.budget - loop.rounds * measured, loop.rounds)
+    measured = loop.verdicts * 2 * (judged + repeated) + loop.rounds * watched * bool(looks.env)
+    share, extra = divmod(loop.budget - measured, loop.rounds)
     if share < FEWEST_RECORDED:
         raise OneiroError(
-            f"budget is {loop.budget}, but each of {loop.rounds} rounds measures {measured} "
-            f"episodes and records at least {FEWEST_RECORDED}. Raise it above "
-            f"{loop.rounds * (measured + FEWEST_RECORDED) - 1}, or lower rounds or eval.episodes."
+            f"budget is {loop.budget}, but measuring takes {measured} episodes, and each of "
+            f"{loop.rounds} rounds records at least {FEWEST_RECORDED}. Raise it above "
+            f"{measured + loop.rounds * FEWEST_RECORDED - 1}, or lower rounds or eval.episodes."
         )
     scenes = min(share // stages.collect.takes, stages.keyframes.initial)
     if stages.distill and scenes < FEWEST_TO_DISTIL:

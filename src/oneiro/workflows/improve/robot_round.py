@@ -34,6 +34,7 @@ TRYING_AGAIN = (
     "To try again with the same rollouts, change a stage's table in the recipe, and pass --resume "
     "rather than --overwrite."
 )
+UNMEASURED = "Nothing has measured their policy. Watch its first episodes closely."
 
 
 class WaitingError(Exception):
@@ -101,6 +102,8 @@ class RobotRound(RoundRunner):
                 causes.append(f"Its episodes of {min(strays)!r:.200} count for none of the tasks.")
         elif takes:
             causes = [f"Nothing is recorded in {root} yet."]
+        if takes and self.number - 1 in self.plan.loop.scouting_rounds:
+            causes += [UNMEASURED] * (self._player() != self._kept)
         self._await("rollouts", takes, causes, [root], self.plan.loop.datasets)
         return held.total()
 

@@ -38,6 +38,10 @@ from oneiro.workflows.improve.tightening import as_begun, tightened
 from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER
 from oneiro.world.loading import read_world_config
 
+SCOUTED = (
+    "It was a scouting round: its policy is not measured, and records the next one's episodes."
+)
+
 
 @dataclass
 class RoundRunner:
@@ -61,6 +65,8 @@ class RoundRunner:
         result = self._learn()
         if result.candidate is None:
             return result
+        if self.number in self.plan.loop.scouting_rounds:
+            return replace(result, reason=SCOUTED)
         return _judged(result, self._evaluate(result.candidate), self.plan)
 
     def _learn(self) -> Round:
@@ -104,7 +110,7 @@ class RoundRunner:
         One that was measurably worse or less safe is not let loose again.
         """
         for last in self.run.finished_rounds()[-1:]:
-            if last.verdict in ("better", "inconclusive") and not last.less_safe:
+            if last.candidate and last.verdict != "worse" and not last.less_safe:
                 return self.run.round(last.number).policy_of(last.candidate)
         return self._kept
 
@@ -127,9 +133,10 @@ class RoundRunner:
             self._stages.clone, init=self._kept, successes_only=True, seed=self._seed("clone"),
             vla=self.plan.loop.vla,
         )  # fmt: skip
+        datasets = self._all if self.plan.loop.clone_all else self._own[-1:]
         if self._begins("cloning its successes", out := self._folder.clone):
             try:
-                clone_policy(self._own[-1:], settings, out, self.device, **self._shared)
+                clone_policy(datasets, settings, out, self.device, **self._shared)
             except NothingToLearnError:
                 self._set_back("No episode succeeded, so there was nothing to clone.")
         return out.exists()
@@ -279,7 +286,7 @@ def _judged(result: Round, evaluation: Evaluation, plan: ImprovePlan) -> Round:
     assert baseline is not None
     if evaluation.safety_comparison is None:  # It may have been saved before there were any.
         evaluation = replace(evaluation, safety_comparison=compare_safety(baseline, evaluation))
-    promoted, reason = decide(evaluation, plan.loop.rounds, bool(plan.budgets))
+    promoted, reason = decide(evaluation, plan.loop.verdicts, bool(plan.budgets))
     warnings = [*result.warnings, *(text for text in evaluation.warnings if text not in reason)]
     spent = 2 * evaluation.episodes + (evaluation.repeated_episodes or 0)
     if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:

@@ -39,6 +39,11 @@ class Loop(BudgetSettings):
     """Each records episodes, refits the world, trains and evaluates."""
     clone_rounds: tuple[int, ...] = ()
     """Rounds, counted from 1, that clone their own successes before they train."""
+    clone_all: bool = False
+    """They clone every success so far instead, with those of the datasets."""
+    scouting_rounds: tuple[int, ...] = ()
+    """Rounds whose policy is not measured, and so cannot be promoted. It records the next round's
+    episodes, which show the world where it errs. Not the last."""
     seed: int = 0
     """Chooses the scenes, and all else that is random."""
     vla: VlaOptions = NO_OPTIONS
@@ -49,6 +54,16 @@ class Loop(BudgetSettings):
         require_seed(self, "seed")
         if min(self.clone_rounds, default=1) < 1:
             raise OneiroError(f"clone_rounds is {list(self.clone_rounds)}, but rounds begin at 1.")
+        if not all(1 <= number < self.rounds for number in self.scouting_rounds):
+            raise OneiroError(
+                f"scouting_rounds is {list(self.scouting_rounds)}, but rounds begin at 1, and the "
+                f"last of the {self.rounds} must be measured. Name earlier ones, or raise rounds."
+            )
+
+    @property
+    def verdicts(self) -> int:
+        """The rounds that are measured."""
+        return self.rounds - len(set(self.scouting_rounds))
 
 
 @dataclass(frozen=True, kw_only=True)
