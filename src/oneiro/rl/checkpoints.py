@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from oneiro.backend.weights import read_tensors, refuse_faults, write_tensors
+from oneiro.backend.weights import non_finite, read_tensors, refuse_faults, write_tensors
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, remove, staged_folder, write_document
 from oneiro.core.monitor import Monitor
@@ -123,9 +123,7 @@ def _read_weights(path: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     shapes = {name: tensor.shape for name, tensor in stored.items()}
     wrong = [name for name, weight in weights.items() if shapes.get(name) != weight.shape]
     refuse_faults(path, [f"{name} is missing or misshapen" for name in wrong])
-    refuse_faults(
-        path, [f"{n} holds NaN or infinity" for n, t in stored.items() if not t.isfinite().all()]
-    )
+    refuse_faults(path, non_finite(stored))
     return stored
 
 
