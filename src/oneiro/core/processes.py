@@ -33,12 +33,13 @@ class _Worker(SpawnProcess):
 
 
 class _Context(SpawnContext):
-    """Forking a process that holds CUDA or OpenMP threads is unsafe."""
-
     Process = _Worker
 
 
-CONTEXT = _Context()
+# Forking a process that holds CUDA or OpenMP threads is unsafe.
+CONTEXT = multiprocessing.get_context("spawn")
+# For processes that call `follow_parent`.
+WORKER_CONTEXT = _Context()
 
 
 def usable_cores() -> int:
@@ -64,4 +65,4 @@ def worker_pool(workers: int) -> Executor:
     """A pool for CPU-bound jobs. One worker is a thread, which costs nothing to start."""
     if workers <= 1:
         return ThreadPoolExecutor(1)
-    return ProcessPoolExecutor(workers, mp_context=CONTEXT, initializer=follow_parent)
+    return ProcessPoolExecutor(workers, mp_context=WORKER_CONTEXT, initializer=follow_parent)

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.processes import CONTEXT, follow_parent
+from oneiro.core.processes import WORKER_CONTEXT, follow_parent
 from oneiro.envs.crew import Crew
 
 
@@ -19,8 +19,8 @@ class Workers:
         self._pipes: list[Connection] = []
         self._processes = []
         for _ in range(0 if self._local else count):
-            ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(make_crew, theirs), daemon=True)
+            ours, theirs = WORKER_CONTEXT.Pipe()
+            process = WORKER_CONTEXT.Process(target=_serve, args=(make_crew, theirs), daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)
