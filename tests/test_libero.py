@@ -179,6 +179,21 @@ def test_training_gets_layouts_that_are_no_official_ones(simulator, spatial):
     assert spatial.for_training().versions["init_states"] == "fresh"
 
 
+def test_small_frames_and_fresh_layouts_after_the_official_ones(libero):
+    chosen = SimulatorOptions(init_states="official+fresh", frame_size=32, simulator_timeout=120)
+    kind = find_env("libero/spatial/0", chosen)
+    official = read_init_states(Path(kind.launch.arguments["tasks"][0]["init_file"]))[:, 10:12]
+    with process_of(kind.launch, "probed_libero:ProbedLibero", STAND_INS / "probes") as process:
+        gaps = []
+        for number in (49, 50):
+            process.reset(Scene(0, number), ())
+            bowl = process.query("place", name="akita_black_bowl_1")[:2]
+            gaps.append(np.linalg.norm(official - bowl, axis=1))
+        frames = process.run(SWING[:1], CAMERAS[:1]).frames
+    assert gaps[0][49] < 1e-4 < 2e-4 < gaps[1].min()
+    assert frames.shape[-3:] == (kind.spec.height, kind.spec.width, 3) == (32, 32, 3)
+
+
 def test_a_reset_that_cannot_succeed_ends_with_its_cause(simulator):
     scene = scene_of(FRESH_BOWL, 0)
     simulator.reset(scene, ())

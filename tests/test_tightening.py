@@ -13,6 +13,7 @@ from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RUN_FILE, RunRecord
 from oneiro.workflows.improve import round as rounds
+from oneiro.workflows.improve.plan import ImprovePlan
 from oneiro.workflows.improve.settings import Loop
 from oneiro.workflows.improve.tightening import tightened
 
@@ -46,10 +47,8 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     old = json.loads(run.round(1).record.read_text())
     del old["training_budgets"]
     run.round(1).record.write_text(json.dumps(old))
-    plan = SimpleNamespace(
-        stages=SimpleNamespace(train=ASKED), loop=Loop(), budgets=ASKED.budgets, policy=tmp_path,
-        architecture="mini", inputs={"policy": ""},
-    )  # fmt: skip
+    stages = SimpleNamespace(train=ASKED, demonstrations=None)
+    plan = ImprovePlan(Loop(), stages, None, tmp_path, "mini", (1, 1), {"policy": ""})
     monkeypatch.setattr(rounds.RoundRunner, "_mine_starts", lambda _: None)
     monkeypatch.setattr(rounds, "checked_budgets", lambda *_: None)
     monkeypatch.setattr(rounds, "least_budgets", lambda *_: {"any": 0.01})

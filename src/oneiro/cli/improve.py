@@ -11,6 +11,7 @@ import tyro
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.cli.scores import describe_scores
 from oneiro.cli.terminal import Terminal
 from oneiro.cli.waiting import describe_waiting
 from oneiro.core.errors import OneiroError
@@ -59,8 +60,8 @@ def run(args: Args) -> dict[str, Any]:
         raise OneiroError("`improve` runs on one device. Start it without torchrun.")
     source, recipe = _read(args)
     recipe = replace(recipe, **vars(settings_in(args, Loop)))
-    device, plan = pick_device(args.device), plan_rounds(recipe, source)
     folder = ImproveFolder(args.out)
+    device, plan = pick_device(args.device), plan_rounds(recipe, source, folder)
     if not args.dry_run:
         return improve(
             plan, folder, device, workers=args.worker_count, monitor=Terminal(), **args.on_existing
@@ -92,6 +93,8 @@ def summarise(result: dict[str, Any]) -> str:
         if result["promoted"]
         else "Nothing was shown to be better, so keep {policy}."
     )
+    if final := result.get("final"):
+        lines += ["", "On further scenes, which chose nothing:", describe_scores(final)]
     closing = " It took {real_episodes:,} of {budget:,} real episodes. Open {report} in a browser."
     lines += ["", (outcome + closing).format(**result)]
     return "\n".join(lines + _describe_budgets(result["safety_budgets"]))

@@ -114,6 +114,8 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
         table = table | {"datasets": [located(name, True) for name in table["datasets"]]}
     if isinstance(bundle := table.get("bundle"), dict):
         table = table | {"bundle": {key: located(bundle[key], key == "vae") for key in bundle}}
+    if isinstance(simulator := table.get("simulator"), dict) and "python" in simulator:
+        table = table | {"simulator": simulator | {"python": located(simulator["python"], False)}}
     if isinstance(vla := table.get("vla"), dict):  # These may also be a key or an id.
         files = [
             k

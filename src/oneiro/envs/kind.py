@@ -10,7 +10,7 @@ from oneiro.core.interfaces import Scene, Simulator
 from oneiro.core.spec import Spec
 from oneiro.envs.handle import Handle, Stepper
 from oneiro.envs.process import Launch, SimulatorProcess
-from oneiro.envs.scenes import init_state_of, task_of
+from oneiro.envs.scenes import OFFICIAL_THEN_FRESH, init_state_of, task_of
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,9 @@ class EnvKind:
         return min(self.max_steps, self.task(scene).max_steps)
 
     def init_state(self, scene: Scene) -> int | None:
-        count = self.task(scene).init_states
-        return init_state_of(scene, len(self.tasks), count) if count else None
+        count, chosen = self.task(scene).init_states, self.versions.get("init_states")
+        once = chosen == OFFICIAL_THEN_FRESH
+        return init_state_of(scene, len(self.tasks), count, once) if count else None
 
     def lasting(self, max_steps: int | None) -> EnvKind:
         """With one limit in place of each task's own, if one is given."""

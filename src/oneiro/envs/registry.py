@@ -31,8 +31,9 @@ def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
         return remote_env(name, options)
     family, *parts = name.rstrip("/").split("/")
     family = family.casefold()
-    if options.init_states and family not in ("libero", "libero-safety"):
-        raise OneiroError(f"--init-states is for LIBERO and LIBERO-Safety, and not for {name}.")
+    for flag, given in (("init-states", options.init_states), ("frame-size", options.frame_size)):
+        if given and family not in ("libero", "libero-safety"):
+            raise OneiroError(f"--{flag} is for LIBERO and LIBERO-Safety, and not for {name}.")
     if options.split and family != "robocasa":
         raise OneiroError(f"--split is for RoboCasa, and not for {name}.")
     if family in FAMILIES:

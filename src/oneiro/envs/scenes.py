@@ -7,6 +7,7 @@ from oneiro.core.interfaces import Scene
 # Odd, so that no two scenes of one seed share a simulator's seed; near 2**32 over the golden ratio,
 # so that the scenes of neighbouring seeds lie far apart.
 SEED_STRIDE = 2_654_435_761
+OFFICIAL_THEN_FRESH = "official+fresh"
 
 
 def task_of(scene: Scene, tasks: int) -> int:
@@ -18,8 +19,10 @@ def task_of(scene: Scene, tasks: int) -> int:
     return (scene.number + scene.number // tasks) % tasks
 
 
-def init_state_of(scene: Scene, tasks: int, init_states: int) -> int:
-    return (scene.seed + scene.number // tasks) % init_states
+def init_state_of(scene: Scene, tasks: int, init_states: int, once: bool = False) -> int | None:
+    """With `once`, a task that has had them all gets None: a layout of the scene's own."""
+    played = scene.number // tasks
+    return None if once and played >= init_states else (scene.seed + played) % init_states
 
 
 def simulator_seed(scene: Scene) -> int:

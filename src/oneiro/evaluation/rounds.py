@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from oneiro.core.files import beside, read_document
-from oneiro.evaluation.results import BudgetCheck, Verdict
+from oneiro.evaluation.results import BudgetCheck, Evaluation, Verdict, read_evaluation
 from oneiro.evaluation.schedule import ROLES
 from oneiro.training.run_folder import RunFolder
 from oneiro.world.config import STARTS_FOLDER
@@ -164,6 +164,8 @@ class ImproveFolder:
         self.rounds, self.latents = path / "rounds", path / "latents"
         self.recordings, self.first_exported = path / "recordings", self.rounds / "first-policy"
         self.waiting, self.script = path / "waiting.json", path / "record.sh"
+        self.demonstrations = self.rounds / "demonstrations"
+        self.baseline, self.final = self.rounds / "baseline", self.rounds / "final"
 
     def exists(self) -> bool:
         return self.record.is_file()
@@ -191,6 +193,16 @@ class ImproveFolder:
     def finished_rounds(self) -> list[Round]:
         records = takewhile(Path.is_file, (self.round(number).record for number in count(1)))
         return [read_document(path, "round", Round) for path in records]
+
+    def read_final(self) -> Evaluation | None:
+        return read_evaluation(self.final) if self.final.exists() else None
+
+    def real_episodes(self) -> int:
+        """Those of the demonstrations, the finished rounds and the final evaluation."""
+        shown, final = self.read().settings.get("demonstrations"), self.read_final()
+        spent = sum(found.real_episodes for found in self.finished_rounds())
+        spent += shown["episodes"] if shown and self.demonstrations.exists() else 0
+        return int(spent + (2 * final.episodes + (final.repeated_episodes or 0) if final else 0))
 
     def stages_to_come(self, rounds: int) -> list[str]:
         """Those that the round under way has yet to finish, before its policy is settled.

@@ -35,6 +35,8 @@ def write_rounds_report(run: ImproveFolder) -> Path:
         kept=[(check.verdict, explain_budget(channel, check)) for channel, check in kept.items()]
         or [("", unmeasured_budget(channel)) for channel in budgets],
         promoted=promoted,
+        final=run.read_final(),
+        real_episodes=run.real_episodes(),
         waiting=run.read_waiting(),
         chart=svg_uri(rounds_chart(rounds)) if measured else None,
         rounds=[_section(found, run, cameras, training) for found in rounds],

@@ -231,7 +231,7 @@ def _rounds(path: Path) -> dict[str, Any]:
         "rounds": len(rounds),
         "planned_rounds": record.settings["rounds"],
         "promoted_rounds": [found.number for found in rounds if found.promoted],
-        "real_episodes": sum(found.real_episodes for found in rounds),
+        "real_episodes": run.real_episodes(),
         "device": record.device,
         "policy": _policy(run.policy)["fingerprint"] if run.policy.exists() else None,
     }

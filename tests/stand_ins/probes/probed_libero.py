@@ -9,8 +9,8 @@ from oneiro.envs.libero.simulator import Libero
 
 
 class ProbedLibero(Libero):
-    def __init__(self, tasks):
-        super().__init__(tasks)
+    def __init__(self, tasks, **options):
+        super().__init__(tasks, **options)
         for name in ("place", "both_ways", "imports", "grow_old", "open_another_window", "spoil"):
             self.queries[name] = getattr(self, name)
 

@@ -11,9 +11,11 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text
 from oneiro.envs.libero.init_states import find_init_file, read_init_states
 from oneiro.envs.libero.package import package_root, read_task_map
+from oneiro.envs.scenes import OFFICIAL_THEN_FRESH
 from oneiro.envs.versions import installed_versions
 
 OFFICIAL, FRESH = "official", "fresh"
+NAMED_CHOICES = OFFICIAL, FRESH, OFFICIAL_THEN_FRESH
 DISTRIBUTIONS = ("hf-libero", "rlinf-libero", "rpent-libero", "libero")
 
 
@@ -40,7 +42,8 @@ class Catalog:
 
     def describe(self) -> dict[str, Any]:
         root, tasks, digest = package_root(), [], hashlib.sha256()
-        stored = root / "init_files" if self._init_states == OFFICIAL else Path(self._init_states)
+        named = self._init_states in NAMED_CHOICES
+        stored = root / "init_files" if named else Path(self._init_states)
         for number, name in self._tasks:
             task: dict[str, Any] = {
                 "number": number,
@@ -50,9 +53,9 @@ class Catalog:
             if self._init_states != FRESH:
                 states = read_init_states(path := find_init_file(stored, self._folder, name))
                 task |= {"init_file": str(path), "init_states": len(states)}
+                task["once"] = self._init_states == OFFICIAL_THEN_FRESH
                 digest.update(states.tobytes())
             tasks.append(task)
-        named = self._init_states in (OFFICIAL, FRESH)
         versions = installed_versions(*DISTRIBUTIONS, "robosuite", "mujoco", "numpy")
         files = "".join(read_text(Path(task["file"])) for task in tasks)
         versions["task_files"] = hashlib.sha256(files.encode()).hexdigest()[:16]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.libero import LIBERO_ENV
 from oneiro.envs.graphics import with_graphics
 from oneiro.envs.installed import ask, launch_in
 from oneiro.envs.kind import EnvKind, Task
-from oneiro.envs.libero.catalog import FRESH, OFFICIAL
+from oneiro.envs.libero.catalog import FRESH, NAMED_CHOICES, OFFICIAL
 from oneiro.envs.options import SimulatorOptions
 from oneiro.envs.process import Launch
 
@@ -79,7 +80,11 @@ def _with_tasks(
         Task(f"{whole.name}/{entry['number']}", whole.max_steps, entry.get("init_states"))
         for entry in entries
     )
-    ready = replace(launch, arguments={"tasks": entries})
+    side = options.frame_size or whole.spec.height
+    arguments: dict[str, Any] = {"tasks": entries}
+    if side != whole.spec.height:
+        versions["frame_size"], arguments["side"] = str(side), side
+    ready = replace(launch, arguments=arguments)
     ready, warnings = with_graphics(ready, options.cuda_device)
     if versions.get("mujoco") != PROVEN_MUJOCO:
         warnings += (
@@ -90,6 +95,7 @@ def _with_tasks(
     return replace(
         whole,
         name=whole.name if task is None else tasks[0].name,
+        spec=replace(whole.spec, height=side, width=side),
         versions=versions,
         launch=ready,
         tasks=tasks,
@@ -101,8 +107,9 @@ def _with_tasks(
 
 def _init_states(options: SimulatorOptions) -> str:
     choice = options.init_states or OFFICIAL
-    if choice in (OFFICIAL, FRESH):
+    if choice in NAMED_CHOICES:
         return choice
     if not (folder := Path(choice).expanduser()).is_dir():
-        raise OneiroError(f"--init-states is '{choice}'. Give {OFFICIAL}, {FRESH} or a folder.")
+        choices = ", ".join(NAMED_CHOICES)
+        raise OneiroError(f"--init-states is '{choice}'. Give {choices} or a folder.")
     return str(folder.absolute())

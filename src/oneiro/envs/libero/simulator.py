@@ -30,9 +30,9 @@ SHUTTER = "oneiro_shutter"
 class Libero:
     """`tasks` are a `Catalog`'s. Only one of them is built at a time."""
 
-    def __init__(self, tasks: list[dict[str, Any]]) -> None:
+    def __init__(self, tasks: list[dict[str, Any]], side: int = SPEC.height) -> None:
         configure()
-        self._tasks = tasks
+        self._tasks, self._side = tasks, side
         self._task: dict[str, Any] | None = None
         self._renderer = Renderer()
         self._expert: Expert | None = None
@@ -55,7 +55,7 @@ class Libero:
         self._renderer.attach(self.env.sim, scenery=task["file"])
         self._laid_out = True
         if "init_file" in task:
-            self._restore(Path(task["init_file"]), scene)
+            self._restore(Path(task["init_file"]), scene, task["once"])
         for _ in range(SETTLE_STEPS):
             self.observation = lean_step(self.env, np.array(SPEC.action.rest))[0]
         self._expert = expert_for(self.env.parsed_problem["goal_state"], self.observation)
@@ -97,7 +97,7 @@ class Libero:
     def raw_obs(self) -> dict[str, Any]:
         found = {key: value for key, value in self.observation.items() if SHUTTER not in key}
         for camera in LIBERO_CAMERAS:
-            image, depth = self._renderer.present(camera, SPEC.height, SPEC.width, depth=True)
+            image, depth = self._renderer.present(camera, self._side, self._side, depth=True)
             found |= {f"{camera}_image": image, f"{camera}_depth": depth[..., None]}
         return found
 
@@ -111,7 +111,7 @@ class Libero:
         return camera_meta(renderer.model, renderer.data, name, height, width)
 
     def _picture(self, camera: str) -> np.ndarray:
-        return self._renderer.captured(camera, SPEC.height, SPEC.width)
+        return self._renderer.captured(camera, self._side, self._side)
 
     def _build(self, file: str) -> None:
         from libero.libero.envs.env_wrapper import ControlEnv
@@ -146,14 +146,15 @@ class Libero:
         # The wrapper's own reset swallows every error, and tries again for ever.
         _with_retries(self.env.reset)
 
-    def _restore(self, path: Path, scene: Scene) -> None:
+    def _restore(self, path: Path, scene: Scene, once: bool) -> None:
         states, size = read_init_states(path), len(self._wrapper.get_sim_state())
         if states.shape[1] != size:
             raise OneiroError(
                 f"The init states in {path} have {states.shape[1]} numbers, but this task's scene "
                 f"has {size}. Check --init-states."
             )
-        self._wrapper.set_init_state(states[init_state_of(scene, len(self._tasks), len(states))])
+        if (number := init_state_of(scene, len(self._tasks), len(states), once)) is not None:
+            self._wrapper.set_init_state(states[number])
 
 
 def axis_angle(quaternion: np.ndarray) -> np.ndarray:

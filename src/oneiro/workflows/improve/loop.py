@@ -24,6 +24,8 @@ from oneiro.evaluation.rounds import ImproveFolder, Waiting, budgets_of_kept
 from oneiro.evaluation.safety import explain_budget
 from oneiro.evaluation.statistics import paired_power
 from oneiro.report.rounds import write_rounds_report
+from oneiro.workflows.improve.final import measure_finally
+from oneiro.workflows.improve.outset import prepare
 from oneiro.workflows.improve.plan import ImprovePlan
 from oneiro.workflows.improve.robot_round import RobotRound, WaitingError
 from oneiro.workflows.improve.round import RoundRunner
@@ -36,7 +38,8 @@ def check_improve_folder(
 ) -> None:
     # Other files may stay: overwriting removes only what a run wrote.
     check_output_folder(run.path, (run.record.name, "*"), resume or overwrite, resumable=True)
-    for path in filter(None, (plan.policy, plan.stages.fit.init, *plan.loop.datasets)):
+    given = None if plan.stages.baseline else plan.policy
+    for path in filter(None, (given, plan.stages.fit.init, *plan.loop.datasets)):
         if any(path.resolve().is_relative_to(own.resolve()) for own in run.entries()):
             raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
     if overwrite and not is_vacant(run.recordings):
@@ -70,13 +73,15 @@ def improve(
     for warning in plan.warnings:
         monitor.warn(warning)
     write_document(run.record, "improve", plan.record(device))
+    others = "demonstrating and " if plan.stages.demonstrations else ""
     monitor.info(
         f"Of {plan.loop.budget:,} real episodes, {sum(plan.recorded):,} will be recorded to learn "
-        "from, and the rest are for measuring."
+        f"from, and the rest are for {others}measuring."
     )
     if plan.robot:
         monitor.info(describe_power(plan))
     _publish(run)
+    prepare(plan, run, device, workers, monitor)
     runner = RobotRound if plan.robot else RoundRunner
     for number in range(len(run.finished_rounds()) + 1, plan.loop.rounds + 1):
         try:
@@ -92,7 +97,10 @@ def improve(
             monitor.info(f"The new policy: {explain_budget(channel, check)}")
         _publish(run)
     remove(run.latents)
-    for folder in run.rounds.iterdir():
+    if plan.stages.final:
+        measure_finally(plan, run, device, workers, monitor)
+        _publish(run)
+    for folder in (run.rounds, *run.rounds.iterdir()):
         remove_leftovers(folder)
     return _summary(plan, run, None)
 
@@ -126,11 +134,12 @@ def _summary(plan: ImprovePlan, run: ImproveFolder, waiting: Waiting | None) -> 
         "status": "waiting" if waiting else "finished",
         "waiting": to_plain(waiting),
         "promoted": any(found.promoted for found in rounds),
-        "policy": str(run.policy if run.promoted() else plan.loop.policy),
+        "policy": str(run.policy if run.promoted() else plan.loop.policy or plan.policy),
         "budget": plan.loop.budget,
-        "real_episodes": sum(found.real_episodes for found in rounds),
+        "real_episodes": run.real_episodes(),
         "safety_budgets": to_plain(budgets_of_kept(rounds)) or dict.fromkeys(plan.budgets),
         "rounds": to_plain(rounds),
+        "final": final.to_json() if (final := run.read_final()) else None,
         "report": str(run.report),
     }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from oneiro.backend.device import describe_device
+from oneiro.backend.noise import derive_seed
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
@@ -17,18 +17,19 @@ from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
 from oneiro.episodes.corpus import Corpus
-from oneiro.evaluation.promotion import promotion_level
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
-from oneiro.evaluation.statistics import paired_p_value
+from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.beginning import Beginning
-from oneiro.policies.loading import open_policy
+from oneiro.fitting.settings import CloneSettings
+from oneiro.policies.config import PolicyConfig
+from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
 from oneiro.rl.settings import TrainSettings
+from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
 from oneiro.rollout.pairing import paced_options
-from oneiro.rollout.settings import MAX_EPISODES
-from oneiro.workflows.improve.resuming import changed_stages
+from oneiro.workflows.improve.resuming import NO_BUDGETS, changed_stages
 from oneiro.workflows.improve.robot import (
     TRIAL_SETTINGS,
     check_shares,
@@ -37,11 +38,16 @@ from oneiro.workflows.improve.robot import (
     usual_scenes,
 )
 from oneiro.workflows.improve.settings import Loop, Recipe, RecordingSettings
-from oneiro.workflows.improve.stages import StageSettings, decided, fit_settings, stage_settings
+from oneiro.workflows.improve.shares import recorded_shares
+from oneiro.workflows.improve.stages import (
+    StageSettings,
+    baseline_settings,
+    decided,
+    fit_settings,
+    stage_settings,
+)
 from oneiro.workflows.improve.worlds import planned_world
 from oneiro.world.imagination import steps_per_call
-
-FEWEST_RECORDED, FEWEST_TO_DISTIL = 10, 12
 
 
 @dataclass(frozen=True)
@@ -59,11 +65,29 @@ class ImprovePlan:
     robot_steps: int | None = None
     """Actions that the robot must run from each call, where LeRobot might run another number."""
     warnings: tuple[str, ...] = ()
+    final_env: EnvKind | None = None
 
     @property
     def budgets(self) -> dict[str, float]:
         """Shares of episodes, whether the loop or its training was given them."""
         return budgets_of_training(to_plain(self.stages.train))
+
+    def seed(self, stage: str, number: int = 0) -> int:
+        """A run that goes on from another's policy meets new scenes, even under the same seed."""
+        return derive_seed(self.loop.seed, f"{stage} {self.inputs['policy']}", number) % 2**32
+
+    def given_datasets(self, run: ImproveFolder) -> list[Path]:
+        """All that no round records."""
+        return [*self.loop.datasets, *[run.demonstrations] * bool(self.stages.demonstrations)]
+
+    def acts_on(self, device: torch.device) -> str:
+        """The built-in policy acts sooner on the CPU than its frames would reach a GPU."""
+        return "cpu" if self.architecture == "mini" else str(device)
+
+    def judging(self, settings: EvalSettings) -> EvalSettings:
+        """With the run's policy options and safety budgets."""
+        budgets = {name: getattr(self.stages.train, name) for name in NO_BUDGETS}
+        return replace(settings, vla=self.loop.vla, **(budgets if self.budgets else {}))
 
     def record(self, device: torch.device) -> ImproveRecord:
         settings = {f.name: to_plain(getattr(self.loop, f.name)) for f in fields(Loop)}
@@ -85,23 +109,27 @@ class ImprovePlan:
         return changed_stages(run, self.record(device), free)
 
 
-def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
-    if recipe.policy is None or not (recipe.env or recipe.datasets):
+def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePlan:
+    baseline = baseline_settings(recipe, source)
+    if not (recipe.policy or baseline) or not (recipe.env or recipe.datasets):
         raise OneiroError(
             f"{source} must name `env` and `policy`, or pass --env and --policy. For a robot with "
             "no simulator, name its demonstrations as `datasets` in place of `env`."
         )
     if recipe.env and recipe.robot is not None:
         raise OneiroError(f"{source}: [robot] is for a run with no `env`. Remove one of the two.")
-    robot, env = (None, find_env(recipe.env)) if recipe.env else describe_robot(recipe, source)
+    robot, env = (None, _env(recipe)) if recipe.env else describe_robot(recipe, source)
     start = Beginning(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
-    policy = open_policy(recipe.policy, recipe.vla, env.spec)
-    named = f"The policy {recipe.policy}"
+    name = recipe.policy or run.baseline
+    policy = (
+        _policy_to_be(name, baseline, env) if baseline else open_policy(name, recipe.vla, env.spec)
+    )
+    named = f"The policy {name}"
     require_compatible(policy.config.spec, named, env.spec, env.name)
     fit = fit_settings(recipe, source, policy, start, env)
     pace = planned_world(fit, start, env, recipe.datasets)
     if (options := paced_options(policy, recipe.vla, pace, named)) != recipe.vla:
-        policy = open_policy(recipe.policy, options, env.spec)
+        policy = open_policy(name, options, env.spec)
         recipe = replace(recipe, vla=options)
     steps = steps_per_call(policy.config.chunk, named, pace)
     if robot:
@@ -118,6 +146,9 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     _check_budgets(recipe, stages.train, env)
     if not robot:
         check_collection(env, stages.collect)
+    if stages.demonstrations:
+        check_collection(env, stages.demonstrations)
+        open_player(stages.demonstrations.policy, env, "cpu")
     recorded = env.spec.with_cameras(stages.collect.cameras, env.name)
     imagined = recorded.with_cameras(stages.fit.cameras, "The recording")
     require_compatible(policy.config.spec, named, imagined, "a world")
@@ -126,10 +157,11 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
     if policy.blueprint:
         policy.blueprint.tokenizer()
     if stages.train.eval.env:
-        find_env(stages.train.eval.env)
+        watched = find_env(stages.train.eval.env)
+        require_compatible(policy.config.spec, named, watched.spec, "train.eval.env")
 
     inputs: dict[str, Any] = {
-        "policy": policy.fingerprint,
+        "policy": "cloned" if baseline else policy.fingerprint,
         "world": start and fingerprint(start.folder),
         "episodes": 0,
     }
@@ -139,13 +171,27 @@ def plan_rounds(recipe: Recipe, source: object) -> ImprovePlan:
         if not robot:  # A person is asked for them instead, with the first rollouts.
             corpus.require_success_labels()
         inputs["episodes"] = len(corpus)
-    shares = _shares(recipe, stages)
+    shares = recorded_shares(recipe, stages)
     if robot:
         check_shares(robot, min(shares), stages.eval.episodes)
     return ImprovePlan(
         recipe, stages, env, policy.folder, policy.config.architecture, shares, inputs, robot,
         robot_steps, (*policy.warnings, *unset_robot_warnings(recipe, pace)) if robot else (),
+        _env(recipe, stages.final.init_states) if stages.final else None,
     )  # fmt: skip
+
+
+def _env(recipe: Recipe, init_states: str | None = None) -> EnvKind:
+    assert recipe.env is not None
+    options = recipe.simulator
+    return find_env(recipe.env, replace(options, init_states=init_states or options.init_states))
+
+
+def _policy_to_be(folder: Path, baseline: CloneSettings, env: EnvKind) -> PolicyFiles:
+    """Enough of it to check the recipe before any demonstration is recorded."""
+    seen = env.spec.with_cameras(baseline.cameras, env.name)
+    spec = replace(seen, state=seen.state if baseline.state else (), cost_channels=())
+    return PolicyFiles(folder, PolicyConfig("mini", spec, baseline.size))
 
 
 def _check_budgets(loop: Loop, train: TrainSettings, env: EnvKind) -> None:
@@ -159,31 +205,3 @@ def _check_budgets(loop: Loop, train: TrainSettings, env: EnvKind) -> None:
         measurable_budgets(train.budgets or {ANY: 0}, env.spec.cost_channels, env.name)
     if train.budgets and train.safety.rule != "codeworld" and train.keyframe_share == 1:
         raise OneiroError("A safety budget needs whole episodes. Lower train.keyframe_share.")
-
-
-def _shares(loop: Loop, stages: StageSettings) -> tuple[int, ...]:
-    judged, looks = stages.eval.episodes, stages.train.eval
-    level = promotion_level(loop.verdicts, bool(budgets_of_training(to_plain(stages.train))))
-    if paired_p_value(judged, 0) >= level:
-        raise OneiroError(
-            f"eval.episodes is {judged}, with which no policy could ever be promoted. Raise it."
-        )
-    watched = looks.episodes * (1 + math.ceil(stages.train.iterations / looks.every))
-    repeated = stages.eval.violation_videos if stages.eval.repeat_unsafe else 0
-    measured = loop.verdicts * 2 * (judged + repeated) + loop.rounds * watched * bool(looks.env)
-    share, extra = divmod(loop.budget - measured, loop.rounds)
-    if share < FEWEST_RECORDED:
-        raise OneiroError(
-            f"budget is {loop.budget}, but measuring takes {measured} episodes, and each of "
-            f"{loop.rounds} rounds records at least {FEWEST_RECORDED}. Raise it above "
-            f"{measured + loop.rounds * FEWEST_RECORDED - 1}, or lower rounds or eval.episodes."
-        )
-    scenes = min(share // stages.collect.takes, stages.keyframes.initial)
-    if stages.distill and scenes < FEWEST_TO_DISTIL:
-        raise OneiroError(
-            f"A round may record only {scenes} scenes, which gives too few starts to check a "
-            f"distilled world on. Raise budget until it has {FEWEST_TO_DISTIL}."
-        )
-    if share >= MAX_EPISODES:
-        raise OneiroError(f"A round records fewer than {MAX_EPISODES:,} episodes. Lower budget.")
-    return tuple(share + (number < extra) for number in range(loop.rounds))

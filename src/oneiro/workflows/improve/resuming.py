@@ -12,11 +12,13 @@ from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training
 
 NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
+OPTIONAL_STAGES = "distill", "demonstrations", "baseline", "final"
 # These may move, or change nothing that is learned.
 FREE_ON_RESUME = {
     "": ("policy", "datasets"),
     "vla": ("tokenizer", "statistics"),
     "fit": ("init", "cache", "recompute", "videos"),
+    "simulator": ("python", "cuda_device", "simulator_timeout"),
     "train": ("memory",),
     "robot": ("flags", "reset_seconds"),
 }
@@ -26,8 +28,10 @@ def changed_stages(run: ImproveFolder, now: ImproveRecord, free: Sequence[str]) 
     """Those of the `free` stages whose settings differ. Any other difference is refused."""
     earlier = run.read()
     # A run from before a setting existed goes on with its present value.
-    # But one from before safety budgets had none, and one without a student has none.
-    unbudgeted = merged(now.settings, NO_BUDGETS | {"train": NO_BUDGETS, "distill": None})
+    # But one from before safety budgets had none, and a stage that it lacked stays out.
+    unbudgeted = merged(
+        now.settings, NO_BUDGETS | {"train": NO_BUDGETS, **dict.fromkeys(OPTIONAL_STAGES)}
+    )
     sides: list[dict[str, Any]] = [
         _decisive(settings) | inputs | {"budgets": budgets_of_training(settings["train"])}
         for settings, inputs in (

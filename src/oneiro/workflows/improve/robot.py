@@ -9,6 +9,7 @@ from dataclasses import replace
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain
 from oneiro.envs.kind import EnvKind
+from oneiro.envs.options import DEFAULT_OPTIONS
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.label_file import require_channel_names
@@ -78,6 +79,9 @@ def unset_robot_warnings(recipe: Recipe, world: WorldConfig) -> list[str]:
 def _refuse_simulated(recipe: Recipe, source: object) -> None:
     looks = recipe.train.get("eval")
     unusable = [
+        *(name for name in ("demonstrations", "final") if getattr(recipe, name) is not None),
+        *["simulator"] * (recipe.simulator != DEFAULT_OPTIONS),
+        *["baseline"] * (recipe.policy is None),
         *(f"collect.{key}" for key in recipe.collect),
         *(f"eval.{key}" for key in recipe.eval if key not in TRIAL_SETTINGS),
         *["train.eval.env"] * bool(isinstance(looks, dict) and looks.get("env")),

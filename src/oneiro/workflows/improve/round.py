@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 
 from oneiro.backend.device import release_memory
-from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.monitor import Monitor
@@ -33,7 +32,6 @@ from oneiro.rl.trainer import train
 from oneiro.rollout.collect import collect
 from oneiro.training.ranks import Ranks
 from oneiro.workflows.improve.plan import ImprovePlan
-from oneiro.workflows.improve.resuming import NO_BUDGETS
 from oneiro.workflows.improve.tightening import as_begun, tightened
 from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER
 from oneiro.world.loading import read_world_config
@@ -57,9 +55,7 @@ class RoundRunner:
         self._folder, self._stages = self.run.round(self.number), self.plan.stages
         self._kept = self.run.promoted() or self.plan.policy
         self._own = [self.run.round(number).episodes for number in range(1, self.number + 1)]
-        self._all = [*self.plan.loop.datasets, *self._own]
-        # The built-in policy acts sooner on the CPU than its frames would reach a GPU.
-        self._acts_on = "cpu" if self.plan.architecture == "mini" else str(self.device)
+        self._all = [*self.plan.given_datasets(self.run), *self._own]
 
     def play(self) -> Round:
         result = self._learn()
@@ -123,8 +119,8 @@ class RoundRunner:
         )  # fmt: skip
         if self._begins(f"recording {episodes} episodes of {player}", self._folder.world):
             collect(
-                self.plan.env, settings, self._folder.episodes, device=self._acts_on,
-                resume=True, **self._shared,
+                self.plan.env, settings, self._folder.episodes,
+                device=self.plan.acts_on(self.device), resume=True, **self._shared,
             )  # fmt: skip
         return episodes
 
@@ -232,16 +228,14 @@ class RoundRunner:
 
     def _evaluate(self, candidate: str) -> Evaluation:
         settings = replace(
-            self._stages.eval, policy=str(self._folder.policy_of(candidate)),
-            baseline=str(self._kept), seed=self._seed("eval"), vla=self.plan.loop.vla,
+            self.plan.judging(self._stages.eval), policy=str(self._folder.policy_of(candidate)),
+            baseline=str(self._kept), seed=self._seed("eval"),
         )  # fmt: skip
-        if self.plan.budgets:
-            budgets = {name: getattr(self._stages.train, name) for name in NO_BUDGETS}
-            settings = replace(settings, **budgets)
         if self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation):
-            evaluate(
-                self.plan.env, settings, out, device=self._acts_on, resume=True, **self._shared
-            )
+            # A benchmark's own layouts must not choose the policy that they will score.
+            env = self.plan.env.for_training() if self.plan.env.for_training else self.plan.env
+            device = self.plan.acts_on(self.device)
+            evaluate(env, settings, out, device=device, resume=True, **self._shared)
         return read_evaluation(out)
 
     @property
@@ -249,9 +243,7 @@ class RoundRunner:
         return {"workers": self.workers, "monitor": self.monitor}
 
     def _seed(self, stage: str) -> int:
-        """A run that goes on from another's policy meets new scenes, even under the same seed."""
-        purpose = f"{stage} {self.plan.inputs['policy']}"
-        return derive_seed(self.plan.loop.seed, purpose, self.number) % 2**32
+        return self.plan.seed(stage, self.number)
 
     def _begins(self, doing: str, unless: Path) -> bool:
         if unless.exists():

@@ -9,7 +9,8 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.evaluation.settings import BudgetSettings
+from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
+from oneiro.evaluation.settings import BudgetSettings, EvalSettings
 from oneiro.evaluation.tasks import task_key
 
 MOST_ROUNDS, MOST_ROBOT_TASKS = 100, 50
@@ -29,7 +30,8 @@ class Loop(BudgetSettings):
     env: str | None = None
     """The real environment. Without one, the run stops whenever a person must record episodes."""
     policy: Path | None = None
-    """The folder or Hugging Face id of the policy to improve. Required, here or in the recipe."""
+    """The folder or Hugging Face id of the policy to improve. Required, unless the recipe has
+    a [baseline] to clone."""
     datasets: tuple[Path, ...] = ()
     """Episodes that you already have. Worlds learn from them too, and the budget is not charged."""
     budget: int = 3000
@@ -47,6 +49,7 @@ class Loop(BudgetSettings):
     seed: int = 0
     """Chooses the scenes, and all else that is random."""
     vla: VlaOptions = NO_OPTIONS
+    simulator: SimulatorOptions = DEFAULT_OPTIONS
 
     def __post_init__(self) -> None:
         require_range(self, "budget", low=1)
@@ -94,6 +97,12 @@ class RecordingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FinalSettings(EvalSettings):
+    init_states: str | None = None
+    """As `eval` takes it. The rounds use fresh layouts, and this by default the official ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe(Loop):
     """Each table but `robot` holds settings of the command of its name."""
 
@@ -107,3 +116,9 @@ class Recipe(Loop):
     distill: dict[str, Any] | None = None
     """With it, each round trains in a student of its world."""
     robot: dict[str, Any] | None = None
+    demonstrations: dict[str, Any] | None = None
+    """Settings of `collect`, for the env's expert before the first round."""
+    baseline: dict[str, Any] | None = None
+    """Settings of `fit policy`. With no `policy`, it is cloned from those and the datasets."""
+    final: dict[str, Any] | None = None
+    """With it, the proven policy is measured once more against the first."""

@@ -16,8 +16,9 @@ from oneiro.fitting.beginning import Beginning
 from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.policies.loading import PolicyFiles
 from oneiro.rl.settings import TrainSettings
+from oneiro.rollout.actors import EXPERT
 from oneiro.rollout.settings import CollectSettings
-from oneiro.workflows.improve.settings import Recipe
+from oneiro.workflows.improve.settings import FinalSettings, Recipe
 from oneiro.workflows.improve.worlds import tied_cameras
 
 T = TypeVar("T")
@@ -30,6 +31,9 @@ DECIDED = {
     "distill": ("policy", "starts"),
     "train": ("policy", "world", "starts"),
     "eval": ("policy", "baseline", "safety_budget", "channel_budgets"),
+    "demonstrations": ("limit",),
+    "baseline": ("init", "architecture"),
+    "final": ("policy", "baseline", "safety_budget", "channel_budgets"),
 }
 
 
@@ -43,6 +47,9 @@ class StageSettings:
     train: TrainSettings
     eval: EvalSettings
     distill: DistillSettings | None = None
+    demonstrations: CollectSettings | None = None
+    baseline: CloneSettings | None = None
+    final: FinalSettings | None = None
 
 
 def decided(stage: str) -> tuple[str, ...]:
@@ -56,6 +63,15 @@ def _resolved(
     for key in sorted(table.keys() & decided(name)):
         raise OneiroError(f"{source}: each round chooses '{name}.{key}' itself. Remove it.")
     return from_plain(kind, merged(defaults, table), f"{source}, in [{name}]")
+
+
+def baseline_settings(recipe: Recipe, source: object) -> CloneSettings | None:
+    """A policy that is given takes its place."""
+    if recipe.policy or recipe.baseline is None:
+        return None
+    if recipe.demonstrations is None and not recipe.datasets:
+        raise OneiroError(f"{source}: [baseline] needs [demonstrations] or `datasets` to clone.")
+    return _resolved(recipe, source, "baseline", CloneSettings, {"successes_only": True})
 
 
 def fit_settings(
@@ -88,6 +104,12 @@ def stage_settings(
     detours = DETOURS * (train.constrained and bool(recipe.env))
     recording = {"policy": "", "cameras": cameras, "detours": detours}
     cloning = {"every": robot_steps or policy.config.chunk, "actions": fit.robot.actions}
+    judging = {"policy": "", "chunk": steps, "repeat_unsafe": False}
+    showing = {"policy": EXPERT, "cameras": cameras}
+
+    def if_given(name: str, kind: type[T], defaults: dict[str, Any]) -> T | None:
+        return None if getattr(recipe, name) is None else resolved(name, kind, defaults)
+
     return StageSettings(
         resolved("collect", CollectSettings, recording),
         resolved("clone", CloneSettings, architecture_defaults(architecture, "tune") | cloning),
@@ -95,8 +117,9 @@ def stage_settings(
         resolved("keyframes", KeyframeSettings, {"cameras": cameras}),
         resolved("audit", AuditSettings, {"success": to_plain(train.success)}),
         train,
-        resolved("eval", EvalSettings, {"policy": "", "chunk": steps, "repeat_unsafe": False}),
-        None
-        if recipe.distill is None
-        else resolved("distill", DistillSettings, to_plain(DistillSettings())),
+        resolved("eval", EvalSettings, judging),
+        if_given("distill", DistillSettings, to_plain(DistillSettings())),
+        if_given("demonstrations", CollectSettings, showing),
+        baseline_settings(recipe, source),
+        if_given("final", FinalSettings, judging),
     )

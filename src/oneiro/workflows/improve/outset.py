@@ -1,0 +1,33 @@
+"""Before the first round: the expert's demonstrations, and a policy cloned from them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from oneiro.core.monitor import Monitor
+from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.fitting.cloning import clone_policy
+from oneiro.rollout.collect import collect
+from oneiro.workflows.improve.plan import ImprovePlan
+
+
+def prepare(
+    plan: ImprovePlan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
+) -> None:
+    if run.finished_rounds():
+        return
+    if recording := plan.stages.demonstrations:
+        monitor.info(f"Recording {recording.episodes} demonstrations.")
+        settings = replace(recording, limit=recording.episodes, seed=plan.seed("demonstrations"))
+        collect(
+            plan.env, settings, run.demonstrations, workers=workers, device=str(device),
+            resume=True, monitor=monitor,
+        )  # fmt: skip
+    if (cloning := plan.stages.baseline) and not run.baseline.exists():
+        monitor.info("Cloning a first policy.")
+        clone_policy(
+            plan.given_datasets(run), replace(cloning, seed=plan.seed("baseline")), run.baseline,
+            device, workers=workers, resume=True, monitor=monitor,
+        )  # fmt: skip
