@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from oneiro.core.codeworld import NESTED_WEIGHTS
 from oneiro.core.errors import OneiroError
+from oneiro.core.parsing import parse_json
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.space import NoRoomError, writing
 
@@ -42,7 +43,7 @@ def check_stamp(stamp: dict[str, Any], kind: str, path: Path) -> None:
     """Refuse a file of another kind, or one from a newer release."""
     if stamp.get("format") != f"oneiro.{kind}":
         raise OneiroError(f"{path} is not an Oneiro {kind} file. Check the path.")
-    if str(stamp.get("format_version")) != str(FORMAT_VERSION):
+    if str(stamp.get("format_version")).removesuffix(".0") != str(FORMAT_VERSION):
         raise OneiroError(
             f"{path} has format version {stamp.get('format_version')}, and this release reads "
             f"version {FORMAT_VERSION}. Upgrade Oneiro."
@@ -75,8 +76,8 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        content = parse_json(read_text(path))
+    except ValueError as error:
         raise OneiroError(f"{path} is not valid JSON ({error}). Restore the file.") from None
     if not isinstance(content, dict):
         raise OneiroError(f"{path} must hold a JSON object. Restore the file.")

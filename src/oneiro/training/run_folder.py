@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from oneiro.core.files import (
     remove,
     write_document,
 )
+from oneiro.core.parsing import parse_json
 
 RUN_FILE = "run.json"
 # How a run went that does not name these settings, where that is not their default.
@@ -82,10 +82,12 @@ class RunFolder:
         rows = []
         for number, line in enumerate(lines, start=1):
             try:
-                rows.append(dict(json.loads(line)))
+                rows.append(dict(parse_json(line)))
             except (ValueError, TypeError):
                 raise OneiroError(f"{self.metrics}: line {number} is damaged. Delete it.") from None
             check_stamp(rows[-1], "metrics", self.metrics)
+            if type(rows[-1].get("iteration")) is not int:
+                raise OneiroError(f"{self.metrics}: line {number} has no iteration. Delete it.")
         return rows
 
     def saved_checkpoints(self) -> list[Path]:
