@@ -86,6 +86,11 @@ def test_a_better_but_less_safe_policy_gets_a_warning():
     assert "less safe: 50%" in warning
 
 
+def test_a_warning_about_both_policies_is_given_once():
+    warned = replace(score([0, 1]), warnings=("Unequal shares.",))
+    assert judge(warned, warned).warnings == ("Unequal shares.",)
+
+
 def test_safe_success_needs_both():
     violated = np.array([[1, 0], [0, 0], [0, 1], [0, 0]], bool)
     found = tally(np.array([1, 1, 0, 0], bool), violated, ("a", "b"))

@@ -160,7 +160,7 @@ def judge(new: Score, baseline: Score) -> Evaluation:
         safety_comparison=compare_safety(baseline, new) if new.violations or new.unsafe else None,
     )  # fmt: skip
     warnings = (*baseline.warnings, *new.warnings, safety_warning(judged), *task_warnings(judged))
-    return replace(judged, warnings=tuple(filter(None, warnings)))
+    return replace(judged, warnings=tuple(dict.fromkeys(filter(None, warnings))))
 
 
 def describe_p(comparison: Comparison) -> str:

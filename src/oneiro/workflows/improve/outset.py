@@ -16,7 +16,7 @@ from oneiro.workflows.improve.plan import ImprovePlan
 def prepare(
     plan: ImprovePlan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
 ) -> None:
-    if run.finished_rounds():
+    if run.baseline.exists() or run.round(1).episodes.exists() or run.finished_rounds():
         return
     if recording := plan.stages.demonstrations:
         monitor.info(f"Recording {recording.episodes} demonstrations.")
@@ -25,7 +25,7 @@ def prepare(
             plan.env, settings, run.demonstrations, workers=workers, device=str(device),
             resume=True, monitor=monitor,
         )  # fmt: skip
-    if (cloning := plan.stages.baseline) and not run.baseline.exists():
+    if cloning := plan.stages.baseline:
         monitor.info("Cloning a first policy.")
         clone_policy(
             plan.given_datasets(run), replace(cloning, seed=plan.seed("baseline")), run.baseline,
