@@ -45,11 +45,11 @@ IMPORTS = (
 
 RECIPE = """
 extends = "tabletop"
-budget = 32
-rounds = 2
+budget = 26
+rounds = 1
 clone_rounds = [1]
 clone = {{ steps = 4, batch = 8 }}
-eval = {{ episodes = 3, videos = 0 }}
+eval = {{ episodes = 8, videos = 0 }}
 audit = {{ videos = 0 }}
 keyframes = {{ keyframes = 0 }}
 collect = {{ noise = [0.06, 0.06, 0.08, 0.25] }}
