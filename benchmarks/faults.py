@@ -31,6 +31,8 @@ from pathlib import Path
 from typing import Any
 
 SECONDS_TO_HANG, SECONDS_FOR_WORKERS = 300, 30
+# Before this, the command has not been entered.
+SECONDS_TO_BEGIN = 0.05
 # A real fit saves once a minute, which these would never reach.
 SAVE_EVERY_SECONDS = 0.2
 STOPS = {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT, "sigterm": signal.SIGTERM}
@@ -292,7 +294,11 @@ class Trials:
     def blow(self, kind: str, timed: bool, chance: random.Random) -> Blow:
         limit = chance.choice([0, int(2 ** chance.uniform(6, 13))]) if kind == "full disk" else 0
         if timed:
-            return Blow(kind, seconds=chance.uniform(0, self._whole.seconds), size_limit=limit)
+            return Blow(
+                kind,
+                seconds=chance.uniform(SECONDS_TO_BEGIN, self._whole.seconds),
+                size_limit=limit,
+            )
         return Blow(kind, change=chance.randint(1, self._whole.changes), size_limit=limit)
 
     def suffer(self, blow: Blow) -> tuple[Run, list[str]] | None:
