@@ -10,12 +10,14 @@ import torch
 from scenes import SPEC, TINY_WORLD, dot_episode, write_dataset
 
 from oneiro.backend.weights import CPU, read_tensors
+from oneiro.core.files import fingerprint
 from oneiro.fitting.action_map import FIRST_WEIGHTS, mapped_actions
 from oneiro.world.config import WORLD_FILE
 from oneiro.world.dit import DiT
 from oneiro.world.loading import load_world, read_world_config
 
 DEMOS = [dot_episode(number, 24, success_at=15 if number % 2 else None) for number in range(12)]
+KEEPING = "--map-actions", "--train-decoder", "--videos", 0, *TINY_WORLD
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +32,7 @@ def targets(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mapped(oneiro, targets, dot_world, tmp_path_factory):
     out = tmp_path_factory.mktemp("mapped") / "world"
-    flags = "--map-actions", "--train-decoder", "--videos", 0, *TINY_WORLD
-    oneiro("fit", "world", targets, "--init", dot_world, "--out", out, *flags)
+    oneiro("fit", "world", targets, "--init", dot_world, "--out", out, *KEEPING)
     return out
 
 
@@ -58,6 +59,20 @@ def test_the_folded_map_does_what_the_old_layers_do_with_mapped_actions(dot_worl
     torch.testing.assert_close(new(*given, actions), expected, atol=1e-4, rtol=1e-4)
     assert new.state_dict().keys() == old.state_dict().keys()
     assert all(weight.requires_grad for weight in new.parameters())
+
+
+def test_a_fit_that_stopped_after_the_map_ends_the_same(
+    oneiro, targets, dot_world, mapped, tmp_path, monkeypatch
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    line = "fit", "world", targets, "--init", dot_world, "--out", tmp_path / "world", *KEEPING
+    with monkeypatch.context() as patch:
+        patch.setattr("oneiro.fitting.stages.nullcontext", stop)
+        assert oneiro.call(*line) == 130
+    oneiro(*line, "--resume")
+    assert fingerprint(tmp_path / "world") == fingerprint(mapped)
 
 
 def test_the_dynamics_read_each_target_and_its_change(mapped):

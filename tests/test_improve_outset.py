@@ -73,10 +73,17 @@ def test_it_clones_a_first_policy_and_scores_the_last_on_other_layouts(oneiro, m
     assert 'id="scores-final"' in Path("run/report.html").read_text()
     assert oneiro("inspect", "run")["real_episodes"] == 100
 
-    for module, stage in ((outset, "collect"), (final, "evaluate")):
-        monkeypatch.setattr(module, stage, None)
-    assert oneiro.call(*LINE, "--resume") == 0
+    with monkeypatch.context() as patch:
+        for module, stage in ((outset, "collect"), (final, "evaluate")):
+            patch.setattr(module, stage, None)
+        assert oneiro.call(*LINE, "--resume") == 0
     assert "chose nothing" in oneiro.out
+
+    Path("run/notes.txt").write_text("mine")
+    monkeypatch.setattr(outset, "collect", stop)
+    assert oneiro.call(*LINE, "--overwrite") == 130
+    left = {path.name for path in Path("run").iterdir()}
+    assert left == {"improve.json", "report.html", "notes.txt"}
 
 
 @pytest.mark.parametrize(
