@@ -142,7 +142,7 @@ def rank_in_imagination(
             scores.append(_imagined_score(str(policy), found, _by_task(tasks, *outcomes)))
             progress(len(scores))
     audit = stored_audit(folder)
-    fault = "failed its audit" if audit else "has not been audited"
+    fault = "failed its audit" if audit else "has not been audited on enough episodes"
     warnings = [] if audit and audit.trusted else [f"The world {name} {fault}."]
     warnings += [text for pairing in candidates.values() for text in pairing.warnings]
     warnings += cost_warnings((), audited_costs(folder) or {})

@@ -160,8 +160,8 @@ def _audit_warnings(world: Path, settings: TrainSettings) -> tuple[str, ...]:
     found = stored_audit(world)
     if found is None:
         return (
-            f"The world {settings.world} has not been audited, so nothing shows that what it "
-            f"imagines is true. Run `oneiro audit {settings.world} DATASET`.",
+            f"The world {settings.world} has not been audited on enough episodes, so nothing shows "
+            f"that what it imagines is true. Run `oneiro audit {settings.world} DATASET`.",
         )
     failure = f"The world {settings.world} failed its audit. {' '.join(found.reasons)}"
     if found.failed and not settings.ignore_audit:
