@@ -37,7 +37,7 @@ MISTAKES = {
     "eval tabletop --init-states fresh": "--init-states is for LIBERO",
     "eval tabletop --resume": "Give that too",
     "eval libero/goal --python nowhere/python": "nowhere/python cannot be run",
-    "eval libero/goal --python python --init-states nowhere": "Give official, fresh or a folder",
+    "eval libero/goal --python python --init-states nowhere": "official+fresh or a folder",
     "setup libero --assets nowhere": "has no folder scenes",
 }
 

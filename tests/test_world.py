@@ -132,7 +132,7 @@ def test_imagine_writes_a_video_of_every_action(oneiro, dot_world, tmp_path):
         (np.zeros((4, 7)), "T x 2"),
         (np.zeros((0, 2)), "0 actions"),
         (np.array([[0, 0], [np.inf, 0]]), "action 1"),
-        (np.array([{"a": 1}]), "not a plain .npy"),
+        (np.array([{"a": 1}]), "it is pickled"),
     ],
 )
 def test_imagine_refuses_bad_actions(oneiro, dot_world, tmp_path, actions, expected):
