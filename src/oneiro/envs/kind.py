@@ -57,6 +57,9 @@ class EnvKind:
         assert self.make_simulator is not None
         return Stepper(self.make_simulator())
 
+    def with_training_layouts(self) -> EnvKind:
+        return self.for_training() if self.for_training else self
+
     def task(self, scene: Scene) -> Task:
         if not self.tasks:
             return Task(self.name, self.max_steps)

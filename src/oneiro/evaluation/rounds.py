@@ -95,6 +95,11 @@ class Waiting:
     """Commands."""
 
 
+def episodes_spent(evaluation: Evaluation) -> int:
+    """By both policies, with those that were played again to be filmed."""
+    return 2 * evaluation.episodes + (evaluation.repeated_episodes or 0)
+
+
 def budgets_of_kept(rounds: Sequence[Round]) -> dict[str, BudgetCheck]:
     """The latest measurement of the policy that is kept. Taking the best of them would flatter."""
     for found in reversed(rounds):
@@ -202,7 +207,7 @@ class ImproveFolder:
         shown, final = self.read().settings.get("demonstrations"), self.read_final()
         spent = sum(found.real_episodes for found in self.finished_rounds())
         spent += shown["episodes"] if shown and self.demonstrations.exists() else 0
-        return int(spent + (2 * final.episodes + (final.repeated_episodes or 0) if final else 0))
+        return int(spent + (episodes_spent(final) if final else 0))
 
     def stages_to_come(self, rounds: int) -> list[str]:
         """Those that the round under way has yet to finish, before its policy is settled.

@@ -184,7 +184,7 @@ class Beginning:
         """Large networks are held in the device's fast precision, and all else in fp32."""
         coarse = fast_dtype(device) if is_large(config) else torch.float32
         build, dynamics = part_builders(config), self._part("dynamics")
-        fresh = self._action_layers(config) if new_actions else {}
+        fresh = _action_layers(config, dynamics) if new_actions else {}
 
         def dtype_of(name: str) -> torch.dtype:
             return torch.float32 if rank and name in fresh else coarse
@@ -215,16 +215,6 @@ class Beginning:
         tensors = self._part("dynamics").tensors
         return tuple(tensors[name] for name in FIRST_WEIGHTS)
 
-    def _action_layers(self, config: WorldConfig) -> dict[str, torch.Tensor]:
-        """New ones leave the modulation undisturbed, so that what the rest has learned holds."""
-        tensors = dict(action_layers(config.dynamics.width, config.action_features).state_dict())
-        if config.action_changes:  # The map fills in the first weights.
-            old = self._part("dynamics").tensors
-            return tensors | {name: old[name] for name in tensors.keys() - FIRST_WEIGHTS}
-        for name in ("action_mlp2.2.weight", "action_mlp2.2.bias"):
-            tensors[name].zero_()
-        return tensors
-
     def _part(self, name: str) -> Part:
         path = self.folder / f"{name}.safetensors"
         return self._parts.get(name) or Part(path, read_tensors(path))
@@ -237,3 +227,13 @@ def _without_borrowed_readers(config: WorldConfig) -> WorldConfig:
     if config.state_regressor:
         config = replace(config, spec=replace(config.spec, state=()), state_regressor=False)
     return config
+
+
+def _action_layers(config: WorldConfig, old: Part) -> dict[str, torch.Tensor]:
+    """New ones leave the modulation undisturbed, so that what the rest has learned holds."""
+    tensors = dict(action_layers(config.dynamics.width, config.action_features).state_dict())
+    if config.action_changes:  # The map fills in the first weights.
+        return tensors | {name: old.tensors[name] for name in tensors.keys() - FIRST_WEIGHTS}
+    for name in ("action_mlp2.2.weight", "action_mlp2.2.bias"):
+        tensors[name].zero_()
+    return tensors

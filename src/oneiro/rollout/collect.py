@@ -56,7 +56,7 @@ def collect(
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> Dataset:
-    kind = kind.for_training() if kind.for_training else kind
+    kind = kind.with_training_layouts()
     spec = kind.spec.with_cameras(settings.cameras, kind.name)
     check_collection(kind, settings)
     for warning in kind.warnings:

@@ -136,7 +136,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
         recipe = replace(recipe, eval={"episodes": usual_scenes(robot)} | recipe.eval)
     horizon = policy.config.vla and policy.config.vla.horizon
     robot_steps = steps if robot and (pace.robot_chunk or horizon) else None
-    stages = stage_settings(recipe, source, policy, fit, steps, robot_steps)
+    stages = stage_settings(recipe, source, policy, fit, steps, robot_steps, baseline)
 
     if robot and stages.train.constrained and not robot.channels:
         raise OneiroError(

@@ -17,7 +17,7 @@ from oneiro.evaluation.audit import audit
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
-from oneiro.evaluation.rounds import ImproveFolder, Rate, Round, budgets_of_kept
+from oneiro.evaluation.rounds import ImproveFolder, Rate, Round, budgets_of_kept, episodes_spent
 from oneiro.evaluation.safety import budgets_of_training, check_budgets, describe_channel
 from oneiro.evaluation.statistics import rate_interval
 from oneiro.evaluation.trust import Audit
@@ -233,8 +233,7 @@ class RoundRunner:
         )  # fmt: skip
         if self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation):
             # A benchmark's own layouts must not choose the policy that they will score.
-            env = self.plan.env.for_training() if self.plan.env.for_training else self.plan.env
-            device = self.plan.acts_on(self.device)
+            env, device = self.plan.env.with_training_layouts(), self.plan.acts_on(self.device)
             evaluate(env, settings, out, device=device, resume=True, **self._shared)
         return read_evaluation(out)
 
@@ -280,7 +279,6 @@ def _judged(result: Round, evaluation: Evaluation, plan: ImprovePlan) -> Round:
         evaluation = replace(evaluation, safety_comparison=compare_safety(baseline, evaluation))
     promoted, reason = decide(evaluation, plan.loop.verdicts, bool(plan.budgets))
     warnings = [*result.warnings, *(text for text in evaluation.warnings if text not in reason)]
-    spent = 2 * evaluation.episodes + (evaluation.repeated_episodes or 0)
     if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
         warnings.append(
             f"Imagined success is {100 * gap:.0f} points above measured success. "
@@ -288,7 +286,7 @@ def _judged(result: Round, evaluation: Evaluation, plan: ImprovePlan) -> Round:
         )
     return replace(
         result,
-        real_episodes=result.real_episodes + spent,
+        real_episodes=result.real_episodes + episodes_spent(evaluation),
         measured=_measured(evaluation),
         measured_before=_measured(baseline),
         verdict=evaluation.verdict,

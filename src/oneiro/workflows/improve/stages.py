@@ -92,6 +92,7 @@ def stage_settings(
     fit: WorldFitSettings,
     steps: int,
     robot_steps: int | None,
+    baseline: CloneSettings | None,
 ) -> StageSettings:
     resolved, cameras = partial(_resolved, recipe, source), fit.cameras
     architecture = policy.config.architecture
@@ -120,6 +121,6 @@ def stage_settings(
         resolved("eval", EvalSettings, judging),
         if_given("distill", DistillSettings, to_plain(DistillSettings())),
         if_given("demonstrations", CollectSettings, showing),
-        baseline_settings(recipe, source),
+        baseline,
         if_given("final", FinalSettings, judging),
     )
