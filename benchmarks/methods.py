@@ -73,7 +73,7 @@ class Trial:
 
         source, shipped = read_recipe(RECIPES[self.recorded], "improve")
         recipe = from_plain(Recipe, merged(merged(shipped, UNFILMED), self.settings()), source)
-        budget = self.recorded + 2 * recipe.rounds * recipe.eval["episodes"]
+        budget = self.recorded + 2 * recipe.verdicts * recipe.eval["episodes"]
         recipe = replace(recipe, budget=budget, seed=self.seed)
         plan = plan_rounds(recipe, source, ImproveFolder(Path()))  # Only a [baseline] needs one.
         assert sum(plan.recorded) == self.recorded
