@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import fields
 
 import pytest
 import torch
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
+from oneiro.evaluation.results import Rates
 from oneiro.world.imagination import Imagination
 
 pytestmark = pytest.mark.slow
@@ -58,6 +60,18 @@ def test_it_fits_a_phone(show, short_run):
     page = show(short_run)
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_a_long_instruction_leaves_its_tasks_scores_in_view(oneiro, show, run):
+    file = run / "evaluations/001/result.json"
+    result = json.loads(file.read_text())
+    rates = {field.name: result[field.name] for field in fields(Rates) if field.name in result}
+    tasks = {"lift the bowl between the plate and the ramekin, " * 5: rates, "lift": rates}
+    task_of = [number % 2 for number in range(result["episodes"])]
+    file.write_text(json.dumps(result | {"tasks": tasks, "task_of": task_of}))
+    oneiro("report", run)
+    table = show(run).locator("#scores-tasks")
+    assert table.evaluate("table => table.offsetWidth <= table.parentElement.clientWidth")
 
 
 def test_a_users_text_stays_text(oneiro, show, run):
