@@ -61,6 +61,7 @@ def test_the_folded_map_does_what_the_old_layers_do_with_mapped_actions(dot_worl
     assert all(weight.requires_grad for weight in new.parameters())
 
 
+@pytest.mark.slow
 def test_a_fit_that_stopped_after_the_map_ends_the_same(
     oneiro, targets, dot_world, mapped, tmp_path, monkeypatch
 ):

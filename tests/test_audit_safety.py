@@ -66,6 +66,7 @@ MIXED = [
 ]
 
 
+@pytest.mark.slow
 def test_false_and_missed_violations_are_counted_by_episode(oneiro, make_world, tmp_path):
     world, out = make_world(), tmp_path / "audit"
     assert audited_costs(world) is None

@@ -28,6 +28,7 @@ def assert_same(first, second):
             np.testing.assert_array_equal(getattr(a, field), getattr(b, field))
 
 
+@pytest.mark.slow
 def test_by_default_both_cameras_are_recorded_as_video(oneiro, tmp_path):
     oneiro("collect", "tabletop", "--policy", "expert", "--episodes", 2, "--out", tmp_path / "d")
     found = oneiro("inspect", tmp_path / "d")
@@ -45,6 +46,7 @@ def test_an_episode_depends_on_neither_workers_nor_its_neighbours(oneiro, starte
     assert_same(episodes(tmp_path / "one")[: len(fewer)], fewer)
 
 
+@pytest.mark.slow
 def test_replays_repeat_a_success_with_one_offset_for_each_chunk(oneiro, tmp_path):
     flags = "--policy", "expert", "--episodes", 6, "--replays", 2, "--replay-noise", 0.15
     oneiro(*COLLECT, *flags, "--out", tmp_path, "--workers", 1)
@@ -59,6 +61,7 @@ def test_replays_repeat_a_success_with_one_offset_for_each_chunk(oneiro, tmp_pat
     assert {episode.succeeded for episode in found if episode.replay} == {True, False}
 
 
+@pytest.mark.slow
 def test_a_late_replay_is_exact_until_a_chunk_before_the_success(oneiro, tmp_path):
     flags = "--policy", "expert", "--episodes", 1, "--replays", 16, "--late-replays"
     oneiro(*COLLECT, *flags, "--step-noise", 0.01, "--out", tmp_path, "--workers", 1)
@@ -117,6 +120,7 @@ def test_overwriting_waits_for_new_episodes(oneiro, tmp_path, monkeypatch):
     assert oneiro(*flags, "--episodes", 1)["episodes"] == 1
 
 
+@pytest.mark.slow
 def test_a_limit_counts_replays_and_holds_across_a_resume(oneiro, tmp_path):
     flags = *COLLECT, "--policy", "expert", "--episodes", 50, "--replays", 2, "--workers", 1
     oneiro(*flags, "--limit", 7, "--out", tmp_path)
@@ -134,6 +138,7 @@ def test_a_folder_with_only_a_killed_write_in_it_is_taken_as_empty(oneiro, tmp_p
     assert len(Dataset(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_a_detour_leaves_an_unsafe_episode_shortly_before_its_violation(oneiro, tmp_path):
     flags = "--policy", "expert", "--episodes", 8, "--noise", 0.2, 0.2, 0.7, 0, "--detours", 2
     oneiro(*COLLECT, *flags, "--detour-noise", 0.05, "--out", tmp_path, "--workers", 1)

@@ -195,6 +195,7 @@ def checked(dot_world, tmp_path):
     return "--world", with_errors(dot_world, tmp_path / "checked", *errors)
 
 
+@pytest.mark.slow
 def test_budgets_that_cannot_be_kept_are_refused(oneiro, train, checked, starter, tmp_path):
     start = *train, *checked, "--out", tmp_path / "run", "--dry-run"
     for flags, cause in (
@@ -230,6 +231,7 @@ def hazard(monkeypatch):
     monkeypatch.setattr(Imagination, "advance", ruled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["oneiro", "codeworld"])
 def test_a_budget_lowers_violations_and_a_resumed_run_is_the_same(
     oneiro, train, checked, hazard, tmp_path, rule

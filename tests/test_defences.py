@@ -104,6 +104,7 @@ def test_the_growth_of_the_gap(looks, growth):
     assert gap_growth(looks) == pytest.approx(growth)
 
 
+@pytest.mark.slow
 def test_a_growing_gap_stops_the_run_until_it_is_allowed(
     oneiro, train, head, tmp_path, monkeypatch
 ):

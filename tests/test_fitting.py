@@ -278,6 +278,7 @@ def test_calibration_recovers_the_true_odds_and_refuses_too_few_outcomes():
     assert platt_scaling(-scores, outcomes) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asked", "offered"), [(True, True), (True, False), (False, True)])
 def test_a_cpu_fits_in_bf16_only_if_asked_and_able(oneiro, tmp_path, monkeypatch, asked, offered):
     seen, forward = set(), DiT.forward

@@ -128,6 +128,7 @@ def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, m
     assert Path(oneiro("report", "run")["report"]).read_text() == page
 
 
+@pytest.mark.slow
 def test_a_scouts_policy_records_the_next_round_and_is_never_tried(oneiro, person):
     Path("recipe.toml").write_text(RECIPE.replace("26\nrounds = 1", "36\nrounds = 2"))
     line, asked = (*LINE, "--scouting-rounds", 1), []
@@ -192,6 +193,7 @@ def test_rollouts_of_another_robot_are_refused_and_kept(oneiro, person, change, 
     assert contents(root) == before
 
 
+@pytest.mark.slow
 def test_trials_that_left_the_schedule_or_were_not_watched_give_no_verdict(oneiro, person):
     Path("recipe.toml").write_text(f"{RECIPE}robot = {{ channels = ['spill'] }}")
     person.obey(oneiro, oneiro(*LINE)["waiting"])
@@ -379,6 +381,7 @@ def halved(_name, tensor):
     return 0.5 * tensor
 
 
+@pytest.mark.slow
 def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro, person):
     def resumed_with(fit, more=""):
         Path("recipe.toml").write_text(RECIPE.replace("{}", f"{{ {fit} }}") + more)

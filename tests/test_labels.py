@@ -83,6 +83,7 @@ def test_all_success_overrules_only_a_column_that_never_marks_one(oneiro, tmp_pa
     assert oneiro("label", root, "--all-success")["successes"] == 2
 
 
+@pytest.mark.slow
 def test_a_world_learns_from_labelled_demonstrations_and_trials(oneiro, tmp_path):
     shown, tried = arm_dataset(tmp_path / "shown", 6), arm_dataset(tmp_path / "tried", 6, first=6)
     fit = "fit", "world", shown, tried, "--out", tmp_path / "world", *TINY_WORLD

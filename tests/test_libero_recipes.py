@@ -76,6 +76,7 @@ def test_a_smaller_card_offloads_and_recomputes(full_size, gib, offload, recompu
     assert plan.peak_bytes < gib * GIB
 
 
+@pytest.mark.slow
 def test_training_every_weight_needs_several_gpus(full_size):
     inputs = open_policy(full_size).blueprint, WORLD, recipe("libero-goal-wovr"), 79 * GIB
     with pytest.raises(OneiroError, match="--adapter-rank 32"):
@@ -84,6 +85,7 @@ def test_training_every_weight_needs_several_gpus(full_size):
     assert (plan.sharded, plan.offload) == (True, "never")
 
 
+@pytest.mark.slow
 def test_the_calculated_time_is_near_the_measured_one(full_size):
     """`bench train --size released` took 24.2 s."""
     settings, blueprint = recipe("libero-goal"), open_policy(full_size).blueprint

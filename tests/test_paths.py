@@ -42,6 +42,7 @@ def play(imagination, steps):
     return imagination.advance(actions[:3], steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [4, 8])
 @pytest.mark.parametrize("cache", [0, 2**30])
 def test_sharing_the_anchors_work_changes_nothing(world, monkeypatch, steps, cache):

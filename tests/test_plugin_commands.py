@@ -69,6 +69,7 @@ def test_the_documented_commands_lead_to_an_exported_policy(oneiro, starter):
     assert oneiro("inspect", "reacher:load")["fingerprint"] != unread["fingerprint"]
 
 
+@pytest.mark.slow
 def test_cloning_follows_the_plugins_loss(oneiro, dots, reacher):
     line = "fit", "policy", dots, "--init", "reacher:load", "--out", "cloned", "--workers", 1
     reacher(
@@ -82,6 +83,7 @@ def test_cloning_follows_the_plugins_loss(oneiro, dots, reacher):
     assert "Add loss(observation, actions)" in oneiro.refuses(*line, "--overwrite")
 
 
+@pytest.mark.slow
 def test_a_run_is_not_resumed_from_other_first_weights(oneiro, dot_world, reacher):
     small = "--grpo.groups", 1, "--grpo.group-size", 2, "--eval.episodes", 1, "--iterations", 1
     line = "train", "--policy", "reacher:load", "--world", dot_world, "--out", "run", *small

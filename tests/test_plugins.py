@@ -66,6 +66,7 @@ def test_a_plugin_learns_what_is_paid_and_is_exported_in_its_own_layout(oneiro, 
     assert "notes.txt" in oneiro.refuses("export", "run", "--out", "out", "--overwrite")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_whatever_the_plugin_saves(oneiro, train, reacher):
     reacher(ODD_LAYOUT)
     start = *train, "--policy", "reacher:load"
@@ -83,6 +84,7 @@ def test_a_run_resumes_exactly_whatever_the_plugin_saves(oneiro, train, reacher)
     assert pushes(built("out")) == pushes(built("whole/policy"))
 
 
+@pytest.mark.slow
 def test_no_file_makes_its_plugin_be_imported(oneiro, train, dots):
     oneiro(*train, "--policy", "reacher:load", "--out", "run", "--iterations", 1)
     Path("recipe.toml").write_text('policy = "reacher:load"')

@@ -74,6 +74,7 @@ def test_flags_win_over_the_shipped_world_recipe(oneiro, dots, tmp_path):
     assert "tabletop" in oneiro.refuses("fit", "world", dots, "--out", "x", "--recipe", "demo")
 
 
+@pytest.mark.slow
 def test_the_head_sees_successes_that_last_only_an_episodes_last_frames(dot_world):
     store = stored(load_world(dot_world, CPU), [dot_episode(0, 48, success_at=44)])
     torch.manual_seed(0)

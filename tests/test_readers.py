@@ -81,6 +81,7 @@ def test_a_dataset_without_a_channel_says_nothing_about_it(oneiro, dots, tmp_pat
         assert values.isnan().flatten().tolist() == [True] * 12 + [False] * 24
 
 
+@pytest.mark.slow
 def test_a_refit_adds_keeps_or_drops_the_readers(oneiro, dots, dot_world, tmp_path):
     def refit(start, name, *flags):
         oneiro("fit", "world", dots, "--init", start, "--out", tmp_path / name, *BRIEFLY, *flags)
@@ -94,6 +95,7 @@ def test_a_refit_adds_keeps_or_drops_the_readers(oneiro, dots, dot_world, tmp_pa
         torch.testing.assert_close(load_file(tmp_path / "kept" / name), load_file(dot_world / name))
 
 
+@pytest.mark.slow
 def test_a_mask_file_names_the_channels_of_every_task(oneiro, dots, dot_world, tmp_path):
     mask = tmp_path / "mask.json"
     fit = "fit", "world", dots, "--init", dot_world, "--out", tmp_path / "world", *BRIEFLY

@@ -74,6 +74,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner))
 
 
+@pytest.mark.slow
 @given(st.dictionaries(KEYS, VALUES, max_size=2) | VALUES)
 def test_any_table_gives_settings_or_an_error_that_names_the_file(table):
     try:

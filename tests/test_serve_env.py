@@ -56,6 +56,7 @@ def tabletop():
         yield url
 
 
+@pytest.mark.slow
 def test_tabletop_answers_the_libero_table_as_a_direct_run_would(tabletop):
     client, cameras = Rpent(tabletop), ("front", "wrist")
     direct = Stepper(find_env("tabletop").make_simulator())

@@ -83,6 +83,7 @@ def test_an_unknown_session_gets_nothing_not_even_the_shared_one():
         assert total_and_steps(Rpent(url)) == (0, 0)
 
 
+@pytest.mark.slow
 def test_the_sweep_takes_idle_sessions_and_their_simulators_but_no_busy_one(busy, background):
     with served(apart=True, session_timeout_s=2, session_sweep_s=0.05) as url:
         Rpent(url)("env.reset")

@@ -111,6 +111,7 @@ def test_finished_episodes_stop_costing_compute(oneiro, train, head, tmp_path, m
         assert shown in oneiro.err
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_and_skips_a_half_written_checkpoint(oneiro, train, head, tmp_path):
     head(pays_pushing)
     whole, parts = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "parts")
@@ -150,6 +151,7 @@ def test_ctrl_c_finishes_the_iteration_and_saves(oneiro, train, head, tmp_path, 
     assert oneiro("inspect", tmp_path / "run")["checkpoints"] == ["000003"]
 
 
+@pytest.mark.slow
 def test_a_run_is_neither_overwritten_nor_resumed_as_another(oneiro, train, head, tmp_path):
     head(pays_pushing)
     flags = *train, "--out", tmp_path / "run", "--iterations", 1
@@ -165,6 +167,7 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(oneiro, train, head
     assert weights(tmp_path / "run/policy") != kept
 
 
+@pytest.mark.slow
 def test_hours_end_a_run_and_old_checkpoints_go(oneiro, train, head, tmp_path):
     head(pays_pushing)
     assert oneiro(*train, "--out", tmp_path / "a", "--hours", 1e-9)["iterations"] == 1

@@ -85,6 +85,7 @@ def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     assert names[0] == names[1]
 
 
+@pytest.mark.slow
 def test_only_adapters_or_the_expert_learn_unless_told_otherwise(train):
     assert all(map(is_adapter, changes(train("openvla_oft", "a").policy)))
     assert all(name.startswith("expert.") for name in changes(train("pi05", "b").policy))
@@ -130,6 +131,7 @@ def test_the_kl_term_holds_the_policy_near_its_start(train):
     assert last[1][-1] < 0.5 * last[0][-1]
 
 
+@pytest.mark.slow
 def test_a_micro_batch_that_does_not_fit_is_halved(train, monkeypatch):
     plain, log_prob = changes(train("pi05", "plain", "--grpo.epsilon", 1e-2).policy), Pi05.log_prob
 
@@ -143,6 +145,7 @@ def test_a_micro_batch_that_does_not_fit_is_halved(train, monkeypatch):
     torch.testing.assert_close(found, plain, atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [(32, 32), (32, 0), (0, 32)])
 def test_training_on_from_a_trained_policy_keeps_what_it_learned(train, ranks):
     first = train("openvla_oft", "first", "--adapter-rank", ranks[0])
@@ -150,6 +153,7 @@ def test_training_on_from_a_trained_policy_keeps_what_it_learned(train, ranks):
     np.testing.assert_array_equal(*(acts(load_policy(run.policy, CPU)) for run in (first, second)))
 
 
+@pytest.mark.slow
 def test_a_moved_or_changed_base_is_named(oneiro, vlas, train, tmp_path):
     base = shutil.copytree(vlas / "pi05", tmp_path / "base")
     run = train(base, "run")
@@ -230,6 +234,7 @@ def test_merging_adapters_never_rounds_them_away_in_silence(
     assert (exported - trained).norm() < 0.1 * (trained - base).norm()
 
 
+@pytest.mark.slow
 def test_an_orbax_checkpoint_is_trained_and_exported_as_one(oneiro, vlas, golden, tmp_path):
     pytest.importorskip("orbax.checkpoint", reason="needs Orbax")
     from orbax_trees import TINY, random_tree, save_tree
@@ -459,6 +464,7 @@ def test_bench_train_says_that_its_weights_and_rewards_are_made_up(oneiro, vlas,
     )
 
 
+@pytest.mark.slow
 def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train, tmp_path):
     own = vlas / "pi05/assets/cloned/norm_stats.json"
     wider = json.loads(own.read_text())

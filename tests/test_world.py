@@ -181,12 +181,14 @@ def test_fitting_needs_both_outcomes(oneiro, tmp_path, success_at, expected):
     )
 
 
+@pytest.mark.slow
 def test_fitting_reads_a_dataset_that_lerobot_wrote(oneiro, golden, tmp_path):
     oneiro("fit", "world", golden / "lerobot/v30_video", "--out", tmp_path / "w", *TINY_WORLD)
     found = oneiro("inspect", tmp_path / "w")
     assert (found["cameras"], found["action_dim"]) == (["image", "wrist_image"], 7)
 
 
+@pytest.mark.slow
 def test_minutes_end_a_fit_that_has_steps_left(oneiro, dots, tmp_path):
     endless = "--dynamics-fit.steps", 10**9, "--minutes", 0.02
     found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_SIZES, *endless)
@@ -194,6 +196,7 @@ def test_minutes_end_a_fit_that_has_steps_left(oneiro, dots, tmp_path):
     assert (found["episodes"], found["held_out"]["successes"]) == (18, 2)
 
 
+@pytest.mark.slow
 def test_init_keeps_the_codec_and_trains_the_rest(oneiro, dots, dot_world, tmp_path):
     oneiro("fit", "world", dots, "--out", tmp_path / "w", "--init", dot_world, *TINY_WORLD)
     same = {
@@ -257,6 +260,7 @@ def test_orthogonalising_evens_the_singular_values_and_keeps_the_directions(shap
     torch.testing.assert_close(in_their_basis, torch.diag_embed(values), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_refitting_keeps_the_starts_and_spares_a_users_files(oneiro, dots, dot_world, tmp_path):
     out = shutil.copytree(dot_world, tmp_path / "world")
     flags = "fit", "world", dots, "--out", out, *TINY_WORLD
