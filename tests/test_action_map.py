@@ -16,6 +16,8 @@ from oneiro.world.config import WORLD_FILE
 from oneiro.world.dit import DiT
 from oneiro.world.loading import load_world, read_world_config
 
+pytestmark = pytest.mark.slow
+
 DEMOS = [dot_episode(number, 24, success_at=15 if number % 2 else None) for number in range(12)]
 KEEPING = "--map-actions", "--train-decoder", "--videos", 0, *TINY_WORLD
 
@@ -61,7 +63,6 @@ def test_the_folded_map_does_what_the_old_layers_do_with_mapped_actions(dot_worl
     assert all(weight.requires_grad for weight in new.parameters())
 
 
-@pytest.mark.slow
 def test_a_fit_that_stopped_after_the_map_ends_the_same(
     oneiro, targets, dot_world, mapped, tmp_path, monkeypatch
 ):

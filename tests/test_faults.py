@@ -48,6 +48,8 @@ from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.run_folder import RunFolder
 from oneiro.workflows.improve.loop import remove_leftovers
 
+pytestmark = pytest.mark.slow
+
 M_PERTURB = -6
 
 
@@ -251,7 +253,6 @@ def test_another_clone_takes_the_place_of_an_unfinished_one(oneiro, clone, tmp_p
     assert len(steps) == 2 + 4
 
 
-@pytest.mark.slow
 def test_a_world_saves_at_ctrl_c_and_ends_the_same(oneiro, dots, dot_world, tmp_path, monkeypatch):
     line = "fit", "world", dots, "--out", tmp_path / "world", *TINY_WORLD, "--videos", 0, "--resume"
     steps = signal_at(monkeypatch, FitOptimizer, "step", 8)  # In the head, after two whole stages.
@@ -282,7 +283,6 @@ def test_a_resumed_fit_holds_the_same_sample_and_saves_tied_weights(tmp_path, mo
     assert fitted(tmp_path / "line") == fitted(tmp_path / "line") == whole
 
 
-@pytest.mark.slow
 def test_training_drops_a_rollout_or_a_look_at_once(oneiro, train, head, tmp_path, monkeypatch):
     head(pays_pushing)
     whole, parts = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "parts")

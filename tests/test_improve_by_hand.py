@@ -21,6 +21,8 @@ from oneiro.workflows.improve import round as rounds
 from oneiro.workflows.improve.commands import rollout_command
 from oneiro.workflows.improve.settings import RecordingSettings
 
+pytestmark = pytest.mark.slow
+
 TASKS = "push the dot", """stack: it's <b>"#1"</b> $(touch x) \\n"""
 RECIPE = """
 policy = "policy"
@@ -67,7 +69,6 @@ def person(monkeypatch):
 LINE = "improve", "recipe.toml", "--out", "run", "--workers", 1, "--resume"
 
 
-@pytest.mark.slow
 def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, monkeypatch):
     def waiting():
         found = oneiro(*LINE)
@@ -128,7 +129,6 @@ def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, m
     assert Path(oneiro("report", "run")["report"]).read_text() == page
 
 
-@pytest.mark.slow
 def test_a_scouts_policy_records_the_next_round_and_is_never_tried(oneiro, person):
     Path("recipe.toml").write_text(RECIPE.replace("26\nrounds = 1", "36\nrounds = 2"))
     line, asked = (*LINE, "--scouting-rounds", 1), []
@@ -193,7 +193,6 @@ def test_rollouts_of_another_robot_are_refused_and_kept(oneiro, person, change, 
     assert contents(root) == before
 
 
-@pytest.mark.slow
 def test_trials_that_left_the_schedule_or_were_not_watched_give_no_verdict(oneiro, person):
     Path("recipe.toml").write_text(f"{RECIPE}robot = {{ channels = ['spill'] }}")
     person.obey(oneiro, oneiro(*LINE)["waiting"])
@@ -230,7 +229,6 @@ def test_a_faulty_recipe_is_refused_before_anyone_records(oneiro, person, extra,
     assert not Path("run").exists()
 
 
-@pytest.mark.slow
 def test_stopped_before_any_write_it_goes_on_to_the_same_verdict(oneiro, person, monkeypatch):
     rename, done, stops = os.replace, set(), 0
 
@@ -351,7 +349,6 @@ grpo = {{ groups = 2, group_size = 2 }}
 """
 
 
-@pytest.mark.slow
 def test_a_person_at_tabletop_gets_a_proven_policy(oneiro, starter, monkeypatch):
     pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
     person, train = TabletopPerson(), rounds.train
@@ -381,7 +378,6 @@ def halved(_name, tensor):
     return 0.5 * tensor
 
 
-@pytest.mark.slow
 def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro, person):
     def resumed_with(fit, more=""):
         Path("recipe.toml").write_text(RECIPE.replace("{}", f"{{ {fit} }}") + more)
@@ -407,7 +403,6 @@ def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro
     assert "train.iterations" in oneiro.refuses(*resumed_with(paced, "train = { iterations = 1 }"))
 
 
-@pytest.mark.slow
 def test_a_round_that_gave_no_policy_is_played_again_on_the_same_rollouts(
     oneiro, person, monkeypatch
 ):
@@ -435,7 +430,6 @@ def test_a_round_that_gave_no_policy_is_played_again_on_the_same_rollouts(
     assert "clone_rounds" in oneiro.refuses(*LINE)
 
 
-@pytest.mark.slow
 def test_a_lerobot_checkpoint_is_checked_and_paced_before_anyone_records(oneiro, person):
     pytest.importorskip("sentencepiece", reason="needs the extra `vla`")
     shutil.rmtree("policy")

@@ -24,6 +24,8 @@ from oneiro.envs.registry import find_env
 from oneiro.episodes.dataset import Dataset
 from oneiro.rollout.recording import play
 
+pytestmark = pytest.mark.slow
+
 ENV = "corridor:make"
 EXPERT = "--policy", "expert", "--seed", 0, "--workers", 1
 FORWARD = np.ones((1, 2), np.float32)
@@ -145,7 +147,6 @@ def test_an_env_that_never_tells_of_success_is_not_scored_as_failing(oneiro, fau
     assert "no step said whether it succeeded" in oneiro.refuses("eval", ENV, *EXPERT)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [("exits", "exited with status 3"), ("stalls", "stalled for 3 s")],
@@ -166,7 +167,6 @@ def test_a_loss_in_episode_3_keeps_the_others_and_scores_no_failure(
     assert [path.name for path in tmp_path.iterdir() if "result" in path.name] == ["result"]
 
 
-@pytest.mark.slow
 def test_a_collection_keeps_the_episodes_before_a_loss(oneiro, fault, tmp_path):
     words = "collect", ENV, *EXPERT, "--episodes", 5, "--out", tmp_path / "data", "--frames", "png"
     fault("raises")
@@ -201,7 +201,6 @@ def test_a_crash_in_native_code_says_where_and_a_reset_starts_again(kind, fault)
         assert simulator.pid not in (first, None)
 
 
-@pytest.mark.slow
 def test_a_long_chunk_is_no_stall_and_can_be_cancelled(fault):
     fault("slow")
     with closing(find_env(ENV, SimulatorOptions(simulator_timeout=2)).open()) as simulator:

@@ -27,6 +27,8 @@ from oneiro.policies.pi05.policy import Pi05
 from oneiro.policies.vla.lora import is_adapter
 from oneiro.training.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 BOTH = pytest.mark.parametrize("architecture", ["openvla_oft", "pi05"])
 SMALL = ("--grpo.groups", 2, "--grpo.group-size", 4, "--eval.episodes", 2, "--device", "cpu")
 
@@ -62,7 +64,6 @@ def train(oneiro, vlas, dot_world, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.slow
 @BOTH
 def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     oneiro, vlas, train, tmp_path, architecture
@@ -85,7 +86,6 @@ def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     assert names[0] == names[1]
 
 
-@pytest.mark.slow
 def test_only_adapters_or_the_expert_learn_unless_told_otherwise(train):
     assert all(map(is_adapter, changes(train("openvla_oft", "a").policy)))
     assert all(name.startswith("expert.") for name in changes(train("pi05", "b").policy))
@@ -94,7 +94,6 @@ def test_only_adapters_or_the_expert_learn_unless_told_otherwise(train):
     assert not any(is_adapter(name) or name.startswith(("dino", "siglip")) for name in whole)
 
 
-@pytest.mark.slow
 @BOTH
 def test_the_first_ratio_is_one_and_resuming_is_exact(train, architecture):
     whole = train(architecture, "whole", "--iterations", 3, "--grpo.kl", 0.1)
@@ -105,7 +104,6 @@ def test_the_first_ratio_is_one_and_resuming_is_exact(train, architecture):
     torch.testing.assert_close(changes(parts.policy), changes(whole.policy), atol=0, rtol=0)
 
 
-@pytest.mark.slow
 @BOTH
 def test_saving_memory_changes_nothing_that_is_learned(train, architecture):
     steady = "--grpo.epsilon", 1e-2
@@ -120,7 +118,6 @@ def test_saving_memory_changes_nothing_that_is_learned(train, architecture):
         torch.testing.assert_close(found, plain, atol=2e-5, rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_the_kl_term_holds_the_policy_near_its_start(train):
     flags = "--iterations", 6, "--grpo.rate", 3e-3
     loose, tight = (train("pi05", str(kl), *flags, "--grpo.kl", kl) for kl in (1e-9, 1e3))
@@ -131,7 +128,6 @@ def test_the_kl_term_holds_the_policy_near_its_start(train):
     assert last[1][-1] < 0.5 * last[0][-1]
 
 
-@pytest.mark.slow
 def test_a_micro_batch_that_does_not_fit_is_halved(train, monkeypatch):
     plain, log_prob = changes(train("pi05", "plain", "--grpo.epsilon", 1e-2).policy), Pi05.log_prob
 
@@ -145,7 +141,6 @@ def test_a_micro_batch_that_does_not_fit_is_halved(train, monkeypatch):
     torch.testing.assert_close(found, plain, atol=2e-5, rtol=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [(32, 32), (32, 0), (0, 32)])
 def test_training_on_from_a_trained_policy_keeps_what_it_learned(train, ranks):
     first = train("openvla_oft", "first", "--adapter-rank", ranks[0])
@@ -153,7 +148,6 @@ def test_training_on_from_a_trained_policy_keeps_what_it_learned(train, ranks):
     np.testing.assert_array_equal(*(acts(load_policy(run.policy, CPU)) for run in (first, second)))
 
 
-@pytest.mark.slow
 def test_a_moved_or_changed_base_is_named(oneiro, vlas, train, tmp_path):
     base = shutil.copytree(vlas / "pi05", tmp_path / "base")
     run = train(base, "run")
@@ -168,7 +162,6 @@ def test_a_moved_or_changed_base_is_named(oneiro, vlas, train, tmp_path):
     assert "has changed" in oneiro.refuses("inspect", run.policy)
 
 
-@pytest.mark.slow
 def test_exporting_the_built_in_policy_copies_it(oneiro, short_run, tmp_path):
     oneiro("export", short_run, "--out", tmp_path / "out")
     assert oneiro("inspect", tmp_path / "out") == oneiro("inspect", short_run / "policy")
@@ -234,7 +227,6 @@ def test_merging_adapters_never_rounds_them_away_in_silence(
     assert (exported - trained).norm() < 0.1 * (trained - base).norm()
 
 
-@pytest.mark.slow
 def test_an_orbax_checkpoint_is_trained_and_exported_as_one(oneiro, vlas, golden, tmp_path):
     pytest.importorskip("orbax.checkpoint", reason="needs Orbax")
     from orbax_trees import TINY, random_tree, save_tree
@@ -419,7 +411,6 @@ def test_a_missing_extra_is_named(oneiro, vlas, dot_world, tmp_path, monkeypatch
     assert "oneiro[vla]" in oneiro.refuses("train", *words, "--dry-run")
 
 
-@pytest.mark.slow
 @BOTH
 def test_cloning_learns_from_pixels_and_goes_on_from_init(oneiro, vlas, tmp_path, architecture):
     episodes = [constant_episode(0.5), constant_episode(-0.5, column=3)]
@@ -464,7 +455,6 @@ def test_bench_train_says_that_its_weights_and_rewards_are_made_up(oneiro, vlas,
     )
 
 
-@pytest.mark.slow
 def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train, tmp_path):
     own = vlas / "pi05/assets/cloned/norm_stats.json"
     wider = json.loads(own.read_text())
