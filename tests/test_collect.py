@@ -2,7 +2,6 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 
 import numpy as np
 import pytest
@@ -80,10 +79,8 @@ def test_an_interrupted_collection_keeps_its_episodes_and_resumes(oneiro, tmp_pa
     flags = *COLLECT, "--policy", "expert", "--noise", 0.1, "--workers", 2
     out = tmp_path / "stopped"
     words = [sys.executable, "-m", "oneiro", *flags, "--episodes", 5000, "--out", out]
-    # A shell starts background jobs deaf to Ctrl-C, and their children inherit that.
-    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     line = list(map(str, words))
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         while not (out / layout.INFO).exists() and process.poll() is None:
             time.sleep(0.05)
         process.send_signal(stop)
