@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 METHODS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 # The first seed, and the first of the seeds of the scenes that are measured.
-VALIDATION, FRESH = (1000, 600_000), (100, 6_000_000)
+VALIDATION, FRESH = (1000, 600_000), (110, 6_100_000)
 RECIPES = {1000: "tabletop-small", 5000: "tabletop-large"}
 UNFILMED = {stage: {"videos": 0} for stage in ("fit", "audit", "eval")}
 ENDED = "ended"

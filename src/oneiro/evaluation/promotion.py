@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from oneiro.evaluation.results import Evaluation
 from oneiro.evaluation.statistics import LEVEL
 from oneiro.evaluation.verdict import (
@@ -14,6 +16,11 @@ from oneiro.evaluation.verdict import (
 
 # The chance that a whole run promotes any policy that is no better.
 FALSE_PROMOTIONS = 0.05
+
+
+def measured_rounds(rounds: int, scouting: Collection[int]) -> list[int]:
+    """The last is always among them, so that a run with fewer rounds than its recipe ends too."""
+    return [number for number in range(1, rounds) if number not in scouting] + [rounds]
 
 
 def promotion_level(rounds: int, budgeted: bool = False) -> float:

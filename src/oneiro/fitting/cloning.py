@@ -79,6 +79,8 @@ def clone_policy(
             if start
             else _new(corpus, episodes, settings, folder)
         )
+        if isinstance(policy, MiniPolicy):
+            policy.adopt_actions(np.concatenate([e.actions for e in episodes]), new=not start)
         policy.to(device)
         scenes = tuple(sorted({*policy.config.seen_scenes, *corpus.seen_scenes}))
         policy.config = replace(policy.config, seen_scenes=scenes)

@@ -22,8 +22,10 @@ BACKGROUND_SAMPLE = 64
 
 
 def points_loss(codec: PointCodec, pool: ClipPool, batch: int) -> BatchLoss:
-    pixels = from_pixels(pool.spread(BACKGROUND_SAMPLE)).flatten(0, 2)
-    codec.background.copy_(pixels.median(dim=0).values)
+    pictures = from_pixels(pool.spread(BACKGROUND_SAMPLE))
+    codec.background.copy_(pictures.flatten(0, 2).median(dim=0).values)
+    if codec.backdrop is not None:
+        codec.backdrop.data.copy_(pictures.median(dim=0).values)
     watched = batch // 2
 
     def loss(done: Tensor) -> Tensor:

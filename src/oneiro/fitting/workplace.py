@@ -8,6 +8,7 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import beside, read_document, remove, write_document
+from oneiro.core.recipes import merged
 from oneiro.core.records import differences
 
 JOB_FILE = "job.json"
@@ -61,7 +62,9 @@ class Workplace:
 
     def _changed_from(self, earlier: dict[str, Any]) -> list[str]:
         unnamed = {key: self._settings.get(key) for key in self.optional}
-        return differences(unnamed | earlier, self._settings)
+        now = self._settings  # Likewise where one of its tables has gained a setting since.
+        tables = {key: now[key] for key in now if isinstance(earlier.get(key), dict)}
+        return differences(merged(unnamed | tables, earlier), now)
 
     def _require_same(self, earlier: dict[str, Any]) -> None:
         if changed := self._changed_from(earlier):

@@ -90,6 +90,8 @@ class PolicyConfig:
     base: Base | None = None
     trained_from: str | None = None
     """In an export, the fingerprint of what was its base."""
+    still: tuple[str, ...] = ()
+    """The built-in policy: deltas that were 0 in all that it was cloned from. They stay 0."""
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:
@@ -97,6 +99,8 @@ class PolicyConfig:
         if (self.size if self.architecture == "mini" else self.vla and self.vla.chunk) is None:
             key = "size" if self.architecture == "mini" else "vla.chunk"
             raise OneiroError(f"the key '{key}' is missing.")
+        if unknown := sorted({*self.still} - {*self.spec.action.names}):
+            raise OneiroError(f"'still' names {unknown[0]!r:.80}, which is no action. Remove it.")
 
     @property
     def chunk(self) -> int:

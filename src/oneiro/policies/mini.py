@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,7 @@ class MiniPolicy(nn.Module):
     action_center: Tensor
     action_scale: Tensor
     noise_shape: Tensor
+    moving: Tensor
     pose_of_state: Tensor
 
     def __init__(self, config: PolicyConfig) -> None:
@@ -98,6 +101,7 @@ class MiniPolicy(nn.Module):
             ("action_center", spec.action.center),
             ("action_scale", spec.action.scale),
             ("noise_shape", np.where(_grippers(spec.action), GRIPPER_NOISE, 1).astype(np.float32)),
+            ("moving", np.isin(spec.action.names, config.still, invert=True)),
             ("pose_of_state", pose_of_state),
         ):
             self.register_buffer(name, torch.tensor(values, device="cpu"), persistent=False)
@@ -147,7 +151,7 @@ class MiniPolicy(nn.Module):
         steps, deviation = sampled.shape[1], self.noise_shape * self.exploration
         draw = (sampled - mean).mean(dim=1, keepdim=True) / deviation
         density = -draw.square() / 2 - deviation.log() - math.log(2 * math.pi) / 2
-        return (density / steps).expand_as(sampled)
+        return (density * self.moving / steps).expand_as(sampled)
 
     def freeze_vision(self) -> None:
         self.eyes.requires_grad_(False)
@@ -161,6 +165,18 @@ class MiniPolicy(nn.Module):
         deviation = states.std(dim=0, correction=0)
         self.state_mean.copy_(states.mean(dim=0))
         self.state_scale.copy_(torch.where(deviation > 1e-6, deviation, 1))
+
+    def adopt_actions(self, actions: np.ndarray, new: bool) -> None:
+        """Keep still the deltas that none of these [N, D] examples moves, nor any earlier one.
+
+        Nearly 0 is not enough: robosuite then lets the hand's tilt drift. Nor could a world tell
+        what exploring them does.
+        """
+        action = self.spec.action
+        moving = actions.any(axis=0) | action.is_absolute | (not actions.any())
+        moving |= False if new else self.moving.cpu().numpy()
+        self.moving.copy_(torch.from_numpy(moving))
+        self.config = replace(self.config, still=tuple(compress(action.names, ~moving)))
 
     def read(self, instructions: Sequence[str], state: Any) -> dict[str, Tensor]:
         """The inputs beside the frames."""
@@ -184,7 +200,8 @@ class MiniPolicy(nn.Module):
         return {"frames": frames} | self.read(observation.instructions, observation.state)
 
     def _to_actions(self, normalised: Tensor) -> Tensor:
-        return normalised.clamp(-1, 1) * self.action_scale + self.action_center
+        actions = normalised.clamp(-1, 1) * self.action_scale + self.action_center
+        return actions.where(self.moving, 0)
 
 
 def _grippers(action: ActionSpec) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.files import read_document
-from oneiro.evaluation.promotion import promotion_level
+from oneiro.evaluation.promotion import measured_rounds, promotion_level
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
 from oneiro.evaluation.safety import budgets_of_training, explain_budget, unmeasured_budget
@@ -24,7 +24,8 @@ def write_rounds_report(run: ImproveFolder) -> Path:
     measured = any(found.measured for found in rounds)
     training = record.settings["train"]
     budgets, kept = budgets_of_training(training), budgets_of_kept(rounds)
-    verdicts = record.settings["rounds"] - len(set(record.settings.get("scouting_rounds", ())))
+    scouting = record.settings.get("scouting_rounds", ())
+    verdicts = len(measured_rounds(record.settings["rounds"], scouting))
     return write_page(
         run.report,
         "rounds.html",

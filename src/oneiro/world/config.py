@@ -72,6 +72,8 @@ class PointsConfig:
     """Width of the convolutions that find them."""
     decoder_width: int = 48
     """Width of the convolutions that draw a frame from them."""
+    backdrop: bool = False
+    """For one camera that stands still: keep the room as a picture, and draw only what moves."""
 
     def __post_init__(self) -> None:
         require_range(self, "count", "encoder_width", "decoder_width", low=2, high=1024)
@@ -97,8 +99,8 @@ class CodecConfig:
     """How frames become latents. Only the sizes of the chosen kind count."""
 
     kind: Literal["light", "points", "wan"] = "light"
-    """`light` suits any scene. `points` suits a few rigid things before a plain background, and
-    its dynamics then learn from far less computing. `wan` is WoVR's, and much the slowest."""
+    """`light` suits any scene. `points` suits a few rigid things before a plain or still
+    background, and its dynamics then learn from far less. `wan` is WoVR's, and much the slowest."""
     light: LightConfig = LightConfig()
     points: PointsConfig = PointsConfig()
     wan: WanConfig = WanConfig()
@@ -347,6 +349,11 @@ class WorldConfig:
             raise OneiroError(
                 f"a world fitted with --pure-noise-share 1 can take only one sampling step, not "
                 f"{self.sampler.steps}. Take one, or fit it with a lower share."
+            )
+        if self.codec.kind == "points" and self.codec.points.backdrop and self.spec.cameras[1:]:
+            raise OneiroError(
+                f"a backdrop is one camera's, but there are {len(self.spec.cameras)}. Choose one "
+                "with --cameras, or leave out --codec.points.backdrop."
             )
         cell = self.codec.side_multiple
         if self.spec.height % cell or self.spec.width % cell:

@@ -61,7 +61,7 @@ class RoundRunner:
         result = self._learn()
         if result.candidate is None:
             return result
-        if self.number in self.plan.loop.scouting_rounds:
+        if self.number not in self.plan.loop.measured_rounds:
             return replace(result, reason=SCOUTED)
         return _judged(result, self._evaluate(result.candidate), self.plan)
 

@@ -10,6 +10,7 @@ from typing import Any
 from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
+from oneiro.evaluation.promotion import measured_rounds
 from oneiro.evaluation.settings import BudgetSettings, EvalSettings
 from oneiro.evaluation.tasks import task_key
 
@@ -45,7 +46,7 @@ class Loop(BudgetSettings):
     """They clone every success so far instead, with those of the datasets."""
     scouting_rounds: tuple[int, ...] = ()
     """Rounds whose policy is not measured, and so cannot be promoted. It records the next round's
-    episodes, which show the world where it errs. Not the last."""
+    episodes, which show the world where it errs. The last round is always measured."""
     seed: int = 0
     """Chooses the scenes, and all else that is random."""
     vla: VlaOptions = NO_OPTIONS
@@ -55,18 +56,17 @@ class Loop(BudgetSettings):
         require_range(self, "budget", low=1)
         require_range(self, "rounds", low=1, high=MOST_ROUNDS)
         require_seed(self, "seed")
-        if min(self.clone_rounds, default=1) < 1:
-            raise OneiroError(f"clone_rounds is {list(self.clone_rounds)}, but rounds begin at 1.")
-        if not all(1 <= number < self.rounds for number in self.scouting_rounds):
-            raise OneiroError(
-                f"scouting_rounds is {list(self.scouting_rounds)}, but rounds begin at 1, and the "
-                f"last of the {self.rounds} must be measured. Name earlier ones, or raise rounds."
-            )
+        for name in ("clone_rounds", "scouting_rounds"):
+            if min(numbers := getattr(self, name), default=1) < 1:
+                raise OneiroError(f"{name} is {list(numbers)}, but rounds begin at 1.")
+
+    @property
+    def measured_rounds(self) -> list[int]:
+        return measured_rounds(self.rounds, self.scouting_rounds)
 
     @property
     def verdicts(self) -> int:
-        """The rounds that are measured."""
-        return self.rounds - len(set(self.scouting_rounds))
+        return len(self.measured_rounds)
 
 
 @dataclass(frozen=True, kw_only=True)

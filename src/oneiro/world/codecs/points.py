@@ -41,12 +41,13 @@ class PointCodec(BlockCodec):
             nn.Conv2d(3 * count + 2, drawing, 3, padding=1),
             Residual(drawing),
             nn.SiLU(),
-            nn.Conv2d(drawing, 3 * POINT_CELL**2, 1),
+            nn.Conv2d(drawing, (3 + config.backdrop) * POINT_CELL**2, 1),
         )
         self.log_reach = nn.Parameter(torch.full((count, 1), math.log(FIRST_REACH)))
         # How much of a picture each point answers for. Only fitting reads it.
         self.share_logits = nn.Parameter(torch.zeros(count, 1))
         self.register_buffer("background", torch.zeros(3))
+        self.backdrop = nn.Parameter(torch.zeros(height, width, 3)) if config.backdrop else None
 
     def encode_blocks(self, blocks: Tensor) -> Tensor:
         points, _ = self.find(blocks.flatten(0, 1))
@@ -82,8 +83,13 @@ class PointCodec(BlockCodec):
         places = torch.stack(torch.meshgrid(rows, columns, indexing="ij"), dim=2) * PLACE_GAIN
         parts = bumps, bumps * down, bumps * right, places.expand(len(points), -1, -1, -1)
         features = torch.cat(parts, dim=3).to(self.dtype).permute(0, 3, 1, 2)
-        cells = self.decoder(features).permute(0, 2, 3, 1).unflatten(3, (POINT_CELL, POINT_CELL, 3))
-        return cells.transpose(2, 3).flatten(3, 4).flatten(1, 2) + self.background
+        cells = self.decoder(features).permute(0, 2, 3, 1)
+        cells = cells.unflatten(3, (POINT_CELL, POINT_CELL, -1))
+        pixels = cells.transpose(2, 3).flatten(3, 4).flatten(1, 2)  # [B, H, W, 3 or 4]
+        colours = pixels[..., :3] + self.background
+        if self.backdrop is None:
+            return colours
+        return self.backdrop + pixels[..., 3:].sigmoid() * (colours - self.backdrop)
 
     def _to_latents(self, points: Tensor) -> Tensor:
         """[B, 4, K, 2] to [B, 2K, 2, 2]."""
