@@ -193,7 +193,7 @@ def test_a_safety_budget_reaches_every_stage(oneiro, improve, budget):
     assert (collect["detours"], fit["costs"], found["promotion_level"]) == (2, True, 0.025)
 
 
-@pytest.mark.parametrize("recipe", ["tabletop", "own.toml"])
+@pytest.mark.parametrize("recipe", ["tabletop-small", "own.toml"])
 def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
     oneiro, tmp_path, monkeypatch, recipe
 ):
@@ -203,6 +203,8 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
     settings = oneiro(*line)["settings"]
     settings["collect"]["replays"], settings["fit"]["huber"], settings["rounds"] = 2, 0.5, 4
     del settings["fit"]["weight_decay"], settings["eval"]["repeat_unsafe"]
+    del settings["scouting_rounds"]
+    settings["budget"] = 8000
     for table in (settings, settings["train"]):
         del table["safety_budget"], table["channel_budgets"]
     inputs = {"policy": fingerprint(Path(settings["policy"])), "world": None, "episodes": 0}
@@ -215,6 +217,7 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
         0.5,
         4,
     )
+    assert (resumed["scouting_rounds"], resumed["safety_budget"]) == ([], None)
     assert "rounds: 4 against 2" in oneiro.refuses(*line, "--resume", "--rounds", 2)
     assert "other settings" in oneiro.refuses(*line, "--resume", "--safety-budget", 0.1)
 
@@ -225,6 +228,11 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
 def test_the_shipped_recipes_record_what_the_results_say(oneiro, tmp_path, recipe, recorded):
     found = oneiro("improve", recipe, "--out", tmp_path / "run", "--dry-run")
     assert sum(found["recorded_episodes"]) == recorded
+
+
+@pytest.mark.parametrize(("count", "measured"), [(1, [1]), (2, [2]), (3, [3]), (4, [3, 4])])
+def test_the_last_round_is_measured_however_many_the_recipe_scouts(count, measured):
+    assert promotion.measured_rounds(count, scouting=(1, 2)) == measured
 
 
 @pytest.mark.slow

@@ -132,7 +132,7 @@ def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, m
 def test_a_scouts_policy_records_the_next_round_and_is_never_tried(oneiro, person):
     Path("recipe.toml").write_text(RECIPE.replace("26\nrounds = 1", "36\nrounds = 2"))
     line, asked = (*LINE, "--scouting-rounds", 1), []
-    assert "must be measured" in oneiro.refuses(*line, 2)
+    assert "rounds begin at 1" in oneiro.refuses(*line, 0)
     assert oneiro(*line, "--dry-run")["promotion_level"] == 0.05
     while waiting := (found := oneiro(*line))["waiting"]:
         players = {Path(take["policy"]).relative_to(Path.cwd()) for take in waiting["record"]}

@@ -1,16 +1,19 @@
 """The point codec, and the recipe that uses it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from scenes import dot_column, dot_episode, stored
 
+from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import SILENT
 from oneiro.fitting.codec import ClipPool
 from oneiro.fitting.heads import real_blocks
 from oneiro.fitting.points import points_loss
+from oneiro.fitting.workplace import Workplace
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.config import PointsConfig
@@ -43,6 +46,32 @@ def test_places_have_one_scale_on_a_frame_that_is_not_square(codec):
     codec.encoder.register_forward_hook(lambda *_: maps)
     points = codec.find(torch.zeros(1, 16, 24, 3, dtype=torch.uint8))[0][0]
     torch.testing.assert_close(6 * points, torch.tensor([[-3.0, -5], [3, 5], [-1, 0], [0, 0]]))
+
+
+def test_a_backdrop_begins_as_the_still_room_and_shows_where_nothing_is_drawn():
+    episode = dot_episode(0, 12, push_at=8, counted=False)
+    codec = PointCodec(PointsConfig(4, 8, 8, backdrop=True), 16, 16).requires_grad_(False)
+    points_loss(codec, ClipPool([replace(episode, frames=episode.frames[:, :1])], CPU), 2)
+    codec.decoder[-1].bias[3::4] = -100
+    late = torch.tensor(episode.frames[None, -1:, 0]).expand(-1, 5, -1, -1, -1)
+    assert dot_column(late[0, 0]) == 2
+    np.testing.assert_array_equal(codec.decode(codec.encode(late), 1)[0, 0], episode.frames[0, 0])
+
+
+def test_a_backdrop_is_refused_for_two_cameras(oneiro, dots, tmp_path):
+    flags = "--recipe", "tabletop", "--codec.points.backdrop", "--out", tmp_path / "w"
+    assert "Choose one with --cameras" in oneiro.refuses("fit", "world", dots, *flags)
+
+
+def test_a_fit_resumes_that_began_before_there_were_backdrops(tmp_path):
+    def place(**points):
+        return Workplace(tmp_path / "w", {"codec": {"points": points}})
+
+    place(count=16).open(resume=False, overwrite=False)
+    (place().work / "codec.safetensors").touch()
+    place(count=16, backdrop=False).open(resume=True, overwrite=False)
+    with pytest.raises(OneiroError, match="count: 16 against 8"):
+        place(count=8, backdrop=False).open(resume=True, overwrite=False)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 import torch
 from scenes import dot_episode, make_policy, picture, write_dataset
 
+from oneiro.backend.noise import RowNoise
 from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation
 from oneiro.fitting import cloning
@@ -76,6 +77,27 @@ def test_it_can_clone_successes_alone_on_top_of_an_earlier_policy(oneiro, tmp_pa
     assert first_pushes(tmp_path / "same", episodes)[0] < -0.3
     oneiro(*fit, "--out", tmp_path / "good", "--init", tmp_path / "all", "--successes-only")
     assert first_pushes(tmp_path / "good", episodes)[0] > 0.3
+
+
+def test_a_delta_that_no_demonstration_moves_stays_exactly_zero_until_one_does(oneiro, tmp_path):
+    idle = replace(constant_episode(0), actions=np.tile(np.float32([0, 1]), (8, 1)))
+    still, moved = (
+        write_dataset(tmp_path / name, [episode])
+        for name, episode in (("idle", idle), ("pushing", constant_episode(0.5)))
+    )
+    line = "fit", "policy", *QUICK, "--steps", 2
+    oneiro(*line, still, "--out", tmp_path / "a")
+    policy = load_policy(tmp_path / "a", CPU)
+    seen = Observation(np.arange(1), idle.frames[:1], None, ("go",))
+    explored, trace = policy.sample(seen, 8, RowNoise(0, 1, CPU))
+    assert policy.config.still == ("push",)
+    for values in (policy.act(seen), explored, policy.log_prob(trace)):
+        assert not values[..., 0].any()
+        assert values[..., 1].all()
+
+    oneiro(*line, moved, "--init", tmp_path / "a", "--out", tmp_path / "b")
+    oneiro(*line, still, "--init", tmp_path / "b", "--out", tmp_path / "c")
+    assert all(first_pushes(tmp_path / name, [idle]) != 0 for name in "bc")
 
 
 def test_weights_can_be_read_by_whoever_can_read_the_rest(starter, tmp_path):

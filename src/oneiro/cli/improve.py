@@ -22,6 +22,11 @@ from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.evaluation.safety import explain_budget, unmeasured_budget
 from oneiro.workflows.improve.settings import ROBOT_BUDGET, Loop, Recipe
 
+# What a run went by that records none of these, whatever its shipped recipe has gained since.
+BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "scouting_rounds": [], "clone_all": False, "safety_budget": None,
+}  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class Args(Resumable, OnDevice, Parallel, Loop):
@@ -41,7 +46,7 @@ def defaults_under(args: Args) -> Args:
 
 def _read(args: Args) -> tuple[Path, Recipe]:
     run = ImproveFolder(args.out)
-    begun_with = run.read().settings if args.resume and run.exists() else {}
+    begun_with = BEFORE_THEY_EXISTED | run.read().settings if args.resume and run.exists() else {}
     begun_with.pop("policy", None)  # A shipped policy moves with the installation.
     source, table = read_recipe(args.recipe, "improve", begun_with)
     if not (args.env or table.get("env")):
