@@ -24,7 +24,7 @@ from oneiro.workflows.improve.settings import ROBOT_BUDGET, Loop, Recipe
 
 # What a run went by that records none of these, whatever its shipped recipe has gained since.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
-    "scouting_rounds": [], "clone_all": False, "safety_budget": None,
+    "scouting_rounds": [], "clone_all": False, "match_policy": False, "safety_budget": None,
 }  # fmt: skip
 
 

@@ -18,7 +18,8 @@ MOST_NESTING = 4
 # The tables of `improve` that are themselves recipes, and of which command.
 STAGES = {"fit": "world", "distill": "distill", "train": "train"}
 # The settings that hold paths, and those of them that may be a Hugging Face id instead.
-PATH_KEYS, HUB_KEYS = ("policy", "world", "starts", "init", "cache"), ("policy", "world", "init")
+HUB_KEYS = "policy", "world", "init", "match_policy"
+PATH_KEYS = *HUB_KEYS, "starts", "cache"
 
 
 def read_recipe(

@@ -16,7 +16,7 @@ from oneiro.world.model import World
 OPTIONAL_SETTINGS = (
     "adapter_rank", "new_actions", "ema", "calibrate", "weight_decay", "costs", "state",
     "channel_mask", "most_false_violations", "robot", "train_codec", "train_decoder",
-    "map_actions", "new_head",
+    "map_actions", "new_head", "match_policy", "match_fit",
 )  # fmt: skip
 
 

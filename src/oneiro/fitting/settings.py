@@ -126,6 +126,10 @@ class WorldFitSettings(WorldTraining):
     train_decoder: bool = False
     """Likewise, but its latents stay as they are, so that what the dynamics know still holds.
     Not for the Wan VAE."""
+    match_policy: Path | None = None
+    """A built-in policy. The decoder then also learns, as --match-fit says, to draw frames in which
+    that policy finds what it finds in real ones. For scenes that the codec blurs."""
+    match_fit: Stage = Stage(steps=1000, batch=128, rate=2e-3)
     new_actions: bool | None = None
     """With --init: replace the layers that read actions. By default, where the actions differ."""
     map_actions: bool = False

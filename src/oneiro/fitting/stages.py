@@ -29,14 +29,16 @@ from oneiro.fitting.held_out import check_held_out, codec_psnr
 from oneiro.fitting.labels import step_labels
 from oneiro.fitting.latent_cache import LatentCache, Shard
 from oneiro.fitting.latents import LatentStore
+from oneiro.fitting.matching import matching_loss
 from oneiro.fitting.points import MAX_POINT_NOISE, points_loss
 from oneiro.fitting.readers import cost_loss, standardise, state_loss
 from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
+from oneiro.policies.mini import MiniPolicy
 from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 from oneiro.training.ranks import Ranks
-from oneiro.world.codecs.base import Codec
+from oneiro.world.codecs.base import BlockCodec, Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.codecs.wan import WanCodec
@@ -50,7 +52,7 @@ MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
 # Each stage's share of the time that is left when it begins. The head leaves some for the checks.
 TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
-TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1}
+TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1, "decoder": 0.1}
 # Held-out batches, as a share of those that train, and at most in one check.
 CHECKING_SHARE, MOST_CHECKED_BATCHES = 0.05, 32
 LEAST_IMPROVEMENT = 0.01
@@ -122,7 +124,21 @@ class Stages:
 
     def fit_codec(self, teacher: Codec | None = None, decoder_only: bool = False) -> None:
         if self.ranks.leads:
-            self._fit_codec(teacher, decoder_only)
+            loss = _decoder_loss if decoder_only else _codec_loss
+            self._fit_codec("codec", self.how.codec_fit, loss, teacher, decoder_only)
+        self._share_codec()
+
+    def match_decoder(self, policy: MiniPolicy, stage: Stage) -> None:
+        def loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
+            assert isinstance(codec, BlockCodec)
+            views = self.corpus.spec.views(policy.spec.cameras)
+            return matching_loss(codec, pool, policy.requires_grad_(False), views, batch)
+
+        if self.ranks.leads:
+            self._fit_codec("decoder", stage, loss, None, decoder_only=True)
+        self._share_codec()
+
+    def _share_codec(self) -> None:
         self.ranks.follow_the_first(self.world.codec)
         # As it will be stored, so that a later fit finds the same latents.
         self.world.codec.half().float()
@@ -192,7 +208,14 @@ class Stages:
         )
         return found | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
 
-    def _fit_codec(self, teacher: Codec | None, decoder_only: bool) -> None:
+    def _fit_codec(
+        self,
+        name: str,
+        stage: Stage,
+        loss: Callable[[Codec, ClipPool, int], BatchLoss],
+        teacher: Codec | None,
+        decoder_only: bool,
+    ) -> None:
         corpus, codec, frame_bytes = self.corpus, self.world.codec, 3 * self.corpus.spec.pixels
         least, most = CODEC_POOL_BYTES
         wanted = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
@@ -206,10 +229,9 @@ class Stages:
 
         sizes = [corpus.entries[number].length * frame_bytes for number in sample]
         rotation = Rotation(sizes, load, self.world.device, self.how.seed)
-        setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.how.codec_fit)))
-        loss = partial(_decoder_loss if decoder_only else _codec_loss, codec, pool)
+        setup = Setup(renew=partial(rotation.renew, batch=self._batch(stage)))
         codec.get_submodule("encoder").requires_grad_(not decoder_only)
-        self._run("codec", codec, self.how.codec_fit, loss, setup)
+        self._run(name, codec, stage, partial(loss, codec, pool), setup)
 
     def _encode_held_out(self, cache: LatentCache) -> LatentStore:
         numbers = self.held_out[:: math.ceil(len(self.held_out) / MAX_HELD_OUT)]

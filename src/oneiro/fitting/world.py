@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -20,6 +21,7 @@ from oneiro.fitting.beginning import Beginning, adapter_rank, is_large, needs_re
 from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.labels import with_readers
+from oneiro.fitting.matching import require_seen_by
 from oneiro.fitting.robot import require_whole_block
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.fitting.stages import (
@@ -30,6 +32,8 @@ from oneiro.fitting.stages import (
     outcomes_in,
     training_episodes,
 )
+from oneiro.policies.loading import open_policy
+from oneiro.policies.mini import MiniPolicy
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import WorldConfig
 from oneiro.world.model import World
@@ -54,6 +58,8 @@ def fit_world(
     check_world_output(out, overwrite or resume)
     start = Beginning(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, start, ranks)
+    if viewer := settings.match_policy and open_policy(settings.match_policy):
+        require_seen_by(viewer.config, viewer.folder, config)
     corpus.require_success_labels()
     warn_of_absolute_actions(corpus, "--robot.actions", monitor)
     training = training_episodes(corpus)
@@ -62,6 +68,7 @@ def fit_world(
     # The starting world may move, so it is known by its weights.
     given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
     given |= {"channel_mask": to_plain(config.costs)["masks"]}
+    given |= {"match_policy": viewer and viewer.fingerprint}
     job = Job(out, decisive | given | {"frames": count_frames(corpus, training)})
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
@@ -89,6 +96,8 @@ def fit_world(
     )  # fmt: skip
     if not start or settings.train_codec or settings.train_decoder:
         stages.fit_codec(decoder_only=settings.train_decoder)
+    if viewer:
+        stages.match_decoder(cast(MiniPolicy, viewer.load(device)), settings.match_fit)
     if start and settings.map_actions:
         learners = replace(learners, old_action_weights=start.first_action_weights())
     record = stages.fit_dynamics_and_head(learners)

@@ -21,6 +21,7 @@ from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.beginning import Beginning
+from oneiro.fitting.matching import require_matchable
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.loading import PolicyFiles, open_policy
@@ -128,6 +129,8 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     require_compatible(policy.config.spec, named, env.spec, env.name)
     fit = fit_settings(recipe, source, policy, start, env)
     pace = planned_world(fit, start, env, recipe.datasets)
+    if recipe.match_policy:
+        require_matchable(policy.config, pace.codec, bool(pace.spec.robot_size))
     if (options := paced_options(policy, recipe.vla, pace, named)) != recipe.vla:
         policy = open_policy(name, options, env.spec)
         recipe = replace(recipe, vla=options)

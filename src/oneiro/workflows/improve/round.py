@@ -74,7 +74,7 @@ class RoundRunner:
         folder, policy = self._folder, self._folder.clone if candidate else self._kept
         world, found = (
             folder.world,
-            self._audit(folder.world, folder.audit) if self._fit() else None,
+            self._audit(folder.world, folder.audit) if self._fit(policy) else None,
         )
         usable = self._passes(found, "The world")
         if usable and self._stages.distill and (usable := self._distil(policy)):
@@ -137,9 +137,10 @@ class RoundRunner:
                 self._set_back("No episode succeeded, so there was nothing to clone.")
         return out.exists()
 
-    def _fit(self) -> bool:
+    def _fit(self, policy: Path) -> bool:
         fit, out = self._stages.fit, self._folder.world
         settings = replace(fit, seed=self._seed("fit"), cache=fit.cache or self.run.latents)
+        settings = replace(settings, match_policy=policy if self.plan.loop.match_policy else None)
         for number in range(1, self.number):
             if (earlier := self.run.round(number).world).exists():
                 settings = settings.going_on_from(earlier)

@@ -47,6 +47,9 @@ class Loop(BudgetSettings):
     scouting_rounds: tuple[int, ...] = ()
     """Rounds whose policy is not measured, and so cannot be promoted. It records the next round's
     episodes, which show the world where it errs. The last round is always measured."""
+    match_policy: bool = False
+    """Each round's world learns to draw for the policy that it will train, as with `fit world
+    --match-policy`."""
     seed: int = 0
     """Chooses the scenes, and all else that is random."""
     vla: VlaOptions = NO_OPTIONS

@@ -28,6 +28,7 @@ DETOURS = 2
 DECIDED = {
     "collect": ("policy", "episodes", "limit"),
     "clone": ("init", "successes_only"),
+    "fit": ("match_policy",),
     "distill": ("policy", "starts"),
     "train": ("policy", "world", "starts"),
     "eval": ("policy", "baseline", "safety_budget", "channel_budgets"),
