@@ -155,7 +155,7 @@ def test_cloning_takes_the_demonstrations_only_if_asked(
 ):
     cloned = []
     monkeypatch.setattr(rounds, "clone_policy", lambda given, *_, **__: cloned.extend(given))
-    monkeypatch.setattr(rounds.RoundRunner, "_fit", lambda _: False)
+    monkeypatch.setattr(rounds.RoundRunner, "_fit", lambda *_: False)
     monkeypatch.setattr(rounds.RoundRunner, "_learn", LEARN)
     line = *LINE, "--clone-rounds", 1, *flags
     person.obey(oneiro, oneiro(*line)["waiting"])

@@ -21,6 +21,7 @@ from oneiro.policies.config import PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.codecs.base import BlockCodec
+from oneiro.world.codecs.points import PointCodec
 from oneiro.world.config import FRAMES_PER_LATENT, CodecConfig, WorldConfig
 
 KEYPOINT_WEIGHT = 0.5
@@ -44,18 +45,19 @@ def require_seen_by(policy: PolicyConfig, name: Path, world: WorldConfig) -> Non
 def matching_loss(
     codec: BlockCodec, pool: ClipPool, policy: MiniPolicy, views: list[int], batch: int
 ) -> BatchLoss:
-    """`views` are the policy's cameras among the pool's."""
+    """`views` are the policy's cameras among the pool's. It looks only at a block's last frame."""
+    last = 1 if isinstance(codec, PointCodec) else FRAMES_PER_LATENT  # That draws all four alike.
 
     def of_view(eye: torch.nn.Module, view: int) -> Tensor:
         blocks = pool.draw(batch, FRAMES_PER_LATENT, view)
-        real = from_pixels(blocks[:, -1])
+        real = from_pixels(blocks[:, -last:])
         with mixed_precision(pool.device):
             with torch.no_grad():
                 latents = codec.encode_blocks(blocks).float()
-            drawn = codec.decode_blocks(latents, 1)[:, 0].float()
+            drawn = codec.decode_blocks(latents, last).float()
         level = torch.rand(batch, 1, 1, 1, device=pool.device) * MOST_PIXEL_NOISE
-        grain = level * torch.randn_like(real)
-        missed = F.l1_loss(eye(drawn.clamp(-1, 1) + grain), eye(real + grain))
+        grain = level * torch.randn_like(real[:, -1])
+        missed = F.l1_loss(eye(drawn[:, -1].clamp(-1, 1) + grain), eye(real[:, -1] + grain))
         return picture_loss(drawn - real) + KEYPOINT_WEIGHT * missed
 
     def loss(_done: Tensor) -> Tensor:

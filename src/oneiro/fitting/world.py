@@ -58,7 +58,8 @@ def fit_world(
     check_world_output(out, overwrite or resume)
     start = Beginning(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, start, ranks)
-    if viewer := settings.match_policy and open_policy(settings.match_policy):
+    viewer = open_policy(settings.match_policy) if settings.match_policy else None
+    if viewer:
         require_seen_by(viewer.config, viewer.folder, config)
     corpus.require_success_labels()
     warn_of_absolute_actions(corpus, "--robot.actions", monitor)
@@ -68,7 +69,7 @@ def fit_world(
     # The starting world may move, so it is known by its weights.
     given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
     given |= {"channel_mask": to_plain(config.costs)["masks"]}
-    given |= {"match_policy": viewer and viewer.fingerprint}
+    given |= {"match_policy": viewer.fingerprint if viewer else None}
     job = Job(out, decisive | given | {"frames": count_frames(corpus, training)})
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
