@@ -50,7 +50,8 @@ def clone_alone(
         )  # fmt: skip
         collect(plan.env, recording, episodes, device="cpu", **shared)
         cloning = replace(stages.clone, init=policy, successes_only=True)
-        clone_policy([episodes], cloning, policy := clone, device, **shared)
+        clone_policy([episodes], cloning, clone, device, **shared)
+        policy = clone
     if not (final := out / "final").exists():
         judging = replace(stages.final, policy=str(policy), seed=plan.seed("final"), videos=0)
         evaluate(plan.final_env, judging, final, device="cpu", **shared)

@@ -107,10 +107,9 @@ def codec_loss(codec: LightCodec, pool: ClipPool, batch: int) -> BatchLoss:
     return loss
 
 
-def decoder_loss(
-    codec: BlockCodec, pool: ClipPool, batch: int, noise: float, frames: int
-) -> BatchLoss:
-    """The latents stay as they are. Only a block's last `frames` are drawn."""
+def decoder_loss(codec: BlockCodec, pool: ClipPool, batch: int, noise: float) -> BatchLoss:
+    """The latents stay as they are."""
+    frames = codec.frames_to_teach
 
     def loss(_done: Tensor) -> Tensor:
         blocks = pool.draw(batch, FRAMES_PER_LATENT)

@@ -1,7 +1,7 @@
 """Teaching a decoder to draw frames in which a policy finds what it finds in real ones.
 
-A slight blur moves the built-in policy's keypoints further than a layout does. It would then make
-other mistakes in imagination than on the robot, and learn to mend those.
+A slight blur can move the built-in policy's keypoints enough to change its actions. It would then
+make other mistakes in imagination than on the robot, and learn to mend those.
 """
 
 from __future__ import annotations
@@ -21,16 +21,15 @@ from oneiro.policies.config import PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.codecs.base import BlockCodec
-from oneiro.world.codecs.points import PointCodec
-from oneiro.world.config import FRAMES_PER_LATENT, CodecConfig, WorldConfig
+from oneiro.world.config import FRAMES_PER_LATENT, WorldConfig
 
 KEYPOINT_WEIGHT = 0.5
 # The match must outlast rounding to levels, and the noise that `train` adds.
 MOST_PIXEL_NOISE = 8 * 2 / 255
 
 
-def require_matchable(policy: PolicyConfig, codec: CodecConfig, rescaled: bool) -> None:
-    if policy.architecture != "mini" or codec.kind == "wan" or rescaled:
+def require_matchable(policy: PolicyConfig, world: WorldConfig) -> None:
+    if policy.architecture != "mini" or world.codec.kind == "wan" or world.spec.robot_size:
         raise OneiroError(
             "match_policy needs the built-in policy, the codec `light` or `points`, and frames at "
             "the robot's own size. Leave it out."
@@ -38,7 +37,7 @@ def require_matchable(policy: PolicyConfig, codec: CodecConfig, rescaled: bool) 
 
 
 def require_seen_by(policy: PolicyConfig, name: Path, world: WorldConfig) -> None:
-    require_matchable(policy, world.codec, bool(world.spec.robot_size))
+    require_matchable(policy, world)
     require_compatible(policy.spec, f"The policy {name}", world.spec.robot, "this world")
 
 
@@ -46,7 +45,7 @@ def matching_loss(
     codec: BlockCodec, pool: ClipPool, policy: MiniPolicy, views: list[int], batch: int
 ) -> BatchLoss:
     """`views` are the policy's cameras among the pool's. It looks only at a block's last frame."""
-    last = 1 if isinstance(codec, PointCodec) else FRAMES_PER_LATENT  # That draws all four alike.
+    last = codec.frames_to_teach
 
     def of_view(eye: torch.nn.Module, view: int) -> Tensor:
         blocks = pool.draw(batch, FRAMES_PER_LATENT, view)

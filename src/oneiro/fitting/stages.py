@@ -42,7 +42,7 @@ from oneiro.world.codecs.base import BlockCodec, Codec
 from oneiro.world.codecs.light import LightCodec
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.codecs.wan import WanCodec
-from oneiro.world.config import CHUNK, FRAMES_PER_LATENT
+from oneiro.world.config import CHUNK
 from oneiro.world.model import World
 from oneiro.world.readers import CostHead, StateReader
 
@@ -313,9 +313,7 @@ def _codec_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
 
 
 def _decoder_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
-    if isinstance(codec, PointCodec):  # It draws every frame alike, so one of the four will do.
-        return decoder_loss(
-            codec, pool, batch, MAX_POINT_NOISE / codec.latent_scale.mean().item(), 1
-        )
+    if isinstance(codec, PointCodec):
+        return decoder_loss(codec, pool, batch, MAX_POINT_NOISE / codec.latent_scale.mean().item())
     assert isinstance(codec, LightCodec)
-    return decoder_loss(codec, pool, batch, MAX_LATENT_NOISE, FRAMES_PER_LATENT)
+    return decoder_loss(codec, pool, batch, MAX_LATENT_NOISE)

@@ -61,10 +61,13 @@ class Workplace:
         return read_document(self.work / JOB_FILE, "fitting", _Record).settings
 
     def _changed_from(self, earlier: dict[str, Any]) -> list[str]:
-        unnamed = {key: self._settings.get(key) for key in self.optional}
-        now = self._settings  # Likewise where one of its tables has gained a setting since.
-        tables = {key: now[key] for key in now if isinstance(earlier.get(key), dict)}
-        return differences(merged(unnamed | tables, earlier), now)
+        """An optional setting, or one that a table has gained since, takes its present value."""
+        present = {
+            key: value
+            for key, value in self._settings.items()
+            if key in self.optional or isinstance(earlier.get(key), dict)
+        }
+        return differences(merged(present, earlier), self._settings)
 
     def _require_same(self, earlier: dict[str, Any]) -> None:
         if changed := self._changed_from(earlier):

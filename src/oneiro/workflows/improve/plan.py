@@ -130,7 +130,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     fit = fit_settings(recipe, source, policy, start, env)
     pace = planned_world(fit, start, env, recipe.datasets)
     if recipe.match_policy:
-        require_matchable(policy.config, pace.codec, bool(pace.spec.robot_size))
+        require_matchable(policy.config, pace)
     if (options := paced_options(policy, recipe.vla, pace, named)) != recipe.vla:
         policy = open_policy(name, options, env.spec)
         recipe = replace(recipe, vla=options)

@@ -37,6 +37,9 @@ class Codec(nn.Module):
 class BlockCodec(Codec):
     """Blocks are independent, so a latent can be carried over and any frame decoded alone."""
 
+    frames_to_teach = FRAMES_PER_LATENT
+    """How many of a block's last frames its decoder must learn from, to draw all four."""
+
     def encode(self, frames: Tensor) -> Tensor:
         first = frames[:, :1].expand(-1, FRAMES_PER_LATENT - 1, -1, -1, -1)
         blocks = torch.cat([first, frames], dim=1).view(-1, FRAMES_PER_LATENT, *frames.shape[2:])

@@ -24,6 +24,7 @@ PLACE_GAIN = 0.3
 
 class PointCodec(BlockCodec):
     background: Tensor
+    frames_to_teach = 1  # It draws every frame alike.
 
     def __init__(self, config: PointsConfig, height: int, width: int) -> None:
         super().__init__(2 * config.count)
