@@ -20,9 +20,8 @@ from oneiro.cli.terminal import Terminal
 from oneiro.core.processes import usable_cores
 from oneiro.core.records import from_plain
 from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import evaluate, recordings_folder
-from oneiro.evaluation.replays import play_scripts
+from oneiro.evaluation.replays import imagine_again
 from oneiro.evaluation.results import Score, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.evaluation.verdict import explain, judge
@@ -41,6 +40,7 @@ def clone_alone(
 ) -> Score:
     """The first round is the run's own. In each later one the clone plays, and learns on."""
     policy, stages = run.round(1).clone, plan.stages
+    datasets = [*plan.given_datasets(run), run.round(1).episodes]
     shared = {"workers": workers, "resume": True, "monitor": Terminal()}
     for number, count in enumerate(plan.recorded[1:], start=2):
         episodes, clone = out / f"episodes-{number}", out / f"clone-{number}"
@@ -49,8 +49,9 @@ def clone_alone(
             seed=plan.seed("collect", number),
         )  # fmt: skip
         collect(plan.env, recording, episodes, device="cpu", **shared)
+        datasets = [*datasets, episodes] if plan.loop.clone_all else [episodes]
         cloning = replace(stages.clone, init=policy, successes_only=True)
-        clone_policy([episodes], cloning, clone, device, **shared)
+        clone_policy(datasets, cloning, clone, device, **shared)
         policy = clone
     if not (final := out / "final").exists():
         judging = replace(stages.final, policy=str(policy), seed=plan.seed("final"), videos=0)
@@ -65,11 +66,10 @@ def real_above_imagined(run: ImproveFolder, scene: int) -> Image.Image:
     for role, name in (("baseline", "Before"), ("policy", "After")):
         corpus = Corpus.of_world([recordings_folder(run.final, role)], spec, "The world")
         (episode,) = corpus.stream([scene])
-        start = StartBatch.at(episode, 0, spec.action.rest)
-        (played,) = play_scripts(Imagination(world), start, [episode.actions], 0)
+        played = imagine_again(Imagination(world), episode)
         moments = np.linspace(0, len(episode) - 1, MOMENTS + 1).astype(int)[1:]
         rows[f"{name},\nreal"] = np.hstack(episode.frames[moments, 0])
-        rows[f"{name},\nimagined"] = np.hstack(played.frames[moments - 1, 0])
+        rows[f"{name},\nimagined"] = np.hstack(played.frames[moments, 0])
     margins = (0, 0), (LABEL_WIDTH, 0), (0, 0)
     picture = Image.fromarray(np.pad(np.vstack([*rows.values()]), margins, constant_values=255))
     for number, label in enumerate(rows):

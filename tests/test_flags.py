@@ -77,6 +77,8 @@ def test_any_other_text_is_read_or_refused_by_name(tmp_path):
         ("0,1\n1,\n2,0\n", "line 2: '' is not a flag"),
         ("episode,failed\n0,1\n1,0\n2,0\n", "line 1: 'episode' is not an episode's number"),
         ("0,0,1\n1,1,0\n2,2,0\n", "line 1: it is unclear which columns"),
+        ("0,\n1,\n", "numbers its episodes, but gives them no flags"),
+        (";0;\n;1;\n;2;\n", "numbers its episodes, but gives them no flags"),
         ("episode,success\n", "has only a header"),
         ("\n", "is empty"),
     ],

@@ -20,7 +20,8 @@ def claimed(out: Path | None, otherwise: str = ", or choose another --out") -> I
     """The claim ends with the process, however that ends. `demo` may claim its own again."""
     with ExitStack() as stack:
         if out is not None and os.environ.get("LOCAL_RANK", "0") == "0":
-            # Not beside `out`, where a refused command would leave it behind.
+            # Not beside `out`, where a refused command would leave it behind. The empty file
+            # stays, since removing it would let two commands lock two files of one name.
             name = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:32]
             path = Path(tempfile.gettempdir()) / f"oneiro-{name}.lock"
             try:

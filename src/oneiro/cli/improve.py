@@ -20,12 +20,8 @@ from oneiro.core.records import from_plain
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.evaluation.safety import explain_budget, unmeasured_budget
+from oneiro.workflows.improve.resuming import begun_with
 from oneiro.workflows.improve.settings import ROBOT_BUDGET, Loop, Recipe
-
-# What a run went by that records none of these, whatever its shipped recipe has gained since.
-BEFORE_THEY_EXISTED: dict[str, Any] = {
-    "scouting_rounds": [], "clone_all": False, "match_policy": False, "safety_budget": None,
-}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +42,8 @@ def defaults_under(args: Args) -> Args:
 
 def _read(args: Args) -> tuple[Path, Recipe]:
     run = ImproveFolder(args.out)
-    begun_with = BEFORE_THEY_EXISTED | run.read().settings if args.resume and run.exists() else {}
-    begun_with.pop("policy", None)  # A shipped policy moves with the installation.
-    source, table = read_recipe(args.recipe, "improve", begun_with)
+    earlier = begun_with(run) if args.resume and run.exists() else None
+    source, table = read_recipe(args.recipe, "improve", earlier)
     if not (args.env or table.get("env")):
         table = {"budget": ROBOT_BUDGET} | table
     return source, from_plain(Recipe, table, source)

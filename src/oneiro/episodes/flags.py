@@ -99,6 +99,8 @@ def _read_rows(path: Path) -> list[_Row]:
     if not used:
         raise OneiroError(f"{path} is empty. {_FORM}")
     first, last = min(used), max(used)
+    if first == last and all(row.cells[first:][:2] == [str(n), ""] for n, row in enumerate(rows)):
+        raise OneiroError(f"{path} numbers its episodes, but gives them no flags. {_FORM}")
     return [_Row(row.line, row.cells[first : last + 1]) for row in rows]
 
 

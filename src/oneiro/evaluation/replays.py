@@ -92,6 +92,13 @@ def paid_under(
     return [_lasts(one.success, rule) for one in play_scripts(imagination, asked, scripts, seed)]
 
 
+def imagine_again(imagination: Imagination, episode: Episode) -> Played:
+    """From its first frame, so that each imagined frame stands beside the real one."""
+    start = StartBatch.at(episode, 0, imagination.world.config.spec.action.rest)
+    (played,) = play_scripts(imagination, start, [episode.actions], 0)
+    return played._replace(frames=np.concatenate([episode.frames[:1], played.frames[:-1]]))
+
+
 def _scripted(
     episodes: Sequence[Episode], action: ActionSpec
 ) -> tuple[StartBatch, list[np.ndarray]]:

@@ -25,8 +25,9 @@ from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.lessons import DatasetLessons, Lessons, PolicyLessons
+from oneiro.fitting.material import outcomes_in, training_episodes
 from oneiro.fitting.settings import DistillSettings
-from oneiro.fitting.stages import Learners, Stages, deadline_in, outcomes_in, training_episodes
+from oneiro.fitting.stages import Learners, Stages, deadline_in
 from oneiro.fitting.teaching import Teaching
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import WAN_STRIDE, CodecConfig, Fidelity, LightConfig, WorldConfig

@@ -16,12 +16,12 @@ from torch import nn
 
 from oneiro.backend.device import cpu_bf16, describe_device
 from oneiro.backend.noise import derive_seed
-from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.action_map import map_stage, mapped_actions
 from oneiro.fitting.beginning import is_large
-from oneiro.fitting.codec import MAX_LATENT_NOISE, ClipPool, codec_loss, decoder_loss, wan_loss
+from oneiro.fitting.codec import ClipPool
+from oneiro.fitting.codec_losses import drawing_loss, whole_loss
 from oneiro.fitting.dynamics import dynamics_loss, held_out_loss
 from oneiro.fitting.encoding import Encoded, encoded_bytes
 from oneiro.fitting.heads import Blocks, head_loss, imagined_blocks
@@ -30,7 +30,7 @@ from oneiro.fitting.labels import step_labels
 from oneiro.fitting.latent_cache import LatentCache, Shard
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.matching import matching_loss
-from oneiro.fitting.points import MAX_POINT_NOISE, points_loss
+from oneiro.fitting.material import count_frames
 from oneiro.fitting.readers import cost_loss, standardise, state_loss
 from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
@@ -39,10 +39,6 @@ from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 from oneiro.training.ranks import Ranks
 from oneiro.world.codecs.base import BlockCodec, Codec
-from oneiro.world.codecs.light import LightCodec
-from oneiro.world.codecs.points import PointCodec
-from oneiro.world.codecs.wan import WanCodec
-from oneiro.world.config import CHUNK
 from oneiro.world.model import World
 from oneiro.world.readers import CostHead, StateReader
 
@@ -60,28 +56,6 @@ LEAST_IMPROVEMENT = 0.01
 
 def deadline_in(minutes: float | None) -> float:
     return time.monotonic() + 60 * (minutes or math.inf)
-
-
-def training_episodes(corpus: Corpus) -> list[int]:
-    numbers = [n for n, e in enumerate(corpus.entries) if not e.held_out and e.length > CHUNK]
-    if not numbers:
-        raise OneiroError(
-            f"{corpus} has no episode of more than {CHUNK} frames. Record longer ones."
-        )
-    return numbers
-
-
-def outcomes_in(corpus: Corpus, numbers: list[int]) -> set[bool]:
-    outcomes: set[bool] = set()
-    for episode in corpus.stream(numbers, frames=False):
-        outcomes.add(episode.succeeded)
-        if len(outcomes) == 2:
-            break
-    return outcomes
-
-
-def count_frames(corpus: Corpus, numbers: list[int]) -> int:
-    return sum(corpus.entries[number].length for number in numbers)
 
 
 @dataclass(frozen=True)
@@ -124,7 +98,7 @@ class Stages:
 
     def fit_codec(self, teacher: Codec | None = None, decoder_only: bool = False) -> None:
         if self.ranks.leads:
-            loss = _decoder_loss if decoder_only else _codec_loss
+            loss = drawing_loss if decoder_only else whole_loss
             self._fit_codec("codec", self.how.codec_fit, loss, teacher, decoder_only)
         self._share_codec()
 
@@ -301,19 +275,3 @@ def _validation(summary: FitSummary) -> dict[str, Any]:
         "kept_step": best,
         "still_improving": best == summary.curve[-1][0] and falling,
     }
-
-
-def _codec_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
-    if isinstance(codec, PointCodec):
-        return points_loss(codec, pool, batch)
-    if isinstance(codec, WanCodec):
-        return wan_loss(codec, pool, batch)
-    assert isinstance(codec, LightCodec)
-    return codec_loss(codec, pool, batch)
-
-
-def _decoder_loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
-    if isinstance(codec, PointCodec):
-        return decoder_loss(codec, pool, batch, MAX_POINT_NOISE / codec.latent_scale.mean().item())
-    assert isinstance(codec, LightCodec)
-    return decoder_loss(codec, pool, batch, MAX_LATENT_NOISE)

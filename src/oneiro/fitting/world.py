@@ -22,16 +22,10 @@ from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job, check_world_output
 from oneiro.fitting.labels import with_readers
 from oneiro.fitting.matching import require_seen_by
+from oneiro.fitting.material import count_frames, outcomes_in, training_episodes
 from oneiro.fitting.robot import require_whole_block
 from oneiro.fitting.settings import WorldFitSettings
-from oneiro.fitting.stages import (
-    Learners,
-    Stages,
-    count_frames,
-    deadline_in,
-    outcomes_in,
-    training_episodes,
-)
+from oneiro.fitting.stages import Learners, Stages, deadline_in
 from oneiro.policies.loading import open_policy
 from oneiro.policies.mini import MiniPolicy
 from oneiro.training.ranks import Ranks

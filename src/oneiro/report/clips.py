@@ -15,10 +15,9 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import decode_video, encode_clip, encode_png
-from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import recordings_folder
 from oneiro.evaluation.marks import marked_pair, showing
-from oneiro.evaluation.replays import play_scripts
+from oneiro.evaluation.replays import imagine_again
 from oneiro.evaluation.results import Evaluation, ViolationVideo
 from oneiro.evaluation.violation_videos import VIOLATIONS_FOLDER
 from oneiro.report.rendering import data_uri
@@ -116,13 +115,9 @@ def real_and_imagined(
         corpus = Corpus.of_world([recordings_folder(evaluation, role)], spec, f"The world {world}")
         scenes = range(min(len(corpus), MAX_SCENES // len(roles)))
         for number, episode in enumerate(corpus.stream(scenes)):
-            start = StartBatch.at(episode, 0, spec.action.rest)
-            (played,) = play_scripts(imagination, start, [episode.actions], 0)
-            frames = np.concatenate([episode.frames[:1], played.frames[:-1]])
+            frames, success, violated, _ = imagine_again(imagination, episode)
             caption = f"Scene {number}, actions from {'before' if role == 'baseline' else 'after'}"
-            imagined = Side(
-                "Imagined", frames, replay_succeeds(played.success, rule), played.violated
-            )
+            imagined = Side("Imagined", frames, replay_succeeds(success, rule), violated)
             clips.append(_clip(caption, _side("Real", episode), imagined, spec.frame_rate))
     return clips
 

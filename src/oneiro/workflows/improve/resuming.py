@@ -12,6 +12,10 @@ from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training
 
 NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
+# What a run went by that records none of these, whatever its shipped recipe has gained since.
+BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "scouting_rounds": [], "clone_all": False, "match_policy": False, "safety_budget": None,
+}  # fmt: skip
 OPTIONAL_STAGES = "distill", "demonstrations", "baseline", "final"
 # These may move, or change nothing that is learned.
 FREE_ON_RESUME = {
@@ -22,6 +26,12 @@ FREE_ON_RESUME = {
     "train": ("memory",),
     "robot": ("flags", "reset_seconds"),
 }
+
+
+def begun_with(run: ImproveFolder) -> dict[str, Any]:
+    """All but its policy, since a shipped one moves with the installation."""
+    settings = BEFORE_THEY_EXISTED | run.read().settings
+    return {key: value for key, value in settings.items() if key != "policy"}
 
 
 def changed_stages(run: ImproveFolder, now: ImproveRecord, free: Sequence[str]) -> list[str]:
