@@ -12,6 +12,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.libero import LIBERO_ENV as SPEC
 from oneiro.envs.cameras import LIBERO_CAMERAS, camera_meta, require_camera
+from oneiro.envs.libero.compiling import Compiler
 from oneiro.envs.libero.expert import Expert, expert_for
 from oneiro.envs.libero.init_states import read_init_states
 from oneiro.envs.libero.lookahead import in_a_fork
@@ -34,7 +35,7 @@ class Libero:
         configure()
         self._tasks, self._side = tasks, side
         self._task: dict[str, Any] | None = None
-        self._renderer = Renderer()
+        self._renderer, self._compiler = Renderer(), Compiler()
         self._expert: Expert | None = None
         self._laid_out = False
         self.queries = {
@@ -123,7 +124,8 @@ class Libero:
                 file, use_camera_obs=False, has_offscreen_renderer=False, ignore_done=True
             )
 
-        self._wrapper = _with_retries(build)
+        with self._compiler.in_robosuite():
+            self._wrapper = _with_retries(build)
         self.env = self._wrapper.env
         self._own_samplers = len(self.env.object_property_initializers)
 
@@ -144,7 +146,8 @@ class Libero:
         random.seed(seed)
         self.env.seed(seed)
         # The wrapper's own reset swallows every error, and tries again for ever.
-        _with_retries(self.env.reset)
+        with self._compiler.in_robosuite():
+            _with_retries(self.env.reset)
 
     def _restore(self, path: Path, scene: Scene, once: bool) -> None:
         states, size = read_init_states(path), len(self._wrapper.get_sim_state())
