@@ -24,7 +24,6 @@ class Compiler:
 
     def model_of(self, xml: str) -> Any:
         if xml != self._xml:
-            self._xml = self._model = None  # Two models take much memory.
             self._model = mujoco.MjModel.from_xml_string(xml)
             self._xml, self._as_compiled = xml, _copy_arrays(self._model)
         for name, values in self._as_compiled.items():
