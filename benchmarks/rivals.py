@@ -19,7 +19,7 @@ from oneiro.core.records import from_plain
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
 from oneiro.episodes.episode import Episode
-from oneiro.fitting.cloning import imitate
+from oneiro.fitting.imitation import imitate
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.loading import load_policy
 from oneiro.policies.mini import MiniPolicy

@@ -10,7 +10,7 @@ from scenes import dot_episode, make_policy, picture, write_dataset
 from oneiro.backend.noise import RowNoise
 from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation
-from oneiro.fitting import cloning
+from oneiro.fitting import imitation
 from oneiro.policies.loading import load_policy
 
 QUICK = ("--steps", 150, "--shift", 0, "--size.hidden", 32, "--size.keypoints", 4, "--workers", 1)
@@ -122,7 +122,7 @@ def test_every_takes_the_frames_at_which_a_chunk_began(oneiro, tmp_path):
     assert oneiro("fit", "policy", data, *flags)["frames"] == 4
 
     episode, policy = dot_episode(0, 20, push_at=9), make_policy()
-    some, everything = (cloning._examples([episode], policy, n, CPU) for n in (8, 1))
+    some, everything = (imitation.examples_of([episode], policy, n, CPU) for n in (8, 1))
     assert all(some[name].equal(everything[name][::8]) for name in everything)
 
 
@@ -132,7 +132,7 @@ def test_cloning_shifts_each_picture_whole_and_repeats_its_edges(limit):
     frames = torch.randint(256, (5, 2, 6, 9, 3), dtype=torch.uint8)
     offsets = set()
     for before, after in zip(
-        frames.flatten(0, 1), cloning._shift(frames, limit).flatten(0, 1), strict=True
+        frames.flatten(0, 1), imitation._shift(frames, limit).flatten(0, 1), strict=True
     ):
         padded = np.pad(before, ((limit, limit), (limit, limit), (0, 0)), mode="edge")
         windows = np.lib.stride_tricks.sliding_window_view(padded, before.shape)

@@ -34,7 +34,7 @@ from oneiro.episodes.media import encode_png
 from oneiro.episodes.proposal import propose, world_size
 from oneiro.episodes.starts import Starts
 from oneiro.episodes.timing import first_pose, frame_actions, thinned
-from oneiro.fitting import cloning
+from oneiro.fitting import cloning, imitation
 from oneiro.policies.loading import open_policy
 from oneiro.policies.pictures import letterboxed
 from oneiro.rollout.pairing import pair_with_world
@@ -401,11 +401,11 @@ def test_cloning_keeps_only_the_frames_that_it_learns_from(oneiro, arm, tmp_path
     kept = []
 
     def look(policy, episodes, settings, *_):
-        kept.append(cloning._examples(episodes, policy, settings.every, CPU)["frames"])
+        kept.append(imitation.examples_of(episodes, policy, settings.every, CPU)["frames"])
         return SimpleNamespace(steps=0, seconds=0)
 
     monkeypatch.setattr(cloning, "imitate", look)
-    monkeypatch.setattr(cloning, "MAX_FRAME_BYTES", 20 * 3 * ARM.pixels * 3)
+    monkeypatch.setattr(imitation, "MAX_FRAME_BYTES", 20 * 3 * ARM.pixels * 3)
     clone = "fit", "policy", arm, "--workers", 1, "--out", tmp_path / "policy"
     assert "Raise --every" in oneiro.refuses(*clone, "--every", 13)
     oneiro(*clone, "--every", 14)

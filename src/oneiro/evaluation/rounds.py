@@ -17,6 +17,8 @@ from oneiro.world.config import STARTS_FOLDER
 
 IMPROVE_FILE = "improve.json"
 
+Candidate = Literal["train", "clone", "taught"]
+
 
 @dataclass(frozen=True)
 class ImproveRecord:
@@ -44,7 +46,7 @@ class Round:
     real_episodes: int
     """Those, and all that were measured."""
     audit: Literal["trusted", "failed", "too few episodes"] | None = None
-    candidate: Literal["train", "clone"] | None = None
+    candidate: Candidate | None = None
     """The stage whose policy was measured, or went scouting."""
     imagined: Rate | None = None
     measured: Rate | None = None
@@ -114,6 +116,7 @@ class RoundFolder:
         self.audit, self.evaluation = path / "audit", path / "evaluation"
         self.train, self.record = RunFolder(path / "train"), path / "round.json"
         self.student, self.student_audit = path / "student", path / "student-audit"
+        self.coach, self.taught = path / "coach", path / "taught"
         self.clips = self.evaluation / "clips.json"
         # These are for a round that a person records.
         self.accepted, self.learned = path / "rollouts.json", path / "candidate.json"
@@ -152,7 +155,7 @@ class RoundFolder:
             shutil.rmtree(self.train.path, ignore_errors=True)
 
     def policy_of(self, stage: str | None) -> Path:
-        return self.clone if stage == "clone" else self.train.policy
+        return {"clone": self.clone, "taught": self.taught}.get(stage or "", self.train.policy)
 
 
 class Recordings:

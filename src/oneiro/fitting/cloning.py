@@ -5,13 +5,11 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import check_output_folder, fingerprint, staged_folder
@@ -22,19 +20,17 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.proposal import warn_of_absolute_actions
 from oneiro.fitting.clone_job import CloneJob
+from oneiro.fitting.imitation import imitate, read_every, require_room
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.creating import create_policy
 from oneiro.policies.export import write_changed, write_new, written_names
 from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
-from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.plugins.saved import replaceable_names
 from oneiro.policies.vla.lora import require_rank
 from oneiro.policies.vla.policy import VlaPolicy
-from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 
-MAX_FRAME_BYTES = 8 * 2**30
 ADAPTER_RANK = 32
 
 
@@ -66,11 +62,7 @@ def clone_policy(
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return {"policy": str(out)} | finished
-    steps = {number: range(0, corpus.entries[number].length, settings.every) for number in chosen}
-    episodes = [
-        replace(episode, frames=np.ascontiguousarray(_taken_frames(episode, settings.every)))
-        for episode in corpus.stream(chosen, workers=workers, steps=steps)
-    ]
+    episodes = read_every(corpus, chosen, settings.every, workers)
 
     with staged_folder(out) as folder:
         torch.manual_seed(settings.seed)
@@ -99,22 +91,6 @@ def clone_policy(
             job.leave_receipt(folder, result)
     job.discard()
     return {"policy": str(out)} | result
-
-
-def imitate(
-    policy: AnyPolicy,
-    episodes: list[Episode],
-    settings: CloneSettings,
-    device: torch.device,
-    muon: bool = False,
-    monitor: Monitor = SILENT,
-    checkpoint: Path | None = None,
-) -> FitSummary:
-    loss = partial(_loss, policy, _examples(episodes, policy, settings.every, device), settings)
-    schedule = Schedule(settings.steps, settings.rate, muon=muon)
-    # A plug-in's loss may wait for the GPU.
-    setup = Setup(checkpoint, graphed=not isinstance(policy, PluginPolicy))
-    return fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor, setup)[0]
 
 
 def _plan(
@@ -197,12 +173,7 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
         if not numbers:
             raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
         monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
-    frames = sum(-(-corpus.entries[number].length // settings.every) for number in numbers)
-    if frames * corpus.spec.pixels * 3 > MAX_FRAME_BYTES:
-        raise OneiroError(
-            f"{corpus} decodes to more than the {MAX_FRAME_BYTES >> 30} GiB that cloning keeps in "
-            "memory. Raise --every, or use fewer episodes or fewer --cameras."
-        )
+    require_room(corpus, numbers, settings.every, "--every")
     return numbers
 
 
@@ -211,58 +182,3 @@ def _digest(corpus: Corpus, numbers: list[int]) -> str:
     for episode in corpus.stream(numbers, frames=False):
         digest.update(episode.instruction.encode() + episode.actions.tobytes())
     return digest.hexdigest()[:16]
-
-
-def _taken_frames(episode: Episode, every: int) -> np.ndarray:
-    """To save memory, an episode may hold only these already."""
-    return episode.frames[:: every if len(episode.frames) == len(episode) else 1]
-
-
-def _examples(
-    episodes: list[Episode], policy: AnyPolicy, every: int, device: torch.device
-) -> dict[str, Tensor]:
-    """For each frame taken, the policy's inputs and its targets for the actions that followed."""
-    action, horizon = policy.spec.action, policy.horizon
-    taken = [(episode, np.arange(0, len(episode), every)) for episode in episodes]
-    following = [
-        action.pad(e.actions, len(e) + horizon)[steps[:, None] + np.arange(horizon)]
-        for e, steps in taken
-    ]
-    instructions = [episode.instruction for episode, steps in taken for _ in steps]
-    states = np.concatenate([e.states[::every] for e in episodes]) if policy.spec.state else None
-    examples = policy.trimmed(policy.read(instructions, states))
-    examples["frames"] = torch.from_numpy(
-        np.concatenate([_taken_frames(e, every) for e in episodes])
-    )
-    examples["targets"] = policy.targets(np.concatenate(following))
-    return {name: values.to(device) for name, values in examples.items()}
-
-
-def _loss(
-    policy: AnyPolicy, examples: dict[str, Tensor], settings: CloneSettings, batch: int
-) -> BatchLoss:
-    def loss(done: Tensor) -> Tensor:
-        rows = torch.randint(len(examples["frames"]), (batch,), device=done.device)
-        inputs = {name: values.index_select(0, rows) for name, values in examples.items()}
-        frames = _shift(inputs["frames"], settings.shift).float()
-        inputs["frames"] = frames.add_(torch.randn_like(frames), alpha=settings.pixel_noise)
-        targets = inputs.pop("targets")
-        return policy.cloning_loss(inputs, targets)
-
-    return loss
-
-
-def _shift(frames: Tensor, limit: int) -> Tensor:
-    """Move each [V, H, W, 3] example's pictures by a random offset, repeating their edges."""
-    images, device = frames.flatten(0, 1), frames.device
-    rows, columns = (
-        torch.arange(side, device=device)
-        .add(torch.randint(-limit, limit + 1, (len(images), 1), device=device))
-        .clamp(0, side - 1)
-        for side in images.shape[1:3]
-    )
-    # One axis at a time, which a CPU does several times faster than both at once.
-    lines = rows + images.shape[1] * torch.arange(len(images), device=device)[:, None]
-    moved = images.flatten(0, 1).index_select(0, lines.flatten()).view(images.shape).flatten(2)
-    levels = (3 * columns[:, :, None] + torch.arange(3, device=device)).flatten(1)
-    return moved.gather(2, levels[:, None].expand_as(moved)).view(frames.shape)

@@ -80,6 +80,19 @@ class Base:
 
 
 @dataclass(frozen=True)
+class Coaching:
+    """What makes a built-in policy a coach: in place of frames it reads one world's points."""
+
+    world: str
+    """Its fingerprint."""
+    noise: float
+    """The deviation of the noise on them while it learns."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "noise", low=0, high=10)
+
+
+@dataclass(frozen=True)
 class PolicyConfig:
     architecture: str
     spec: Spec
@@ -92,6 +105,7 @@ class PolicyConfig:
     """In an export, the fingerprint of what was its base."""
     still: tuple[str, ...] = ()
     """The built-in policy: deltas that were 0 in all that it was cloned from. They stay 0."""
+    coaching: Coaching | None = None
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:

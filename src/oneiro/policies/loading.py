@@ -89,6 +89,11 @@ def open_policy(
     """A maker's checkpoint does not know its robot, and takes it to be the `offered` one."""
     folder = local_folder(name)
     architecture, own = architecture_of(folder), own_config(folder)
+    if own and own.coaching and offered and offered.cameras:
+        raise OneiroError(
+            f"{name} is a coach, which reads a world's points and no camera. Give the policy that "
+            "it taught: its round's folder `taught`."
+        )
     if own and architecture == "mini":
         return PolicyFiles(folder, own)
     if architecture in PLUGINS:

@@ -40,6 +40,7 @@ from oneiro.rl.rig import Rig
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
+from oneiro.world.coach_env import CoachEnv
 from oneiro.world.env import CodeWorldEnv, ImaginedEnv, ReferenceEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
@@ -102,6 +103,8 @@ def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
     settings, graphs = plan.settings, plan.memory.offload == "never"
     world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
     imagination = Imagination(world, reference=settings.reference, fp8=settings.fp8, graphs=graphs)
+    if coaching := plan.policy.config.coaching:
+        return CoachEnv(imagination, settings.success, settings.horizon, coaching.noise)
     if settings.reference:
         return ReferenceEnv(imagination, settings.horizon)
     if settings.safety.rule == "codeworld":

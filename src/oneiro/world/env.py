@@ -40,6 +40,8 @@ class ImaginedEnv:
     offers the robot's own rate and frame size, whatever the world's are.
     """
 
+    frames_shown = 1
+
     def __init__(
         self, imagination: Imagination, rule: SuccessRule, horizon: int | None = None
     ) -> None:
@@ -68,7 +70,7 @@ class ImaginedEnv:
         actions = mean_actions(torch.as_tensor(actions, device=self._device), stride)
         steps = actions.shape[1]
         probabilities, frames, costs, state = self._imagination.advance(
-            actions, steps if self.recording else 1
+            actions, steps if self.recording else self.frames_shown
         )
         recent = torch.cat([self._recent, probabilities], dim=1)
         in_time = sent_to(self._device, np.arange(steps) < self._frames_left[:, None])
@@ -88,7 +90,7 @@ class ImaginedEnv:
             success=at_last_steps(success, stride),
             costs=at_last_steps(costs * in_time[..., None], stride),
             done=done,
-            observation=self._observe(frames[chosen, -1], state[chosen]),
+            observation=self._observe(frames[chosen, -1:].flatten(1, 2), state[chosen]),
             frames=None if filmed is None else filmed.repeat_interleave(stride, dim=1),
         )
 

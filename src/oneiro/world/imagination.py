@@ -174,6 +174,11 @@ class Imagination:
         self._live = live._replace(memory=memory, history=history)
         return Imagined(success, pictures, costs * live.counted, state + live.state_offset)
 
+    @property
+    def memory(self) -> Tensor:
+        """Of the live rows. Where a codec's blocks are independent, it is their latest latent."""
+        return self._live.memory
+
     def keep(self, positions: np.ndarray) -> None:
         """Drop all other rows. They cost nothing from here on."""
         on_host, sent = torch.as_tensor(positions), sent_to(self.world.device, positions)

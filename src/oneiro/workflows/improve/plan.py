@@ -21,6 +21,7 @@ from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.beginning import Beginning
+from oneiro.fitting.coaching import require_coachable
 from oneiro.fitting.matching import require_matchable
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import PolicyConfig
@@ -141,6 +142,9 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     robot_steps = steps if robot and (pace.robot_chunk or horizon) else None
     stages = stage_settings(recipe, source, policy, fit, steps, robot_steps, baseline)
 
+    if stages.coach:
+        _check_coaching(recipe, stages, source)
+        require_coachable(policy.config, pace)
     if robot and stages.train.constrained and not robot.channels:
         raise OneiroError(
             f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
@@ -195,6 +199,17 @@ def _policy_to_be(folder: Path, baseline: CloneSettings, env: EnvKind) -> Policy
     seen = env.spec.with_cameras(baseline.cameras, env.name)
     spec = replace(seen, state=seen.state if baseline.state else (), cost_channels=())
     return PolicyFiles(folder, PolicyConfig("mini", spec, baseline.size))
+
+
+def _check_coaching(recipe: Recipe, stages: StageSettings, source: object) -> None:
+    clashes = {
+        "a run with no `env`": not recipe.env,
+        "[distill]": stages.distill,
+        "train.eval.env": stages.train.eval.env,
+        "another's rules of training": stages.train.borrows_rules,
+    }
+    for name in filter(clashes.get, clashes):
+        raise OneiroError(f"{source}: [coach] does not go with {name}. Leave one out.")
 
 
 def _check_budgets(loop: Loop, train: TrainSettings, env: EnvKind) -> None:

@@ -15,8 +15,9 @@ NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
 # What a run went by that records none of these, whatever its shipped recipe has gained since.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "scouting_rounds": [], "clone_all": False, "match_policy": False, "safety_budget": None,
+    "coach": None,
 }  # fmt: skip
-OPTIONAL_STAGES = "distill", "demonstrations", "baseline", "final"
+OPTIONAL_STAGES = "distill", "demonstrations", "baseline", "final", "coach"
 # These may move, or change nothing that is learned.
 FREE_ON_RESUME = {
     "": ("policy", "datasets"),

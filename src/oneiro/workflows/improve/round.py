@@ -17,12 +17,20 @@ from oneiro.evaluation.audit import audit
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
-from oneiro.evaluation.rounds import ImproveFolder, Rate, Round, budgets_of_kept, episodes_spent
+from oneiro.evaluation.rounds import (
+    Candidate,
+    ImproveFolder,
+    Rate,
+    Round,
+    budgets_of_kept,
+    episodes_spent,
+)
 from oneiro.evaluation.safety import budgets_of_training, check_budgets, describe_channel
 from oneiro.evaluation.statistics import rate_interval
 from oneiro.evaluation.trust import Audit
 from oneiro.evaluation.verdict import compare_safety, safety_warning
 from oneiro.fitting.cloning import clone_policy
+from oneiro.fitting.coaching import clone_coach, teach_policy
 from oneiro.fitting.distill import distill
 from oneiro.fitting.world import fit_world
 from oneiro.rl.budgeting import checked_budgets, least_budgets
@@ -68,7 +76,7 @@ class RoundRunner:
     def _learn(self) -> Round:
         """All but the measuring."""
         recorded = self._collect()
-        candidate: Literal["train", "clone"] | None = None
+        candidate: Candidate | None = None
         if self.number in self.plan.loop.clone_rounds and self._clone():
             candidate = "clone"
         folder, policy = self._folder, self._folder.clone if candidate else self._kept
@@ -80,7 +88,9 @@ class RoundRunner:
         if usable and self._stages.distill and (usable := self._distil(policy)):
             world, found = folder.student, self._audit(folder.student, folder.student_audit)
             usable = self._passes(found, "The distilled world")
-        if usable and self._train(policy, world):
+        if usable and self._stages.coach:
+            candidate = "taught" if self._coach(policy) else candidate
+        elif usable and self._train(policy, world):
             candidate = "train"
 
         rows, trained = folder.train.read_metrics(), folder.train.exists()
@@ -90,7 +100,7 @@ class RoundRunner:
             real_episodes=recorded + sum(row.get("measured/episodes", 0) for row in rows),
             audit=_outcome(found) if found else None,
             candidate=candidate,
-            imagined=_imagined(rows[-1]) if rows and candidate == "train" else None,
+            imagined=_imagined(rows[-1]) if rows and candidate in ("train", "taught") else None,
             training_budgets=budgets_of_training(folder.train.read().settings) if trained else {},
             reason="There was no new policy to measure.",
             warnings=tuple(self._setbacks),
@@ -184,6 +194,24 @@ class RoundRunner:
             except NothingToLearnError as error:
                 self._set_back(f"No world was distilled. {error}")
         return out.exists()
+
+    def _coach(self, policy: Path) -> bool:
+        folder, settings = self._folder, self._stages.coach
+        assert settings is not None
+        if self._begins("cloning a coach", folder.coach):
+            clone_coach(
+                self._all, folder.world, policy, settings, folder.coach, self.device,
+                seed=self._seed("coach"), **self._shared,
+            )  # fmt: skip
+        if not self._train(folder.coach, folder.world):
+            return False
+        if self._begins(f"teaching {policy} what the coach learned", folder.taught):
+            teach_policy(
+                self._all, folder.world, folder.train.policy, policy, settings.teach, folder.taught,
+                self.device, horizon=self._stages.train.horizon, seed=self._seed("teach"),
+                **self._shared,
+            )  # fmt: skip
+        return True
 
     def _train(self, policy: Path, world: Path) -> bool:
         run, ranks = self._folder.train, Ranks(self.device)

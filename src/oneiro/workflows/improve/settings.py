@@ -107,7 +107,7 @@ class FinalSettings(EvalSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Loop):
-    """Each table but `robot` holds settings of the command of its name."""
+    """Each table but `robot` and `coach` holds settings of the command of its name."""
 
     collect: dict[str, Any] = field(default_factory=dict)
     clone: dict[str, Any] = field(default_factory=dict)
@@ -118,6 +118,8 @@ class Recipe(Loop):
     eval: dict[str, Any] = field(default_factory=dict)
     distill: dict[str, Any] | None = None
     """With it, each round trains in a student of its world."""
+    coach: dict[str, Any] | None = None
+    """With it, each round trains a coach in the policy's place, which then teaches the policy."""
     robot: dict[str, Any] | None = None
     demonstrations: dict[str, Any] | None = None
     """Settings of `collect`, for the env's expert before the first round."""

@@ -13,7 +13,7 @@ from oneiro.envs.registry import EnvKind
 from oneiro.episodes.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
 from oneiro.fitting.beginning import Beginning
-from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
+from oneiro.fitting.settings import CloneSettings, CoachSettings, DistillSettings, WorldFitSettings
 from oneiro.policies.loading import PolicyFiles
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import EXPERT
@@ -51,6 +51,7 @@ class StageSettings:
     demonstrations: CollectSettings | None = None
     baseline: CloneSettings | None = None
     final: FinalSettings | None = None
+    coach: CoachSettings | None = None
 
 
 def decided(stage: str) -> tuple[str, ...]:
@@ -124,4 +125,5 @@ def stage_settings(
         if_given("demonstrations", CollectSettings, showing),
         baseline,
         if_given("final", FinalSettings, judging),
+        if_given("coach", CoachSettings, {}),
     )
