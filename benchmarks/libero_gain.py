@@ -1,6 +1,6 @@
 """A run of `improve` on LIBERO against cloning alone, from as many real episodes.
 
-oneiro improve libero-spatial-0 --seed 1 --out runs/libero
+oneiro improve libero-spatial-0 --seed 5 --out runs/libero
 python benchmarks/libero_gain.py runs/libero --out runs/libero-cloning
 """
 
@@ -26,6 +26,7 @@ from oneiro.evaluation.results import Score, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.evaluation.verdict import explain, judge
 from oneiro.fitting.cloning import clone_policy
+from oneiro.fitting.coaching import clone_coach, teach_policy
 from oneiro.rollout.collect import collect
 from oneiro.workflows.improve.plan import ImprovePlan, plan_rounds
 from oneiro.workflows.improve.settings import Recipe
@@ -37,26 +38,44 @@ MOMENTS, LABEL_WIDTH = 8, 64
 
 def clone_alone(
     plan: ImprovePlan, run: ImproveFolder, out: Path, device: torch.device, workers: int
-) -> Score:
+) -> dict[str, Path]:
     """The first round is the run's own. In each later one the clone plays, and learns on."""
     policy, stages = run.round(1).clone, plan.stages
     datasets = [*plan.given_datasets(run), run.round(1).episodes]
-    shared = {"workers": workers, "resume": True, "monitor": Terminal()}
+    shared = {"workers": workers, "monitor": Terminal()}
     for number, count in enumerate(plan.recorded[1:], start=2):
         episodes, clone = out / f"episodes-{number}", out / f"clone-{number}"
         recording = replace(
             stages.collect, policy=str(policy), episodes=count, limit=count,
             seed=plan.seed("collect", number),
         )  # fmt: skip
-        collect(plan.env, recording, episodes, device="cpu", **shared)
+        collect(plan.env, recording, episodes, device="cpu", resume=True, **shared)
         datasets = [*datasets, episodes] if plan.loop.clone_all else [episodes]
         cloning = replace(stages.clone, init=policy, successes_only=True)
-        clone_policy(datasets, cloning, clone, device, **shared)
+        clone_policy(datasets, cloning, clone, device, resume=True, **shared)
         policy = clone
-    if not (final := out / "final").exists():
-        judging = replace(stages.final, policy=str(policy), seed=plan.seed("final"), videos=0)
-        evaluate(plan.final_env, judging, final, device="cpu", **shared)
-    return settings_in(read_evaluation(final), Score)
+    if not stages.coach:
+        return {"cloning": policy}
+
+    # All that a coach brings but its training. Of the world, only the encoder is used.
+    world, coach, taught = run.round(1).world, out / "coach", out / "taught"
+    if not taught.exists():
+        clone_coach(datasets, world, policy, stages.coach, coach, device, **shared)
+        teach_policy(
+            datasets, world, coach, policy, stages.coach.teach, taught, device,
+            horizon=stages.train.horizon, **shared,
+        )  # fmt: skip
+    return {"cloning": policy, "untrained-coach": taught}
+
+
+def final_score(plan: ImprovePlan, policy: Path, out: Path, workers: int) -> Score:
+    if not out.exists():
+        judging = replace(plan.stages.final, policy=str(policy), seed=plan.seed("final"), videos=0)
+        evaluate(
+            plan.final_env, judging, out, device="cpu", workers=workers, resume=True,
+            monitor=Terminal(),
+        )  # fmt: skip
+    return settings_in(read_evaluation(out), Score)
 
 
 def real_above_imagined(run: ImproveFolder, scene: int) -> Image.Image:
@@ -80,18 +99,20 @@ def real_above_imagined(run: ImproveFolder, scene: int) -> Image.Image:
 def main(
     run: Path, /, *, out: Path, scene: int = 0, workers: int | None = None, device: str = "auto"
 ) -> None:
-    """It can start once the run has its first clone, and goes on where it stopped.
+    """It can start once the run has its first world, and goes on where it stopped.
 
     With a finished run it prints the comparison, and draws that `scene` of the final evaluation.
     """
     folder = ImproveFolder(run)
     recipe = from_plain(Recipe, folder.read().settings, folder.record)
     plan = plan_rounds(recipe, folder.record, folder)
-    cloned = clone_alone(plan, folder, out, pick_device(device), workers or usable_cores())
-    print(f"Cloning alone: measured {cloned.success:.1%}.")
+    workers, scores = workers or usable_cores(), {}
+    for name, policy in clone_alone(plan, folder, out, pick_device(device), workers).items():
+        scores[name] = final_score(plan, policy, out / f"final-{name}", workers)
+        print(f"With no imagination, {name}: measured {scores[name].success:.1%}.")
     if final := folder.read_final():
         print(f"Baseline: measured {final.baseline.success:.1%}. Oneiro: {final.success:.1%}.")
-        for name, other in (("the baseline", final.baseline), ("cloning", cloned)):
+        for name, other in ({"the baseline": final.baseline} | scores).items():
             found = judge(settings_in(final, Score), other).comparison
             print(f"Against {name}: {found.verdict}. {explain(found)}")
         real_above_imagined(folder, scene).save(out / "frames.png")

@@ -387,14 +387,17 @@ def test_cloning_alone_gets_the_same_episodes_and_scenes(
         collect = { replays = 0 }
         eval = { episodes = 20, videos = 0 }
         final = { episodes = 2, videos = 1 }
+        coach = { steps = 50, teach = { steps = 2, batch = 4 } }
     """
     found, out = oneiro(*improve(changes)), tmp_path / "cloning"
     import_module("libero_gain").main(tmp_path / "run", out=out, workers=1, device="cpu")
 
     assert len(Dataset(out / "episodes-2")) == found["rounds"][1]["recorded_episodes"]
-    alone = json.loads((out / "final/result.json").read_text())
-    assert alone["protocol"] == found["final"]["protocol"]
-    assert alone["fingerprint"] == fingerprint(out / "clone-2")
-    assert "Against cloning: inconclusive" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    for name, policy in (("cloning", "clone-2"), ("untrained-coach", "taught")):
+        alone = json.loads((out / f"final-{name}/result.json").read_text())
+        assert alone["protocol"] == found["final"]["protocol"]
+        assert alone["fingerprint"] == fingerprint(out / policy)
+        assert f"Against {name}: inconclusive" in printed
     height, width = Dataset(out / "episodes-2").frame_size
     assert Image.open(out / "frames.png").size == (64 + 8 * width, 4 * height)
