@@ -1,7 +1,9 @@
 """A coach: it reads a world's points, trains in the policy's place, and teaches the policy."""
 
 import json
+import signal
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,6 +22,8 @@ from oneiro.fitting import imitation
 from oneiro.fitting.coaching import clone_coach, teach_policy
 from oneiro.fitting.settings import CoachSettings, TeachingSettings
 from oneiro.policies.loading import load_policy
+from oneiro.policies.mini import MiniPolicy
+from oneiro.training.run_folder import RunFolder
 from oneiro.workflows.improve import round as rounds
 from oneiro.workflows.improve.resuming import begun_with
 from oneiro.world.coach_env import CoachEnv
@@ -111,6 +115,44 @@ def test_a_policy_learns_its_coachs_actions_and_not_the_recorded_ones(
     assert np.abs(taught.act(seen) - np.clip(wanted, -1, 1)).mean() < 0.05
     baseline = load_policy(starter / "baseline", CPU).config
     assert taught.config == replace(baseline, seen_scenes=("tabletop:7",))
+
+
+def test_teaching_that_is_interrupted_goes_on_where_it_was(
+    coach, episodes, starter, tmp_path, monkeypatch
+):
+    steps, real_loss = [], MiniPolicy.cloning_loss
+
+    def counted(*arguments):
+        steps.append(1)
+        if len(steps) == 4:
+            signal.raise_signal(signal.SIGINT)
+        return real_loss(*arguments)
+
+    monkeypatch.setattr(MiniPolicy, "cloning_loss", counted)
+    given = [episodes], starter / "world", coach, starter / "baseline"
+    teach = partial(teach_policy, *given, TeachingSettings(steps=10, batch=2), tmp_path / "taught")
+    with pytest.raises(KeyboardInterrupt):
+        teach(CPU)
+    assert not (tmp_path / "taught").exists()
+    teach(CPU)
+    assert len(steps) == 10
+    assert [path.name for path in tmp_path.iterdir()] == ["taught"]
+
+
+@pytest.mark.slow
+def test_a_coach_reads_both_cameras_and_trains_under_a_safety_budget(oneiro, starter, tmp_path):
+    world, policy, episodes = starter / "safe/world", starter / "safe/baseline", tmp_path / "shown"
+    flags = "--episodes", 2, "--frames", "png", "--workers", 1
+    oneiro("collect", "tabletop", "--policy", "expert", *flags, "--out", episodes)
+    clone_coach([episodes], world, policy, CoachSettings(steps=20), tmp_path / "coach", CPU)
+    assert len(load_policy(tmp_path / "coach", CPU).spec.state) == 2 * 2 * 24
+    flags = "--iterations", 1, "--grpo.groups", 2, "--eval.episodes", 2, "--safety-budget", 0.2
+    run = RunFolder(tmp_path / "run")
+    oneiro("train", "--policy", tmp_path / "coach", "--world", world, *flags, "--out", run.path)
+    assert "imagined/unsafe" in run.read_metrics()[-1]
+    settings = TeachingSettings(steps=2, batch=2)
+    teach_policy([episodes], world, run.policy, policy, settings, tmp_path / "taught", CPU)
+    assert load_policy(tmp_path / "taught", CPU).spec == load_policy(policy, CPU).spec
 
 
 def test_frames_that_would_not_fit_in_memory_are_refused(

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from oneiro.backend.device import mixed_precision
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import fingerprint, staged_folder
+from oneiro.core.files import beside, fingerprint, remove, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.encoding import MOST_BLOCKS, frames_per_pass
@@ -27,7 +27,7 @@ from oneiro.fitting.settings import CloneSettings, CoachSettings, TeachingSettin
 from oneiro.policies.config import Coaching, MiniSize, PolicyConfig
 from oneiro.policies.loading import load_policy, open_policy
 from oneiro.policies.mini import MiniPolicy
-from oneiro.training.fit_loop import Schedule, fit, fit_what_fits
+from oneiro.training.fit_loop import Schedule, Setup, fit, fit_what_fits
 from oneiro.world.coach_env import coach_spec, latest_points
 from oneiro.world.config import FRAMES_PER_LATENT, WorldConfig
 from oneiro.world.imagination import steps_per_call
@@ -104,11 +104,13 @@ def teach_policy(
     workers: int = 1,
     monitor: Monitor = SILENT,
 ) -> None:
-    """On real frames alone, of failures too. The coach has never met those past its `horizon`."""
+    """On real frames alone, of failures too. The coach has never met those past its `horizon`.
+
+    Teaching that was cut short goes on from its checkpoint beside `out`.
+    """
     world = load_world(world_folder, device)
-    coach, policy = (
-        cast(MiniPolicy, load_policy(p, device)) for p in (coach_folder, policy_folder)
-    )
+    coach = cast(MiniPolicy, load_policy(coach_folder, device))
+    policy = cast(MiniPolicy, load_policy(policy_folder, device))
     corpus = Corpus(datasets, world.config.spec.cameras, bool(policy.spec.state))
     numbers, every = list(range(len(corpus))), settings.every
     require_room(corpus, numbers, every, "coach.teach.every")
@@ -125,14 +127,14 @@ def teach_policy(
 
     torch.manual_seed(seed)
     how = CloneSettings(shift=settings.shift, pixel_noise=settings.pixel_noise)
-    loss, schedule = (
-        partial(imitation_loss, policy, examples, how),
-        Schedule(settings.steps, settings.rate),
-    )
-    fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor)
+    loss = partial(imitation_loss, policy, examples, how)
+    schedule, work = Schedule(settings.steps, settings.rate), beside(out, "fitting")
+    setup = Setup(checkpoint=work / "policy.safetensors")
+    fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor, setup)
     policy.config = replace(policy.config, seen_scenes=coach.config.seen_scenes)
     with staged_folder(out) as folder:
         policy.save(folder)
+    remove(work)
 
 
 @torch.no_grad()
