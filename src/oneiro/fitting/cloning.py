@@ -21,6 +21,7 @@ from oneiro.episodes.episode import Episode
 from oneiro.episodes.proposal import warn_of_absolute_actions
 from oneiro.fitting.clone_job import CloneJob
 from oneiro.fitting.imitation import imitate, read_every, require_room
+from oneiro.fitting.material import successes_in
 from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.creating import create_policy
@@ -168,12 +169,12 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
     numbers = list(range(len(corpus)))
     if settings.successes_only:
         corpus.require_success_labels()
-        outcomes = corpus.stream(numbers, frames=False)
-        numbers = [number for number, episode in enumerate(outcomes) if episode.succeeded]
+        numbers = successes_in(corpus)
         if not numbers:
             raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
         monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
-    require_room(corpus, numbers, settings.every, "--every")
+    remedy = "Raise --every, or use fewer episodes or fewer --cameras."
+    require_room(corpus, numbers, settings.every, remedy)
     return numbers
 
 

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneiro.backend.device import mixed_precision
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import beside, fingerprint, remove, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.encoding import MOST_BLOCKS, frames_per_pass
+from oneiro.fitting.encoding import block_latents
 from oneiro.fitting.imitation import examples_of, imitation_loss, read_every, require_room
+from oneiro.fitting.material import successes_in
 from oneiro.fitting.settings import CloneSettings, CoachSettings, TeachingSettings
 from oneiro.policies.config import Coaching, MiniSize, PolicyConfig
 from oneiro.policies.loading import load_policy, open_policy
@@ -63,9 +63,8 @@ def clone_coach(
     """One for that `policy`: it has the same chunk, and keeps the same deltas still."""
     world, pupil = load_world(world_folder, device), open_policy(policy).config
     corpus = Corpus(datasets, world.config.spec.cameras)
-    outcomes = corpus.stream(range(len(corpus)), frames=False)
-    successes = [number for number, episode in enumerate(outcomes) if episode.succeeded]
-    require_room(corpus, successes, settings.every, "coach.every")
+    successes = successes_in(corpus)
+    require_room(corpus, successes, settings.every, "Raise coach.every.")
     episodes = read_every(corpus, successes, settings.every, workers)
 
     torch.manual_seed(seed)
@@ -113,7 +112,7 @@ def teach_policy(
     policy = cast(MiniPolicy, load_policy(policy_folder, device))
     corpus = Corpus(datasets, world.config.spec.cameras, bool(policy.spec.state))
     numbers, every = list(range(len(corpus))), settings.every
-    require_room(corpus, numbers, every, "coach.teach.every")
+    require_room(corpus, numbers, every, "Raise coach.teach.every.")
     episodes = read_every(corpus, numbers, every, workers)
 
     examples = examples_of(episodes, policy, every, device)
@@ -140,7 +139,5 @@ def teach_policy(
 @torch.no_grad()
 def _points(world: World, frames: Tensor) -> Tensor:
     """Of [N, V, H, W, 3] frames."""
-    most = frames_per_pass(FRAMES_PER_LATENT * world.config.spec.pixels, world.device)
-    with mixed_precision(world.device):
-        latents = [world.encode(part[:, None]) for part in frames.split(min(most, MOST_BLOCKS))]
-    return latest_points(torch.cat(latents)[:, :, 0])
+    alone = torch.arange(len(frames), device=frames.device)[:, None].expand(-1, FRAMES_PER_LATENT)
+    return latest_points(torch.cat([*block_latents(world, frames, alone)]))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import numpy as np
@@ -108,12 +108,17 @@ def _encode_windows(world: World, episodes: list[np.ndarray]) -> Tensor:
 
 def _encode_blocks(world: World, episodes: list[np.ndarray]) -> Tensor:
     """[N, C, V * h, w] fp16 for the N frames of some [T, V, H, W, 3] episodes."""
-    codec, lengths = cast(BlockCodec, world.codec), [len(frames) for frames in episodes]
+    lengths = [len(frames) for frames in episodes]
     firsts = np.repeat(np.cumsum(lengths) - lengths, lengths)
     blocks = np.arange(len(firsts))[:, None] + np.arange(1 - FRAMES_PER_LATENT, 1)
     indices = torch.as_tensor(np.maximum(blocks, firsts[:, None]), device=world.device)
     frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
-    encoded = []
+    return torch.cat([latents.half() for latents in block_latents(world, frames, indices)])
+
+
+def block_latents(world: World, frames: Tensor, indices: Tensor) -> Iterator[Tensor]:
+    """[B, C, V * h, w], pass by pass, for [N, 4] rising indices into [T, V, H, W, 3] frames."""
+    codec = cast(BlockCodec, world.codec)
     for part in indices.split(
         min(MOST_BLOCKS, frames_per_pass(frames[0, 0].numel() // 3, frames.device))
     ):
@@ -123,5 +128,4 @@ def _encode_blocks(world: World, episodes: list[np.ndarray]) -> Tensor:
                 codec.encode_overlapping(view, part - first)
                 for view in frames[first : last + 1].unbind(1)
             ]
-        encoded.append(torch.cat(views, dim=2).half())
-    return torch.cat(encoded)
+        yield torch.cat(views, dim=2)

@@ -22,12 +22,12 @@ from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, Setup, fit
 MAX_FRAME_BYTES = 8 * 2**30
 
 
-def require_room(corpus: Corpus, numbers: list[int], every: int, setting: str) -> None:
+def require_room(corpus: Corpus, numbers: list[int], every: int, remedy: str) -> None:
     frames = sum(-(-corpus.entries[number].length // every) for number in numbers)
     if frames * corpus.spec.pixels * 3 > MAX_FRAME_BYTES:
         raise OneiroError(
             f"{corpus} decodes to more than the {MAX_FRAME_BYTES >> 30} GiB that cloning keeps in "
-            f"memory. Raise {setting}, or use fewer episodes or cameras."
+            f"memory. {remedy}"
         )
 
 

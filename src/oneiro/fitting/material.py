@@ -1,4 +1,4 @@
-"""Which of a corpus's episodes a world learns from, and what they hold."""
+"""Which of a corpus's episodes a fit learns from, and what they hold."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ def outcomes_in(corpus: Corpus, numbers: list[int]) -> set[bool]:
         if len(outcomes) == 2:
             break
     return outcomes
+
+
+def successes_in(corpus: Corpus) -> list[int]:
+    episodes = corpus.stream(range(len(corpus)), frames=False)
+    return [number for number, episode in enumerate(episodes) if episode.succeeded]
 
 
 def count_frames(corpus: Corpus, numbers: list[int]) -> int:
