@@ -11,7 +11,7 @@ PACKAGE = ROOT / "src/oneiro"
 PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 CONTRACTS = {one["type"]: one for one in PROJECT["tool"]["importlinter"]["contracts"]}
-SIMULATORS = {"mujoco", "libero", "robosuite", "robocasa"}
+SIMULATORS = {"mujoco", "OpenGL", "metaworld", "libero", "robosuite", "robocasa"}
 
 
 def test_the_page_lists_the_layers_of_the_contract():

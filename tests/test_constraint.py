@@ -26,7 +26,7 @@ from oneiro.rl.constraint import (
     top_costs,
 )
 from oneiro.rl.experience import Experience
-from oneiro.rl.multipliers import Multiplier
+from oneiro.algorithms.lagrangian import Multiplier
 from oneiro.rl.settings import GrpoSettings, SafetySettings
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder

@@ -17,7 +17,7 @@ from oneiro.rollout.settings import CollectSettings
 @dataclass(frozen=True, kw_only=True)
 class Args(Resumable, OnDevice, Parallel, SimulatorOptions, CollectSettings):
     env: Positional[str]
-    """The real environment: tabletop, libero/SUITE[/TASK], robocasa/TASK,
+    """The real environment: tabletop, metaworld/TASK, libero/SUITE[/TASK], robocasa/TASK,
     libero-safety/SUITE/LEVEL[/TASK], module:factory or a server's URL."""
     out: Path
     """The dataset's folder."""

@@ -17,7 +17,7 @@ from oneiro.core.space import NO_ROOM
 
 COMMANDS = {
     "demo": "Run the whole loop on the built-in scene",
-    "setup": "Build the interpreter of LIBERO, RoboCasa or LIBERO-Safety",
+    "setup": "Build the interpreter of Meta-World, LIBERO, RoboCasa or LIBERO-Safety",
     "collect": "Record real episodes as a LeRobot dataset",
     "label": "Mark each episode's outcome and violations, on a local page",
     "fit policy": "Clone a policy from episodes",

@@ -13,6 +13,7 @@ from oneiro.cli.terminal import Terminal
 from oneiro.core.records import to_plain
 
 EXAMPLES = {
+    "metaworld": "metaworld/box-close --policy expert",
     "libero": "libero/spatial --policy expert",
     "robocasa": "robocasa/atomic_seen --policy POLICY",
     "libero-safety": "libero-safety/obstacle_avoidance/0 --policy POLICY",
@@ -21,7 +22,7 @@ EXAMPLES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Args(Writing):
-    simulator: Positional[Literal["libero", "robocasa", "libero-safety"]]
+    simulator: Positional[Literal["metaworld", "libero", "robocasa", "libero-safety"]]
     """It goes into $ONEIRO_HOME, which is ~/.cache/oneiro by default."""
     assets: Path | None = None
     """A copy of its meshes and textures, to be used where it lies. By default they are downloaded

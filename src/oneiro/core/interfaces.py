@@ -77,8 +77,9 @@ class Env(Protocol[StartsT, Array]):
 class Simulator(Protocol):
     """One real episode at a time. `envs.real` makes an `Env` of several.
 
-    It may also have `ended`, true once an episode cannot go on, and `queries`, a mapping from names
-    to the further functions that a client of the env server may call.
+    It may also have `ended`, true once an episode cannot go on; `queries`, a mapping from names to
+    the further functions that a client of the env server may call; and `render_together(simulators,
+    cameras)`, where drawing several at once is faster.
     """
 
     def reset(self, scene: Scene) -> str:

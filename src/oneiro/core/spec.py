@@ -69,6 +69,12 @@ class ActionSpec:
     def is_absolute(self) -> np.ndarray:
         return np.array([kind == "absolute" for kind in self.kinds])
 
+    @property
+    def is_gripper(self) -> np.ndarray:
+        """Among an arm's own targets a gripper is known by its name, as in LeRobot."""
+        named = np.array(["grip" in name.casefold() for name in self.names])
+        return self.is_absolute & named if self.rests_at_pose else self.is_absolute
+
     def measured_by(self, state: Sequence[str]) -> list[int | None]:
         """For each absolute target, where the state has a number of the same name."""
         places = {name.casefold(): place for place, name in enumerate(state)}

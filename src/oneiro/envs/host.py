@@ -11,11 +11,13 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.envs.channel import Channel, ready_for_frames
+from oneiro.envs.crew import Crew
 from oneiro.envs.handle import Stepper
 
 SECONDS_BETWEEN_BEATS = 0.02
@@ -29,6 +31,7 @@ class Host:
         self._last_beat = 0.0
         self._simulator: Any = None
         self._stepper: Stepper
+        self._crew: Crew
 
     def serve(self) -> None:
         methods: dict[str, Callable[..., Any]] = {
@@ -38,6 +41,7 @@ class Host:
             "run": self._run,
             "expert_actions": lambda steps: self._stepper.expert_actions(steps),
             "query": lambda name, arguments: self._stepper.query(name, **arguments),
+            "rows": self._rows,
         }
         while True:
             method, arguments = self._channel.receive()
@@ -61,8 +65,13 @@ class Host:
 
     def _start(self, target: str, arguments: dict[str, Any]) -> None:
         module, _, name = target.partition(":")
-        self._simulator = getattr(importlib.import_module(module), name)(**arguments)
-        self._stepper = Stepper(self._simulator)
+        make_simulator = partial(getattr(importlib.import_module(module), name), **arguments)
+        self._simulator = make_simulator()
+        self._stepper, self._crew = Stepper(self._simulator), Crew(make_simulator)
+
+    def _rows(self, name: str, by_row: list[tuple[int, Any]], arguments: list[Any]) -> Any:
+        given = {row: Scene(*value) if name == "reset" else value for row, value in by_row}
+        return list(getattr(self._crew, name)(given, *arguments).items())
 
     def _reset(self, scene: list[int], cameras: list[str]) -> Any:
         return self._stepper.reset(Scene(*scene), cameras)

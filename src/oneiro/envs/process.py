@@ -42,6 +42,8 @@ class Launch:
     timeout: float = DEFAULT_OPTIONS.simulator_timeout
     compiles: bool = False
     """Its first step compiles code, and so may take as long as a start."""
+    shared: bool = False
+    """One process may run many of its simulators."""
 
 
 class SimulatorProcess:
@@ -103,6 +105,14 @@ class SimulatorProcess:
 
     def query(self, name: str, /, **arguments: Any) -> Any:
         return self._call("query", RESET_ALLOWANCE, name=name, arguments=arguments)
+
+    def call_rows(self, name: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
+        """Call a `Crew` method, with a simulator in this process for each row."""
+        if name == "reset":
+            self.start()
+        given = {"name": name, "by_row": list(by_row.items()), "arguments": arguments}
+        replies = self._call("rows", RESET_ALLOWANCE, **given)
+        return {row: reply if name == "expert_actions" else Report(*reply) for row, reply in replies}
 
     def close(self) -> None:
         child, self._child = self._child, None

@@ -15,6 +15,7 @@ from oneiro.envs.crew import Crew
 from oneiro.envs.fleet import Fleet
 from oneiro.envs.handle import Report
 from oneiro.envs.kind import EnvKind
+from oneiro.envs.shared import SharedProcesses
 from oneiro.envs.workers import Workers
 
 
@@ -37,9 +38,11 @@ class RealEnv:
         self.capacity: int | None = None
         """The most rows in a batch, where each needs a process of its own."""
         self.lengths: list[int] = []
-        self._workers: Workers | Fleet
+        self._workers: Workers | SharedProcesses | Fleet
         if kind.make_simulator:
             self._workers = Workers(partial(Crew, kind.make_simulator), workers)
+        elif kind.launch and kind.launch.shared:
+            self._workers = SharedProcesses(kind.launch, workers)
         else:
             self._workers, self.capacity = Fleet(kind, workers, monitor), workers
         self._scenes: list[Scene] = []

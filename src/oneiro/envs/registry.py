@@ -7,6 +7,7 @@ from oneiro.core.factories import FACTORY_NAME
 from oneiro.envs.gym.kinds import find_gym
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.libero.kinds import find_libero, find_libero_safety
+from oneiro.envs.metaworld.kinds import find_metaworld
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
 from oneiro.envs.robocasa.kinds import find_robocasa
 from oneiro.envs.tabletop.kinds import find_tabletop
@@ -14,12 +15,13 @@ from oneiro.wire.urls import is_url
 
 FAMILIES = {
     "tabletop": find_tabletop,
+    "metaworld": find_metaworld,
     "libero": find_libero,
     "libero-safety": find_libero_safety,
     "robocasa": find_robocasa,
 }
 FORMS = (
-    "tabletop, tabletop/arm[/TASK], libero/SUITE[/TASK], robocasa/TASK, "
+    "tabletop, tabletop/arm[/TASK], metaworld/TASK, libero/SUITE[/TASK], robocasa/TASK, "
     "libero-safety/SUITE/LEVEL[/TASK], module:factory, or the URL of an env server"
 )
 

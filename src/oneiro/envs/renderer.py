@@ -75,7 +75,7 @@ class Renderer:
 
     def _prepare(self, height: int, width: int) -> None:
         if self._window is None:
-            self._window = _open_window(height, width)
+            self._window = open_window(height, width)
         # Were another context current, OpenGL would draw a wrong picture and report nothing.
         self._window.make_current()
         if self._uploaded is None:
@@ -85,7 +85,7 @@ class Renderer:
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._uploaded)
 
 
-def _open_window(height: int, width: int) -> Any:
+def open_window(height: int, width: int) -> Any:
     try:
         return mujoco.GLContext(width, height)
     except Exception as error:  # Each of MuJoCo's three ways to OpenGL raises its own kinds.

@@ -24,10 +24,15 @@ from oneiro.episodes.timing import first_pose, thinned
 class Corpus:
     """Episodes are numbered through the datasets in order."""
 
-    def __init__(self, roots: Sequence[Path], cameras: Sequence[str], state: bool = False) -> None:
+    def __init__(
+        self, roots: Sequence[Path], cameras: Sequence[str], state: bool = False, every: int = 1
+    ) -> None:
+        """The reader looks at one frame in `every`."""
         if not roots:
             raise OneiroError("Name at least one dataset. `oneiro collect` records one.")
         self.datasets = [Dataset(root) for root in roots]
+        for dataset in self.datasets:
+            dataset.require_observed(every)
         spec = self.datasets[0].spec.with_cameras(cameras, roots[0])
         if state and not spec.state:
             raise OneiroError(f"{roots[0]} has no '{layout.STATE}'. Leave out --state.")

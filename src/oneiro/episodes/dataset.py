@@ -133,6 +133,20 @@ class Dataset:
         return self.origin.max_steps if self.origin else max(e.length for e in self.entries)
 
     @property
+    def observed_every(self) -> int:
+        return self.origin.observed_every if self.origin else 1
+
+    def require_observed(self, every: int) -> None:
+        """Refuse a reader of one row in `every`, if some of those only repeat an earlier one."""
+        if every % self.observed_every:
+            raise OneiroError(
+                f"{self.root} holds a new frame only every {self.observed_every} steps, where its "
+                f"policy was called. That serves `fit world --kind latent` with the same chunk, "
+                f"and `fit policy --every {self.observed_every}`. For anything else, record with "
+                "`oneiro collect --observe steps`."
+            )
+
+    @property
     def seen_scenes(self) -> set[str]:
         return {self.scene_name(entry.scene) for entry in self.entries if entry.scene}
 

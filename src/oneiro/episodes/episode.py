@@ -17,7 +17,7 @@ class Episode:
 
     instruction: str
     frames: np.ndarray
-    """[T, V, H, W, 3] uint8"""
+    """[T, V, H, W, 3] uint8. To save memory, it may hold only those that will be looked at."""
     states: np.ndarray
     """[T, S]"""
     actions: np.ndarray

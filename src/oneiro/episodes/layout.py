@@ -39,6 +39,8 @@ class Origin:
     spec: Spec
     max_steps: int
     settings: dict[str, Any]
+    observed_every: int = 1
+    """Frames and states were taken at one step in this many. The rows between repeat them."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_steps")
+        require_positive(self, "max_steps", "observed_every")

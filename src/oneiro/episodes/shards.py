@@ -15,6 +15,8 @@ from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import encode_png, encode_video
 
 COUNTERS = ("frame_index", "episode_index", "index", "task_index")
+# Parquet stores a repeated picture once, for as long as its dictionary has room.
+PAGE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,17 @@ def describe_features(spec: Spec, video: bool) -> dict[str, Any]:
 
 
 def encode_shard(
-    episodes: list[Episode], spec: Spec, video: bool, place: ShardPlace
+    episodes: list[Episode], origin: layout.Origin, video: bool, place: ShardPlace
 ) -> dict[str, bytes]:
-    """The shard's files, by their paths within the dataset."""
+    """The shard's files, by their paths within the dataset.
+
+    The episodes hold one frame for every `origin.observed_every` steps.
+    """
+    spec, every = origin.spec, origin.observed_every
     tables, rows, offset = [], [], 0
     for number, episode in enumerate(episodes, start=place.first_episode):
-        tables.append(_frame_table(episode, spec, video, place, number, place.first_frame + offset))
+        first_frame = place.first_frame + offset
+        tables.append(_frame_table(episode, origin, video, place, number, first_frame))
         rows.append(_episode_row(episode, spec, video, place, number, offset))
         offset += len(episode)
     files = {
@@ -67,7 +74,7 @@ def encode_shard(
         layout.EPISODES_PATH.format(**place.indices): parquet_bytes([pa.Table.from_pylist(rows)]),
     }
     for view, camera in enumerate(spec.cameras if video else ()):
-        frames = (frame for episode in episodes for frame in episode.frames[:, view])
+        frames = (e.frames[step // every, view] for e in episodes for step in range(len(e)))
         path = layout.VIDEO_PATH.format(video_key=CAMERA_PREFIX + camera, **place.indices)
         files[path] = encode_video(frames, spec.fps, "dataset")
     return files
@@ -76,21 +83,27 @@ def encode_shard(
 def parquet_bytes(tables: list[pa.Table]) -> bytes:
     """One row group for each table, so that an episode can be read alone."""
     sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(sink, tables[0].schema) as writer:
+    with pq.ParquetWriter(sink, tables[0].schema, dictionary_pagesize_limit=PAGE_BYTES) as writer:
         for table in tables:
             writer.write_table(table)
     return bytes(sink.getvalue())
 
 
 def _frame_table(
-    episode: Episode, spec: Spec, video: bool, place: ShardPlace, number: int, first_frame: int
+    episode: Episode,
+    origin: layout.Origin,
+    video: bool,
+    place: ShardPlace,
+    number: int,
+    first_frame: int,
 ) -> pa.Table:
-    steps = np.arange(len(episode))
+    spec, steps = origin.spec, np.arange(len(episode))
     columns: dict[str, Any] = {}
     for view, camera in enumerate(() if video else spec.cameras):
+        pictures = [encode_png(frame) for frame in episode.frames[:, view]]
         columns[CAMERA_PREFIX + camera] = [
-            {"bytes": encode_png(frame), "path": f"frame-{step:06d}.png"}
-            for step, frame in enumerate(episode.frames[:, view])
+            {"bytes": pictures[step // origin.observed_every], "path": f"frame-{step:06d}.png"}
+            for step in steps
         ]
     if spec.state:
         columns[layout.STATE] = _vectors(episode.states)

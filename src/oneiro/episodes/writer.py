@@ -61,7 +61,7 @@ class DatasetWriter:
             place.first_frame + sum(map(len, episodes)),
             place.tasks,
         )
-        job = self._pool.submit(encode_shard, episodes, self._origin.spec, self._video, place)
+        job = self._pool.submit(encode_shard, episodes, self._origin, self._video, place)
         self._pending.append((job, self._next))
         self._commit(at_most_pending=self._workers - 1)
 

@@ -17,6 +17,7 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.proposal import warn_of_absolute_actions
 from oneiro.fitting.clone_job import CloneJob
@@ -98,11 +99,12 @@ def _plan(
     datasets: Sequence[Path], settings: CloneSettings, monitor: Monitor
 ) -> tuple[Corpus, PolicyFiles | None]:
     if not settings.init:
-        corpus = Corpus(datasets, settings.cameras or settings.vla.cameras or (), settings.state)
+        cameras = settings.cameras or settings.vla.cameras or ()
+        corpus = Corpus(datasets, cameras, settings.state, settings.every)
         corpus = corpus.seen_as(_stated(corpus.spec, settings))
         warn_of_absolute_actions(corpus, "--actions", monitor)
         return corpus, None
-    robot = _stated(Corpus(datasets[:1], ()).datasets[0].spec, settings)
+    robot = _stated(Dataset(datasets[0]).spec, settings)
     start = open_policy(settings.init, settings.vla, robot)
     if settings.architecture not in ("mini", start.config.architecture):
         raise OneiroError(
@@ -111,7 +113,7 @@ def _plan(
     for warning in start.warnings:
         monitor.warn(warning)
     needs = start.config.spec
-    corpus = Corpus(datasets, needs.cameras, bool(needs.state))
+    corpus = Corpus(datasets, needs.cameras, bool(needs.state), settings.every)
     require_compatible(needs, f"The policy {settings.init}", corpus.spec, corpus)
     if needs.action.assumed:
         stated = replace(start.config, spec=_stated(needs, settings))

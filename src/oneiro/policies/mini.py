@@ -18,7 +18,7 @@ from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
 from oneiro.backend.weights import save_weights
 from oneiro.core.files import write_document
 from oneiro.core.interfaces import Noise, Observation, Trace
-from oneiro.core.spec import ActionSpec, Spec
+from oneiro.core.spec import Spec
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, MiniSize, PolicyConfig
 
 TEXT_WIDTH = 16
@@ -100,7 +100,7 @@ class MiniPolicy(nn.Module):
         for name, values in (
             ("action_center", spec.action.center),
             ("action_scale", spec.action.scale),
-            ("noise_shape", np.where(_grippers(spec.action), GRIPPER_NOISE, 1).astype(np.float32)),
+            ("noise_shape", np.where(spec.action.is_gripper, GRIPPER_NOISE, 1).astype(np.float32)),
             ("moving", np.isin(spec.action.names, config.still, invert=True)),
             ("pose_of_state", pose_of_state),
         ):
@@ -204,19 +204,10 @@ class MiniPolicy(nn.Module):
         return actions.where(self.moving, 0)
 
 
-def _grippers(action: ActionSpec) -> np.ndarray:
-    """[D] flags. Among an arm's own targets a gripper is known by its name, as in LeRobot."""
-    named = np.array(["grip" in name.casefold() for name in action.names])
-    return action.is_absolute & named if action.rests_at_pose else action.is_absolute
-
-
 def _pose_of_state(spec: Spec) -> np.ndarray:
     """[S, D] with a 1 where a number of the state measures one of the arm's targets."""
-    table, grippers = (
-        np.zeros((len(spec.state), spec.action.size), np.float32),
-        _grippers(spec.action),
-    )
+    table = np.zeros((len(spec.state), spec.action.size), np.float32)
     for number, place in enumerate(spec.action.measured_by(spec.state)):
-        if place is not None and not grippers[number]:
+        if place is not None and not spec.action.is_gripper[number]:
             table[place, number] = 1
     return table

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneiro.algorithms.lagrangian import Gains, Multiplier, smoothed
 from oneiro.core.budgets import ANY
 from oneiro.rl.advantages import (
     Weighed,
@@ -22,7 +23,6 @@ from oneiro.rl.advantages import (
     valid_steps,
 )
 from oneiro.rl.experience import Experience
-from oneiro.rl.multipliers import Gains, Multiplier, smoothed
 from oneiro.rl.settings import GrpoSettings, SafetySettings
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import VIOLATION_THRESHOLD

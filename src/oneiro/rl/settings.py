@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from oneiro.algorithms.lagrangian import Gains
 from oneiro.core.budgets import parse_budgets
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.rl.multipliers import Gains
 from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessRule, require_one_way
 
 PATH_SETTINGS = ("policy", "world", "starts")

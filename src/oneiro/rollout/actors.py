@@ -77,8 +77,8 @@ def open_player(
     if name.casefold() == EXPERT:
         if not kind.has_expert:
             raise OneiroError(
-                f"{kind.name} has no scripted expert. tabletop, libero/spatial and libero/object "
-                "have one. Give --policy a policy."
+                f"{kind.name} has no scripted expert. tabletop, metaworld, libero/spatial and "
+                "libero/object have one. Give --policy a policy."
             )
         return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK)
     if is_url(name):

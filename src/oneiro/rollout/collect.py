@@ -70,15 +70,17 @@ def collect(
         "policy": player.fingerprint,
         "frames": "video" if video else "png",
     }
-    del fixed["episodes"], fixed["limit"]
+    del fixed["episodes"], fixed["limit"], fixed["observe"]
     if not settings.detours:  # Datasets that name neither can then be resumed.
         del fixed["detours"], fixed["detour_noise"]
-    origin = layout.Origin(kind.name, spec, kind.max_steps, fixed | {"versions": kind.versions})
+    fixed["versions"] = kind.versions
+    origin = layout.Origin(kind.name, spec, kind.max_steps, fixed, settings.every(player.chunk))
     start, played = (0, 0) if overwrite else _done(out, origin)
     limit = settings.limit or settings.episodes * settings.takes
 
     workers = min(workers, settings.episodes)
-    batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
+    scenes_at_once = workers * SCENES_PER_WORKER * origin.observed_every
+    batch = SCENES_PER_FILE * -(-scenes_at_once // SCENES_PER_FILE)
     cameras = (*spec.cameras, *player.cameras)
     with (
         closing(RealEnv(kind, cameras, workers, monitor)) as env,

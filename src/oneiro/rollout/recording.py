@@ -26,10 +26,18 @@ class CutShortError(OneiroError):
 
 
 def play(
-    env: RealEnv, scenes: Sequence[Scene], act: Actor, record: bool, follow: Follower | None = None
+    env: RealEnv,
+    scenes: Sequence[Scene],
+    act: Actor,
+    record: bool,
+    follow: Follower | None = None,
+    every: int = 1,
 ) -> list[Episode]:
-    """One episode for each scene. Unless `record` is set, its frames and states are left empty."""
-    env.recording = record
+    """One episode for each scene. Unless `record` is set, its frames and states are left empty.
+
+    `every` may be the policy's chunk. Only what the policy was shown is then rendered and kept.
+    """
+    env.recording = record and every == 1
     finished: dict[int, Episode] = {}
     try:
         first = env.reset(scenes)
@@ -40,26 +48,32 @@ def play(
         transitions = roll_out(env, first, act)
         for observation, actions, step in follow(first, transitions) if follow else transitions:
             chunk = {"actions": actions, "success": step.success, "violations": step.costs > 0}
-            if record:
+            if env.recording:
                 chunk |= {"frames": step.frames, "states": step.states}
             for position, row in enumerate(observation.rows.tolist()):
                 for name, values in chunk.items():
                     parts[row].setdefault(name, []).append(values[position])
                 if step.done[position]:
                     length, instruction = env.lengths[row], first.instructions[row]
-                    finished[row] = _episode(parts[row], length, instruction, scenes[row])
+                    observed = every if record else None
+                    finished[row] = _episode(parts[row], length, observed, instruction, scenes[row])
                     parts[row].clear()
+            for position, row in enumerate(step.observation.rows if every > 1 else ()):
+                if env.lengths[row] % every == 0:
+                    parts[row]["frames"].append(step.observation.frames[[position]])
+                    parts[row]["states"].append(np.asarray(step.observation.state)[[position]])
     except SimulatorLostError as error:
         raise CutShortError(str(error), finished) from None
     return [finished[row] for row in range(len(scenes))]
 
 
 def _episode(
-    part: dict[str, list[np.ndarray]], length: int, instruction: str, scene: Scene
+    part: dict[str, list[np.ndarray]], length: int, every: int | None, instruction: str, scene: Scene
 ) -> Episode:
     whole = {name: np.concatenate(values) for name, values in part.items()}
     # LeRobot has one row for each action, so the frame after the last action has no place.
-    frames, states = whole["frames"][:-1][:length], whole["states"][:-1][:length]
+    count = -(-length // every) if every else 0
+    frames, states = whole["frames"][:count], whole["states"].repeat(every or 0, axis=0)[:length]
     actions, success, violations = (
         whole[name][:length] for name in ("actions", "success", "violations")
     )

@@ -27,6 +27,9 @@ class CollectSettings:
     """Cameras to record; all by default."""
     frames: Literal["auto", "video", "png"] = "auto"
     """How frames are stored. `auto` is video where PyAV is installed."""
+    observe: Literal["steps", "calls"] = "steps"
+    """Take the frames and the state at every step, or only at each call of the policy. That is
+    several times faster, and is all that a latent world model reads."""
     noise: tuple[float, ...] = (0.0,)
     """Exploration: the deviation of one draw shared by a chunk, where an action spans -1 to 1.
     One number, or one for each number in an action."""
@@ -56,6 +59,10 @@ class CollectSettings:
         for name in NOISES:
             if not all(0 <= value < math.inf for value in getattr(self, name)):
                 raise OneiroError(f"{name} is {getattr(self, name)}, but must be at least 0.")
+
+    def every(self, chunk: int) -> int:
+        """Steps from one observation to the next, for a policy with this chunk."""
+        return chunk if self.observe == "calls" else 1
 
     @property
     def takes(self) -> int:

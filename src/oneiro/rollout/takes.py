@@ -91,7 +91,8 @@ class _Stage:
         return with_noise(act, action, noise, step_noise, generators, first, span)
 
     def _play(self, takes: list[Take], act: Actor) -> list[Episode]:
-        return play(self.env, [scene for scene, _ in takes], act, record=True)
+        scenes, every = [scene for scene, _ in takes], self.settings.every(self.player.chunk)
+        return play(self.env, scenes, act, record=True, every=every)
 
 
 def _generators(takes: list[Take]) -> list[np.random.Generator]:

@@ -145,13 +145,20 @@ def _build_robocasa(site: Site, assets: Path | None) -> dict[str, str]:
     return {}
 
 
+def _build_metaworld(site: Site, assets: Path | None) -> dict[str, str]:
+    site.install_pins("--no-deps")
+    return {}
+
+
 # Each returns the environment variables that its simulator needs.
 BUILDERS: dict[str, Callable[[Site, Path | None], dict[str, str]]] = {
+    "metaworld": _build_metaworld,
     "libero": _build_libero,
     "robocasa": _build_robocasa,
     "libero-safety": _build_libero_safety,
 }
 PROVING_ENVS = {
+    "metaworld": "metaworld/box-close",
     "libero": "libero/object/0",
     "robocasa": "robocasa/OpenDrawer",
     "libero-safety": "libero-safety/obstacle_avoidance/0/0",
@@ -169,6 +176,8 @@ def set_up(
     monitor: Monitor,
 ) -> Proof:
     """An interrupted setup goes on, and a finished one is only proven again."""
+    if assets and simulator not in MARKS:
+        raise OneiroError(f"The package of {simulator} holds its assets. Leave out --assets.")
     assets = assets and _assets_in(assets.expanduser().absolute(), simulator)
     options = SimulatorOptions(cuda_device=cuda_device, simulator_timeout=FIRST_START_TIMEOUT)
     site = Site(simulator, monitor)

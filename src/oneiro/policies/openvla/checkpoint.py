@@ -15,6 +15,7 @@ from oneiro.core.files import read_json, write_json
 from oneiro.core.libero import LIBERO
 from oneiro.core.records import from_known, to_plain
 from oneiro.core.vla import VlaOptions
+from oneiro.nn.vit import VitSize, vision_heads
 from oneiro.policies.config import PolicyConfig, VlaSize
 from oneiro.policies.openvla import tensors
 from oneiro.policies.openvla.actions import STATISTICS_FILE, ActionStatistics, choose_statistics
@@ -24,7 +25,6 @@ from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost, short_
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
-from oneiro.policies.vla.vit import VitSize, vision_heads
 
 CONFIG_FILE, IMAGE_FILE = "config.json", "preprocessor_config.json"
 USUAL_PROMPT_TOKENS = 36

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.recompute import Layers
+from oneiro.nn.layers import EPSILON, computing
+from oneiro.nn.vit import Vit, VitSize
 from oneiro.policies.vla.decoder import DecoderLayer, DecoderSize, RmsNorm, rotation
-from oneiro.policies.vla.layers import EPSILON, computing
-from oneiro.policies.vla.vit import Vit, VitSize
 
 
 @dataclass(frozen=True)

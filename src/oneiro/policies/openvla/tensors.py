@@ -7,10 +7,10 @@ import re
 
 from torch import Tensor
 
+from oneiro.nn.vit import VitSize
 from oneiro.policies.openvla.network import OpenVlaSize
 from oneiro.policies.vla.decoder import our_name
 from oneiro.policies.vla.stored import Shapes, Sizes, linear_shapes, norm_shapes
-from oneiro.policies.vla.vit import VitSize
 
 DINO, SIGLIP = "vision_backbone.featurizer.", "vision_backbone.fused_featurizer."
 LLAMA, HEAD = "language_model.model.", "language_model.lm_head.weight"

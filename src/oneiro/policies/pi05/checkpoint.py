@@ -16,6 +16,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, write_json
 from oneiro.core.libero import LIBERO, WRIST_CAMERA
 from oneiro.core.vla import VlaOptions
+from oneiro.nn.vit import VitSize, vision_heads
 from oneiro.policies.config import PolicyConfig, VlaSize
 from oneiro.policies.folders import weight_files
 from oneiro.policies.lerobot.adapter import Adapter, find_adapter
@@ -36,7 +37,6 @@ from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost, lies_i
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
-from oneiro.policies.vla.vit import VitSize, vision_heads
 
 USUAL_PROMPT_TOKENS = 24
 OPENPI_DEFAULTS = VlaOptions(

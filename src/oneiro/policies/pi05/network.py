@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.recompute import Layers
+from oneiro.nn.layers import EPSILON, computing
+from oneiro.nn.vit import Vit, VitSize
 from oneiro.policies.vla.decoder import AdaptiveNorm, DecoderLayer, DecoderSize, RmsNorm, rotation
-from oneiro.policies.vla.layers import EPSILON, computing
-from oneiro.policies.vla.vit import Vit, VitSize
 
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
 

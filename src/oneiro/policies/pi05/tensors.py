@@ -10,11 +10,11 @@ import re
 
 from torch import Tensor
 
+from oneiro.nn.vit import VitSize
 from oneiro.policies.lerobot.names import plain_name
 from oneiro.policies.pi05.network import Pi05Size
 from oneiro.policies.vla.decoder import DecoderSize, our_name
 from oneiro.policies.vla.stored import Shapes, Sizes, linear_shapes, norm_shapes
-from oneiro.policies.vla.vit import VitSize
 
 ROOT = "paligemma_with_expert."
 VISION, GEMMA = (

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oneiro.policies.vla.attention import attend
-from oneiro.policies.vla.layers import EPSILON
+from oneiro.nn.attention import attend
+from oneiro.nn.layers import EPSILON
 
 Rotation = tuple[Tensor, Tensor]
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from oneiro.backend.recompute import Layers
 from oneiro.core.errors import OneiroError
-from oneiro.policies.vla.attention import attend
-from oneiro.policies.vla.layers import EPSILON
+from oneiro.nn.attention import attend
+from oneiro.nn.layers import EPSILON
 
 RELEASED_WIDTHS, RELEASED_HEADS, FEWEST_HEADS = (1024, 1152), 16, 2
 

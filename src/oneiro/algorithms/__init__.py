@@ -1,0 +1,1 @@
+"""What learns in a latent world model: the model itself, and a residual policy."""

@@ -1,0 +1,110 @@
+"""Meta-World behind the `Simulator` interface."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import mujoco
+import numpy as np
+from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+from metaworld.policies import ENV_POLICY_MAP
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Scene
+from oneiro.envs.cameras import require_camera
+from oneiro.envs.metaworld.renderer import BatchRenderer
+from oneiro.envs.metaworld.spec import ACTION_REPEATS, SPEC
+from oneiro.envs.scenes import simulator_seed
+from oneiro.envs.versions import installed_versions
+
+SUFFIX = "-v3"
+UPSIDE_DOWN = "corner4"
+
+# The experts warn whenever an action must be clipped, which is most of the time.
+warnings.filterwarnings("ignore", module="metaworld")
+
+
+class Catalog:
+    def describe(self) -> dict[str, Any]:
+        return {
+            "tasks": sorted(name.removesuffix(SUFFIX) for name in ALL_V3_ENVIRONMENTS),
+            "versions": installed_versions("metaworld", "mujoco"),
+        }
+
+
+class MetaWorld:
+    def __init__(self, task: str) -> None:
+        self._task, self._expert = task, ENV_POLICY_MAP[task + SUFFIX]()
+
+    def reset(self, scene: Scene) -> str:
+        # A new env each time, since a reset edits the model and some tasks read those edits back.
+        self._env = env = _env_class(self._task)()
+        env._set_task_called = True
+        # Meta-World ignores the seed of `reset`, and by default repeats one layout.
+        env.seeded_rand_vec, env._freeze_rand_vec = True, False
+        # The expert needs the goal, which the cached observation space would clip to zero.
+        env._partially_observable = False
+        del env.sawyer_observation_space
+        env.seed(simulator_seed(scene))
+        self._observation = env.reset()[0]
+        return self._task.replace("-", " ")
+
+    def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
+        if action.shape != (SPEC.action.size,):
+            raise OneiroError(
+                f"Meta-World's actions have {SPEC.action.size} numbers, not {action.size}."
+            )
+        # Its own limit would raise after 500 steps, whatever --max-steps allows.
+        self._env.curr_path_length = 0
+        success = False
+        for _ in range(ACTION_REPEATS):
+            self._observation, _, _, _, info = self._env.step(SPEC.action.clip(action))
+            success |= bool(info["success"])
+        return success, np.zeros(0, bool)
+
+    def render(self, camera: str) -> np.ndarray:
+        return np.asarray(self.render_together([self], [camera])[0, 0])
+
+    def render_together(self, simulators: Sequence[Any], cameras: Sequence[str]) -> np.ndarray:
+        """[simulators, V, H, W, 3]. All of them must play this task."""
+        cameras = [require_camera(camera, SPEC.cameras) for camera in cameras]
+        views = [(one._env.model, one._env.data, name) for one in simulators for name in cameras]
+        pictures = _renderer(self._task).draw(views)
+        frames = pictures.reshape(len(simulators), len(cameras), *pictures.shape[1:])
+        for view, camera in enumerate(cameras):
+            if camera == UPSIDE_DOWN:
+                frames[:, view] = frames[:, view, ::-1, ::-1]
+        return frames
+
+    def state(self) -> np.ndarray:
+        return np.asarray(self._observation[: len(SPEC.state)], np.float32)
+
+    def expert_actions(self, steps: int) -> np.ndarray:
+        """One step only. Some experts write to the observation, so they are given a copy."""
+        return SPEC.action.clip(self._expert.get_action(self._observation.copy()))[None]
+
+
+@cache
+def _compiled(task: str) -> Any:
+    return ALL_V3_ENVIRONMENTS[task + SUFFIX]().model
+
+
+@cache
+def _env_class(task: str) -> Any:
+    """The task's class, made to copy its model. Compiling it takes longer than an episode."""
+
+    def copy_model(env: Any) -> tuple[Any, Any]:
+        model = copy.copy(_compiled(task))
+        return model, mujoco.MjData(model)
+
+    original = ALL_V3_ENVIRONMENTS[task + SUFFIX]
+    return type(original.__name__, (original,), {"_initialize_simulation": copy_model})
+
+
+@cache
+def _renderer(task: str) -> BatchRenderer:
+    return BatchRenderer(_compiled(task), SPEC.height, SPEC.width)

@@ -1,0 +1,1 @@
+"""Networks that both policies and world models are built from."""
