@@ -84,14 +84,17 @@ def in_imagination(trial: Trial, out: Path, device: str, workers: int) -> Path:
     """Promotion's episodes come on top. They choose among candidates, and teach none of them."""
     from oneiro.backend.device import pick_device
     from oneiro.cli.terminal import Terminal
-    from oneiro.workflows.improve.loop import improve
+    from oneiro.pipeline.loop import play_rounds
+    from oneiro.workflows.improve.finetuning import play_finetuning_round
 
     plan, run = trial.plan(), ImproveFolder(trial.folder(out) / "run")
     where = pick_device(device)
     if (twin := trial.twin()) and twin.folder(out).exists() and not run.exists():
         _take_stages(twin.folder(out), run, *SHARED[trial.method])
         write_document(run.record, "improve", plan.record(where))
-    found = improve(plan, run, where, workers=workers, resume=True, monitor=Terminal())
+    found = play_rounds(
+        plan, play_finetuning_round, run, where, workers=workers, resume=True, monitor=Terminal()
+    )
     return Path(found["policy"])
 
 

@@ -27,7 +27,6 @@ from oneiro.rl.experience import gather_experience
 from oneiro.rl.grpo import Grpo
 from oneiro.rl.settings import GrpoSettings
 from oneiro.rollout.actors import with_noise
-from oneiro.rollout.loop import narrow
 from oneiro.rollout.recording import play
 from oneiro.training.parallel import Alone
 from oneiro.training.ranks import Ranks
@@ -83,7 +82,7 @@ def _successes(
     def act(observation: Observation[np.ndarray]) -> np.ndarray:
         for row, frame in zip(observation.rows, observation.frames, strict=True):
             seen[row] += [frame] * policy.chunk
-        return policy.act(narrow(observation, env.spec, policy.spec))
+        return policy.act(observation.narrowed(env.spec, policy.spec))
 
     generators = [np.random.default_rng([*scene, 1]) for scene in scenes]
     noisy = with_noise(

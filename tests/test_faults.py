@@ -46,7 +46,7 @@ from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.logs import MetricLog
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.run_folder import RunFolder
-from oneiro.workflows.improve.loop import remove_leftovers
+from oneiro.pipeline.loop import remove_leftovers
 
 pytestmark = pytest.mark.slow
 

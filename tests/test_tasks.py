@@ -30,7 +30,7 @@ from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import chance_of_at_least
 from oneiro.evaluation.tally import split_rates, tally, task_fields
-from oneiro.evaluation.tasks import one_wording
+from oneiro.episodes.instructions import one_wording
 from oneiro.evaluation.trust import stored_audit
 from oneiro.evaluation.verdict import judge
 from oneiro.fitting.rivals import find_rivals, separation

@@ -2,54 +2,83 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oneiro.algorithms import critic
 from oneiro.algorithms.optimise import optimise
-from oneiro.world_model.transitions import FOLDS, FoldSampler
+from oneiro.algorithms.settings import ActorCriticSettings
+from oneiro.nn.actor import Actor
+from oneiro.world_model.model import LatentWorld
+from oneiro.world_model.transitions import FOLDS, FoldSampler, Transitions
+
+ACTOR_WEIGHT_DECAY = 0.01
 
 
-def train_actor(world, actor, data, settings):
-    discount, critic = world.config.discount, world.critic
-    returns, sample = data.returns(discount), FoldSampler(data)
-    members = torch.arange(FOLDS, device=returns.device)[:, None]
+class ActorCritic:
+    """The actor follows the gradient of the imagined return, through the world model."""
 
-    def explore(latents):
-        residuals = actor(latents)
-        means.append(residuals)
-        return residuals + settings.exploration * torch.randn_like(residuals[:1])
+    def __init__(
+        self, world: LatentWorld, actor: Actor, data: Transitions, settings: ActorCriticSettings
+    ) -> None:
+        self._world, self._actor, self._data, self._settings = world, actor, data, settings
+        self._returns = data.returns(world.config.discount)
+        # A demonstration's return is not one that a residual could earn, nor can it be imitated.
+        self._sample = FoldSampler(data, data.within_reach)
+        self._successes = (data.within_reach & data.outcomes[data.episodes, 0]).nonzero()[:, 0]
+        self._members = torch.arange(FOLDS, device=data.folds.device)[:, None]
+        self.event_weights = torch.zeros_like(data.events[0])
+        """[E] 1 for success, and the negated Lagrange multipliers for violations."""
+        self.event_weights[0] = 1
+        self.imagined_return = torch.zeros_like(data.events[0])
+        """[E] in the latest step."""
 
-    def noisy(latents, scale):
-        return latents + scale * torch.randn_like(latents)
+    def train(self) -> Iterator[int]:
+        groups = [
+            (self._actor.parameters(), self._settings.learning_rate, ACTOR_WEIGHT_DECAY),
+            (self._world.critic.parameters(), critic.LEARNING_RATE, critic.WEIGHT_DECAY),
+        ]
+        return optimise(self._loss, groups, self._settings.iterations)
 
-    def loss() -> Tensor:
-        means.clear()
-        rows = torch.randint(len(data), (settings.batch,), device=returns.device)
-        starts = noisy(data.latents[rows], settings.start_noise).expand(FOLDS, -1, -1)
-        rollout = world.imagine(starts, explore, settings.rollout)
-        imagined = rollout.returns(critic(rollout.latents[-1], True).sigmoid(), discount)[0]
-        score = imagined[..., 0]
-        worth = score.mean(0) - settings.pessimism * (score.var(0) + 1e-6).sqrt()
-        actor_loss = settings.penalty * torch.stack(means).square().mean() - worth.mean()
-        means.clear()
-        real = sample(settings.batch)
-        inputs = noisy(torch.cat([starts, data.latents[real]], 1), settings.critic_noise)
-        targets = torch.cat([imagined.detach(), returns[real]], 1)
-        errors = F.binary_cross_entropy_with_logits(critic(inputs), targets, reduction="none")
-        dreamed, seen = errors.mean(2).chunk(2, 1)
-        share = settings.real_share
-        return actor_loss + share * seen.mean() + (1 - share) * (dreamed * (data.folds[rows] != members)).mean()
+    def _loss(self) -> Tensor:
+        world, settings = self._world, self._settings
+        rows = self._draw(len(self._data))
+        starts = self._noisy(rows).expand(FOLDS, -1, -1)
+        rollout = world.imagine(starts, self._actor, settings.rollout, settings.exploration)
+        last = world.critic(rollout.latents[-1], frozen=True).sigmoid()
+        returns = rollout.returns(last, world.config.discount)  # [M, B, E]
+        self.imagined_return.copy_(returns.detach().mean(dim=(0, 1)))
 
-    means = []
-    groups = [(actor.parameters(), settings.learning_rate, 0.01), (critic.parameters(), settings.critic_rate, settings.critic_decay)]
-    return optimise(loss, groups, settings.steps)
+        # All members play the same starts, so their spread shows what the episodes leave open.
+        scores = (returns * self.event_weights).sum(dim=2)
+        worth = scores.mean(dim=0) - settings.pessimism * (scores.var(dim=0) + 1e-6).sqrt()
+        size = rollout.residuals.square().mean()
+        actor_loss = settings.penalty * size + settings.imitation * self._departure() - worth.mean()
+        return actor_loss + self._critic_loss(rows, starts, returns.detach())
 
+    def _departure(self) -> Tensor | float:
+        """From the residuals of real successes. It guards against what the latent state omits."""
+        if not len(self._successes):
+            return 0.0
+        rows = self._successes[self._draw(len(self._successes))]
+        return F.mse_loss(self._actor(self._noisy(rows)), self._data.residuals[rows])
 
-def fit_critic(world, data, settings, steps):
-    returns, sample = data.returns(world.config.discount), FoldSampler(data)
-    def loss():
-        rows = sample(settings.batch)
-        latents = data.latents[rows]
-        return F.binary_cross_entropy_with_logits(world.critic(latents + settings.critic_noise * torch.randn_like(latents)), returns[rows])
-    return optimise(loss, [(world.critic.parameters(), settings.critic_rate, settings.critic_decay)], steps)
+    def _critic_loss(self, rows: Tensor, starts: Tensor, imagined: Tensor) -> Tensor:
+        real, share = self._sample(self._settings.batch), self._settings.real_share
+        latents = torch.cat([starts, self._data.latents[real]], dim=1)
+        errors = critic.critic_errors(
+            self._world, latents, torch.cat([imagined, self._returns[real]], dim=1)
+        )
+        of_imagined, of_real = errors.chunk(2, dim=1)
+        may_learn = self._data.folds[rows] != self._members
+        return share * of_real.mean() + (1 - share) * (of_imagined * may_learn).mean()
+
+    def _draw(self, count: int) -> Tensor:
+        return torch.randint(count, (self._settings.batch,), device=self._members.device)
+
+    def _noisy(self, rows: Tensor) -> Tensor:
+        latents = self._data.latents[rows]
+        return latents + self._settings.input_noise * torch.randn_like(latents)

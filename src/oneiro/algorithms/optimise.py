@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ Group = tuple[Iterable[nn.Parameter], float, float]
 """Weights, their peak learning rate and their weight decay."""
 
 
-def optimise(loss: Callable[[], Tensor], groups: list[Group], steps: int) -> Iterator[int]:
+def optimise(loss: Callable[[], Tensor], groups: Sequence[Group], steps: int) -> Iterator[int]:
     """Yields the steps so far after each burst. `loss` draws its own batch, and never waits."""
     weights = [list(group[0]) for group in groups]
     device = weights[0][0].device

@@ -13,7 +13,9 @@ from oneiro.cli.options import OnDevice, Parallel, Writing, settings_in
 from oneiro.cli.scores import columns, describe_rate
 from oneiro.cli.terminal import Terminal
 from oneiro.core.files import format_stamp
+from oneiro.core.hub import local_folder
 from oneiro.core.records import to_plain
+from oneiro.core.residual import is_latent_world
 from oneiro.evaluation.settings import AuditSettings
 
 
@@ -21,8 +23,9 @@ from oneiro.evaluation.settings import AuditSettings
 class Args(Writing, OnDevice, Parallel, AuditSettings):
     world: Positional[Path]
     """The world's folder or Hugging Face id."""
-    datasets: Positional[tuple[Path, ...]]
-    """Real successes and failures. Those that the world was fitted to are left out."""
+    datasets: Positional[tuple[Path, ...]] = ()
+    """Real successes and failures. A video world model leaves out those that it was fitted to. A
+    latent one cross-validates them, and by default takes just those."""
     out: Path | None = None
     """A folder for the result and the videos."""
 
@@ -30,7 +33,14 @@ class Args(Writing, OnDevice, Parallel, AuditSettings):
 def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import pick_device
     from oneiro.evaluation.audit import audit
+    from oneiro.evaluation.latent_audit import LATENT_AUDIT, audit_latent_world
 
+    if is_latent_world(local_folder(args.world)):
+        found = audit_latent_world(
+            args.world, args.datasets, args.out, pick_device(args.device),
+            overwrite=args.overwrite, monitor=Terminal(),
+        )  # fmt: skip
+        return format_stamp(LATENT_AUDIT) | to_plain(found)
     result = audit(
         args.world, args.datasets, settings_in(args, AuditSettings), args.out,
         pick_device(args.device), workers=args.worker_count, overwrite=args.overwrite,
@@ -40,6 +50,41 @@ def run(args: Args) -> dict[str, Any]:
 
 
 def summarise(result: dict[str, Any]) -> str:
+    lines = _describe_latent(result) if "critic_auc" in result else _describe_video(result)
+    verdict = (
+        "Trusted" if result["trusted"] else "Failed" if result["failed"] else "Not trusted yet"
+    )
+    lines += ["", f"{verdict}. {' '.join(result['reasons'])}"]
+    lines += [f"warning: {warning}" for warning in result["warnings"]]
+    if result.get("videos"):
+        lines.append(
+            f"The worst cases, real beside imagined, are in {Path(result['videos'][0]).parent}."
+        )
+    return "\n".join(lines)
+
+
+def _describe_latent(result: dict[str, Any]) -> list[str]:
+    figures = [
+        (result["prediction_error"], "error of short predictions; predicting no change has 1"),
+        (result["follows_actions"], "share of episodes predicted better with their own residuals"),
+        (result["reward_auc"], "AUC of the reward model; guessing has 0.5"),
+        (result["critic_auc"], "AUC of the critic"),
+        *(
+            (
+                found["auc"],
+                f"AUC of the cost model for {name}, seen in {found['episodes']} episodes",
+            )
+            for name, found in result["violations"].items()
+        ),
+    ]
+    return [
+        "Tested {successes} real successes and {failures} failures, each by a model that never saw "
+        "it.".format(**result),
+        *(f"  {value:.2f}  {meaning}" for value, meaning in figures if value is not None),
+    ]
+
+
+def _describe_video(result: dict[str, Any]) -> list[str]:
     lines = [
         "Replayed the actions of {episodes} real episodes from their first frame.".format(**result)
     ]
@@ -58,16 +103,7 @@ def summarise(result: dict[str, Any]) -> str:
         )
     lines += _describe_tasks(result["tasks"])
     lines += [*_describe_violations(result["violations"]), *_describe_state(result["state_error"])]
-    verdict = (
-        "Trusted" if result["trusted"] else "Failed" if result["failed"] else "Not trusted yet"
-    )
-    lines += ["", f"{verdict}. {' '.join(result['reasons'])}"]
-    lines += [f"warning: {warning}" for warning in result["warnings"]]
-    if result["videos"]:
-        lines.append(
-            f"The worst cases, real beside imagined, are in {Path(result['videos'][0]).parent}."
-        )
-    return "\n".join(lines)
+    return lines
 
 
 def _cell(figures: dict[str, Any], name: str, among: str) -> str:

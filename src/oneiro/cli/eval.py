@@ -15,7 +15,9 @@ from oneiro.cli.scores import describe_ranking, describe_scores
 from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import format_stamp
+from oneiro.core.hub import local_folder
 from oneiro.core.records import to_plain
+from oneiro.core.residual import is_latent_world
 from oneiro.envs.options import SimulatorOptions
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rl.settings import TrainSettings
@@ -88,13 +90,21 @@ def run(args: Args) -> dict[str, Any]:
 def _imagine(args: Args, world: Path) -> dict[str, Any]:
     from oneiro.backend.device import pick_device
     from oneiro.evaluation.imagined import rank_in_imagination
+    from oneiro.workflows.latent_ranking import rank_in_latent_world
 
     if args.out or (args.env and not args.recipe):
         raise OneiroError(
             "With --world nothing is real or saved. Leave out the environment and --out."
         )
     settings, device = settings_in(args, EvalSettings), pick_device(args.device)
-    ranking = rank_in_imagination(world, settings, args.starts, args.success, device, Terminal())
+    if not is_latent_world(local_folder(world)):
+        ranking = rank_in_imagination(
+            world, settings, args.starts, args.success, device, Terminal()
+        )
+    elif args.starts:
+        raise OneiroError("A latent world model begins from its own episodes. Leave out --starts.")
+    else:
+        ranking = rank_in_latent_world(world, settings, device, Terminal())
     return format_stamp("ranking") | to_plain(ranking)
 
 

@@ -30,4 +30,6 @@ def run(args: Args) -> dict[str, Any]:
 
 
 def summarise(result: dict[str, Any]) -> str:
+    if "base" in result:
+        return "Wrote {policy}: a residual, whose base policy is at `{base}`.".format(**result)
     return "Wrote {policy}: {architecture}, in the layout `{layout}`.".format(**result)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, Literal
 
 import tyro
 from tyro.conf import Positional
 
+from oneiro.cli import fit_latent_world
 from oneiro.cli.options import (
     FromRecipe,
     OnDevice,
@@ -31,6 +33,12 @@ class Args(FromRecipe, Resumable, OnDevice, Parallel, WorldFitSettings):
     """LeRobot datasets of one robot, with successes and failures."""
     out: Path
     """The world's folder."""
+    kind: Literal["video", "latent"] = "video"
+    """`latent` is for the residual method, and has other flags: see `--kind latent --help`."""
+
+
+def variant(flags: list[str]) -> ModuleType | None:
+    return fit_latent_world if early_flags(flags).kind == "latent" else None
 
 
 def defaults(flags: list[str]) -> Args:

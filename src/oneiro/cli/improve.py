@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,118 +11,147 @@ import tyro
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
-from oneiro.cli.scores import describe_scores
+from oneiro.cli.rounds import describe_plan, describe_rounds
 from oneiro.cli.terminal import Terminal
-from oneiro.cli.waiting import describe_waiting
 from oneiro.core.errors import OneiroError
-from oneiro.core.recipes import read_recipe
+from oneiro.core.recipes import merged, read_recipe
 from oneiro.core.records import from_plain
-from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.evaluation.safety import explain_budget, unmeasured_budget
+from oneiro.pipeline.method import method_of, refuse_finetuning_keys
+from oneiro.pipeline.settings import Method, ResidualFlags, ResidualRecipe
+from oneiro.wire.urls import is_url
 from oneiro.workflows.improve.resuming import begun_with
-from oneiro.workflows.improve.settings import ROBOT_BUDGET, Loop, Recipe
+from oneiro.workflows.improve.settings import ROBOT_BUDGET, FinetuningFlags, Loop, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Resumable, OnDevice, Parallel, Loop):
-    recipe: Positional[str]
-    """A TOML file of settings, or the name of a shipped one, such as tabletop. Flags win."""
+class Args(Resumable, OnDevice, Parallel, FinetuningFlags, ResidualFlags):
+    recipe: Positional[str | None] = None
+    """A TOML file of settings, or the name of a shipped one, such as tabletop. Flags win. None is
+    needed with --env and --policy."""
     out: Path
     """The run's folder. A policy that was shown to be better is left in RUN/policy."""
+    method: Method | None = None  # type: ignore[assignment]
+    """`residual` learns a bounded correction to a frozen policy, in a latent world model.
+    `finetune` trains the policy's own weights in a video world model. The default is `residual`,
+    unless the recipe has [fit], [keyframes], [distill] or [train]."""
     dry_run: FlagCreatePairsOff[bool] = False
-    """Check the inputs and print the settings, without spending an episode or writing anything."""
+    """Check the inputs and print the plan, without spending an episode or writing anything."""
 
 
 def defaults_under(args: Args) -> Args:
     """The recipe's settings, for the flags to be read over again."""
-    loop = settings_in(_read(args)[1], Loop)
-    return Args(**vars(loop), recipe=tyro.MISSING, out=tyro.MISSING)
+    recipe = _read(args)[1]
+    flags = vars(settings_in(recipe, Loop if isinstance(recipe, Recipe) else ResidualFlags))
+    flags["policy"] = recipe.policy and str(recipe.policy)
+    return Args(**flags, out=tyro.MISSING)
 
 
-def _read(args: Args) -> tuple[Path, Recipe]:
+def _read(args: Args) -> tuple[object, Recipe | ResidualRecipe]:
     run = ImproveFolder(args.out)
-    earlier = begun_with(run) if args.resume and run.exists() else None
-    source, table = read_recipe(args.recipe, "improve", earlier)
+    stored = run.read().settings if args.resume and run.exists() else {}
+    source, table = read_recipe(args.recipe, "improve") if args.recipe else ("the flags", {})
+    method = method_of(table if args.recipe else stored, args.method)
+    if stored and method_of(stored) != method:
+        raise OneiroError(
+            f"{run.path} began with the method {method_of(stored)}. Keep to that, or start a new "
+            "run with another --out."
+        )
+    if method == "residual":
+        refuse_finetuning_keys(table, source)
+        # A stored file may name no code and no server, so those are given again.
+        kept = {key: stored[key] for key in stored if key not in ("policy", "env", "simulator")}
+        return source, from_plain(ResidualRecipe, merged(kept, table) | {"method": method}, source)
+    if stored and args.recipe:
+        source, table = read_recipe(args.recipe, "improve", begun_with(run))
     if not (args.env or table.get("env")):
         table = {"budget": ROBOT_BUDGET} | table
-    return source, from_plain(Recipe, table, source)
+    return source, from_plain(Recipe, table | {"method": method}, source)
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
-    from oneiro.evaluation.promotion import promotion_level
     from oneiro.training.ranks import rank_count
-    from oneiro.workflows.improve.loop import check_improve_folder, describe_power, improve
-    from oneiro.workflows.improve.plan import plan_rounds
 
     if rank_count() > 1:
         raise OneiroError("`improve` runs on one device. Start it without torchrun.")
     source, recipe = _read(args)
-    recipe = replace(recipe, **vars(settings_in(args, Loop)))
-    folder = ImproveFolder(args.out)
-    device, plan = pick_device(args.device), plan_rounds(recipe, source, folder)
+    if isinstance(recipe, Recipe):
+        return _finetune(args, recipe, source)
+    return _learn_residual(args, recipe, source)
+
+
+def _learn_residual(args: Args, recipe: ResidualRecipe, source: object) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.pipeline.forecast import forecast
+    from oneiro.pipeline.residual_plan import plan_residual_run
+    from oneiro.pipeline.residual_round import play_residual_round
+    from oneiro.policies.residual.naming import naming_base
+
+    _refuse_flags(args, FinetuningFlags(), [field.name for field in fields(FinetuningFlags)])
+    recipe = replace(recipe, **vars(settings_in(args, ResidualFlags)))
+    device = pick_device(args.device)
+    # The residuals of this run have the served policy as their base, and it has been named.
+    with naming_base(args.policy if is_url(args.policy) else args.base):
+        plan = plan_residual_run(recipe, source, ImproveFolder(args.out))
+        result = _carry_out(args, plan, play_residual_round, device)
+    return result | forecast(plan, device) if args.dry_run else result
+
+
+def _finetune(args: Args, recipe: Recipe, source: object) -> dict[str, Any]:
+    from oneiro.backend.device import pick_device
+    from oneiro.workflows.improve.finetuning import play_finetuning_round
+    from oneiro.workflows.improve.plan import plan_rounds
+
+    _refuse_flags(args, ResidualFlags(), ["encoder", "cameras"])
+    if is_url(args.policy):
+        raise OneiroError("A served policy cannot be fine-tuned. Pass --method residual.")
+    flags = vars(settings_in(args, Loop))
+    flags["policy"] = args.policy and Path(args.policy)
+    device = pick_device(args.device)
+    plan = plan_rounds(replace(recipe, **flags), source, ImproveFolder(args.out))
+    return _carry_out(args, plan, play_finetuning_round, device)
+
+
+def _carry_out(args: Args, plan: Any, play_round: Any, device: Any) -> dict[str, Any]:
+    from oneiro.evaluation.promotion import promotion_level
+    from oneiro.pipeline.loop import check_improve_folder, play_rounds
+
+    folder, monitor = ImproveFolder(args.out), Terminal()
     if not args.dry_run:
-        return improve(
-            plan, folder, device, workers=args.worker_count, monitor=Terminal(), **args.on_existing
-        )
+        return play_rounds(
+            plan, play_round, folder, device, workers=args.worker_count, monitor=monitor,
+            **args.on_existing,
+        )  # fmt: skip
     check_improve_folder(plan, folder, device, **args.on_existing)
-    if plan.robot:
-        Terminal().info(describe_power(plan))
+    for note in plan.notes():
+        monitor.info(note)
     for warning in plan.warnings:
-        Terminal().warn(warning)
+        monitor.warn(warning)
+    record = plan.record(device)
     return {
         "dry_run": True,
-        "settings": plan.record(device).settings,
+        "device": record.device,
+        "settings": record.settings,
         "recorded_episodes": list(plan.recorded),
         "promotion_level": promotion_level(plan.loop.verdicts, bool(plan.budgets)),
     }
 
 
-def summarise(result: dict[str, Any]) -> str:
-    if "dry_run" in result:
-        return json.dumps(result["settings"], indent=2, ensure_ascii=False) + (
-            "\nThe inputs fit together. The rounds would record {recorded_episodes} episodes, and "
-            "promote at p < {promotion_level:.2g}.".format(**result)
-        )
-    lines = [line for found in result["rounds"] for line in _describe_round(found)]
-    if result.get("waiting"):
-        return "\n".join([*lines, *[""] * bool(lines), *describe_waiting(result["waiting"])])
-    outcome = (
-        "The proven policy is {policy}."
-        if result["promoted"]
-        else "Nothing was shown to be better, so keep {policy}."
-    )
-    if final := result.get("final"):
-        lines += ["", "On further scenes, which chose nothing:", describe_scores(final)]
-    closing = " It took {real_episodes:,} of {budget:,} real episodes. Open {report} in a browser."
-    lines += ["", (outcome + closing).format(**result)]
-    return "\n".join(lines + _describe_budgets(result["safety_budgets"]))
-
-
-def _describe_budgets(checks: dict[str, Any]) -> list[str]:
-    return [
-        explain_budget(channel, from_plain(BudgetCheck, check, "the result"))
-        if check
-        else unmeasured_budget(channel)
-        for channel, check in checks.items()
-    ]
-
-
-def _describe_round(found: dict[str, Any]) -> list[str]:
-    head = f"Round {found['number']}: {'promoted' if found['promoted'] else 'not promoted'}."
-    if measured := found["measured"]:
-        head += (
-            f" Measured {found['measured_before']['success']:.1%} before and "
-            f"{measured['success']:.1%} after, over {measured['episodes']} episodes."
-        )
-        if measured["unsafe"] is not None:
-            head += (
-                f" Unsafe: {found['measured_before']['unsafe']:.1%} before and "
-                f"{measured['unsafe']:.1%} after."
+def _refuse_flags(args: Args, defaults: object, names: list[str]) -> None:
+    for name in names:
+        if getattr(args, name) != getattr(defaults, name):
+            raise OneiroError(
+                f"--{name.replace('_', '-')} is not a flag of the method {args.method}. Leave it "
+                "out, or pass another --method."
             )
-    if imagined := found["imagined"]:
-        head += " Imagined {success:.1%}, over {episodes}.".format(**imagined)
-    warnings = (f"warning: {text}" for text in found["warnings"])
-    details = found["reason"], *_describe_budgets(found["safety_budgets"]), *warnings
-    return [head, *(f"  {line}" for line in details)]
+
+
+def summarise(result: dict[str, Any]) -> str:
+    if "dry_run" not in result:
+        return describe_rounds(result)
+    if result["settings"]["method"] == "residual":
+        return describe_plan(result)
+    return json.dumps(result["settings"], indent=2, ensure_ascii=False) + (
+        "\nThe inputs fit together. The rounds would record {recorded_episodes} episodes, and "
+        "promote at p < {promotion_level:.2g}.".format(**result)
+    )

@@ -21,10 +21,10 @@ COMMANDS = {
     "collect": "Record real episodes as a LeRobot dataset",
     "label": "Mark each episode's outcome and violations, on a local page",
     "fit policy": "Clone a policy from episodes",
-    "fit world": "Fit a world model to episodes",
+    "fit world": "Fit a video or a latent world model to episodes",
     "keyframes": "Mine the starts that imagination begins from",
     "audit": "Say whether a world model can be trusted",
-    "train": "Improve a policy with GRPO in imagination",
+    "train": "Improve a policy in imagination: a residual over it, or its own weights",
     "eval": "Measure a policy in real episodes, against a baseline",
     "schedule": "Say how many trials on a robot a gain needs, and in which order",
     "compare": "Give the verdict on two saved results or two labelled datasets",
@@ -34,7 +34,7 @@ COMMANDS = {
     "distill": "Make a faster world model, with a fidelity report",
     "bench world": "Time imagination at any size",
     "bench train": "Time a whole training iteration at any size",
-    "export": "Write a trained policy in the layout that it came in",
+    "export": "Write a trained policy as one self-contained folder",
     "serve env": "Serve an environment to RPent's clients and to eval and collect",
     "serve policy": "Serve a policy to openpi's and RPent's clients",
     "check policy": "Test that a plug-in policy keeps to the interface",
@@ -85,13 +85,9 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
     from oneiro.cli.claims import claimed
     from oneiro.cli.options import early_flags
     from oneiro.policies.plugins.naming import naming_plugins
+    from oneiro.policies.residual.naming import naming_base
 
-    name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
-    if name is None:
-        given = " ".join(words[: 2 if words[0] in GROUPS else 1])
-        raise OneiroError(f"'{given}' is not a command. Choose from: {', '.join(COMMANDS)}.")
-    module = importlib.import_module(f"oneiro.cli.{name.replace(' ', '_')}")
-    flags = words[len(name.split()) :]
+    name, module, flags = find_command(words)
 
     def parse(default: Any) -> Any:
         about = f"{COMMANDS[name]}."
@@ -107,9 +103,22 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
     args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
     with (
         naming_plugins(flags, getattr(args, "plugin", None)),
+        naming_base(getattr(args, "base", None)),
         claimed(getattr(args, "out", None)),
     ):
         return module, args, module.run(args)
+
+
+def find_command(words: list[str]) -> tuple[str, ModuleType, list[str]]:
+    """Its name, its module and its flags. Those may choose a variant, which has other flags."""
+    name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
+    if name is None:
+        given = " ".join(words[: 2 if words[0] in GROUPS else 1])
+        raise OneiroError(f"'{given}' is not a command. Choose from: {', '.join(COMMANDS)}.")
+    module = importlib.import_module(f"oneiro.cli.{name.replace(' ', '_')}")
+    flags = words[len(name.split()) :]
+    variant = module.variant(flags) if hasattr(module, "variant") else None
+    return name, variant or module, flags
 
 
 def _explained(error: OSError) -> str:

@@ -35,6 +35,8 @@ class Plugging:
     plugin: str | None = None
     """The module:factory that opens a plug-in policy's folder. Only a plug-in that the command
     line names is ever imported."""
+    base: str | None = None
+    """The base of a residual policy, where that has moved or is behind a server's URL."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +82,10 @@ def early_flags(flags: list[str]) -> argparse.Namespace:
     early = argparse.ArgumentParser("oneiro", add_help=False, allow_abbrev=False)
     early.add_argument("--recipe")
     early.add_argument("--plugin")
+    early.add_argument("--kind")
     early.add_argument("--architecture")
     early.add_argument("--adapter-rank")
-    for name in ("--out", "--policy", "--init"):
+    for name in ("--out", "--policy", "--init", "--world"):
         early.add_argument(name, type=Path)
     early.add_argument("-h", "--help", action="store_true")
     early.add_argument("--resume", action="store_true")

@@ -92,6 +92,7 @@ def describe_ranking(result: dict[str, Any]) -> str:
                 *(
                     (name.replace("_", " "), describe_rate(score, f"imagined_{name}"))
                     for name in RATES[1:]
+                    if score[f"imagined_{name}"] is not None
                 ),
                 *((name, _shown((rate, *intervals[name]))) for name, rate in channels.items()),
             ]

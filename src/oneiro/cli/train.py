@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import tyro
 from tyro.conf import FlagCreatePairsOff
 
+from oneiro.cli import train_residual
 from oneiro.cli.options import (
     FromRecipe,
     OnDevice,
@@ -17,11 +19,14 @@ from oneiro.cli.options import (
     Resumable,
     architecture_at,
     early_flags,
+    recipe_table,
     settings_in,
 )
 from oneiro.cli.terminal import monitor_for
+from oneiro.core.hub import local_folder
 from oneiro.core.recipes import SHIPPED, anchored, architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain
+from oneiro.core.residual import is_latent_world
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder
 
@@ -29,9 +34,21 @@ from oneiro.training.run_folder import RunFolder
 @dataclass(frozen=True, kw_only=True)
 class Args(FromRecipe, Resumable, OnDevice, Parallel, TrainSettings):
     out: Path
-    """The run's folder. The result is RUN/policy."""
+    """The run's folder. The result is RUN/policy. These flags are GRPO's, for a video world model.
+    With a latent one as --world, --help lists those of the residual method."""
     dry_run: FlagCreatePairsOff[bool] = False
     """Check the inputs and print the settings, without loading weights or writing anything."""
+
+
+def variant(flags: list[str]) -> ModuleType | None:
+    """The algorithm follows the kind of world model, whichever way that is named."""
+    known = early_flags(flags)
+    world = known.world or recipe_table(flags, "train")[1].get("world")
+    if isinstance(world, (str, Path)):
+        return train_residual if is_latent_world(local_folder(Path(world))) else None
+    resumed = known.resume and known.out and RunFolder(known.out)
+    is_residual = resumed and resumed.exists() and resumed.read().is_residual
+    return train_residual if is_residual else None
 
 
 def defaults(flags: list[str]) -> Args:

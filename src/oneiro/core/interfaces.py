@@ -6,10 +6,10 @@ Real environments speak NumPy; imagined ones speak tensors that stay on their de
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -39,6 +39,13 @@ class Observation(Generic[Array]):
     state: Array | None
     """[B, S]"""
     instructions: tuple[str, ...]
+
+    def narrowed(self, offered: Spec, needed: Spec) -> Observation[Any]:
+        """Only what a policy has declared: its cameras, in its order, and perhaps the state."""
+        frames: Any = self.frames
+        if needed.cameras != offered.cameras:
+            frames = frames[:, offered.views(needed.cameras)]
+        return replace(self, frames=frames, state=self.state if needed.state else None)
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,14 @@ class Policy(Protocol):
 
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
         """[B, chunk, D] actions without exploration. Views come in the order of `spec.cameras`."""
+
+
+@runtime_checkable
+class EpisodicPolicy(Policy, Protocol):
+    """One that must be told when episodes begin, as a server's sessions must."""
+
+    def actor(self, scenes: Sequence[Scene], chunk: int) -> Callable[[Observation[Any]], Any]:
+        """Plays these scenes, `chunk` actions from each call."""
 
 
 Trace = dict[str, "Tensor"]

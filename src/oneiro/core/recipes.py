@@ -18,7 +18,7 @@ MOST_NESTING = 4
 # The tables of `improve` that are themselves recipes, and of which command.
 STAGES = {"fit": "world", "distill": "distill", "train": "train"}
 # The settings that hold paths, and those of them that may be a Hugging Face id instead.
-HUB_KEYS = "policy", "world", "init", "match_policy"
+HUB_KEYS = "policy", "world", "init", "match_policy", "encoder"
 PATH_KEYS = *HUB_KEYS, "starts", "cache"
 
 
@@ -107,6 +107,11 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A relative path counts from the file that gives it."""
 
     def located(name: Any, may_be_an_id: bool) -> Any:
+        if isinstance(name, str) and "://" in name:
+            raise OneiroError(
+                f"A recipe in {folder} names {name!r:.100}, but only the command line can name a "
+                "server. Pass it as a flag."
+            )
         if not isinstance(name, str) or (may_be_an_id and is_hub_id(Path(name), folder)):
             return name
         return str(folder / os.path.expanduser(name))

@@ -21,6 +21,7 @@ MEMORY_FRAMES = 4
 CAMERA_PREFIX = "observation.images."
 # It holds a world's spec under the key `spec`.
 WORLD_FILE = "world.json"
+AUDIT_FILE = "audit.json"
 
 Kind = Literal["delta", "absolute"]
 

@@ -19,6 +19,7 @@ from oneiro.core.files import (
 )
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.spec import AUDIT_FILE
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import encode_clip
 from oneiro.evaluation.findings import Findings
@@ -27,7 +28,6 @@ from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit, store_audit
 from oneiro.world.classifiers import task_rows
-from oneiro.world.config import AUDIT_FILE
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, read_world_config
 

@@ -17,6 +17,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Env, Observation, Policy
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.episodes.instructions import MOST_TASKS, one_wording
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.measure import SCENES_PER_BATCH
@@ -24,9 +25,8 @@ from oneiro.evaluation.readings import cost_warnings
 from oneiro.evaluation.results import Rates
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import rates, split_rates
-from oneiro.evaluation.tasks import MOST_TASKS, one_wording
 from oneiro.evaluation.trust import audited_costs, stored_audit
-from oneiro.rollout.loop import narrow, roll_out
+from oneiro.rollout.loop import roll_out
 from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.run_folder import RunFolder
 from oneiro.world.config import VIOLATION_THRESHOLD, SuccessRule
@@ -79,7 +79,7 @@ def imagined_outcomes(
     successes, violations = [], []
 
     def act(noise: SceneNoise, seen: Observation[Any]) -> np.ndarray:
-        return policy.act(narrow(seen, env.spec, policy.spec), noise)[:, :steps]
+        return policy.act(seen.narrowed(env.spec, policy.spec), noise)[:, :steps]
 
     for batch in np.array_split(chosen, -(-len(chosen) // SCENES_PER_BATCH)):
         first = env.reset(starts.take(batch), seed=derive_seed(seed, "look", int(batch[0])))

@@ -10,9 +10,9 @@ import numpy as np
 
 from oneiro.core.interfaces import Scene
 from oneiro.envs.kind import EnvKind
+from oneiro.episodes.instructions import MOST_TASKS, one_wording
 from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.tally import if_shared, split_rates, tally, task_fields
-from oneiro.evaluation.tasks import MOST_TASKS, one_wording
 from oneiro.rollout.actors import Player
 
 

@@ -14,10 +14,10 @@ from oneiro.core.files import read_document
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import episode_hash
+from oneiro.episodes.instructions import task_key
 from oneiro.evaluation.results import Evaluation, Protocol, Score
 from oneiro.evaluation.schedule import ROLES, Schedule
 from oneiro.evaluation.tally import split_rates, tally, task_fields
-from oneiro.evaluation.tasks import task_key
 from oneiro.evaluation.verdict import judge
 
 # Unpaired datasets whose share of a task differs by more than this measure different things.

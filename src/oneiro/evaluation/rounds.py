@@ -45,6 +45,8 @@ class Round:
     recorded_episodes: int
     real_episodes: int
     """Those, and all that were measured."""
+    exploring: Rate | None = None
+    """Measured in the recorded episodes, which have noise on their actions."""
     audit: Literal["trusted", "failed", "too few episodes"] | None = None
     candidate: Candidate | None = None
     """The stage whose policy was measured, or went scouting."""
@@ -95,6 +97,13 @@ class Waiting:
     """It runs them all."""
     label: tuple[tuple[str, ...], ...]
     """Commands."""
+
+
+class WaitingError(Exception):
+    """The round can go no further until a person has done this."""
+
+    def __init__(self, waiting: Waiting) -> None:
+        self.waiting = waiting
 
 
 def episodes_spent(evaluation: Evaluation) -> int:

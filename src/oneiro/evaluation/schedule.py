@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError, require_range
+from oneiro.episodes.instructions import task_key
 from oneiro.evaluation.statistics import POWER, episodes_to_settle, paired_power
-from oneiro.evaluation.tasks import task_key
 
 MAX_SCENES = 10_000
 ROLES = ("baseline", "new")

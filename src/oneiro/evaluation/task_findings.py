@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.instructions import MOST_TASKS, WORDING_SEPARATOR, one_wording
 from oneiro.evaluation.replays import Replay, paid_under
 from oneiro.evaluation.statistics import LEVEL, chance_of_at_least, rate
-from oneiro.evaluation.tasks import MOST_TASKS, WORDING_SEPARATOR, one_wording
 from oneiro.evaluation.trust import (
     FEWEST_SUCCESSES,
     MOST_FALSE,

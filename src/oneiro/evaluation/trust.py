@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from oneiro.core.files import fingerprint, read_document, write_document
+from oneiro.core.spec import AUDIT_FILE
 from oneiro.evaluation.readings import CostFigures, StateError
 from oneiro.evaluation.statistics import rate
-from oneiro.world.config import AUDIT_FILE, SuccessRule
+from oneiro.world.config import SuccessRule
 
 FEWEST_FAILURES, FEWEST_SUCCESSES = 30, 20
 MOST_FALSE, MOST_MISSED, LEAST_FOLLOWING = 0.15, 0.35, 0.8

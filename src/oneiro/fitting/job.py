@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.files import check_output_folder, copy_folder, staged_folder
+from oneiro.core.spec import AUDIT_FILE
 from oneiro.fitting.workplace import Workplace
-from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER, VIDEOS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.loading import read_world_config
 from oneiro.world.model import World
 

@@ -21,7 +21,6 @@ from oneiro.episodes.starts import StartBatch, StartPool
 from oneiro.fitting.settings import DistillSettings
 from oneiro.rollout.actors import replaying, with_noise
 from oneiro.rollout.dreams import Takes
-from oneiro.rollout.loop import narrow
 from oneiro.rollout.pairing import on_frames, pair_with_world
 from oneiro.world.config import CHUNK, WorldConfig
 
@@ -79,7 +78,7 @@ class PolicyLessons(Lessons):
         noise = RowNoise(seed, rows, self._device)
 
         def explore(observation: Observation[Any]) -> Tensor:
-            seen = narrow(observation, self._world.spec, policy.spec)
+            seen = observation.narrowed(self._world.spec, policy.spec)
             return policy.sample(seen, self._steps, noise)[0]
 
         starts = self._starts.take(self._starts.initial[chosen])

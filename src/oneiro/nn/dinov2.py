@@ -1,4 +1,4 @@
-"""DINOv2 as a frozen image encoder, read from a checkpoint in the layout of `transformers`."""
+"""Reading a DINOv2 checkpoint in the layout of `transformers`."""
 
 from __future__ import annotations
 
@@ -8,24 +8,22 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from oneiro.backend.device import cpu_bf16, fast_dtype
-from oneiro.backend.weights import load_module, read_tensors, refuse_faults
+from oneiro.backend.weights import read_tensors
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import fingerprint, read_json
+from oneiro.core.files import read_json
 from oneiro.core.hub import local_folder
 from oneiro.core.records import from_known
-from oneiro.nn.vit import Vit, VitSize
+from oneiro.core.residual import DEFAULT_ENCODER
+from oneiro.nn.image_encoder import ImageEncoder, load_encoder
+from oneiro.nn.sizes import VitSize
 
-DEFAULT_ENCODER = "facebook/dinov2-small"
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
-# Patches on a side, which makes 224 pixels, and the cells on a side that they are averaged into.
-GRID, CELLS = 16, 8
+# Patches on a side, which makes 224 pixels.
+GRID = 16
 # Later blocks say no more about where things are.
 BLOCKS = 5
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-IMAGES_PER_PASS = {"cpu": 8, "cuda": 256}
 BLOCK_NAMES = {
     "norm1": "norm1",
     "norm2": "norm2",
@@ -56,20 +54,15 @@ class EncoderFiles:
     folder: Path
     size: VitSize
 
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint(self.folder, (WEIGHTS_FILE,))
-
-    def load(self, device: torch.device) -> Dinov2:
+    def load(self, device: torch.device) -> ImageEncoder:
         path = self.folder / WEIGHTS_FILE
         try:
             tensors = _our_tensors(read_tensors(path), self.size)
         except KeyError as missing:
-            refuse_faults(path, [f"{missing.args[0]} is missing"])
-        with cpu_bf16(allowed=True):
-            dtype = fast_dtype(device)
-        vit = load_module(lambda: Vit(self.size, "none"), path, device, dtype, tensors)
-        return Dinov2(vit).requires_grad_(False).to(device)
+            raise OneiroError(f"{path} lacks {missing.args[0]}. Download it again.") from None
+        # Rounded as they will be stored, so that a saved policy sees what its training saw.
+        rounded = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+        return load_encoder(path, self.size, device, rounded)
 
 
 def open_encoder(name: Path) -> EncoderFiles:
@@ -99,37 +92,6 @@ def open_encoder(name: Path) -> EncoderFiles:
         registers=0,
     )
     return EncoderFiles(folder, size)
-
-
-class Dinov2(nn.Module):
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, vit: Vit) -> None:
-        super().__init__()
-        self.vit, self.features = vit, CELLS**2 * vit.size.width
-        self.register_buffer("mean", 255 * torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(IMAGENET_STD).view(3, 1, 1))
-
-    @torch.no_grad()
-    def forward(self, images: Tensor) -> Tensor:
-        """[..., H, W, 3] uint8 of any size to [..., features] float16."""
-        parts = images.flatten(0, -4).split(IMAGES_PER_PASS[self.mean.device.type])
-        cells = [_averaged(self.tokens(part.to(self.mean.device))) for part in parts]
-        return torch.cat(cells).view(*images.shape[:-3], self.features)
-
-    def tokens(self, images: Tensor) -> Tensor:
-        """[N, H, W, 3] uint8 to [N, patches, width] normalised patch tokens."""
-        side, pixels = self.vit.size.side, images.permute(0, 3, 1, 2).float()
-        shrinks = max(images.shape[1:3]) > side
-        pixels = F.interpolate(pixels, (side, side), mode="bilinear", antialias=shrinks)
-        tokens = self.vit((pixels - self.mean) / self.std)
-        return F.layer_norm(tokens.float(), tokens.shape[-1:])
-
-
-def _averaged(tokens: Tensor) -> Tensor:
-    """[N, patches, width] to [N, CELLS, CELLS, width]"""
-    return tokens.view(len(tokens), CELLS, GRID // CELLS, CELLS, GRID // CELLS, -1).mean((2, 4)).half()
 
 
 def _our_tensors(stored: dict[str, Tensor], size: VitSize) -> dict[str, Tensor]:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from oneiro.backend.inputs import TEXT_FEATURES
-from oneiro.core.errors import require_range
+from oneiro.backend.device import sent_to
+from oneiro.backend.inputs import TEXT_FEATURES, text_features
 from oneiro.core.spec import Spec
+from oneiro.nn.colours import COLOUR_FEATURES, ColourOffsets
+from oneiro.nn.image_encoder import feature_size
+from oneiro.nn.sizes import LatentSize
 
 # A chunk of any length is averaged down to this many actions.
 SEGMENTS = 4
-TASK_COMPONENTS = 8
 # The state is known exactly, and would otherwise be lost among the many image components.
 STATE_GAIN = 2.0
-MOST_FITTED_FRAMES = 4096
+MOST_FITTED_ROWS = 4096
 
 
 class Inputs(NamedTuple):
@@ -29,19 +33,18 @@ class Inputs(NamedTuple):
     proposal: Tensor  # [N, SEGMENTS, D] in the robot's units
     text: Tensor  # [N, TEXT_FEATURES]
 
+    def rows(self, chosen: Tensor, device: torch.device) -> Inputs:
+        return Inputs(*(part[chosen].to(device) for part in self))
 
-@dataclass(frozen=True)
-class LatentSize:
-    features: int
-    """What the image encoder gives for one camera."""
-    components: int
-    """Principal components that are kept of those."""
-    tasks: int
-    """Components that tell instructions apart."""
 
-    def __post_init__(self) -> None:
-        require_range(self, "features", "components", low=1, high=2**20)
-        require_range(self, "tasks", low=0, high=TASK_COMPONENTS)
+def inputs_of(
+    features: Tensor, state: ArrayLike | None, proposal: ArrayLike, instructions: Sequence[str]
+) -> Inputs:
+    """On the device of the [N, V, F] `features`. `proposal` is [N, K, D]."""
+    state = np.zeros((len(features), 0)) if state is None else state
+    numbers = [sent_to(features.device, np.array(part, np.float32)) for part in (state, proposal)]
+    text = text_features(instructions, features.device)
+    return Inputs(features, numbers[0], segments_of(numbers[1]), text)
 
 
 def segments_of(chunks: Tensor) -> Tensor:
@@ -49,46 +52,67 @@ def segments_of(chunks: Tensor) -> Tensor:
     return F.adaptive_avg_pool1d(chunks.mT, SEGMENTS).mT
 
 
-class Projection(nn.Module):
-    """A latent state is the proposal, the state, each camera's components and the task's.
+class Components(nn.Module):
+    """Principal components for each view, since a moving camera's would crowd out a fixed one's.
 
-    Each camera has its own components, since a moving camera's would crowd out a fixed one's.
+    They are half whitened: small objects lie in the weak components, but so does noise.
     """
 
-    feature_mean: Tensor
-    feature_basis: Tensor
+    mean: Tensor
+    basis: Tensor
+
+    def __init__(self, views: int, features: int, components: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(views, features))
+        self.register_buffer("basis", torch.zeros(views, features, components))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[N, V, F] to [N, V, C], with a mean square of 1."""
+        return torch.einsum("nvf,vfc->nvc", features - self.mean, self.basis)
+
+    def fit(self, features: Tensor) -> None:
+        for mean, basis, own in zip(self.mean, self.basis, features.unbind(1), strict=True):
+            mean.copy_(own.mean(dim=0, dtype=torch.float32))
+            count = min(basis.shape[1], *own.shape)
+            if not count or (own == own[0]).all():
+                continue
+            centred = own - mean
+            _, strengths, directions = torch.svd_lowrank(centred, min(count + 16, *own.shape), 3)
+            weakest = 1e-3 * strengths[0]
+            scaled = directions[:, :count] / strengths[:count].clamp(min=weakest).sqrt()
+            basis[:, :count] = scaled / (centred @ scaled).square().mean().sqrt()
+
+
+class Projection(nn.Module):
+    """A latent state is the proposal, the state, the cameras' components and the task's."""
+
     state_mean: Tensor
     state_scale: Tensor
-    text_mean: Tensor
-    text_basis: Tensor
     action_center: Tensor
     action_scale: Tensor
 
     def __init__(self, spec: Spec, size: LatentSize) -> None:
         super().__init__()
         views, state = len(spec.cameras), len(spec.state)
-        for name, shape in {
-            "feature_mean": (views, size.features),
-            "feature_basis": (views, size.features, size.components),
-            "state_mean": (state,),
-            "state_scale": (state,),
-            "text_mean": (TEXT_FEATURES,),
-            "text_basis": (TEXT_FEATURES, size.tasks),
-        }.items():
-            self.register_buffer(name, torch.zeros(shape))
+        self.tokens = Components(views, feature_size(size.encoder) - COLOUR_FEATURES, size.tokens)
+        self.colour_offsets = ColourOffsets(views)
+        self.colours = Components(views, COLOUR_FEATURES, size.colours)
+        self.task = Components(1, TEXT_FEATURES, size.tasks)
+        self.register_buffer("state_mean", torch.zeros(state))
+        self.register_buffer("state_scale", torch.ones(state))
         self.register_buffer("action_center", torch.tensor(spec.action.center))
         self.register_buffer("action_scale", torch.tensor(spec.action.scale))
-        self.changing = SEGMENTS * spec.action.size + state + views * size.components
+        self.changing = SEGMENTS * spec.action.size + state + views * (size.tokens + size.colours)
         self.size = self.changing + size.tasks
 
     def forward(self, inputs: Inputs) -> Tensor:
         """[N, size]"""
-        centred = inputs.features.float() - self.feature_mean
         parts = (
             (inputs.proposal - self.action_center) / self.action_scale,
             (inputs.state - self.state_mean) / self.state_scale,
-            torch.einsum("nvf,vfc->nvc", centred, self.feature_basis),
-            (inputs.text - self.text_mean) @ self.text_basis,
+            self.tokens(inputs.features[..., :-COLOUR_FEATURES]),
+            self.colours(self.colour_offsets(inputs.features[..., -COLOUR_FEATURES:])),
+            self.task(inputs.text[:, None]),
         )
         return torch.cat([part.flatten(1) for part in parts], dim=1)
 
@@ -98,28 +122,12 @@ class Projection(nn.Module):
 
     def fit(self, inputs: Inputs) -> None:
         """It reads no outcome, so held-out episodes may take part."""
-        device = self.feature_mean.device
-        rows = torch.randperm(len(inputs.features))[:MOST_FITTED_FRAMES]
-        for view, basis in enumerate(self.feature_basis):
-            features = inputs.features[rows, view].to(device).float()
-            self.feature_mean[view] = features.mean(dim=0)
-            _fit_basis(basis, features.sub_(self.feature_mean[view]))
-        state, text = inputs.state.to(device), inputs.text[rows].to(device)
+        chosen = torch.randperm(len(inputs.features))[:MOST_FITTED_ROWS]
+        features, state, _, text = inputs.rows(chosen, self.state_mean.device)
+        self.tokens.fit(features[..., :-COLOUR_FEATURES])
+        self.colour_offsets.fit(features[..., -COLOUR_FEATURES:])
+        self.colours.fit(self.colour_offsets(features[..., -COLOUR_FEATURES:]))
+        self.task.fit(text[:, None])
         self.state_mean.copy_(state.mean(dim=0))
         spread = (state - self.state_mean).square().mean(dim=0).sqrt()
         self.state_scale.copy_(spread.where(spread > 1e-6, 1) / STATE_GAIN)
-        self.text_mean.copy_(text.mean(dim=0))
-        _fit_basis(self.text_basis, text - self.text_mean)
-
-
-def _fit_basis(basis: Tensor, centred: Tensor) -> None:
-    """Fill [F, C] with the principal directions of [N, F], scaled to give a mean square of 1.
-
-    They are half whitened: small objects lie in the weak components, but so does noise.
-    """
-    count = min(basis.shape[1], *centred.shape)
-    if not count or not centred.any():
-        return
-    _, strengths, directions = torch.svd_lowrank(centred, min(count + 16, *centred.shape), niter=3)
-    scaled = directions[:, :count] / strengths[:count].clamp(min=1e-3 * strengths[0]).sqrt()
-    basis[:, :count] = scaled / (centred @ scaled).square().mean().sqrt()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,34 +12,9 @@ from oneiro.backend.recompute import Layers
 from oneiro.core.errors import OneiroError
 from oneiro.nn.attention import attend
 from oneiro.nn.layers import EPSILON
+from oneiro.nn.sizes import VitSize
 
 RELEASED_WIDTHS, RELEASED_HEADS, FEWEST_HEADS = (1024, 1152), 16, 2
-
-
-@dataclass(frozen=True)
-class VitSize:
-    width: int
-    blocks: int
-    heads: int
-    mlp: int
-    patch: int
-    grid: int
-    """Patches on a side."""
-    registers: int | None = None
-    """DINOv2's. With them come a class token and a scale for each branch."""
-
-    @property
-    def side(self) -> int:
-        return self.patch * self.grid
-
-    @property
-    def block_weights(self) -> int:
-        return self.blocks * self.width * (4 * self.width + 2 * self.mlp)
-
-    @property
-    def kept_numbers(self) -> int:
-        """What a backward pass needs of one picture."""
-        return self.grid**2 * self.blocks * (9 * self.width + 2 * self.mlp)
 
 
 def vision_heads(widths: list[int], given: int | None, folder: Path) -> tuple[int, list[str]]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
+from oneiro.nn.sizes import LatentSize
 
 POLICY_FILE = "policy.json"
 POLICY_WEIGHTS = "model.safetensors"
 CHANGES_FILE = "changes.safetensors"
 PLUGINS = ("plugin", "smolvla")
-ARCHITECTURES = ("mini", "openvla_oft", "pi05", *PLUGINS)
+ARCHITECTURES = ("mini", "openvla_oft", "pi05", "residual", *PLUGINS)
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,27 @@ class Coaching:
 
 
 @dataclass(frozen=True)
+class ActionChange:
+    """What a residual adds to one number of an action on recorded frames, in the robot's units."""
+
+    name: str
+    bound: float
+    mean: float
+    root_mean_square: float
+    by_call: tuple[float, ...]
+    """The mean at each call of an episode."""
+
+
+@dataclass(frozen=True)
+class Residual:
+    """What makes a policy a bounded correction to another, which is its base."""
+
+    base: BaseRecord
+    size: LatentSize
+    changes: tuple[ActionChange, ...] = ()
+
+
+@dataclass(frozen=True)
 class PolicyConfig:
     architecture: str
     spec: Spec
@@ -106,18 +129,23 @@ class PolicyConfig:
     still: tuple[str, ...] = ()
     """The built-in policy: deltas that were 0 in all that it was cloned from. They stay 0."""
     coaching: Coaching | None = None
+    residual: Residual | None = None
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:
             raise OneiroError(f"the architecture '{self.architecture}' is unknown. Upgrade Oneiro.")
-        if (self.size if self.architecture == "mini" else self.vla and self.vla.chunk) is None:
-            key = "size" if self.architecture == "mini" else "vla.chunk"
+        key, needed = {"mini": ("size", self.size), "residual": ("residual", self.residual)}.get(
+            self.architecture, ("vla.chunk", self.vla and self.vla.chunk)
+        )
+        if needed is None:
             raise OneiroError(f"the key '{key}' is missing.")
         if unknown := sorted({*self.still} - {*self.spec.action.names}):
             raise OneiroError(f"'still' names {unknown[0]!r:.80}, which is no action. Remove it.")
 
     @property
     def chunk(self) -> int:
+        if self.residual:
+            return self.residual.base.chunk
         chunk = self.size.chunk if self.size else self.vla and self.vla.chunk
         assert isinstance(chunk, int)
         return chunk

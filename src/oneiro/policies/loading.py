@@ -94,6 +94,11 @@ def open_policy(
             f"{name} is a coach, which reads a world's points and no camera. Give the policy that "
             "it taught: its round's folder `taught`."
         )
+    if architecture == "residual":
+        raise OneiroError(
+            f"{name} is a residual over a frozen base, so it cannot be fine-tuned or cloned into. "
+            "Give its base, or improve it further with the residual method."
+        )
     if own and architecture == "mini":
         return PolicyFiles(folder, own)
     if architecture in PLUGINS:
@@ -126,6 +131,8 @@ def open_policy(
 def options_of_training(trained: Path, other: Path) -> VlaOptions:
     """Those with which `other` was run, if it is the checkpoint that `trained` was trained from."""
     own = own_config(folder := local_folder(trained))
+    if own and own.residual and own.residual.base.fingerprint == fingerprint(local_folder(other)):
+        return own.residual.base.vla
     if not (own and own.vla):
         return NO_OPTIONS
     origin = own.base.fingerprint if own.base else own.trained_from

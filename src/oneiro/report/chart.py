@@ -19,6 +19,7 @@ from oneiro.core.budgets import ANY
 from oneiro.evaluation.rounds import Round
 from oneiro.evaluation.safety import describe_channel
 from oneiro.evaluation.statistics import rate_interval
+from oneiro.policies.config import ActionChange
 
 IMAGINED, MEASURED, INK, EARLIER = "#7a52d1", "#0b7f6b", "#4a5262", "#9aa2b1"
 BUDGET, CHANNELS = "#c0362c", ("#2563c9", "#d97b06", "#c2409a", "#5c8a12", "#1197b3")
@@ -39,6 +40,11 @@ def success_chart(rows: list[dict[str, Any]]) -> bytes:
 
 def rounds_chart(rounds: Sequence[Round]) -> bytes:
     return _chart("Round", partial(_draw_rounds, rounds))
+
+
+def changes_chart(changes: Sequence[ActionChange]) -> bytes:
+    draw = partial(_draw_changes, changes)
+    return _chart("Call of the policy", draw, "Mean residual, of its bound", 1, 2.8, bottom=-1)
 
 
 def safety_charts(rows: list[dict[str, Any]], budgets: dict[str, float]) -> dict[str, bytes]:
@@ -119,6 +125,7 @@ def _draw_looks(rows: list[dict[str, Any]], name: str, axes: Axes) -> None:
 
 def _draw_rounds(rounds: Sequence[Round], axes: Axes) -> None:
     for field, label, colour, marker, shift in (
+        ("exploring", "Measured: recording with noise", CHANNELS[1], "s", -0.2),
         ("measured_before", "Measured: the earlier policy", EARLIER, "o", -0.1),
         ("measured", "Measured: the new policy", MEASURED, "o", 0.0),
         ("imagined", "Imagined: the new policy", IMAGINED, "D", 0.1),
@@ -132,6 +139,13 @@ def _draw_rounds(rounds: Sequence[Round], axes: Axes) -> None:
     axes.set_xlim(0.5, len(rounds) + 0.5)
 
 
+def _draw_changes(changes: Sequence[ActionChange], axes: Axes) -> None:
+    for change in changes:
+        shares = np.array(change.by_call) / change.bound
+        axes.plot(range(1, len(shares) + 1), shares, ".-", label=_short(change.name))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
 def _chart(
     across: str,
     draw: Callable[[Axes], None],
@@ -139,12 +153,13 @@ def _chart(
     top: float | None = 1.03,
     height: float = 3.7,
     shares: bool = True,
+    bottom: float = 0,
 ) -> bytes:
     with rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(9, height), layout="constrained")
         draw(axes := figure.subplots())
-        axes.set_ylim(0, top)
+        axes.set_ylim(bottom, top)
         axes.set_xlabel(across, color=INK)
         axes.set_ylabel(upward, color=INK)
         if shares:

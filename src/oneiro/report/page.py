@@ -14,6 +14,7 @@ from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, real_and_imagined
 from oneiro.report.rendering import flattened, svg_uri, write_page
+from oneiro.report.residual import residual_facts
 from oneiro.report.safety import safety_facts
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.config import SuccessRule
@@ -42,7 +43,8 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         safety=safety_facts(folder, result, record.settings, rows),
         advice=_advice(result),
         totals=_totals(training),
-        chart=svg_uri(success_chart(rows)) if training else None,
+        chart=svg_uri(success_chart(rows)) if len(rows) > 1 else None,
+        changes=residual_facts(run.policy),
         has_measured_curve=any("measured/success" in row for row in rows),
         before_after=before_and_after(folder, cameras) if folder else [],
         replays=replays,
@@ -119,6 +121,8 @@ def _world_section(
     run: RunFolder, record: RunRecord, evaluation: Path | None, device: str
 ) -> tuple[list[Clip], str, dict[str, Any] | None]:
     """Its videos, why they are missing, and its held-out check. A lost world spoils only this."""
+    if record.is_residual:
+        return [], "", None
     world = run.path / record.settings["world"]
     try:
         held_out = read_world_config(world).fit.get("held_out")

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.files import read_document
+from oneiro.core.spec import AUDIT_FILE
+from oneiro.evaluation.latent_audit import read_latent_audit
 from oneiro.evaluation.promotion import measured_rounds, promotion_level
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
@@ -13,19 +15,21 @@ from oneiro.evaluation.safety import budgets_of_training, explain_budget, unmeas
 from oneiro.evaluation.trust import Audit
 from oneiro.report.chart import rounds_chart, success_chart
 from oneiro.report.rendering import flattened, svg_uri, write_page
+from oneiro.report.residual import residual_facts
 from oneiro.report.round_clips import round_clips
 from oneiro.report.safety import safety_facts
-from oneiro.world.config import AUDIT_FILE
 
 
 def write_rounds_report(run: ImproveFolder) -> Path:
     record, rounds = run.read(), run.finished_rounds()
-    promoted, cameras = [r for r in rounds if r.promoted], record.settings["fit"]["cameras"]
-    measured = any(found.measured for found in rounds)
-    training = record.settings["train"]
+    promoted, settings = [found for found in rounds if found.promoted], record.settings
+    measured = any(found.measured or found.exploring for found in rounds)
+    if settings.get("method") == "residual":
+        cameras, training, verdicts = settings["cameras"], settings, 1
+    else:
+        cameras, training = settings["fit"]["cameras"], settings["train"]
+        verdicts = len(measured_rounds(settings["rounds"], settings.get("scouting_rounds", ())))
     budgets, kept = budgets_of_training(training), budgets_of_kept(rounds)
-    scouting = record.settings.get("scouting_rounds", ())
-    verdicts = len(measured_rounds(record.settings["rounds"], scouting))
     return write_page(
         run.report,
         "rounds.html",
@@ -51,12 +55,15 @@ def _section(
     folder, trials = run.round(found.number), run.recordings_of(found.number).trials
     audited = folder.student_audit if folder.student_audit.exists() else folder.audit
     audit, rows = audited / AUDIT_FILE, folder.train.read_metrics()
+    video = training.get("method") != "residual"
     result = read_evaluation(folder.evaluation) if folder.evaluation.exists() else None
     clips = round_clips(folder, result, cameras, list(trials.values()))
     safety = safety_facts(None, result, training, rows, found.training_budgets)
     return vars(found) | {
         "cloned": folder.clone.exists(),
-        "findings": read_document(audit, "audit", Audit) if audit.is_file() else None,
+        "findings": read_document(audit, "audit", Audit) if video and audit.is_file() else None,
+        "validation": read_latent_audit(audited) if not video and audit.is_file() else None,
+        "changes": residual_facts(folder.train.policy),
         "result": result,
         "safety": safety | {"clips": clips.violations},
         "chart": svg_uri(success_chart(rows)) if len(rows) > 1 else None,

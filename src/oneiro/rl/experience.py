@@ -12,7 +12,7 @@ from oneiro.backend.device import sent_to
 from oneiro.backend.noise import Place, RowNoise, derive_seed
 from oneiro.core.interfaces import Observation, Trace, TrainablePolicy
 from oneiro.rl.settings import GrpoSettings
-from oneiro.rollout.loop import narrow, roll_out
+from oneiro.rollout.loop import roll_out
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def gather_experience(
     traces = []
 
     def explore(observation: Observation[Any]) -> Tensor:
-        seen = narrow(observation, env.spec, policy.spec)
+        seen = observation.narrowed(env.spec, policy.spec)
         if settings.pixel_noise:
             frames = torch.as_tensor(seen.frames, device=device)
             grain = settings.pixel_noise * noise.normal(seen.rows, *frames.shape[1:])

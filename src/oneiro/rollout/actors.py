@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Policy, Scene, TrainablePolicy
@@ -18,9 +18,9 @@ from oneiro.core.spec import ActionSpec, require_compatible
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import EnvKind
-from oneiro.policies.remote.policy import RemotePolicy
-from oneiro.rollout.loop import Actor, narrow
-from oneiro.wire.urls import is_url
+from oneiro.policies.acting import episode_actor
+from oneiro.policies.frozen import open_frozen
+from oneiro.rollout.loop import Actor
 
 EXPERT = "expert"
 EXPERT_CHUNK = 8
@@ -32,7 +32,7 @@ class Player:
 
     name: str
     fingerprint: str
-    policy: Policy | RemotePolicy | None
+    policy: Policy | None
     chunk: int
     """Actions that are run from each call."""
     seen_scenes: tuple[str, ...] = ()
@@ -46,24 +46,19 @@ class Player:
         policy, chunk = self.policy, self.chunk
         if policy is None:
             return lambda observation: env.expert_actions(chunk)
-        if isinstance(policy, RemotePolicy):
-            if self.exploration:
-                raise OneiroError(f"--exploration needs a local policy, and {self.name} is not.")
-            ask = policy.actor(scenes, chunk)
-            return lambda observation: ask(narrow(observation, env.spec, policy.spec))
+        act = self._explorer(scenes) if self.exploration else episode_actor(policy, scenes, chunk)
+        return lambda observation: act(observation.narrowed(env.spec, policy.spec))
+
+    def _explorer(self, scenes: Sequence[Scene]) -> Actor:
+        if not hasattr(self.policy, "sample"):
+            raise OneiroError(
+                f"--exploration needs a local policy that samples, and {self.name} is not one."
+            )
         from oneiro.backend.noise import SceneNoise
 
-        noise = SceneNoise(scenes)
-
-        def act(observation: Observation[Any]) -> np.ndarray:
-            seen = narrow(observation, env.spec, policy.spec)
-            if not self.exploration:
-                return policy.act(seen, noise)[:, :chunk]
-            explorer = cast(TrainablePolicy, policy)
-            explorer.exploration = self.exploration
-            return explorer.sample(seen, chunk, noise)[0].cpu().numpy()
-
-        return act
+        explorer, noise = cast(TrainablePolicy, self.policy), SceneNoise(scenes)
+        explorer.exploration = self.exploration
+        return lambda observation: explorer.sample(observation, self.chunk, noise)[0].cpu().numpy()
 
 
 def open_player(
@@ -81,31 +76,14 @@ def open_player(
                 "libero/object have one. Give --policy a policy."
             )
         return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK)
-    if is_url(name):
-        return _remote_player(name, kind, chunk, options)
-    # The expert needs no torch, which takes seconds to import.
-    from oneiro.backend.device import pick_device
-    from oneiro.policies.loading import open_policy
-
-    files = open_policy(Path(name), options, kind.spec)
-    config = files.config
-    require_compatible(config.spec, f"The policy {name}", kind.spec, kind.name)
-    if chunk and chunk > config.chunk:
-        raise OneiroError(f"--chunk is {chunk}, but {name} gives {config.chunk} actions.")
-    for warning in files.warnings:
+    found = open_frozen(name, options, kind.spec)
+    require_compatible(found.spec, found.title, kind.spec, kind.name)
+    if chunk and found.record.fingerprint and chunk > found.chunk:
+        raise OneiroError(f"--chunk is {chunk}, but {name} gives {found.chunk} actions.")
+    for warning in found.warnings:
         monitor.warn(warning)
-    policy = files.load(pick_device(device))
-    return Player(name, files.fingerprint, policy, chunk or policy.chunk, config.seen_scenes)
-
-
-def _remote_player(url: str, kind: EnvKind, chunk: int | None, options: VlaOptions) -> Player:
-    policy = RemotePolicy(url, kind.spec, options)
-    require_compatible(policy.spec, f"The policy at {url}", kind.spec, kind.name)
-    ours = policy.description
-    if ours and chunk and chunk > ours.chunk:
-        raise OneiroError(f"--chunk is {chunk}, but {url} gives {ours.chunk} actions.")
-    seen_scenes = ours.seen_scenes if ours else ()
-    return Player(url, policy.fingerprint, policy, chunk or policy.chunk, seen_scenes)
+    policy = found.load(device)
+    return Player(name, found.fingerprint, policy, chunk or found.chunk, found.seen_scenes)
 
 
 def replaying(
@@ -136,7 +114,7 @@ def taking_over(first: Actor, then: Actor, chunks: np.ndarray) -> Actor:
 def with_noise(
     act: Actor,
     action: ActionSpec,
-    chunk_noise: Sequence[float],
+    chunk_noise: ArrayLike,
     step_noise: float,
     generators: Sequence[np.random.Generator],
     first_chunks: np.ndarray,
@@ -144,14 +122,15 @@ def with_noise(
 ) -> Actor:
     """Add one draw for each chunk and one for each step, from the row's own generator.
 
-    A row gets noise for `span` chunks from its entry in `first_chunks` on.
+    `chunk_noise` may differ by row. A row gets noise for `span` chunks from its entry in
+    `first_chunks` on.
     """
-    chunks = count()
+    chunks, by_row = count(), np.broadcast_to(chunk_noise, (len(generators), action.size))
 
     def noisy(observation: Observation[Any]) -> np.ndarray:
         actions = act(observation)  # [B, K, D]
         noise = [
-            generators[row].normal(0, chunk_noise, action.size)
+            generators[row].normal(0, by_row[row], action.size)
             + generators[row].normal(0, step_noise, actions.shape[1:])
             for row in observation.rows
         ]

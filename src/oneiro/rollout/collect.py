@@ -28,6 +28,8 @@ from oneiro.rollout.takes import play_families
 # Scenes that are played together and stored as one file. An interruption costs only these.
 SCENES_PER_WORKER = 8
 SCENES_PER_FILE = 16
+# Such episodes take little memory, and their time goes on calling the policy.
+SCENES_OBSERVED_AT_CALLS = 128
 
 
 def check_collection(kind: EnvKind, settings: CollectSettings) -> None:
@@ -73,14 +75,17 @@ def collect(
     del fixed["episodes"], fixed["limit"], fixed["observe"]
     if not settings.detours:  # Datasets that name neither can then be resumed.
         del fixed["detours"], fixed["detour_noise"]
+    if not settings.vary_noise:
+        del fixed["vary_noise"]
     fixed["versions"] = kind.versions
     origin = layout.Origin(kind.name, spec, kind.max_steps, fixed, settings.every(player.chunk))
     start, played = (0, 0) if overwrite else _done(out, origin)
     limit = settings.limit or settings.episodes * settings.takes
 
     workers = min(workers, settings.episodes)
-    scenes_at_once = workers * SCENES_PER_WORKER * origin.observed_every
-    batch = SCENES_PER_FILE * -(-scenes_at_once // SCENES_PER_FILE)
+    batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
+    if settings.observe == "calls":
+        batch = SCENES_OBSERVED_AT_CALLS
     cameras = (*spec.cameras, *player.cameras)
     with (
         closing(RealEnv(kind, cameras, workers, monitor)) as env,

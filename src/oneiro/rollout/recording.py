@@ -68,7 +68,11 @@ def play(
 
 
 def _episode(
-    part: dict[str, list[np.ndarray]], length: int, every: int | None, instruction: str, scene: Scene
+    part: dict[str, list[np.ndarray]],
+    length: int,
+    every: int | None,
+    instruction: str,
+    scene: Scene,
 ) -> Episode:
     whole = {name: np.concatenate(values) for name, values in part.items()}
     # LeRobot has one row for each action, so the frame after the last action has no place.

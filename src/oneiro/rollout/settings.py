@@ -33,6 +33,9 @@ class CollectSettings:
     noise: tuple[float, ...] = (0.0,)
     """Exploration: the deviation of one draw shared by a chunk, where an action spans -1 to 1.
     One number, or one for each number in an action."""
+    vary_noise: bool = False
+    """Scale --noise by a factor from 0 to 1 that is drawn for each episode. Some episodes then show
+    the policy nearly as it is, however little noise it can bear."""
     step_noise: float = 0.0
     """The deviation of a further draw for every single action, in replays too."""
     replays: int = 0

@@ -56,7 +56,11 @@ class _Stage:
     def originals(self, scenes: list[Scene]) -> list[Episode]:
         takes = [(scene, 0) for scene in scenes]
         act, first = self.player.actor(self.env, scenes), np.zeros(len(scenes), int)
-        return self._play(takes, self._noisy(act, self.settings.noise, _generators(takes), first))
+        generators = _generators(takes)
+        noise = np.array(self.settings.noise)
+        if self.settings.vary_noise:
+            noise = noise * [[generator.random()] for generator in generators]
+        return self._play(takes, self._noisy(act, noise, generators, first))
 
     def replays(self, takes: list[Take], originals: list[Episode]) -> list[Episode]:
         generators, first = _generators(takes), np.zeros(len(takes), int)
@@ -82,7 +86,7 @@ class _Stage:
     def _noisy(
         self,
         act: Actor,
-        noise: tuple[float, ...],
+        noise: tuple[float, ...] | np.ndarray,
         generators: list[np.random.Generator],
         first: np.ndarray,
         span: float = math.inf,

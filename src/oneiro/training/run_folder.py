@@ -34,6 +34,10 @@ class RunRecord:
     device: str
     versions: dict[str, str]
 
+    @property
+    def is_residual(self) -> bool:
+        return self.settings.get("method") == "residual"
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -64,7 +68,8 @@ class RunFolder:
                 f"{self.path} is not a run: it has no {RUN_FILE}. Give the --out of `oneiro train`."
             )
         record = read_document(self.path / RUN_FILE, "run", RunRecord)
-        return replace(record, settings=UNNAMED_SETTINGS | record.settings)
+        unnamed = {} if record.is_residual else UNNAMED_SETTINGS
+        return replace(record, settings=unnamed | record.settings)
 
     def write(self, record: RunRecord) -> None:
         write_document(self.path / RUN_FILE, "run", record)

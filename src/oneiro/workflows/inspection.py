@@ -16,6 +16,7 @@ from oneiro.core.hub import model_or_dataset_folder
 from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
+from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.episodes import layout
@@ -30,11 +31,13 @@ from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
 from oneiro.evaluation.trust import stored_audit
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
-from oneiro.policies.folders import find_architecture, weight_files
+from oneiro.policies.folders import find_architecture, own_config, weight_files
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.training.run_folder import RUN_FILE, RunFolder
+from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
 from oneiro.world.config import WORLD_FILE
 from oneiro.world.released import BUNDLE_FILES
+from oneiro.world_model.config import read_latent_config
 
 
 def inspect(
@@ -87,9 +90,11 @@ def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions)
 
 def _dataset(dataset: Dataset, workers: int, monitor: Monitor) -> dict[str, Any]:
     found = {"kind": "dataset"} | summarise_dataset(dataset, True, workers, monitor)
+    if dataset.observed_every > 1:
+        found["observed_every"] = dataset.observed_every
     if len(set(dataset.camera_sizes.values())) > 1:
         found["camera_sizes"] = dataset.camera_sizes
-    if table := propose(dataset):
+    if dataset.observed_every == 1 and (table := propose(dataset)):
         found |= {"proposed": table, "proposed_flags": as_flags(table)}
     if dataset.spec.action.assumed and not dataset.spec.state:
         found["actions"] = "taken for deltas: with no state, nothing shows whether they are targets"
@@ -111,6 +116,8 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
     from oneiro.policies.loading import open_policy
     from oneiro.policies.vla.stored import require_finite
 
+    if (own := own_config(path)) and own.residual:
+        return inspect_residual(path, own, options) | _spec(own.spec)
     if saved := unnamed_plugin(path):
         return _unopened_plugin(path, saved)
     files = open_policy(path, options)
@@ -158,6 +165,8 @@ def _world(path: Path) -> dict[str, Any]:
 
     from oneiro.world.loading import load_world, own_starts, require_known_tasks
 
+    if is_latent_world(path):
+        return inspect_latent_world(path) | _spec(read_latent_config(path).spec)
     world, folder = load_world(path, torch.device("cpu"), torch.bfloat16), own_starts(path)
     config, starts, audit = world.config, None, stored_audit(path)
     if folder.exists():

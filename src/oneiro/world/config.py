@@ -18,7 +18,6 @@ from oneiro.core.spec import MEMORY_FRAMES, Spec
 from oneiro.core.spec import WORLD_FILE as WORLD_FILE
 
 STARTS_FOLDER = "starts"
-AUDIT_FILE = "audit.json"
 VIDEOS_FOLDER = "videos"
 
 FRAMES_PER_LATENT = 4

@@ -11,6 +11,7 @@ from oneiro.backend.weights import load_module
 from oneiro.core.codeworld import KEYFRAMES_FOLDER, find
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
+from oneiro.core.residual import is_latent_world
 from oneiro.episodes.starts import StartPool
 from oneiro.world.bundle import Part, is_bundle, is_stock_wan, open_bundle
 from oneiro.world.classifiers import task_rows
@@ -52,6 +53,11 @@ def read_world_config(folder: Path) -> WorldConfig:
 
 def open_world(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     """The config, and the tensors that had to be mapped to learn it."""
+    if is_latent_world(folder):
+        raise OneiroError(
+            f"{folder} is a latent world model, which draws no frames. Give a video one, as "
+            "`oneiro fit world` makes without --kind latent."
+        )
     if (folder / WORLD_FILE).is_file():
         return read_document(folder / WORLD_FILE, "world", WorldConfig), {}
     if is_stock_wan(folder):

@@ -1,12 +1,21 @@
 """What a latent world model's `world.json` holds. Readable without PyTorch."""
+
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from oneiro.core.budgets import ANY
-from oneiro.core.spec import Spec
-from oneiro.nn.projection import LatentSize
+from oneiro.core.errors import require_range
+from oneiro.core.files import read_document
+from oneiro.core.residual import LATENT_WORLD, BaseRecord
+from oneiro.core.spec import WORLD_FILE, Spec
+from oneiro.nn.sizes import LatentSize
+
+SUCCESS = "success"
+LEAST_DISCOUNT = 0.95
 
 
 @dataclass(frozen=True)
@@ -14,13 +23,35 @@ class LatentWorldConfig:
     spec: Spec
     size: LatentSize
     chunk: int
+    """Actions in one step of the model."""
     max_steps: int
-    hidden: int = 256
+    base: BaseRecord | None = None
+    """The policy whose proposals it predicts. Without one, those are the recorded actions."""
+    datasets: tuple[str, ...] = ()
+    """Where it was fitted from, so that it can be fitted again for another policy."""
+    episodes: tuple[str, ...] = ()
+    """A hash of each, in the order of the stored transitions."""
+    instructions: tuple[str, ...] = ()
+    seen_scenes: tuple[str, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_range(self, "chunk", "max_steps", low=1, high=10**6)
+
     @property
-    def events(self):
+    def events(self) -> tuple[str, ...]:
         channels = self.spec.cost_channels
-        return ("success", *([ANY, *channels] if channels else []))
+        return SUCCESS, *([ANY, *channels] if channels else [])
+
     @property
-    def horizon(self): return math.ceil(self.max_steps / self.chunk)
+    def horizon(self) -> int:
+        """Calls of the policy in the longest episode."""
+        return math.ceil(self.max_steps / self.chunk)
+
     @property
-    def discount(self): return max(0.95, 1 - 1 / self.horizon)
+    def discount(self) -> float:
+        return max(LEAST_DISCOUNT, 1 - 1 / self.horizon)
+
+
+def read_latent_config(folder: Path) -> LatentWorldConfig:
+    return read_document(folder / WORLD_FILE, LATENT_WORLD, LatentWorldConfig)

@@ -31,16 +31,15 @@ class Rollout(NamedTuple):
     events: Tensor  # [T, M, B, E] probabilities
 
     def returns(self, last: Tensor, discount: float) -> Tensor:
-        """[T, M, B, E] the discounted chance of each event, given [M, B, E] values at the end.
+        """[M, B, E] the discounted chance of each event, given [M, B, E] values at the end.
 
         An event counts once, and success ends the episode.
         """
-        later, returns = last, []
+        later = last
         for events in reversed(self.events.unbind()):
             goes_on = F.pad(1 - events[..., :1].expand_as(events[..., 1:]), (1, 0), value=1.0)
             later = events + (1 - events) * goes_on * discount * later
-            returns.append(later)
-        return torch.stack(returns[::-1])
+        return later
 
 
 class LatentWorld(nn.Module):
@@ -53,8 +52,8 @@ class LatentWorld(nn.Module):
         self.config, self.projection = config, Projection(config.spec, config.size)
         latent, events = self.projection.size, len(config.events)
         inputs, outputs = latent + config.spec.action.size, self.projection.changing + events
-        self.dynamics = Ensemble(FOLDS, inputs, config.hidden, outputs)
-        self.critic = Ensemble(FOLDS, latent, config.hidden, events)
+        self.dynamics = Ensemble(FOLDS, inputs, config.size.hidden, outputs)
+        self.critic = Ensemble(FOLDS, latent, config.size.hidden, events)
         self.register_buffer("bound", torch.tensor(residual_bound(config.spec.action)))
 
     def forward(
@@ -66,17 +65,25 @@ class LatentWorld(nn.Module):
         change = F.pad(outputs[..., :changing], (0, self.config.size.tasks))
         return latents + change, outputs[..., changing:] + EVENT_PRIOR
 
-    def imagine(self, latents: Tensor, act: Callable[[Tensor], Tensor], steps: int) -> Rollout:
-        """Each member plays its [M, B, Z] states. `act` gives residuals in units of the bound."""
+    def imagine(
+        self, latents: Tensor, act: Callable[[Tensor], Tensor], steps: int, noise: float = 0.0
+    ) -> Rollout:
+        """Each member plays its [M, B, Z] states. `act` gives residuals in units of the bound.
+
+        All members get the same draws of `noise` on those. No gradient reaches the model.
+        """
         visited, residuals, logits = [latents], [], []
         for _ in range(steps):
             residuals.append(act(visited[-1]))
-            following, events = self(visited[-1], self._clipped(visited[-1], residuals[-1]), True)
+            played = residuals[-1]
+            if noise:
+                played = played + noise * torch.randn_like(played[:1])
+            following, events = self(visited[-1], self.clipped(visited[-1], played), frozen=True)
             visited.append(following)
             logits.append(events)
         return Rollout(torch.stack(visited), torch.stack(residuals), torch.stack(logits).sigmoid())
 
-    def _clipped(self, latents: Tensor, residuals: Tensor) -> Tensor:
+    def clipped(self, latents: Tensor, residuals: Tensor) -> Tensor:
         """What is left of them once the actions are clipped to their range."""
         proposal = self.projection.proposal_in(latents).clamp(-1, 1)
         actions = (proposal + (residuals * self.bound).unsqueeze(-2)).clamp(-1, 1)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 FOLDS = 5
+# An episode is another policy's, as a demonstration is, if more than this share of its chunks
+# depart from the proposal by more than the bound and its exploration allow.
+REACH, MOST_BEYOND_REACH = 1.75, 0.2
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,14 @@ class Transitions:
     """[N, D] the chunk that ran less the proposed one, averaged, in units of the bound"""
     events: Tensor
     """[N, E] 1 where the chunk brought success, and then where it brought each kind of violation"""
+    labelled: Tensor
+    """[N, E] false where the episode's dataset does not record that event"""
     remaining: Tensor
     """[N] rows of the same episode that come after this one"""
     folds: Tensor
     """[N] the ensemble's member that never learns from this row's episode"""
+    tasks: Tensor
+    """[N] the instruction's place among those of the world model, or -1"""
 
     def __len__(self) -> int:
         return len(self.latents)
@@ -45,12 +53,28 @@ class Transitions:
     @cached_property
     def outcomes(self) -> Tensor:
         """[episodes, E] whether each event happened at all."""
-        return self.sum_by_episode(self.events) > 0
+        return self.mean_by_episode(self.events) > 0
 
-    def sum_by_episode(self, values: Tensor) -> Tensor:
+    @cached_property
+    def reachable(self) -> Tensor:
+        """[N] whether a residual could have played the row's episode, with all its events known."""
+        beyond = (self.residuals.abs() > REACH).any(dim=1, keepdim=True).float()
+        reached = self.mean_by_episode(beyond)[self.episodes, 0] <= MOST_BEYOND_REACH
+        return reached & self.labelled.all(dim=1)
+
+    @cached_property
+    def within_reach(self) -> Tensor:
+        """[N] the reachable rows, or all if there is none, so that a critic can be fitted."""
+        return self.reachable | ~self.reachable.any()
+
+    def of_episodes(self, kept: Tensor) -> Transitions:
+        """`kept` has a flag for each episode."""
+        rows = kept.to(self.folds.device)[self.episodes]
+        return Transitions(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def mean_by_episode(self, values: Tensor) -> Tensor:
         """[N, X] to [episodes, X]"""
-        sums = values.new_zeros(len(self.last_rows), values.shape[1])
-        return sums.index_add_(0, self.episodes, values)
+        return torch.segment_reduce(values, "mean", lengths=self.last_rows - self.first_rows + 1)
 
     def returns(self, discount: float) -> Tensor:
         """[N, E] the discounted reward for each event's next occurrence, or 0 if there is none."""
@@ -59,6 +83,11 @@ class Transitions:
             rows = (self.remaining == steps).nonzero()[:, 0]
             returns[rows] = torch.maximum(self.events[rows], discount * returns[rows + 1])
         return returns
+
+
+def joined(parts: Sequence[Transitions]) -> Transitions:
+    names = [field.name for field in fields(Transitions)]
+    return Transitions(*(torch.cat([getattr(part, name) for part in parts]) for name in names))
 
 
 class FoldSampler:

@@ -58,13 +58,15 @@ class MetaWorld:
             raise OneiroError(
                 f"Meta-World's actions have {SPEC.action.size} numbers, not {action.size}."
             )
-        # Its own limit would raise after 500 steps, whatever --max-steps allows.
-        self._env.curr_path_length = 0
-        success = False
-        for _ in range(ACTION_REPEATS):
-            self._observation, _, _, _, info = self._env.step(SPEC.action.clip(action))
-            success |= bool(info["success"])
-        return success, np.zeros(0, bool)
+        env, action = self._env, SPEC.action.clip(action)
+        # These are `env.step` without its observation and reward, which take twice the physics.
+        for _ in range(ACTION_REPEATS - 1):
+            env.set_xyz_action(action[:3])
+            env.do_simulation([action[3], -action[3]], env.frame_skip)
+            mujoco.mj_forward(env.model, env.data)
+        env.curr_path_length = 0  # It would raise after 500 steps, whatever --max-steps allows.
+        self._observation, _, _, _, info = env.step(action)
+        return bool(info["success"]), np.zeros(0, bool)
 
     def render(self, camera: str) -> np.ndarray:
         return np.asarray(self.render_together([self], [camera])[0, 0])

@@ -15,7 +15,8 @@ from oneiro.core.files import read_json, write_json
 from oneiro.core.libero import LIBERO
 from oneiro.core.records import from_known, to_plain
 from oneiro.core.vla import VlaOptions
-from oneiro.nn.vit import VitSize, vision_heads
+from oneiro.nn.sizes import VitSize
+from oneiro.nn.vit import vision_heads
 from oneiro.policies.config import PolicyConfig, VlaSize
 from oneiro.policies.openvla import tensors
 from oneiro.policies.openvla.actions import STATISTICS_FILE, ActionStatistics, choose_statistics

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from oneiro.backend.recompute import Layers
 from oneiro.nn.layers import EPSILON, computing
-from oneiro.nn.vit import Vit, VitSize
+from oneiro.nn.sizes import VitSize
+from oneiro.nn.vit import Vit
 from oneiro.policies.vla.decoder import DecoderLayer, DecoderSize, RmsNorm, rotation
 
 

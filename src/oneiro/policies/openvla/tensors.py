@@ -7,7 +7,7 @@ import re
 
 from torch import Tensor
 
-from oneiro.nn.vit import VitSize
+from oneiro.nn.sizes import VitSize
 from oneiro.policies.openvla.network import OpenVlaSize
 from oneiro.policies.vla.decoder import our_name
 from oneiro.policies.vla.stored import Shapes, Sizes, linear_shapes, norm_shapes

@@ -16,7 +16,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, write_json
 from oneiro.core.libero import LIBERO, WRIST_CAMERA
 from oneiro.core.vla import VlaOptions
-from oneiro.nn.vit import VitSize, vision_heads
+from oneiro.nn.sizes import VitSize
+from oneiro.nn.vit import vision_heads
 from oneiro.policies.config import PolicyConfig, VlaSize
 from oneiro.policies.folders import weight_files
 from oneiro.policies.lerobot.adapter import Adapter, find_adapter

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from oneiro.backend.recompute import Layers
 from oneiro.nn.layers import EPSILON, computing
-from oneiro.nn.vit import Vit, VitSize
+from oneiro.nn.sizes import VitSize
+from oneiro.nn.vit import Vit
 from oneiro.policies.vla.decoder import AdaptiveNorm, DecoderLayer, DecoderSize, RmsNorm, rotation
 
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0

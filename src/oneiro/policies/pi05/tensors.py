@@ -10,7 +10,7 @@ import re
 
 from torch import Tensor
 
-from oneiro.nn.vit import VitSize
+from oneiro.nn.sizes import VitSize
 from oneiro.policies.lerobot.names import plain_name
 from oneiro.policies.pi05.network import Pi05Size
 from oneiro.policies.vla.decoder import DecoderSize, our_name

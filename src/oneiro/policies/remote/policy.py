@@ -7,12 +7,14 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Observation, Scene
+from oneiro.core.interfaces import Noise, Observation, Scene
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.remote.link import Conversation, Link, Sight
@@ -20,6 +22,7 @@ from oneiro.wire.arrays import MessageError
 from oneiro.wire.urls import split_url
 
 MAX_REQUESTS_AT_ONCE = 64
+SEEDS_PER_UNIT = 2**24
 
 
 class RemotePolicy:
@@ -37,6 +40,18 @@ class RemotePolicy:
 
     def actor(self, scenes: Sequence[Scene], chunk: int) -> RemoteActor:
         return RemoteActor(self, scenes, chunk)
+
+    @property
+    def reads_history(self) -> bool:
+        return any(self.link.history)
+
+    def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
+        """Each call is a session of its own, so `noise` chooses the server's."""
+        rows = observation.rows
+        draws = noise.normal(rows).abs().numpy() if noise else np.zeros(len(rows))
+        scenes = [Scene(int(draw * SEEDS_PER_UNIT), 0) for draw in draws]
+        with closing(self.actor(scenes, self.chunk)) as ask:
+            return ask(replace(observation, rows=np.arange(len(rows))))
 
 
 def _link(url: str) -> Link:

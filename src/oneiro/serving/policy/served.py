@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from oneiro.backend.device import pick_device
 from oneiro.backend.noise import SceneNoise
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Policy
@@ -19,7 +17,7 @@ from oneiro.core.monitor import Monitor
 from oneiro.core.spec import require_compatible
 from oneiro.core.vla import VlaOptions
 from oneiro.envs.registry import find_env
-from oneiro.policies.loading import open_policy
+from oneiro.policies.frozen import open_frozen
 from oneiro.policies.pictures import letterboxed
 from oneiro.policies.remote.link import Description
 from oneiro.wire.urls import is_url
@@ -82,12 +80,10 @@ def open_served(
     if name.casefold() == "expert" or is_url(name):
         raise OneiroError(f"'{name}' cannot be served. Give a policy's folder or Hugging Face id.")
     offered = find_env(env).spec if env else None
-    files = open_policy(Path(name), options, offered)
-    config = files.config
+    found = open_frozen(name, options, offered)
     if offered:
-        require_compatible(config.spec, f"The policy {name}", offered, env)
-    for warning in files.warnings:
+        require_compatible(found.spec, found.title, offered, env)
+    for warning in found.warnings:
         monitor.warn(warning)
-    policy = files.load(pick_device(device))
-    told = Description(config.spec, policy.chunk, files.fingerprint, config.seen_scenes)
-    return Served(policy, told, resizes=files.blueprint is not None)
+    told = Description(found.spec, found.chunk, found.fingerprint, found.seen_scenes)
+    return Served(found.load(device), told, resizes=found.resizes)

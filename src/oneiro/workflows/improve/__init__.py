@@ -1,1 +1,1 @@
-"""`improve`: rounds of collect, refit, audit, train and eval."""
+"""`improve` by fine-tuning: rounds of collect, refit, audit, train and eval."""

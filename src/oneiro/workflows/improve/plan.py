@@ -1,4 +1,4 @@
-"""Checking a recipe and sharing out its budget, before any real episode is spent."""
+"""Checking a recipe of fine-tuning and sharing out its budget, before any real episode is spent."""
 
 from __future__ import annotations
 
@@ -9,21 +9,24 @@ from typing import Any
 import torch
 
 from oneiro.backend.device import describe_device
-from oneiro.backend.noise import derive_seed
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
+from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
 from oneiro.episodes.corpus import Corpus
+from oneiro.evaluation.promotion import promotion_level
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.statistics import paired_power
 from oneiro.fitting.beginning import Beginning
 from oneiro.fitting.coaching import require_coachable
 from oneiro.fitting.matching import require_matchable
-from oneiro.fitting.settings import CloneSettings
+from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, recorded_tables
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
@@ -43,44 +46,41 @@ from oneiro.workflows.improve.settings import Loop, Recipe, RecordingSettings
 from oneiro.workflows.improve.shares import recorded_shares
 from oneiro.workflows.improve.stages import (
     StageSettings,
-    baseline_settings,
-    decided,
     fit_settings,
     stage_settings,
 )
 from oneiro.workflows.improve.worlds import planned_world
 from oneiro.world.imagination import steps_per_call
 
+EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
 
-@dataclass(frozen=True)
-class ImprovePlan:
+
+@dataclass(frozen=True, kw_only=True)
+class ImprovePlan(Plan):
     loop: Loop
     stages: StageSettings
-    env: EnvKind
     policy: Path
     architecture: str
-    recorded: tuple[int, ...]
-    """Episodes that each round records."""
-    inputs: dict[str, Any]
     robot: RecordingSettings | None = None
     """Where a person records. `env` then has no simulator."""
     robot_steps: int | None = None
     """Actions that the robot must run from each call, where LeRobot might run another number."""
-    warnings: tuple[str, ...] = ()
-    final_env: EnvKind | None = None
 
     @property
     def budgets(self) -> dict[str, float]:
         """Shares of episodes, whether the loop or its training was given them."""
         return budgets_of_training(to_plain(self.stages.train))
 
-    def seed(self, stage: str, number: int = 0) -> int:
-        """A run that goes on from another's policy meets new scenes, even under the same seed."""
-        return derive_seed(self.loop.seed, f"{stage} {self.inputs['policy']}", number) % 2**32
+    @property
+    def given_policy(self) -> str:
+        return str(self.loop.policy or self.policy)
 
-    def given_datasets(self, run: ImproveFolder) -> list[Path]:
-        """All that no round records."""
-        return [*self.loop.datasets, *[run.demonstrations] * bool(self.stages.demonstrations)]
+    def input_paths(self) -> list[Path]:
+        given = None if self.stages.baseline else self.policy
+        return list(filter(None, (given, self.stages.fit.init, *self.loop.datasets)))
+
+    def notes(self) -> list[str]:
+        return [describe_power(self)] if self.robot else []
 
     def acts_on(self, device: torch.device) -> str:
         """The built-in policy acts sooner on the CPU than its frames would reach a GPU."""
@@ -93,9 +93,7 @@ class ImprovePlan:
 
     def record(self, device: torch.device) -> ImproveRecord:
         settings = {f.name: to_plain(getattr(self.loop, f.name)) for f in fields(Loop)}
-        for name, table in to_plain(self.stages).items():
-            if table is not None:
-                settings[name] = {key: table[key] for key in table if key not in decided(name)}
+        settings |= recorded_tables(self.stages)
         if self.robot:
             trials = {key: settings["eval"][key] for key in TRIAL_SETTINGS}
             settings |= {"collect": {}, "eval": trials, "robot": to_plain(self.robot)}
@@ -104,6 +102,14 @@ class ImprovePlan:
     def require_same(self, run: ImproveFolder, device: torch.device) -> None:
         self.changed_stages(run, device)
 
+    def reopen(self, run: ImproveFolder, device: torch.device, monitor: Monitor) -> None:
+        changed = self.changed_stages(run, device)
+        if changed and (fruitless := run.fruitless_round()):
+            fruitless.reopen(changed)
+        for stage in changed:
+            monitor.info(f"[{stage}] has changed, and holds from here on.")
+            run.round(len(run.finished_rounds()) + 1).discard_unfinished(stage)
+
     def changed_stages(self, run: ImproveFolder, device: torch.device) -> list[str]:
         """Those whose settings differ from the run's, and may. Any other difference is refused."""
         # A person's episodes cost too much to lose to a setting that turns out not to fit.
@@ -111,8 +117,22 @@ class ImprovePlan:
         return changed_stages(run, self.record(device), free)
 
 
+def describe_power(plan: ImprovePlan) -> str:
+    """A person should know this before spending an afternoon on trials."""
+    scenes, (old, *better) = plan.stages.eval.episodes, EXAMPLE_SUCCESSES
+    level = promotion_level(plan.loop.verdicts, bool(plan.budgets))
+    chances = [
+        f"{paired_power(scenes, new * (1 - old), old * (1 - new), level):.0%} at {new:.0%}"
+        for new in better
+    ]
+    return (
+        f"A verdict's trials take {scenes} scenes. Against a baseline at {old:.0%}, a "
+        f"policy is promoted with a chance of {', and '.join(chances)}. eval.episodes sets them."
+    )
+
+
 def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePlan:
-    baseline = baseline_settings(recipe, source)
+    baseline = baseline_settings(recipe, source, bool(recipe.policy), bool(recipe.datasets))
     if not (recipe.policy or baseline) or not (recipe.env or recipe.datasets):
         raise OneiroError(
             f"{source} must name `env` and `policy`, or pass --env and --policy. For a robot with "
@@ -120,12 +140,15 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
         )
     if recipe.env and recipe.robot is not None:
         raise OneiroError(f"{source}: [robot] is for a run with no `env`. Remove one of the two.")
-    robot, env = (None, _env(recipe)) if recipe.env else describe_robot(recipe, source)
+    robot, env = (None, env_of(recipe)) if recipe.env else describe_robot(recipe, source)
     start = Beginning(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
     name = recipe.policy or run.baseline
-    policy = (
-        _policy_to_be(name, baseline, env) if baseline else open_policy(name, recipe.vla, env.spec)
-    )
+    if baseline:
+        policy = PolicyFiles(
+            name, PolicyConfig("mini", baseline_spec(baseline, env), baseline.size)
+        )
+    else:
+        policy = open_policy(name, recipe.vla, env.spec)
     named = f"The policy {name}"
     require_compatible(policy.config.spec, named, env.spec, env.name)
     fit = fit_settings(recipe, source, policy, start, env)
@@ -182,23 +205,18 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     if robot:
         check_shares(robot, min(shares), stages.eval.episodes)
     return ImprovePlan(
-        recipe, stages, env, policy.folder, policy.config.architecture, shares, inputs, robot,
-        robot_steps, (*policy.warnings, *unset_robot_warnings(recipe, pace)) if robot else (),
-        _env(recipe, stages.final.init_states) if stages.final else None,
-    )  # fmt: skip
-
-
-def _env(recipe: Recipe, init_states: str | None = None) -> EnvKind:
-    assert recipe.env is not None
-    options = recipe.simulator
-    return find_env(recipe.env, replace(options, init_states=init_states or options.init_states))
-
-
-def _policy_to_be(folder: Path, baseline: CloneSettings, env: EnvKind) -> PolicyFiles:
-    """Enough of it to check the recipe before any demonstration is recorded."""
-    seen = env.spec.with_cameras(baseline.cameras, env.name)
-    spec = replace(seen, state=seen.state if baseline.state else (), cost_channels=())
-    return PolicyFiles(folder, PolicyConfig("mini", spec, baseline.size))
+        loop=recipe,
+        stages=stages,
+        env=env,
+        policy=policy.folder,
+        architecture=policy.config.architecture,
+        recorded=shares,
+        inputs=inputs,
+        robot=robot,
+        robot_steps=robot_steps,
+        warnings=(*policy.warnings, *unset_robot_warnings(recipe, pace)) if robot else (),
+        final_env=env_of(recipe, stages.final.init_states) if stages.final else None,
+    )
 
 
 def _check_coaching(recipe: Recipe, stages: StageSettings, source: object) -> None:

@@ -11,8 +11,8 @@ from oneiro.core.files import read_json
 from oneiro.episodes import layout
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.instructions import task_key
 from oneiro.evaluation.recorded import watched_channels
-from oneiro.evaluation.tasks import task_key
 
 
 def recorded_tasks(root: Path, known: Sequence[Path], state: bool) -> list[str]:

@@ -12,10 +12,10 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import DEFAULT_OPTIONS
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.instructions import one_wording
 from oneiro.episodes.label_file import require_channel_names
 from oneiro.episodes.proposal import propose
 from oneiro.evaluation.schedule import MAX_SCENES
-from oneiro.evaluation.tasks import one_wording
 from oneiro.fitting.robot import RobotSettings
 from oneiro.workflows.improve.settings import MOST_ROBOT_TASKS, Recipe, RecordingSettings
 from oneiro.world.config import WorldConfig

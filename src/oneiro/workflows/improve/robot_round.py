@@ -17,12 +17,12 @@ from oneiro.core.files import (
     write_json,
 )
 from oneiro.episodes import layout
+from oneiro.episodes.instructions import task_key
 from oneiro.evaluation.recorded import judge_recordings
 from oneiro.evaluation.results import RESULT_FILE, Evaluation, read_evaluation
-from oneiro.evaluation.rounds import Round, Take, Waiting
+from oneiro.evaluation.rounds import Round, Take, Waiting, WaitingError
 from oneiro.evaluation.safety import check_budgets
 from oneiro.evaluation.schedule import ROLES, Schedule, ScheduleSettings, plan_schedule
-from oneiro.evaluation.tasks import task_key
 from oneiro.policies.folders import own_config
 from oneiro.workflows.exporting import export
 from oneiro.workflows.improve.commands import recording_script, rollout_command
@@ -35,13 +35,6 @@ TRYING_AGAIN = (
     "rather than --overwrite."
 )
 UNMEASURED = "Nothing has measured their policy. Watch its first episodes closely."
-
-
-class WaitingError(Exception):
-    """The round can go no further until a person has done this."""
-
-    def __init__(self, waiting: Waiting) -> None:
-        self.waiting = waiting
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -12,27 +12,23 @@ from oneiro.backend.device import release_memory
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.monitor import Monitor
+from oneiro.core.spec import AUDIT_FILE
 from oneiro.episodes.keyframes import mine_starts
 from oneiro.evaluation.audit import audit
-from oneiro.evaluation.evaluate import evaluate
-from oneiro.evaluation.promotion import decide
-from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
+from oneiro.evaluation.results import Evaluation
 from oneiro.evaluation.rounds import (
     Candidate,
     ImproveFolder,
-    Rate,
     Round,
     budgets_of_kept,
-    episodes_spent,
 )
-from oneiro.evaluation.safety import budgets_of_training, check_budgets, describe_channel
-from oneiro.evaluation.statistics import rate_interval
+from oneiro.evaluation.safety import budgets_of_training, describe_channel
 from oneiro.evaluation.trust import Audit
-from oneiro.evaluation.verdict import compare_safety, safety_warning
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.coaching import clone_coach, teach_policy
 from oneiro.fitting.distill import distill
 from oneiro.fitting.world import fit_world
+from oneiro.pipeline.judging import audit_outcome, imagined_rate, judged, measure_candidate
 from oneiro.rl.budgeting import checked_budgets, least_budgets
 from oneiro.rl.plan import make_plan
 from oneiro.rl.settings import TrainSettings
@@ -41,7 +37,7 @@ from oneiro.rollout.collect import collect
 from oneiro.training.ranks import Ranks
 from oneiro.workflows.improve.plan import ImprovePlan
 from oneiro.workflows.improve.tightening import as_begun, tightened
-from oneiro.world.config import AUDIT_FILE, STARTS_FOLDER
+from oneiro.world.config import STARTS_FOLDER
 from oneiro.world.loading import read_world_config
 
 SCOUTED = (
@@ -71,7 +67,7 @@ class RoundRunner:
             return result
         if self.number not in self.plan.loop.measured_rounds:
             return replace(result, reason=SCOUTED)
-        return _judged(result, self._evaluate(result.candidate), self.plan)
+        return judged(result, self._evaluate(result.candidate), self.plan)
 
     def _learn(self) -> Round:
         """All but the measuring."""
@@ -98,9 +94,9 @@ class RoundRunner:
             number=self.number,
             recorded_episodes=recorded,
             real_episodes=recorded + sum(row.get("measured/episodes", 0) for row in rows),
-            audit=_outcome(found) if found else None,
+            audit=audit_outcome(found) if found else None,
             candidate=candidate,
-            imagined=_imagined(rows[-1]) if rows and candidate in ("train", "taught") else None,
+            imagined=imagined_rate(rows[-1]) if rows and candidate in ("train", "taught") else None,
             training_budgets=budgets_of_training(folder.train.read().settings) if trained else {},
             reason="There was no new policy to measure.",
             warnings=tuple(self._setbacks),
@@ -256,15 +252,11 @@ class RoundRunner:
         return True
 
     def _evaluate(self, candidate: str) -> Evaluation:
-        settings = replace(
-            self.plan.judging(self._stages.eval), policy=str(self._folder.policy_of(candidate)),
-            baseline=str(self._kept), seed=self._seed("eval"),
-        )  # fmt: skip
-        if self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation):
-            # A benchmark's own layouts must not choose the policy that they will score.
-            env, device = self.plan.env.with_training_layouts(), self.plan.acts_on(self.device)
-            evaluate(env, settings, out, device=device, resume=True, **self._shared)
-        return read_evaluation(out)
+        self._begins(f"measuring it against {self._kept}", out := self._folder.evaluation)
+        policy = self._folder.policy_of(candidate)
+        return measure_candidate(
+            self.plan, self.number, policy, self._kept, out, self.device, **self._shared
+        )
 
     @property
     def _shared(self) -> dict[str, Any]:
@@ -283,46 +275,3 @@ class RoundRunner:
     def _set_back(self, message: str) -> None:
         self.monitor.warn(message)
         self._setbacks.append(message)
-
-
-def _outcome(found: Audit) -> Literal["trusted", "failed", "too few episodes"]:
-    return "trusted" if found.trusted else "failed" if found.failed else "too few episodes"
-
-
-def _imagined(row: dict[str, Any]) -> Rate | None:
-    if "imagined/success" not in row:
-        return None
-    success, episodes = row["imagined/success"], row["imagined/episodes"]
-    return Rate(success, rate_interval(success, episodes), episodes)
-
-
-def _measured(score: Score) -> Rate:
-    safety = (score.unsafe, score.safe_success) if score.violations else ()
-    return Rate(score.success, score.success_interval, score.episodes, *safety)
-
-
-def _judged(result: Round, evaluation: Evaluation, plan: ImprovePlan) -> Round:
-    baseline = evaluation.baseline
-    assert baseline is not None
-    if evaluation.safety_comparison is None:  # It may have been saved before there were any.
-        evaluation = replace(evaluation, safety_comparison=compare_safety(baseline, evaluation))
-    promoted, reason = decide(evaluation, plan.loop.verdicts, bool(plan.budgets))
-    warnings = [*result.warnings, *(text for text in evaluation.warnings if text not in reason)]
-    if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
-        warnings.append(
-            f"Imagined success is {100 * gap:.0f} points above measured success. "
-            "The policy may be exploiting the world."
-        )
-    return replace(
-        result,
-        real_episodes=result.real_episodes + episodes_spent(evaluation),
-        measured=_measured(evaluation),
-        measured_before=_measured(baseline),
-        verdict=evaluation.verdict,
-        less_safe=safety_warning(evaluation) is not None,
-        safety_budgets=check_budgets(evaluation, plan.budgets),
-        safety_budgets_before=check_budgets(baseline, plan.budgets),
-        promoted=promoted,
-        reason=reason,
-        warnings=tuple(warnings),
-    )

@@ -1,4 +1,4 @@
-"""Settings of `improve`."""
+"""Settings of `improve` when it fine-tunes."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oneiro.core.errors import OneiroError, require_range, require_seed
-from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
+from oneiro.core.errors import OneiroError, require_range
+from oneiro.episodes.instructions import task_key
 from oneiro.evaluation.promotion import measured_rounds
-from oneiro.evaluation.settings import BudgetSettings, EvalSettings
-from oneiro.evaluation.tasks import task_key
+from oneiro.pipeline.settings import Method, RunSettings, Tables
 
-MOST_ROUNDS, MOST_ROBOT_TASKS = 100, 50
+MOST_ROBOT_TASKS = 50
 ROBOT_BUDGET = 500
 # Those of lerobot's flags that each command sets for itself.
 OWN_FLAGS = (
@@ -25,40 +23,30 @@ OWN_FLAGS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loop(BudgetSettings):
+class FinetuningFlags:
+    clone_rounds: tuple[int, ...] = ()
+    """Fine-tuning: rounds, counted from 1, that clone their own successes before they train."""
+    clone_all: bool = False
+    """Fine-tuning: they clone every success so far instead, with those of the datasets."""
+    scouting_rounds: tuple[int, ...] = ()
+    """Fine-tuning: rounds whose policy is not measured, and so cannot be promoted. It records the
+    next round's episodes, which show the world where it errs. The last is always measured."""
+    match_policy: bool = False
+    """Fine-tuning: each round's world learns to draw for the policy that it will train, as with
+    `fit world --match-policy`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop(FinetuningFlags, RunSettings):
     """These are also flags."""
 
-    env: str | None = None
-    """The real environment. Without one, the run stops whenever a person must record episodes."""
+    method: Method = "finetune"
     policy: Path | None = None
-    """The folder or Hugging Face id of the policy to improve. Required, unless the recipe has
-    a [baseline] to clone."""
-    datasets: tuple[Path, ...] = ()
-    """Episodes that you already have. Worlds learn from them too, and the budget is not charged."""
     budget: int = 3000
-    """Real episodes in all, or 500 with no env. What the evaluations leave is recorded, in equal
-    shares."""
     rounds: int = 2
-    """Each records episodes, refits the world, trains and evaluates."""
-    clone_rounds: tuple[int, ...] = ()
-    """Rounds, counted from 1, that clone their own successes before they train."""
-    clone_all: bool = False
-    """They clone every success so far instead, with those of the datasets."""
-    scouting_rounds: tuple[int, ...] = ()
-    """Rounds whose policy is not measured, and so cannot be promoted. It records the next round's
-    episodes, which show the world where it errs. The last round is always measured."""
-    match_policy: bool = False
-    """Each round's world learns to draw for the policy that it will train, as with `fit world
-    --match-policy`."""
-    seed: int = 0
-    """Chooses the scenes, and all else that is random."""
-    vla: VlaOptions = NO_OPTIONS
-    simulator: SimulatorOptions = DEFAULT_OPTIONS
 
     def __post_init__(self) -> None:
-        require_range(self, "budget", low=1)
-        require_range(self, "rounds", low=1, high=MOST_ROUNDS)
-        require_seed(self, "seed")
+        super().__post_init__()
         for name in ("clone_rounds", "scouting_rounds"):
             if min(numbers := getattr(self, name), default=1) < 1:
                 raise OneiroError(f"{name} is {list(numbers)}, but rounds begin at 1.")
@@ -66,10 +54,6 @@ class Loop(BudgetSettings):
     @property
     def measured_rounds(self) -> list[int]:
         return measured_rounds(self.rounds, self.scouting_rounds)
-
-    @property
-    def verdicts(self) -> int:
-        return len(self.measured_rounds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,13 +84,7 @@ class RecordingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinalSettings(EvalSettings):
-    init_states: str | None = None
-    """As `eval` takes it. The rounds use fresh layouts, and this by default the official ones."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe(Loop):
+class Recipe(Loop, Tables):
     """Each table but `robot` and `coach` holds settings of the command of its name."""
 
     collect: dict[str, Any] = field(default_factory=dict)
@@ -115,15 +93,8 @@ class Recipe(Loop):
     keyframes: dict[str, Any] = field(default_factory=dict)
     audit: dict[str, Any] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
-    eval: dict[str, Any] = field(default_factory=dict)
     distill: dict[str, Any] | None = None
     """With it, each round trains in a student of its world."""
     coach: dict[str, Any] | None = None
     """With it, each round trains a coach in the policy's place, which then teaches the policy."""
     robot: dict[str, Any] | None = None
-    demonstrations: dict[str, Any] | None = None
-    """Settings of `collect`, for the env's expert before the first round."""
-    baseline: dict[str, Any] | None = None
-    """Settings of `fit policy`. With no `policy`, it is cloned from those and the datasets."""
-    final: dict[str, Any] | None = None
-    """With it, the proven policy is measured once more against the first."""

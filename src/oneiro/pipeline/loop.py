@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,27 +20,22 @@ from oneiro.core.files import (
 )
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
-from oneiro.evaluation.promotion import promotion_level
-from oneiro.evaluation.rounds import ImproveFolder, Waiting, budgets_of_kept
+from oneiro.evaluation.rounds import ImproveFolder, Round, Waiting, WaitingError, budgets_of_kept
 from oneiro.evaluation.safety import explain_budget
-from oneiro.evaluation.statistics import paired_power
+from oneiro.pipeline.final import measure_finally
+from oneiro.pipeline.outset import prepare
+from oneiro.pipeline.plan import Plan
 from oneiro.report.rounds import write_rounds_report
-from oneiro.workflows.improve.final import measure_finally
-from oneiro.workflows.improve.outset import prepare
-from oneiro.workflows.improve.plan import ImprovePlan
-from oneiro.workflows.improve.robot_round import RobotRound, WaitingError
-from oneiro.workflows.improve.round import RoundRunner
 
-EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
+PlanT = TypeVar("PlanT", bound=Plan)
 
 
 def check_improve_folder(
-    plan: ImprovePlan, run: ImproveFolder, device: torch.device, resume: bool, overwrite: bool
+    plan: Plan, run: ImproveFolder, device: torch.device, resume: bool, overwrite: bool
 ) -> None:
     # Other files may stay: overwriting removes only what a run wrote.
     check_output_folder(run.path, (run.record.name, "*"), resume or overwrite, resumable=True)
-    given = None if plan.stages.baseline else plan.policy
-    for path in filter(None, (given, plan.stages.fit.init, *plan.loop.datasets)):
+    for path in plan.input_paths():
         if any(path.resolve().is_relative_to(own.resolve()) for own in run.entries()):
             raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
     if overwrite and not is_vacant(run.recordings):
@@ -51,8 +47,9 @@ def check_improve_folder(
         plan.require_same(run, device)
 
 
-def improve(
-    plan: ImprovePlan,
+def play_rounds(
+    plan: PlanT,
+    play_round: Callable[[PlanT, ImproveFolder, int, torch.device, int, Monitor], Round],
     run: ImproveFolder,
     device: torch.device,
     *,
@@ -64,12 +61,8 @@ def improve(
     check_improve_folder(plan, run, device, resume, overwrite)
     for path in run.entries()[1:] if overwrite else ():
         remove(path)
-    changed = plan.changed_stages(run, device) if resume and run.exists() else []
-    if changed and (fruitless := run.fruitless_round()):
-        fruitless.reopen(changed)
-    for stage in changed:
-        monitor.info(f"[{stage}] has changed, and holds from here on.")
-        run.round(len(run.finished_rounds()) + 1).discard_unfinished(stage)
+    if resume and run.exists():
+        plan.reopen(run, device, monitor)
     for warning in plan.warnings:
         monitor.warn(warning)
     write_document(run.record, "improve", plan.record(device))
@@ -78,14 +71,13 @@ def improve(
         f"Of {plan.loop.budget:,} real episodes, {sum(plan.recorded):,} will be recorded to learn "
         f"from, and the rest are for {others}measuring."
     )
-    if plan.robot:
-        monitor.info(describe_power(plan))
+    for note in plan.notes():
+        monitor.info(note)
     _publish(run)
     prepare(plan, run, device, workers, monitor)
-    runner = RobotRound if plan.robot else RoundRunner
     for number in range(len(run.finished_rounds()) + 1, plan.loop.rounds + 1):
         try:
-            result = runner(plan, run, number, device, workers, monitor).play()
+            result = play_round(plan, run, number, device, workers, monitor)
         except WaitingError as stop:
             write_document(run.waiting, "waiting", stop.waiting)
             _publish(run)
@@ -113,28 +105,14 @@ def remove_leftovers(folder: Path) -> None:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def describe_power(plan: ImprovePlan) -> str:
-    """A person should know this before spending an afternoon on trials."""
-    scenes, (old, *better) = plan.stages.eval.episodes, EXAMPLE_SUCCESSES
-    level = promotion_level(plan.loop.verdicts, bool(plan.budgets))
-    chances = [
-        f"{paired_power(scenes, new * (1 - old), old * (1 - new), level):.0%} at {new:.0%}"
-        for new in better
-    ]
-    return (
-        f"A verdict's trials take {scenes} scenes. Against a baseline at {old:.0%}, a "
-        f"policy is promoted with a chance of {', and '.join(chances)}. eval.episodes sets them."
-    )
-
-
-def _summary(plan: ImprovePlan, run: ImproveFolder, waiting: Waiting | None) -> dict[str, Any]:
+def _summary(plan: Plan, run: ImproveFolder, waiting: Waiting | None) -> dict[str, Any]:
     rounds = run.finished_rounds()
     return {
         "run": str(run.path),
         "status": "waiting" if waiting else "finished",
         "waiting": to_plain(waiting),
         "promoted": any(found.promoted for found in rounds),
-        "policy": str(run.policy if run.promoted() else plan.loop.policy or plan.policy),
+        "policy": str(run.policy if run.promoted() else plan.given_policy),
         "budget": plan.loop.budget,
         "real_episodes": run.real_episodes(),
         "safety_budgets": to_plain(budgets_of_kept(rounds)) or dict.fromkeys(plan.budgets),

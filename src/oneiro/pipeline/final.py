@@ -10,11 +10,11 @@ from oneiro.backend.device import release_memory
 from oneiro.core.monitor import Monitor
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.workflows.improve.plan import ImprovePlan
+from oneiro.pipeline.plan import Plan
 
 
 def measure_finally(
-    plan: ImprovePlan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
+    plan: Plan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
 ) -> None:
     """With no promotion there is nothing to quote."""
     if not (plan.stages.final and plan.final_env and run.promoted()) or run.final.exists():

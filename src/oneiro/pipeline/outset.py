@@ -9,12 +9,12 @@ import torch
 from oneiro.core.monitor import Monitor
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.fitting.cloning import clone_policy
+from oneiro.pipeline.plan import Plan
 from oneiro.rollout.collect import collect
-from oneiro.workflows.improve.plan import ImprovePlan
 
 
 def prepare(
-    plan: ImprovePlan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
+    plan: Plan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
 ) -> None:
     if run.baseline.exists() or run.round(1).episodes.exists() or run.finished_rounds():
         return

@@ -1,0 +1,204 @@
+"""`fit world --kind latent`: from datasets to a latent world model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+
+import torch
+
+from oneiro.algorithms.critic import fit_critic
+from oneiro.algorithms.dynamics import fit_dynamics
+from oneiro.algorithms.settings import DynamicsSettings, LatentFitSettings
+from oneiro.core.errors import NothingToLearnError, OneiroError
+from oneiro.core.files import beside, check_output_folder, remove, staged_folder
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.records import differences, from_known, to_plain
+from oneiro.core.spec import WORLD_FILE, Spec, require_compatible
+from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.episode import episode_hash
+from oneiro.episodes.instructions import one_wording
+from oneiro.episodes.proposal import apparent_kinds
+from oneiro.nn.dinov2 import open_encoder
+from oneiro.nn.sizes import LatentSize, VitSize
+from oneiro.policies.frozen import FrozenPolicy, open_base
+from oneiro.rollout.encoding import EpisodeEncoder
+from oneiro.world_model.config import LatentWorldConfig, read_latent_config
+from oneiro.world_model.folder import WORLD_FILES, FittedWorld
+from oneiro.world_model.model import LatentWorld
+from oneiro.world_model.transitions import FOLDS, Transitions
+
+FEWEST_EPISODES = 2 * FOLDS
+MOST_TASK_COMPONENTS = 8
+USUAL_CHUNK = 8
+
+
+def fit_latent_world(
+    datasets: Sequence[Path],
+    settings: LatentFitSettings,
+    out: Path,
+    device: torch.device,
+    *,
+    robot: Spec | None = None,
+    max_steps: int | None = None,
+    workers: int = 1,
+    resume: bool = False,
+    overwrite: bool = False,
+    monitor: Monitor = SILENT,
+) -> LatentWorldConfig:
+    """`robot` and `max_steps` are the environment's, where that is known."""
+    check_output_folder(out, WORLD_FILES, overwrite or resume, resumable=True)
+    corpus, spec, base = open_datasets(datasets, settings, robot)
+    files = open_encoder(settings.encoder)
+    config = _planned(corpus, spec, base, files.size, settings, max_steps)
+    if resume and (out / WORLD_FILE).is_file():
+        return _require_finished(out, config)
+
+    torch.manual_seed(settings.seed)
+    encoder, unfinished = files.load(device), beside(out, "fitting")
+    cache = settings.cache or unfinished
+    reader = EpisodeEncoder(corpus, config, encoder, base, cache, monitor, workers)
+    encoded = reader.encode(range(len(corpus)))
+    model = LatentWorld(config).to(device)
+    model.projection.fit(encoded.inputs)
+    data = encoded.transitions(model.projection)
+    fit_model(model, data, settings, monitor)
+    with staged_folder(out) as folder:
+        FittedWorld(model, encoder, data).save(folder)
+    remove(unfinished)
+    return config
+
+
+def fit_model(
+    model: LatentWorld, data: Transitions, settings: DynamicsSettings, monitor: Monitor = SILENT
+) -> None:
+    def follow(name: str, total: int, bursts: Iterator[int]) -> None:
+        with monitor.task(name, total) as progress:
+            for done in bursts:
+                progress(done)
+
+    follow("dynamics", settings.steps, fit_dynamics(model, data, settings))
+    follow("critic", settings.critic_steps, fit_critic(model, data, settings))
+
+
+def fitted_for(base: FrozenPolicy, world: FittedWorld, name: Path, monitor: Monitor) -> FittedWorld:
+    """The model predicts one policy's proposals, so another policy needs it fitted again.
+
+    The projection is kept, and with it the meaning of a latent state.
+    """
+    config = world.model.config
+    if config.base and config.base.is_same(base.record):
+        return world
+    refit = f"`oneiro fit world DATASET --kind latent --policy {base.record.policy}`"
+    if gone := [root for root in config.datasets if not (name / root).is_dir()]:
+        raise OneiroError(
+            f"The world model {name} was not fitted for this policy, and its dataset {gone[0]} is "
+            f"gone. Run {refit}."
+        )
+    roots = [(name / root).absolute() for root in config.datasets]
+    corpus = Corpus(roots, config.spec.cameras, bool(config.spec.state), base.chunk)
+    if _hashes(corpus) != config.episodes:
+        raise OneiroError(f"{corpus} has changed since {name} was fitted. Run {refit}.")
+    monitor.info(f"Fitting the world model {name} again, for {base.record.policy}.")
+    settings = from_known(LatentFitSettings, config.settings, name / WORLD_FILE)
+    config = replace(config, base=base.record, chunk=base.chunk)
+    reader = EpisodeEncoder(corpus, config, world.encoder, base, None, monitor)
+    data = reader.encode(range(len(corpus))).transitions(world.model.projection)
+    torch.manual_seed(settings.seed)
+    model = LatentWorld(config).to(data.latents.device)
+    model.projection = world.model.projection
+    fit_model(model, data, settings, monitor)
+    return FittedWorld(model, world.encoder, data)
+
+
+def open_datasets(
+    datasets: Sequence[Path], settings: LatentFitSettings, robot: Spec | None = None
+) -> tuple[Corpus, Spec, FrozenPolicy | None]:
+    """The episodes, what the model will read of them, and the base policy."""
+    if not datasets:
+        raise OneiroError("Name at least one dataset. `oneiro collect` records one.")
+    opened = [Dataset(root) for root in datasets]
+    first, named = opened[0].spec, opened[0].root
+    shared = [name for name in first.cameras if all(name in d.spec.cameras for d in opened)]
+    cameras = first.with_cameras(settings.cameras or shared, named).cameras
+    state = settings.state and all(dataset.spec.state for dataset in opened)
+    every = max(dataset.observed_every for dataset in opened)
+    corpus = Corpus(datasets, cameras, state, every)
+    corpus.require_success_labels()
+    if corpus.spec != corpus.spec.robot:
+        raise OneiroError(f"{corpus} holds imagined frames. Give the robot's own episodes.")
+    if robot:
+        require_compatible(corpus.spec, corpus, robot, "the environment")
+    action = robot.action if robot else corpus.spec.action.stated_as(settings.actions)
+    channels = dict.fromkeys(name for dataset in opened for name in dataset.cost_channels)
+    spec = replace(corpus.spec, action=action, cost_channels=tuple(channels))
+
+    base = open_base(settings.policy, settings.vla, spec, corpus) if settings.policy else None
+    for dataset in opened:
+        dataset.require_observed(base.chunk if base else every)
+    if base and action.assumed:
+        spec = replace(spec, action=base.spec.action)
+    if spec.action.assumed and "absolute" in (kinds := apparent_kinds(opened[0])):
+        raise OneiroError(
+            f"{named} does not say what its actions are, and its state follows some of them as "
+            f"targets. If that is so, pass --actions {' '.join(kinds)}; if not, --actions delta."
+        )
+    return corpus, spec, base
+
+
+def _planned(
+    corpus: Corpus,
+    spec: Spec,
+    base: FrozenPolicy | None,
+    encoder: VitSize,
+    settings: LatentFitSettings,
+    max_steps: int | None,
+) -> LatentWorldConfig:
+    episodes = list(corpus.stream(range(len(corpus)), frames=False))
+    if not any(episode.succeeded for episode in episodes):
+        raise NothingToLearnError(
+            f"None of the {len(episodes)} episodes in {corpus} succeeds, so there is no reward to "
+            "learn. Add a dataset with successes, such as demonstrations."
+        )
+    if len(episodes) < FEWEST_EPISODES:
+        raise NothingToLearnError(
+            f"{corpus} holds {len(episodes)} episodes, and cross-validation takes "
+            f"{FEWEST_EPISODES}. Record more."
+        )
+    instructions = tuple(dict.fromkeys(one_wording([e.instruction for e in episodes])))
+    every = max(dataset.observed_every for dataset in corpus.datasets)
+    learned = {f.name: getattr(settings, f.name) for f in fields(DynamicsSettings)}
+    return LatentWorldConfig(
+        spec,
+        LatentSize(encoder, min(len(instructions) - 1, MOST_TASK_COMPONENTS)),
+        chunk=base.chunk if base else every if every > 1 else USUAL_CHUNK,
+        max_steps=max_steps or corpus.max_steps,
+        base=base.record if base else None,
+        datasets=tuple(str(dataset.root.resolve()) for dataset in corpus.datasets),
+        episodes=tuple(map(episode_hash, episodes)),
+        instructions=instructions,
+        seen_scenes=tuple(sorted(corpus.seen_scenes)),
+        settings=learned | {"seed": settings.seed},
+    )
+
+
+def _hashes(corpus: Corpus) -> tuple[str, ...]:
+    return tuple(map(episode_hash, corpus.stream(range(len(corpus)), frames=False)))
+
+
+def _require_finished(out: Path, planned: LatentWorldConfig) -> LatentWorldConfig:
+    found = read_latent_config(out)
+
+    def decisive(config: LatentWorldConfig) -> dict[str, object]:
+        base = config.base and config.base.fingerprint
+        inputs = {"policy": base, "episodes": hash(config.episodes), "spec": to_plain(config.spec)}
+        return config.settings | inputs
+
+    if changed := differences(decisive(found), decisive(planned)):
+        raise OneiroError(
+            f"{out} was fitted with other settings or inputs ({'; '.join(changed[:4])}). Pass "
+            "--overwrite to replace it, or another --out."
+        )
+    return found

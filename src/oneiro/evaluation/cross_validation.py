@@ -1,0 +1,155 @@
+"""Testing a latent world model. Each episode is put to the ensemble's member that never saw it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from oneiro.evaluation.statistics import rate
+from oneiro.world_model.model import LatentWorld
+from oneiro.world_model.transitions import FOLDS, Transitions, held_out
+
+PREDICTED_CHUNKS = 3
+FEWEST_EPISODES, FEWEST_OF_EACH = 30, 10
+MOST_ERROR, LEAST_FOLLOWING, LEAST_REWARD_AUC, LEAST_CRITIC_AUC = 0.8, 0.6, 0.75, 0.55
+
+
+@dataclass(frozen=True)
+class EventFigures:
+    episodes: int
+    """Those in which it happened."""
+    auc: float | None
+    """The chance that a chunk with the event is rated above one without it. 0.5 is guessing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAudit:
+    trusted: bool
+    failed: bool
+    """It showed a fault. With too few episodes, a model may be neither trusted nor failed."""
+    reasons: tuple[str, ...]
+    episodes: int
+    successes: int
+    failures: int
+    prediction_error: float | None
+    """The squared error of short predictions, as a share of that of predicting no change."""
+    follows_actions: float | None
+    """The share of episodes that are predicted better with their own residuals than with others."""
+    follows_actions_interval: tuple[float, ...] | None
+    reward_auc: float | None
+    critic_auc: float | None
+    """The chance that a frame of a success is valued above a frame of a failure."""
+    violations: dict[str, EventFigures] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@torch.no_grad()
+def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
+    latents = data.latents.expand(FOLDS, -1, -1)
+    logits = held_out(world(latents, data.residuals.expand(FOLDS, -1, -1))[1], data.folds)
+    values = held_out(world.critic(latents), data.folds)[:, 0]
+    reward, *costs = (
+        EventFigures(int(happened.sum()), area_under_curve(own[known], events[known] > 0))
+        for happened, own, events, known in zip(
+            data.outcomes.T, logits.T, data.events.T, data.labelled.T, strict=True
+        )
+    )
+    episodes, successes = len(data.outcomes), reward.episodes
+    critic = area_under_curve(values, data.outcomes[data.episodes, 0])
+    error, follows = _predictions(world, data)
+    following, interval = rate(follows if world.config.base else [])
+
+    faults, gaps = [], []
+    if len(follows) < FEWEST_EPISODES:
+        gaps.append(f"It was tried on {len(follows)} episodes, and trust takes {FEWEST_EPISODES}.")
+    else:
+        faults += _faults_of_dynamics(error, following)
+    if min(successes, episodes - successes) < FEWEST_OF_EACH:
+        gaps.append(
+            f"It was tried on {successes} successes and {episodes - successes} failures, and trust "
+            f"takes {FEWEST_OF_EACH} of each."
+        )
+    else:
+        faults += _low_auc("Its reward model", reward.auc, LEAST_REWARD_AUC)
+        faults += _low_auc("Its critic", critic, LEAST_CRITIC_AUC)
+    violations = dict(zip(world.config.events[1:], costs, strict=True))
+    warnings = [text for name, found in violations.items() for text in cost_faults(name, found)]
+    if not world.config.base:
+        warnings.append("It was fitted with no --policy, so a residual's effect was not tested.")
+    return LatentAudit(
+        trusted=not faults and not gaps,
+        failed=bool(faults),
+        reasons=tuple(faults + gaps) or ("It is within every limit.",),
+        episodes=episodes,
+        successes=successes,
+        failures=episodes - successes,
+        prediction_error=error,
+        follows_actions=following,
+        follows_actions_interval=interval,
+        reward_auc=reward.auc,
+        critic_auc=critic,
+        violations=violations,
+        warnings=tuple(warnings),
+    )
+
+
+def cost_faults(channel: str, found: EventFigures) -> list[str]:
+    if found.episodes < FEWEST_OF_EACH:
+        return []
+    return _low_auc(f"Its cost model for '{channel}'", found.auc, LEAST_REWARD_AUC)
+
+
+def area_under_curve(scores: Tensor, labels: Tensor) -> float | None:
+    """Of the ROC curve, with ties counted as halves. None unless both labels occur."""
+    positive, negative = scores[labels], scores[~labels].sort().values
+    if not len(positive) or not len(negative):
+        return None
+    below = sum(torch.searchsorted(negative, positive, right=right) for right in (False, True))
+    return float(torch.as_tensor(below).double().mean()) / (2 * len(negative))
+
+
+def _predictions(world: LatentWorld, data: Transitions) -> tuple[float | None, list[bool]]:
+    """The relative error, and for each episode whether its own residuals predict it better."""
+    steps = max(1, min(PREDICTED_CHUNKS, int(data.remaining.median())))
+    tested = data.remaining >= steps
+    if not tested.any():
+        return None, []
+    rows = torch.arange(len(data), device=tested.device)
+    truth = data.latents[(rows + steps).clamp(max=len(data) - 1)]
+
+    def errors(shift: int) -> Tensor:
+        latents = data.latents.expand(FOLDS, -1, -1)
+        for step in range(steps):
+            residuals = data.residuals[(rows + step + shift) % len(data)]
+            latents, _ = world(latents, residuals.expand(FOLDS, -1, -1))
+        return (held_out(latents, data.folds) - truth).square().mean(dim=1) * tested
+
+    own, others = errors(0), errors(len(data) // 2)
+    frozen = (data.latents - truth).square().mean(dim=1) * tested
+    lead, share_tested = data.mean_by_episode(torch.stack([others - own, tested.float()], 1)).T
+    error = float(own.sum() / frozen.sum().clamp(min=1e-12))
+    return error, (lead > 0)[share_tested > 0].tolist()
+
+
+def _faults_of_dynamics(error: float | None, following: float | None) -> list[str]:
+    faults = []
+    if error is not None and error > MOST_ERROR:
+        faults.append(
+            f"Its short predictions have {error:.0%} of the error of predicting no change. The "
+            f"limit is {MOST_ERROR:.0%}."
+        )
+    if following is not None and following < LEAST_FOLLOWING:
+        faults.append(
+            f"It predicts only {following:.0%} of episodes better with their own residuals than "
+            f"with others, and trust takes {LEAST_FOLLOWING:.0%}. It needs episodes that explore: "
+            "record them with `oneiro collect --noise 0.15 --vary-noise`."
+        )
+    return faults
+
+
+def _low_auc(named: str, auc: float | None, least: float) -> list[str]:
+    if auc is None or auc >= least:
+        return []
+    return [f"{named} has an AUC of {auc:.2f} on held-out episodes, and trust takes {least}."]

@@ -1,0 +1,88 @@
+"""Measuring a round's candidate, and writing down what came of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from oneiro.core.monitor import Monitor
+from oneiro.evaluation.cross_validation import LatentAudit
+from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
+from oneiro.evaluation.rounds import Rate, Round, episodes_spent
+from oneiro.evaluation.safety import check_budgets
+from oneiro.evaluation.statistics import rate_interval
+from oneiro.evaluation.trust import Audit
+from oneiro.evaluation.verdict import compare_safety, safety_warning
+from oneiro.pipeline.plan import Plan
+
+
+def measure_candidate(
+    plan: Plan,
+    number: int,
+    candidate: Path,
+    kept: Path | str,
+    out: Path,
+    device: torch.device,
+    workers: int,
+    monitor: Monitor,
+) -> Evaluation:
+    """Unless `out` already holds the result."""
+    settings = replace(
+        plan.judging(plan.stages.eval), policy=str(candidate), baseline=str(kept),
+        seed=plan.seed("eval", number),
+    )  # fmt: skip
+    if not out.exists():
+        # A benchmark's own layouts must not choose the policy that they will score.
+        evaluate(
+            plan.env.with_training_layouts(), settings, out, workers=workers,
+            device=plan.acts_on(device), resume=True, monitor=monitor,
+        )  # fmt: skip
+    return read_evaluation(out)
+
+
+def audit_outcome(found: Audit | LatentAudit) -> Literal["trusted", "failed", "too few episodes"]:
+    return "trusted" if found.trusted else "failed" if found.failed else "too few episodes"
+
+
+def imagined_rate(row: dict[str, Any]) -> Rate | None:
+    if "imagined/success" not in row:
+        return None
+    success, episodes = row["imagined/success"], row["imagined/episodes"]
+    return Rate(success, rate_interval(success, episodes), episodes)
+
+
+def _measured(score: Score) -> Rate:
+    safety = (score.unsafe, score.safe_success) if score.violations else ()
+    return Rate(score.success, score.success_interval, score.episodes, *safety)
+
+
+def judged(result: Round, evaluation: Evaluation, plan: Plan) -> Round:
+    baseline = evaluation.baseline
+    assert baseline is not None
+    if evaluation.safety_comparison is None:  # It may have been saved before there were any.
+        evaluation = replace(evaluation, safety_comparison=compare_safety(baseline, evaluation))
+    promoted, reason = decide(evaluation, plan.loop.verdicts, bool(plan.budgets))
+    warnings = [*result.warnings, *(text for text in evaluation.warnings if text not in reason)]
+    if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
+        warnings.append(
+            f"Imagined success is {100 * gap:.0f} points above measured success. "
+            "The policy may be exploiting the world."
+        )
+    return replace(
+        result,
+        real_episodes=result.real_episodes + episodes_spent(evaluation),
+        measured=_measured(evaluation),
+        measured_before=_measured(baseline),
+        verdict=evaluation.verdict,
+        less_safe=safety_warning(evaluation) is not None,
+        safety_budgets=check_budgets(evaluation, plan.budgets),
+        safety_budgets_before=check_budgets(baseline, plan.budgets),
+        promoted=promoted,
+        reason=reason,
+        warnings=tuple(warnings),
+    )

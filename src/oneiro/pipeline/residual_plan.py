@@ -1,0 +1,168 @@
+"""Checking a run of the residual method, and sharing out its budget."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oneiro.algorithms.latent_world import open_datasets
+from oneiro.algorithms.settings import LatentFitSettings
+from oneiro.backend.device import describe_device
+from oneiro.core.errors import OneiroError
+from oneiro.core.records import differences, to_plain
+from oneiro.core.spec import Spec, require_compatible
+from oneiro.envs.kind import EnvKind
+from oneiro.episodes.dataset import Dataset
+from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
+from oneiro.evaluation.safety import measurable_budgets
+from oneiro.evaluation.settings import EvalSettings
+from oneiro.fitting.settings import CloneSettings
+from oneiro.nn.dinov2 import open_encoder
+from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.settings import FinalSettings, ResidualFlags, ResidualRecipe, ResidualSettings
+from oneiro.pipeline.tables import (
+    baseline_settings,
+    baseline_spec,
+    env_of,
+    episodes_of,
+    if_given,
+    recorded_tables,
+    resolved,
+    share_out,
+)
+from oneiro.policies.frozen import open_base
+from oneiro.rollout.actors import EXPERT, open_player
+from oneiro.rollout.collect import check_collection
+from oneiro.rollout.settings import CollectSettings
+
+# The verdict takes this many paired scenes, or this share of a small budget for each policy.
+VERDICT_SCENES, VERDICT_SHARE, FEWEST_VERDICT_SCENES = 150, 3 / 8, 8
+FILMED_SCENES = 3
+# These may move, or change nothing that is learned. A run may be given further datasets, since
+# that is the remedy for a policy that never succeeds.
+FREE_ON_RESUME = "policy", "encoder", "datasets", "vla", "simulator"
+
+
+@dataclass(frozen=True)
+class ResidualStages:
+    residual: ResidualSettings
+    eval: EvalSettings
+    demonstrations: CollectSettings | None
+    baseline: CloneSettings | None
+    final: FinalSettings | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualRun(Plan):
+    loop: ResidualFlags
+    stages: ResidualStages
+    chunk: int
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        return self.loop.budgets
+
+    @property
+    def given_policy(self) -> str:
+        return str(self.policy)
+
+    def input_paths(self) -> Sequence[Path]:
+        given = [] if self.stages.baseline else [Path(self.policy)]
+        return [*given, self.loop.encoder, *self.loop.datasets]
+
+    def judging(self, settings: EvalSettings) -> EvalSettings:
+        loop = self.loop
+        budgets = {"safety_budget": loop.safety_budget, "channel_budgets": loop.channel_budgets}
+        return replace(settings, vla=loop.vla, **budgets)  # type: ignore[arg-type]
+
+    def record(self, device: torch.device) -> ImproveRecord:
+        settings = {f.name: to_plain(getattr(self.loop, f.name)) for f in fields(ResidualFlags)}
+        settings |= recorded_tables(self.stages)
+        return ImproveRecord(settings, self.inputs, describe_device(device))
+
+    def require_same(self, run: ImproveFolder, device: torch.device) -> None:
+        def decisive(record: ImproveRecord) -> dict[str, Any]:
+            kept = {
+                key: value for key, value in record.settings.items() if key not in FREE_ON_RESUME
+            }
+            return kept | record.inputs
+
+        if changed := differences(decisive(run.read()), decisive(self.record(device))):
+            raise OneiroError(
+                f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
+                "Leave those as they were, or start a new run with another --out."
+            )
+
+
+def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder) -> ResidualRun:
+    baseline = baseline_settings(recipe, source, bool(recipe.policy), bool(recipe.datasets))
+    if not recipe.env or not (recipe.policy or baseline):
+        raise OneiroError(
+            "Name the environment with --env and the policy with --policy. A robot that a person "
+            "records, with no environment, takes --method finetune."
+        )
+    env = env_of(recipe)
+    measurable_budgets(recipe.budgets, env.spec.cost_channels, env.name)
+    seen = _seen(recipe, env)
+    recipe = replace(recipe, cameras=seen.cameras)
+    warnings: tuple[str, ...] = ()
+    if baseline:
+        needs, chunk, known_by = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
+    else:
+        base = open_base(str(recipe.policy), recipe.vla, env.spec, env.name)
+        needs, chunk, warnings = base.spec, base.chunk, base.warnings
+        known_by = base.record.fingerprint or "served"
+    require_compatible(needs, "The policy", seen, "what --cameras and --datasets leave")
+    if recipe.datasets:
+        reading = LatentFitSettings(cameras=seen.cameras)
+        for dataset in open_datasets(recipe.datasets, reading, env.spec)[0].datasets:
+            dataset.require_observed(chunk)
+    open_encoder(recipe.encoder).load(torch.device("cpu"))
+
+    stages = _stages(recipe, source, baseline)
+    if shown := stages.demonstrations:
+        check_collection(env, shown)
+        open_player(shown.policy, env, "cpu")
+    others = shown.episodes if shown else 0, episodes_of(stages.final)
+    return ResidualRun(
+        loop=recipe,
+        stages=stages,
+        env=env,
+        policy=recipe.policy or run.baseline,
+        chunk=chunk,
+        recorded=share_out(recipe, stages.eval, bool(recipe.budgets), *others),
+        inputs={
+            "policy": known_by,
+            "chunk": chunk,
+            "versions": env.with_training_layouts().versions,
+        },
+        warnings=warnings,
+        final_env=env_of(recipe, stages.final.init_states) if stages.final else None,
+    )
+
+
+def _seen(recipe: ResidualRecipe, env: EnvKind) -> Spec:
+    """The cameras and the state that every episode will have."""
+    others = [Dataset(root).spec for root in recipe.datasets]
+    shared = [name for name in env.spec.cameras if all(name in spec.cameras for spec in others)]
+    seen = env.spec.with_cameras(recipe.cameras or shared, env.name)
+    return seen if all(spec.state for spec in others) else replace(seen, state=())
+
+
+def _stages(
+    recipe: ResidualRecipe, source: object, baseline: CloneSettings | None
+) -> ResidualStages:
+    judging = {"policy": "", "repeat_unsafe": False, "videos": FILMED_SCENES}
+    scenes = max(FEWEST_VERDICT_SCENES, min(VERDICT_SCENES, int(VERDICT_SHARE * recipe.budget)))
+    showing = {"policy": EXPERT, "cameras": recipe.cameras}
+    return ResidualStages(
+        recipe.residual,
+        resolved(recipe, source, "eval", EvalSettings, judging | {"episodes": scenes}),
+        if_given(recipe, source, "demonstrations", CollectSettings, showing),
+        baseline,
+        if_given(recipe, source, "final", FinalSettings, judging),
+    )

@@ -1,0 +1,103 @@
+"""Settings of `improve` that both methods have, and those of the residual method."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from oneiro.algorithms.settings import ActorCriticSettings, DynamicsSettings
+from oneiro.core.errors import require_range, require_seed
+from oneiro.core.residual import DEFAULT_ENCODER
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
+from oneiro.evaluation.settings import BudgetSettings, EvalSettings
+
+MOST_ROUNDS = 100
+
+Method = Literal["residual", "finetune"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(BudgetSettings):
+    method: Method = "residual"
+    env: str | None = None
+    """The real environment, as `eval` takes it. Fine-tuning may have none, and then stops whenever
+    a person must record episodes."""
+    datasets: tuple[Path, ...] = ()
+    """Episodes that you already have, demonstrations included. World models learn from them too,
+    and the budget is not charged."""
+    budget: int = 600
+    """Real episodes in all. What measuring leaves is recorded to learn from, in equal shares.
+    Fine-tuning's default is 3000, or 500 with no env."""
+    rounds: int = 3
+    """Each records episodes, fits a world model to all so far, and trains in it. Fine-tuning's
+    default is 2."""
+    seed: int = 0
+    """Chooses the scenes, and all else that is random."""
+    vla: VlaOptions = NO_OPTIONS
+    simulator: SimulatorOptions = DEFAULT_OPTIONS
+
+    def __post_init__(self) -> None:
+        require_range(self, "budget", low=1)
+        require_range(self, "rounds", low=1, high=MOST_ROUNDS)
+        require_seed(self, "seed")
+
+    @property
+    def measured_rounds(self) -> list[int]:
+        return [self.rounds]
+
+    @property
+    def verdicts(self) -> int:
+        return len(self.measured_rounds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualFlags(RunSettings):
+    """The residual method's settings that are also flags."""
+
+    policy: str | None = None
+    """The policy to improve: a folder, a Hugging Face id, a plug-in or a server's URL."""
+    encoder: Path = Path(DEFAULT_ENCODER)
+    """A DINOv2's folder or Hugging Face id."""
+    cameras: tuple[str, ...] = ()
+    """Cameras that the residual reads; by default all that the environment and --datasets share."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualSettings:
+    """The table [residual]."""
+
+    first_exploration: float = 0.5
+    """The most noise that an episode of the first round has, as a share of the residual's bound."""
+    exploration: float = 0.4
+    """Likewise in later rounds."""
+    fit: DynamicsSettings = DynamicsSettings()
+    train: ActorCriticSettings = ActorCriticSettings()
+
+    def __post_init__(self) -> None:
+        require_range(self, "first_exploration", "exploration", low=0.01, high=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalSettings(EvalSettings):
+    init_states: str | None = None
+    """As `eval` takes it. The rounds use fresh layouts, and this by default the official ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    """A recipe's tables that both methods take."""
+
+    eval: dict[str, Any] = field(default_factory=dict)
+    demonstrations: dict[str, Any] | None = None
+    """Settings of `collect`, for the env's expert before the first round."""
+    baseline: dict[str, Any] | None = None
+    """Settings of `fit policy`. With no `policy`, it is cloned from those and the datasets."""
+    final: dict[str, Any] | None = None
+    """With it, the proven policy is measured once more against the first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualRecipe(ResidualFlags, Tables):
+    residual: ResidualSettings = ResidualSettings()

@@ -1,0 +1,1 @@
+"""A bounded correction to the actions of a frozen base policy."""

@@ -1,0 +1,19 @@
+"""The part of a page that shows what a residual changes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from oneiro.policies.folders import own_config
+from oneiro.report.chart import changes_chart
+from oneiro.report.rendering import svg_uri
+
+
+def residual_facts(policy: Path) -> dict[str, Any] | None:
+    """None for any other policy."""
+    config = own_config(policy)
+    if not (config and config.residual):
+        return None
+    changes = config.residual.changes
+    return {"actions": changes, "chart": svg_uri(changes_chart(changes))}

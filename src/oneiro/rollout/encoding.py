@@ -1,0 +1,189 @@
+"""Showing recorded frames to the image encoder and the base policy, to make transitions of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Observation, Policy, Scene
+from oneiro.core.interrupts import stop_if_asked
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.residual import residual_bound
+from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.episode import Episode, episode_hash
+from oneiro.episodes.instructions import task_key
+from oneiro.nn.image_encoder import ImageEncoder, feature_size
+from oneiro.nn.projection import Inputs, Projection, inputs_of
+from oneiro.policies.acting import episode_actor
+from oneiro.policies.frozen import FrozenPolicy
+from oneiro.world_model.config import LatentWorldConfig
+from oneiro.world_model.feature_cache import CachedValues
+from oneiro.world_model.transitions import FOLDS, Transitions
+
+MAX_FEATURE_BYTES = 8 * 2**30
+EPISODES_PER_BATCH, PIXELS_PER_BATCH = 64, 2**28
+ROWS_PER_PROJECTION = 1024
+# In units of the bound. Further departures, as in demonstrations, would swamp the other inputs.
+MOST_RESIDUAL = 3.0
+
+
+@dataclass(frozen=True)
+class EncodedEpisodes:
+    inputs: Inputs
+    """On the CPU, since they may be large."""
+    labels: dict[str, Tensor]
+    """Every field of `Transitions` but the latent states."""
+
+    def transitions(self, projection: Projection) -> Transitions:
+        device, rows = projection.state_mean.device, torch.arange(len(self.inputs.features))
+        parts = (self.inputs.rows(part, device) for part in rows.split(ROWS_PER_PROJECTION))
+        labels = {name: values.to(device) for name, values in self.labels.items()}
+        return Transitions(torch.cat([projection(part) for part in parts]), **labels)
+
+
+@dataclass(frozen=True)
+class EpisodeEncoder:
+    corpus: Corpus
+    config: LatentWorldConfig
+    encoder: ImageEncoder
+    base: FrozenPolicy | None
+    cache: Path | None = None
+    monitor: Monitor = SILENT
+    workers: int = 1
+
+    def encode(self, numbers: Sequence[int]) -> EncodedEpisodes:
+        self._require_room(numbers)
+        episodes = dict(zip(numbers, self.corpus.stream(numbers, frames=False), strict=True))
+        features, proposals = self._looked_at(episodes)
+        scenes: dict[object, int] = {}
+        inputs, labels = [], []
+        for number, episode in episodes.items():
+            calls = self._calls(episode)
+            state = episode.states[:: self.config.chunk][:calls] if self.config.spec.state else None
+            proposal = proposals.found[number][:calls].numpy()
+            instructions = [episode.instruction] * calls
+            inputs.append(inputs_of(features.found[number][:calls], state, proposal, instructions))
+            # Replays of one scene share a fold, or each would give the others away.
+            place = scenes.setdefault(episode.scene or episode_hash(episode), len(scenes))
+            labels.append(self._labels(number, episode, proposal, place % FOLDS))
+        return EncodedEpisodes(
+            Inputs(*map(torch.cat, zip(*inputs, strict=True))),
+            {name: torch.cat([own[name] for own in labels]) for name in labels[0]},
+        )
+
+    def _require_room(self, numbers: Sequence[int]) -> None:
+        config = self.config
+        rows = sum(-(-self.corpus.entries[number].length // config.chunk) for number in numbers)
+        size = 2 * rows * len(config.spec.cameras) * feature_size(config.size.encoder)
+        if size > MAX_FEATURE_BYTES:
+            raise OneiroError(
+                f"The image features of {self.corpus} would take {size / 2**30:.0f} GiB, and the "
+                f"limit is {MAX_FEATURE_BYTES >> 30}. Use fewer episodes or fewer --cameras."
+            )
+
+    def _calls(self, episode: Episode) -> int:
+        """Up to the one that first succeeds."""
+        steps = int(episode.success.argmax()) + 1 if episode.succeeded else len(episode)
+        return -(-steps // self.config.chunk)
+
+    def _looked_at(self, episodes: dict[int, Episode]) -> tuple[CachedValues, CachedValues]:
+        """Each episode's [calls, V, F] features and [calls, K, D] proposals."""
+        config = self.config
+        frames = {
+            number: (episode_hash(episode), self.corpus.stored_as(number), config.chunk)
+            for number, episode in episodes.items()
+        }
+        features = CachedValues(self.cache, frames, (self.encoder.fingerprint, config.spec.cameras))
+        asked = {n: (frames[n], episodes[n].instruction, episodes[n].scene) for n in episodes}
+        proposals = CachedValues(self.cache, asked, (self.base and self.base.record, config.spec))
+
+        missing = [n for n in episodes if n not in features.found or n not in proposals.found]
+        steps = {number: range(0, len(episodes[number]), config.chunk) for number in missing}
+        read = self.corpus.stream(missing, workers=self.workers, steps=steps)
+        stream = zip(missing, read, strict=True)
+        affordable = PIXELS_PER_BATCH // (config.horizon * config.spec.pixels)
+        together, done = min(EPISODES_PER_BATCH, max(1, affordable)), len(episodes) - len(missing)
+        with self.monitor.task("encode", len(episodes), done) as progress:
+            while batch := {n: self._thinned(episode) for n, episode in islice(stream, together)}:
+                stop_if_asked()
+                features.fill(batch, self._features)
+                proposals.fill(batch, self._proposals)
+                progress(done := done + len(batch))
+        return features, proposals
+
+    def _thinned(self, episode: Episode) -> Episode:
+        return replace(episode, frames=episode.frames[:: self.config.chunk].copy())
+
+    def _features(self, episodes: dict[int, Episode]) -> Sequence[Tensor]:
+        frames = [episode.frames for episode in episodes.values()]
+        features = self.encoder(torch.from_numpy(np.concatenate(frames))).cpu()
+        return features.split([len(own) for own in frames])
+
+    def _proposals(self, episodes: dict[int, Episode]) -> Sequence[Tensor]:
+        """The base meets each episode's frames in order, and with that scene's noise."""
+        spec, chunk, given = self.config.spec, self.config.chunk, list(episodes.values())
+        if self.base is None:
+            padded = (spec.action.pad(e.actions, len(e.frames) * chunk) for e in given)
+            return [torch.from_numpy(actions).unflatten(0, (-1, chunk)) for actions in padded]
+        scenes = [episode.scene or Scene(0, number) for number, episode in episodes.items()]
+        propose = episode_actor(self._policy, scenes, chunk)
+        proposals = [torch.zeros(len(e.frames), chunk, spec.action.size) for e in given]
+        for call in range(max(map(len, proposals))):
+            rows = [row for row, own in enumerate(proposals) if call < len(own)]
+            observation = Observation(
+                np.array(rows),
+                np.stack([given[row].frames[call] for row in rows]),
+                np.stack([given[row].states[call * chunk] for row in rows]) if spec.state else None,
+                tuple(given[row].instruction for row in rows),
+            )
+            chunks = propose(observation.narrowed(spec, self.base.spec))
+            if not np.isfinite(chunks).all():
+                raise OneiroError(
+                    f"{self.base.title} gave a NaN or infinite action for a recorded frame of "
+                    f"{self.corpus}. Check that it is a policy for that robot."
+                )
+            for row, actions in zip(rows, chunks, strict=True):
+                proposals[row][call] = torch.tensor(actions)
+        return proposals
+
+    @cached_property
+    def _policy(self) -> Policy:
+        assert self.base is not None
+        return self.base.load(str(self.encoder.mean.device))
+
+    def _labels(
+        self, number: int, episode: Episode, proposal: np.ndarray, fold: int
+    ) -> dict[str, Tensor]:
+        config, action, calls = self.config, self.config.spec.action, len(proposal)
+        steps, firsts = min(len(episode), calls * config.chunk), config.chunk * np.arange(calls)
+        added = episode.actions[:steps] - action.clip(proposal).reshape(-1, action.size)[:steps]
+        mean = np.add.reduceat(added, firsts) / np.diff(firsts, append=steps)[:, None]
+        residuals = mean / (residual_bound(action) * action.scale)
+
+        # A dataset says nothing of the channels that it lacks.
+        own, channels = self.corpus.dataset_of(number).cost_channels, config.spec.cost_channels
+        flags = dict(zip(own, episode.violations.T, strict=True))
+        columns = [flags.get(name, np.zeros(len(episode), bool)) for name in channels]
+        known = [name in flags for name in channels]
+        if channels:
+            columns, known = [np.any(columns, axis=0), *columns], [all(known), *known]
+        events = np.logical_or.reduceat(np.stack([episode.success, *columns], 1)[:steps], firsts)
+
+        tasks = [task_key(text) for text in config.instructions]
+        key = task_key(episode.instruction)
+        return {
+            "residuals": torch.tensor(residuals).float().clamp(-MOST_RESIDUAL, MOST_RESIDUAL),
+            "events": torch.tensor(events).float(),
+            "labelled": torch.tensor([True, *known]).expand(calls, -1),
+            "remaining": torch.arange(calls).flip(0),
+            "folds": torch.full((calls,), fold),
+            "tasks": torch.full((calls,), tasks.index(key) if key in tasks else -1),
+        }

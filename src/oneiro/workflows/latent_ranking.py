@@ -1,0 +1,107 @@
+"""`eval --world` in a latent world model: its estimates for residuals and base policies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from oneiro.algorithms.latent_world import fitted_for
+from oneiro.core.errors import OneiroError
+from oneiro.core.hub import local_folder
+from oneiro.core.monitor import Monitor
+from oneiro.episodes.instructions import MOST_TASKS
+from oneiro.evaluation.cross_validation import cross_validate
+from oneiro.evaluation.estimate import estimate
+from oneiro.evaluation.imagined import ImaginedScore, ImaginedTask, Ranking
+from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.statistics import rate_interval
+from oneiro.policies.folders import own_config
+from oneiro.policies.frozen import find_base, open_base
+from oneiro.policies.residual.policy import load_network
+from oneiro.training.run_folder import RunFolder
+from oneiro.wire.urls import is_url
+from oneiro.world_model.folder import FittedWorld, load_latent_world
+
+Act = Callable[[Tensor], Tensor]
+
+
+def rank_in_latent_world(
+    name: Path, settings: EvalSettings, device: torch.device, monitor: Monitor
+) -> Ranking:
+    if settings.exploration:
+        raise OneiroError("--exploration is for real episodes. In a world, pass --exploration 0.")
+    folder = local_folder(name)
+    world, scores, warnings = load_latent_world(folder, device), [], []
+    for given in filter(None, (settings.policy, settings.baseline)):
+        policy = str(run.policy) if (run := RunFolder(Path(given))).exists() else given
+        world, act = _as_residual(policy, settings, world, folder, monitor)
+        if not world.data.reachable.any():
+            raise OneiroError(
+                f"No episode of the world model {name} was played much as {policy} plays, so it "
+                "has no estimate. Fit one on that policy's episodes."
+            )
+        score, episodes = _score(policy, world, act)
+        scores.append(score)
+        audit = cross_validate(world.model, world.data)
+        if not audit.trusted:
+            warnings.append(f"The world model {name} is not trusted. {' '.join(audit.reasons)}")
+    if settings.budgets:
+        warnings.append("Only real episodes can say whether a safety budget is met.")
+    scores.sort(key=lambda score: -score.imagined_success)
+    return Ranking("imagined", str(name), episodes, tuple(scores), tuple(dict.fromkeys(warnings)))
+
+
+def _as_residual(
+    policy: str, settings: EvalSettings, world: FittedWorld, folder: Path, monitor: Monitor
+) -> tuple[FittedWorld, Act]:
+    """The world model for the policy's base. Any other policy is its own base, with no residual."""
+    spec, device = world.model.config.spec, world.data.latents.device
+    place = None if is_url(policy) else local_folder(Path(policy))
+    config = place and own_config(place)
+    if place and config and config.residual:
+        network = load_network(config, place, device)
+        if _same_weights(network.projection, world.model.projection):
+            known = world.model.config.base
+            if not (known and known.is_same(config.residual.base)):
+                base = find_base(config.residual.base, place, spec, settings.vla)
+                world = fitted_for(base, world, folder, monitor)
+            return world, network.actor
+    base = open_base(policy, settings.vla, spec, f"the world model {folder}")
+    return fitted_for(base, world, folder, monitor), lambda latents: latents.new_zeros(
+        *latents.shape[:-1], spec.action.size
+    )
+
+
+def _same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
+    return all(map(torch.equal, first.buffers(), second.buffers()))
+
+
+def _score(policy: str, world: FittedWorld, act: Act) -> tuple[ImaginedScore, int]:
+    model, data, config = world.model, world.data, world.model.config
+    found = estimate(model, data, act)
+    success, *unsafe = rates = found.rates.tolist()
+    interval, *intervals = (rate_interval(rate, found.episodes) for rate in rates)
+    score = ImaginedScore(policy, success, interval)
+    if unsafe:
+        channels = config.spec.cost_channels
+        score = replace(
+            score,
+            imagined_unsafe=unsafe[0],
+            imagined_unsafe_interval=intervals[0],
+            imagined_violations=dict(zip(channels, unsafe[1:], strict=True)),
+            imagined_violation_intervals=dict(zip(channels, intervals[1:], strict=True)),
+        )
+    played = data.tasks[data.within_reach].unique().tolist()
+    if 1 < len(played) <= MOST_TASKS:
+        tasks = {}
+        for task in played:
+            own = estimate(model, data, act, task)
+            rate = float(own.rates[0])
+            part = ImaginedTask(own.episodes, rate, rate_interval(rate, own.episodes))
+            tasks[config.instructions[task]] = part
+        score = replace(score, imagined_tasks=tasks)
+    return score, found.episodes
