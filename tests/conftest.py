@@ -12,7 +12,8 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 from pages import page, serve_page  # noqa: F401
-from simulators import HOME, interpreter_with, libero, robocasa_stand_in  # noqa: F401
+from reaching import reach  # noqa: F401
+from simulators import HOME, interpreter_with, libero, metaworld, robocasa_stand_in  # noqa: F401
 
 from oneiro.cli.main import main
 
@@ -215,3 +216,25 @@ def head(monkeypatch):
         monkeypatch.setattr(Imagination, "advance", ruled)
 
     return install
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    from reaching import write_encoder
+
+    return write_encoder(tmp_path_factory.mktemp("encoder") / "dinov2")
+
+
+@pytest.fixture(scope="session")
+def dinov2():
+    """The folder of the real default encoder."""
+    from oneiro.core.errors import OneiroError
+    from oneiro.core.residual import DEFAULT_ENCODER
+    from oneiro.nn.dinov2 import open_encoder
+
+    try:
+        return open_encoder(Path(DEFAULT_ENCODER)).folder
+    except OneiroError:
+        if os.environ.get("ONEIRO_TEST_DOWNLOADS"):
+            raise
+        pytest.skip(f"needs to download {DEFAULT_ENCODER}")

@@ -30,6 +30,16 @@ def libero():
         yield LIBERO_PYTHON
 
 
+@pytest.fixture(scope="module")
+def metaworld():
+    """Makes `metaworld/…` work, as `libero` does."""
+    if not (HOME / "simulators/metaworld/simulator.json").is_file():
+        pytest.skip("needs Meta-World, which .ci/simulators installs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ONEIRO_HOME", str(HOME))
+        yield HOME / "simulators/metaworld/venv/bin/python"
+
+
 @pytest.fixture(scope="session")
 def robocasa_stand_in(tmp_path_factory):
     """A --python in which robocasa/OpenDrawer and /CloseFridge run, on real robosuite."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -16,23 +16,34 @@ from oneiro.world_model.model import LatentWorld
 from oneiro.world_model.transitions import FOLDS, FoldSampler, Transitions
 
 ACTOR_WEIGHT_DECAY = 0.01
+# Standard deviations: on the residual in imagination, and on the recorded latent states.
+EXPLORATION, INPUT_NOISE = 0.25, 0.2
+# A return counts as the ensemble's mean, less this many of its standard deviations.
+PESSIMISM = 0.5
 
 
 class ActorCritic:
     """The actor follows the gradient of the imagined return, through the world model."""
 
     def __init__(
-        self, world: LatentWorld, actor: Actor, data: Transitions, settings: ActorCriticSettings
+        self,
+        world: LatentWorld,
+        actor: Actor,
+        data: Transitions,
+        settings: ActorCriticSettings,
+        budgeted: Sequence[int] = (),
     ) -> None:
+        """`budgeted` are the events that have a safety budget."""
         self._world, self._actor, self._data, self._settings = world, actor, data, settings
         self._returns = data.returns(world.config.discount)
         # A demonstration's return is not one that a residual could earn, nor can it be imitated.
         self._sample = FoldSampler(data, data.within_reach)
-        self._successes = (data.within_reach & data.outcomes[data.episodes, 0]).nonzero()[:, 0]
+        self._budgeted = list(budgeted)
+        good = data.outcomes[:, 0] & ~data.outcomes[:, self._budgeted].any(dim=1)
+        self._successes = (data.within_reach & good[data.episodes]).nonzero()[:, 0]
         self._members = torch.arange(FOLDS, device=data.folds.device)[:, None]
-        self.event_weights = torch.zeros_like(data.events[0])
-        """[E] 1 for success, and the negated Lagrange multipliers for violations."""
-        self.event_weights[0] = 1
+        self._event_weights = torch.zeros_like(data.events[0])
+        self._event_weights[0] = 1
         self.imagined_return = torch.zeros_like(data.events[0])
         """[E] in the latest step."""
 
@@ -43,18 +54,23 @@ class ActorCritic:
         ]
         return optimise(self._loss, groups, self._settings.iterations)
 
+    def weigh_violations(self, multipliers: Sequence[float]) -> None:
+        """A Lagrange multiplier for each budgeted event, against 1 for success."""
+        for event, multiplier in zip(self._budgeted, multipliers, strict=True):
+            self._event_weights[event] = -multiplier
+
     def _loss(self) -> Tensor:
         world, settings = self._world, self._settings
         rows = self._draw(len(self._data))
         starts = self._noisy(rows).expand(FOLDS, -1, -1)
-        rollout = world.imagine(starts, self._actor, settings.rollout, settings.exploration)
+        rollout = world.imagine(starts, self._actor, settings.rollout, EXPLORATION)
         last = world.critic(rollout.latents[-1], frozen=True).sigmoid()
         returns = rollout.returns(last, world.config.discount)  # [M, B, E]
         self.imagined_return.copy_(returns.detach().mean(dim=(0, 1)))
 
         # All members play the same starts, so their spread shows what the episodes leave open.
-        scores = (returns * self.event_weights).sum(dim=2)
-        worth = scores.mean(dim=0) - settings.pessimism * (scores.var(dim=0) + 1e-6).sqrt()
+        scores = (returns * self._event_weights).sum(dim=2)
+        worth = scores.mean(dim=0) - PESSIMISM * (scores.var(dim=0) + 1e-6).sqrt()
         size = rollout.residuals.square().mean()
         actor_loss = settings.penalty * size + settings.imitation * self._departure() - worth.mean()
         return actor_loss + self._critic_loss(rows, starts, returns.detach())
@@ -67,18 +83,18 @@ class ActorCritic:
         return F.mse_loss(self._actor(self._noisy(rows)), self._data.residuals[rows])
 
     def _critic_loss(self, rows: Tensor, starts: Tensor, imagined: Tensor) -> Tensor:
-        real, share = self._sample(self._settings.batch), self._settings.real_share
+        real = self._sample(self._settings.batch)
         latents = torch.cat([starts, self._data.latents[real]], dim=1)
         errors = critic.critic_errors(
             self._world, latents, torch.cat([imagined, self._returns[real]], dim=1)
         )
         of_imagined, of_real = errors.chunk(2, dim=1)
         may_learn = self._data.folds[rows] != self._members
-        return share * of_real.mean() + (1 - share) * (of_imagined * may_learn).mean()
+        return (of_real.mean() + (of_imagined * may_learn).mean()) / 2
 
     def _draw(self, count: int) -> Tensor:
         return torch.randint(count, (self._settings.batch,), device=self._members.device)
 
     def _noisy(self, rows: Tensor) -> Tensor:
         latents = self._data.latents[rows]
-        return latents + self._settings.input_noise * torch.randn_like(latents)
+        return latents + INPUT_NOISE * torch.randn_like(latents)

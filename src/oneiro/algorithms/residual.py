@@ -125,7 +125,8 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
     model, config, settings = world.model, world.model.config, plan.settings
     torch.manual_seed(settings.seed)
     actor = Actor(model.projection.size, config.size.hidden, config.spec.action.size)
-    learner = ActorCritic(model, actor.to(world.data.latents.device), world.data, settings)
+    actor.to(world.data.latents.device)
+    learner = ActorCritic(model, actor, world.data, settings, _budgeted_events(world, plan))
     multipliers = [Multiplier(channel, budget) for channel, budget in plan.budgets.items()]
     began = time.monotonic()
     log.add(0, _estimated(world, actor))
@@ -137,9 +138,8 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
             multipliers = [
                 one.stepped(row[f"unsafe/{one.channel}"] - one.budget, GAINS) for one in multipliers
             ]
-            for one in multipliers:
-                learner.event_weights[config.events.index(one.channel, 1)] = -one.value
-                row[f"multiplier/{one.channel}"] = one.value
+            learner.weigh_violations([one.value for one in multipliers])
+            row |= {f"multiplier/{one.channel}": one.value for one in multipliers}
             log.add(done, row | {"time/total": time.monotonic() - began})
             progress(done)
     return actor
@@ -147,7 +147,7 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
 
 def _estimated(world: FittedWorld, actor: Actor) -> dict[str, Any]:
     found = estimate(world.model, world.data, actor)
-    success, *violations = found.rates.tolist()
+    success, *violations = found.rates
     unsafe = dict(zip(world.model.config.events[1:], violations, strict=True))
     row = {"imagined/success": success, "imagined/episodes": found.episodes}
     row |= {"imagined/unsafe": unsafe[ANY]} if unsafe else {}
@@ -180,11 +180,15 @@ def _budgets(settings: ResidualTrainSettings, config: LatentWorldConfig) -> dict
     return match_budgets(settings.budgets, config.spec.cost_channels, named)
 
 
+def _budgeted_events(world: FittedWorld, plan: ResidualPlan) -> list[int]:
+    # From 1, since a channel may be called "success" too.
+    return [world.model.config.events.index(channel, 1) for channel in plan.budgets]
+
+
 def _require_usable(world: FittedWorld, plan: ResidualPlan) -> None:
     named = f"The world model {plan.settings.world}"
     outcomes = world.data.outcomes[world.data.reachable[world.data.first_rows]]
-    violated = [world.model.config.events.index(channel, 1) for channel in plan.budgets]
-    if outcomes[:, 0].all() and not outcomes[:, violated].any():
+    if outcomes[:, 0].all() and not outcomes[:, _budgeted_events(world, plan)].any():
         raise NothingToLearnError(
             f"{named} has seen no failure of this policy, so it cannot tell what to change. Add "
             "episodes of the policy, recorded with `oneiro collect --noise 0.15 --vary-noise`."

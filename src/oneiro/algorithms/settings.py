@@ -68,10 +68,6 @@ class ActorCriticSettings:
     """The weight of the residual's mean square, which pulls it towards zero."""
     imitation: float = 0.15
     """The weight of its mean square difference from the residuals of recorded successes."""
-    exploration: float = 0.25
-    pessimism: float = 0.5
-    real_share: float = 0.5
-    input_noise: float = 0.2
 
     def __post_init__(self) -> None:
         require_positive(self, "iterations", "learning_rate")

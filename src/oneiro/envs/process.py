@@ -110,7 +110,11 @@ class SimulatorProcess:
         """Call a `Crew` method, with a simulator in this process for each row."""
         if name == "reset":
             self.start()
-        given: dict[str, Any] = {"name": name, "by_row": list(by_row.items()), "arguments": arguments}
+        given: dict[str, Any] = {
+            "name": name,
+            "by_row": list(by_row.items()),
+            "arguments": arguments,
+        }
         replies = self._call("rows", RESET_ALLOWANCE, **given)
         return {
             row: reply if name == "expert_actions" else Report(*reply) for row, reply in replies

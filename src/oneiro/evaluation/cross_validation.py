@@ -65,7 +65,10 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
     if len(follows) < FEWEST_EPISODES:
         gaps.append(f"It was tried on {len(follows)} episodes, and trust takes {FEWEST_EPISODES}.")
     else:
-        faults += _faults_of_dynamics(error, following)
+        faults += _high_error(error)
+        if following is not None and interval and following < LEAST_FOLLOWING:
+            # Few episodes fall short by chance, so that is a fault only beyond the interval.
+            (faults if interval[1] < LEAST_FOLLOWING else gaps).append(_not_following(following))
     if min(successes, episodes - successes) < FEWEST_OF_EACH:
         gaps.append(
             f"It was tried on {successes} successes and {episodes - successes} failures, and trust "
@@ -133,20 +136,21 @@ def _predictions(world: LatentWorld, data: Transitions) -> tuple[float | None, l
     return error, (lead > 0)[share_tested > 0].tolist()
 
 
-def _faults_of_dynamics(error: float | None, following: float | None) -> list[str]:
-    faults = []
-    if error is not None and error > MOST_ERROR:
-        faults.append(
-            f"Its short predictions have {error:.0%} of the error of predicting no change. The "
-            f"limit is {MOST_ERROR:.0%}."
-        )
-    if following is not None and following < LEAST_FOLLOWING:
-        faults.append(
-            f"It predicts only {following:.0%} of episodes better with their own residuals than "
-            f"with others, and trust takes {LEAST_FOLLOWING:.0%}. It needs episodes that explore: "
-            "record them with `oneiro collect --noise 0.15 --vary-noise`."
-        )
-    return faults
+def _high_error(error: float | None) -> list[str]:
+    if error is None or error <= MOST_ERROR:
+        return []
+    return [
+        f"Its short predictions have {error:.0%} of the error of predicting no change. The limit "
+        f"is {MOST_ERROR:.0%}."
+    ]
+
+
+def _not_following(share: float) -> str:
+    return (
+        f"It predicts only {share:.0%} of episodes better with their own residuals than with "
+        f"others, and trust takes {LEAST_FOLLOWING:.0%}. It needs more episodes that explore, as "
+        "`oneiro collect --noise 0.15 --vary-noise` records."
+    )
 
 
 def _low_auc(named: str, auc: float | None, least: float) -> list[str]:

@@ -12,55 +12,59 @@ from torch import Tensor
 from oneiro.world_model.model import LatentWorld
 from oneiro.world_model.transitions import FOLDS, Transitions, held_out
 
-NEAREST_SHARE, FEWEST_NEAREST = 0.2, 20
-# Of the imagined change in an event's log-odds, this share is believed.
-CREDIT = 0.3
+# The share of an imagined change in log-odds that came true on the validation tasks.
+CREDIT = 0.35
+# No imagined rate counts as nearer than this to 0 or 1.
 SUREST = 0.05
+FEWEST_EPISODES = 10
+
+Act = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    rates: Tensor
-    """[E] the share of episodes with each event."""
+    rates: list[float]
+    """The share of episodes with each event."""
     episodes: int
     """The recorded ones that it rests on."""
 
 
 @torch.no_grad()
-def estimate(
-    world: LatentWorld, data: Transitions, act: Callable[[Tensor], Tensor], task: int | None = None
-) -> Estimate:
+def estimate(world: LatentWorld, data: Transitions, act: Act, task: int | None = None) -> Estimate:
     """A policy that was trained in a model finds its faults, so whole imagined episodes flatter.
 
-    This begins from the real outcomes of the recorded episodes that were played most as `act` would
-    play. It then adds a share of what imagination changes when `act` replaces their actions.
+    This begins from the real outcomes of the dataset that was played most as `act` would play. It
+    then adds a share of what imagination changes when `act` replaces the recorded residuals.
     """
+    episodes = _nearest_dataset(world, data, act, task)
+    first = data.first_rows[episodes]
+    before, after = (_log_odds(world, data, first, one) for one in (_replay(data, first), act))
+    recorded = (data.outcomes[episodes].sum(dim=0) + 0.5) / (len(episodes) + 1)
+    success, *unsafe = (recorded.logit() + CREDIT * (after - before)).sigmoid().tolist()
+    # A violation of any channel is at least as likely as that of one.
+    return Estimate([success, max(unsafe), *unsafe[1:]] if unsafe else [success], len(episodes))
+
+
+def _nearest_dataset(world: LatentWorld, data: Transitions, act: Act, task: int | None) -> Tensor:
+    """Its episodes. Single episodes are not chosen, since a residual is nearest to successes."""
     gaps = (world.clipped(data.latents, act(data.latents)) - data.residuals).square()
-    among = data.within_reach[data.first_rows]
+    gaps = data.mean_by_episode(gaps).mean(dim=1)
+    among, datasets = data.within_reach[data.first_rows], data.datasets[data.first_rows]
     if task is not None:
         among = among & (data.tasks[data.first_rows] == task)
-    candidates = among.nonzero()[:, 0]
-    wanted = max(FEWEST_NEAREST, round(NEAREST_SHARE * len(candidates)))
-    nearest = candidates[data.mean_by_episode(gaps).mean(dim=1)[candidates].argsort()[:wanted]]
-
-    first = data.first_rows[nearest]
-    change = _log_odds(world, data, first, act) - _log_odds(
-        world, data, first, _replay(data, first)
-    )
-    recorded = (data.outcomes[nearest].sum(dim=0) + 0.5) / (len(nearest) + 1)
-    return Estimate((recorded.logit() + CREDIT * change).sigmoid(), len(nearest))
+    groups = [among & (datasets == number) for number in datasets.unique()]
+    groups = [group for group in groups if group.sum() >= FEWEST_EPISODES] or [among]
+    return min(groups, key=lambda group: float(gaps[group].mean())).nonzero()[:, 0]
 
 
-def _log_odds(
-    world: LatentWorld, data: Transitions, first: Tensor, act: Callable[[Tensor], Tensor]
-) -> Tensor:
+def _log_odds(world: LatentWorld, data: Transitions, first: Tensor, act: Act) -> Tensor:
     """[E] in whole episodes from these rows, each imagined by the member that never saw it."""
     rollout = world.imagine(data.latents[first].expand(FOLDS, -1, -1), act, world.config.horizon)
     chances = rollout.returns(torch.zeros_like(rollout.events[0]), discount=1.0)
     return held_out(chances, data.folds[first]).mean(dim=0).logit(SUREST)
 
 
-def _replay(data: Transitions, first: Tensor) -> Callable[[Tensor], Tensor]:
+def _replay(data: Transitions, first: Tensor) -> Act:
     """The recorded residuals, and none once an episode has ended."""
     steps = count()
 

@@ -18,7 +18,7 @@ from oneiro.nn.vit import Vit
 
 ENCODER_FILE = "encoder.safetensors"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-PIXELS_PER_PASS = {"cpu": 2**19, "cuda": 2**24}
+PIXELS_PER_PASS = {"cpu": 2**19, "cuda": 2**23}
 
 
 def feature_size(size: VitSize) -> int:

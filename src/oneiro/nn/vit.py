@@ -88,5 +88,7 @@ class Vit(nn.Module):
 
 def _smooth_positions(size: VitSize) -> Tensor:
     """[patches, width] random waves. From plain noise, a new tower learns places slowly."""
-    places = torch.cartesian_prod(*[torch.linspace(-1, 1, size.grid)] * 2).view(-1, 2)
+    # Once transformers has loaded a model, linspace may no longer follow the default device.
+    side = torch.linspace(-1, 1, size.grid, device=torch.get_default_device())
+    places = torch.cartesian_prod(side, side).view(-1, 2)
     return 0.5 * torch.sin(places @ (2 * torch.randn(2, size.width)) + 6 * torch.rand(size.width))

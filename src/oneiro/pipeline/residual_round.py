@@ -12,6 +12,7 @@ import torch
 from oneiro.algorithms.latent_world import fit_latent_world
 from oneiro.algorithms.residual import plan_residual, train_residual
 from oneiro.algorithms.settings import LatentFitSettings, ResidualTrainSettings
+from oneiro.backend.device import release_memory
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.core.residual import residual_bound
@@ -140,6 +141,7 @@ def play_residual_round(
         for stage in STAGES:
             if not stage.done_by(context.folder).exists():
                 context.announce(stage.doing)
+                release_memory()
                 stage.run(context)
     except NothingToLearnError as error:  # The next round's episodes may mend it.
         return replace(_outcome(context), reason=f"There was no training. {error}")
@@ -149,6 +151,7 @@ def play_residual_round(
     if number not in plan.loop.measured_rounds:
         return result
     context.announce(f"measuring the residual against {plan.policy}")
+    release_memory()
     evaluation = measure_candidate(
         plan, number, context.folder.train.policy, plan.policy, context.folder.evaluation,
         device, workers, monitor,

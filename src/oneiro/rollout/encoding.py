@@ -169,8 +169,8 @@ class EpisodeEncoder:
         residuals = mean / (residual_bound(action) * action.scale)
 
         # A dataset says nothing of the channels that it lacks.
-        own, channels = self.corpus.dataset_of(number).cost_channels, config.spec.cost_channels
-        flags = dict(zip(own, episode.violations.T, strict=True))
+        dataset, channels = self.corpus.dataset_of(number), config.spec.cost_channels
+        flags = dict(zip(dataset.cost_channels, episode.violations.T, strict=True))
         columns = [flags.get(name, np.zeros(len(episode), bool)) for name in channels]
         known = [name in flags for name in channels]
         if channels:
@@ -186,4 +186,5 @@ class EpisodeEncoder:
             "remaining": torch.arange(calls).flip(0),
             "folds": torch.full((calls,), fold),
             "tasks": torch.full((calls,), tasks.index(key) if key in tasks else -1),
+            "datasets": torch.full((calls,), self.corpus.datasets.index(dataset)),
         }

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from oneiro.algorithms.latent_world import fitted_for
 from oneiro.core.errors import OneiroError
@@ -15,7 +13,7 @@ from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.episodes.instructions import MOST_TASKS
 from oneiro.evaluation.cross_validation import cross_validate
-from oneiro.evaluation.estimate import estimate
+from oneiro.evaluation.estimate import Act, estimate
 from oneiro.evaluation.imagined import ImaginedScore, ImaginedTask, Ranking
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import rate_interval
@@ -25,8 +23,6 @@ from oneiro.policies.residual.policy import load_network
 from oneiro.training.run_folder import RunFolder
 from oneiro.wire.urls import is_url
 from oneiro.world_model.folder import FittedWorld, load_latent_world
-
-Act = Callable[[Tensor], Tensor]
 
 
 def rank_in_latent_world(
@@ -83,7 +79,7 @@ def _same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
 def _score(policy: str, world: FittedWorld, act: Act) -> tuple[ImaginedScore, int]:
     model, data, config = world.model, world.data, world.model.config
     found = estimate(model, data, act)
-    success, *unsafe = rates = found.rates.tolist()
+    success, *unsafe = rates = found.rates
     interval, *intervals = (rate_interval(rate, found.episodes) for rate in rates)
     score = ImaginedScore(policy, success, interval)
     if unsafe:
@@ -100,7 +96,7 @@ def _score(policy: str, world: FittedWorld, act: Act) -> tuple[ImaginedScore, in
         tasks = {}
         for task in played:
             own = estimate(model, data, act, task)
-            rate = float(own.rates[0])
+            rate = own.rates[0]
             part = ImaginedTask(own.episodes, rate, rate_interval(rate, own.episodes))
             tasks[config.instructions[task]] = part
         score = replace(score, imagined_tasks=tasks)

@@ -62,6 +62,7 @@ def _read_transitions(path: Path, model: LatentWorld, device: torch.device) -> T
         "remaining": torch.zeros(rows, dtype=torch.long),
         "folds": torch.zeros(rows, dtype=torch.long),
         "tasks": torch.zeros(rows, dtype=torch.long),
+        "datasets": torch.zeros(rows, dtype=torch.long),
     }
     missing = [f"{name} is missing" for name in expected if name not in stored]
     refuse_faults(path, missing + misfits(stored, expected) + non_finite(stored))

@@ -33,6 +33,8 @@ class Transitions:
     """[N] the ensemble's member that never learns from this row's episode"""
     tasks: Tensor
     """[N] the instruction's place among those of the world model, or -1"""
+    datasets: Tensor
+    """[N] the place of the episode's dataset among those that were given"""
 
     def __len__(self) -> int:
         return len(self.latents)

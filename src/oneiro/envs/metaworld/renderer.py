@@ -28,6 +28,7 @@ class BatchRenderer:
         self._height, self._width = height, width
         self._window = open_window(height, width)
         self._window.make_current()
+        model.vis.quality.shadowsize = 0  # No shadow is drawn, so its buffer is not needed.
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         mujoco.mjr_resizeOffscreen(width, height * PICTURES_PER_READ, self._context)
         self._scene, self._options = mujoco.MjvScene(model, MAX_GEOMS), mujoco.MjvOption()

@@ -75,7 +75,7 @@ class MetaWorld:
         """[simulators, V, H, W, 3]. All of them must play this task."""
         cameras = [require_camera(camera, SPEC.cameras) for camera in cameras]
         views = [(one._env.model, one._env.data, name) for one in simulators for name in cameras]
-        pictures = _renderer(self._task).draw(views)
+        pictures = _renderer(self._env.fullpath).draw(views)
         frames = pictures.reshape(len(simulators), len(cameras), *pictures.shape[1:])
         for view, camera in enumerate(cameras):
             if camera == UPSIDE_DOWN:
@@ -91,16 +91,11 @@ class MetaWorld:
 
 
 @cache
-def _compiled(task: str) -> Any:
-    return ALL_V3_ENVIRONMENTS[task + SUFFIX]().model
-
-
-@cache
 def _env_class(task: str) -> Any:
     """The task's class, made to copy its model. Compiling it takes longer than an episode."""
 
     def copy_model(env: Any) -> tuple[Any, Any]:
-        model = copy.copy(_compiled(task))
+        model = copy.copy(_without_textures(env.fullpath))
         return model, mujoco.MjData(model)
 
     original = ALL_V3_ENVIRONMENTS[task + SUFFIX]
@@ -108,5 +103,15 @@ def _env_class(task: str) -> Any:
 
 
 @cache
-def _renderer(task: str) -> BatchRenderer:
-    return BatchRenderer(_compiled(task), SPEC.height, SPEC.width)
+def _without_textures(path: str) -> Any:
+    """They are most of a model's bytes, and only the renderer reads them."""
+    spec = mujoco.MjSpec.from_file(path)
+    for texture in spec.textures:
+        texture.file, texture.builtin = "", mujoco.mjtBuiltin.mjBUILTIN_FLAT
+        texture.width = texture.height = 1
+    return spec.compile()
+
+
+@cache
+def _renderer(path: str) -> BatchRenderer:
+    return BatchRenderer(mujoco.MjModel.from_xml_path(path), SPEC.height, SPEC.width)
