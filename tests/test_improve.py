@@ -27,6 +27,7 @@ from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.tally import tally
 from oneiro.evaluation.verdict import judge
+from oneiro.pipeline import judging
 from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds
 
@@ -250,7 +251,7 @@ def test_only_a_policy_that_is_measurably_better_is_handed_back(
             raise NothingToLearnError("It never succeeds.")
         copy_folder(policy, run.policy)
         if run.path.parent.name == "2":  # The weak one barely moves, so no other is as safe.
-            for module in (promotion, rounds):
+            for module in (promotion, judging):
                 monkeypatch.setattr(module, "safety_warning", lambda _: None)
 
     monkeypatch.setattr(rounds, "train", train)
@@ -378,7 +379,7 @@ def test_cloning_alone_gets_the_same_episodes_and_scenes(
     oneiro, improve, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    monkeypatch.setattr(rounds, "decide", lambda *_: (True, "So that there is a final score."))
+    monkeypatch.setattr(judging, "decide", lambda *_: (True, "So that there is a final score."))
     changes = """
         budget = 64
         clone_rounds = [1]

@@ -12,12 +12,13 @@ from oneiro.envs.kind import EnvKind, Task
 from oneiro.envs.registry import find_env
 from oneiro.envs.scenes import OFFICIAL_THEN_FRESH
 from oneiro.evaluation.rounds import Round
-from oneiro.workflows.improve import final, outset, plan
+from oneiro.pipeline import final, outset, tables
 from oneiro.workflows.improve import round as rounds
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
 RECIPE = """
+method = "finetune"
 env = "tabletop"
 budget = 100
 rounds = 1
@@ -56,7 +57,7 @@ def test_it_clones_a_first_policy_and_scores_the_last_on_other_layouts(oneiro, m
     def stop(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(plan, "find_env", with_own_layouts)
+    monkeypatch.setattr(tables, "find_env", with_own_layouts)
     for module, stage in ((outset, "clone_policy"), (final, "evaluate")):
         with monkeypatch.context() as patch:
             patch.setattr(module, stage, stop)

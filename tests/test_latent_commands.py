@@ -9,6 +9,7 @@ import torch
 from reaching import CHUNK, SPEC, write_base
 from scenes import write_dataset
 
+from oneiro.algorithms import residual
 from oneiro.algorithms.latent_world import fit_model
 from oneiro.algorithms.settings import DynamicsSettings
 from oneiro.backend.weights import CPU, read_tensors, write_tensors
@@ -70,7 +71,7 @@ def test_a_residual_is_better_and_its_estimate_is_near_the_truth(oneiro, home, t
     assert (new["policy"], old["policy"]) == (str(run / "policy"), str(home / "base"))
     assert new["imagined_success"] == pytest.approx(trained["imagined"]["success"], abs=1e-4)
     assert old["imagined_success"] == pytest.approx(result["baseline"]["success"], abs=0.12)
-    assert old["imagined_success"] + 0.1 < new["imagined_success"] < result["success"] + 0.15
+    assert old["imagined_success"] + 0.03 < new["imagined_success"] < result["success"] + 0.15
     assert oneiro.call("eval", "--world", home / "world", *given) == 0
     assert "imagined unsafe" in oneiro.out
 
@@ -82,13 +83,20 @@ def test_a_residual_is_better_and_its_estimate_is_near_the_truth(oneiro, home, t
     assert oneiro("inspect", run)["iterations"] == 200
 
 
-def test_a_budget_makes_it_safer(oneiro, home, tmp_path):
-    for name, budget in (("free", ()), ("safe", ("--safety-budget", 0.02))):
-        oneiro("train", "--world", home / "world", "--out", tmp_path / name, *TRAINING, *budget)
-    result = measured(oneiro, tmp_path / "safe/policy", tmp_path / "free/policy")
-    assert result["baseline"]["unsafe"] > 0.15
-    assert result["unsafe"] < result["baseline"]["unsafe"] / 2
-    assert result["success"] > 0.4
+def test_the_bases_safety_restrains_it_and_a_budget_more_so(oneiro, home, tmp_path, monkeypatch):
+    """A third of the dots lie beyond the wall, so success and safety pull apart."""
+
+    def trained(name, *flags):
+        oneiro("train", "--world", home / "world", "--out", tmp_path / name, *TRAINING, *flags)
+        given = "--policy", tmp_path / name / "policy", "--episodes", 150, "--videos", 0
+        return oneiro("eval", "reach", *given, *ONE)
+
+    default, safe = trained("default"), trained("safe", "--safety-budget", 0.02)
+    monkeypatch.setattr(residual, "GAINS", replace(residual.GAINS, cap=0.0))
+    free = trained("free")
+    assert free["unsafe"] > default["unsafe"] + 0.05
+    assert safe["unsafe"] < min(default["unsafe"], free["unsafe"] / 2)
+    assert safe["success"] > 0.4
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What holds for every page: its commands parse, its links lead somewhere, and it can be found."""
 
-import importlib
 import re
 import tomllib
 from functools import reduce
@@ -10,7 +9,7 @@ import pytest
 import tyro
 from manual import PAGES, ROOT, blocks, commands, prose, text_of
 
-from oneiro.cli.main import COMMANDS
+from oneiro.cli.main import find_command
 from oneiro.cli.options import early_flags
 from oneiro.core.recipes import architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain, to_plain
@@ -23,9 +22,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 def parse(words):
     """Without the defaults that a command takes from its inputs, which are not here."""
-    (name,) = (name for name in COMMANDS if words[: len(name.split())] == name.split())
-    module = importlib.import_module(f"oneiro.cli.{name.replace(' ', '_')}")
-    flags = words[len(name.split()) :]
+    name, module, flags = find_command(words)
     if recipe := early_flags(flags).recipe:
         read_recipe(recipe, RECIPES_OF[name])
     tyro.cli(module.Args, args=flags)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from manual import blocks, commands
+from reaching import write_base, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -60,10 +61,33 @@ def test_the_safety_page_leads_to_a_verdict_on_a_budget(walk, starter):
     assert walk([training, measuring])["eval"]["safety_budgets"]
 
 
-def test_the_first_runs_outputs_serve_other_commands(walk, short_run):
+@pytest.mark.usefixtures("reach")
+def test_the_residual_page_leads_to_an_export_and_to_an_estimate(oneiro, walk, tiny_encoder):
+    """In a scene that needs no simulator, and learns within seconds."""
+    write_base(Path("baseline"))
+    recipe = write_recipe(Path("small.toml"), budget=160, scenes=40, steps=150)
+    for words in commands("residual.md"):
+        words = ["reach/open" if word == "tabletop" else word for word in words]
+        flags = {
+            "improve": f"{recipe} --rounds 1 --encoder {tiny_encoder} --workers 1",
+            "collect": "--workers 1",
+            "fit": f"--encoder {tiny_encoder} --steps 150 --critic-steps 25 --batch 32 --workers 1",
+            "train": "--iterations 25 --batch 32",
+            "eval": "" if "--world" in words else SMALL["eval"],
+        }
+        result = oneiro(*words, *flags.get(words[0], "").split())
+    assert Path("exported/base/policy.json").is_file()
+    assert len(result["ranking"]) == 2
+    Path("recipe.toml").write_text(blocks("residual.md", "toml")[0])
+    given = "--env", "reach", "--encoder", tiny_encoder, "--out", "planned", "--dry-run"
+    assert oneiro("improve", "recipe.toml", *given)["recorded_episodes"] == [200] * 3
+
+
+def test_the_first_runs_outputs_serve_other_commands(walk, short_run, tiny_encoder):
     shutil.copytree(short_run, "runs/demo")
     _demo, *others = commands("first-run.md")
-    results = walk(others)
+    results = walk(others, improve=f"--encoder {tiny_encoder} --dry-run")
+    assert results["improve"]["recorded_episodes"] == [100] * 3
     assert (results["inspect"]["kind"], results["eval"]["baseline"]["episodes"]) == ("world", 2)
 
 

@@ -1,27 +1,18 @@
-"""A small run of the default method, with the real encoder and a real simulator."""
+"""A small run of the default method, with the real encoder."""
 
 import pytest
-
-pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
-
-SMALL = """
-budget = 400
-[eval]
-episodes = 80
-videos = 0
-[residual]
-fit = { steps = 600, batch = 128 }
-train = { iterations = 400, batch = 128 }
-"""
+from reaching import write_base, write_recipe
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("dinov2")
-def test_it_learns_on_tabletop(oneiro, starter, tmp_path):
-    (recipe := tmp_path / "small.toml").write_text(SMALL)
-    given = "--env", "tabletop", "--policy", starter / "baseline", "--workers", 1
-    found = oneiro("improve", recipe, *given, "--out", tmp_path / "run")
+@pytest.mark.usefixtures("dinov2", "reach")
+def test_it_learns_from_the_default_encoders_features(oneiro, tmp_path):
+    recipe = write_recipe(tmp_path / "small.toml", budget=220, scenes=50, steps=150)
+    given = "--env", "reach/open", "--policy", write_base(tmp_path / "base"), "--cameras", "top"
+    found = oneiro(
+        "improve", recipe, *given, "--rounds", 2, "--out", tmp_path / "run", "--workers", 1
+    )
     last = found["rounds"][-1]
     assert (found["promoted"], last["audit"]) == (True, "trusted")
-    assert last["measured"]["success"] > last["measured_before"]["success"] + 0.15
+    assert last["measured"]["success"] > last["measured_before"]["success"] + 0.25
     assert last["imagined"]["success"] < 0.97

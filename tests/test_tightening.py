@@ -48,7 +48,10 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     del old["training_budgets"]
     run.round(1).record.write_text(json.dumps(old))
     stages = SimpleNamespace(train=ASKED, demonstrations=None)
-    plan = ImprovePlan(Loop(), stages, None, tmp_path, "mini", (1, 1), {"policy": ""})
+    plan = ImprovePlan(
+        loop=Loop(), stages=stages, env=None, policy=tmp_path, architecture="mini", recorded=(1, 1),
+        inputs={"policy": ""},
+    )  # fmt: skip
     monkeypatch.setattr(rounds.RoundRunner, "_mine_starts", lambda _: None)
     monkeypatch.setattr(rounds, "checked_budgets", lambda *_: None)
     monkeypatch.setattr(rounds, "least_budgets", lambda *_: {"any": 0.01})

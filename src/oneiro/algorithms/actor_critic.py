@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.algorithms import critic
@@ -26,21 +25,14 @@ class ActorCritic:
     """The actor follows the gradient of the imagined return, through the world model."""
 
     def __init__(
-        self,
-        world: LatentWorld,
-        actor: Actor,
-        data: Transitions,
-        settings: ActorCriticSettings,
-        budgeted: Sequence[int] = (),
+        self, world: LatentWorld, actor: Actor, data: Transitions, settings: ActorCriticSettings
     ) -> None:
-        """`budgeted` are the events that have a safety budget."""
         self._world, self._actor, self._data, self._settings = world, actor, data, settings
         self._returns = data.returns(world.config.discount)
         # A demonstration's return is not one that a residual could earn, nor can it be imitated.
         self._sample = FoldSampler(data, data.within_reach)
-        self._budgeted = list(budgeted)
-        good = data.outcomes[:, 0] & ~data.outcomes[:, self._budgeted].any(dim=1)
-        self._successes = (data.within_reach & good[data.episodes]).nonzero()[:, 0]
+        self._outcomes = data.outcomes[data.episodes]  # [N, E]
+        self._successes = (data.within_reach & self._outcomes[:, 0]).nonzero()[:, 0]
         self._members = torch.arange(FOLDS, device=data.folds.device)[:, None]
         self._event_weights = torch.zeros_like(data.events[0])
         self._event_weights[0] = 1
@@ -55,9 +47,8 @@ class ActorCritic:
         return optimise(self._loss, groups, self._settings.iterations)
 
     def weigh_violations(self, multipliers: Sequence[float]) -> None:
-        """A Lagrange multiplier for each budgeted event, against 1 for success."""
-        for event, multiplier in zip(self._budgeted, multipliers, strict=True):
-            self._event_weights[event] = -multiplier
+        """A Lagrange multiplier for each kind of violation, against 1 for success."""
+        self._event_weights[1:] = -torch.tensor(multipliers)
 
     def _loss(self) -> Tensor:
         world, settings = self._world, self._settings
@@ -80,7 +71,10 @@ class ActorCritic:
         if not len(self._successes):
             return 0.0
         rows = self._successes[self._draw(len(self._successes))]
-        return F.mse_loss(self._actor(self._noisy(rows)), self._data.residuals[rows])
+        errors = (self._actor(self._noisy(rows)) - self._data.residuals[rows]).square().mean(dim=1)
+        # A success is worth imitating only as far as its violations do not outweigh it.
+        worth = (self._outcomes[rows] * self._event_weights).sum(dim=1).clamp(min=0)
+        return (worth * errors).sum() / worth.sum().clamp(min=1)
 
     def _critic_loss(self, rows: Tensor, starts: Tensor, imagined: Tensor) -> Tensor:
         real = self._sample(self._settings.batch)

@@ -126,10 +126,14 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
     torch.manual_seed(settings.seed)
     actor = Actor(model.projection.size, config.size.hidden, config.spec.action.size)
     actor.to(world.data.latents.device)
-    learner = ActorCritic(model, actor, world.data, settings, _budgeted_events(world, plan))
-    multipliers = [Multiplier(channel, budget) for channel, budget in plan.budgets.items()]
-    began = time.monotonic()
-    log.add(0, _estimated(world, actor))
+    learner = ActorCritic(model, actor, world.data, settings)
+    began, of_base = time.monotonic(), _estimated(world, actor)
+    # A policy that is less safe than its base is not promoted, so the base's rate is a budget too.
+    multipliers = [
+        Multiplier(channel, min(of_base[f"unsafe/{channel}"], plan.budgets.get(channel, 1.0)))
+        for channel in config.events[1:]
+    ]
+    log.add(0, of_base)
     with monitor.task("train", settings.iterations) as progress:
         for done in learner.train():
             row = {"train/discounted_return": float(learner.imagined_return[0])}
