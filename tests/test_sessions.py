@@ -3,6 +3,8 @@
 import asyncio
 import json
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -211,3 +213,63 @@ def test_our_client_passes_on_a_cancellation_and_can_be_closed_from_outside(busy
         with pytest.raises(OneiroError):
             chunk.result()
         assert handle.reset(Scene(0, 7), ()).states[0, :3].tolist() == [0, 0, 7]
+
+
+CLIENT = """
+import sys, numpy
+from oneiro.core.interfaces import Scene
+from oneiro.envs.remote import remote_env
+handle = remote_env(sys.argv[1]).open()
+print(int(handle.reset(Scene(0, 0), ()).states[0, 3]), flush=True)
+handle.run(numpy.array([[0.0, float(sys.argv[2])]]), ())
+input()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [0, STALL], ids=["between calls", "in a stuck step"])
+def test_a_killed_clients_simulator_is_freed(busy, tmp_path, order):
+    kind, records = counter_env(apart=True, timeout=600), RecordsFolder(tmp_path / "records")
+    with serving(server := env_server(kind, EnvServerSettings(records=records.path))) as url:
+        words = [sys.executable, "-c", CLIENT, url, str(order)]
+        with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+            pid = int(client.stdout.readline())
+            if order:
+                busy()
+            client.kill()
+        eventually(lambda: not is_alive(pid) and len(server.sessions) == 0)
+    assert records.read_episode(1).outcome == "abandoned"
+
+
+def test_a_client_that_is_still_there_keeps_its_session(monkeypatch):
+    monkeypatch.setattr("oneiro.serving.sessions.SECONDS_TO_RETURN", 0.5)
+    with (
+        serving(server := env_server(counter_env(), EnvServerSettings())) as url,
+        closing(find_env(url).open()) as ours,
+    ):
+        ours.reset(Scene(0, 0), ())
+        per_call = Rpent(url, "rpc_1")
+        per_call("env.reset")
+        for stream in (False, True):  # As behind a proxy, and then one that has really left.
+            with closing(Caller(url, in_binary=True)) as caller:
+                caller.open_session()
+                caller.call("env.reset")
+                if stream:
+                    caller.open_stream().close()
+                else:
+                    pooled = Rpent(url)
+                    pooled.session = caller.session
+        eventually(lambda: caller.session not in server.sessions)
+        assert total_and_steps(per_call) == total_and_steps(pooled) == (0, 0)
+        assert ours.run(np.array([[1.0, 0]]), ()).states[0, 0] == 1
+
+
+def test_a_session_whose_connection_has_closed_gives_way_at_the_limit():
+    with served(max_sessions=1) as url:
+        waiting = Rpent(url)
+        waiting.session = "rpc_2"
+        with closing(Caller(url, in_binary=False)) as caller:
+            caller.open_session()
+            caller.call("env.reset")
+            assert "--max-sessions" in waiting.refused("session.register")
+        eventually(lambda: waiting.reply("session.register")["ok"])

@@ -107,8 +107,9 @@ class RemoteHandle:
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
         with self._asking(START_ALLOWANCE + RESET_ALLOWANCE) as caller:
             caller.open_session()
+            stream = caller.open_stream()  # First, since a session without one may be closed.
             self._drop_stream()
-            self._stream = caller.open_stream()
+            self._stream = stream
             told = caller.call("oneiro.reset", scene, cameras, self._training)
         return self._report(told, cameras)
 

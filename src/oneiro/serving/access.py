@@ -45,6 +45,8 @@ class Address:
     host: str = "127.0.0.1"
     port: int = 0
     token: str | None = field(default_factory=_token_of_environment, repr=False)
+    preferred_port: int | None = None
+    """Taken in place of `port` if it is free."""
 
     def __post_init__(self) -> None:
         require_range(self, "port", low=0, high=65535)

@@ -15,7 +15,7 @@ from aiohttp import web
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.envs.handle import SimulatorLostError
-from oneiro.serving.sessions import Call
+from oneiro.serving.sessions import Call, Sessions
 from oneiro.wire import binary, calls, tagged_json, values
 from oneiro.wire.arrays import MIB, MessageError
 
@@ -42,8 +42,10 @@ def failure_of(error: Exception, monitor: Monitor) -> dict[str, Any]:
 
 
 class Dispatcher:
-    def __init__(self, methods: Mapping[str, Method], monitor: Monitor) -> None:
-        self._methods, self._monitor = dict(methods), monitor
+    def __init__(
+        self, methods: Mapping[str, Method], sessions: Sessions[Any], monitor: Monitor
+    ) -> None:
+        self._methods, self._sessions, self._monitor = dict(methods), sessions, monitor
 
     async def handle(self, request: web.Request) -> web.Response:
         """Answers in the encoding that it was asked in."""
@@ -61,6 +63,8 @@ class Dispatcher:
             return _failure(encoding, "The request's body did not arrive whole.", 400)
         except MessageError as error:
             return _failure(encoding, str(error), 400)
+        call.link = request.transport
+        self._sessions.hear(call)
         try:
             result = await self._invoke(name, call, args, kwargs)
             return _reply(encoding, {"ok": True, "result": result})

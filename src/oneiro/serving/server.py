@@ -39,7 +39,8 @@ class Server:
             "session.close": self._close,
         }
         self.app = web.Application(client_max_size=max_request_bytes)
-        self.app.router.add_post(calls.PATH, Dispatcher({**common, **methods}, monitor).handle)
+        dispatcher = Dispatcher({**common, **methods}, sessions, monitor)
+        self.app.router.add_post(calls.PATH, dispatcher.handle)
         self.app.router.add_get(HEALTH_PATH, _health_page)
 
     @asynccontextmanager
@@ -79,7 +80,9 @@ class Server:
         return {"ok": True}
 
     async def _register(self, call: Call, /) -> dict[str, Any]:
-        self.sessions.register(call.session_id)
+        await self.sessions.make_room(call.session_id)
+        if self.sessions.register(call.session_id):
+            self.sessions.hear(call)
         return {"ok": True, "session_id": call.session_id}
 
     async def _cancel(self, call: Call, /, episode: Any = False) -> dict[str, Any]:

@@ -13,10 +13,22 @@ from itertools import count
 from typing import Generic, Protocol, TypeVar
 
 from oneiro.core.errors import OneiroError
+from oneiro.serving.connections import connection_limit
 from oneiro.serving.heap import return_free_pages
 from oneiro.serving.settings import ServerSettings
 
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+SECONDS_TO_RETURN = 2.0
+"""For a client whose stream has closed to call again, before its session is closed."""
+SECONDS_BETWEEN_CHECKS = 0.25
+# A session may hold a connection for good. These stay free for `healthz` and for refusals.
+SPARE_CONNECTIONS = 8
+
+
+class Link(Protocol):
+    """A client's connection."""
+
+    def is_closing(self) -> bool: ...
 
 
 class State(Protocol):
@@ -35,6 +47,7 @@ class Call:
 
     session_id: str | None
     cancelled: threading.Event = field(default_factory=threading.Event)
+    link: Link | None = None
 
     def require_wanted(self) -> None:
         if self.cancelled.is_set():
@@ -49,6 +62,25 @@ class _Session(Generic[S]):
     """Those under way or waiting for the lock."""
     last_used: float = field(default_factory=time.monotonic)
     closing: asyncio.Task[None] | None = None
+    link: Link | None = None
+    keeps_link: bool = False
+    """That link has carried several of its requests. RPent's clients connect for each call."""
+    stream: Link | None = None
+    left_at: float | None = None
+    """When its client was first seen to have left."""
+
+    def hear(self, link: Link | None) -> None:
+        if self.stream and self.has_left():
+            self.stream = None  # Its client goes on without it.
+        if link is self.link:
+            self.keeps_link = True
+        elif not (self.link and self.keeps_link) or self.link.is_closing():
+            self.link, self.keeps_link = link, False
+
+    def has_left(self) -> bool:
+        """Whether its client held connections open, and all of those have closed."""
+        held = [link for link in (self.stream, self.link if self.keeps_link else None) if link]
+        return bool(held) and all(link.is_closing() for link in held)
 
     def cancel_calls(self) -> None:
         for call in list(self.calls):
@@ -62,6 +94,7 @@ class Sessions(Generic[S]):
     def __init__(self, make_state: Callable[[int], S], settings: ServerSettings) -> None:
         self._make_state, self._settings, self._numbers = make_state, settings, count(1)
         self._open: dict[str | None, _Session[S]] = {None: _Session(make_state(0))}
+        self._limit = min(settings.max_sessions, connection_limit() - SPARE_CONNECTIONS)
 
     def __len__(self) -> int:
         return len(self._open) - (None in self._open)
@@ -69,21 +102,42 @@ class Sessions(Generic[S]):
     def __contains__(self, session_id: str) -> bool:
         return session_id in self._open
 
-    def register(self, session_id: str | None) -> None:
-        """Repeating it is harmless."""
+    def register(self, session_id: str | None) -> bool:
+        """Returns whether the session is new. Repeating it is harmless."""
         if session_id is None or not _ID.fullmatch(session_id):
             raise OneiroError(
                 "To register, send a session_id of 1 to 64 letters, digits, '_' and '-'."
             )
         if session_id in self._open:
             self._find(session_id).last_used = time.monotonic()
-        elif len(self) >= self._settings.max_sessions:
+            return False
+        if len(self) >= self._limit:
+            limit = "--max-sessions" if self._limit == self._settings.max_sessions else "ulimit -n"
             raise OneiroError(
-                f"All {len(self)} sessions are in use. Close one, or raise the server's "
-                "--max-sessions."
+                f"All {len(self)} sessions are in use. Close one, or raise the server's {limit}."
             )
-        else:
-            self._open[session_id] = _Session(self._make_state(next(self._numbers)))
+        self._open[session_id] = _Session(self._make_state(next(self._numbers)))
+        return True
+
+    async def make_room(self, session_id: str | None) -> None:
+        """Before `register`. At the limit, a session whose client has left gives way."""
+        if session_id is not None and (own := self._open.get(session_id)) and own.closing:
+            await self.close(session_id)
+        while session_id not in self._open and len(self) >= self._limit:
+            gone = [key for key, one in self._named() if one.closing or one.has_left()]
+            if not gone:
+                return
+            await self.close(min(gone, key=lambda key: self._open[key].last_used))
+
+    def hear(self, call: Call) -> None:
+        """Notes the connection that a request came over, whatever its method."""
+        if call.session_id is not None and (session := self._open.get(call.session_id)):
+            session.hear(call.link)
+
+    def tie(self, session_id: str, stream: Link) -> None:
+        """The session now lasts only as long as its client is connected."""
+        session = self._find(session_id)
+        session.stream, session.left_at = stream, None
 
     def require_known(self, call: Call) -> None:
         self._find(call.session_id).last_used = time.monotonic()
@@ -116,19 +170,33 @@ class Sessions(Generic[S]):
         return len(session.calls)
 
     async def close(self, session_id: str | None) -> None:
-        session = self._open.get(session_id)
-        if session is None or session.closing is None:
-            session = self._find(session_id)
-            session.cancel_calls()
-            session.state.abort(closing=True)
-            session.closing = asyncio.create_task(self._clean_up(session_id, session))
-        await asyncio.shield(session.closing)  # It goes on if the caller hangs up.
+        session = self._open.get(session_id) or self._find(session_id)
+        # It goes on if the caller hangs up.
+        await asyncio.shield(self._begin_closing(session_id, session))
 
     async def close_all(self) -> None:
         await asyncio.gather(*map(self._close_if_open, list(self._open)))
 
     async def sweep(self) -> None:
-        """Closes idle sessions until it is cancelled. The shared one never expires."""
+        """Closes idle and abandoned sessions until it is cancelled. The shared one stays."""
+        await asyncio.gather(self._sweep_idle(), self._sweep_abandoned())
+
+    async def _sweep_abandoned(self) -> None:
+        """Only those with a stream: a proxy or a pool closes the connections of live clients."""
+        while True:
+            await asyncio.sleep(SECONDS_BETWEEN_CHECKS)
+            for session_id, session in self._named():
+                if not (session.stream and session.has_left()):
+                    session.left_at = None
+                elif session.left_at is None:
+                    session.left_at = time.monotonic()
+                elif time.monotonic() - session.left_at > SECONDS_TO_RETURN:
+                    self._begin_closing(session_id, session)
+
+    def _named(self) -> list[tuple[str, _Session[S]]]:
+        return [(key, session) for key, session in self._open.items() if key is not None]
+
+    async def _sweep_idle(self) -> None:
         while True:
             await asyncio.sleep(self._settings.session_sweep_s)
             await asyncio.gather(*map(self._close_if_idle, self._open.keys() - {None}))
@@ -145,6 +213,13 @@ class Sessions(Generic[S]):
         if session and not session.calls and session.last_used < latest:
             await self.close(session_id)
 
+    def _begin_closing(self, session_id: str | None, session: _Session[S]) -> asyncio.Task[None]:
+        if session.closing is None:
+            session.cancel_calls()
+            session.state.abort(closing=True)
+            session.closing = asyncio.create_task(self._clean_up(session_id, session))
+        return session.closing
+
     async def _clean_up(self, session_id: str | None, session: _Session[S]) -> None:
         try:
             async with session.lock:
@@ -156,7 +231,8 @@ class Sessions(Generic[S]):
         session = self._open.get(session_id)
         if session is None or session.closing:
             raise OneiroError(
-                f"session not found: {session_id!r:.70} was never registered, was closed, or was "
-                f"idle for {self._settings.session_timeout_s:g} s. Call session.register."
+                f"session not found: {session_id!r:.70} was never registered, was closed, lost its "
+                f"client, or was idle for {self._settings.session_timeout_s:g} s. Call "
+                "session.register."
             )
         return session

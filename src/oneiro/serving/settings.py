@@ -19,7 +19,7 @@ class ServerSettings:
     max_sessions: int = 64
     """Sessions that may be open at once."""
     session_timeout_s: float = 3600.0
-    """A session that makes no call for this long is closed."""
+    """A session that makes no call for this long is closed, even if its client is connected."""
     session_sweep_s: float = 60.0
     """How often to look for such sessions."""
     parent_watch: bool = False

@@ -39,6 +39,7 @@ class Streams:
             with self._sessions.visit(Call(session_id)) as seat:
                 link = transport.get_extra_info("socket").dup()
                 seat.attach(link)
+            self._sessions.tie(session_id, _StreamLink(link))
         except OneiroError as error:
             return refusal(404, str(error))
         transport.abort()  # It closes only aiohttp's copy of the socket.
@@ -68,6 +69,19 @@ class Streams:
             return {"ok": True, "result": result}
         except Exception as error:
             return failure_of(error, self._monitor)
+
+
+class _StreamLink:
+    """Asked from the event loop, since the stream's own thread may be stuck in a step."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+
+    def is_closing(self) -> bool:
+        try:
+            return not self._link.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
 
 
 class _HangUp(threading.Event):

@@ -42,6 +42,7 @@ class OpenpiSocket:
         session_id = f"ws_{secrets.token_hex(16)}"
         self._open.add(socket)
         try:
+            await self._desk.sessions.make_room(session_id)
             self._desk.sessions.register(session_id)
             await self._converse(socket, session_id)
         except ConnectionError:
