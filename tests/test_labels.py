@@ -8,6 +8,8 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -17,9 +19,11 @@ from scenes import TINY_WORLD, arm_dataset, dot_episode, relabel, successes, wri
 from oneiro import OneiroError
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.label_changes import LabelChange, Outcome
 from oneiro.episodes.label_file import Label
 from oneiro.episodes.labelling import Labelling
 from oneiro.episodes.starts import Starts
+from oneiro.report.labelling import server
 from oneiro.report.labelling.server import labelling_page
 from oneiro.world.loading import read_world_config
 
@@ -164,32 +168,82 @@ def test_a_full_disk_keeps_the_earlier_labels(three, monkeypatch):
 
 def test_the_server_takes_labels_only_from_its_own_page_and_dataset(serve_page, three):
     url = serve_page(labelling_page(Labelling(three)))
-    label = json.loads(get(url, "/api/overview")[1])["episodes"][1]["label"] | {"success": True}
+    episode = json.loads(get(url, "/api/overview")[1])["episodes"][1]
+    label = {"episode": 1, "hash": episode["hash"], "outcome": {"success": True}}
 
     def post(body, **headers):
         return get(url, "/api/label", "POST", json.dumps(body), **headers)[0]
 
     assert post(label, Origin="http://elsewhere.test") == 403
-    for change in ({"hash": "another"}, {"episode": 3}, {"success_frame": 12}, {"success": 1}):
+    for change in (
+        {"hash": "another"},
+        {"episode": 3},
+        {"episode": -2},
+        {"outcome": {"success": True, "success_frame": 12}},
+        {"outcome": {"success": 1}},
+        {"marked": {"any": [1]}},
+    ):
         assert post(label | change) == 422
     assert get(url, "/api/frames/3")[0] == 404
     assert not (three / layout.LABELS).exists()
-    assert post(label) == 200
+    assert post(label) == post(label) == 200
     assert saved(three) == {1: (True, None, {})}
 
 
-def test_the_command_needs_no_torch_and_is_its_datasets_only_writer(oneiro, three):
+@contextmanager
+def label_command(*flags):
+    """Yields the process and its URL. It fails if it has imported torch."""
     code = "import sys, oneiro.cli.main as cli; sys.exit(cli.main() or 'torch' in sys.modules)"
-    words = [sys.executable, "-c", code, "label", three, "--channels", "spill", "drop", "--json"]
+    words = [sys.executable, "-c", code, "label", *flags, "--json"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
         try:
-            url = re.search(r"http://127\.0\.0\.1:\d+", run.stderr.readline())[0]
-            assert json.loads(get(url, "/api/overview")[1])["channels"] == ["spill", "drop"]
-            assert "still writing" in oneiro.refuses("label", three, "--all-success")
+            yield run, re.search(r"http://127\.0\.0\.1:\d+", run.stderr.readline())[0]
         finally:
-            run.terminate()
+            run.kill()
+
+
+def test_the_command_needs_no_torch_and_is_its_datasets_only_writer(oneiro, three):
+    with label_command(three, "--channels", "spill", "drop") as (run, url):
+        assert json.loads(get(url, "/api/overview")[1])["channels"] == ["spill", "drop"]
+        assert "still writing" in oneiro.refuses("label", three, "--all-success")
+        run.terminate()
         assert json.loads(run.stdout.read())["unlabelled"] == 3
-    assert run.returncode == 0
+        assert run.wait() == 0
+
+
+def test_a_change_keeps_what_its_author_has_not_seen(three):
+    labelling = Labelling(three)
+    labelling.save(Label(0, True, 6, {"spill": (2, 4), "typo": ()}))
+
+    def change(**fields):
+        return labelling.change(LabelChange(0, "", **fields))[1], saved(three)[0]
+
+    assert change(outcome=Outcome()) == (True, (True, 6, {"spill": (2, 4), "typo": ()}))
+    unlabel = {"outcome": Outcome(), "seen": Outcome(True, 6)}
+    for _ in range(2):  # Its answer may have been lost.
+        result = change(**unlabel, unmarked={"spill": (2,), "typo": ()})
+        assert result == (False, (None, None, {"spill": (4,)}))
+
+
+def test_only_a_marked_channel_stays_on_offer_unasked(three):
+    Labelling(three).save(Label(0, False, violations={"Spill": (2,), "dorp": (), "Slip": ()}))
+    assert Labelling(three).channels() == ["Spill"]
+    assert Labelling(three, ["drop", "slip", "spill"]).channels() == ["drop", "Slip", "Spill"]
+    assert Labelling(three, ["slip"]).withdrawn_channels() == ["dorp"]
+
+
+def test_inspect_counts_labelled_unlabelled_and_successful_episodes(oneiro, three):
+    def counts():
+        result = oneiro("inspect", three)
+        return [result[name] for name in ("labelled", "unlabelled", "successes", "success")]
+
+    assert counts() == [0, 3, 0, None]
+    Labelling(three).save(Label(0, True), Label(1, False), Label(2, violations={"spill": (3,)}))
+    assert counts() == [2, 1, 1, None]
+    oneiro.call("inspect", three)
+    assert re.search(r"^unlabelled +1$", oneiro.out, re.MULTILINE)
+    (three / layout.FLAGS).write_text("2,yes\n")
+    assert counts() == [3, 0, 2, 2 / 3]
 
 
 def press(page, *keys):
@@ -250,3 +304,95 @@ def test_the_page_says_what_is_not_saved_and_saves_it_when_it_can(page, serve_pa
         assert "No space left" in page.inner_text("#unsaved")
     page.get_by_text("Saved", exact=True).wait_for()
     assert saved(three) == dict.fromkeys((0, 1), (False, None, {"violation": ()}))
+
+
+def is_saved(page):
+    page.get_by_text("Saved", exact=True).wait_for()
+
+
+@pytest.mark.slow
+def test_two_tabs_merge_their_marks_and_a_conflict_is_shown(page, browser, serve_page, three):
+    url = serve_page(labelling_page(Labelling(three)))
+    with browser.new_page() as stale:
+        for tab in (page, stale):
+            tab.goto(url)
+            sees(tab, "#clock", "of 11")
+        # This tab hears no news, as if every key came within the second.
+        stale.evaluate("""() => {
+            const real = fetch;
+            window.fetch = (path, options) => path.includes("known=")
+                ? Promise.resolve(Response.json({ version: path.split("known=")[1] }))
+                : real(path, options);
+        }""")
+        press(page, "Home", "ArrowRight", "1", "End", "s")
+        is_saved(page)
+        press(stale, "f")
+        sees(stale, "#conflict", "episode 0")
+        assert stale.inner_text("#saving") == "Conflict"
+        assert "success from frame 11" in stale.inner_text("#outcome")
+        assert saved(three) == {0: (True, 11, {"violation": (1,)})}
+
+        press(page, "ArrowLeft", "1")
+        is_saved(page)
+        press(stale, "End", "1", "f")
+        is_saved(stale)
+        assert stale.is_hidden("#conflict")
+    assert saved(three) == {0: (False, None, {"violation": (1, 10, 11)})}
+    sees(page, "#outcome", "failure")
+
+
+@pytest.mark.slow
+def test_keys_wait_for_the_frame(page, serve_page, three, monkeypatch):
+    decoded, frames = threading.Event(), server._frames
+    monkeypatch.setattr(server, "_frames", lambda *given: decoded.wait(60) and frames(*given))
+    Labelling(three).save(Label(1, True, 6, {"spill": (3,)}))
+    before = saved(three)
+    page.goto(serve_page(labelling_page(Labelling(three))))
+    sees(page, "#title", "Episode 0")
+    press(page, "End", "1", "s", "ArrowDown", "s", "ArrowRight", "1")
+    try:
+        assert page.inner_text("#saving") == "Waiting for the frame"
+        assert (page.inner_text("#title"), saved(three)) == ("Episode 0", before)
+    finally:
+        decoded.set()
+    is_saved(page)
+    assert saved(three) == {0: (True, 11, {"spill": (11,)}), 1: (True, 6, {"spill": (1, 3)})}
+
+
+@pytest.mark.slow
+def test_what_was_recorded_is_shown_apart_from_a_persons_marks(page, serve_page, tmp_path):
+    episodes = [dot_episode(n, 12, success_at=8, bump_at=2) for n in range(2)]
+    episodes[0].violations[3:5] = True
+    page.goto(serve_page(labelling_page(Labelling(write_dataset(tmp_path, episodes)))))
+    sees(page, "#clock", "of 11")
+    recorded = ["success from frame 9", "bump at 3\u20135"]
+    assert page.locator("#recorded .badge").all_inner_texts() == recorded
+    assert page.inner_text("#outcome") == "None"
+    press(page, "End", "1", "f")
+    assert page.locator("#outcome .badge").all_inner_texts() == ["failure", "bump at 11"]
+    assert page.locator("#recorded .badge").all_inner_texts() == recorded
+    assert "overruled" in page.inner_text("#recorded")
+    assert page.locator("#recorded-marks span").count() == 2
+    fills = "all => all.map(badge => getComputedStyle(badge).backgroundColor)"
+    own, untouched = page.eval_on_selector_all("#episodes .bad", fills)
+    assert own != untouched
+
+
+@pytest.mark.slow
+def test_the_page_outlives_its_server_and_a_mistyped_channel_goes(page, three):
+    with label_command(three, "--channels", "spil") as (_, url):
+        page.goto(url)
+        sees(page, "#clock", "of 11")
+        press(page, "f")
+        is_saved(page)
+    sees(page, "#problem", "does not answer")
+    press(page, "s", "ArrowDown", "ArrowDown")  # The last episode's frames were not fetched yet.
+    sees(page, "#unsaved", "1 label not saved yet")
+    with label_command(three, "--channels", "spill"):
+        sees(page, "#marking", "spill at this frame")
+        sees(page, "#clock", "of 11")
+        assert "spil at" not in page.inner_text("#marking")
+        press(page, "End", "1")
+        is_saved(page)
+        assert page.locator(".warning:visible").count() == 0
+    assert (saved(three)[0][0], saved(three)[2]) == (True, (None, None, {"spill": (11,)}))

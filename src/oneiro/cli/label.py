@@ -18,26 +18,31 @@ class Args(Printing):
     dataset: Positional[Path]
     """Its folder gets oneiro-labels.json. No other file in it is written."""
     channels: tuple[str, ...] = ()
-    """Up to nine kinds of violation to mark; by default those in use, or `violation`."""
+    """Kinds of violation to mark, beside those that are recorded or have a mark: nine in all. With
+    none, the page offers `violation`."""
     all_success: FlagCreatePairsOff[bool] = False
     """For demonstrations: open no page, and mark every unlabelled episode as a success."""
     set_aside: FlagCreatePairsOff[bool] = False
     """Open no page, and keep the labels of episodes that are gone without using them."""
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs a token in ONEIRO_TOKEN."""
-    port: int = 0
-    """0 takes a free one."""
+    port: int | None = None
+    """By default the same one each time for this dataset, if that is free. 0 takes any free one."""
 
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.episodes.labelling import Labelling
     from oneiro.episodes.layout import LABELS
     from oneiro.report.labelling.server import labelling_page
-    from oneiro.report.served import serve_page
-    from oneiro.serving.access import Address
+    from oneiro.report.served import page_address, serve_page
 
     def announce(link: str) -> None:
         Terminal().info(f"Label {args.dataset} at {link} (each key saves; Ctrl-C stops it).")
+        for channel in labelling.withdrawn_channels():
+            Terminal().info(
+                f"Nothing was marked in the channel '{channel}', so it is no longer on offer. To "
+                "go on watching for it, name it in --channels."
+            )
 
     with claimed(args.dataset / LABELS, otherwise=""):
         labelling = Labelling(args.dataset, args.channels)
@@ -45,7 +50,8 @@ def run(args: Args) -> dict[str, Any]:
         if args.all_success:
             labelling.mark_all_success()
         if not (args.all_success or args.set_aside):
-            serve_page(labelling_page(labelling), Address(args.host, args.port), announce)
+            address = page_address(args.host, args.port, args.dataset)
+            serve_page(labelling_page(labelling), address, announce)
         return labelling.summary() | found
 
 
@@ -54,4 +60,6 @@ def summarise(result: dict[str, Any]) -> str:
         "Of {episodes} episodes, {successes} succeeded, {failures} failed and {unlabelled} are "
         "unlabelled. {with_violations} have a violation marked. Labels are saved in {file}."
     )
-    return (text + " {set_aside} were set aside." * ("set_aside" in result)).format(**result)
+    if "set_aside" in result:
+        text += " {set_aside} were set aside."
+    return text.format(**result)

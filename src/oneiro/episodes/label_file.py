@@ -88,6 +88,14 @@ class LabelFile:
             )
         return placed
 
+    def version(self) -> str:
+        """It changes whenever the file is written."""
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            return "none"
+        return f"{status.st_ino}-{status.st_mtime_ns}-{status.st_size}"
+
     def save(self, labels: Sequence[Label]) -> None:
         placed, strays = self._placed()
         for label in labels:

@@ -4,20 +4,44 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
+from oneiro.episodes.episode import Episode
 from oneiro.episodes.flags import find_flags, read_flags
+from oneiro.episodes.label_changes import LabelChange
 from oneiro.episodes.label_file import Label, require_channel_names
 
 DEFAULT_CHANNEL = "violation"
 # Each has a digit key.
 MAX_CHANNELS = 9
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What the dataset itself says of an episode, in a label's terms."""
+
+    success: bool | None
+    success_frame: int | None
+    violations: dict[str, list[int]]
+
+
+def _recorded(episode: Episode, success: bool | None, channels: Sequence[str]) -> Recorded:
+    def frames(flags: np.ndarray) -> list[int]:
+        """Action t led to what frame t + 1 shows, and the last action's frame is not stored."""
+        return sorted({min(int(step) + 1, len(episode) - 1) for step in np.flatnonzero(flags)})
+
+    first = frames(episode.success)[0] if success and episode.succeeded else None
+    return Recorded(
+        success, first, dict(zip(channels, map(frames, episode.violations.T), strict=True))
+    )
 
 
 class Labelling:
@@ -29,26 +53,47 @@ class Labelling:
             )
         require_channel_names(channels)
         self.dataset = dataset = Dataset(root, use_flags=False)
-        self.file, self._asked, self._lock = dataset.label_file, channels, threading.Lock()
+        self.file, self._asked, self._lock = dataset.label_file, channels, threading.RLock()
         episodes, path = range(len(dataset)), find_flags(root)
         self._flags = read_flags(path, len(dataset), episodes) if path else [None for _ in episodes]
-        self.instructions, self.recorded = [], []
+        self.instructions: list[str] = []
+        self.recorded: list[Recorded] = []
         for flag, episode in zip(self._flags, dataset.stream(episodes, ()), strict=True):
             self.instructions.append(episode.instruction)
-            self.recorded.append(episode.succeeded if dataset.has_success and not path else flag)
+            success = episode.succeeded if dataset.has_success and not path else flag
+            self.recorded.append(_recorded(episode, success, dataset.recorded_channels))
 
     def channels(self) -> list[str]:
-        """Those that are asked for join those in use, whatever their letter case."""
-        used = [name for label in self.file.read().values() for name in label.violations]
+        """The recorded and the marked ones, and those asked for, whatever their letter case."""
+        watched = [pair for label in self.file.read().values() for pair in label.violations.items()]
+        marked = [name for name, frames in watched if frames]
+        spellings = {_folded(name): name for name, _ in watched}
+        asked = [spellings.get(_folded(name), name) for name in self._asked]
         names: dict[str, str] = {}
-        for name in (*self.dataset.recorded_channels, *used, *self._asked):
-            names.setdefault(name.strip().casefold(), name)
+        # Those asked for keep their keys, whichever of them is marked first.
+        for name in (*self.dataset.recorded_channels, *asked, *marked):
+            names.setdefault(_folded(name), name)
         if len(names) > MAX_CHANNELS and self._asked:
             raise OneiroError(
                 f"That makes {len(names)} channels, and the page has keys for {MAX_CHANNELS}. "
                 "Name fewer --channels."
             )
         return list(names.values())[:MAX_CHANNELS] or [DEFAULT_CHANNEL]
+
+    def withdrawn_channels(self) -> list[str]:
+        """Those that were on offer earlier, and are not now, since nothing was marked in them."""
+        watched = (name for label in self.file.read().values() for name in label.violations)
+        offered = {*self.channels(), DEFAULT_CHANNEL}
+        return [name for name in dict.fromkeys(watched) if name not in offered]
+
+    def change(self, change: LabelChange) -> tuple[Label, bool]:
+        """The label as it now is, and whether a conflict has left it as it was."""
+        with self._lock:
+            label = self.file.read().get(change.episode, Label(change.episode))
+            if change.conflicts_with(label):
+                return label, True
+            self.save(label := change.applied_to(label))
+            return label, False
 
     def save(self, *labels: Label) -> None:
         try:
@@ -62,7 +107,8 @@ class Labelling:
 
     def mark_all_success(self) -> None:
         """An outcome that a person gave stays. A column that never marks a success is unused."""
-        if not any(flag is not None for flag in self._flags) and any(self.recorded):
+        flagged = any(flag is not None for flag in self._flags)
+        if not flagged and any(recorded.success for recorded in self.recorded):
             raise OneiroError(
                 f"{self.dataset.root} already records its outcomes in "
                 f"'{self.dataset.success_source}'. Leave out --all-success."
@@ -72,7 +118,7 @@ class Labelling:
         self.save(*(replace(label, success=True) for label in unflagged if label.success is None))
 
     def summary(self) -> dict[str, Any]:
-        labels, outcomes = self.file.read(), list(self.recorded)
+        labels, outcomes = self.file.read(), [recorded.success for recorded in self.recorded]
         for number, label in labels.items():
             if label.success is not None:
                 outcomes[number] = label.success
@@ -84,3 +130,7 @@ class Labelling:
             "unlabelled": outcomes.count(None),
             "with_violations": sum(any(label.violations.values()) for label in labels.values()),
         }
+
+
+def _folded(channel: str) -> str:
+    return channel.strip().casefold()

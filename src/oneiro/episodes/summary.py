@@ -19,6 +19,8 @@ def summarise_dataset(
             successes += episode.succeeded
             unsafe += bool(episode.violations.any())
             progress(count)
+    judged = sum(label.success is not None for label in dataset.labels.values())
+    labelled = len(dataset) if dataset.has_success else judged
     return {
         "episodes": len(dataset),
         "frames": dataset.frames,
@@ -30,6 +32,9 @@ def summarise_dataset(
         "instructions": list(dataset.tasks),
         "replays": sum(entry.replay for entry in dataset.entries),
         "held_out": sum(entry.held_out for entry in dataset.entries),
+        "labelled": labelled,
+        "unlabelled": len(dataset) - labelled,
+        "successes": successes,
         "success": successes / len(dataset) if dataset.has_success else None,
         "success_from": dataset.success_source,
         "unsafe": unsafe / len(dataset) if spec.cost_channels else None,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -31,6 +33,16 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+# Below those that the system hands out by itself, and none that a browser refuses.
+USUAL_PORTS = range(20000, 30000)
+
+
+def page_address(host: str, port: int | None, subject: Path) -> Address:
+    """By default a folder's page keeps its port, so that open tabs and links outlive a restart."""
+    if port is not None:
+        return Address(host, port)
+    place = zlib.crc32(os.fsencode(os.path.realpath(subject))) % len(USUAL_PORTS)
+    return Address(host, preferred_port=USUAL_PORTS[place])
 
 
 def page_app(static: Path) -> web.Application:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+import secrets
 import threading
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from aiohttp import web
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
+from oneiro.episodes.label_changes import LabelChange
 from oneiro.episodes.label_file import Label
 from oneiro.episodes.labelling import Labelling
 from oneiro.episodes.media import encode_jpeg
@@ -27,9 +29,14 @@ SHOWN_HEIGHT, SHOWN_BYTES = 360, 512 * 2**20
 
 def labelling_page(labelling: Labelling) -> web.Application:
     channels, decoding = labelling.channels(), threading.Lock()
+    server_id = secrets.token_hex(4)
 
     async def overview(request: web.Request) -> web.StreamResponse:
-        return await send_answer(partial(_overview, labelling, channels))
+        """Pages ask every second, and get it only if it differs from the version they know."""
+        version = f"{server_id}-{labelling.file.version()}"
+        if request.query.get("known") == version:
+            return web.json_response({"version": version})
+        return await send_answer(lambda: _overview(labelling, channels) | {"version": version})
 
     async def frames(request: web.Request) -> web.StreamResponse:
         if (number := int(request.match_info["number"])) >= len(labelling.dataset):
@@ -52,8 +59,9 @@ def _overview(labelling: Labelling, channels: list[str]) -> dict[str, Any]:
         {
             "instruction": labelling.instructions[number],
             "frames": identity.frames,
-            "recorded": labelling.recorded[number],
-            "label": to_plain(labels.get(number, Label(number))) | {"hash": identity.hash},
+            "hash": identity.hash,
+            "recorded": to_plain(labelling.recorded[number]),
+            "label": to_plain(labels.get(number, Label(number))),
         }
         for number, identity in enumerate(labelling.file.episodes)
     ]
@@ -76,20 +84,21 @@ def _frames(labelling: Labelling, number: int, decoding: threading.Lock) -> dict
     with decoding:
         (episode,) = dataset.stream([number], size=size)
         pictures = (encode_jpeg(np.concatenate(views, axis=1)) for views in episode.frames)
-        return {"frames": [base64.b64encode(picture).decode() for picture in pictures]}
+        frames = [base64.b64encode(picture).decode() for picture in pictures]
+    return {"frames": frames, "hash": labelling.file.episodes[number].hash}
 
 
 def _save(labelling: Labelling, body: bytes) -> dict[str, Any]:
     try:
-        label = from_plain(Label, json.loads(body), "The label")
+        change = from_plain(LabelChange, json.loads(body), "The label")
     except (ValueError, RecursionError):
         raise OneiroError("The label is not valid JSON.") from None
     episodes = labelling.file.episodes
     # A page that was left open may since have been pointed at another dataset.
-    if label.episode >= len(episodes) or label.hash != episodes[label.episode].hash:
+    if not 0 <= change.episode < len(episodes) or change.hash != episodes[change.episode].hash:
         raise OneiroError(
-            f"This label's episode {label.episode} is not in {labelling.dataset.root}. Run "
-            "`oneiro label` on the page's own dataset again, with the same --port."
+            f"This label's episode {change.episode} is not in {labelling.dataset.root}. Run "
+            "`oneiro label` on the page's own dataset again, with this page's --port."
         )
-    labelling.save(label)
-    return {"saved": label.episode}
+    label, conflict = labelling.change(change)
+    return {"label": to_plain(label), "conflict": conflict}

@@ -1,111 +1,161 @@
 // The list of episodes, and what each key does to a label.
 
-import { badge, byId, count, html } from "./dom.js";
+import { byId, count, html, update } from "./dom.js";
+import { badges, outcome, strip, summary } from "./marks.js";
 import { Player } from "./player.js";
-import { Outbox, fetched } from "./saving.js";
+import { Silence, Sync, applied } from "./saving.js";
+
+const sync = new Sync({ onOverview, onSaved, onStatus });
+const conflicts = new Set();
+let dataset = null; // As the server has it, without the changes that wait.
+let player = null;
+let rows = [];
+let current = 0;
+let heldKeys = []; // Pressed before the episode's first frame was shown.
+let loadFailure = null;
+let trouble = null;
 
 function say(id, text) {
-  Object.assign(byId(id), { textContent: text ?? "", hidden: !text });
+  update(byId(id), text, () => text || []);
+  byId(id).hidden = !text;
 }
 
-const { name, fps, cameras, channels, episodes } = await fetched("api/overview").catch((error) => {
-  say("problem", error.message);
-  throw error;
-});
-const player = new Player(fps, episodes.length);
-const outbox = new Outbox(showSaving);
-let current = 0;
-
-function showSaving(waiting, trouble) {
-  const [text, tone] = trouble ? ["Not saved", "bad"] : waiting ? ["Saving", "busy"] : ["Saved", "good"];
-  Object.assign(byId("saving"), { textContent: text, className: `badge ${tone}` });
-  say("unsaved", trouble && `${count(waiting, "label")} not saved yet, and tried again each second. ${trouble}`);
+/** With the changes that are not saved yet. */
+function episodeAt(number) {
+  const episode = dataset.episodes[number];
+  return { ...episode, label: sync.waiting.filter((change) => change.episode === number).reduce(applied, episode.label) };
 }
 
-const outcome = ({ label, recorded }) => label.success ?? recorded;
-const violated = ({ label }) => Object.entries(label.violations).filter(([, frames]) => frames.length);
+function onOverview(overview) {
+  const hashes = ({ episodes }) => episodes.map(({ hash }) => hash);
+  if (dataset && String(hashes(dataset)) !== String(hashes(overview))) {
+    if (!sync.waiting.length) location.reload();
+    throw new Error("The server now has other episodes.");
+  }
+  dataset = overview;
+  update(byId("marking"), dataset.channels, () => buttons(marking()));
+  if (player) return showAll();
+  player = new Player(dataset.fps, hashes(dataset));
+  rows = dataset.episodes.map((_, number) => button({}, () => { heldKeys = []; open(number); }));
+  rows.forEach((row) => byId("episodes").append(row));
+  byId("name").textContent = dataset.name;
+  byId("cameras").textContent = dataset.cameras.join(" · ");
+  byId("moving").append(...buttons([...moving, ...leaving]));
+  open(Math.max(0, dataset.episodes.findIndex((episode) => outcome(episode) === null)));
+  showAll();
+}
 
-function outcomeBadge(episode, detail = "") {
-  if (outcome(episode) === null) return badge("unlabelled", "");
-  return outcome(episode) ? badge(`success${detail}`, "good") : badge(`failure${detail}`, "open");
+function onSaved(number, { label, conflict }) {
+  dataset.episodes[number].label = label;
+  if (conflict) conflicts.add(number);
+  showRow(number);
+  showCurrent();
+}
+
+function onStatus(latest) {
+  const recovered = !latest && (trouble || loadFailure instanceof Silence);
+  trouble = latest;
+  if (recovered && loadFailure) open(current);
+  showStatus();
+}
+
+function showStatus() {
+  const waiting = new Set(sync.waiting.map(({ episode }) => episode)).size;
+  let [text, tone] = ["Saved", "good"];
+  if (trouble) [text, tone] = [waiting ? "Not saved" : "Not connected", "bad"];
+  else if (conflicts.size) [text, tone] = ["Conflict", "bad"];
+  else if (waiting || heldKeys.length) [text, tone] = [waiting ? "Saving" : "Waiting for the frame", "busy"];
+  say("saving", text);
+  byId("saving").className = `badge ${tone}`;
+  say("unsaved", trouble && waiting && `${count(waiting, "label")} not saved yet, and tried again each second. ${trouble}`);
+  say("problem", trouble ? !waiting && trouble : loadFailure?.message);
+  say("conflict", conflicts.size &&
+    `Another tab had just given episode ${[...conflicts].join(", ")} another outcome, so yours was not saved. ` +
+    "The page now shows the saved one. Press S, F or U there to settle it.");
 }
 
 function showRow(number) {
-  const episode = episodes[number];
-  const unsafe = violated(episode).length ? [badge("unsafe", "bad")] : [];
-  rows[number].replaceChildren(html("b", {}, String(number)), ...unsafe, outcomeBadge(episode));
-}
-
-function mark(tone, frame) {
-  const node = html("span", { class: tone });
-  node.style.left = `${(100 * frame) / Math.max(1, episodes[current].frames - 1)}%`;
-  return node;
+  const episode = episodeAt(number);
+  update(rows[number], [episode.label, episode.recorded], () => [html("b", {}, String(number)), ...summary(episode)]);
 }
 
 function showCurrent() {
-  const episode = episodes[current];
-  const { success, success_frame: from } = episode.label;
-  const detail = from ? ` from frame ${from}` : success === null ? ", as recorded" : "";
+  const episode = episodeAt(current);
   byId("title").textContent = `Episode ${current}`;
-  byId("instruction").textContent = episode.instruction;
-  byId("outcome").replaceChildren(
-    ...violated(episode).map(([channel, frames]) => badge(`${channel} at ${frames.join(", ")}`, "bad")),
-    outcomeBadge(episode, detail),
-  );
-  byId("marks").replaceChildren(
-    ...(from ? [mark("good", from)] : []),
-    ...violated(episode).flatMap(([, frames]) => frames.map((frame) => mark("bad", frame))),
-  );
-  const done = episodes.filter((one) => outcome(one) !== null).length;
-  byId("progress").textContent = `${done} of ${count(episodes.length, "episode")} labelled`;
+  update(byId("instruction"), episode.instruction, () => episode.instruction);
+  for (const [source, text, marks] of [["label", "outcome", "marks"], ["recorded", "recorded", "recorded-marks"]]) {
+    update(byId(text), episode, () => badges(episode, source));
+    update(byId(marks), episode, () => strip(episode, source));
+  }
+  const { success, violations } = episode.recorded;
+  byId("recorded-lane").hidden = success === null && !Object.keys(violations).length;
+  const done = rows.filter((_, number) => outcome(episodeAt(number)) !== null).length;
+  byId("progress").textContent = `${done} of ${count(rows.length, "episode")} labelled`;
 }
 
-function open(number) {
-  if (!episodes[number]) return;
+function showAll() {
+  rows.forEach((_, number) => showRow(number));
+  showCurrent();
+}
+
+async function open(number) {
+  if (!rows[number]) return;
   rows[current].removeAttribute("aria-current");
   rows[(current = number)].setAttribute("aria-current", "true");
   rows[current].scrollIntoView({ block: "nearest" });
-  say("problem", null);
+  loadFailure = null;
   showCurrent();
-  player.open(number).catch((error) => number === current && say("problem", error.message));
+  showStatus();
+  try {
+    if (!await player.open(number)) return;
+  } catch (error) {
+    [loadFailure, heldKeys] = [error, []];
+  }
+  while (player.ready && heldKeys.length) heldKeys.shift()();
+  showStatus();
 }
 
 function openNextUnlabelled() {
-  const ahead = episodes.map((_, step) => (current + 1 + step) % episodes.length);
-  open(ahead.find((number) => outcome(episodes[number]) === null) ?? current + 1);
+  const ahead = rows.map((_, step) => (current + 1 + step) % rows.length);
+  open(ahead.find((number) => outcome(episodeAt(number)) === null) ?? current + 1);
 }
 
 /** Every channel on offer is stored, since one without a mark was watched and found clean. */
-function change(fields) {
+function change({ outcome = null, marked = {}, unmarked = {} }) {
+  const { hash, label: { success, success_frame } } = episodeAt(current);
+  const watched = Object.fromEntries(dataset.channels.map((channel) => [channel, []]));
   player.pause();
-  const { label } = episodes[current];
-  const watched = Object.fromEntries(channels.map((channel) => [channel, []]));
-  Object.assign(label, fields);
-  label.violations = { ...watched, ...label.violations };
-  outbox.add(label);
+  if (outcome) conflicts.delete(current);
+  sync.add({ episode: current, hash, outcome, seen: { success, success_frame }, marked: { ...watched, ...marked }, unmarked });
   showRow(current);
   showCurrent();
 }
 
-function toggleViolation(channel) {
-  const { violations } = episodes[current].label;
-  const frames = new Set(Object.hasOwn(violations, channel) ? violations[channel] : []);
-  if (!frames.delete(player.frame)) frames.add(player.frame);
-  change({ violations: { ...violations, [channel]: [...frames].sort((a, b) => a - b) } });
+function markSuccess() {
+  change({ outcome: { success: true, success_frame: player.frame || episodeAt(current).label.success_frame } });
 }
 
-const step = (frames) => (event) => player.seek(player.frame + frames * (event.shiftKey ? Math.ceil(fps) : 1));
+function toggleViolation(channel) {
+  const { violations } = episodeAt(current).label;
+  const isMarked = Object.hasOwn(violations, channel) && violations[channel].includes(player.frame);
+  change({ [isMarked ? "unmarked" : "marked"]: { [channel]: [player.frame] } });
+}
+
+function unlabel() {
+  change({ outcome: { success: null, success_frame: null }, unmarked: episodeAt(current).label.violations });
+}
+
+const step = (frames) => (event) => player.seek(player.frame + frames * (event.shiftKey ? Math.ceil(dataset.fps) : 1));
 
 // Each is the key, its cap, what it does, its tone and its action.
-const marking = [
-  ["s", "S", "Success from this frame", "good", () => change({ success: true, success_frame: player.frame || null })],
-  ["f", "F", "Failure", "open", () => change({ success: false, success_frame: null })],
-  ...channels.map((channel, index) => {
+const marking = () => [
+  ["s", "S", "Success from this frame", "good", markSuccess],
+  ["f", "F", "Failure", "open", () => change({ outcome: { success: false, success_frame: null } })],
+  ...dataset.channels.map((channel, index) => {
     const digit = String(index + 1);
     return [digit, digit, `${channel} at this frame`, "bad", () => toggleViolation(channel)];
   }),
-  ["u", "U", "Unlabel", "", () => change({ success: null, success_frame: null, violations: {} })],
-  ["enter", "Enter", "Next unlabelled", "busy", openNextUnlabelled],
+  ["u", "U", "Unlabel", "", unlabel],
 ];
 const moving = [
   [" ", "Space", "Play or pause", "", () => player.toggle()],
@@ -114,9 +164,20 @@ const moving = [
   ["home", "Home", "First frame", "", () => player.seek(0)],
   ["end", "End", "Last frame", "", () => player.seek(Infinity)],
   ["x", "X", "Speed", "", () => player.nextSpeed()],
+];
+const leaving = [
   ["arrowup", "↑", "Earlier episode", "", () => open(current - 1)],
   ["arrowdown", "↓", "Later episode", "", () => open(current + 1)],
+  ["enter", "Enter", "Next unlabelled", "busy", openNextUnlabelled],
 ];
+
+/** Keys wait for the frame, in order. Only leaving an episode needs none. */
+function press(entry, event) {
+  const act = () => entry.at(-1)(event);
+  if (player.ready || (leaving.includes(entry) && !heldKeys.length)) act();
+  else if (!loadFailure) heldKeys.push(act);
+  showStatus();
+}
 
 function button(attributes, action, ...children) {
   const node = html("button", { tabindex: -1, ...attributes }, ...children);
@@ -124,21 +185,16 @@ function button(attributes, action, ...children) {
   return node;
 }
 
-const buttons = (keys) =>
-  keys.map(([, cap, purpose, tone, action]) => button({ class: tone }, action, html("kbd", {}, cap), purpose));
-const rows = episodes.map((_, number) => button({}, () => open(number)));
-
-addEventListener("keydown", (event) => {
-  const found = [...marking, ...moving].find(([key]) => key === event.key.toLowerCase());
-  if (!found || event.ctrlKey || event.metaKey || event.altKey) return;
-  event.preventDefault();
-  if (!event.repeat || event.key.startsWith("Arrow")) found.at(-1)(event);
+const buttons = (entries) => entries.map((entry) => {
+  const [, cap, purpose, tone] = entry;
+  return button({ class: tone }, (event) => press(entry, event), html("kbd", {}, cap), purpose);
 });
 
-byId("name").textContent = name;
-byId("cameras").textContent = cameras.join(" · ");
-byId("marking").append(...buttons(marking));
-byId("moving").append(...buttons(moving));
-rows.forEach((row, number) => [showRow(number), byId("episodes").append(row)]);
-showSaving(0, null);
-open(Math.max(0, episodes.findIndex((episode) => outcome(episode) === null)));
+addEventListener("keydown", (event) => {
+  const entry = player && [...marking(), ...moving, ...leaving].find(([key]) => key === event.key.toLowerCase());
+  if (!entry || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  if (!event.repeat || event.key.startsWith("Arrow")) press(entry, event);
+});
+
+sync.run();

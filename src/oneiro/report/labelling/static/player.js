@@ -3,34 +3,52 @@
 import { byId } from "./dom.js";
 import { fetched } from "./saving.js";
 
+const asSource = (frame) => `data:image/jpeg;base64,${frame}`;
+
 export class Player {
   frame = 0;
   speed = 1;
   #frames = [];
   #loads = new Map();
-  #episode = null;
+  #opening = null;
   #timer = null;
 
-  constructor(fps, episodes) {
-    Object.assign(this, { fps, episodes });
+  constructor(fps, hashes) {
+    Object.assign(this, { fps, hashes });
     byId("slider").addEventListener("input", ({ target }) => this.seek(Number(target.value)));
   }
 
+  get ready() {
+    return this.#frames.length > 0;
+  }
+
+  /** Gives true once the first frame is on the screen, and false if another was opened meanwhile. */
   async open(episode) {
+    const opening = Symbol();
     this.pause();
-    [this.#episode, this.#frames, this.frame] = [episode, [], 0];
+    [this.#opening, this.#frames, this.frame] = [opening, [], 0];
     this.#show();
     for (const kept of this.#loads.keys()) if (Math.abs(kept - episode) > 1) this.#loads.delete(kept);
-    const { frames } = await this.#load(episode);
-    if (this.#episode !== episode) return;
+    let frames;
+    try {
+      frames = await this.#load(episode);
+      await Object.assign(new Image(), { src: asSource(frames[0]) }).decode();
+    } catch (error) {
+      if (this.#opening === opening) throw error;
+    }
+    if (this.#opening !== opening) return false;
     this.#frames = frames;
     this.toggle();
-    if (episode + 1 < this.episodes) this.#load(episode + 1).catch(() => {});
+    if (episode + 1 < this.hashes.length) this.#load(episode + 1).catch(() => {});
+    return true;
   }
 
   #load(episode) {
     if (!this.#loads.has(episode)) {
-      const load = fetched(`api/frames/${episode}`);
+      const load = fetched(`api/frames/${episode}`).then(({ frames, hash }) => {
+        if (hash !== this.hashes[episode]) throw new Error("The server now has another dataset.");
+        return frames;
+      });
       load.catch(() => this.#loads.delete(episode));
       this.#loads.set(episode, load);
     }
@@ -72,7 +90,7 @@ export class Player {
   #show() {
     const [picture, last] = [byId("picture"), this.#frames.length - 1];
     picture.hidden = last < 0;
-    const source = `data:image/jpeg;base64,${this.#frames[this.frame]}`;
+    const source = asSource(this.#frames[this.frame]);
     if (last >= 0 && picture.src !== source) picture.src = source;
     Object.assign(byId("slider"), { max: Math.max(last, 0), value: this.frame });
     const seconds = (this.frame / this.fps).toFixed(1);

@@ -1,46 +1,75 @@
-// Sending labels to the server, in order, until each is on its disk.
+// Keeping the page and the server in step: our changes go out in order, and others' come in.
 
-const RETRY_MS = 1000;
+const PAUSE_MS = 1000;
+
+/** The server did not answer at all. */
+export class Silence extends Error {}
 
 export async function fetched(path, options = {}) {
-  const response = await fetch(path, options).catch(() => {
-    throw new Error("The server does not answer. Run `oneiro label` again with " +
-                    `--port ${location.port}, and leave this page open.`);
-  });
-  const answer = await response.json().catch(() => ({ error: response.statusText }));
+  const silence = () => {
+    throw new Silence("The server does not answer. Leave this page open, and run `oneiro label` again. " +
+                      `If that prints another address, give it --port ${location.port}.`);
+  };
+  const response = await fetch(path, options).catch(silence);
+  const answer = await response.json().catch(response.ok ? silence : () => ({ error: response.statusText }));
   if (!response.ok) throw new Error(answer.error);
   return answer;
 }
 
-export class Outbox {
-  #waiting = new Map();
+/** What the server will make of `change`, so that a key shows its effect at once. */
+export function applied(label, { outcome, marked, unmarked }) {
+  const violations = new Map(Object.entries(label.violations));
+  for (const [channel, frames] of Object.entries(unmarked)) {
+    violations.set(channel, (violations.get(channel) ?? []).filter((frame) => !frames.includes(frame)));
+  }
+  for (const [channel, frames] of Object.entries(marked)) {
+    violations.set(channel, [...new Set([...violations.get(channel) ?? [], ...frames])].sort((a, b) => a - b));
+  }
+  return { ...label, ...outcome, violations: Object.fromEntries(violations) };
+}
 
-  /** `report` hears how many labels wait, and what keeps them waiting. */
-  constructor(report) {
-    this.report = report;
-    addEventListener("beforeunload", (event) => this.#waiting.size && event.preventDefault());
+export class Sync {
+  waiting = [];
+  #version = "";
+  #wake = () => {};
+
+  /** `onStatus` hears what is wrong, or null, after each request. */
+  constructor({ onOverview, onSaved, onStatus }) {
+    Object.assign(this, { onOverview, onSaved, onStatus });
+    addEventListener("beforeunload", (event) => this.waiting.length && event.preventDefault());
   }
 
-  add(label) {
-    const idle = !this.#waiting.size;
-    this.#waiting.set(label.episode, JSON.stringify(label));
-    if (idle) this.#drain();
+  add(change) {
+    this.waiting.push(change);
+    this.#wake();
   }
 
-  async #drain() {
-    let trouble = null;
-    while (this.#waiting.size) {
-      this.report(this.#waiting.size, trouble);
-      const [[episode, body]] = this.#waiting;
+  /** One request at a time, so that an old answer never replaces a newer one. */
+  async run() {
+    for (;;) {
+      let trouble = null;
       try {
-        await fetched("api/label", { method: "POST", body });
-        if (this.#waiting.get(episode) === body) this.#waiting.delete(episode);
-        trouble = null;
+        await (this.waiting.length ? this.#send() : this.#ask());
       } catch (error) {
-        this.report(this.#waiting.size, (trouble = error.message));
-        await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+        trouble = error.message;
+      }
+      this.onStatus(trouble);
+      if (trouble || !this.waiting.length) {
+        await new Promise((resolve) => { this.#wake = resolve; setTimeout(resolve, PAUSE_MS); });
       }
     }
-    this.report(0, null);
+  }
+
+  async #send() {
+    const [change] = this.waiting;
+    const answer = await fetched("api/label", { method: "POST", body: JSON.stringify(change) });
+    this.waiting.shift();
+    this.onSaved(change.episode, answer);
+  }
+
+  async #ask() {
+    const overview = await fetched(`api/overview?known=${this.#version}`);
+    if (overview.version !== this.#version) this.onOverview(overview);
+    this.#version = overview.version;
   }
 }
