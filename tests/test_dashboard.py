@@ -7,9 +7,10 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from pages import MARKUP, get, sees
-from scenes import DOT_ENV, begin_record, dot_frames
+from scenes import DOT_ENV, DotSimulator, begin_record, dot_frames
 
 from oneiro.core.files import format_stamp, write_document
 from oneiro.episodes.steps.folder import unfinished_records
@@ -63,13 +64,13 @@ def counter_in(page, selector):
 
 def test_the_command_serves_on_loopback_without_torch_until_it_is_stopped(tmp_path):
     code = "import sys, oneiro.cli.main as cli; sys.exit(cli.main() or 'torch' in sys.modules)"
-    words = [sys.executable, "-c", code, "report", tmp_path, "--serve", "--json"]
+    words = [sys.executable, "-c", code, "report", tmp_path / "coming", "--serve", "--json"]
     with subprocess.Popen(
         words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as server:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
-            assert ask(url, "overview")["name"] == tmp_path.name
+            assert ask(url, "overview")["name"] == "coming"
         finally:
             server.terminate()
         assert json.loads(server.stdout.read()) == {"url": url}
@@ -137,7 +138,7 @@ def test_a_running_evaluation_is_found_from_its_run_and_from_its_own_folder(serv
 @pytest.mark.slow
 def test_frames_videos_and_the_timeline_appear_as_they_arrive(serve, page, tmp_path):
     page.goto(f"{serve(tmp_path, TOKEN)}/?token={TOKEN}")
-    sees(page, "#waiting", "Nothing has been written")
+    sees(page, "#waiting", "Waiting for a run")
     writer = begin_record(recorder := Recorder(tmp_path, "served"))
     sees(page, "#outcome", "running")
     assert page.locator("#cameras b").all_inner_texts() == ["left", "right"]
@@ -148,7 +149,9 @@ def test_frames_videos_and_the_timeline_appear_as_they_arrive(serve, page, tmp_p
     sees(page, "#timeline .chosen", "bump")
     assert counter_in(page, "#cameras img") == 10
     assert page.inner_text("#state").split() == ["column", "2.000"]
-    assert page.inner_text("#actions").split()[:4] == ["push", "grip", "1.000", "0.000"]
+    assert page.inner_text("#actions").split()[:6] == [
+        "Step", "push", "grip", "0", "1.000", "0.000",
+    ]  # fmt: skip
     page.locator("#action-video video").scroll_into_view_if_needed()
     page.wait_for_function("() => document.querySelector('#action-video video').played.length")
     assert counter_in(page, "#action-video video") in (9, 10)
@@ -247,3 +250,67 @@ def test_a_users_text_stays_text_and_replaced_records_are_not_mixed(serve, page,
     begin_record(Recorder(folder, "served")).finish("failure")
     sees(page, "#instruction", "push the dot")
     assert page.locator("#timeline tbody tr").count() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["imagined/return", "train/discounted_return"])
+def test_the_main_chart_shows_the_return_between_evaluations(serve, page, tmp_path, name):
+    returns = ({"iteration": n, name: value} for n, value in enumerate((0.5, -0.5, 2.5), start=1))
+    log(begin_run(tmp_path), look(0, 0.25, 0.2), *returns)
+    page.goto(serve(tmp_path))
+    sees(page, "#legend", "2.5 imagined return at iteration 3")
+    line = page.get_attribute("#success-chart .return polyline", "points")
+    first, second, third = (float(point.split(",")[1]) for point in line.split())
+    assert 0 < third < first < second < 230
+
+
+@pytest.mark.slow
+def test_steps_are_numbered_and_the_url_keeps_the_place(serve, page, tmp_path):
+    recorder = Recorder(tmp_path, "served")
+    for instruction in ("the first", "the second"):
+        writer = begin_record(recorder, instruction=instruction)
+        for _ in range(3):
+            writer.add("chunk", actions=[[1, 0]] * 2)
+        writer.finish("failure")
+    page.goto(url := serve(tmp_path))
+    page.click("#episode-list button[value='1']")
+    sees(page, "#instruction", "the first")
+    page.click("#timeline tbody tr:nth-child(3)")
+    page.reload()
+    sees(page, "#instruction", "the first")
+    assert page.locator("#actions td:first-child").all_inner_texts() == ["2", "3"]
+    assert not page.is_checked("#follow")
+    page.check("#follow")
+    sees(page, "#instruction", "the second")
+    assert page.url == f"{url}/"
+    page.goto(f"{url}/#records=Episodes&episode=1&command=99")
+    sees(page, "#instruction", "the first")
+    assert page.locator("#actions td:first-child").all_inner_texts() == ["4", "5"]
+    page.goto(f"{url}/#records=Episodes&episode=7")
+    sees(page, "#instruction", "the second")
+
+
+@pytest.mark.slow
+def test_safety_is_not_measured_where_there_is_no_violation_channel(serve, page, tmp_path):
+    class Unwatched(DotSimulator):
+        def step(self, action):
+            return super().step(action)[0], np.zeros(0, bool)
+
+    spec = replace(DOT_ENV.spec, cost_channels=())
+    unwatched = replace(DOT_ENV, spec=spec, make_simulator=Unwatched)
+    run, settings = begin_run(tmp_path), EvalSettings(policy="expert", episodes=2, videos=0)
+    for name, env in (("watched", DOT_ENV), ("unwatched", unwatched)):
+        evaluate(env, settings, run.evaluations / name)
+    zeros = {"imagined/unsafe": 0.5, "measured/unsafe": 0.0, "multiplier/any": 1}
+    log(run, look(0, 0.25, 0.2) | zeros)
+    page.goto(serve(tmp_path))
+    sees(page, "#unsafe-legend", "Not measured")
+    assert "measured/unsafe" not in page.text_content("#training")
+
+    def cells(name):
+        return page.locator(f".result:has-text('Evaluation {name}') td").all_inner_texts()[2:4]
+
+    assert cells("unwatched") == ["Not measured"] * 2
+    assert cells("watched")[0].startswith("0.0 %")
+    log(run, look(1, 0.25, 0.2) | zeros | {"measured/channels": 1})
+    sees(page, "#unsafe-legend", "0.0 % measured unsafe")

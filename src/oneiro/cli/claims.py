@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,7 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import undo_killed_swap
+from oneiro.core.files import finish_swap
+from oneiro.core.progress import publishing_progress, temporary_file
 
 
 @contextmanager
@@ -22,8 +21,7 @@ def claimed(out: Path | None, otherwise: str = ", or choose another --out") -> I
         if out is not None and os.environ.get("LOCAL_RANK", "0") == "0":
             # Not beside `out`, where a refused command would leave it behind. The empty file
             # stays, since removing it would let two commands lock two files of one name.
-            name = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:32]
-            path = Path(tempfile.gettempdir()) / f"oneiro-{name}.lock"
+            path = temporary_file(out, "lock")
             try:
                 stack.enter_context(FileLock(path, timeout=0, is_singleton=True))
             except Timeout:
@@ -33,5 +31,6 @@ def claimed(out: Path | None, otherwise: str = ", or choose another --out") -> I
                 ) from None
             except PermissionError:  # Another user's leftover file is no reason to refuse.
                 pass
-            undo_killed_swap(Path(out))
+            finish_swap(Path(out))
+            stack.enter_context(publishing_progress(out))
         yield

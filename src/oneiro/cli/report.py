@@ -21,11 +21,12 @@ class Args(Printing, OnDevice):
     evaluation: Path | None = None
     """A saved result of `eval`; by default the run's latest for its policy."""
     serve: FlagCreatePairsOff[bool] = False
-    """Write nothing, and serve a dashboard that follows the folder as it grows."""
+    """Write nothing, and serve a dashboard that follows the folder as it grows, or waits for it."""
     host: str = "127.0.0.1"
     """With --serve: the address to listen on. Any but loopback needs a token in ONEIRO_TOKEN."""
-    port: int = 0
-    """With --serve: 0 takes a free one."""
+    port: int | None = None
+    """With --serve: by default the same one each time for this folder, if that is free. 0 takes
+    any free one."""
 
 
 def run(args: Args) -> dict[str, Any]:
@@ -38,15 +39,16 @@ def run(args: Args) -> dict[str, Any]:
 
 def _serve(args: Args) -> dict[str, Any]:
     from oneiro.report.dashboard.server import dashboard
-    from oneiro.report.served import serve_page
-    from oneiro.serving.access import Address
+    from oneiro.report.served import page_address, serve_page
 
     if args.evaluation:
         raise OneiroError("The dashboard shows every evaluation. Leave out --evaluation.")
-    address = Address(args.host, args.port)
+    address = page_address(args.host, args.port, args.run)
 
     def announce(link: str) -> None:
         Terminal().info(f"The dashboard of {args.run} is at {link} (Ctrl-C stops it).")
+        if not args.run.exists():
+            Terminal().info(f"{args.run} does not exist yet. The dashboard waits for it.")
 
     return {"url": serve_page(dashboard(args.run), address, announce)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from tyro.conf import Positional
 from oneiro.cli.options import Printing, settings_in
 from oneiro.cli.serving import run_server
 from oneiro.cli.terminal import Terminal
+from oneiro.core.progress import publishing_progress
 from oneiro.envs.options import SimulatorOptions
 from oneiro.serving.settings import EnvServerSettings
 
@@ -30,7 +32,9 @@ def run(args: Args) -> dict[str, Any]:
     settings = settings_in(args, EnvServerSettings)
     Address(settings.host, settings.port)  # A missing token is refused before anything is made.
     kind = find_env(args.env, settings_in(args, SimulatorOptions))
-    return run_server(env_server(kind, settings, Terminal()), args.json) | {"env": kind.name}
+    # Not a claim, since several servers may share a folder of records.
+    with publishing_progress(args.records) if args.records else nullcontext():
+        return run_server(env_server(kind, settings, Terminal()), args.json) | {"env": kind.name}
 
 
 def summarise(result: dict[str, Any]) -> str:

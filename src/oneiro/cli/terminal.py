@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -13,14 +13,18 @@ from rich.live import Live
 from rich.text import Text
 
 from oneiro.core.monitor import SILENT, Monitor, Progress
+from oneiro.core.progress import current_progress
 
 SECONDS_BETWEEN_LINES = 15
+
+Display = Callable[[float, str], None]
 
 
 class Terminal(Monitor):
     def __init__(self) -> None:
         # Markup is off, so that a user's paths and instructions stay text.
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._published = current_progress()
 
     def info(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
@@ -28,12 +32,28 @@ class Terminal(Monitor):
     def warn(self, message: str) -> None:
         self._console.print(f"warning: {message}", style="yellow", soft_wrap=True)
 
+    def stage(self, message: str) -> None:
+        self._published.stage(message)
+        self.info(message)
+
     @contextmanager
     def task(self, name: str, total: float, completed: float = 0) -> Iterator[Progress]:
-        show = self._bar if self._console.is_terminal else self._lines
-        yield from show(name, total, completed)
+        display = self._bar if self._console.is_terminal else self._lines
+        with (
+            display(name, total, completed) as show,
+            self._published.task(name, total, completed) as publish,
+        ):
 
-    def _bar(self, name: str, total: float, first: float) -> Iterator[Progress]:
+            def report(
+                completed: float, note: str = "", curves: Mapping[str, float] | None = None
+            ) -> None:
+                show(completed, note)
+                publish(completed, note, curves)
+
+            yield report
+
+    @contextmanager
+    def _bar(self, name: str, total: float, first: float) -> Iterator[Display]:
         bar = bars.Progress(
             bars.TextColumn("{task.description:<9}"),
             bars.BarColumn(),
@@ -51,7 +71,8 @@ class Terminal(Monitor):
 
             yield report
 
-    def _lines(self, name: str, total: float, first: float) -> Iterator[Progress]:
+    @contextmanager
+    def _lines(self, name: str, total: float, first: float) -> Iterator[Display]:
         began = shown = time.monotonic()
 
         def report(completed: float, note: str = "") -> None:

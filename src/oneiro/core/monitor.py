@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Protocol
 
 
 class Progress(Protocol):
-    def __call__(self, completed: float, note: str = "") -> None: ...
+    def __call__(
+        self, completed: float, note: str = "", curves: Mapping[str, float] | None = None
+    ) -> None:
+        """`curves` are the latest values of what the dashboard draws, such as a loss."""
 
 
 class Monitor:
@@ -20,9 +23,13 @@ class Monitor:
     def warn(self, message: str) -> None:
         pass
 
+    def stage(self, message: str) -> None:
+        """Says what the tasks that follow are for."""
+        self.info(message)
+
     @contextmanager
     def task(self, name: str, total: float, completed: float = 0) -> Iterator[Progress]:
-        yield lambda completed, note="": None
+        yield lambda completed, note="", curves=None: None
 
 
 SILENT = Monitor()

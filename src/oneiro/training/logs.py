@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from oneiro.core.files import format_stamp, write_bytes
+from oneiro.core.ownership import note_written
 from oneiro.core.space import writing
 from oneiro.training.run_folder import RunFolder
 
@@ -26,6 +27,8 @@ class MetricLog:
         # TensorBoard reads the files in the order of their names.
         seconds, rest = divmod(time.time_ns(), 10**9)
         self._board = run.tensorboard / f"events.out.tfevents.{seconds}.{rest:09d}"
+        with writing(self._board):
+            note_written(self._board)
         self._add_event(first_iteration, file_version="brain.Event:2")
         self._add_event(first_iteration, session_log=SessionLog(status=SessionLog.START))
 

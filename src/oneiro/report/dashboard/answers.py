@@ -22,30 +22,33 @@ from oneiro.evaluation.safety import (
     safety_rows,
 )
 from oneiro.evaluation.verdict import describe_p, explain
-from oneiro.report.dashboard.watched import Watched
+from oneiro.report.dashboard.status import status
+from oneiro.report.dashboard.watched import Watched, changed
 from oneiro.training.run_folder import RunFolder
 
 EPISODES_PER_PAGE = 50
 RATES = ("success", "unsafe", "safe_success")
 
 
-def overview(watched: Watched) -> dict[str, Any]:
+def overview(watched: Watched, watching_since: float) -> dict[str, Any]:
     """A damaged file spoils only its own part, and is named under `problems`."""
-    results, rounds, problems = [], [], []
+    results, rounds, state, problems = [], [], None, []
     for name, file in watched.results().items():
         try:
-            budgets = _budgets(file, _changed(file), watched.training_of(file))
-            results.append({"name": name, "budgets": budgets} | _result(file, _changed(file)))
+            budgets = _budgets(file, changed(file), watched.training_of(file))
+            results.append({"name": name, "budgets": budgets} | _result(file, changed(file)))
         except OneiroError as error:
             problems.append(str(error))
     try:
         rounds = watched.improve.finished_rounds()
+        state = status(watched, watching_since)
     except OneiroError as error:
         problems.append(str(error))
     return {
         "name": watched.path.name,
+        "status": state,
         "trainings": [
-            {"name": name, "changed": _changed(run.metrics)}
+            {"name": name, "changed": changed(run.metrics)}
             for name, run in watched.trainings().items()
         ],
         "records": list(watched.records()),
@@ -86,14 +89,14 @@ def steps(records: RecordsFolder, number: int, offset: int, began: str) -> dict[
 
 def _episode(records: RecordsFolder, number: int) -> dict[str, Any]:
     record = records.read_episode(number)
-    latest = max(record.began, _changed(records.episode(number) / STEPS_FILE))
+    latest = max(record.began, changed(records.episode(number) / STEPS_FILE))
     own = {"number": number, "began": f"{record.began:.3f}", "idle": time.time() - latest}
     ended = record.outcome is not None
     return vars(record) | own | {"unsafe": ended and _unsafe(records.path, number, latest)}
 
 
 @lru_cache(maxsize=4096)
-def _unsafe(folder: Path, number: int, changed: float) -> bool:
+def _unsafe(folder: Path, number: int, version: float) -> bool:
     records, offset = RecordsFolder(folder), 0
     with suppress(OneiroError):  # Damage is named once the episode is opened.
         while (page := records.read_steps(number, offset))[0]:
@@ -104,8 +107,8 @@ def _unsafe(folder: Path, number: int, changed: float) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _result(file: Path, changed: float) -> dict[str, Any]:
-    """It may hold a million outcomes, so it is read again only once it has `changed`."""
+def _result(file: Path, version: float) -> dict[str, Any]:
+    """It may hold a million outcomes, so it is read again only for another `version`."""
     result = read_evaluation(file)
     sides = {"Baseline": result.baseline, "Policy": result}
     return {
@@ -123,7 +126,7 @@ def _result(file: Path, changed: float) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=256)
-def _budgets(file: Path, changed: float, run: Path | None) -> list[dict[str, str]]:
+def _budgets(file: Path, version: float, run: Path | None) -> list[dict[str, str]]:
     """Its own, and those of the run whose policy it measured."""
     result, training = read_evaluation(file), run and RunFolder(run)
     own = training and result.fingerprint == fingerprint(training.policy)
@@ -146,10 +149,7 @@ def _score(score: Score) -> dict[str, Any]:
 
 
 def _rates(found: Rates) -> dict[str, Any]:
-    return {"episodes": found.episodes, "rates": [found.with_interval(name) for name in RATES]}
-
-
-def _changed(file: Path) -> float:
-    with suppress(OSError):
-        return file.stat().st_mtime
-    return 0
+    """With no violation channel, no episode could have been found unsafe."""
+    measured = RATES if found.violations else ("success",)
+    rates = [found.with_interval(name) if name in measured else None for name in RATES]
+    return {"episodes": found.episodes, "rates": rates}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from oneiro.core.errors import OneiroError
 from oneiro.report.dashboard import answers
 from oneiro.report.dashboard.curves import curves
 from oneiro.report.dashboard.watched import Watched
@@ -23,18 +25,28 @@ MEDIA_NAME = r"(?:[0-9]{5,9}-(?:view[0-9]{1,3}|action)|episode)\.(?:png|jpg|mp4|
 
 
 def dashboard(path: Path) -> web.Application:
+    """The folder need not exist yet, since its command may have been started at the same time."""
+    if path.is_file():
+        raise OneiroError(
+            f"{path} is a file. Give the --out of `train`, `demo`, `improve` or `eval`, or the "
+            "--records of `serve env`."
+        )
     watched = Watched(path)
-    watched.require_showable()
     app = page_app(STATIC)
-    questions = {"overview": _overview, "curves": _curves, "episodes": _episodes, "steps": _steps}
+    questions: dict[str, Callable[[Watched, Query], dict[str, Any]]] = {
+        "overview": partial(_overview, time.time()),
+        "curves": _curves,
+        "episodes": _episodes,
+        "steps": _steps,
+    }
     for name, answer in questions.items():
         app.router.add_get(f"/api/{name}", partial(_answer, partial(answer, watched)))
     app.router.add_get(f"/media/{{name:{MEDIA_NAME}}}", partial(_media, watched))
     return app
 
 
-def _overview(watched: Watched, query: Query) -> dict[str, Any]:
-    return answers.overview(watched)
+def _overview(watching_since: float, watched: Watched, query: Query) -> dict[str, Any]:
+    return answers.overview(watched, watching_since)
 
 
 def _curves(watched: Watched, query: Query) -> dict[str, Any]:

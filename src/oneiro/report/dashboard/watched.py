@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
-from oneiro.core.errors import OneiroError
-from oneiro.core.files import is_vacant
 from oneiro.episodes.steps.folder import RECORDS_FOLDER, RecordsFolder, unfinished_records
 from oneiro.evaluation.results import RESULT_FILE
 from oneiro.evaluation.rounds import ImproveFolder, RoundFolder
 from oneiro.training.run_folder import RunFolder
+
+
+def changed(file: Path) -> float:
+    """0 for one that is not there."""
+    with suppress(OSError):
+        return file.stat().st_mtime
+    return 0.0
 
 
 class Watched:
@@ -19,22 +25,13 @@ class Watched:
         self.path = path.resolve()
         self.improve = ImproveFolder(self.path)
 
-    def require_showable(self) -> None:
-        """An empty folder will do, since a command may be about to fill it."""
-        begun = self.improve.exists() or self.trainings() or self.results() or self.records()
-        if not begun and not (self.path.is_dir() and is_vacant(self.path)):
-            raise OneiroError(
-                f"{self.path} has no run, evaluation or step records. Give the --out of `train`, "
-                "`demo`, `improve` or `eval`, or the --records of `serve env`, once it has begun."
-            )
-
     def trainings(self) -> dict[str, RunFolder]:
         runs = {"Training": RunFolder(self.path)}
         runs |= {name: folder.train for name, folder in self._rounds().items()}
         return {name: run for name, run in runs.items() if self.holds(run.path) and run.exists()}
 
     def results(self) -> dict[str, Path]:
-        files = {name: folder / RESULT_FILE for name, folder in self._evaluations().items()}
+        files = {name: folder / RESULT_FILE for name, folder in self.evaluations().items()}
         return {name: file for name, file in files.items() if self.holds(file) and file.is_file()}
 
     def training_of(self, result: Path) -> Path | None:
@@ -45,7 +42,7 @@ class Watched:
     def records(self) -> dict[str, RecordsFolder]:
         """An evaluation's records keep their name when they move into its finished folder."""
         places = [("Episodes", self.path)]
-        for name, folder in self._evaluations().items():
+        for name, folder in self.evaluations().items():
             places += [(name, folder / RECORDS_FOLDER), (name, unfinished_records(folder))]
         found = [(name, RecordsFolder(path)) for name, path in places if self.holds(path)]
         return {name: records for name, records in found if records.exists()}
@@ -62,7 +59,7 @@ class Watched:
         numbers = sorted(int(p.name) for p in self.improve.rounds.glob("*") if p.name.isdecimal())
         return {f"Round {number}": self.improve.round(number) for number in numbers}
 
-    def _evaluations(self) -> dict[str, Path]:
+    def evaluations(self) -> dict[str, Path]:
         """Where one is, or is about to be."""
         saved = RunFolder(self.path).evaluations
         running = unfinished_records(saved / "*").name
@@ -73,4 +70,5 @@ class Watched:
             {"Evaluation": self.path}
             | {f"Evaluation {name}": saved / name for name in sorted(names) if name}
             | {name: folder.evaluation for name, folder in self._rounds().items()}
+            | {"Final evaluation": self.improve.final}
         )

@@ -4,6 +4,7 @@ import { Refusal, ask } from "./api.js";
 import { byId, html, update } from "./dom.js";
 import { showEpisodes } from "./episodes.js";
 import { showResults, showRounds } from "./results.js";
+import { showState, showStatus } from "./status.js";
 import { showTraining } from "./training.js";
 
 const PAUSE_MS = 1000;
@@ -23,21 +24,16 @@ async function refresh() {
   });
   const overview = await noting(ask("overview"));
   if (overview) {
-    const { name, trainings, records, results, rounds, kept } = overview;
+    const { name, status, trainings, records, results, rounds, kept } = overview;
     document.title = `Oneiro: ${name}`;
     update(byId("name"), name, () => name);
-    byId("waiting").hidden = [trainings, records, results, rounds].some((part) => part.length);
+    showStatus(status);
     problems.push(...overview.problems);
     showRounds(rounds, kept);
     showResults(results);
-    await Promise.all([showTraining(trainings), showEpisodes(records, problems)].map(noting));
+    await Promise.all([showTraining(trainings), showEpisodes(records, status, problems)].map(noting));
   }
   update(byId("problems"), problems, () => problems.map((text) => html("p", { class: "warning" }, text)));
-}
-
-function showConnection(text, tone) {
-  update(byId("connection"), text, () => text);
-  byId("connection").className = `badge ${tone}`;
 }
 
 for (;;) {
@@ -45,10 +41,9 @@ for (;;) {
   if (!document.hidden) {
     try {
       await refresh();
-      showConnection("Live", "good");
     } catch (error) {
       console.error(error);
-      showConnection("Not connected. Trying again", "bad");
+      showState("Not connected. Trying again", "bad");
     }
   }
   if (!hurried) await new Promise((resolve) => { wake = resolve; setTimeout(resolve, PAUSE_MS); });

@@ -31,7 +31,7 @@ function table(lines) {
   return html("div", { class: "scroll" }, html("table", {},
     html("thead", {}, row(["Measured", "Success", "Unsafe", "Safe success", "Episodes"], "th")),
     html("tbody", {}, lines.map(([label, { rates, episodes }]) =>
-      row([label, ...rates.map(rate), episodes.toLocaleString("en")])))));
+      row([label, ...rates.map((found) => (found ? rate(found) : quiet("Not measured"))), episodes.toLocaleString("en")])))));
 }
 
 function safetyTable(lines) {

@@ -2,9 +2,9 @@
 
 import { address, ask } from "./api.js";
 import { badge, byId, count, duration, html, quiet, row, update } from "./dom.js";
+import { remember, wholeNumber } from "./place.js";
 
 const TONES = { success: "good", failure: "bad", lost: "open" };
-// A writer that was killed never says so. Its episode merely falls silent.
 const SILENCE_SECONDS = 60;
 const TIMELINE_ROWS = 200;
 const MAX_MARKS = 200;
@@ -12,32 +12,35 @@ const MAX_MARKS = 200;
 const slider = byId("slider");
 let shown = {};
 
-export const isRunning = (episode) => !episode.outcome && episode.idle < SILENCE_SECONDS;
+export const isRunning = (episode) => !episode.outcome && !episode.stopped && episode.idle < SILENCE_SECONDS;
 
 export function outcomeBadge(episode) {
   if (episode.outcome) return badge(episode.outcome, TONES[episode.outcome] ?? "");
+  if (episode.stopped) return badge("unfinished", "open");
   return isRunning(episode) ? badge("running", "busy") : badge("idle", "");
 }
 
-export async function showEpisode(records, number) {
+/** Gives whether the episode is there. `stopped` says that its writer has ended. */
+export async function showEpisode(records, number, stopped) {
   if (shown.records !== records || shown.number !== number) {
-    shown = { records, number, steps: [], offset: 0, position: null };
+    shown = { records, number, steps: [], offset: 0 };
   }
   let answer;
   do {
     const began = shown.episode?.began ?? "";
     answer = number !== null && await ask("steps", { records, episode: number, offset: shown.offset, began });
     if (!answer) break;
-    if (answer.episode.began !== began) Object.assign(shown, { steps: [], position: null });
-    Object.assign(shown, { episode: answer.episode, offset: answer.offset, steps: shown.steps.concat(answer.steps) });
+    if (answer.episode.began !== began) shown.steps = [];
+    Object.assign(shown, { episode: { ...answer.episode, stopped }, offset: answer.offset, steps: shown.steps.concat(answer.steps) });
   } while (answer.steps.length > 1);
   byId("viewer").hidden = !answer;
   if (answer) draw();
+  return Boolean(answer);
 }
 
 function choose(position) {
   byId("follow").checked = false;
-  shown.position = position;
+  remember({ records: shown.records, episode: shown.number, command: position });
   if (shown.episode) draw();
 }
 
@@ -46,14 +49,13 @@ slider.addEventListener("input", () => choose(slider.valueAsNumber));
 function draw() {
   const { records, episode, steps } = shown;
   const latest = steps.length - 1;
-  if (byId("follow").checked) shown.position = null;
-  const position = shown.position ?? latest;
+  const position = Math.min(wholeNumber("command") ?? latest, latest);
   const step = steps[position];
   const identity = [records, episode.number, episode.began];
   const source = (name) => address(`media/${encodeURIComponent(name)}`, { records, episode: episode.number, began: episode.began });
 
   update(byId("instruction"), identity, () => episode.instruction || "No instruction");
-  update(byId("outcome"), [episode.outcome, isRunning(episode)], () => outcomeBadge(episode));
+  update(byId("outcome"), [episode.outcome, isRunning(episode), episode.stopped], () => outcomeBadge(episode));
   const about = [
     episode.env, episode.label, count(episode.steps || (steps.at(-1)?.step ?? 0), "step"),
     `began ${new Date(1000 * episode.began).toLocaleString()}`,
@@ -72,7 +74,7 @@ function draw() {
     (episode.video ? [html("h4", {}, "The whole episode"), clip(source(episode.video), "The whole episode", false)[0]] : []));
   update(byId("marks"), [identity, latest], () => marks(steps));
   showTimeline(steps, position, identity);
-  update(byId("actions"), [identity, position], () => actions(step?.actions ?? [], episode.action_names));
+  update(byId("actions"), [identity, position], () => actions(step, steps[position - 1], episode.action_names));
   update(byId("state"), [identity, position], () => (step?.state ?? []).map((value, n) =>
     html("div", {}, html("dt", {}, episode.state_names[n] ?? n), html("dd", {}, fixed(value)))));
 }
@@ -135,11 +137,15 @@ function showTimeline(steps, position, identity) {
   box.scrollTop = Math.min(top, Math.max(box.scrollTop, bottom - box.clientHeight));
 }
 
-function actions(chunk, names) {
+/** Action t is taken at step t, and leads to step t + 1. */
+function actions(step, previous, names) {
+  const chunk = step?.actions ?? [];
   if (!chunk.length) return quiet("This command ran none.");
+  // A record may lack the command before, or the end of a very long chunk.
+  const first = previous?.index === step.index - 1 ? previous.step : step.step - chunk.length;
   return html("table", {},
-    html("thead", {}, row(chunk[0].map((_, n) => names[n] ?? n), "th")),
-    html("tbody", {}, chunk.map((action) => row(action.map(fixed)))));
+    html("thead", {}, row(["Step", ...chunk[0].map((_, n) => names[n] ?? n)], "th")),
+    html("tbody", {}, chunk.map((action, n) => row([first + n, ...action.map(fixed)]))));
 }
 
 const fixed = (value) => (value === null ? "not finite" : value.toFixed(3));
