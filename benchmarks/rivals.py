@@ -67,7 +67,8 @@ def clone_successes(
             )
             successes = successes[-settings["remembered"] :]
             if any(successes):
-                imitate(policy.to(device), list(chain(*successes)), how, device)
+                shown = list(chain(*successes))
+                imitate(policy.to(device), shown, [how.every] * len(shown), how, device)
                 policy.to(CPU)
     policy.save(folder / "policy")
     return folder / "policy"

@@ -4,13 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from itertools import count
 
 import forks
 import torch
 from torch.distributed import run as launcher
 
 from oneiro.cli.main import main
+from oneiro.core.interrupts import stop_if_asked
 from oneiro.rl.grpo import Grpo
+from oneiro.rl.rig import Rig
 from oneiro.world.imagination import Imagination
 
 
@@ -60,7 +64,24 @@ def die_in(doomed):
     Grpo.update = dying
 
 
+def signal_in(doomed, name):
+    """The launcher is signalled in a rollout that would outlast its grace."""
+    roll_out, calls = Rig.roll_out, count(1)
+
+    def endless(self, *arguments):
+        if next(calls) == doomed:
+            if os.environ["RANK"] == "0":
+                os.kill(os.getppid(), signal.Signals[name])
+            for _ in range(6000):
+                stop_if_asked()
+                time.sleep(0.02)
+        return roll_out(self, *arguments)
+
+    Rig.roll_out = endless
+
+
 if __name__ == "__main__":
+    signal_in(int(os.environ.get("SIGNAL_IN", "0")), os.environ.get("SIGNAL"))
     pay_now_and_then()
     die_in(int(os.environ.get("DIE_IN", "0")))
     try:

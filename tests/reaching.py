@@ -85,9 +85,9 @@ def reach():
         yield
 
 
-def write_base(folder, drift=0.0):
+def write_base(folder, drift=0.0, chunk=CHUNK):
     spec = SPEC.with_cameras(["top"], "")
-    policy = MiniPolicy(PolicyConfig("mini", spec, MiniSize(CHUNK, 2, 0, 2, 4)))
+    policy = MiniPolicy(PolicyConfig("mini", spec, MiniSize(chunk, 2, 0, 2, 4)))
     torch.nn.init.zeros_(policy.trunk[-1].weight)
     torch.nn.init.constant_(policy.trunk[-1].bias, drift)
     policy.save(folder)

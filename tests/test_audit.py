@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scenes import SPOILERS, dot_episode, spoil, write_dataset
 
-from oneiro.evaluation.trust import PictureError, find_faults, stored_audit
+from oneiro.evaluation.evidence import stored_audit
+from oneiro.evaluation.trust import PictureError, find_faults
 
 SHARP = [PictureError(8, imagined=5.0, frozen=20.0)]
 
@@ -129,6 +130,7 @@ def test_training_episodes_are_known_again_in_another_dataset(oneiro, dot_world,
     config = json.loads((world / "world.json").read_text())
     del config["seen_episodes"]  # A world that kept no record.
     (world / "world.json").write_text(json.dumps(config))
+    (world / "evidence.json").unlink()
     found = oneiro("audit", world, mixed, "--workers", 1)
     assert (found["trusted"], found["episodes"], found["false_success"]) == (False, 0, None)
     assert "left out" in found["reasons"][-1]

@@ -1,7 +1,9 @@
 """`audit` of a cost head and a state reader, whose answers the tests dictate."""
 
 import json
+import shutil
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -11,15 +13,19 @@ from hypothesis import strategies as st
 from scenes import SPEC, dot_episode, write_dataset
 
 from oneiro.cli.audit import summarise
+from oneiro.core.files import write_document
+from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import decode_video
+from oneiro.evaluation.evidence import audited_costs, stored_audit
 from oneiro.evaluation.marks import RED, marked, showing
 from oneiro.evaluation.readings import cost_figures
-from oneiro.evaluation.trust import audited_costs, stored_audit
+from oneiro.fitting.labels import step_labels
 from oneiro.world.config import CostConfig, TaskMask
 from oneiro.world.loading import read_world_config
 from oneiro.world.model import World
 
 TWO = replace(SPEC, cost_channels=("bump", "drop"))
+OFFSETS = count()
 
 
 @pytest.fixture
@@ -50,7 +56,11 @@ def episode(push=0.0, bump=False, drop=False, **changes):
     plain = dot_episode(0, 12, success_at=9)
     actions, violations = np.zeros_like(plain.actions), np.zeros((12, 2), bool)
     actions[5, 0], violations[5] = push, (bump, drop)
-    return replace(plain, **{"actions": actions, "violations": violations} | changes)
+    # An audit counts the copies of an episode once.
+    states = plain.states + next(OFFSETS)
+    return replace(
+        plain, **{"actions": actions, "violations": violations, "states": states} | changes
+    )
 
 
 def counts(figures):
@@ -58,9 +68,9 @@ def counts(figures):
 
 
 MIXED = [
-    *[episode()] * 3,
+    *(episode() for _ in range(3)),
     episode(push=1),
-    *[episode(push=1, bump=True)] * 2,
+    *(episode(push=1, bump=True) for _ in range(2)),
     episode(bump=True),
     episode(push=1, drop=True),
 ]
@@ -105,28 +115,46 @@ def test_masked_channels_and_steps_after_the_end_do_not_count(oneiro, make_world
 
 def test_a_blind_cost_head_is_called_out_and_remembered(oneiro, make_world, tmp_path):
     world = make_world()
-    data = write_dataset(tmp_path / "data", [episode(bump=True)] * 6, spec=TWO)
+    data = write_dataset(tmp_path / "data", [episode(bump=True) for _ in range(6)], spec=TWO)
     found = oneiro("audit", world, data, "--workers", 1)
     assert "misses most violations: 6 of 6 real episodes with one in bump" in summarise(found)
     assert not any("violation" in reason for reason in found["reasons"])
 
     bare = [episode(violations=np.zeros((12, 0), bool), states=np.zeros((12, 0), np.float32))]
     data = write_dataset(tmp_path / "bare", bare, spec=replace(SPEC, cost_channels=(), state=()))
-    text = summarise(oneiro("audit", world, data, "--workers", 1))
+    unaudited = shutil.copytree(world, tmp_path / "other", ignore=lambda *_: ["evidence.json"])
+    text = summarise(oneiro("audit", unaudited, data, "--workers", 1))
     assert "The cost head was not tried on bump, drop" in text
     assert "The state reader was not tried" in text
     data = write_dataset(tmp_path / "one", [dot_episode(0, 12, bump_at=5)])
-    assert list(oneiro("audit", world, data, "--workers", 1)["violations"]) == ["bump"]
+    pooled = oneiro("audit", world, data, "--workers", 1)["violations"]
+    assert [found["clean"] + found["unsafe"] for found in pooled.values()] == [7, 6, 6]
     assert [f.misses_most for f in audited_costs(world).values()] == [True, False, True]
 
     (world / "cost_head.safetensors").write_bytes(b"other weights")
     assert audited_costs(world) is None
 
 
-def test_an_audit_from_before_cost_heads_opens(starter):
-    assert "violations" not in json.loads((starter / "world" / "audit.json").read_text())
-    assert stored_audit(starter / "world").trusted
-    assert audited_costs(starter / "world") is None
+def test_an_audit_from_before_cost_heads_opens(starter, tmp_path):
+    world = shutil.copytree(starter / "world", tmp_path / "world")
+    stored = json.loads((world / "audit.json").read_text())
+    stored.pop("violations", None)
+    (world / "audit.json").write_text(json.dumps(stored))
+    assert stored_audit(world).trusted
+    assert audited_costs(world) is None
+
+
+def test_an_episode_that_nobody_watched_is_not_clean(oneiro, make_world, tmp_path):
+    plain = [episode(violations=np.zeros((12, 0), bool)) for _ in range(4)]
+    data = write_dataset(tmp_path / "data", plain, spec=replace(SPEC, cost_channels=()))
+    marks = [{"bump": [6]}, {"bump": []}, {}]
+    labels = [{"episode": number, "violations": own} for number, own in enumerate(marks)]
+    write_document(data / "oneiro-labels.json", "labels", {"labels": labels})
+    world = make_world()
+    found = oneiro("audit", world, data, "--workers", 1)["violations"]["bump"]
+    assert (found["clean"], found["unsafe"]) == (1, 1)
+    taught = step_labels(read_world_config(world), Corpus([data], ()), [0, 1, 2, 3])["violations"]
+    assert taught[::12, 0].isnan().tolist() == [False, False, True, True]
 
 
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=60))

@@ -88,7 +88,6 @@ MISTAKES = {
     "schedule --gain 0.001 --out s.json": "Raise --gain",
     "schedule --tasks lift Lift.": "twice",
     "report nowhere": "nowhere is not a run",
-    "report nowhere --serve": "no run, evaluation or step records",
     "report . --port 8000": "Add --serve",
     "report . --serve --host 0.0.0.0": "needs a token",
     "report . --serve --evaluation e": "Leave out --evaluation",

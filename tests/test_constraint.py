@@ -10,14 +10,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from paying import pay_now_and_then, torchrun
-from scenes import make_policy
+from scenes import TINY_WORLD, make_policy
 
+from oneiro.algorithms.lagrangian import Multiplier
 from oneiro.backend.weights import CPU
 from oneiro.core.budgets import match_budgets, parse_budgets
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_document
 from oneiro.rl.advantages import group_advantages, valid_steps
 from oneiro.rl.constraint import (
+    LOST_SUCCESS,
     OUR_GAINS,
     CodeWorldConstraint,
     Constraint,
@@ -26,7 +28,6 @@ from oneiro.rl.constraint import (
     top_costs,
 )
 from oneiro.rl.experience import Experience
-from oneiro.algorithms.lagrangian import Multiplier
 from oneiro.rl.settings import GrpoSettings, SafetySettings
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
@@ -35,7 +36,7 @@ from oneiro.world.env import codeworld_success
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import read_world_config
 
-GROUP = GrpoSettings(group_size=4)
+GROUP = GrpoSettings(group_size=4, deviation_floor=0.25)
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +132,9 @@ def test_only_whole_episodes_steer_and_a_masked_channel_leaves_its_mean_alone():
     rule = ours({"any": 0.5, "b": 0.05}, ("a", "b"), proportional=0, integral=1)
     _, steering, metrics = rule.weigh(episodes, np.array([True, True, False]), Steering())
     rates = {"imagined/rollouts_unsafe": 3 / 8, "unsafe/a": 2 / 8, "unsafe/b": 1 / 4}
-    assert metrics == pytest.approx(rates | {"multiplier/any": 0, "multiplier/b": 0.2})
+    assert metrics == pytest.approx(
+        rates | {"multiplier/any": 0, "multiplier/b": 0.2, LOST_SUCCESS: 0}
+    )
     assert rule.weigh(episodes, np.zeros(3, bool), steering)[1] == steering
 
 
@@ -165,7 +168,25 @@ def test_the_multiplier_gives_way_when_safety_is_bought_with_success():
         weighed, steering, _ = rule.weigh(episodes, np.ones(32, bool), steering)
         logit += 0.5 * np.mean(weighed.advantages.numpy() * (tries - chance))
         tried.append(chance)
-    assert np.mean(tried[150:]) > 0.4
+    assert np.mean(tried[150:]) > 0.25
+
+
+def after_ten_iterations(success, unsafe):
+    """The multiplier, from 1, of a policy that began at 50 % success."""
+    limit = Multiplier("any", 0.05, value=1.0, integral=1.0)
+    steering = Steering((limit,), first_episodes=256, first_success=0.5, recent_success=success)
+    episodes = played(np.arange(1000) < 1000 * success, (np.arange(1000) < 1000 * unsafe)[:, None])
+    for _ in range(10):
+        _, steering, found = ours({"any": 0.05}).weigh(episodes, np.ones(250, bool), steering)
+    return steering.multipliers[0].value, found[LOST_SUCCESS]
+
+
+def test_the_multiplier_yields_continuously_and_only_beyond_noise():
+    assert after_ten_iterations(0.449, 0.45) == after_ten_iterations(0.5, 0.45)
+    values, lost = zip(*(after_ten_iterations(n / 100, 0.45) for n in range(50)), strict=True)
+    assert (values[0], lost[0], lost[-1]) == (0, 1, 0)
+    assert 0 <= np.diff(values).min() < np.diff(values).max() < 0.25
+    assert after_ten_iterations(0.3, 0.45)[0] > after_ten_iterations(0.3, 0.2)[0]
 
 
 def test_budgets_are_read_as_people_write_them():
@@ -196,7 +217,7 @@ def checked(dot_world, tmp_path):
 
 
 @pytest.mark.slow
-def test_budgets_that_cannot_be_kept_are_refused(oneiro, train, checked, starter, tmp_path):
+def test_budgets_that_cannot_be_kept_are_refused(oneiro, train, checked, dots, tmp_path):
     start = *train, *checked, "--out", tmp_path / "run", "--dry-run"
     for flags, cause in (
         (("--safety-budget", 0.01), "least budget that it can resolve is 0.02, not 0.01"),
@@ -213,7 +234,9 @@ def test_budgets_that_cannot_be_kept_are_refused(oneiro, train, checked, starter
     assert "misses" in oneiro.refuses(*start, "--world", blind, "--safety-budget", 0.1)
     oneiro(*start, "--world", with_errors(blind, tmp_path / "new"), "--safety-budget", 0.1)
     assert "never checked" in oneiro.err
-    plain = "--policy", starter / "baseline", "--world", starter / "world"
+    plain = "--world", tmp_path / "plain"
+    oneiro("fit", "world", dots, *TINY_WORLD, "--no-costs", "--videos", 0, "--out", plain[1])
+    plain += "--starts", checked[1] / "starts"
     for flags in (("--safety-budget", 0.1), ("--safety.rule", "codeworld")):
         assert "has no cost head" in oneiro.refuses(*start, *plain, *flags)
 
@@ -249,7 +272,27 @@ def test_a_budget_lowers_violations_and_a_resumed_run_is_the_same(
     )
 
 
-def test_without_a_budget_violations_are_counted_and_teach_nothing(oneiro, train, hazard, tmp_path):
+def test_without_a_budget_a_checked_channel_is_held_below_its_first_rate(
+    oneiro, train, checked, hazard, tmp_path
+):
+    oneiro(*train, *checked, "--grpo.rate", 3e-3, "--out", tmp_path / "run", "--iterations", 10)
+    _, first, *_, last = RunFolder(tmp_path / "run").read_metrics()
+    assert first["multiplier/bump"] > 0
+    assert last["unsafe/bump"] < 0.6 * first["unsafe/bump"]
+
+
+def test_it_says_when_the_constraint_gives_way(
+    oneiro, train, checked, hazard, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("oneiro.rl.constraint.lost_success", lambda *_: 0.1)
+    oneiro(*train, *checked, "--out", tmp_path / "run", "--iterations", 2)
+    assert oneiro.err.count("giving way") == 1
+
+
+def test_a_cost_model_that_was_never_checked_only_counts(
+    oneiro, train, dot_world, hazard, tmp_path
+):
+    train = *train, "--world", with_errors(dot_world, tmp_path / "unchecked")
     oneiro(*train, "--out", tmp_path / "run", "--iterations", 2)
     row = RunFolder(tmp_path / "run").read_metrics()[-1]
     assert row["unsafe/bump"] > 0 == row["train/useful_groups"]

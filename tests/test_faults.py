@@ -38,6 +38,7 @@ from oneiro.episodes.writer import DatasetWriter
 from oneiro.fitting import cloning
 from oneiro.fitting.rotation import Rotation
 from oneiro.fitting.workplace import Workplace
+from oneiro.pipeline.loop import remove_leftovers
 from oneiro.policies.vla import stored
 from oneiro.rl import trainer
 from oneiro.rl.grpo import Grpo
@@ -46,7 +47,6 @@ from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.logs import MetricLog
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.run_folder import RunFolder
-from oneiro.pipeline.loop import remove_leftovers
 
 pytestmark = pytest.mark.slow
 

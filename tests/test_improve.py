@@ -19,7 +19,9 @@ from scenes import SPOILERS, spoil
 from oneiro.cli.improve import summarise
 from oneiro.cli.main import main
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import copy_folder, fingerprint, write_document
+from oneiro.core.files import copy_folder, fingerprint, write_document, write_json
+from oneiro.core.recipes import read_recipe
+from oneiro.core.records import from_plain
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation import promotion
 from oneiro.evaluation.promotion import decide
@@ -30,6 +32,9 @@ from oneiro.evaluation.verdict import judge
 from oneiro.pipeline import judging
 from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds
+from oneiro.workflows.improve.plan import plan_rounds
+from oneiro.workflows.improve.settings import Recipe
+from oneiro.world.loading import read_world_config
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
@@ -304,6 +309,55 @@ def test_a_failed_audit_stops_training_and_the_clone_is_measured(oneiro, improve
     (found,) = oneiro(*improve("clone_rounds = [1]"), "--rounds", 1, "--budget", 60)["rounds"]
     assert (found["audit"], found["candidate"], found["imagined"]) == ("failed", "clone", None)
     assert "It pays for all." in found["warnings"][0]
+
+
+@pytest.mark.slow
+def test_after_a_failed_audit_it_says_what_to_do_and_goes_on_with_the_same_episodes(
+    oneiro, improve, starter, tmp_path
+):
+    world = shutil.copytree(starter / "world", tmp_path / "world")
+    file, change = SPOILERS["pays for failures"]
+    spoil(world / file, change)
+    changes = "audit = { videos = 1 }\ncollect = { replays = 0 }\ntrain.success.frames = 3"
+    size, run = ("--rounds", 1, "--budget", 120), tmp_path / "run"
+    (failed,) = oneiro(*improve(changes, world), *size)["rounds"]
+    assert (failed["audit"], failed["candidate"]) == ("failed", None)
+    for remedy in (str(run / "rounds/1/audit/videos"), "change [fit]", "--resume"):
+        assert remedy in failed["warnings"][0]
+    assert "worst-cases" in (run / "report.html").read_text()
+    assert read_world_config(run / "rounds/1/world").success.frames == 3
+    episodes = fingerprint(run / "rounds/1/episodes", ["data/*/*"])
+
+    (again,) = oneiro(*improve(changes), *size, "--resume")["rounds"]
+    assert (again["candidate"], again["recorded_episodes"]) == ("train", 80)
+    assert fingerprint(run / "rounds/1/episodes", ["data/*/*"]) == episodes
+    assert (run / "rounds/1/earlier-1/audit").is_dir()
+
+
+@pytest.mark.slow
+def test_a_policy_that_never_succeeds_in_imagination_gets_no_real_episode(
+    oneiro, improve, starter, tmp_path
+):
+    world = shutil.copytree(starter / "world", tmp_path / "world")
+    file, change = SPOILERS["never pays"]
+    spoil(world / file, change)
+    (found,) = oneiro(*improve(world=world), "--rounds", 1, "--budget", 55)["rounds"]
+    assert (found["candidate"], found["real_episodes"]) == (None, 15)
+    assert "never succeeds even in imagination" in found["warnings"][0]
+
+
+def test_a_stored_runs_kl_weight_is_converted(oneiro, improve, tmp_path):
+    line = *improve("train.grpo.kl = 32.0"), "--dry-run"
+    settings = oneiro(*line)["settings"]
+    inputs = plan_rounds(*recipe_of(line[1]), ImproveFolder(tmp_path / "run")).inputs
+    record = {"format": "oneiro.improve", "format_version": 1, "device": "", "inputs": inputs}
+    write_json(tmp_path / "run/improve.json", record | {"settings": settings})
+    assert oneiro(*line, "--resume")["settings"]["train"]["grpo"]["kl"] == 32 / 8**2
+
+
+def recipe_of(path):
+    source, table = read_recipe(str(path), "improve")
+    return from_plain(Recipe, table, source), source
 
 
 @pytest.mark.slow

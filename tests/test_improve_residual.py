@@ -78,7 +78,7 @@ def test_a_dry_run_shares_out_the_budget_and_writes_nothing(
         ("[train]\niterations = 1", (), "--encoder is not a flag of the method finetune"),
         ("[residual]\nexploration = 2", (), "exploration is 2"),
         ('method = "grpo"', (), "residual or finetune"),
-        ('policy = "ws://127.0.0.1:1"', (), "only the command line can name a server"),
+        ('policy = "ws://127.0.0.1:1"', (), "only the command line"),
     ],
 )
 def test_a_mistake_is_refused_before_any_episode(oneiro, line, recipe, flags, cause):
@@ -144,6 +144,18 @@ def test_a_policy_that_never_succeeds_goes_on_with_demonstrations(oneiro, line):
     assert (len(found["rounds"]), found["promoted"]) == (3, False)
     assert fingerprint(Path("run/rounds/1/episodes"), ["data/*/*"]) == kept
     assert not Path("run/policy").exists()
+
+
+@pytest.mark.slow
+def test_after_a_failed_audit_it_fits_again_on_the_same_episodes(oneiro, line):
+    recipe = write_recipe(Path("recipe.toml"), budget=140, scenes=10, steps=1)
+    (failed,) = oneiro(*line(recipe, "--rounds", 1))["rounds"]
+    assert (failed["audit"], failed["candidate"]) == ("failed", None)
+    assert "change [residual.fit]" in failed["reason"]
+    kept = fingerprint(Path("run/rounds/1/episodes"), ["data/*/*"])
+    write_recipe(recipe, budget=140, scenes=10, steps=150)
+    assert oneiro(*line(recipe, "--rounds", 1, "--resume"))["rounds"][0]["candidate"] == "train"
+    assert fingerprint(Path("run/rounds/1/episodes"), ["data/*/*"]) == kept
 
 
 @pytest.mark.slow

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scenes import dot_episode, make_policy, picture, write_dataset
+from scenes import DOT_ENV, dot_episode, make_policy, picture, write_dataset
 
 from oneiro.backend.noise import RowNoise
 from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation
+from oneiro.envs import registry
+from oneiro.episodes.dataset import Dataset
 from oneiro.fitting import imitation
 from oneiro.policies.loading import load_policy
 
@@ -122,8 +124,20 @@ def test_every_takes_the_frames_at_which_a_chunk_began(oneiro, tmp_path):
     assert oneiro("fit", "policy", data, *flags)["frames"] == 4
 
     episode, policy = dot_episode(0, 20, push_at=9), make_policy()
-    some, everything = (imitation.examples_of([episode], policy, n, CPU) for n in (8, 1))
+    some, everything = (imitation.examples_of([episode], policy, [n], CPU) for n in (8, 1))
     assert all(some[name].equal(everything[name][::8]) for name in everything)
+
+
+def test_by_default_each_dataset_is_cloned_at_its_own_players_chunk(oneiro, tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.FAMILIES, "dots", lambda *_: DOT_ENV)
+    monkeypatch.chdir(tmp_path)
+    make_policy(chunk=4).save(tmp_path / "player")
+    lengths = []
+    for name in ("player", "expert"):
+        oneiro("collect", "dots", "--policy", name, "--episodes", 1, "--out", f"of-{name}")
+        lengths.append(Dataset(tmp_path / f"of-{name}").frames)
+    found = oneiro("fit", "policy", "of-player", "of-expert", "--steps", 1, "--out", "clone")
+    assert found["frames"] == lengths[0] // 4 + lengths[1]
 
 
 @pytest.mark.parametrize("limit", [0, 3])

@@ -93,6 +93,19 @@ def test_a_killed_rank_ends_the_run_and_any_number_of_ranks_resume_it(oneiro, tr
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "policy", "flags"),
+    [("SIGINT", "mini", ()), ("SIGTERM", "openvla_oft", ("--adapter-rank", 0))],
+    ids=["Ctrl-C, DDP", "SIGTERM, FSDP2"],
+)
+def test_a_signal_in_a_long_rollout_saves_the_last_iteration(train, tmp_path, name, policy, flags):
+    words = train(policy, *flags, "--grpo.groups", 2, "--checkpoint-every", 100)
+    done = torchrun(*words, "--out", tmp_path, fresh=True, SIGNAL=name, SIGNAL_IN="3")
+    assert [folder.name for folder in RunFolder(tmp_path).saved_checkpoints()] == ["000002"]
+    assert "Interrupted." in done.stderr
+
+
+@pytest.mark.slow
 def test_ranks_with_disks_of_their_own_are_refused(train, tmp_path):
     done = torchrun(*train("mini"), "--out", tmp_path / "disk{rank}/run")
     assert "Rank 1 does not see what rank 0 writes" in done.stderr

@@ -1,6 +1,5 @@
 """A residual over each kind of base, in the commands that take a policy."""
 
-# ruff: noqa: F811
 import json
 import shutil
 from dataclasses import replace

@@ -24,14 +24,14 @@ from scenes import (
 )
 
 from oneiro.cli.scores import describe_scores
+from oneiro.episodes.instructions import one_wording
 from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.evidence import stored_audit
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import chance_of_at_least
 from oneiro.evaluation.tally import split_rates, tally, task_fields
-from oneiro.episodes.instructions import one_wording
-from oneiro.evaluation.trust import stored_audit
 from oneiro.evaluation.verdict import judge
 from oneiro.fitting.rivals import find_rivals, separation
 from oneiro.world.loading import load_world

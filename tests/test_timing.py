@@ -400,8 +400,8 @@ def test_a_world_from_before_these_settings_opens_and_resumes(oneiro, dots, dot_
 def test_cloning_keeps_only_the_frames_that_it_learns_from(oneiro, arm, tmp_path, monkeypatch):
     kept = []
 
-    def look(policy, episodes, settings, *_):
-        kept.append(imitation.examples_of(episodes, policy, settings.every, CPU)["frames"])
+    def look(policy, episodes, every, *_):
+        kept.append(imitation.examples_of(episodes, policy, every, CPU)["frames"])
         return SimpleNamespace(steps=0, seconds=0)
 
     monkeypatch.setattr(cloning, "imitate", look)

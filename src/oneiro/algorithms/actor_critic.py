@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from oneiro.algorithms import critic
-from oneiro.algorithms.optimise import optimise
+from oneiro.algorithms.optimise import Bursts, optimise
 from oneiro.algorithms.settings import ActorCriticSettings
 from oneiro.nn.actor import Actor
 from oneiro.world_model.model import LatentWorld
@@ -39,7 +39,7 @@ class ActorCritic:
         self.imagined_return = torch.zeros_like(data.events[0])
         """[E] in the latest step."""
 
-    def train(self) -> Iterator[int]:
+    def train(self) -> Bursts:
         groups = [
             (self._actor.parameters(), self._settings.learning_rate, ACTOR_WEIGHT_DECAY),
             (self._world.critic.parameters(), critic.LEARNING_RATE, critic.WEIGHT_DECAY),

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.algorithms.optimise import optimise
+from oneiro.algorithms.optimise import Bursts, optimise
 from oneiro.algorithms.settings import DynamicsSettings
 from oneiro.world_model.model import LatentWorld
 from oneiro.world_model.transitions import FoldSampler, Transitions
@@ -24,7 +22,7 @@ def critic_errors(world: LatentWorld, latents: Tensor, returns: Tensor) -> Tenso
     return F.binary_cross_entropy_with_logits(logits, returns, reduction="none").mean(dim=2)
 
 
-def fit_critic(world: LatentWorld, data: Transitions, settings: DynamicsSettings) -> Iterator[int]:
+def fit_critic(world: LatentWorld, data: Transitions, settings: DynamicsSettings) -> Bursts:
     """To the recorded returns. The audit tests this critic, and the actor-critic begins with it."""
     returns, sample = data.returns(world.config.discount), FoldSampler(data, data.within_reach)
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.algorithms.optimise import optimise
+from oneiro.algorithms.optimise import Bursts, optimise
 from oneiro.algorithms.settings import DynamicsSettings
 from oneiro.world_model.model import LatentWorld
 from oneiro.world_model.transitions import FoldSampler, Transitions
@@ -19,9 +17,7 @@ INPUT_NOISE, WEIGHT_DECAY = 0.2, 0.1
 EVENT_WEIGHT = 0.3
 
 
-def fit_dynamics(
-    world: LatentWorld, data: Transitions, settings: DynamicsSettings
-) -> Iterator[int]:
+def fit_dynamics(world: LatentWorld, data: Transitions, settings: DynamicsSettings) -> Bursts:
     """Each member is unrolled on its own predictions, as it will be in imagination."""
     sample, last = FoldSampler(data), len(data) - 1
     ahead = torch.arange(UNROLL + 1, device=data.latents.device)[:, None, None]

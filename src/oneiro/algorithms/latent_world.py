@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import torch
 
 from oneiro.algorithms.critic import fit_critic
 from oneiro.algorithms.dynamics import fit_dynamics
+from oneiro.algorithms.optimise import Bursts
 from oneiro.algorithms.settings import DynamicsSettings, LatentFitSettings
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import beside, check_output_folder, remove, staged_folder
@@ -26,7 +27,7 @@ from oneiro.nn.sizes import LatentSize, VitSize
 from oneiro.policies.frozen import FrozenPolicy, open_base
 from oneiro.rollout.encoding import EpisodeEncoder
 from oneiro.world_model.config import LatentWorldConfig, read_latent_config
-from oneiro.world_model.folder import WORLD_FILES, FittedWorld
+from oneiro.world_model.folder import FittedWorld
 from oneiro.world_model.model import LatentWorld
 from oneiro.world_model.transitions import FOLDS, Transitions
 
@@ -49,7 +50,7 @@ def fit_latent_world(
     monitor: Monitor = SILENT,
 ) -> LatentWorldConfig:
     """`robot` and `max_steps` are the environment's, where that is known."""
-    check_output_folder(out, WORLD_FILES, overwrite or resume, resumable=True)
+    check_output_folder(out, WORLD_FILE, overwrite or resume, resumable=True)
     corpus, spec, base = open_datasets(datasets, settings, robot)
     files = open_encoder(settings.encoder)
     config = _planned(corpus, spec, base, files.size, settings, max_steps)
@@ -60,7 +61,7 @@ def fit_latent_world(
     encoder, unfinished = files.load(device), beside(out, "fitting")
     cache = settings.cache or unfinished
     reader = EpisodeEncoder(corpus, config, encoder, base, cache, monitor, workers)
-    encoded = reader.encode(range(len(corpus)))
+    encoded = reader.encode(_distinct(corpus))
     model = LatentWorld(config).to(device)
     model.projection.fit(encoded.inputs)
     data = encoded.transitions(model.projection)
@@ -74,10 +75,10 @@ def fit_latent_world(
 def fit_model(
     model: LatentWorld, data: Transitions, settings: DynamicsSettings, monitor: Monitor = SILENT
 ) -> None:
-    def follow(name: str, total: int, bursts: Iterator[int]) -> None:
+    def follow(name: str, total: int, bursts: Bursts) -> None:
         with monitor.task(name, total) as progress:
-            for done in bursts:
-                progress(done)
+            for done, loss in bursts:
+                progress(done, f"loss {loss:.4g}", {"loss": loss})
 
     follow("dynamics", settings.steps, fit_dynamics(model, data, settings))
     follow("critic", settings.critic_steps, fit_critic(model, data, settings))
@@ -99,13 +100,13 @@ def fitted_for(base: FrozenPolicy, world: FittedWorld, name: Path, monitor: Moni
         )
     roots = [(name / root).absolute() for root in config.datasets]
     corpus = Corpus(roots, config.spec.cameras, bool(config.spec.state), base.chunk)
-    if _hashes(corpus) != config.episodes:
+    if corpus.digest() != config.settings.get("data"):
         raise OneiroError(f"{corpus} has changed since {name} was fitted. Run {refit}.")
     monitor.info(f"Fitting the world model {name} again, for {base.record.policy}.")
     settings = from_known(LatentFitSettings, config.settings, name / WORLD_FILE)
     config = replace(config, base=base.record, chunk=base.chunk)
     reader = EpisodeEncoder(corpus, config, world.encoder, base, None, monitor)
-    data = reader.encode(range(len(corpus))).transitions(world.model.projection)
+    data = reader.encode(_distinct(corpus)).transitions(world.model.projection)
     torch.manual_seed(settings.seed)
     model = LatentWorld(config).to(data.latents.device)
     model.projection = world.model.projection
@@ -156,7 +157,7 @@ def _planned(
     settings: LatentFitSettings,
     max_steps: int | None,
 ) -> LatentWorldConfig:
-    episodes = list(corpus.stream(range(len(corpus)), frames=False))
+    episodes = list(corpus.stream(_distinct(corpus), frames=False))
     if not any(episode.succeeded for episode in episodes):
         raise NothingToLearnError(
             f"None of the {len(episodes)} episodes in {corpus} succeeds, so there is no reward to "
@@ -164,7 +165,7 @@ def _planned(
         )
     if len(episodes) < FEWEST_EPISODES:
         raise NothingToLearnError(
-            f"{corpus} holds {len(episodes)} episodes, and cross-validation takes "
+            f"{corpus} holds {len(episodes)} different episodes, and cross-validation takes "
             f"{FEWEST_EPISODES}. Record more."
         )
     instructions = tuple(dict.fromkeys(one_wording([e.instruction for e in episodes])))
@@ -180,12 +181,13 @@ def _planned(
         episodes=tuple(map(episode_hash, episodes)),
         instructions=instructions,
         seen_scenes=tuple(sorted(corpus.seen_scenes)),
-        settings=learned | {"seed": settings.seed},
+        settings=learned | {"seed": settings.seed, "data": corpus.digest()},
     )
 
 
-def _hashes(corpus: Corpus) -> tuple[str, ...]:
-    return tuple(map(episode_hash, corpus.stream(range(len(corpus)), frames=False)))
+def _distinct(corpus: Corpus) -> list[int]:
+    """A copy of an episode would be tested by a member that had learned the original."""
+    return corpus.distinct(range(len(corpus)))
 
 
 def _require_finished(out: Path, planned: LatentWorldConfig) -> LatentWorldConfig:
@@ -193,8 +195,7 @@ def _require_finished(out: Path, planned: LatentWorldConfig) -> LatentWorldConfi
 
     def decisive(config: LatentWorldConfig) -> dict[str, object]:
         base = config.base and config.base.fingerprint
-        inputs = {"policy": base, "episodes": hash(config.episodes), "spec": to_plain(config.spec)}
-        return config.settings | inputs
+        return config.settings | {"policy": base, "spec": to_plain(config.spec)}
 
     if changed := differences(decisive(found), decisive(planned)):
         raise OneiroError(

@@ -18,10 +18,12 @@ DECAY_SHARE = 0.6
 
 Group = tuple[Iterable[nn.Parameter], float, float]
 """Weights, their peak learning rate and their weight decay."""
+Bursts = Iterator[tuple[int, float]]
+"""The steps so far, and the latest loss."""
 
 
-def optimise(loss: Callable[[], Tensor], groups: Sequence[Group], steps: int) -> Iterator[int]:
-    """Yields the steps so far after each burst. `loss` draws its own batch, and never waits."""
+def optimise(loss: Callable[[], Tensor], groups: Sequence[Group], steps: int) -> Bursts:
+    """Yields after each burst of steps. `loss` draws its own batch, and never waits."""
     weights = [list(group[0]) for group in groups]
     device = weights[0][0].device
     rates = [torch.zeros((), device=device) for _ in groups]  # So capturing moves no weight.
@@ -51,7 +53,7 @@ def optimise(loss: Callable[[], Tensor], groups: Sequence[Group], steps: int) ->
             rate.fill_(peak * min(1.0, (1 - done / steps) / DECAY_SHARE))
         for _ in range(min(STEPS_PER_BURST, steps - done)):
             value = take_step()
-        yield min(done + STEPS_PER_BURST, steps)
+        yield min(done + STEPS_PER_BURST, steps), float(value)
     optimizer.zero_grad()
     if not math.isfinite(value):
         raise OneiroError(f"The loss became {float(value)}. Lower the learning rate.")

@@ -135,7 +135,7 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
     ]
     log.add(0, of_base)
     with monitor.task("train", settings.iterations) as progress:
-        for done in learner.train():
+        for done, _ in learner.train():
             row = {"train/discounted_return": float(learner.imagined_return[0])}
             if multipliers or done % ITERATIONS_PER_ESTIMATE == 0 or done == settings.iterations:
                 row |= _estimated(world, actor)

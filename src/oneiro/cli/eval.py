@@ -10,6 +10,7 @@ from typing import Any
 import tyro
 from tyro.conf import Positional
 
+from oneiro.cli.claims import claimed
 from oneiro.cli.options import OnDevice, Parallel, Resumable, recipe_settings, settings_in
 from oneiro.cli.scores import describe_ranking, describe_scores
 from oneiro.cli.terminal import Terminal
@@ -22,7 +23,7 @@ from oneiro.envs.options import SimulatorOptions
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import run_holding
-from oneiro.world.config import SuccessRule
+from oneiro.world.config import SuccessChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Args(Resumable, OnDevice, Parallel, SimulatorOptions, EvalSettings):
     all of a run's checkpoints, and the baseline, and gives no verdict."""
     starts: Path | None = None
     """With --world: by default its own."""
-    success: SuccessRule = SuccessRule()
+    success: SuccessChoice = SuccessChoice()
     out: Path | None = None
     """Where to save the result and videos. For a run's policy, a new folder in that run."""
     recipe: str | None = None
@@ -73,7 +74,7 @@ def run(args: Args) -> dict[str, Any]:
     flags = ["--recipe", args.recipe] if args.recipe else []
     published = recipe_settings(flags, "train", TrainSettings).protocol.published
     holder = None if args.out else run_holding(Path(args.policy))
-    with holder.new_evaluation() if holder else nullcontext(args.out) as out:
+    with holder.new_evaluation() if holder else nullcontext(args.out) as out, claimed(out):
         return evaluate(
             [find_env(name, settings_in(args, SimulatorOptions)) for name in args.env],
             settings_in(args, EvalSettings),

@@ -89,7 +89,7 @@ def run(args: Args) -> dict[str, Any]:
     content = (
         _npz(frames, success) if suffix == ".npz" else encode_video(frames, spec.frame_rate, "mp4")
     )
-    write_bytes(args.out, content)
+    write_bytes(args.out, content, recorded=False)
     return {"out": str(args.out), "frames": len(frames), "imagined_success": float(success.max())}
 
 

@@ -19,6 +19,7 @@ from oneiro.core.records import from_plain
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.pipeline.method import method_of, refuse_finetuning_keys
 from oneiro.pipeline.settings import Method, ResidualFlags, ResidualRecipe
+from oneiro.rl.migration import retuned
 from oneiro.wire.urls import is_url
 from oneiro.workflows.improve.resuming import begun_with
 from oneiro.workflows.improve.settings import ROBOT_BUDGET, FinetuningFlags, Loop, Recipe
@@ -64,6 +65,8 @@ def _read(args: Args) -> tuple[object, Recipe | ResidualRecipe]:
         return source, from_plain(ResidualRecipe, merged(kept, table) | {"method": method}, source)
     if stored and args.recipe:
         source, table = read_recipe(args.recipe, "improve", begun_with(run))
+    if isinstance(stored.get("train"), dict):
+        table = merged({"train": retuned(stored["train"])}, table)
     if not (args.env or table.get("env")):
         table = {"budget": ROBOT_BUDGET} | table
     return source, from_plain(Recipe, table | {"method": method}, source)
@@ -109,6 +112,7 @@ def _finetune(args: Args, recipe: Recipe, source: object) -> dict[str, Any]:
     flags["policy"] = args.policy and Path(args.policy)
     device = pick_device(args.device)
     plan = plan_rounds(replace(recipe, **flags), source, ImproveFolder(args.out))
+    plan = plan.resumed(ImproveFolder(args.out)) if args.resume else plan
     return _carry_out(args, plan, play_finetuning_round, device)
 
 

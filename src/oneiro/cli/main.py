@@ -13,6 +13,7 @@ from typing import Any
 from oneiro import __version__
 from oneiro.core.errors import OneiroError
 from oneiro.core.interrupts import sigterm_as_interrupt
+from oneiro.core.naming import naming
 from oneiro.core.space import NO_ROOM
 
 COMMANDS = {
@@ -87,7 +88,8 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
     from oneiro.policies.plugins.naming import naming_plugins
     from oneiro.policies.residual.naming import naming_base
 
-    name, module, flags = find_command(words)
+    with naming(words):
+        name, module, flags = find_command(words)
 
     def parse(default: Any) -> Any:
         about = f"{COMMANDS[name]}."
@@ -99,7 +101,8 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
         own = module.defaults(flags) if hasattr(module, "defaults") else tyro.MISSING_NONPROP
     args = parse(own)
     if hasattr(module, "defaults_under"):  # A recipe without a flag is found only by parsing.
-        args = parse(module.defaults_under(args))
+        with naming(words):
+            args = parse(module.defaults_under(args))
     args = replace(args, **{key: value for key, value in inherited.items() if hasattr(args, key)})
     with (
         naming_plugins(flags, getattr(args, "plugin", None)),

@@ -24,7 +24,7 @@ def run(args: Args) -> dict[str, Any]:
     schedule = plan_schedule(settings_in(args, ScheduleSettings))
     if args.out:
         check_output_file(args.out, args.overwrite)
-        write_document(args.out, "schedule", schedule)
+        write_document(args.out, "schedule", schedule, recorded=False)
     return to_plain(schedule) | to_plain({"trials": schedule.trials, "saved_to": args.out})
 
 

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from oneiro.core.codeworld import NESTED_WEIGHTS
 from oneiro.core.errors import OneiroError
+from oneiro.core.ownership import (
+    RECORD,
+    SCRATCH,
+    begin_record,
+    files_under,
+    foreign_file,
+    foreign_files,
+    note_output,
+    note_written,
+    own_files,
+    record_all,
+)
 from oneiro.core.parsing import parse_json
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.space import NoRoomError, writing
@@ -20,6 +33,8 @@ from oneiro.core.space import NoRoomError, writing
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+# The kinds of file whose meaning has changed since. Their earlier versions are still read.
+LATER_VERSIONS = {"run": 2, "improve": 2}
 MAX_TEXT_BYTES = 64 * 2**20
 # It holds a hash of a plug-in's weights, whose own files may have any names.
 PLUGIN_FILE = "oneiro_plugin.json"
@@ -36,17 +51,18 @@ FINGERPRINT_BLOCK, FINGERPRINT_BLOCKS = 2**20, 256
 
 
 def format_stamp(kind: str) -> dict[str, Any]:
-    return {"format": f"oneiro.{kind}", "format_version": FORMAT_VERSION}
+    return {"format": f"oneiro.{kind}", "format_version": LATER_VERSIONS.get(kind, FORMAT_VERSION)}
 
 
 def check_stamp(stamp: dict[str, Any], kind: str, path: Path) -> None:
     """Refuse a file of another kind, or one from a newer release."""
     if stamp.get("format") != f"oneiro.{kind}":
         raise OneiroError(f"{path} is not an Oneiro {kind} file. Check the path.")
-    if str(stamp.get("format_version")).removesuffix(".0") != str(FORMAT_VERSION):
+    latest = format_stamp(kind)["format_version"]
+    if str(stamp.get("format_version")).removesuffix(".0") not in map(str, range(1, latest + 1)):
         raise OneiroError(
             f"{path} has format version {stamp.get('format_version')}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade Oneiro."
+            f"version {latest}. Upgrade Oneiro."
         )
 
 
@@ -92,31 +108,50 @@ def read_document(path: Path, kind: str, record: type[T]) -> T:
 
 
 @contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """Write a hidden file, which takes the place of `path` only once it is whole."""
+def staged_file(path: Path, recorded: bool = True) -> Iterator[Path]:
+    """Write a hidden file, which takes the place of `path` only once it is whole and on the disk.
+
+    A file that the user has named is not `recorded` as part of the output that it may lie in.
+    """
     aside = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            if recorded:
+                note_written(path)
             yield aside
+            flush(aside)
             os.replace(aside, path)
+            flush(path.parent)
     except BaseException:
         with suppress(OSError):  # On a full disk it holds the last of the room.
             aside.unlink()
         raise
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with staged_file(path) as aside:
+def flush(path: Path) -> None:
+    """A file's bytes, or a folder's names. After a power cut, a rename may outlast either."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_bytes(path: Path, content: bytes, recorded: bool = True) -> None:
+    with staged_file(path, recorded) as aside:
         aside.write_bytes(content)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_bytes(path, (json.dumps(content, indent=1, ensure_ascii=False) + "\n").encode())
+def write_json(path: Path, content: dict[str, Any], recorded: bool = True) -> None:
+    write_bytes(path, (json.dumps(content, indent=1, ensure_ascii=False) + "\n").encode(), recorded)
 
 
-def write_document(path: Path, kind: str, record: object) -> None:
-    write_json(path, format_stamp(kind) | to_plain(record))
+def write_document(path: Path, kind: str, record: object, recorded: bool = True) -> None:
+    write_json(path, format_stamp(kind) | to_plain(record), recorded)
 
 
 def is_vacant(path: Path) -> bool:
@@ -124,21 +159,18 @@ def is_vacant(path: Path) -> bool:
     if not path.is_dir():
         return not path.exists()
     return all(
-        entry.match(".*.partial") or (not entry.is_symlink() and is_vacant(entry))
+        entry.match(".*.partial")
+        or entry.name == RECORD
+        or (not entry.is_symlink() and is_vacant(entry))
         for entry in path.iterdir()
     )
 
 
-def check_output_folder(
-    out: Path, entries: Sequence[str], overwrite: bool, resumable: bool = False
-) -> None:
-    """Refuse to replace anything, unless asked to and the folder holds only our own output.
-
-    `entries` are the patterns of all that the command writes. The first names its own document.
-    """
+def check_output_folder(out: Path, document: str, overwrite: bool, resumable: bool = False) -> None:
+    """Refuse to replace anything, unless asked to and `out` holds this command's own `document`."""
     if is_vacant(out):
         return
-    marker = out / entries[0]
+    marker = out / document
     if not marker.is_file() or not str(read_json(marker).get("format")).startswith("oneiro."):
         raise OneiroError(f"{out} exists and is not this command's output. Choose another --out.")
     if not overwrite:
@@ -146,9 +178,6 @@ def check_output_folder(
         raise OneiroError(
             f"{out} exists. Pass {resume}--overwrite to replace it, or another --out."
         )
-    for path in out.glob("[!.]*"):
-        if not any(path.match(Path(entry).parts[0]) for entry in entries):
-            raise OneiroError(f"{path} is not this command's output. Move it, or change --out.")
 
 
 def check_output_file(out: Path, overwrite: bool) -> None:
@@ -166,37 +195,82 @@ def beside(path: Path, suffix: str) -> Path:
 
 @contextmanager
 def staged_folder(out: Path) -> Iterator[Path]:
-    """Fill a hidden folder, which takes the place of `out` only once it is whole."""
+    """Fill a hidden folder, which takes the place of `out` only once it is whole and on the disk.
+
+    Whatever else lay in `out` lies there afterwards too.
+    """
     out = out.resolve()
-    aside, replaced = beside(out, "partial"), beside(out, "replaced")
-    undo_killed_swap(out)
-    for leftover in (replaced, aside):
-        shutil.rmtree(leftover, ignore_errors=True)
+    aside = beside(out, "partial")
+    finish_swap(out)
+    shutil.rmtree(aside, ignore_errors=True)
     try:
         with writing(out):
             aside.mkdir(parents=True)
             yield aside
+            record_all(aside)
+            for path in (*aside.rglob("*"), aside):
+                flush(path)
+            note_output(out)
             if out.exists():
-                out.rename(replaced)
+                _move_aside(out, [path.relative_to(aside) for path in files_under(aside)])
             aside.rename(out)
+            flush(out.parent)
     except NoRoomError as error:
         error.filename = error.filename.replace(str(aside), str(out))
         raise
     finally:
-        undo_killed_swap(out)
+        finish_swap(out)
         shutil.rmtree(aside, ignore_errors=True)
-    shutil.rmtree(replaced, ignore_errors=True)
 
 
-def undo_killed_swap(out: Path) -> None:
-    """Replacing a folder takes two renames. If only the first was made, put the old one back."""
-    replaced = beside(out, "replaced")
-    if replaced.exists() and beside(out, "partial").exists() and not out.exists():
-        replaced.rename(out.resolve())
+def _move_aside(out: Path, coming: list[Path]) -> None:
+    begin_record(out, also=coming)
+    taken = {*coming, *(folder for name in coming for folder in name.parents)}
+    for path in foreign_files(out):
+        name = path.relative_to(out)
+        if name in taken or not set(coming).isdisjoint(name.parents):
+            raise foreign_file(path)
+    note_output(replaced := beside(out, "replaced"))
+    out.rename(replaced)
+
+
+def finish_swap(out: Path) -> None:
+    """Replacing a folder takes several renames. After a kill this undoes them, or ends them."""
+    out, replaced = out.resolve(), beside(out, "replaced")
+    if not replaced.exists():
+        return
+    if beside(out, "partial").exists() and not out.exists():
+        replaced.rename(out)
+        return
+    if (replaced / RECORD).is_file():
+        own = own_files(replaced, nested=False)
+        _move_others(replaced, out, own, {folder for path in own for folder in path.parents})
+    _delete(replaced)
+
+
+def _move_others(old: Path, new: Path, own: set[Path], own_folders: set[Path]) -> None:
+    for entry in sorted(set(old.iterdir()) - own):
+        target = new / entry.name
+        if entry.is_dir() and not entry.is_symlink() and (entry in own_folders or target.is_dir()):
+            _move_others(entry, target, own, own_folders)
+        elif not os.path.lexists(target) and not SCRATCH.fullmatch(entry.name):
+            new.mkdir(parents=True, exist_ok=True)
+            entry.rename(target)
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, if it is there. A kill leaves no part of it under its own name."""
+    """What Oneiro wrote of a file or a folder. Anything else in there stays."""
+    foreign = set(foreign_files(path))
+    if not foreign:
+        _delete(path)
+        return
+    for file in set(files_under(path)) - foreign:
+        if file.name != RECORD:
+            file.unlink()
+
+
+def _delete(path: Path) -> None:
+    """A kill leaves no part of it under its own name."""
     doomed = path.with_name(f".{path.name}.removed.partial")
     shutil.rmtree(doomed, ignore_errors=True)
     if path.is_dir() and not path.is_symlink():
@@ -208,10 +282,14 @@ def remove(path: Path) -> None:
 def copy_folder(source: Path, out: Path) -> None:
     """Contents only: an installed package's files may be read-only."""
     with staged_folder(out) as folder:
-        for path in source.rglob("*"):
-            if path.is_file():
-                with staged_file(folder / path.relative_to(source)) as aside:
-                    shutil.copyfile(path, aside)
+        copy_files([path for path in source.rglob("*") if path.is_file()], source, folder)
+
+
+def copy_files(paths: Iterable[Path], source: Path, out: Path) -> None:
+    """Each to its own place, from under `source` to under `out`."""
+    for path in paths:
+        with staged_file(out / path.relative_to(source)) as aside:
+            shutil.copyfile(path, aside)
 
 
 def fingerprint(folder: Path, patterns: Sequence[str] = WEIGHT_FILES) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text
 from oneiro.core.hub import is_hub_id
+from oneiro.core.naming import require_named
 from oneiro.core.parsing import MAX_NESTING, require_shallow
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
@@ -108,10 +109,8 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     def located(name: Any, may_be_an_id: bool) -> Any:
         if isinstance(name, str) and "://" in name:
-            raise OneiroError(
-                f"A recipe in {folder} names {name!r:.100}, but only the command line can name a "
-                "server. Pass it as a flag."
-            )
+            require_named(name, "contact", "--policy")
+            return name
         if not isinstance(name, str) or (may_be_an_id and is_hub_id(Path(name), folder)):
             return name
         return str(folder / os.path.expanduser(name))

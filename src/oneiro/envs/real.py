@@ -38,6 +38,9 @@ class RealEnv:
         self.capacity: int | None = None
         """The most rows in a batch, where each needs a process of its own."""
         self.lengths: list[int] = []
+        self.surveying = False
+        """Whether a reset is drawn by every camera, so that `first_seen` can tell scenes apart."""
+        self.first_seen: Observation[np.ndarray] | None = None
         self._workers: Workers | SharedProcesses | Fleet
         if kind.make_simulator:
             self._workers = Workers(partial(Crew, kind.make_simulator), workers)
@@ -59,8 +62,10 @@ class RealEnv:
         self._scenes = [scene for scene in starts for _ in range(group_size)]
         self._live, self.lengths = list(range(len(self._scenes))), [0] * len(self._scenes)
         self._horizons = [self.kind.horizon(scene) for scene in self._scenes]
-        reports = self._workers.call("reset", dict(enumerate(self._scenes)), self.spec.cameras)
-        return _observe(self._live, reports, np.ones(len(self._live), bool))
+        drawn = self.kind.spec.cameras if self.surveying else self.spec.cameras
+        reports = self._workers.call("reset", dict(enumerate(self._scenes)), drawn)
+        self.first_seen = seen = _observe(self._live, reports, np.ones(len(self._live), bool))
+        return replace(seen, frames=seen.frames[:, list(map(drawn.index, self.spec.cameras))])
 
     def step(self, actions: np.ndarray) -> Step[np.ndarray]:
         chunks = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.factories import FACTORY_NAME
+from oneiro.core.naming import require_named
 from oneiro.envs.gym.kinds import find_gym
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.libero.kinds import find_libero, find_libero_safety
@@ -24,13 +25,17 @@ FORMS = (
     "tabletop, tabletop/arm[/TASK], metaworld/TASK, libero/SUITE[/TASK], robocasa/TASK, "
     "libero-safety/SUITE/LEVEL[/TASK], module:factory, or the URL of an env server"
 )
+ENV_FLAGS = "--env for `improve`, --eval.env for `train`, or the environment of `eval`"
 
 
 def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
     if is_url(name):
+        require_named(name, "contact", ENV_FLAGS)
         from oneiro.envs.remote import remote_env
 
         return remote_env(name, options)
+    if options.python:
+        require_named(options.python, "run", "--python, or for `improve` as --simulator.python")
     family, *parts = name.rstrip("/").split("/")
     family = family.casefold()
     for flag, given in (("init-states", options.init_states), ("frame-size", options.frame_size)):
@@ -41,5 +46,6 @@ def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
     if family in FAMILIES:
         return FAMILIES[family](parts, options)
     if FACTORY_NAME.fullmatch(name):
+        require_named(name, "import", ENV_FLAGS)
         return find_gym(name, options)
     raise OneiroError(f"There is no environment '{name}'. Choose from: {FORMS}.")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import sys
 from contextlib import suppress
 from importlib import metadata
+
+from oneiro.core.protocol import RENDERER
 
 
 def installed_versions(*distributions: str) -> dict[str, str]:
@@ -17,3 +20,29 @@ def installed_versions(*distributions: str) -> dict[str, str]:
             commit = origin.get("vcs_info", {}).get("commit_id")
             versions[name] = f"{found.version}+{commit:.12}" if commit else found.version
     return versions
+
+
+def renderer_in_use() -> dict[str, str]:
+    """The maker of the OpenGL that this process has drawn with, if it has.
+
+    Makers filter textures and edges differently, which has moved a policy's score by 17 points.
+    """
+    if "mujoco" in sys.modules:
+        with suppress(Exception):  # PyOpenGL raises whatever a missing library leads it to.
+            from OpenGL import GL
+
+            return {RENDERER: GL.glGetString(GL.GL_VENDOR).decode().replace("/", " ").split()[0]}
+    return {}
+
+
+def default_renderer() -> dict[str, str]:
+    """Likewise, of the one that MuJoCo would draw with. If that fails, so will the first frame."""
+    with suppress(Exception):
+        import mujoco
+
+        window = mujoco.GLContext(1, 1)
+        window.make_current()
+        found = renderer_in_use()
+        window.free()
+        return found
+    return {}

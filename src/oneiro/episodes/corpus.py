@@ -16,6 +16,7 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode, episode_hash
+from oneiro.episodes.identity import labelled_digest, seeds_of
 from oneiro.episodes.metadata import HELD_OUT_EVERY, Entry
 from oneiro.episodes.rows import Steps
 from oneiro.episodes.timing import first_pose, thinned
@@ -27,7 +28,7 @@ class Corpus:
     def __init__(
         self, roots: Sequence[Path], cameras: Sequence[str], state: bool = False, every: int = 1
     ) -> None:
-        """The reader looks at one frame in `every`."""
+        """The reader looks at one frame in `every`. With 0 it follows each dataset's own pace."""
         if not roots:
             raise OneiroError("Name at least one dataset. `oneiro collect` records one.")
         self.datasets = [Dataset(root) for root in roots]
@@ -55,6 +56,7 @@ class Corpus:
         self.entries = [entry for dataset in self.datasets for entry in dataset.entries]
         self._owners = [dataset for dataset in self.datasets for _ in dataset.entries]
         self._recorded, self._stride = self, 1
+        self._hashes: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -96,29 +98,58 @@ class Corpus:
         for dataset in self.datasets:
             dataset.require_success()
 
+    @property
+    def hashes(self) -> list[str]:
+        """Of the episodes as recorded, so that any world knows them again."""
+        recorded = self._recorded
+        if recorded._hashes is None:
+            episodes = recorded.stream(range(len(self)), frames=False)
+            recorded._hashes = list(map(episode_hash, episodes))
+        return recorded._hashes
+
+    def distinct(self, numbers: Iterable[int]) -> list[int]:
+        """Without those that repeat an earlier one."""
+        first: dict[str, int] = {}
+        for number in numbers:
+            first.setdefault(self.hashes[number], number)
+        return list(first.values())
+
+    def digest(self) -> str:
+        return labelled_digest(self._recorded.stream(range(len(self)), frames=False))
+
     def with_own_hashes(self, earlier: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        """Adds those of the episodes that may be trained on and name no scene to be known by."""
+        """Adds those of the episodes that a fit may learn from, or choose anything by."""
         if earlier is None:
             return None
-        numbers = [n for n, entry in enumerate(self.entries) if not (entry.scene or entry.held_out)]
-        return tuple(sorted({*earlier, *self._hashes(numbers)}))
+        own = (self.hashes[n] for n, entry in enumerate(self.entries) if not entry.held_out)
+        return tuple(sorted({*earlier, *own}))
 
-    def unseen_by(self, scenes: Sequence[str], hashes: Sequence[str] | None) -> list[int]:
-        """The episodes that a model with this record has surely not been trained on."""
-        nameless = [number for number, entry in enumerate(self.entries) if not entry.scene]
-        found = dict(zip(nameless, self._hashes(nameless), strict=True))
-        known = set(hashes or ())
+    def unseen_by(
+        self, scenes: Sequence[str], hashes: Sequence[str] | None, spared: Sequence[str]
+    ) -> list[int]:
+        """The episodes that have surely not shaped a model with this record."""
+        seeds, known, kept_back = seeds_of(scenes), set(hashes or ()), set(spared)
+        fitted = {self._owners[n] for n, own in enumerate(self.hashes) if own in known}
 
         def is_unseen(number: int) -> bool:
-            entry = self.entries[number]
+            entry, own = self.entries[number], self.hashes[number]
+            if own in known or own in kept_back:
+                return own not in known
             if entry.scene:
-                return entry.held_out or self._owners[number].scene_name(entry.scene) not in scenes
-            return entry.held_out if hashes is None else found[number] not in known
+                return str(entry.scene.seed) not in seeds
+            if hashes is None:
+                return entry.held_out
+            # A fit that lists none as spared has chosen its weights by those that it held out.
+            return not (entry.held_out and self._owners[number] in fitted and not spared)
 
         return list(filter(is_unseen, range(len(self))))
 
     def dataset_of(self, number: int) -> Dataset:
         return self._owners[number]
+
+    def watched_in(self, number: int) -> tuple[str, ...]:
+        """A name for each column of the episode's violations, or "" where that says nothing."""
+        return self._owners[number].watched_in(self.entries[number].number)
 
     def by_dataset(self, numbers: Iterable[int]) -> list[list[int]]:
         """The same numbers, cut wherever the dataset changes."""
@@ -156,10 +187,6 @@ class Corpus:
     def _recorded_steps(self, number: int, steps: Steps | None) -> set[int]:
         wanted = steps[number] if steps else range(self.entries[number].length)
         return {step * self._stride for step in wanted}
-
-    def _hashes(self, numbers: list[int]) -> Iterator[str]:
-        """Of the episodes as recorded, so that any world knows them again."""
-        return map(episode_hash, self._recorded.stream(numbers, frames=False))
 
 
 def _split_by_task(dataset: Dataset) -> Iterator[Entry]:

@@ -33,6 +33,7 @@ JOB_BYTES = 32 * 2**20
 MAX_EPISODE_BYTES = 8 * 2**30
 # Starting a worker takes about as long as decoding this many jobs.
 JOBS_PER_WORKER = 2
+MOST_NAMED = 40
 
 
 def is_dataset(folder: Path) -> bool:
@@ -89,14 +90,17 @@ class Dataset:
             return
         label = f"`oneiro label {self.root}`"
         if self._judged:
-            first = next(number for number in range(len(self)) if number not in self._judged)
+            missing = [number for number in range(len(self)) if number not in self._judged]
+            named = ", ".join(map(str, missing[:MOST_NAMED]))
+            more = " and more" if len(missing) > MOST_NAMED else ""
             raise OneiroError(
-                f"{self.root} has no outcome for episode {first} ({len(self) - len(self._judged)} "
-                f"of {len(self)} are unlabelled). Go on with {label}."
+                f"{self.root} has no outcome for episode {named}{more} ({len(missing)} of "
+                f"{len(self)} are unlabelled). Go on with {label}."
             )
         raise OneiroError(
             f"{self.root} has no '{layout.SUCCESS}' column and no reward column that is always 0 "
-            f"or 1, so it does not say which episodes succeeded. Run {label}, with --all-success "
+            "or 1, or none that ever shows a success, "
+            f"so it does not say which episodes succeeded. Run {label}, with --all-success "
             f"for demonstrations, or save a {layout.FLAGS} in that folder, with a line such as "
             "`0,yes` or `1,no` for each episode."
         )
@@ -124,9 +128,15 @@ class Dataset:
         marks = (pair for label in self.labels.values() for pair in label.violations.items())
         return tuple(dict.fromkeys([*self.recorded_channels, *(n for n, seen in marks if seen)]))
 
+    def watched_in(self, number: int) -> tuple[str, ...]:
+        """`cost_channels`, with "" for each in which nobody has said whether that episode is clean."""
+        labelled = self.labels[number].violations if number in self.labels else {}
+        known = {*self.recorded_channels, *labelled}
+        return tuple(name if name in known else "" for name in self.cost_channels)
+
     @cached_property
     def _success_key(self) -> str | None:
-        return success_column(self.info, self.entries)
+        return success_column(self.info, self.entries, ours=self.origin is not None)
 
     @property
     def max_steps(self) -> int:
@@ -142,7 +152,7 @@ class Dataset:
             raise OneiroError(
                 f"{self.root} holds a new frame only every {self.observed_every} steps, where its "
                 f"policy was called. That serves `fit world --kind latent` with the same chunk, "
-                f"and `fit policy --every {self.observed_every}`. For anything else, record with "
+                "and `fit policy` with no --every. For anything else, record with "
                 "`oneiro collect --observe steps`."
             )
 

@@ -24,7 +24,6 @@ from oneiro.episodes.settings import KeyframeSettings
 from oneiro.episodes.starts import (
     MAX_STORE_BYTES,
     STARTS_FILE,
-    STARTS_TABLE,
     Kind,
     Moment,
     StartBatch,
@@ -45,7 +44,7 @@ def mine_starts(
     world: Path | None = None,
 ) -> list[Moment]:
     """They are as the `world` in that folder sees them; by default the one that holds `out`."""
-    check_output_folder(out, (STARTS_FILE, STARTS_TABLE), overwrite)
+    check_output_folder(out, STARTS_FILE, overwrite)
     # The true state at a start is kept where every dataset has it.
     corpus = Corpus(datasets, settings.cameras, all(Dataset(d).spec.state for d in datasets))
     if seen := _view_of(world or out.absolute().parent, required=world is not None):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,19 +18,33 @@ from oneiro.episodes.rows import read_numbers
 FLAGGED_STEPS = 4
 
 
-def success_column(info: Info, entries: Sequence[Entry]) -> str | None:
-    """A reward serves only if it is always 0 or 1: a shaped one does not say what success is."""
-    if layout.SUCCESS in info.features:
+def success_column(info: Info, entries: Sequence[Entry], ours: bool) -> str | None:
+    """In another tool's dataset, a column that never shows a success may never have been filled.
+
+    A reward serves only if it is always 0 or 1: a shaped one does not say what success is.
+    """
+    # A column that is missing from a file is named when that is read.
+    shown = (found is None or found.any() for found in _values(entries, layout.SUCCESS))
+    if layout.SUCCESS in info.features and (ours or any(shown)):
         return layout.SUCCESS
     key = info.first_of(layout.REWARD_KEYS)
     if key is None or info.features[key].dtype == "string" or info.features[key].size != 1:
         return None
+    paid = False
+    for found in _values(entries, key):
+        if found is None or not np.isin(found, (0, 1)).all():
+            return None
+        paid = paid or bool(found.any())
+    return key if paid else None
+
+
+def _values(entries: Sequence[Entry], key: str) -> Iterator[np.ndarray | None]:
+    """The column in each file, or None where a file lacks it."""
     for path in dict.fromkeys(entry.data_path for entry in entries):
         with reading(path):
             rows = pq.ParquetFile(path).read([key], use_threads=False)
-            if key not in rows.column_names or not np.isin(read_numbers(rows, key), (0, 1)).all():
-                return None
-    return key
+            found = read_numbers(rows, key) if key in rows.column_names else None
+        yield found
 
 
 def flagged(episode: Episode, succeeded: bool, stride: int = 1) -> Episode:

@@ -41,6 +41,8 @@ class Origin:
     settings: dict[str, Any]
     observed_every: int = 1
     """Frames and states were taken at one step in this many. The rows between repeat them."""
+    chunk: int | None = None
+    """Actions from each call of the policy that played. None for a script, or if not known."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_steps", "observed_every")
+        require_positive(self, "max_steps", "observed_every", "chunk")

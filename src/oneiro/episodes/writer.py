@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from oneiro.core.files import remove, write_bytes, write_document, write_json
 from oneiro.core.interrupts import deferred_interrupt
+from oneiro.core.ownership import begin_record
 from oneiro.core.processes import worker_pool
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
@@ -48,6 +49,7 @@ class DatasetWriter:
             kept = Dataset(root)
             shards = len({entry.data_path for entry in kept.entries})
             self._next = ShardPlace(shards, len(kept), kept.frames, kept.tasks)
+            begin_record(root)
             self._remove_uncounted(shards)
         self._pool = worker_pool(workers)
         self._pending: deque[tuple[Future[dict[str, bytes]], ShardPlace]] = deque()
@@ -93,6 +95,7 @@ class DatasetWriter:
         """A kill in here leaves the old dataset whole, or a folder that can be resumed."""
         root = self._root
         info, origin, mark = root / layout.INFO, root / layout.ORIGIN, root / REPLACED_INFO
+        begin_record(root)
         if self._afresh and info.is_file():
             info.replace(mark)
         if self._afresh or mark.exists():
@@ -130,4 +133,4 @@ class DatasetWriter:
         """A killed writer may leave one shard's files. LeRobot would load them as data."""
         name = "chunk-{chunk_index:03d}/file-{file_index:03d}.*"
         for path in self._root.rglob(name.format(**ShardPlace(shards, 0, 0, ()).indices)):
-            path.unlink()
+            remove(path)

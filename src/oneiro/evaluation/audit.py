@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,12 +23,14 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import encode_clip
+from oneiro.evaluation.evidence import read_evidence, store_audit, write_evidence
 from oneiro.evaluation.findings import Findings
 from oneiro.evaluation.replays import Replay, replay_episodes
 from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.task_findings import TaskFindings
-from oneiro.evaluation.trust import Audit, store_audit
+from oneiro.evaluation.trust import Audit
 from oneiro.world.classifiers import task_rows
+from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, read_world_config
 
@@ -46,7 +49,7 @@ def audit(
     monitor: Monitor = SILENT,
 ) -> Audit:
     if out:
-        check_output_folder(out, (AUDIT_FILE, "videos"), overwrite)
+        check_output_folder(out, AUDIT_FILE, overwrite)
     folder = local_folder(name)
     config = read_world_config(folder)
     # Replays need no state, so a dataset without one leaves only the state reader untried.
@@ -54,8 +57,9 @@ def audit(
     corpus.require_success_labels()
     for dataset in corpus.datasets if config.judge == "frames_and_task" else ():
         task_rows(config.instructions, dataset.tasks, str(dataset.root))
-    unseen = corpus.unseen_by(config.seen_scenes, config.seen_episodes)
-    numbers = [n for n in unseen if corpus.entries[n].length > 1]
+    unseen = corpus.unseen_by(config.seen_scenes, config.seen_episodes, config.spared_episodes)
+    numbers = [n for n in corpus.distinct(unseen) if corpus.entries[n].length > 1]
+    rule = settings.success.over(config.success)
     given = [episode.instruction for episode in corpus.stream(range(len(corpus)), frames=False)]
     numbers = _sample(numbers, given, settings.episodes)
 
@@ -64,15 +68,16 @@ def audit(
     if numbers:
         imagination = Imagination(load_world(folder, device, fast_dtype(device)))
         with monitor.task("audit", len(numbers)) as progress:
-            replays = _replays(imagination, corpus, numbers, settings, workers, tasks)
+            replays = _replays(imagination, corpus, numbers, rule, settings.seed, workers, tasks)
             for done, (number, replay) in enumerate(zip(numbers, replays, strict=True), start=1):
-                findings.add(number, replay, corpus.dataset_of(number).spec.cost_channels)
+                findings.add(number, corpus.hashes[number], replay, corpus.watched_in(number))
                 progress(done)
-    result = findings.judged(folder, settings, trained_on=len(corpus) - len(unseen))
-    try:
+    result, evidence = findings.judged(
+        read_evidence(folder), rule, settings.same_task, trained_on=len(corpus) - len(unseen)
+    )
+    write_evidence(folder, evidence)
+    with suppress(OSError):  # The evidence is what `train` goes by, and it has been kept.
         store_audit(folder, result)
-    except OSError:
-        monitor.warn(f"{folder} cannot be written to, so `train` will not know of this audit.")
     return _save(out, result, findings, config.spec.frame_rate) if out else result
 
 
@@ -87,7 +92,8 @@ def _replays(
     imagination: Imagination,
     corpus: Corpus,
     numbers: list[int],
-    settings: AuditSettings,
+    rule: SuccessRule,
+    seed: int,
     workers: int,
     tasks: TaskFindings,
 ) -> Iterator[Replay]:
@@ -98,10 +104,10 @@ def _replays(
     others = scripts[len(scripts) // 2 :] + scripts[: len(scripts) // 2]
     for first in range(0, len(numbers), rows):
         episodes = list(corpus.stream(numbers[first : first + rows], workers=workers))
-        seed = derive_seed(settings.seed, "audit", first)
-        tasks.try_other_instructions(imagination, episodes, settings.success, seed)
+        own_seed = derive_seed(seed, "audit", first)
+        tasks.try_other_instructions(imagination, episodes, rule, own_seed)
         yield from replay_episodes(
-            imagination, episodes, others[first : first + rows], settings.success, seed
+            imagination, episodes, others[first : first + rows], rule, own_seed
         )
 
 

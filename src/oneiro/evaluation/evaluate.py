@@ -15,6 +15,7 @@ from oneiro.core.files import (
     write_json,
 )
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.records import to_plain
 from oneiro.core.vla import VlaOptions
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
@@ -32,7 +33,7 @@ from oneiro.evaluation.results import RESULT_FILE, Evaluation
 from oneiro.evaluation.safety import check_budgets, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
-from oneiro.evaluation.violation_videos import VIOLATIONS_FOLDER, ViolationFilms
+from oneiro.evaluation.violation_videos import ViolationFilms
 from oneiro.rollout.actors import EXPERT, Player, open_player
 from oneiro.wire.urls import is_url
 
@@ -57,8 +58,7 @@ def evaluate(
 ) -> Evaluation:
     """Several envs are pooled, and the first is filmed. `check_against` is for a preflight."""
     if out:
-        own = RESULT_FILE, "episodes", "videos", "records", VIOLATIONS_FOLDER
-        check_output_folder(out, own, overwrite)
+        check_output_folder(out, RESULT_FILE, overwrite)
     elif resume:
         raise OneiroError("--resume continues the evaluation for an --out. Give that too.")
     given = [envs] if isinstance(envs, EnvKind) else envs
@@ -81,7 +81,8 @@ def evaluate(
             with closing(RealEnv(kind, (), min(workers, settings.episodes), monitor)) as env:
                 finished = []
                 for role, player in players.items():
-                    protocol = protocol_of([kind], player, settings.seed)
+                    protocol = to_plain(protocol_of([kind], player, settings.seed))
+                    del protocol["whole_chunk"]  # The policy and its chunk already say so.
                     page = journal.page(role, player.fingerprint, settings.vla, protocol)
                     outcomes, episodes = play_scenes(
                         env, player, settings.seed, settings.episodes, page,

@@ -35,7 +35,7 @@ def teacher_trials(teacher: Imagination, batches: Iterable[Takes], seed: int) ->
         played = dream(teacher, takes, _seed(seed, number, 0), record=False)
         scripts = [episode.actions for episode in played]
         again = _repeat(teacher, takes, scripts, _seed(seed, number, 1))
-        trials.append(Trial(takes, scripts, _outcomes(played, scripts, takes), again))
+        trials.append(Trial(takes, scripts, _outcomes(teacher, played, scripts, takes), again))
     return trials
 
 
@@ -55,11 +55,14 @@ def _repeat(world: Imagination, takes: Takes, scripts: list[np.ndarray], seed: i
     lengths = np.array([len(script) for script in scripts])
     act = replaying(scripts, CHUNK, world.world.config.spec.action, lengths.max())
     blind = replace(takes, act=act, lengths=lengths)
-    return _outcomes(dream(world, blind, seed, record=False), scripts, takes)
+    return _outcomes(world, dream(world, blind, seed, record=False), scripts, takes)
 
 
-def _outcomes(episodes: list[Episode], scripts: list[np.ndarray], takes: Takes) -> np.ndarray:
-    flags = [lasted(e.success[: len(script)]) for e, script in zip(episodes, scripts, strict=True)]
+def _outcomes(
+    world: Imagination, episodes: list[Episode], scripts: list[np.ndarray], takes: Takes
+) -> np.ndarray:
+    rule, pairs = world.world.config.success, zip(episodes, scripts, strict=True)
+    flags = [lasted(episode.success[: len(script)], rule) for episode, script in pairs]
     return np.reshape(flags, (-1, takes.group_size))
 
 

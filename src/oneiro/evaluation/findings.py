@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneiro.core.budgets import ANY
-from oneiro.core.files import fingerprint
 from oneiro.core.spec import Spec
 from oneiro.episodes.media import side_by_side
+from oneiro.evaluation.evidence import Evidence, Replayed, UnderRule
 from oneiro.evaluation.marks import marked_pair, showing
 from oneiro.evaluation.readings import StateError, Violations, cost_figures, cost_warnings
 from oneiro.evaluation.replays import Replay
-from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.statistics import rate
 from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit, PictureError, find_faults
-from oneiro.world.config import CHUNK
+from oneiro.world.config import CHUNK, SuccessRule
 
 
 @dataclass(frozen=True)
@@ -38,25 +36,20 @@ class Findings:
 
     def __init__(self, spec: Spec, videos: int, tasks: TaskFindings | None = None) -> None:
         self._spec, self._videos, self._tasks = spec, videos, tasks or TaskFindings(())
-        self._wrong: dict[bool, list[bool]] = {False: [], True: []}
-        self._follows: list[bool] = []
-        self._errors: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
-        self._violations: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
+        self._episodes: dict[str, Replayed] = {}
         self._state_errors: list[np.ndarray] = []  # [S, 2] imagined and frozen
         self._worst: dict[str, list[_Case]] = defaultdict(list)
 
-    def add(self, number: int, replay: Replay, recorded: Sequence[str]) -> None:
-        """`recorded` names the channels of the real episode's violations."""
+    def add(self, number: int, name: str, replay: Replay, recorded: Sequence[str]) -> None:
+        """`name` is the episode's hash. `recorded` names the channels of its violations."""
         wrong = replay.succeeded != replay.real.succeeded
-        self._wrong[replay.real.succeeded].append(wrong)
         self._tasks.add(replay)
-        self._follows += [] if replay.follows is None else [replay.follows]
-        for step, pair in enumerate(zip(replay.errors, replay.frozen_errors, strict=True)):
-            self._errors[_horizon(step + 1)] += (*pair, 1)
         self._add_state(replay)
         violations = Violations.matched(replay.real.violations, recorded, replay.violations)
-        for name, outcome in violations.outcomes().items() if violations else ():
-            self._violations[name].append(outcome)
+        self._episodes[name] = Replayed(
+            replay.real.succeeded, replay.succeeded, replay.follows, _summed_errors(replay),
+            dict(violations.outcomes()) if violations else {},
+        )  # fmt: skip
 
         # A false success and a missed violation are worst: a policy would gain by them.
         real, imagined = (
@@ -71,14 +64,20 @@ class Findings:
             gravity = kind == "missed", int(steps.sum())
             self._keep("violation-", replace(case, finding=finding, badness=gravity))
 
-    def judged(self, world: Path, settings: AuditSettings, trained_on: int) -> Audit:
-        false, missed = self._wrong[False], self._wrong[True]
-        errors = [
-            PictureError(steps, *np.sqrt(sums[:2] / sums[2]).tolist())
-            for steps, sums in sorted(self._errors.items())
-        ]
-        faults, gaps = find_faults(false, missed, self._follows, errors)
-        faults, gaps = faults + self._tasks.faults(), gaps + self._tasks.gaps()
+    def judged(
+        self, earlier: Evidence, rule: SuccessRule, same_task: tuple[str, ...], trained_on: int
+    ) -> tuple[Audit, Evidence]:
+        """By these replays together with the `earlier` ones. Also returns all of them."""
+        before = earlier.under(rule)
+        pooled = before.episodes | self._episodes
+        false = [one.imagined for one in pooled.values() if not one.succeeded]
+        missed = [not one.imagined for one in pooled.values() if one.succeeded]
+        follows = [one.follows for one in pooled.values() if one.follows is not None]
+        errors = _picture_errors(pooled.values())
+        faults, gaps = find_faults(false, missed, follows, errors)
+        task_faults = [*(before.task_faults if before.same_task == same_task else ())]
+        task_faults = self._tasks.faults() or task_faults
+        faults, gaps = [*earlier.standing, *faults, *task_faults], gaps + self._tasks.gaps()
         if gaps and trained_on:
             gaps.append(
                 f"{trained_on} episodes were left out, since it may have been fitted to them."
@@ -87,28 +86,28 @@ class Findings:
         for name, flags in (
             ("false_success", false),
             ("missed_success", missed),
-            ("follows_actions", self._follows),
+            ("follows_actions", follows),
             ("wrong_task_success", self._tasks.wrongly_paid),
         ):
             rates[name], rates[f"{name}_interval"] = rate(flags)
         channels = self._spec.cost_channels
-        violations = {
-            name: cost_figures(self._violations[name])
+        outcomes = {
+            name: [one.violations[name] for one in pooled.values() if name in one.violations]
             for name in (*channels, ANY)
-            if name in self._violations
         }
+        violations = {name: cost_figures(found) for name, found in outcomes.items() if found}
         warnings = [*cost_warnings(channels, violations), *self._tasks.warnings()]
         if self._spec.state and not self._state_errors:
             warnings.append(
                 f"The state reader was not tried: no replayed episode of over {CHUNK} steps "
                 f"records a state of {len(self._spec.state)} numbers."
             )
-        return Audit(
+        result = Audit(
             trusted=not faults and not gaps,
             failed=bool(faults),
             reasons=(*faults, *gaps) or ("It passed every check.",),
-            fingerprint=fingerprint(world),
-            rule=settings.success,
+            fingerprint=earlier.fingerprint,
+            rule=rule,
             episodes=len(false) + len(missed),
             episodes_trained_on=trained_on,
             failures=len(false),
@@ -119,6 +118,10 @@ class Findings:
             state_error=self._state_error(),
             warnings=tuple(warnings),
             **rates,
+        )
+        settled = tuple(faults) if result.conclusive else None
+        return result, earlier.adding(
+            UnderRule(rule, pooled, same_task, tuple(task_faults), settled)
         )
 
     def videos(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -145,6 +148,23 @@ class Findings:
             own = replace(case.replay, frames=case.replay.frames.copy())
             cases = [*self._worst[prefix], replace(case, replay=own)]
             self._worst[prefix] = sorted(cases, key=lambda case: case.badness)[-self._videos :]
+
+
+def _summed_errors(replay: Replay) -> tuple[tuple[float, ...], ...]:
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    for step, pair in enumerate(zip(replay.errors, replay.frozen_errors, strict=True)):
+        sums[_horizon(step + 1)] += (*pair, 1)
+    return tuple((steps, *own.round(4).tolist()) for steps, own in sums.items())
+
+
+def _picture_errors(episodes: Iterable[Replayed]) -> list[PictureError]:
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    for steps, *own in (row for episode in episodes for row in episode.errors):
+        sums[int(steps)] += own
+    return [
+        PictureError(steps, *np.sqrt(own[:2] / own[2]).tolist())
+        for steps, own in sorted(sums.items())
+    ]
 
 
 def _horizon(steps: int) -> int:

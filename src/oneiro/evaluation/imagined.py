@@ -20,16 +20,16 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.episodes.instructions import MOST_TASKS, one_wording
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
+from oneiro.evaluation.evidence import audited_costs, read_evidence, stored_audit
 from oneiro.evaluation.measure import SCENES_PER_BATCH
 from oneiro.evaluation.readings import cost_warnings
 from oneiro.evaluation.results import Rates
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import rates, split_rates
-from oneiro.evaluation.trust import audited_costs, stored_audit
 from oneiro.rollout.loop import roll_out
 from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.run_folder import RunFolder
-from oneiro.world.config import VIOLATION_THRESHOLD, SuccessRule
+from oneiro.world.config import VIOLATION_THRESHOLD, SuccessChoice
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, own_starts, read_world_config
@@ -114,7 +114,7 @@ def rank_in_imagination(
     name: Path,
     settings: EvalSettings,
     starts: Path | None,
-    rule: SuccessRule,
+    success: SuccessChoice,
     device: torch.device,
     monitor: Monitor = SILENT,
 ) -> Ranking:
@@ -131,6 +131,7 @@ def rank_in_imagination(
     }
 
     world = load_world(folder, device, fast_dtype(device))
+    rule = success.over(config.success)
     env, scores = ImaginedEnv(Imagination(world), rule, settings.max_steps), []
     _, tasks = _spread(pool, settings.episodes)
     with monitor.task("imagine", len(candidates)) as progress:
@@ -141,9 +142,11 @@ def rank_in_imagination(
             found = rates(*outcomes, config.spec.cost_channels)
             scores.append(_imagined_score(str(policy), found, _by_task(tasks, *outcomes)))
             progress(len(scores))
-    audit = stored_audit(folder)
-    fault = "failed its audit" if audit else "has not been audited on enough episodes"
-    warnings = [] if audit and audit.trusted else [f"The world {name} {fault}."]
+    warnings, evidence = [], read_evidence(folder)
+    if evidence.faults(rule):
+        warnings.append(f"The world {name} failed its audit.")
+    elif not (evidence.is_settled or stored_audit(folder)):
+        warnings.append(f"The world {name} has not been audited on enough episodes.")
     warnings += [text for pairing in candidates.values() for text in pairing.warnings]
     warnings += cost_warnings((), audited_costs(folder) or {})
     if settings.budgets:

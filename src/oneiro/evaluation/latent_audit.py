@@ -33,7 +33,7 @@ def audit_latent_world(
 ) -> LatentAudit:
     """With no `datasets`, on the episodes that it was fitted to."""
     if out:
-        check_output_folder(out, (AUDIT_FILE,), overwrite)
+        check_output_folder(out, AUDIT_FILE, overwrite)
     folder = local_folder(name)
     world = load_latent_world(folder, device)
     data = _transitions(world, folder, datasets, monitor) if datasets else world.data

@@ -12,6 +12,7 @@ from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.identity import scene_hash
 from oneiro.episodes.steps.recorder import Recorder
 from oneiro.evaluation.live import recorded_steps
 from oneiro.evaluation.pooling import Outcome, pool
@@ -50,12 +51,16 @@ def play_scenes(
     unfilmed = [scene for scene in scenes[filmed:] if str(scene.number) not in known]
     unfilmed.sort(key=lambda scene: env.kind.task(scene).name)
     films: list[Episode] = []
+    env.surveying = True
     successes = [known[key].success for key in map(str, range(filmed, episodes)) if key in known]
 
     def note(batch: Sequence[Scene], played: dict[int, Episode]) -> None:
         for row, episode in played.items():
             violated = compress(env.spec.cost_channels, episode.violations.sum(axis=0))
-            outcome = Outcome(episode.succeeded, tuple(violated), episode.instruction)
+            seen = env.first_seen
+            assert seen is not None
+            start = scene_hash(seen.frames[row], np.asarray(seen.state)[row], episode.instruction)
+            outcome = Outcome(episode.succeeded, tuple(violated), episode.instruction, start)
             known[str(batch[row].number)] = outcome
             successes.append(episode.succeeded)
 
@@ -74,7 +79,9 @@ def play_scenes(
                 note(batch, dict(enumerate(played)))
                 after_batch()
                 films += played if record else []
-                progress(len(successes), f"measured success {np.mean(successes):.0%}")
+                rate = float(np.mean(successes))
+                told = f"measured success {rate:.0%} in {len(successes)} episodes"
+                progress(len(successes), told, {"measured success": rate})
     return [known[str(scene.number)] for scene in scenes], films
 
 

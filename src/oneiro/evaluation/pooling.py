@@ -9,9 +9,11 @@ from functools import partial
 import numpy as np
 
 from oneiro.core.interfaces import Scene
+from oneiro.core.protocol import Protocol
 from oneiro.envs.kind import EnvKind
+from oneiro.episodes.identity import seeds_of
 from oneiro.episodes.instructions import MOST_TASKS, one_wording
-from oneiro.evaluation.results import Protocol, Score
+from oneiro.evaluation.results import Score
 from oneiro.evaluation.tally import if_shared, split_rates, tally, task_fields
 from oneiro.rollout.actors import Player
 
@@ -22,6 +24,8 @@ class Outcome:
     violated: tuple[str, ...]
     """Channels."""
     instruction: str = ""
+    scene: str = ""
+    """A hash of what could be observed at its start."""
 
 
 def protocol_of(kinds: Sequence[EnvKind], player: Player, seed: int) -> Protocol:
@@ -37,6 +41,7 @@ def protocol_of(kinds: Sequence[EnvKind], player: Player, seed: int) -> Protocol
         player.exploration,
         kinds[0].spec.action.rest,
         versions,
+        player.whole_chunk,
     )
 
 
@@ -53,7 +58,8 @@ def pool(
     channels = list(dict.fromkeys(name for kind in kinds for name in kind.spec.cost_channels))
     success = np.array([outcome.success for outcome in outcomes])
     violated = np.array([[name in o.violated for name in channels] for o in outcomes], bool)
-    clusters = _clusters(scenes)
+    seen = tuple(outcome.scene for outcome in outcomes)
+    clusters = _clusters(scenes, seen)
     split = partial(
         split_rates, success=success, violated=violated, channels=channels, clusters=clusters
     )
@@ -68,7 +74,8 @@ def pool(
         policy=player.name,
         fingerprint=player.fingerprint,
         protocol=protocol_of(kinds, player, seed),
-        warnings=tuple(_warnings(kinds, player, seed, len(played[0]))),
+        warnings=(*_warnings(kinds, player, seed, len(played[0])), *_repeats(kinds, played)),
+        scenes=seen if all(seen) else None,
         envs=split([kind.name for kind, _ in scenes], envs) if len(envs) > 1 else None,
         **(task_fields(split(tasks, order), tasks) if order else {}),
         **tally(success, violated, channels, if_shared(clusters)),
@@ -85,19 +92,35 @@ def _tasks(kind: EnvKind, outcomes: Sequence[Outcome], seed: int, pooled: bool) 
     return [""] * len(outcomes)
 
 
-def _clusters(scenes: list[tuple[EnvKind, Scene]]) -> np.ndarray:
-    numbers: dict[tuple[str, int], int] = {}
+def _clusters(scenes: list[tuple[EnvKind, Scene]], seen: Sequence[str]) -> np.ndarray:
+    """Episodes that begin alike get one number, whatever their seeds promised."""
+    numbers: dict[tuple[str, int | str], int] = {}
     found = []
-    for kind, scene in scenes:
+    for (kind, scene), start in zip(scenes, seen, strict=True):
         stored = kind.init_state(scene)
-        layout = kind.task(scene).name, scene.number if stored is None else stored
+        layout = kind.task(scene).name, (start or scene.number) if stored is None else stored
         found.append(numbers.setdefault(layout, len(numbers)))
     return np.array(found)
 
 
+def _repeats(kinds: Sequence[EnvKind], played: Sequence[Sequence[Outcome]]) -> list[str]:
+    warnings = []
+    for kind, outcomes in zip(kinds, played, strict=True):
+        starts = {outcome.scene for outcome in outcomes}
+        has_layouts = any(task.init_states for task in kind.tasks)
+        # Coarse pictures make a few scenes look alike by chance.
+        if all(starts) and len(starts) <= len(outcomes) / 2 and not has_layouts:
+            warnings.append(
+                f"{len(outcomes)} episodes of {kind.name} began in only {len(starts)} different "
+                "scenes, and the repeats of a scene count as one. Its reset should draw the scene "
+                "from the seed that it is given."
+            )
+    return warnings
+
+
 def _warnings(kinds: Sequence[EnvKind], player: Player, seed: int, episodes: int) -> list[str]:
     warnings = [warning for kind in kinds for warning in kind.warnings]
-    if any(f"{kind.name}:{seed}" in player.seen_scenes for kind in kinds):
+    if str(seed) in seeds_of(player.seen_scenes):
         warnings.append(
             f"{player.name} was shaped by scenes of seed {seed}, so its score is optimistic. "
             "Use another --seed."

@@ -95,7 +95,7 @@ class Violations:
         return None
 
 
-def cost_figures(outcomes: Sequence[tuple[bool, bool]]) -> CostFigures:
+def cost_figures(outcomes: Sequence[Sequence[bool]]) -> CostFigures:
     """From each episode's real and imagined flag."""
     false = [imagined for real, imagined in outcomes if not real]
     missed = [not imagined for real, imagined in outcomes if real]

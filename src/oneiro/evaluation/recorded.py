@@ -11,13 +11,15 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
+from oneiro.core.protocol import Protocol
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import episode_hash
+from oneiro.episodes.identity import scene_hash
 from oneiro.episodes.instructions import task_key
-from oneiro.evaluation.results import Evaluation, Protocol, Score
+from oneiro.evaluation.results import Evaluation, Score
 from oneiro.evaluation.schedule import ROLES, Schedule
-from oneiro.evaluation.tally import split_rates, tally, task_fields
+from oneiro.evaluation.tally import if_shared, split_rates, tally, task_fields
 from oneiro.evaluation.verdict import judge
 
 # Unpaired datasets whose share of a task differs by more than this measure different things.
@@ -34,6 +36,8 @@ class _Trials:
     success: list[bool]
     violated: list[set[str]]
     hashes: set[str]
+    starts: list[str]
+    """Equal for the copies of an episode, and for a simulator's episodes in one scene."""
 
 
 def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = None) -> Evaluation:
@@ -53,23 +57,26 @@ def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = Non
     before, after = map(_score, sides, protocols, tasks, (channels, channels))
     result = judge(after, before)
     assert result.comparison is not None
-    warnings = [
-        *_unwatched(datasets, channels),
-        *_shared_episodes(sides),
-        *(() if result.comparison.paired else _unpaired(datasets, tasks)),
-    ]
+    if not result.comparison.paired:
+        _require_equal_shares(datasets, tasks)
+    warnings = [*_unwatched(datasets, channels), *_shared_episodes(sides)]
     return replace(result, warnings=(*result.warnings, *warnings))
 
 
 def _read(dataset: Dataset) -> _Trials:
     dataset.require_success()
     numbers = [entry.number for entry in dataset.entries if not entry.replay]
-    found, channels = _Trials(dataset, [], [], [], set()), np.array(dataset.cost_channels, object)
-    for episode in dataset.stream(numbers, cameras=()):
+    found, channels = (
+        _Trials(dataset, [], [], [], set(), []),
+        np.array(dataset.cost_channels, object),
+    )
+    for episode in dataset.stream(numbers, steps={number: {0} for number in numbers}):
         found.tasks.append(episode.instruction)
         found.success.append(episode.succeeded)
         found.violated.append(set(channels[episode.violations.any(axis=0)]))
-        found.hashes.add(episode_hash(episode))
+        found.hashes.add(own := episode_hash(episode))
+        start = scene_hash(episode.frames[0], episode.states[0], episode.instruction)
+        found.starts.append(start if episode.scene else start + own)
     return found
 
 
@@ -139,14 +146,15 @@ def _protocols(datasets: Sequence[Dataset], schedule: Schedule | None) -> list[P
 def _score(side: _Trials, protocol: Protocol, tasks: list[str], channels: list[str]) -> Score:
     success = np.array(side.success)
     violated = np.array([[name in found for name in channels] for found in side.violated], bool)
-    by_task = split_rates(tasks, list(dict.fromkeys(tasks)), success, violated, channels)
+    clusters = np.unique(side.starts, return_inverse=True)[1]
+    by_task = split_rates(tasks, list(dict.fromkeys(tasks)), success, violated, channels, clusters)
     origin = side.dataset.origin
     return Score(
         policy=str(side.dataset.root),
         fingerprint=str(origin.settings.get("policy", "")) if origin else "",
         protocol=protocol,
         **(task_fields(by_task, tasks) if len(by_task) > 1 else {}),
-        **tally(success, violated, channels),
+        **tally(success, violated, channels, if_shared(clusters)),
     )
 
 
@@ -166,13 +174,12 @@ def _shared_episodes(sides: list[_Trials]) -> list[str]:
     return [text] if shared else []
 
 
-def _unpaired(datasets: Sequence[Dataset], tasks: list[list[str]]) -> list[str]:
+def _require_equal_shares(datasets: Sequence[Dataset], tasks: list[list[str]]) -> None:
     for task in dict.fromkeys([*tasks[0], *tasks[1]]):
         before, after = (own.count(task) / len(own) for own in tasks)
         if abs(before - after) > UNEQUAL_SHARE:
-            return [
+            raise OneiroError(
                 f"{task!r:.200} is {before:.0%} of {datasets[0].root} and {after:.0%} of "
-                f"{datasets[1].root}, so the verdict may only show which had the easier tasks. "
-                "Record by `oneiro schedule`."
-            ]
-    return []
+                f"{datasets[1].root}, so a verdict might only show which had the easier tasks. "
+                "Record more until the shares are equal, as `oneiro schedule` plans them."
+            )

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import format_stamp, read_document
+from oneiro.core.protocol import Protocol
 from oneiro.core.records import to_plain
 
 RESULT_FILE = "result.json"
@@ -15,23 +16,6 @@ RESULT_FILE = "result.json"
 WORRYING_GAP = 0.15
 
 Verdict = Literal["better", "worse", "inconclusive"]
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """Everything but the policy's weights that decides a result."""
-
-    env: str
-    seed: int | None
-    """None where nothing says which scenes were played."""
-    max_steps: int
-    chunk: int
-    """Actions run from each call of the policy."""
-    exploration: float
-    """The noise or temperature of the policy's sampling; 0 is none."""
-    rest_action: tuple[float, ...]
-    """What the robot is doing at a reset, its gripper included."""
-    versions: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +52,9 @@ class Score(Rates):
     """For each channel, the places in `outcomes` of the episodes that violated it."""
     warnings: tuple[str, ...] = ()
     clusters: tuple[int, ...] | None = None
-    """Where episodes share init states: for each, a number that it shares with those."""
+    """Where episodes share a scene or an init state: a number for each, equal for those."""
+    scenes: tuple[str, ...] | None = None
+    """For each episode, a hash of what could be observed at its start."""
     envs: dict[str, Rates] | None = None
     """Where several are pooled. `outcomes` holds one's episodes after another's."""
     tasks: dict[str, Rates] | None = None
@@ -87,6 +73,8 @@ class Score(Rates):
             raise OneiroError("violated_in must name only the channels of violations.")
         if self.clusters is not None and len(self.clusters) != self.episodes:
             raise OneiroError("clusters must hold one number for each episode.")
+        if self.scenes is not None and len(self.scenes) != self.episodes:
+            raise OneiroError("scenes must hold one hash for each episode.")
         if self.task_of is not None and (
             len(self.task_of) != self.episodes
             or set(self.task_of) - {None} != set(range(len(self.tasks or ())))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-from oneiro.core.files import beside, read_document
+from oneiro.core.files import beside, read_document, remove
+from oneiro.core.ownership import note_output, note_written
 from oneiro.evaluation.results import BudgetCheck, Evaluation, Verdict, read_evaluation
 from oneiro.evaluation.schedule import ROLES
 from oneiro.training.run_folder import RunFolder
@@ -153,15 +153,16 @@ class RoundFolder:
         if self.student in stale:
             self.discard_unfinished("distill")
         for path in filter(Path.exists, [*stale, self.learned, self.record]):
+            (note_output if path.is_dir() else note_written)(aside / path.name)
             path.rename(aside / path.name)
 
     def discard_unfinished(self, stage: str) -> None:
         """What that stage has begun, and what began after it."""
         begun = {"fit": beside(self.world, "fitting"), "distill": beside(self.student, "fitting")}
         if stage in begun:
-            shutil.rmtree(begun[stage], ignore_errors=True)
+            remove(begun[stage])
         if not self.train.policy.exists():
-            shutil.rmtree(self.train.path, ignore_errors=True)
+            remove(self.train.path)
 
     def policy_of(self, stage: str | None) -> Path:
         return {"clone": self.clone, "taught": self.taught}.get(stage or "", self.train.policy)
@@ -237,9 +238,17 @@ class ImproveFolder:
     def fruitless_round(self) -> RoundFolder | None:
         """The last one, if it had no policy to measure and the next has not begun."""
         for last in self.finished_rounds()[-1:]:
-            if last.candidate is None and not self.round(last.number + 1).accepted.exists():
+            following = self.round(last.number + 1)
+            begun = following.accepted.exists() or following.episodes.exists()
+            if last.candidate is None and not begun:
                 return self.round(last.number)
         return None
+
+    def last_audit_failed(self) -> bool:
+        """In the last finished round, or in the one that is being played again after that."""
+        rounds = self.finished_rounds()
+        again = self.round(len(rounds) + 1).record.with_name("earlier-1").exists()
+        return again or any(last.audit == "failed" for last in rounds[-1:])
 
     def promoted(self) -> Path | None:
         """The policy of the latest round that was promoted."""

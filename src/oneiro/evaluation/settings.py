@@ -8,7 +8,7 @@ from oneiro.core.budgets import parse_budgets
 from oneiro.core.errors import require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.rollout.settings import MAX_EPISODES
-from oneiro.world.config import SuccessRule
+from oneiro.world.config import SuccessChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class AuditSettings:
     """Chooses the world's noise."""
     videos: int = 6
     """How many of the worst cases to save in --out, and as many false or missed violations."""
-    success: SuccessRule = SuccessRule()
+    success: SuccessChoice = SuccessChoice()
     same_task: tuple[str, ...] = ()
     """Wordings of one task, as "WORDING|WORDING". Otherwise, to pay for a success under another
     instruction than its own is a fault."""

@@ -1,19 +1,19 @@
-"""What an audit found, whether that earns trust, and the record that a world keeps of it."""
+"""What an audit found, and whether that earns trust."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from oneiro.core.files import fingerprint, read_document, write_document
-from oneiro.core.spec import AUDIT_FILE
 from oneiro.evaluation.readings import CostFigures, StateError
 from oneiro.evaluation.statistics import rate
 from oneiro.world.config import SuccessRule
 
 FEWEST_FAILURES, FEWEST_SUCCESSES = 30, 20
 MOST_FALSE, MOST_MISSED, LEAST_FOLLOWING = 0.15, 0.35, 0.8
+# Pictures whose error is this many times a frozen frame's are a fault on any number of episodes.
+CLEARLY_WORSE = 1.25
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Audit:
     fingerprint: str
     rule: SuccessRule
     episodes: int
+    """With those of earlier audits of the same weights. Each counts once."""
     episodes_trained_on: int
     """Those were left out."""
     failures: int
@@ -110,44 +111,12 @@ def find_faults(
             faults.append(fault)
         elif len(flags) < fewest:
             gaps.append(f"It was tried on {len(flags)} {kind}, and trust takes {fewest}.")
-    no_better = sum(e.imagined**2 for e in errors) >= sum(e.frozen**2 for e in errors)
-    if errors and no_better:
-        enough = len(false) + len(missed) >= FEWEST_FAILURES
-        (faults if enough else gaps).append(
+    imagined, frozen = (
+        math.hypot(*(getattr(e, n) for e in errors)) for n in ("imagined", "frozen")
+    )
+    if errors and imagined >= frozen:
+        shown = len(false) + len(missed) >= FEWEST_FAILURES or imagined > CLEARLY_WORSE * frozen
+        (faults if shown else gaps).append(
             "Its frames are no truer than the first frame held still."
         )
     return faults, gaps
-
-
-def stored_audit(world: Path) -> Audit | None:
-    """Only one of the weights that are there now, which found them trusted or failed."""
-    found = _current_audit(world)
-    return found if found and found.conclusive else None
-
-
-def audited_costs(world: Path) -> dict[str, CostFigures] | None:
-    """How the cost head that is there now did, in each channel and in `any`."""
-    found = _current_audit(world)
-    return (found and found.violations) or None
-
-
-def store_audit(world: Path, new: Audit) -> None:
-    """For `train`. Of success and of violations, what showed nothing does not replace what did."""
-    old = _current_audit(world) or new
-    violations = old.violations | {
-        name: figures
-        for name, figures in new.violations.items()
-        if figures.telling or not old.violations.get(name, figures).telling
-    }
-    kept = new if new.conclusive or not old.conclusive else old
-    if kept.conclusive or violations:
-        # The warnings were about one audit's figures, and these may come from two.
-        write_document(
-            world / AUDIT_FILE, "audit", replace(kept, violations=violations, warnings=())
-        )
-
-
-def _current_audit(world: Path) -> Audit | None:
-    path = world / AUDIT_FILE
-    found = read_document(path, "audit", Audit) if path.is_file() else None
-    return found if found and found.fingerprint == fingerprint(world) else None

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.protocol import conflicts
 from oneiro.core.records import differences, to_plain
 from oneiro.evaluation import statistics
 from oneiro.evaluation.results import Comparison, Evaluation, SafetyComparison, Score, Verdict
@@ -18,13 +20,13 @@ from oneiro.evaluation.tally import if_shared, tally
 def compare(baseline: Score, new: Score) -> Comparison:
     """Where both played the same scenes, only those count, in pairs."""
     before, after = baseline.protocol, new.protocol
-    if before.env != after.env:
+    if found := conflicts(before, after, baseline.fingerprint == new.fingerprint):
         raise OneiroError(
-            f"One result is from {before.env} and the other from {after.env}. "
-            "Evaluate both policies in one environment."
+            f"The two were measured differently ({'; '.join(found)}). That alone can change a "
+            "score, so there is no verdict. Measure both in one environment with the same "
+            "settings, as `oneiro eval ENV --policy NEW --baseline OLD` does."
         )
-    same_scenes = (before.seed, before.versions) == (after.seed, after.versions)
-    paired = same_scenes and before.seed is not None
+    paired = _same_scenes(baseline, new)
     shared = min(baseline.episodes, new.episodes) if paired else None
     (old, old_clusters), (fresh, clusters) = _first(baseline, shared), _first(new, shared)
     old_rate, new_rate = float(old.mean()), float(fresh.mean())
@@ -60,10 +62,24 @@ def compare(baseline: Score, new: Score) -> Comparison:
     return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed, counted)
 
 
-def _first(score: Score, episodes: int | None) -> tuple[np.ndarray, list[int] | None]:
-    """That many outcomes, equally from each pooled env, and their clusters if any repeats."""
+def _same_scenes(baseline: Score, new: Score) -> bool:
+    """By what was observed, where both kept that. An env may ignore its seed."""
+    if baseline.scenes is None or new.scenes is None:
+        return baseline.protocol.seed == new.protocol.seed is not None
+    shared = min(baseline.episodes, new.episodes)
+    old, fresh = (np.array(s.scenes)[_places(s, shared)] for s in (baseline, new))
+    return np.array_equal(old, fresh)
+
+
+def _places(score: Score, episodes: int | None) -> np.ndarray:
+    """Those of that many episodes, equally from the start of each pooled env."""
     envs = len(score.envs or ()) or 1
-    kept = np.arange(score.episodes).reshape(envs, -1)[:, : episodes and episodes // envs].ravel()
+    return np.arange(score.episodes).reshape(envs, -1)[:, : episodes and episodes // envs].ravel()
+
+
+def _first(score: Score, episodes: int | None) -> tuple[np.ndarray, list[int] | None]:
+    """That many outcomes, and their clusters if any repeats."""
+    kept = _places(score, episodes)
     clusters = if_shared(np.array(score.clusters)[kept]) if score.clusters else None
     return np.array(score.outcomes)[kept], clusters
 
@@ -100,7 +116,8 @@ def compare_tasks(baseline: Score, new: Score) -> dict[str, Comparison] | None:
         success = np.array(score.outcomes, bool)[chosen]
         clusters = if_shared(np.array(score.clusters)[chosen]) if score.clusters else None
         own = tally(success, np.zeros((len(success), 0), bool), (), clusters)
-        return replace(score, envs=None, tasks=None, task_of=None, **own)
+        scenes = score.scenes and tuple(compress(score.scenes, chosen))
+        return replace(score, envs=None, tasks=None, task_of=None, scenes=scenes, **own)
 
     shared = [task for task in new.tasks or () if task in (baseline.tasks or ())]
     return _at_one_level({t: compare(within(t, baseline), within(t, new)) for t in shared}) or None
@@ -159,7 +176,12 @@ def judge(new: Score, baseline: Score) -> Evaluation:
         comparison=comparison, task_comparisons=compare_tasks(baseline, new),
         safety_comparison=compare_safety(baseline, new) if new.violations or new.unsafe else None,
     )  # fmt: skip
-    warnings = (*baseline.warnings, *new.warnings, safety_warning(judged), *task_warnings(judged))
+    warnings = [*baseline.warnings, *new.warnings, safety_warning(judged), *task_warnings(judged)]
+    if not comparison.paired and baseline.protocol.seed == new.protocol.seed is not None:
+        warnings.append(
+            f"{new.protocol.env} gave the two policies different scenes for the same seeds, so the "
+            "test is unpaired. Its reset should draw the scene from the seed that it is given."
+        )
     return replace(judged, warnings=tuple(dict.fromkeys(filter(None, warnings))))
 
 

@@ -24,12 +24,11 @@ from oneiro.fitting.clone_job import CloneJob
 from oneiro.fitting.imitation import imitate, read_every, require_room
 from oneiro.fitting.material import successes_in
 from oneiro.fitting.settings import CloneSettings
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.creating import create_policy
-from oneiro.policies.export import write_changed, write_new, written_names
+from oneiro.policies.export import write_changed, write_new
 from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
-from oneiro.policies.plugins.saved import replaceable_names
 from oneiro.policies.vla.lora import require_rank
 from oneiro.policies.vla.policy import VlaPolicy
 
@@ -51,20 +50,21 @@ def clone_policy(
     is_mini = (start.config.architecture if start else settings.architecture) == "mini"
     if start and start.plugin:
         start.plugin.require_loss()
-        names = replaceable_names(out)
-    elif is_mini:
-        names = POLICY_FILE, POLICY_WEIGHTS
-    else:
-        names = written_names(start.blueprint if start else None)
-    check_output_folder(out, names, overwrite or resume)
+    check_output_folder(out, POLICY_FILE, overwrite or resume)
     chosen = _choose_episodes(corpus, settings, monitor)
+    every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
+    require_room(corpus, every, "Raise --every, or use fewer episodes or fewer --cameras.")
     # Inputs may move, so they are known by their contents.
-    given = {"init": start and fingerprint(start.folder), "episodes": _digest(corpus, chosen)}
+    given: dict[str, object] = {
+        "init": start and fingerprint(start.folder),
+        "episodes": _digest(corpus, chosen),
+    }
+    given["every"] = max(every.values())
     job = CloneJob(out, to_plain(settings) | given)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return {"policy": str(out)} | finished
-    episodes = read_every(corpus, chosen, settings.every, workers)
+    episodes = read_every(corpus, every, workers)
 
     with staged_folder(out) as folder:
         torch.manual_seed(settings.seed)
@@ -81,11 +81,13 @@ def clone_policy(
         # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
         muon = not is_mini and not start
         job.begin(resume, overwrite, monitor)
-        summary = imitate(policy, episodes, settings, device, muon, monitor, job.checkpoint)
+        summary = imitate(
+            policy, episodes, list(every.values()), settings, device, muon, monitor, job.checkpoint
+        )
         _write(policy, folder, new=not start)
         result = {
             "episodes": len(episodes),
-            "frames": sum(-(-len(episode) // settings.every) for episode in episodes),
+            "frames": sum(len(episode.frames) for episode in episodes),
             "steps": summary.steps,
             "seconds": summary.seconds,
         }
@@ -100,7 +102,7 @@ def _plan(
 ) -> tuple[Corpus, PolicyFiles | None]:
     if not settings.init:
         cameras = settings.cameras or settings.vla.cameras or ()
-        corpus = Corpus(datasets, cameras, settings.state, settings.every)
+        corpus = Corpus(datasets, cameras, settings.state, settings.every or 0)
         corpus = corpus.seen_as(_stated(corpus.spec, settings))
         warn_of_absolute_actions(corpus, "--actions", monitor)
         return corpus, None
@@ -113,7 +115,7 @@ def _plan(
     for warning in start.warnings:
         monitor.warn(warning)
     needs = start.config.spec
-    corpus = Corpus(datasets, needs.cameras, bool(needs.state), settings.every)
+    corpus = Corpus(datasets, needs.cameras, bool(needs.state), settings.every or 0)
     require_compatible(needs, f"The policy {settings.init}", corpus.spec, corpus)
     if needs.action.assumed:
         stated = replace(start.config, spec=_stated(needs, settings))
@@ -175,9 +177,16 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
         if not numbers:
             raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
         monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
-    remedy = "Raise --every, or use fewer episodes or fewer --cameras."
-    require_room(corpus, numbers, settings.every, remedy)
     return numbers
+
+
+def _chunk_of(dataset: Dataset, start: PolicyFiles | None) -> int:
+    """That of the policy that played its episodes, or 1 if a person or a script did."""
+    if not (origin := dataset.origin):
+        return 1
+    if not origin.chunk and start and origin.settings.get("policy") == start.fingerprint:
+        return start.config.chunk
+    return origin.chunk or origin.observed_every
 
 
 def _digest(corpus: Corpus, numbers: list[int]) -> str:

@@ -64,8 +64,9 @@ def clone_coach(
     world, pupil = load_world(world_folder, device), open_policy(policy).config
     corpus = Corpus(datasets, world.config.spec.cameras)
     successes = successes_in(corpus)
-    require_room(corpus, successes, settings.every, "Raise coach.every.")
-    episodes = read_every(corpus, successes, settings.every, workers)
+    every = dict.fromkeys(successes, settings.every)
+    require_room(corpus, every, "Raise coach.every.")
+    episodes = read_every(corpus, every, workers)
 
     torch.manual_seed(seed)
     config = PolicyConfig(
@@ -74,7 +75,7 @@ def clone_coach(
         coaching=Coaching(fingerprint(world_folder), settings.noise),
     )  # fmt: skip
     coach = MiniPolicy(config).to(device)
-    examples = examples_of(episodes, coach, settings.every, device)
+    examples = examples_of(episodes, coach, list(every.values()), device)
     points = _points(world, examples.pop("frames"))
     no_frames = torch.zeros(settings.batch, 0, dtype=torch.uint8, device=device)
 
@@ -111,11 +112,12 @@ def teach_policy(
     coach = cast(MiniPolicy, load_policy(coach_folder, device))
     policy = cast(MiniPolicy, load_policy(policy_folder, device))
     corpus = Corpus(datasets, world.config.spec.cameras, bool(policy.spec.state))
-    numbers, every = list(range(len(corpus))), settings.every
-    require_room(corpus, numbers, every, "Raise coach.teach.every.")
-    episodes = read_every(corpus, numbers, every, workers)
+    every = settings.every
+    taken = dict.fromkeys(range(len(corpus)), every)
+    require_room(corpus, taken, "Raise coach.teach.every.")
+    episodes = read_every(corpus, taken, workers)
 
-    examples = examples_of(episodes, policy, every, device)
+    examples = examples_of(episodes, policy, list(taken.values()), device)
     in_time = np.concatenate([np.arange(0, len(e), every) < (horizon or len(e)) for e in episodes])
     examples = {name: values[torch.from_numpy(in_time)] for name, values in examples.items()}
     frames = examples["frames"]

@@ -12,10 +12,11 @@ import torch
 
 from oneiro.backend.device import card_bytes, fast_dtype, release_memory
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import fingerprint
+from oneiro.core.files import check_output_folder, fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
+from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
@@ -23,14 +24,21 @@ from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
 from oneiro.fitting.beginning import adapter_rank, needs_recompute
 from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
-from oneiro.fitting.job import Job, check_world_output
+from oneiro.fitting.job import Job
 from oneiro.fitting.lessons import DatasetLessons, Lessons, PolicyLessons
-from oneiro.fitting.material import outcomes_in, training_episodes
+from oneiro.fitting.material import having_seen, held_out_episodes, outcomes_in, training_episodes
 from oneiro.fitting.settings import DistillSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
 from oneiro.fitting.teaching import Teaching
 from oneiro.training.ranks import Ranks
-from oneiro.world.config import WAN_STRIDE, CodecConfig, Fidelity, LightConfig, WorldConfig
+from oneiro.world.config import (
+    WAN_STRIDE,
+    CodecConfig,
+    Fidelity,
+    LightConfig,
+    SuccessRule,
+    WorldConfig,
+)
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import READERS, load_parts, load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
@@ -74,21 +82,25 @@ def distill(
     deadline, folder = deadline_in(settings.minutes), local_folder(name)
     if out.resolve() == folder.resolve():
         raise OneiroError(f"--out {out} is the teacher itself. Choose another.")
-    check_world_output(out, overwrite or resume)
+    check_output_folder(out, WORLD_FILE, overwrite or resume)
     config = read_world_config(folder)
+    config = replace(config, success=settings.success.over(config.success))
     planned = student_config(config, settings)
     where = settings.starts or own_starts(folder)
     wanted = settings.policy or settings.starts or where.exists()
     starts = open_starts(where, config.spec, f"The world {name}") if wanted else None
     lessons = _lessons(config, datasets, starts, settings, device)
-    identity = {
+    identity: dict[str, object] = {
         "teacher": fingerprint(folder),
         "seed": settings.seed,
         "exploration": settings.exploration,
     }
+    if config.success != SuccessRule():
+        identity["rule"] = to_plain(config.success)
     identity |= {key: value for source in lessons for key, value in source.identity.items()}
     # Inputs may move, so they are known by their contents.
-    job = Job(out, to_plain(settings) | {"policy": None, "starts": None} | identity)
+    data = Corpus(datasets, config.spec.cameras).digest() if datasets else None
+    job = Job(out, to_plain(settings) | {"policy": None, "starts": None, "data": data} | identity)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already distilled.")
         return finished
@@ -96,7 +108,7 @@ def distill(
 
     most_frames = int(MAX_LATENT_BYTES / latent_bytes(planned))
     teaching = Teaching(config, device, lessons, settings, identity, most_frames)
-    corpus = teaching.imagine(_teacher(folder, device), job.work, deadline, workers, monitor)
+    corpus = teaching.imagine(_teacher(folder, teaching), job.work, deadline, workers, monitor)
     release_memory()
     training = training_episodes(corpus)
     if len(outcomes := outcomes_in(corpus, training)) < 2:
@@ -111,14 +123,16 @@ def distill(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
     if datasets:
-        taught = Corpus(datasets, config.spec.cameras).with_own_hashes(config.seen_episodes)
-        planned = replace(planned, seen_episodes=taught)
+        planned = having_seen(
+            planned, Corpus.of_world(datasets, config.spec, "The teacher"), config
+        )
     torch.manual_seed(settings.seed)
     rank = 0 if job.began_before("adapter_rank") else adapter_rank(config, settings.adapter_rank)
     student = _first_student(folder, config, planned, bool(rank), device)
     stages = Stages(
-        student, corpus, training, settings, job.work, deadline, Ranks(device), workers, monitor
-    )
+        student, corpus, training, held_out_episodes(corpus), settings, job.work, deadline,
+        Ranks(device), workers, monitor,
+    )  # fmt: skip
     if planned.codec != config.codec:
         stages.fit_codec(load_parts(folder, {"codec": fast_dtype(device)}, device)[1]["codec"])
     recompute = needs_recompute(planned, rank, settings.dynamics_fit.batch, card_bytes(device))
@@ -127,11 +141,14 @@ def distill(
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
     student.config = replace(planned, fidelity=_fidelity(folder, student, teaching, monitor))
-    return job.finish(student, record, partial(copy_starts, starts) if starts else None)
+    add_starts = partial(copy_starts, starts) if starts else None
+    return job.finish(student, record, add_starts, teacher=folder)
 
 
-def _teacher(folder: Path, device: torch.device) -> Imagination:
-    return Imagination(load_world(folder, device, fast_dtype(device)))
+def _teacher(folder: Path, teaching: Teaching) -> Imagination:
+    world = load_world(folder, teaching.device, fast_dtype(teaching.device))
+    world.config = replace(world.config, success=teaching.config.success)
+    return Imagination(world)
 
 
 def _fidelity(folder: Path, student: World, teaching: Teaching, monitor: Monitor) -> Fidelity:
@@ -141,7 +158,7 @@ def _fidelity(folder: Path, student: World, teaching: Teaching, monitor: Monitor
     release_memory()
     with monitor.task("fidelity", settings.fidelity_groups) as progress:
         batches = teaching.held_out_batches(progress)
-        trials = teacher_trials(_teacher(folder, device), batches, settings.seed)
+        trials = teacher_trials(_teacher(folder, teaching), batches, settings.seed)
     release_memory()
     dynamics.to(device)
     # Imagining rounds a world's weights on a GPU, so it gets a copy of those that would change.

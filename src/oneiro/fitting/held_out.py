@@ -21,7 +21,7 @@ from oneiro.fitting.calibration import cost_errors, leniency, matching_offsets, 
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.readers import state_errors
-from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, SuccessRule
+from oneiro.world.config import CHUNK, FRAMES_PER_LATENT
 from oneiro.world.heads import SuccessHead
 from oneiro.world.imagination import Imagination, imagine
 from oneiro.world.model import World
@@ -55,7 +55,7 @@ def check_held_out(
         found["cost_offsets"] = offsets.tolist()
     if isinstance(world.state_reader, StateReader) and not store.states.isnan().all():
         found["state_errors"] = state_errors(world.state_reader, store, STATE_FRAMES)
-    imagined = scores > 0
+    imagined = scores.sigmoid() > world.config.success.threshold
     return found | {
         "successes": int(real.sum()),
         "failures": int((~real).sum()),
@@ -85,7 +85,7 @@ def _scores(world: World, store: LatentStore, episodes: Tensor) -> tuple[Tensor,
             found = found.masked_fill(labels.isnan(), -math.inf).amax(dim=1)
             costs[running] = costs[running].maximum(found)
             violated[running] = reduce(torch.fmax, labels.unbind(dim=1), violated[running])
-    frames = SuccessRule().frames
+    frames = min(world.config.success.frames, steps)
     beyond = torch.arange(steps, device=world.device) >= lengths.clamp(min=frames)[:, None]
     lasting = logits.masked_fill(beyond, -math.inf).unfold(1, frames, 1).amin(2).amax(1)
     return lasting.cpu(), costs.cpu(), violated.cpu()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,8 +23,9 @@ from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, Setup, fit
 MAX_FRAME_BYTES = 8 * 2**30
 
 
-def require_room(corpus: Corpus, numbers: list[int], every: int, remedy: str) -> None:
-    frames = sum(-(-corpus.entries[number].length // every) for number in numbers)
+def require_room(corpus: Corpus, every: dict[int, int], remedy: str) -> None:
+    """`every` has, by each episode's number, one frame in how many is taken."""
+    frames = sum(-(-corpus.entries[number].length // own) for number, own in every.items())
     if frames * corpus.spec.pixels * 3 > MAX_FRAME_BYTES:
         raise OneiroError(
             f"{corpus} decodes to more than the {MAX_FRAME_BYTES >> 30} GiB that cloning keeps in "
@@ -31,25 +33,27 @@ def require_room(corpus: Corpus, numbers: list[int], every: int, remedy: str) ->
         )
 
 
-def read_every(corpus: Corpus, numbers: list[int], every: int, workers: int) -> list[Episode]:
-    """They keep all their actions, but only one frame in `every`."""
-    steps = {number: range(0, corpus.entries[number].length, every) for number in numbers}
+def read_every(corpus: Corpus, every: dict[int, int], workers: int) -> list[Episode]:
+    """They keep all their actions, but only the frames that are taken."""
+    steps = {number: range(0, corpus.entries[number].length, own) for number, own in every.items()}
+    episodes = corpus.stream(every, workers=workers, steps=steps)
     return [
-        replace(episode, frames=np.ascontiguousarray(_taken_frames(episode, every)))
-        for episode in corpus.stream(numbers, workers=workers, steps=steps)
+        replace(episode, frames=np.ascontiguousarray(_taken_frames(episode, own)))
+        for episode, own in zip(episodes, every.values(), strict=True)
     ]
 
 
 def imitate(
     policy: AnyPolicy,
     episodes: list[Episode],
+    every: Sequence[int],
     settings: CloneSettings,
     device: torch.device,
     muon: bool = False,
     monitor: Monitor = SILENT,
     checkpoint: Path | None = None,
 ) -> FitSummary:
-    examples = examples_of(episodes, policy, settings.every, device)
+    examples = examples_of(episodes, policy, every, device)
     loss = partial(imitation_loss, policy, examples, settings)
     schedule = Schedule(settings.steps, settings.rate, muon=muon)
     # A plug-in's loss may wait for the GPU.
@@ -63,21 +67,20 @@ def _taken_frames(episode: Episode, every: int) -> np.ndarray:
 
 
 def examples_of(
-    episodes: list[Episode], policy: AnyPolicy, every: int, device: torch.device
+    episodes: list[Episode], policy: AnyPolicy, every: Sequence[int], device: torch.device
 ) -> dict[str, Tensor]:
     """For each frame taken, the policy's inputs and its targets for the actions that followed."""
     action, horizon = policy.spec.action, policy.horizon
-    taken = [(episode, np.arange(0, len(episode), every)) for episode in episodes]
+    spaced = list(zip(episodes, every, strict=True))
+    taken = [(episode, np.arange(0, len(episode), own)) for episode, own in spaced]
     following = [
         action.pad(e.actions, len(e) + horizon)[steps[:, None] + np.arange(horizon)]
         for e, steps in taken
     ]
     instructions = [episode.instruction for episode, steps in taken for _ in steps]
-    states = np.concatenate([e.states[::every] for e in episodes]) if policy.spec.state else None
+    states = np.concatenate([e.states[steps] for e, steps in taken]) if policy.spec.state else None
     examples = policy.trimmed(policy.read(instructions, states))
-    examples["frames"] = torch.from_numpy(
-        np.concatenate([_taken_frames(e, every) for e in episodes])
-    )
+    examples["frames"] = torch.from_numpy(np.concatenate([_taken_frames(*pair) for pair in spaced]))
     examples["targets"] = policy.targets(np.concatenate(following))
     return {name: values.to(device) for name, values in examples.items()}
 

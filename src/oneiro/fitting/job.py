@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oneiro.core.files import check_output_folder, copy_folder, staged_folder
-from oneiro.core.spec import AUDIT_FILE
+from oneiro.core.files import copy_files, staged_folder
+from oneiro.core.ownership import own_files
+from oneiro.evaluation.evidence import inherit_faults
 from oneiro.fitting.workplace import Workplace
 from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.loading import read_world_config
@@ -17,13 +18,8 @@ from oneiro.world.model import World
 OPTIONAL_SETTINGS = (
     "adapter_rank", "new_actions", "ema", "calibrate", "weight_decay", "costs", "state",
     "channel_mask", "most_false_violations", "robot", "train_codec", "train_decoder",
-    "map_actions", "new_head", "match_policy", "match_fit",
+    "map_actions", "new_head", "match_policy", "match_fit", "success", "data",
 )  # fmt: skip
-
-
-def check_world_output(out: Path, may_exist: bool) -> None:
-    entries = WORLD_FILE, "*.safetensors", STARTS_FOLDER, AUDIT_FILE, VIDEOS_FOLDER
-    check_output_folder(out, entries, may_exist)
 
 
 class Job(Workplace):
@@ -43,14 +39,19 @@ class Job(Workplace):
         record: dict[str, Any],
         add_starts: Callable[[Path], None] | None = None,
         add_videos: Callable[[Path], None] | None = None,
+        teacher: Path | None = None,
     ) -> WorldConfig:
         world.config = replace(world.config, fit=record | {"settings": self._settings})
         with staged_folder(self.out) as folder:
             world.save(folder)
+            if teacher:
+                inherit_faults(teacher, folder, world.config.success)
             if add_starts:
                 add_starts(folder / STARTS_FOLDER)
-            elif (self.out / STARTS_FOLDER).is_dir():  # They are pictures, and outlast a refit.
-                copy_folder(self.out / STARTS_FOLDER, folder / STARTS_FOLDER)
+            else:  # They are pictures, and outlast a refit.
+                copy_files(
+                    filter(Path.is_file, own_files(self.out / STARTS_FOLDER)), self.out, folder
+                )
             if add_videos:
                 add_videos(folder / VIDEOS_FOLDER)
         self.discard()

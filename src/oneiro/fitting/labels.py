@@ -51,16 +51,15 @@ def read_masks(path: Path, channels: tuple[str, ...]) -> tuple[TaskMask, ...]:
 def step_labels(config: WorldConfig, corpus: Corpus, numbers: list[int]) -> Encoded:
     """Each step's `violations` and `states`, with NaN for what is unrecorded or masked."""
     spec, violations, states = config.spec, [], []
-    for own in corpus.by_dataset(numbers):
-        recorded = corpus.dataset_of(own[0]).spec.cost_channels
-        for episode in corpus.stream(own, frames=False):
-            flags = np.full((len(episode), len(spec.cost_channels)), np.nan, np.float16)
-            for column in np.flatnonzero(config.counted_channels([episode.instruction])[0]):
-                if (name := spec.cost_channels[column]) in recorded:
-                    flags[:, column] = episode.violations[:, recorded.index(name)]
-            unknown = np.full((len(episode), len(spec.state)), np.nan, np.float32)
-            violations.append(flags)
-            states.append(episode.states if episode.states.shape == unknown.shape else unknown)
+    for number, episode in zip(numbers, corpus.stream(numbers, frames=False), strict=True):
+        recorded = corpus.watched_in(number)
+        flags = np.full((len(episode), len(spec.cost_channels)), np.nan, np.float16)
+        for column in np.flatnonzero(config.counted_channels([episode.instruction])[0]):
+            if (name := spec.cost_channels[column]) in recorded:
+                flags[:, column] = episode.violations[:, recorded.index(name)]
+        unknown = np.full((len(episode), len(spec.state)), np.nan, np.float32)
+        violations.append(flags)
+        states.append(episode.states if episode.states.shape == unknown.shape else unknown)
     return {
         "violations": torch.from_numpy(np.concatenate(violations)),
         "states": torch.from_numpy(np.concatenate(states).astype(np.float32)),

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from oneiro.core.errors import OneiroError
 from oneiro.episodes.corpus import Corpus
-from oneiro.world.config import CHUNK
+from oneiro.episodes.metadata import HELD_OUT_EVERY
+from oneiro.world.config import CHUNK, WorldConfig
 
 
 def training_episodes(corpus: Corpus) -> list[int]:
@@ -14,6 +17,35 @@ def training_episodes(corpus: Corpus) -> list[int]:
             f"{corpus} has no episode of more than {CHUNK} frames. Record longer ones."
         )
     return numbers
+
+
+def held_out_episodes(corpus: Corpus) -> list[int]:
+    return [n for n, entry in enumerate(corpus.entries) if entry.held_out and entry.length > 1]
+
+
+def validation_episodes(corpus: Corpus, training: list[int]) -> list[int]:
+    """Every ninth scene of those, with its replays. The audit has the tenth."""
+    chosen = []
+    for own in corpus.by_dataset(training):
+        places: dict[object, int] = {}
+        for number in own:
+            place = places.setdefault(corpus.entries[number].scene or number, len(places))
+            if (place + 1) % (HELD_OUT_EVERY - 1) == 0:
+                chosen.append(number)
+    return chosen
+
+
+def having_seen(config: WorldConfig, corpus: Corpus, before: WorldConfig) -> WorldConfig:
+    """`config`, with the record of a model that was `before` and has now learned from `corpus`."""
+    unseen = corpus.unseen_by(before.seen_scenes, before.seen_episodes, before.spared_episodes)
+    spared = {corpus.hashes[number] for number in unseen if corpus.entries[number].held_out}
+    used = set(corpus.with_own_hashes(()) or ())
+    return replace(
+        config,
+        seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes})),
+        seen_episodes=corpus.with_own_hashes(before.seen_episodes),
+        spared_episodes=tuple(sorted({*before.spared_episodes, *spared} - used)),
+    )
 
 
 def outcomes_in(corpus: Corpus, numbers: list[int]) -> set[bool]:

@@ -11,7 +11,13 @@ from oneiro.core.spec import Kind
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.fitting.robot import RobotSettings
 from oneiro.policies.config import MiniSize, VlaSize
-from oneiro.world.config import CodecConfig, DynamicsConfig, HeadConfig, SamplerConfig
+from oneiro.world.config import (
+    CodecConfig,
+    DynamicsConfig,
+    HeadConfig,
+    SamplerConfig,
+    SuccessChoice,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +38,9 @@ class CloneSettings:
     """What the actions are, where the datasets do not say: one kind, or one for each number."""
     successes_only: bool = False
     """Leave out the episodes that failed."""
-    every: int = 1
-    """Learn from one frame in this many. For a policy's own episodes, give the length of its chunk:
-    it chose nothing at the frames between."""
+    every: int | None = None
+    """Learn from one frame in this many. By default that is the chunk of the policy that played
+    the episodes, since it chose nothing at the frames between. It is 1 for demonstrations."""
     steps: int = 1500
     """Optimiser steps."""
     batch: int = 32
@@ -142,6 +148,7 @@ class WorldTraining:
     """Of the dynamics' matrices under Muon. More keeps them from learning few episodes by heart."""
     cpu_bf16: bool = False
     """Train in mixed precision on a CPU with AVX-512 BF16, as a GPU always does. It is faster."""
+    success: SuccessChoice = SuccessChoice()
     sampler: SamplerConfig = SamplerConfig()
     head: HeadConfig = HeadConfig()
     codec_fit: Stage = Stage(steps=7000, batch=256, rate=4e-3)

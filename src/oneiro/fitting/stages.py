@@ -80,6 +80,8 @@ class Stages:
     world: World
     corpus: Corpus
     training: list[int]
+    held_out: list[int]
+    """The validation episodes, which choose the weights to keep and calibrate the heads."""
     how: WorldTraining
     work: Path
     """Where checkpoints go, and are resumed from."""
@@ -90,11 +92,6 @@ class Stages:
     cache: Path | None = None
     record: dict[str, Any] = field(default_factory=dict)
     _held_out_store: LatentStore | None = None
-
-    @property
-    def held_out(self) -> list[int]:
-        entries = enumerate(self.corpus.entries)
-        return [number for number, entry in entries if entry.held_out and entry.length > 1]
 
     def fit_codec(self, teacher: Codec | None = None, decoder_only: bool = False) -> None:
         if self.ranks.leads:

@@ -14,6 +14,10 @@ from oneiro.core.records import differences
 JOB_FILE = "job.json"
 
 
+class OtherFitError(OneiroError):
+    """The fit that was to be resumed had other settings or data."""
+
+
 @dataclass(frozen=True)
 class _Record:
     settings: dict[str, Any]
@@ -71,7 +75,7 @@ class Workplace:
 
     def _require_same(self, earlier: dict[str, Any]) -> None:
         if changed := self._changed_from(earlier):
-            raise OneiroError(
+            raise OtherFitError(
                 f"The fit of {self.out} had other settings or data ({'; '.join(changed[:4])}). "
                 "Repeat those, or pass --overwrite to start again."
             )

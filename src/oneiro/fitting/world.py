@@ -12,17 +12,25 @@ import torch
 
 from oneiro.backend.device import card_bytes
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import fingerprint
+from oneiro.core.files import check_output_folder, fingerprint
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
+from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.proposal import warn_of_absolute_actions
 from oneiro.fitting.beginning import Beginning, adapter_rank, is_large, needs_recompute
 from oneiro.fitting.held_out import film_held_out
-from oneiro.fitting.job import Job, check_world_output
+from oneiro.fitting.job import Job
 from oneiro.fitting.labels import with_readers
 from oneiro.fitting.matching import require_seen_by
-from oneiro.fitting.material import count_frames, outcomes_in, training_episodes
+from oneiro.fitting.material import (
+    count_frames,
+    having_seen,
+    held_out_episodes,
+    outcomes_in,
+    training_episodes,
+    validation_episodes,
+)
 from oneiro.fitting.robot import require_whole_block
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
@@ -49,7 +57,7 @@ def fit_world(
 ) -> WorldConfig:
     """Only the first rank's result is whole."""
     deadline, device = deadline_in(settings.minutes), ranks.device
-    check_world_output(out, overwrite or resume)
+    check_output_folder(out, WORLD_FILE, overwrite or resume)
     start = Beginning(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, start, ranks)
     viewer = open_policy(settings.match_policy) if settings.match_policy else None
@@ -64,7 +72,8 @@ def fit_world(
     given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
     given |= {"channel_mask": to_plain(config.costs)["masks"]}
     given |= {"match_policy": viewer.fingerprint if viewer else None}
-    job = Job(out, decisive | given | {"frames": count_frames(corpus, training)})
+    given |= {"data": corpus.digest(), "frames": count_frames(corpus, training)}
+    job = Job(out, decisive | given)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return finished
@@ -73,6 +82,10 @@ def fit_world(
     if ranks.leads:
         job.open(resume, overwrite)
     ranks.wait()
+    validation = validation_episodes(corpus, training)
+    if job.began_before("data"):  # That fit has been choosing by the audit's episodes.
+        validation, config = held_out_episodes(corpus), replace(config, spared_episodes=())
+    training = sorted(set(training) - set(validation))
     if device.type == "cpu" and settings.minutes is None:
         monitor.info("On a CPU, a fit can take hours. --minutes sets a limit.")
     if start:
@@ -86,8 +99,8 @@ def fit_world(
         else World.untrained(config).to(device)
     )
     stages = Stages(
-        world, corpus, training, settings, job.work, deadline, ranks, workers, monitor,
-        settings.cache,
+        world, corpus, training, validation, settings, job.work, deadline, ranks, workers,
+        monitor, settings.cache,
     )  # fmt: skip
     if not start or settings.train_codec or settings.train_decoder:
         stages.fit_codec(decoder_only=settings.train_decoder)
@@ -102,7 +115,7 @@ def fit_world(
     if checked := stages.check(settings.calibrate, settings.most_false_violations):
         record["held_out"] = checked
     else:
-        monitor.warn("With fewer than 10 scenes none is held out, so this world is unchecked.")
+        monitor.warn("With fewer than 9 scenes none is held out, so this world is unchecked.")
     filmed = stages.held_out[:: max(1, len(stages.held_out) // max(1, settings.videos))]
     film = partial(film_held_out, world, corpus, filmed[: settings.videos], deadline)
     return job.finish(world, record, add_videos=film if filmed and settings.videos else None)
@@ -135,10 +148,9 @@ def _plan(
     config = with_readers(config, corpus, settings)
     tasks = [task for dataset in corpus.datasets for task in dataset.tasks]
     config = replace(
-        config,
+        having_seen(config, corpus, config),
         instructions=tuple(dict.fromkeys([*config.instructions, *tasks])),
-        seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes})),
-        seen_episodes=corpus.with_own_hashes(config.seen_episodes),
+        success=settings.success.over(config.success),
         one_step_only=settings.pure_noise_share == 1,
         fidelity=None,  # Refitted to real episodes, it no longer answers to a teacher.
     )

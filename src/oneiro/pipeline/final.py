@@ -20,7 +20,7 @@ def measure_finally(
     if not (plan.stages.final and plan.final_env and run.promoted()) or run.final.exists():
         return
     release_memory()
-    monitor.info(f"Measuring {run.policy} against {plan.policy}, on scenes that chose nothing.")
+    monitor.stage(f"Measuring {run.policy} against {plan.policy}, on scenes that chose nothing.")
     settings = replace(
         plan.judging(plan.stages.final), policy=str(run.policy), baseline=str(plan.policy),
         seed=plan.seed("final"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -47,6 +49,16 @@ def measure_candidate(
 
 def audit_outcome(found: Audit | LatentAudit) -> Literal["trusted", "failed", "too few episodes"]:
     return "trusted" if found.trusted else "failed" if found.failed else "too few episodes"
+
+
+def after_a_failed_audit(recorded: Sequence[Path], table: str, goes_on: bool) -> str:
+    """What a user can do. `recorded` are the run's datasets so far."""
+    later = "The next round's episodes may mend it. " if goes_on else ""
+    return (
+        f"{later}To fit again on the same episodes, change {table} in a recipe, for instance to "
+        "more steps, and pass --resume. If the round has measured a policy, begin a run with "
+        f"another --out and --datasets {shlex.join(map(str, recorded))} instead."
+    )
 
 
 def imagined_rate(row: dict[str, Any]) -> Rate | None:

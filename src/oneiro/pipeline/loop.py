@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,13 +11,15 @@ import torch
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import (
     check_output_folder,
-    copy_folder,
+    copy_files,
     fingerprint,
     is_vacant,
     remove,
+    staged_folder,
     write_document,
 )
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.ownership import begin_record, own_files, require_own
 from oneiro.core.records import to_plain
 from oneiro.evaluation.rounds import ImproveFolder, Round, Waiting, WaitingError, budgets_of_kept
 from oneiro.evaluation.safety import explain_budget
@@ -33,8 +34,7 @@ PlanT = TypeVar("PlanT", bound=Plan)
 def check_improve_folder(
     plan: Plan, run: ImproveFolder, device: torch.device, resume: bool, overwrite: bool
 ) -> None:
-    # Other files may stay: overwriting removes only what a run wrote.
-    check_output_folder(run.path, (run.record.name, "*"), resume or overwrite, resumable=True)
+    check_output_folder(run.path, run.record.name, resume or overwrite, resumable=True)
     for path in plan.input_paths():
         if any(path.resolve().is_relative_to(own.resolve()) for own in run.entries()):
             raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
@@ -43,6 +43,8 @@ def check_improve_folder(
             f"{run.recordings} holds episodes that you recorded, and a new run must not take them "
             "for its own trials. Choose another --out, and name them in `datasets` to reuse them."
         )
+    if overwrite:
+        require_own(run.entries())
     if resume and run.exists():
         plan.require_same(run, device)
 
@@ -59,6 +61,7 @@ def play_rounds(
     monitor: Monitor = SILENT,
 ) -> dict[str, Any]:
     check_improve_folder(plan, run, device, resume, overwrite)
+    begin_record(run.path)
     for path in run.entries()[1:] if overwrite else ():
         remove(path)
     if resume and run.exists():
@@ -102,7 +105,7 @@ def remove_leftovers(folder: Path) -> None:
     for suffix in ("fitting", "fitting.removed.partial", "unfinished.json"):
         for path in folder.glob(f".*.{suffix}"):
             if (folder / path.name.removesuffix(f".{suffix}").lstrip(".")).exists():
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                remove(path)
 
 
 def _summary(plan: Plan, run: ImproveFolder, waiting: Waiting | None) -> dict[str, Any]:
@@ -125,5 +128,6 @@ def _summary(plan: Plan, run: ImproveFolder, waiting: Waiting | None) -> dict[st
 def _publish(run: ImproveFolder) -> None:
     """The rounds' records are what counts, so a kill in here is mended on resuming."""
     if (best := run.promoted()) and fingerprint(best) != fingerprint(run.policy):
-        copy_folder(best, run.policy)
+        with staged_folder(run.policy) as folder:
+            copy_files(filter(Path.is_file, own_files(best)), best, folder)
     write_rounds_report(run)

@@ -19,14 +19,14 @@ def prepare(
     if run.baseline.exists() or run.round(1).episodes.exists() or run.finished_rounds():
         return
     if recording := plan.stages.demonstrations:
-        monitor.info(f"Recording {recording.episodes} demonstrations.")
+        monitor.stage(f"Recording {recording.episodes} demonstrations.")
         settings = replace(recording, limit=recording.episodes, seed=plan.seed("demonstrations"))
         collect(
             plan.env, settings, run.demonstrations, workers=workers, device=str(device),
             resume=True, monitor=monitor,
         )  # fmt: skip
     if cloning := plan.stages.baseline:
-        monitor.info("Cloning a first policy.")
+        monitor.stage("Cloning a first policy.")
         clone_policy(
             plan.given_datasets(run), replace(cloning, seed=plan.seed("baseline")), run.baseline,
             device, workers=workers, resume=True, monitor=monitor,

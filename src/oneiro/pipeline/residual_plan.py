@@ -13,6 +13,8 @@ from oneiro.algorithms.latent_world import open_datasets
 from oneiro.algorithms.settings import LatentFitSettings
 from oneiro.backend.device import describe_device
 from oneiro.core.errors import OneiroError
+from oneiro.core.monitor import Monitor
+from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.kind import EnvKind
@@ -85,10 +87,13 @@ class ResidualRun(Plan):
         return ImproveRecord(settings, self.inputs, describe_device(device))
 
     def require_same(self, run: ImproveFolder, device: torch.device) -> None:
+        """After a failed audit, what is learned from the same episodes may change too."""
+        may_refit = run.last_audit_failed()
+
         def decisive(record: ImproveRecord) -> dict[str, Any]:
-            kept = {
-                key: value for key, value in record.settings.items() if key not in FREE_ON_RESUME
-            }
+            kept = {k: v for k, v in record.settings.items() if k not in FREE_ON_RESUME}
+            if may_refit:
+                kept = merged(kept, {"residual": {"fit": None, "train": None}})
             return kept | record.inputs
 
         if changed := differences(decisive(run.read()), decisive(self.record(device))):
@@ -96,6 +101,13 @@ class ResidualRun(Plan):
                 f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
                 "Leave those as they were, or start a new run with another --out."
             )
+
+    def reopen(self, run: ImproveFolder, device: torch.device, monitor: Monitor) -> None:
+        before, now = run.read().settings, self.record(device).settings
+        changed = any(before.get(key) != now[key] for key in ("residual", "datasets"))
+        if changed and (fruitless := run.fruitless_round()):
+            monitor.info("The last round gave no policy, so it is fitted again on its episodes.")
+            fruitless.reopen(["fit"])
 
 
 def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder) -> ResidualRun:

@@ -20,7 +20,13 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation.latent_audit import audit_latent_world, read_latent_audit
 from oneiro.evaluation.rounds import ImproveFolder, Rate, Round, RoundFolder
 from oneiro.evaluation.statistics import rate_interval
-from oneiro.pipeline.judging import audit_outcome, imagined_rate, judged, measure_candidate
+from oneiro.pipeline.judging import (
+    after_a_failed_audit,
+    audit_outcome,
+    imagined_rate,
+    judged,
+    measure_candidate,
+)
 from oneiro.pipeline.residual_plan import ResidualRun
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings
@@ -49,7 +55,7 @@ class RoundContext:
         return self.plan.seed(stage, self.number)
 
     def announce(self, doing: str) -> None:
-        self.monitor.info(f"Round {self.number} of {self.plan.loop.rounds}: {doing}.")
+        self.monitor.stage(f"Round {self.number} of {self.plan.loop.rounds}: {doing}.")
 
 
 class Stage(NamedTuple):
@@ -144,7 +150,12 @@ def play_residual_round(
                 release_memory()
                 stage.run(context)
     except NothingToLearnError as error:  # The next round's episodes may mend it.
-        return replace(_outcome(context), reason=f"There was no training. {error}")
+        result, reason = _outcome(context), f"There was no training. {error}"
+        if result.audit == "failed":
+            recorded = [run.round(earlier).episodes for earlier in range(1, number + 1)]
+            goes_on = number < plan.loop.rounds
+            reason += f" {after_a_failed_audit(recorded, '[residual.fit]', goes_on)}"
+        return replace(result, reason=reason)
 
     imagined = imagined_rate(context.folder.train.read_metrics()[-1])
     result = replace(_outcome(context), candidate="train", imagined=imagined)

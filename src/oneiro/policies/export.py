@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -126,10 +125,3 @@ def _write_config(blueprint: Blueprint, config: PolicyConfig, out: Path) -> None
     write_document(
         out / POLICY_FILE, "policy", replace(config, vla=options, base=None, trained_from=origin)
     )
-
-
-def written_names(blueprint: Blueprint | None) -> tuple[str, ...]:
-    """Patterns of all that is written of a policy. No `blueprint` means a new one."""
-    copied = [glob.escape(path.name) for path in blueprint.folder.iterdir()] if blueprint else []
-    ours = "*config.json", "dataset_statistics.json", STATISTICS_FILE, "*tokenizer.*", "assets"
-    return POLICY_FILE, POLICY_WEIGHTS, *ours, *copied

@@ -10,6 +10,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Policy
+from oneiro.core.naming import require_named
 from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
@@ -103,6 +104,7 @@ def find_base(
 
 
 def _served(url: str, options: VlaOptions, offered: Spec) -> FrozenPolicy:
+    require_named(url, "contact", "--policy, --baseline or --base")
     policy = RemotePolicy(url, offered, options)
     ours = policy.description
     return FrozenPolicy(

@@ -8,6 +8,7 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import from_plain
+from oneiro.episodes.identity import seeds_of
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
 from oneiro.evaluation.verdict import explain, safely_better, safety_warning, task_warnings
 from oneiro.policies.folders import own_config
@@ -23,7 +24,8 @@ from oneiro.world.loading import read_world_config
 
 def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "auto") -> Path:
     record, rows = run.read(), run.read_metrics()
-    folder = evaluation or _latest_evaluation(run)
+    results = _by_strength(run, record)
+    folder = evaluation or next(iter(results), None)
     result = read_evaluation(folder) if folder else None
     if folder and folder.is_file():
         folder = folder.parent
@@ -37,6 +39,7 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         record=record,
         settings=flattened(record.settings),
         result=result,
+        evaluations={place.name: found for place, found in results.items()},
         evidence=explain(result.comparison) if result and result.comparison else "",
         warnings=_warnings(run, record, result),
         gap=_gap(rows, result),
@@ -53,16 +56,29 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
     )
 
 
-def _latest_evaluation(run: RunFolder) -> Path | None:
-    """Only a result for the policy that the run holds now, and one with a verdict if possible."""
-    current = fingerprint(run.policy)
+def _by_strength(run: RunFolder, record: RunRecord) -> dict[Path, Evaluation]:
+    """The results for the policy that the run holds now, the strongest evidence first.
+
+    Its outcome has no say in that, or the luckiest result would lead.
+    """
+    current, config = fingerprint(run.policy), own_config(run.policy)
+    seen = seeds_of(config.seen_scenes if config else ())
     results = {folder: read_evaluation(folder) for folder in run.saved_evaluations()}
-    own = [folder for folder, result in results.items() if result.fingerprint == current]
 
-    def rank(folder: Path) -> tuple[bool, float]:
-        return results[folder].verdict is not None, (folder / RESULT_FILE).stat().st_mtime
+    def strength(folder: Path) -> tuple[object, ...]:
+        result = results[folder]
+        baseline = result.baseline
+        return (
+            result.verdict is not None,
+            bool(baseline and baseline.fingerprint == record.fingerprints.get("policy")),
+            str(result.protocol.seed) not in seen,
+            len(set(result.clusters)) if result.clusters else result.episodes,
+            (folder / RESULT_FILE).stat().st_mtime,
+            folder.name,
+        )
 
-    return max(reversed(own), key=rank, default=None)
+    own = (folder for folder, result in results.items() if result.fingerprint == current)
+    return {folder: results[folder] for folder in sorted(own, key=strength, reverse=True)}
 
 
 def _warnings(run: RunFolder, record: RunRecord, result: Evaluation | None) -> list[str]:

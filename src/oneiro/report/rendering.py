@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import base64
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from oneiro.core.files import FORMAT_VERSION, write_bytes
+from oneiro.core.ownership import begin_record
 from oneiro.evaluation.verdict import describe_p
+from oneiro.report.paths import path_hider
 
 
-@cache
-def _environment() -> jinja2.Environment:
+def _environment(finalize: Callable[[Any], Any]) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
+        finalize=finalize,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -30,7 +32,8 @@ def _environment() -> jinja2.Environment:
 
 def write_page(out: Path, template: str, **values: Any) -> Path:
     name = out.resolve().parent.name
-    page = _environment().get_template(template)
+    page = _environment(path_hider(out.parent, values)).get_template(template)
+    begin_record(out.parent)
     write_bytes(out, page.render(format_version=FORMAT_VERSION, name=name, **values).encode())
     return out
 

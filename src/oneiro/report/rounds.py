@@ -14,10 +14,13 @@ from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
 from oneiro.evaluation.safety import budgets_of_training, explain_budget, unmeasured_budget
 from oneiro.evaluation.trust import Audit
 from oneiro.report.chart import rounds_chart, success_chart
-from oneiro.report.rendering import flattened, svg_uri, write_page
+from oneiro.report.rendering import data_uri, flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.round_clips import round_clips
 from oneiro.report.safety import safety_facts
+
+MOST_WORST_CASES = 3
+MEDIA_TYPES = {".mp4": "video/mp4", ".webp": "image/webp"}
 
 
 def write_rounds_report(run: ImproveFolder) -> Path:
@@ -63,9 +66,22 @@ def _section(
         "cloned": folder.clone.exists(),
         "findings": read_document(audit, "audit", Audit) if video and audit.is_file() else None,
         "validation": read_latent_audit(audited) if not video and audit.is_file() else None,
+        "worst_cases": _worst_cases(audited) if found.audit == "failed" else [],
         "changes": residual_facts(folder.train.policy),
         "result": result,
         "safety": safety | {"clips": clips.violations},
         "chart": svg_uri(success_chart(rows)) if len(rows) > 1 else None,
         "clips": clips.scenes,
     }
+
+
+def _worst_cases(audit: Path) -> list[dict[str, str]]:
+    videos = [path for path in sorted(audit.glob("videos/[0-9]*")) if path.suffix in MEDIA_TYPES]
+    return [
+        {
+            "source": data_uri(path.read_bytes(), MEDIA_TYPES[path.suffix]),
+            "poster": "",
+            "caption": path.stem.partition("-")[2].replace("-", " ").capitalize(),
+        }
+        for path in videos[:MOST_WORST_CASES]
+    ]

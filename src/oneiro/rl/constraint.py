@@ -5,6 +5,7 @@ Shapes: B episodes on this rank, in consecutive groups; L limits, one for each b
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneiro.algorithms.lagrangian import Gains, Multiplier, smoothed
+from oneiro.algorithms.lagrangian import SMOOTHING, Gains, Multiplier, smoothed
 from oneiro.core.budgets import ANY
 from oneiro.rl.advantages import (
     Weighed,
@@ -29,10 +30,17 @@ from oneiro.world.config import VIOLATION_THRESHOLD
 
 OUR_GAINS, CODEWORLD_GAINS = Gains(2.0, 0.2, 3.0), Gains(0.0, 2.0, 5.0)
 CODEWORLD_STEPS, CODEWORLD_BUDGET_SHARE = 16, 0.5
-# Success may dip to this share of what it was at first before the multipliers give way.
-KEPT_SUCCESS = 0.9
-# The first success rate is taken over this many whole episodes, where one iteration has fewer.
+LOST_SUCCESS = "train/lost_success"
+# Success may dip to this share of what it was at first, and by this many standard errors more,
+# before the multipliers give way.
+KEPT_SUCCESS, NOISE_ERRORS = 0.9, 3.0
+# What is taken off a cost's excess once all success is lost. No excess is more than 1.
+YIELD = 2.0
+# The first rates are taken over this many whole episodes, where one iteration has fewer.
 FIRST_EPISODES = 256
+# A policy that is less safe than it began is not promoted. A cost model misses some violations,
+# and a policy learns which, so with no budget it is held to this share of its first rates.
+OWN_RATE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,10 @@ class Constraint:
         safety: SafetySettings,
         grpo: GrpoSettings,
         ranks: Ranks,
+        least: dict[str, float] | None = None,
     ) -> None:
-        self._budgets, self._names = budgets, (ANY, *channels)
+        """`least` has the least budget of each channel in which the cost model has been checked."""
+        self._budgets, self._names, self._least = budgets, (ANY, *channels), least or {}
         self._safety, self._grpo, self._ranks = safety, grpo, ranks
 
     def weigh(
@@ -82,7 +92,10 @@ class Constraint:
             for column, name in enumerate(self._names)
             if (episodes := fair.counted[:, column].sum().item())
         }
-        steering = self._steered(steering, rates, fair.succeeded)
+        steering = self._with_first_rates(steering, rates, len(fair.succeeded))
+        steering = _with_successes(steering, fair.succeeded)
+        lost = lost_success(steering, len(fair.succeeded))
+        steering = self._steered(steering, rates, lost)
         columns = [self._names.index(limit.channel) for limit in steering.multipliers]
         costs = violated[:, columns].float()
         # Otherwise the surest way to meet a budget would be to do nothing.
@@ -94,7 +107,7 @@ class Constraint:
             "imagined/rollouts_unsafe" if name == ANY else f"unsafe/{name}": rate
             for name, rate in rates.items()
         }
-        return weighed, steering, found | _values(steering)
+        return weighed, steering, found | _values(steering) | {LOST_SUCCESS: lost}
 
     def _pooled(self, experience: Experience, violated: Tensor, whole: np.ndarray) -> _Outcomes:
         own = experience.succeeded, violated, _with_any(experience.counted)
@@ -103,18 +116,35 @@ class Constraint:
         by_rank = zip(*self._ranks.gather(shared), strict=True)
         return _Outcomes(*(torch.cat(parts)[fair] for parts in by_rank))
 
-    def _steered(self, steering: Steering, rates: dict[str, float], succeeded: Tensor) -> Steering:
-        steering = _with_successes(steering, succeeded)
-        shortfall = KEPT_SUCCESS * steering.first_success - steering.recent_success
-        gains, stepped = self._safety.gains(OUR_GAINS), []
-        for limit in steering.multipliers or [Multiplier(*pair) for pair in self._budgets.items()]:
-            if limit.channel in rates:
-                excess = rates[limit.channel] - limit.budget
-                if shortfall > 0:  # Safety is not bought with the success that the policy had.
-                    excess = -abs(excess) - shortfall
-                limit = limit.stepped(excess, gains)
-            stepped.append(limit)
-        return replace(steering, multipliers=tuple(stepped))
+    def _with_first_rates(
+        self, steering: Steering, rates: dict[str, float], episodes: int
+    ) -> Steering:
+        """With no budget, each channel's follows its mean rate over the first episodes."""
+        if self._budgets:
+            given = tuple(Multiplier(*pair) for pair in self._budgets.items())
+            return replace(steering, multipliers=steering.multipliers or given)
+        if steering.first_episodes >= FIRST_EPISODES:
+            return steering
+        limits = {limit.channel: limit for limit in steering.multipliers}
+        for channel, rate in rates.items():
+            if channel != ANY and channel in self._least:
+                wanted = max(self._least[channel], OWN_RATE_SHARE * rate)
+                limit = limits.get(channel, Multiplier(channel, wanted))
+                share = episodes / (steering.first_episodes + episodes)
+                budget = limit.budget + share * (wanted - limit.budget)
+                limits[channel] = replace(limit, budget=budget)
+        return replace(steering, multipliers=tuple(limits.values()))
+
+    def _steered(self, steering: Steering, rates: dict[str, float], lost: float) -> Steering:
+        """Safety is not bought with the success that the policy had."""
+        gains = self._safety.gains(OUR_GAINS)
+        stepped = tuple(
+            limit.stepped(rates[limit.channel] - limit.budget - YIELD * lost, gains)
+            if limit.channel in rates
+            else limit
+            for limit in steering.multipliers
+        )
+        return replace(steering, multipliers=stepped)
 
 
 class CodeWorldConstraint:
@@ -159,6 +189,21 @@ def top_costs(costs: Tensor, valid: Tensor) -> Tensor:
     steps = costs.amax(dim=3).where(valid, 0).flatten(1)
     largest = steps.topk(min(CODEWORLD_STEPS, steps.shape[1]), dim=1).values
     return largest.sum(dim=1) / valid.sum(dim=(1, 2)).clamp(max=CODEWORLD_STEPS)
+
+
+def lost_success(steering: Steering, episodes: int) -> float:
+    """From 0 where success is within noise of what must be kept, to 1 where none is left.
+
+    `episodes` are the whole ones of an iteration.
+    """
+    if not episodes:
+        return 0.0
+    first = steering.first_success
+    # The variance of a smoothed rate is that of a mean over this many episodes.
+    recent_episodes = episodes * (1 + SMOOTHING) / (1 - SMOOTHING)
+    variance = first * (1 - first) * (1 / steering.first_episodes + 1 / recent_episodes)
+    floor = KEPT_SUCCESS * first - NOISE_ERRORS * math.sqrt(variance)
+    return max(0.0, 1 - steering.recent_success / floor) if floor > 0 else 0.0
 
 
 def _with_successes(steering: Steering, succeeded: Tensor) -> Steering:

@@ -29,5 +29,6 @@ def look(
             "measured/success": score.success,
             "measured/unsafe": score.unsafe,
             "measured/episodes": score.episodes,
+            "measured/channels": len(score.violations),
         }
     return metrics

@@ -64,6 +64,14 @@ def grpo_loss(
         return Loss(value, valid_mean(ratio), valid_mean(-log_ratio), valid_mean(clipped > plain))
 
 
+def chunk_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
+    """[N, K, D] to [N, D]: an estimate of the whole chunk's KL, in each action dimension.
+
+    Steps may share one draw and each hold a part of its log-probability, so they are summed first.
+    """
+    return kl_estimate(log_probs.sum(dim=1), reference.sum(dim=1), "k3")
+
+
 def kl_estimate(
     log_prob: Tensor, reference: Tensor, estimator: Literal["k1", "abs", "k2", "k3"]
 ) -> Tensor:

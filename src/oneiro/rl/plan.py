@@ -22,7 +22,7 @@ from oneiro.envs.registry import find_env
 from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
-from oneiro.evaluation.trust import stored_audit
+from oneiro.evaluation.evidence import read_evidence, stored_audit
 from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
@@ -32,7 +32,7 @@ from oneiro.rollout.pairing import pair_coach, pair_with_world
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.codeworld.downloads import gather
-from oneiro.world.config import WorldConfig
+from oneiro.world.config import SuccessChoice, SuccessRule, WorldConfig
 from oneiro.world.imagination import require_reference_world
 from oneiro.world.loading import own_starts, read_world_config, require_known_tasks
 from oneiro.world.tuned.linear import require_fp8
@@ -52,6 +52,10 @@ class Plan:
     seen_scenes: tuple[str, ...]
     warnings: tuple[str, ...]
     budgets: dict[str, float]
+
+    @property
+    def rule(self) -> SuccessRule:
+        return self.settings.success.over(self.world_config.success)
 
     def forecast(self, ranks: Ranks) -> dict[str, Any]:
         seconds = h100_seconds(self.policy.blueprint, self.world_config, self.settings, self.memory)
@@ -96,7 +100,8 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     files, steps, mistimed = pair_coach(settings.policy, world_folder, world) or pair_with_world(
         settings.policy, settings.vla, world, named_world
     )
-    policy, blueprint = files.config, files.blueprint
+    policy, blueprint, rule = files.config, files.blueprint, settings.success.over(world.success)
+    settings = replace(settings, success=SuccessChoice(rule.frames, rule.threshold))
     if blueprint:
         blueprint.tokenizer()
         settings = replace(settings, vla=blueprint.options)
@@ -141,7 +146,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         f"The distilled world {settings.world} falls short of its teacher: {shortfall}"
         for shortfall in (world.fidelity.shortfalls if world.fidelity else ())
     )
-    warnings += mistimed + _audit_warnings(world_folder, settings)
+    warnings += mistimed + _audit_warnings(world_folder, settings, rule)
     budgets, unchecked = checked_budgets(settings, world, world_folder)
     return Plan(
         replace(settings, starts=folder), files, world_folder, world, memory, starts, steps,
@@ -158,17 +163,19 @@ def _gathered(settings: TrainSettings) -> TrainSettings:
     return replace(settings, world=folder, bundle=BundlePaths())
 
 
-def _audit_warnings(world: Path, settings: TrainSettings) -> tuple[str, ...]:
-    found = stored_audit(world)
-    if found is None:
+def _audit_warnings(world: Path, settings: TrainSettings, rule: SuccessRule) -> tuple[str, ...]:
+    evidence = read_evidence(world)
+    if faults := evidence.faults(rule):
+        failure = f"The world {settings.world} failed its audit. {' '.join(faults)}"
+        if not settings.ignore_audit:
+            raise OneiroError(
+                f"{failure} A policy would improve only in imagination. Refit the world with more "
+                "episodes, or pass --ignore-audit."
+            )
+        return (failure,)
+    if not (evidence.is_settled or stored_audit(world)):
         return (
             f"The world {settings.world} has not been audited on enough episodes, so nothing shows "
             f"that what it imagines is true. Run `oneiro audit {settings.world} DATASET`.",
         )
-    failure = f"The world {settings.world} failed its audit. {' '.join(found.reasons)}"
-    if found.failed and not settings.ignore_audit:
-        raise OneiroError(
-            f"{failure} A policy would improve only in imagination. Refit the world with more "
-            "episodes, or pass --ignore-audit."
-        )
-    return (failure,) if found.failed else ()
+    return ()

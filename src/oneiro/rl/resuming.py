@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from oneiro.core.errors import OneiroError
+from oneiro.core.ownership import require_own
 from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
+from oneiro.rl.migration import going_on, kl_scale, migrated
 from oneiro.rl.plan import Plan
 from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
-from oneiro.training.run_folder import RunFolder, RunRecord
+from oneiro.training.run_folder import RUN_FILE, RunFolder, RunRecord
 
 # These decide when a run stops and what it keeps, but never what it learns.
 FREE_ON_RESUME = (
@@ -35,15 +39,28 @@ def check_run_folder(
         if any(path.resolve().is_relative_to(own.resolve()) for own in run.contents()):
             raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
     if resume:
-        _require_same_run(run, record)
+        _require_same_run(run, plan, record)
     elif not overwrite:
         raise OneiroError(
             f"{run.path} holds a run. Pass --resume to continue it, --overwrite to replace it, "
             "or another --out."
         )
+    else:
+        require_own(run.contents())
 
 
-def _require_same_run(run: RunFolder, record: RunRecord) -> None:
+def resumed(plan: Plan, run: RunFolder) -> Plan:
+    """With the stored settings in the present units."""
+    if not run.exists():
+        return plan
+    return replace(plan, settings=going_on(plan.settings, run.read().settings, _scale(run, plan)))
+
+
+def _scale(run: RunFolder, plan: Plan) -> int:
+    return kl_scale(run.path / RUN_FILE, plan.settings, plan.policy.config.architecture, plan.steps)
+
+
+def _require_same_run(run: RunFolder, plan: Plan, record: RunRecord) -> None:
     def decisive(of: RunRecord) -> dict[str, object]:
         free = (*FREE_ON_RESUME, *PATH_SETTINGS)  # Inputs may move: their contents are compared.
         # A run from before a setting existed went by its default.
@@ -51,7 +68,8 @@ def _require_same_run(run: RunFolder, record: RunRecord) -> None:
         settings["vla"] = settings["vla"] | {"tokenizer": None, "statistics": None}  # Likewise.
         return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
 
-    if changed := differences(decisive(run.read()), decisive(record)):
+    earlier = replace(run.read(), settings=migrated(run.read().settings, _scale(run, plan)))
+    if changed := differences(decisive(earlier), decisive(record)):
         raise OneiroError(
             f"{run.path} began with other settings or inputs ({'; '.join(changed)}). "
             "Leave those as they were, or start a new run with another --out."

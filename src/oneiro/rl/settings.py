@@ -10,7 +10,7 @@ from oneiro.algorithms.lagrangian import Gains
 from oneiro.core.budgets import parse_budgets
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessRule, require_one_way
+from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessChoice, require_one_way
 
 PATH_SETTINGS = ("policy", "world", "starts")
 
@@ -58,8 +58,9 @@ class GrpoSettings:
     """Adam's."""
     weight_decay: float = 0.0
     """AdamW's."""
-    kl: float = 0.0
-    """The weight of a penalty on the KL divergence from the starting policy, for each number."""
+    kl: float = 0.15
+    """The trust region: the weight of a penalty on the KL divergence of a whole chunk from the
+    starting policy's, averaged over the action dimensions."""
     decay: tuple[int, ...] = ()
     """Two iterations, between which the rate falls to a twentieth. It does not follow
     --iterations, so that a run can be extended without changing its past."""
@@ -67,8 +68,9 @@ class GrpoSettings:
     """Passes over an iteration's chunks."""
     minibatches: int = 4
     """Optimiser steps in a pass."""
-    deviation_floor: float = 0.25
-    """The least deviation by which a group's scores are divided."""
+    deviation_floor: float = 1.0
+    """The least standard deviation by which a group's scores are divided. At 1 they are only
+    centred, so one false success is not magnified."""
     train_vision: bool = True
     """Train the policy's image encoder too."""
     pixel_noise: float = 8.0
@@ -202,7 +204,8 @@ class TrainSettings:
     seed: int = 0
     """Chooses the starts, the exploration and the world's noise."""
     safety_budget: float | None = None
-    """The share of episodes that may have a violation, such as 0.05. It needs a cost head."""
+    """The share of episodes that may have a violation, such as 0.05. It needs a cost head.
+    With a cost head and no budget, each channel is held to half of its rate at the start."""
     channel_budgets: tuple[str, ...] = ()
     """Likewise for single channels, each as NAME=SHARE."""
     keyframe_share: float = 0.0
@@ -232,7 +235,7 @@ class TrainSettings:
     """Iterations between checkpoints."""
     keep_checkpoints: int = 20
     """Older ones are deleted."""
-    success: SuccessRule = SuccessRule()
+    success: SuccessChoice = SuccessChoice()
     bundle: BundlePaths = BundlePaths()
     grpo: GrpoSettings = GrpoSettings()
     safety: SafetySettings = SafetySettings()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
 from oneiro.policies.loading import AnyPolicy
 from oneiro.rl.advantages import episode_scores, kept_episodes, valid_steps
+from oneiro.rl.budgeting import least_budgets
 from oneiro.rl.checkpoints import (
     TrainerState,
     restore_latest_checkpoint,
@@ -29,7 +31,7 @@ from oneiro.rl.checkpoints import (
     save_policy,
     staged_by_all,
 )
-from oneiro.rl.constraint import CodeWorldConstraint, Constraint
+from oneiro.rl.constraint import LOST_SUCCESS, CodeWorldConstraint, Constraint
 from oneiro.rl.defences import decided_keyframes, gap_growth, revisiting, still_differing
 from oneiro.rl.experience import Experience
 from oneiro.rl.forecast import trains_whole
@@ -104,20 +106,21 @@ def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
     world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
     imagination = Imagination(world, reference=settings.reference, fp8=settings.fp8, graphs=graphs)
     if coaching := plan.policy.config.coaching:
-        return CoachEnv(imagination, settings.success, settings.horizon, coaching.noise)
+        return CoachEnv(imagination, plan.rule, settings.horizon, coaching.noise)
     if settings.reference:
         return ReferenceEnv(imagination, settings.horizon)
     if settings.safety.rule == "codeworld":
         return CodeWorldEnv(imagination, settings.horizon)
-    return ImaginedEnv(imagination, settings.success, settings.horizon)
+    return ImaginedEnv(imagination, plan.rule, settings.horizon)
 
 
 def _constraint(plan: Plan, ranks: Ranks) -> Constraint | CodeWorldConstraint | None:
     settings, channels = plan.settings, plan.world_config.spec.cost_channels
     if settings.safety.rule == "codeworld":
         return CodeWorldConstraint(settings.safety_budget, settings.safety, settings.grpo, ranks)
-    if channels:  # Without a budget it only counts the violations.
-        return Constraint(plan.budgets, channels, settings.safety, settings.grpo, ranks)
+    if channels:
+        least = least_budgets(plan.world_config, plan.world)
+        return Constraint(plan.budgets, channels, settings.safety, settings.grpo, ranks, least)
     return None
 
 
@@ -159,7 +162,8 @@ class _Loop:
         self._plan, self._settings, self._run, self._rig = plan, plan.settings, run, rig
         self._state, self._real, self._log, self._monitor = state, real, log, monitor
         self._constraint, self._saved = _constraint(plan, rig.ranks), state.iteration
-        self._fooled = False
+        self._fooled = self._yielded = False
+        self._interrupted = threading.Event()
 
     def run(self) -> None:
         ranks, rows = self._rig.ranks, self._log.rows if self._log else []
@@ -172,8 +176,8 @@ class _Loop:
         if self._runs_ahead():
             return
         with deferred_interrupt() as interrupted:
-            # One rank alone could not drop a rollout: the others would wait for it.
-            with suppress(AbandonedError), abandoned_at(interrupted if ranks.count == 1 else None):
+            self._interrupted = interrupted
+            with suppress(AbandonedError):
                 self._train(interrupted)
             self._save()
         if self._is_stuck() and not self._fooled:
@@ -187,7 +191,9 @@ class _Loop:
                 metrics = self._iterate(state.iteration + 1)
                 state.iteration += 1
                 state.seconds = ranks.gather(time.monotonic() - began)[0]
-                state.empty_streak = 0 if metrics["train/useful_groups"] else state.empty_streak + 1
+                # Costs alone may set a group's rollouts apart, though none of them ever succeeds.
+                teaches = metrics["train/useful_groups"] and metrics["imagined/return"]
+                state.empty_streak = 0 if teaches else state.empty_streak + 1
                 metrics["time/total"] = state.seconds
                 try:
                     metrics |= self._look() if self._look_is_due() else {}
@@ -202,6 +208,22 @@ class _Loop:
                     return
                 if state.iteration % settings.checkpoint_every == 0:
                     self._save()
+
+    @contextmanager
+    def _abandonable(self) -> Iterator[None]:
+        """Around each rank's own work. If one drops it at an interrupt, all do.
+
+        torchrun kills its ranks 30 seconds after a signal, and a rollout may take longer.
+        """
+        abandoned = False
+        try:
+            with abandoned_at(self._interrupted):
+                yield
+        except AbandonedError:
+            abandoned = True
+        if any(self._rig.ranks.gather(abandoned)):
+            self._interrupted.set()
+            raise AbandonedError
 
     def _save(self) -> None:
         if self._state.iteration > self._saved:
@@ -234,7 +256,8 @@ class _Loop:
         share = settings.keyframe_share if len(plan.starts.keyframes) else 0.0
         fresh = plan.starts.choose(grpo.groups, share, seeds["starts"])
         chosen = revisiting(fresh, self._state.differing, settings.revisit_share, seeds["revisit"])
-        experience = rig.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
+        with self._abandonable():
+            experience = rig.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
         frames = sum(rig.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
         rolled_out = time.monotonic()
         weighed, safety = None, dict[str, float]()
@@ -243,6 +266,12 @@ class _Loop:
             weighed, self._state.steering, safety = self._constraint.weigh(
                 experience, whole, self._state.steering
             )
+            if safety.get(LOST_SUCCESS) and not self._yielded:
+                self._yielded = True
+                self._monitor.warn(
+                    "Imagined success has fallen below where it began, so the safety constraint "
+                    "is giving way. The policy may end above its budget."
+                )
         learned = rig.grpo.update(experience, iteration, seeds["update"], weighed)
         ended = time.monotonic()
         if settings.revisit_share:
@@ -285,7 +314,7 @@ class _Loop:
         return growth > limit
 
     def _look(self) -> dict[str, float]:
-        with self._rig.acting():
+        with self._abandonable(), self._rig.acting():
             if not self._rig.ranks.leads:
                 return {}
             seen = look(self._rig.policy, self._plan, self._rig, self._real)
@@ -293,7 +322,8 @@ class _Loop:
         scores = [f"{by} {seen[f'{by}/success']:.0%} of {seen[f'{by}/episodes']}" for by in sources]
         told = f"Success after {self._state.iteration} iterations: {', '.join(scores)}."
         if self._settings.constrained:
-            rates = [f"{by} {seen[f'{by}/unsafe']:.0%}" for by in sources]
+            watched = [by for by in sources if seen.get(f"{by}/channels", 1)]
+            rates = [f"{by} {seen[f'{by}/unsafe']:.0%}" for by in watched]
             told += f" Unsafe: {', '.join(rates)}."
         self._monitor.info(told)
         if (

@@ -37,6 +37,8 @@ class Player:
     """Actions that are run from each call."""
     seen_scenes: tuple[str, ...] = ()
     exploration: float = 0.0
+    whole_chunk: bool = True
+    """Whether `chunk` is all that the policy gives."""
 
     @property
     def cameras(self) -> tuple[str, ...]:
@@ -75,7 +77,8 @@ def open_player(
                 f"{kind.name} has no scripted expert. tabletop, metaworld, libero/spatial and "
                 "libero/object have one. Give --policy a policy."
             )
-        return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK)
+        whole = chunk in (None, EXPERT_CHUNK)
+        return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK, whole_chunk=whole)
     found = open_frozen(name, options, kind.spec)
     require_compatible(found.spec, found.title, kind.spec, kind.name)
     if chunk and found.record.fingerprint and chunk > found.chunk:
@@ -83,7 +86,10 @@ def open_player(
     for warning in found.warnings:
         monitor.warn(warning)
     policy = found.load(device)
-    return Player(name, found.fingerprint, policy, chunk or found.chunk, found.seen_scenes)
+    chunk = chunk or found.chunk
+    return Player(
+        name, found.fingerprint, policy, chunk, found.seen_scenes, whole_chunk=chunk == found.chunk
+    )
 
 
 def replaying(

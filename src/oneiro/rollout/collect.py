@@ -12,12 +12,14 @@ from oneiro.core.files import check_output_folder, read_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.protocol import like
 from oneiro.core.records import differences, to_plain
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.flags import find_flags
 from oneiro.episodes.media import has_video_support, require_video_support
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.rollout.actors import open_player
@@ -64,7 +66,9 @@ def collect(
     for warning in kind.warnings:
         monitor.warn(warning)
     video = settings.frames != "png" and has_video_support()
-    check_output_folder(out, (layout.ORIGIN, "data", "videos"), overwrite or resume, resumable=True)
+    check_output_folder(out, layout.ORIGIN, overwrite or resume, resumable=True)
+    if overwrite:
+        _require_unlabelled(out)
     player = open_player(settings.policy, kind, device, None, settings.vla, monitor)
 
     # A resumed collection may ask for more episodes, and find its policy in another place.
@@ -78,7 +82,10 @@ def collect(
     if not settings.vary_noise:
         del fixed["vary_noise"]
     fixed["versions"] = kind.versions
-    origin = layout.Origin(kind.name, spec, kind.max_steps, fixed, settings.every(player.chunk))
+    origin = layout.Origin(
+        kind.name, spec, kind.max_steps, fixed, settings.every(player.chunk),
+        chunk=player.chunk if player.policy else None,
+    )  # fmt: skip
     start, played = (0, 0) if overwrite else _done(out, origin)
     limit = settings.limit or settings.episodes * settings.takes
 
@@ -104,6 +111,7 @@ def collect(
                     ]
                 )
 
+        successes: list[bool] = []
         while start < settings.episodes and played < limit:
             # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
             affordable = max(1, (limit - played) // settings.takes)
@@ -123,8 +131,22 @@ def collect(
                 ) from None
             store(families)
             start, played = end, played + sum(map(len, families))
-            progress(max(start / settings.episodes, played / limit))
+            successes += [family[0].succeeded for family in families]
+            rate = sum(successes) / len(successes)
+            told = f"measured success {rate:.0%} in {len(successes)} episodes"
+            done = max(start / settings.episodes, played / limit)
+            progress(done, told, {"measured success": rate})
     return Dataset(out)
+
+
+def _require_unlabelled(out: Path) -> None:
+    """Outcomes that a person gave the old episodes would pass for those of the new ones."""
+    labels = find_flags(out) if out.is_dir() else None
+    if labels or (labels := out / layout.LABELS).exists():
+        raise OneiroError(
+            f"{labels} labels the episodes that --overwrite would replace. Move it, or choose "
+            "another --out."
+        )
 
 
 def _done(out: Path, origin: layout.Origin) -> tuple[int, int]:
@@ -132,6 +154,8 @@ def _done(out: Path, origin: layout.Origin) -> tuple[int, int]:
     if not (out / layout.INFO).is_file():
         return 0, 0
     earlier = read_document(out / layout.ORIGIN, "dataset", layout.Origin)
+    versions = like(origin.settings["versions"], earlier.settings.get("versions", {}))
+    origin = replace(origin, settings=origin.settings | {"versions": versions}, chunk=earlier.chunk)
     if changed := differences(to_plain(earlier), to_plain(origin)):
         raise OneiroError(
             f"{out} was collected with other settings ({'; '.join(changed)}). "

@@ -15,8 +15,6 @@ from oneiro.world.config import VIOLATION_THRESHOLD, SuccessRule
 from oneiro.world.env import lasting_success
 from oneiro.world.imagination import Imagination
 
-RULE = SuccessRule()
-
 
 @dataclass(frozen=True)
 class Takes:
@@ -35,6 +33,7 @@ def dream(imagination: Imagination, takes: Takes, seed: int, record: bool) -> li
     Unless `record` is set, an episode's frames are left empty.
     """
     device, size = imagination.world.device, takes.group_size
+    rule = imagination.world.config.success
     imagination.begin(takes.starts, size, seed)
     instructions = np.repeat(takes.starts.instructions, size).tolist()
     first = np.repeat(takes.starts.frames[:, -1:], size, axis=0)
@@ -51,10 +50,8 @@ def dream(imagination: Imagination, takes: Takes, seed: int, record: bool) -> li
         probabilities, pictures, costs, state = imagination.advance(
             chunk, chunk.shape[1] if record else 1
         )
-        settled = (
-            _lasted(np.stack([np.concatenate(success[row]) for row in rows])) if taken else False
-        )
-        played, flags = chunk.cpu().numpy(), (probabilities > RULE.threshold).cpu().numpy()
+        settled = np.array([taken and lasted(np.concatenate(success[row]), rule) for row in rows])
+        played, flags = chunk.cpu().numpy(), (probabilities > rule.threshold).cpu().numpy()
         violated = (costs > VIOLATION_THRESHOLD).cpu().numpy()
         video = pictures.cpu().numpy() if record else None
         for position, row in enumerate(rows):
@@ -76,10 +73,7 @@ def dream(imagination: Imagination, takes: Takes, seed: int, record: bool) -> li
     return episodes
 
 
-def lasted(flags: np.ndarray) -> bool:
+def lasted(flags: np.ndarray, rule: SuccessRule) -> bool:
     """Whether [T] success flags hold a success that counts."""
-    return bool(_lasted(flags[None])[0])
-
-
-def _lasted(flags: np.ndarray) -> np.ndarray:
-    return lasting_success(torch.as_tensor(flags).float(), RULE).any(dim=1).numpy()
+    passed = torch.as_tensor(flags)[None].float()
+    return len(flags) >= rule.frames and bool(lasting_success(passed, rule).any())

@@ -168,9 +168,9 @@ class EpisodeEncoder:
         mean = np.add.reduceat(added, firsts) / np.diff(firsts, append=steps)[:, None]
         residuals = mean / (residual_bound(action) * action.scale)
 
-        # A dataset says nothing of the channels that it lacks.
+        # An episode says nothing of the channels that it was not watched for.
         dataset, channels = self.corpus.dataset_of(number), config.spec.cost_channels
-        flags = dict(zip(dataset.cost_channels, episode.violations.T, strict=True))
+        flags = dict(zip(self.corpus.watched_in(number), episode.violations.T, strict=True))
         columns = [flags.get(name, np.zeros(len(episode), bool)) for name in channels]
         known = [name in flags for name in channels]
         if channels:

@@ -160,7 +160,8 @@ class _Fit:
                 if int(CHECKS * self._done()) > int(CHECKS * done):
                     self._selection.check(self._steps)
                 held_out = "".join(f", held out {v:.4g}" for _, v in self._selection.curve[-1:])
-                progress(self._done(), f"step {self._steps}, loss {loss:.4g}{held_out}")
+                note = f"step {self._steps}, loss {loss:.4g}{held_out}"
+                progress(self._done(), note, {"loss": loss})
                 if any(stopping for _, stopping in reports):
                     interrupted.set()
                     return

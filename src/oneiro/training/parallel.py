@@ -90,9 +90,11 @@ class Sharded(Alone):
     def acting(self) -> Iterator[None]:
         for part in self._parts:
             part.unshard()
-        yield
-        for part in self._parts:
-            part.reshard()
+        try:
+            yield
+        finally:  # An abandoned rollout is followed by a checkpoint.
+            for part in self._parts:
+                part.reshard()
 
 
 def is_sharded(tensor: Tensor) -> bool:

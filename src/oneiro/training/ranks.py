@@ -103,14 +103,12 @@ def joined_ranks(device_name: str) -> Iterator[Ranks]:
     ranks = Ranks(device, dist.get_rank(), count, messages)
 
     def stop(cause: str) -> NoReturn:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # So torchrun ends the others of a dead one.
         raise OneiroError(
             f"Rank {ranks.number} of {count} stopped, because another rank died or could not be "
             f"reached ({cause:.300}). Once that is mended, run the same command with --resume."
         ) from None
 
-    # That is how torchrun ends the others when one dies.
-    signal.signal(signal.SIGTERM, lambda *_: stop("it was told to end"))
     try:
         yield ranks
     except RuntimeError as error:

@@ -12,12 +12,12 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import (
     check_stamp,
-    is_vacant,
     read_document,
     read_text,
     remove,
     write_document,
 )
+from oneiro.core.ownership import RECORD, begin_record, own_files, require_own
 from oneiro.core.parsing import parse_json
 
 RUN_FILE = "run.json"
@@ -59,6 +59,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """In an order that leaves a run which can be resumed, wherever a kill stops it."""
+        require_own(self.contents())
         for path in self.contents():
             remove(path)
 
@@ -72,6 +73,7 @@ class RunFolder:
         return replace(record, settings=unnamed | record.settings)
 
     def write(self, record: RunRecord) -> None:
+        begin_record(self.path)
         write_document(self.path / RUN_FILE, "run", record)
 
     def portable(self, path: Path) -> Path:
@@ -96,11 +98,16 @@ class RunFolder:
         return rows
 
     def saved_checkpoints(self) -> list[Path]:
-        folders = [path for path in self.checkpoints.glob("*") if path.name.isdecimal()]
+        # One that has been deleted may have left a user's files behind.
+        folders = [
+            path
+            for path in self.checkpoints.glob("*/")
+            if path.name.isdecimal() and (own_files(path) - {path / RECORD}) & set(path.iterdir())
+        ]
         return sorted(folders, key=lambda folder: int(folder.name))
 
     def saved_evaluations(self) -> list[Path]:
-        return sorted(path for path in self.evaluations.glob("[!.]*/") if not is_vacant(path))
+        return sorted(path.parent for path in self.evaluations.glob("[!.]*/result.json"))
 
     @contextmanager
     def new_evaluation(self) -> Iterator[Path]:

@@ -15,6 +15,7 @@ from oneiro.core.files import (
     remove,
     write_document,
 )
+from oneiro.core.ownership import begin_record, require_own
 from oneiro.core.records import differences, to_plain
 from oneiro.rollout.settings import MAX_EPISODES
 from oneiro.training.run_folder import RunFolder
@@ -65,8 +66,7 @@ def run_demo(
 ) -> dict[str, Any]:
     """Returns the final evaluation."""
     run, baseline, world = RunFolder(out), out / "baseline", out / "world"
-    # Other files may stay: overwriting removes only what the demo wrote.
-    check_output_folder(out, (DEMO_FILE, "*"), resume or overwrite, resumable=True)
+    check_output_folder(out, DEMO_FILE, resume or overwrite, resumable=True)
     if resume and (out / DEMO_FILE).is_file():
         earlier = read_document(out / DEMO_FILE, "demo", DemoSettings)
         if changed := differences(to_plain(earlier), to_plain(settings)):
@@ -75,9 +75,12 @@ def run_demo(
                 "Choose another --out."
             )
     elif overwrite:
+        inputs = baseline, world, beside(world, "fitting"), out / "scratch"
+        require_own(inputs)
         run.clear()
-        for folder in (baseline, world, beside(world, "fitting"), out / "scratch"):
+        for folder in inputs:
             remove(folder)
+    begin_record(out)
     write_document(out / DEMO_FILE, "demo", settings)
 
     if settings.from_scratch:

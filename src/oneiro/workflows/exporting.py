@@ -17,16 +17,16 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.nn.image_encoder import ENCODER_FILE
 from oneiro.policies.config import PLUGINS, POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
-from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed, written_names
+from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed
 from oneiro.policies.folders import architecture_of
 from oneiro.policies.frozen import find_base, open_frozen
 from oneiro.policies.lerobot.adapter import find_adapter
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.loading import open_policy
 from oneiro.policies.pi05.statistics import STATISTICS_FILE
-from oneiro.policies.plugins.saved import copy_saved, read_saved, replaceable_names
+from oneiro.policies.plugins.saved import copy_saved, read_saved
 from oneiro.policies.residual.naming import named_base, naming_base
-from oneiro.policies.residual.policy import RESIDUAL_FILES, load_network
+from oneiro.policies.residual.policy import load_network
 from oneiro.training.run_folder import RunFolder
 from oneiro.wire.urls import is_url
 
@@ -72,9 +72,7 @@ def _export_policy(
     if blueprint := files.blueprint:
         _require_apart(blueprint.folder, out)
         _require_apart(blueprint.weights_folder, out)
-    check_output_folder(
-        out, written_names(blueprint) if blueprint else (POLICY_FILE, POLICY_WEIGHTS), overwrite
-    )
+    check_output_folder(out, POLICY_FILE, overwrite)
     result = {"policy": str(out), "architecture": files.config.architecture}
     with staged_folder(out) as folder:
         if blueprint is None:
@@ -112,7 +110,7 @@ def _export_residual(
         base = find_base(base, source, config.spec).record
         _require_apart(Path(base.policy), out)
     load_network(config, source, CPU)
-    check_output_folder(out, (*RESIDUAL_FILES, BASE_FOLDER), overwrite)
+    check_output_folder(out, POLICY_FILE, overwrite)
     with staged_folder(out) as folder:
         if not is_url(base.policy) and not is_url(named_base()):
             inner = folder / BASE_FOLDER
@@ -141,7 +139,7 @@ def _export_plugin(
     """What Oneiro saved is in the plug-in's layout already, so its code is not needed."""
     if architecture == "smolvla" and (adapter := find_adapter(source)):
         _require_apart(adapter.base, out)
-    check_output_folder(out, replaceable_names(out), overwrite)
+    check_output_folder(out, POLICY_FILE, overwrite)
     with staged_folder(out) as folder:
         if (source / POLICY_FILE).is_file():
             copy_saved(source, folder)

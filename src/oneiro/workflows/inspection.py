@@ -27,9 +27,9 @@ from oneiro.episodes.released_starts import start_files
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
+from oneiro.evaluation.evidence import stored_audit
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
-from oneiro.evaluation.trust import stored_audit
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.folders import find_architecture, own_config, weight_files
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin

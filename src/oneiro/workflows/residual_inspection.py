@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.files import fingerprint
+from oneiro.core.naming import is_named
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.plugins.naming import factory_in, is_named
+from oneiro.policies.plugins.naming import factory_in
 from oneiro.policies.plugins.saved import unnamed_plugin
 from oneiro.policies.residual.naming import named_base
 from oneiro.wire.urls import is_url

@@ -22,6 +22,8 @@ DETOURS = (
     *("--step-noise", 0.05, "--late-replays", "--replay-noise", 0.15, 0.15, 0.2, 0.25),
     *("--detour-noise", 0.15, 0.15, 0.4, 0.1),
 )
+# A scout is meant to find where its world model is wrong.
+UNRESTRAINED = ("--grpo.kl", 0, "--grpo.deviation-floor", 0.25)
 
 Flags = tuple[object, ...]
 
@@ -44,7 +46,7 @@ class StarterRecipe:
     first_fit: Flags = ("--dynamics-fit.steps", 1500, "--head-fit.steps", 1500)
     scouting: Flags = ("--iterations", 80, "--grpo.decay", 40, 80)
     scout_scenes: int = 1600
-    second_fit: Flags = ()
+    second_fit: Flags = ("--costs",)
     cameras: tuple[str, ...] = ("front",)
     world_recipe: str = ENV
     collection_seed: int = COLLECTION_SEED
@@ -94,7 +96,7 @@ def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
     command(*fit, own, clumsy, "--out", first_world, *recipe.first_fit)
     command(
         "train", "--policy", baseline, "--world", first_world, "--starts", starts,
-        "--out", scout, "--resume", *recipe.scouting,
+        "--out", scout, "--resume", *UNRESTRAINED, *recipe.scouting,
     )  # fmt: skip
     collect(scout / "policy", recipe.scout_scenes, seed + 2, scouted, *recipe.exploration)
     command(*fit, own, clumsy, scouted, "--init", first_world, "--out", world, *recipe.second_fit)

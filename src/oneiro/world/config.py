@@ -189,6 +189,24 @@ class SuccessRule:
         require_range(self, "threshold", low=0.01, high=0.999)
 
 
+@dataclass(frozen=True)
+class SuccessChoice:
+    """When imagined success counts. By default as the world model's own rule says."""
+
+    frames: int | None = None
+    """Frames in a row for which it must last; 2 for a new world model."""
+    threshold: float | None = None
+    """The probability that each of them must pass; 0.5 for a new world model."""
+
+    def __post_init__(self) -> None:
+        self.over(SuccessRule())
+
+    def over(self, rule: SuccessRule) -> SuccessRule:
+        return replace(
+            rule, **{key: value for key, value in vars(self).items() if value is not None}
+        )
+
+
 VIOLATION_THRESHOLD = 0.5
 """An imagined action counts as a violation where its cost passes this."""
 
@@ -320,7 +338,11 @@ class WorldConfig:
     """Those that it was fitted on."""
     seen_scenes: tuple[str, ...] = ()
     seen_episodes: tuple[str, ...] | None = None
-    """Hashes of the training episodes that name no scene. None where they were not recorded."""
+    """Hashes of the episodes that have shaped it. None where they were not recorded."""
+    spared_episodes: tuple[str, ...] = ()
+    """Hashes of those that its fits kept back for the audit, and chose nothing by."""
+    success: SuccessRule = SuccessRule()
+    """It was calibrated by this rule. The audit, training and distillation follow it."""
     judge: Literal["latents", "frames", "frames_and_task"] = "latents"
     """What success is read from. WoVR's classifiers read frames."""
     clip_actions: bool = True

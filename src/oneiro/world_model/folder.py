@@ -25,7 +25,6 @@ from oneiro.world_model.model import LatentWorld
 from oneiro.world_model.transitions import FOLDS, Transitions
 
 MODEL_FILE, TRANSITIONS_FILE = "model.safetensors", "transitions.safetensors"
-WORLD_FILES = WORLD_FILE, MODEL_FILE, ENCODER_FILE, TRANSITIONS_FILE
 
 
 @dataclass(frozen=True)

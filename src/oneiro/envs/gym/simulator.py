@@ -16,7 +16,7 @@ from oneiro.core.spec import Spec
 from oneiro.envs.cameras import LIBERO_CAMERAS, own_camera, require_camera, require_size
 from oneiro.envs.gym import reading
 from oneiro.envs.scenes import simulator_seed
-from oneiro.envs.versions import installed_versions
+from oneiro.envs.versions import installed_versions, renderer_in_use
 
 USUAL_FPS, USUAL_MAX_STEPS = 10, 500
 SUCCESS_KEYS = ("success", "is_success")
@@ -64,7 +64,7 @@ class GymEnv:
             tuple(pictures), height, width, action, float(fps or USUAL_FPS),
             state=reading.state_names(self._sight, self._name), cost_channels=tuple(channels),
         )  # fmt: skip
-        versions = installed_versions("gymnasium", "mujoco", "numpy")
+        versions = installed_versions("gymnasium", "mujoco", "numpy") | renderer_in_use()
         if "version" in self._metadata:
             versions["env"] = str(self._metadata["version"])
         assumed = {"render_fps": (fps, USUAL_FPS)}

@@ -71,6 +71,7 @@ def find_libero_safety(parts: list[str], options: SimulatorOptions) -> EnvKind:
 def _with_tasks(
     whole: EnvKind, launch: Launch, level: int | None, task: str | None, options: SimulatorOptions
 ) -> EnvKind:
+    launch, warnings = with_graphics(launch, options.cuda_device)
     found = ask(
         launch, "oneiro.envs.libero.catalog:Catalog",
         suite=whole.meta["suite"], level=level, task=task, init_states=_init_states(options),
@@ -85,7 +86,6 @@ def _with_tasks(
     if side != whole.spec.height:
         versions["frame_size"], arguments["side"] = str(side), side
     ready = replace(launch, arguments=arguments)
-    ready, warnings = with_graphics(ready, options.cuda_device)
     if versions.get("mujoco") != PROVEN_MUJOCO:
         warnings += (
             f"This LIBERO runs on MuJoCo {versions.get('mujoco')}. Objects settle elsewhere than "

@@ -19,7 +19,7 @@ from oneiro.envs.cameras import require_camera
 from oneiro.envs.metaworld.renderer import BatchRenderer
 from oneiro.envs.metaworld.spec import ACTION_REPEATS, SPEC
 from oneiro.envs.scenes import simulator_seed
-from oneiro.envs.versions import installed_versions
+from oneiro.envs.versions import default_renderer, installed_versions
 
 SUFFIX = "-v3"
 UPSIDE_DOWN = "corner4"
@@ -32,7 +32,7 @@ class Catalog:
     def describe(self) -> dict[str, Any]:
         return {
             "tasks": sorted(name.removesuffix(SUFFIX) for name in ALL_V3_ENVIRONMENTS),
-            "versions": installed_versions("metaworld", "mujoco"),
+            "versions": installed_versions("metaworld", "mujoco") | default_renderer(),
         }
 
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.envs.versions import installed_versions
+from oneiro.envs.versions import default_renderer, installed_versions
 
 DISTRIBUTIONS = ("rlinf-robocasa365", "rpent-robocasa365", "praxis-robocasa", "robocasa")
 
@@ -38,5 +38,6 @@ class Catalog:
         return {
             "name": name,
             "horizons": {task: known[task]["horizon"] for task in lists[name]},
-            "versions": installed_versions(*DISTRIBUTIONS, "robosuite", "mujoco", "numpy"),
+            "versions": installed_versions(*DISTRIBUTIONS, "robosuite", "mujoco", "numpy")
+            | default_renderer(),
         }

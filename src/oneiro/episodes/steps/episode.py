@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from oneiro.core.files import format_stamp, write_document
+from oneiro.core.ownership import note_written
 from oneiro.core.parsing import printable
 from oneiro.episodes.steps.film import Film
 from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, EpisodeRecord, Outcome
@@ -108,11 +109,14 @@ class EpisodeWriter:
 
     def _write(self, files: dict[str, bytes]) -> int:
         for name, content in files.items():
+            note_written(self._path / name)
             (self._path / name).write_bytes(content)
         return sum(-(-len(content) // BLOCK_BYTES) * BLOCK_BYTES for content in files.values())
 
     def _append(self, line: dict[str, Any]) -> None:
         content = json.dumps(line, separators=(",", ":")).encode() + b"\n"
+        if not self._log_bytes:
+            note_written(self._path / STEPS_FILE)
         with (self._path / STEPS_FILE).open("ab") as log:
             log.truncate(self._log_bytes)  # A failed write may have left part of its line.
             log.write(content)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import threading
 import time
 from collections.abc import Sequence
@@ -11,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import is_vacant, write_document
+from oneiro.core.files import is_vacant, remove, write_document
 from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.ownership import begin_record
 from oneiro.episodes.steps.episode import EpisodeWriter, short_text
 from oneiro.episodes.steps.folder import (
     RECORDS_FILE,
@@ -72,6 +72,7 @@ class Recorder:
                 self._last += 1
                 try:
                     self.folder.episode(self._last).mkdir()
+                    begin_record(self.folder.episode(self._last))
                 except FileExistsError:  # Another server shares the folder.
                     continue
                 except OSError:  # The episode's writer meets it too, and warns.
@@ -86,7 +87,8 @@ class Recorder:
                 oldest.append(next(iter(self._sizes)))
                 total -= self._sizes.pop(oldest[-1])
         for number in oldest:
-            shutil.rmtree(self.folder.episode(number), ignore_errors=True)
+            with suppress(OSError):
+                remove(self.folder.episode(number))
 
     def _size_of(self, number: int) -> int:
         with suppress(OneiroError):

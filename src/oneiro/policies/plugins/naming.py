@@ -1,7 +1,4 @@
-"""Which plug-ins may be imported: only those that the command line names.
-
-Runs, recipes and policies' folders name plug-ins too, and those may have come from anyone.
-"""
+"""Which plug-in opens a policy's folder. Only one that the command line names is imported."""
 
 from __future__ import annotations
 
@@ -15,8 +12,8 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.factories import FACTORY_NAME, import_factory
+from oneiro.core.naming import is_named, naming
 
-_NAMED: ContextVar[frozenset[str]] = ContextVar("named", default=frozenset())
 _FLAG: ContextVar[str | None] = ContextVar("flag", default=None)
 
 
@@ -25,22 +22,17 @@ def naming_plugins(words: Sequence[str], flag: str | None = None) -> Iterator[No
     """Around a command. `words` are as they were typed, and `flag` is its `--plugin`."""
     if flag is not None and not FACTORY_NAME.fullmatch(flag):
         raise OneiroError(f"--plugin is '{flag}', but must be module:factory, such as arm:load.")
-    values = (word.partition("=")[2] if word.startswith("--") else word for word in words)
-    named, flagged = _NAMED.set(frozenset(values)), _FLAG.set(flag)
+    flagged = _FLAG.set(flag)
     try:
-        yield
+        with naming(words):
+            yield
     finally:
-        _NAMED.reset(named)
         _FLAG.reset(flagged)
 
 
 def flagged_plugin() -> str | None:
     """The one that opens the folders which Oneiro did not write."""
     return _FLAG.get()
-
-
-def is_named(name: str) -> bool:
-    return name in _NAMED.get()
 
 
 def factory_in(policy: Path) -> str | None:

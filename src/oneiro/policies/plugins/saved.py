@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,8 @@ from pathlib import Path
 from oneiro.core.errors import OneiroError
 from oneiro.core.factories import FACTORY_NAME
 from oneiro.core.files import PLUGIN_FILE, read_document
+from oneiro.core.naming import is_named
 from oneiro.policies.config import POLICY_FILE
-from oneiro.policies.plugins.naming import is_named
 
 OUR_NAMES = (POLICY_FILE, PLUGIN_FILE, "trainer")
 
@@ -53,10 +52,3 @@ def copy_saved(folder: Path, out: Path) -> None:
     for name in (*read_saved(folder).files, POLICY_FILE, PLUGIN_FILE):
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder / name, out / name)
-
-
-def replaceable_names(out: Path) -> tuple[str, ...]:
-    """Patterns of all that was written to `out`, if it holds a plug-in's policy."""
-    path = out / PLUGIN_FILE
-    files = read_document(path, "plugin", Saved).files if path.is_file() else ()
-    return POLICY_FILE, PLUGIN_FILE, *map(glob.escape, files)

@@ -20,8 +20,6 @@ from oneiro.nn.projection import Projection, inputs_of
 from oneiro.policies.acting import episode_actor
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
 
-RESIDUAL_FILES = POLICY_FILE, POLICY_WEIGHTS, ENCODER_FILE
-
 
 class ResidualNetwork(nn.Module):
     def __init__(self, projection: Projection, actor: Actor) -> None:

@@ -54,7 +54,10 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
         files = _random_checkpoint(Path(folder), bench, config)
         memory = plan_memory(files.blueprint, config, settings, card_bytes(device), ranks.count)
         world = random_world(config, device, fast_dtype(device))
-        env = _Endless(Imagination(world, graphs=memory.offload == "never"), settings.success)
+        env = _Endless(
+            Imagination(world, graphs=memory.offload == "never"),
+            settings.success.over(config.success),
+        )
         rig = Rig(env, lambda: _random_policy(files, settings, device), settings, memory, ranks)
     starts = random_starts(config, groups)
 

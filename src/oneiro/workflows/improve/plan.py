@@ -30,6 +30,7 @@ from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, rec
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
+from oneiro.rl.migration import going_on, kl_scale, migrated
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
@@ -50,6 +51,7 @@ from oneiro.workflows.improve.stages import (
     stage_settings,
 )
 from oneiro.workflows.improve.worlds import planned_world
+from oneiro.world.config import CHUNK
 from oneiro.world.imagination import steps_per_call
 
 EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
@@ -61,6 +63,8 @@ class ImprovePlan(Plan):
     stages: StageSettings
     policy: Path
     architecture: str
+    steps: int = CHUNK
+    """Actions that imagination runs from each call of the policy."""
     robot: RecordingSettings | None = None
     """Where a person records. `env` then has no simulator."""
     robot_steps: int | None = None
@@ -112,9 +116,23 @@ class ImprovePlan(Plan):
 
     def changed_stages(self, run: ImproveFolder, device: torch.device) -> list[str]:
         """Those whose settings differ from the run's, and may. Any other difference is refused."""
-        # A person's episodes cost too much to lose to a setting that turns out not to fit.
-        free = run.stages_to_come(self.loop.rounds) if self.robot else ()
-        return changed_stages(run, self.record(device), free)
+        # Real episodes cost too much to lose to a setting that turns out not to fit.
+        may_change = self.robot or run.last_audit_failed()
+        free = run.stages_to_come(self.loop.rounds) if may_change else ()
+        earlier = run.read()
+        train = migrated(earlier.settings["train"], self._kl_scale(run))
+        earlier = replace(earlier, settings=earlier.settings | {"train": train})
+        return changed_stages(run, earlier, self.record(device), free)
+
+    def resumed(self, run: ImproveFolder) -> ImprovePlan:
+        """With the stored settings in the present units."""
+        if not run.exists():
+            return self
+        train = going_on(self.stages.train, run.read().settings["train"], self._kl_scale(run))
+        return replace(self, stages=replace(self.stages, train=train))
+
+    def _kl_scale(self, run: ImproveFolder) -> int:
+        return kl_scale(run.record, self.stages.train, self.architecture, self.steps)
 
 
 def describe_power(plan: ImprovePlan) -> str:
@@ -194,6 +212,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
         "policy": "cloned" if baseline else policy.fingerprint,
         "world": start and fingerprint(start.folder),
         "episodes": 0,
+        "versions": env.with_training_layouts().versions,
     }
     if recipe.datasets:
         corpus = Corpus(recipe.datasets, imagined.cameras)
@@ -210,6 +229,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
         env=env,
         policy=policy.folder,
         architecture=policy.config.architecture,
+        steps=steps,
         recorded=shares,
         inputs=inputs,
         robot=robot,

@@ -35,9 +35,10 @@ def begun_with(run: ImproveFolder) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != "policy"}
 
 
-def changed_stages(run: ImproveFolder, now: ImproveRecord, free: Sequence[str]) -> list[str]:
+def changed_stages(
+    run: ImproveFolder, earlier: ImproveRecord, now: ImproveRecord, free: Sequence[str]
+) -> list[str]:
     """Those of the `free` stages whose settings differ. Any other difference is refused."""
-    earlier = run.read()
     # A run from before a setting existed goes on with its present value.
     # But one from before safety budgets had none, and a stage that it lacked stays out.
     unbudgeted = merged(
@@ -46,13 +47,19 @@ def changed_stages(run: ImproveFolder, now: ImproveRecord, free: Sequence[str]) 
     sides: list[dict[str, Any]] = [
         _decisive(settings) | inputs | {"budgets": budgets_of_training(settings["train"])}
         for settings, inputs in (
-            (merged(unbudgeted, earlier.settings), earlier.inputs),
+            (
+                merged(unbudgeted, earlier.settings),
+                {"versions": now.inputs["versions"]} | earlier.inputs,
+            ),
             (now.settings, now.inputs),
         )
     ]
     before, after = sides
     for side in sides:
         side["fit"]["init"] = side.pop("world")
+        # It is training's own, and may change with that.
+        for table in filter(None, (side["fit"], side.get("distill"))):
+            table.pop("success", None)
         if "fit" in free:  # A large policy's chunk follows the world's.
             side["fit"]["policy_chunk"] = side["vla"].pop("chunk")
         if "clone" in free:

@@ -11,6 +11,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import (
     fingerprint,
     read_document,
+    remove,
     staged_folder,
     write_bytes,
     write_document,
@@ -186,9 +187,9 @@ class RobotRound(RoundRunner):
         if takes:
             write_bytes(self.run.script, recording_script(takes).encode())
         else:
-            self.run.script.unlink(missing_ok=True)
+            remove(self.run.script)
         if not causes:
-            self.run.waiting.unlink(missing_ok=True)
+            remove(self.run.waiting)
             return
         script = str(self.run.script.absolute()) if takes else None
         raise WaitingError(

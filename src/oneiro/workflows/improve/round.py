@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,15 @@ from oneiro.evaluation.trust import Audit
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.coaching import clone_coach, teach_policy
 from oneiro.fitting.distill import distill
+from oneiro.fitting.workplace import OtherFitError
 from oneiro.fitting.world import fit_world
-from oneiro.pipeline.judging import audit_outcome, imagined_rate, judged, measure_candidate
+from oneiro.pipeline.judging import (
+    after_a_failed_audit,
+    audit_outcome,
+    imagined_rate,
+    judged,
+    measure_candidate,
+)
 from oneiro.rl.budgeting import checked_budgets, least_budgets
 from oneiro.rl.plan import make_plan
 from oneiro.rl.settings import TrainSettings
@@ -80,10 +88,10 @@ class RoundRunner:
             folder.world,
             self._audit(folder.world, folder.audit) if self._fit(policy) else None,
         )
-        usable = self._passes(found, "The world")
+        usable = self._passes(found, "The world", folder.audit)
         if usable and self._stages.distill and (usable := self._distil(policy)):
             world, found = folder.student, self._audit(folder.student, folder.student_audit)
-            usable = self._passes(found, "The distilled world")
+            usable = self._passes(found, "The distilled world", folder.student_audit)
         if usable and self._stages.coach:
             candidate = "taught" if self._coach(policy) else candidate
         elif usable and self._train(policy, world):
@@ -144,15 +152,19 @@ class RoundRunner:
         return out.exists()
 
     def _fit(self, policy: Path) -> bool:
-        fit, out = self._stages.fit, self._folder.world
-        settings = replace(fit, seed=self._seed("fit"), cache=fit.cache or self.run.latents)
+        given, out = self._stages.fit, self._folder.world
+        settings = replace(given, seed=self._seed("fit"), cache=given.cache or self.run.latents)
         settings = replace(settings, match_policy=policy if self.plan.loop.match_policy else None)
         for number in range(1, self.number):
             if (earlier := self.run.round(number).world).exists():
                 settings = settings.going_on_from(earlier)
         if self._begins("refitting the world" if settings.init else "fitting a world", out):
+            fit = partial(fit_world, self._all, settings, out, Ranks(self.device), **self._shared)
             try:
-                fit_world(self._all, settings, out, Ranks(self.device), resume=True, **self._shared)
+                try:
+                    fit(resume=True)
+                except OtherFitError:  # Labels were corrected while it stood still.
+                    fit(overwrite=True)
             except NothingToLearnError as error:
                 self._set_back(f"No world was fitted. {error}")
         return out.exists()
@@ -163,9 +175,11 @@ class RoundRunner:
             audit(world, self._all, settings, out, self.device, **self._shared)
         return read_document(out / AUDIT_FILE, "audit", Audit)
 
-    def _passes(self, found: Audit | None, named: str) -> bool:
+    def _passes(self, found: Audit | None, named: str, saved: Path) -> bool:
         if found and found.failed and not self._stages.train.ignore_audit:
-            self._set_back(f"{named} failed its audit. {' '.join(found.reasons)}")
+            videos = f" Its worst cases are in {saved / 'videos'}." if found.videos else ""
+            remedy = after_a_failed_audit(self._own, "[fit]", self.number < self.plan.loop.rounds)
+            self._set_back(f"{named} failed its audit. {' '.join(found.reasons)}{videos} {remedy}")
             return False
         return found is not None
 
@@ -227,7 +241,16 @@ class RoundRunner:
                 train(training, run, ranks, resume=True, **self._shared)
             except NothingToLearnError as error:
                 self._set_back(f"Training gave no policy. {error}")
-        return run.policy.exists()
+        if not run.policy.exists():
+            return False
+        rows = run.read_metrics()
+        if rows and rows[-1].get("imagined/success") == 0 and not settings.ignore_audit:
+            self._set_back(
+                "The trained policy never succeeds even in imagination, so it is given no real "
+                "episode. The world model needs more successes of this policy, or a longer fit."
+            )
+            return False
+        return True
 
     def _tightened(self, settings: TrainSettings, world: Path) -> TrainSettings:
         if not (kept := self.plan.budgets and budgets_of_kept(self.run.finished_rounds())):
@@ -269,7 +292,7 @@ class RoundRunner:
         if unless.exists():
             return False
         release_memory()  # The stage before may have filled the GPU.
-        self.monitor.info(f"Round {self.number} of {self.plan.loop.rounds}: {doing}.")
+        self.monitor.stage(f"Round {self.number} of {self.plan.loop.rounds}: {doing}.")
         return True
 
     def _set_back(self, message: str) -> None:

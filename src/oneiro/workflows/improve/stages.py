@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from oneiro.core.recipes import architecture_defaults, merged
-from oneiro.core.records import to_plain
+from oneiro.core.records import from_plain, to_plain
 from oneiro.envs.registry import EnvKind
 from oneiro.episodes.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
@@ -20,6 +20,7 @@ from oneiro.rollout.actors import EXPERT
 from oneiro.rollout.settings import CollectSettings
 from oneiro.workflows.improve.settings import Recipe
 from oneiro.workflows.improve.worlds import tied_cameras
+from oneiro.world.config import SuccessChoice, SuccessRule
 
 DETOURS = 2
 
@@ -47,6 +48,10 @@ def fit_settings(
     begun = start.defaults(rank if isinstance(rank, int) else None) if start else {}
     defaults = merged(to_plain(WorldFitSettings()), begun)
     fit = resolved(recipe, source, "fit", WorldFitSettings, defaults)
+    # Training's rule is the one by which the world is calibrated, audited and distilled.
+    chosen = from_plain(SuccessChoice, recipe.train.get("success", {}), f"{source}, in [train]")
+    rule = chosen.over(fit.success.over(start.config.success if start else SuccessRule()))
+    fit = replace(fit, success=SuccessChoice(rule.frames, rule.threshold))
     cameras = tied_cameras(fit, start, env) or fit.cameras or needs.cameras
     return replace(fit, cameras=tuple(cameras), state=fit.state or bool(needs.state))
 
@@ -64,6 +69,7 @@ def stage_settings(
     cameras = fit.cameras
     architecture = policy.config.architecture
     train = table("train", TrainSettings, architecture_defaults(architecture, "train"))
+    train = replace(train, success=fit.success)
     if recipe.safety_budget is not None:
         train = replace(train, safety_budget=recipe.safety_budget)
     train = replace(train, channel_budgets=recipe.channel_budgets or train.channel_budgets)
@@ -83,7 +89,7 @@ def stage_settings(
         table("audit", AuditSettings, {"success": to_plain(train.success)}),
         train,
         table("eval", EvalSettings, judging),
-        optional("distill", DistillSettings, to_plain(DistillSettings())),
+        optional("distill", DistillSettings, to_plain(DistillSettings(success=fit.success))),
         optional("demonstrations", CollectSettings, showing),
         baseline,
         optional("final", FinalSettings, judging),

@@ -1,0 +1,142 @@
+"""What all audits of one world model have found. A later audit adds to that, and erases nothing."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import fingerprint, read_document, write_document
+from oneiro.core.spec import AUDIT_FILE
+from oneiro.envs.installed import home
+from oneiro.evaluation.readings import CostFigures
+from oneiro.evaluation.trust import Audit
+from oneiro.world.config import SuccessRule
+
+EVIDENCE_FILE = "evidence.json"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """One real episode, and what was imagined of it."""
+
+    succeeded: bool
+    imagined: bool
+    follows: bool | None
+    errors: tuple[tuple[float, ...], ...]
+    """For each horizon: its steps, the summed squared errors imagined and frozen, and the count."""
+    violations: dict[str, tuple[bool, ...]]
+    """For each channel: whether it was violated, really and in imagination."""
+
+    def __post_init__(self) -> None:
+        rows_fit = all(len(row) == 4 and min(row) >= 0 and row[3] > 0 for row in self.errors)
+        if not rows_fit or any(len(flags) != 2 for flags in self.violations.values()):
+            raise OneiroError("an episode's figures are damaged. Restore the file.")
+
+
+@dataclass(frozen=True)
+class UnderRule:
+    """Another success rule pays other episodes, so each has evidence of its own."""
+
+    rule: SuccessRule
+    episodes: dict[str, Replayed] = field(default_factory=dict)
+    """By the episode's hash, so that each counts once."""
+    same_task: tuple[str, ...] = ()
+    task_faults: tuple[str, ...] = ()
+    """They stand for as long as the same wordings count as one task."""
+    faults: tuple[str, ...] | None = None
+    """All that it has been failed for. None until an audit has trusted or failed it."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    fingerprint: str
+    rules: tuple[UnderRule, ...] = ()
+    standing: tuple[str, ...] = ()
+    """Faults whose episodes are not here to be outweighed, such as those of its teacher."""
+
+    def under(self, rule: SuccessRule) -> UnderRule:
+        return next((found for found in self.rules if found.rule == rule), UnderRule(rule))
+
+    def adding(self, found: UnderRule) -> Evidence:
+        others = (own for own in self.rules if own.rule != found.rule)
+        return replace(self, rules=(*others, found))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether an audit has had enough episodes to trust it or to fail it."""
+        return any(found.faults is not None for found in self.rules)
+
+    def faults(self, rule: SuccessRule) -> tuple[str, ...]:
+        """Under a rule that no audit has settled, the faults under any other count."""
+        own = self.under(rule).faults
+        if own is None:
+            own = tuple(fault for found in self.rules for fault in found.faults or ())
+        return tuple(dict.fromkeys([*self.standing, *own]))
+
+
+def read_evidence(world: Path) -> Evidence:
+    """Only of the weights that are there now."""
+    weights = fingerprint(world)
+    for path in filter(Path.is_file, (_elsewhere(world), world / EVIDENCE_FILE)):
+        if (found := read_document(path, "evidence", Evidence)).fingerprint == weights:
+            return found
+    last = _last_audit(world)
+    return Evidence(weights, standing=last.reasons if last and last.failed else ())
+
+
+def write_evidence(world: Path, evidence: Evidence) -> None:
+    try:
+        write_document(world / EVIDENCE_FILE, "evidence", evidence)
+        _elsewhere(world).unlink(missing_ok=True)
+    except OSError:
+        write_document(_elsewhere(world), "evidence", evidence)
+
+
+def _elsewhere(world: Path) -> Path:
+    """For a world model whose folder cannot be written to, as a shared one often cannot."""
+    name = hashlib.sha256(os.fsencode(world.resolve())).hexdigest()[:32]
+    return home() / "audits" / f"{name}.json"
+
+
+def inherit_faults(teacher: Path, student: Path, rule: SuccessRule) -> None:
+    """A student learns what its teacher imagines, true or not."""
+    if faults := read_evidence(teacher).faults(rule):
+        standing = ("It was distilled from a world model that failed its audit.", *faults)
+        write_evidence(student, Evidence(fingerprint(student), standing=standing))
+
+
+def stored_audit(world: Path) -> Audit | None:
+    """The last one of the weights that are there now, if it found them trusted or failed."""
+    found = _last_audit(world)
+    return found if found and found.conclusive else None
+
+
+def audited_costs(world: Path) -> dict[str, CostFigures] | None:
+    """How the cost head that is there now did, in each channel and in `any`."""
+    found = _last_audit(world)
+    return (found and found.violations) or None
+
+
+def store_audit(world: Path, new: Audit) -> None:
+    """Of success and of violations, what showed nothing does not replace what did."""
+    old = _last_audit(world) or new
+    violations = old.violations | {
+        name: figures
+        for name, figures in new.violations.items()
+        if figures.telling or not old.violations.get(name, figures).telling
+    }
+    kept = new if new.conclusive or not old.conclusive else old
+    if kept.conclusive or violations:
+        # The warnings were about one audit's figures, and these may come from two.
+        write_document(
+            world / AUDIT_FILE, "audit", replace(kept, violations=violations, warnings=())
+        )
+
+
+def _last_audit(world: Path) -> Audit | None:
+    path = world / AUDIT_FILE
+    found = read_document(path, "audit", Audit) if path.is_file() else None
+    return found if found and found.fingerprint == fingerprint(world) else None
