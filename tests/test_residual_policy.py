@@ -147,7 +147,7 @@ def test_a_server_is_contacted_only_when_it_is_named(oneiro, residual_over, tmp_
         assert not (tmp_path / "alone/base").exists()
         assert not asked
         assert oneiro(*line, "--base", url)["episodes"] == 3
-        assert len(asked) == 3
+    assert len(asked) == 3
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ class Dataset:
         return tuple(dict.fromkeys([*self.recorded_channels, *(n for n, seen in marks if seen)]))
 
     def watched_in(self, number: int) -> tuple[str, ...]:
-        """`cost_channels`, with "" for each in which nobody has said whether that episode is clean."""
+        """`cost_channels`, with "" for each that nobody watched for in that episode."""
         labelled = self.labels[number].violations if number in self.labels else {}
         known = {*self.recorded_channels, *labelled}
         return tuple(name if name in known else "" for name in self.cost_channels)
