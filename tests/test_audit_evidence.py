@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from paying import pay_now_and_then
-from scenes import TINY_WORLD, dot_episode, make_policy, write_dataset
+from scenes import SPEC, TINY_WORLD, dot_episode, make_policy, write_dataset
 
 from oneiro.core.interfaces import Scene
 from oneiro.episodes import layout
 from oneiro.episodes.episode import episode_hash
 from oneiro.evaluation import evidence
 from oneiro.evaluation.evidence import EVIDENCE_FILE
+from oneiro.evaluation.findings import Findings
+from oneiro.evaluation.replays import Replay
 from oneiro.evaluation.trust import PictureError, find_faults
 from oneiro.fitting import stages
 from oneiro.rollout import dreams
@@ -112,6 +114,7 @@ def test_a_failure_outlasts_other_audits_and_is_inherited(
     if not has_evidence:
         (world / EVIDENCE_FILE).unlink()
     assert oneiro("audit", world, home / "fitted", "--episodes", 1, *ONE)["failed"]
+    shutil.copyfile(world / "head.safetensors", world / "head.old.safetensors")
     other_rule = "--success.threshold", 0.9
     assert "failed its audit" in oneiro.refuses(*training(home, world), *other_rule)
 
@@ -119,6 +122,21 @@ def test_a_failure_outlasts_other_audits_and_is_inherited(
     oneiro("distill", world, home / "fitted", *DISTILLING, "--out", student := tmp_path / "student")
     assert "distilled from" in oneiro.refuses(*training(home, student))
     assert "distilled from" in oneiro("audit", student, home / "more", *ONE)["reasons"][0]
+
+
+def test_a_few_clean_episodes_or_another_seed_do_not_end_a_failure():
+    def audited(earlier, names, imagined):
+        findings = Findings(SPEC, videos=0)
+        for name in names:
+            real, errors = dot_episode(0, 2), (np.ones(1), np.full(1, 9.0))
+            replay = Replay(real, real.frames[1:], name in imagined, *errors, True, {}, np.zeros(0))
+            findings.add(0, str(name), replay, ())
+        return findings.judged(earlier, SuccessRule(), (), 0)
+
+    first, kept = audited(evidence.Evidence(""), range(10), imagined=range(4))
+    again, kept = audited(kept, range(12), imagined=())
+    assert (first.failed, again.failed, again.false_success) == (True, True, 4 / 12)
+    assert kept.faults(SuccessRule()) == first.reasons[:1]
 
 
 def test_the_failure_of_a_read_only_world_model_is_kept_too(oneiro, home, world, monkeypatch):

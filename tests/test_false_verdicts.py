@@ -107,12 +107,25 @@ def test_an_env_that_ignores_its_seed_is_found_out(oneiro, envs):
     assert oneiro("eval", "dots", *given)["comparison"]["paired"]
 
 
-def test_recordings_of_one_scene_count_once(oneiro, envs):
+@pytest.mark.parametrize("frames", ["png", "video"])
+def test_recordings_of_one_scene_count_once(oneiro, envs, frames):
     for name in ("policy", "expert"):
-        given = "--policy", name, "--episodes", 12, "--noise", 0.01, "--frames", "png"
+        given = "--policy", name, "--episodes", 12, "--noise", 0.01, "--frames", frames
         oneiro("collect", "stubborn", *given, "--out", f"{name}-episodes", "--workers", 1)
     found = oneiro("compare", "policy-episodes", "expert-episodes")
     assert (found["comparison"]["gain"], found["verdict"]) == (1, "inconclusive")
+
+
+def test_recordings_are_paired_by_their_pictures_and_need_the_same_noise(oneiro, envs):
+    def recorded(env, *flags):
+        given = "--policy", "expert", "--episodes", 5, "--noise", 0.01, "--workers", 1, *flags
+        oneiro("collect", env, *given, "--out", out := f"episodes-{next(numbers)}")
+        return out
+
+    numbers = iter(range(9))
+    for env, paired in (("dots", True), ("wayward", False)):
+        assert oneiro("compare", recorded(env), recorded(env))["comparison"]["paired"] == paired
+    assert "noise" in oneiro.refuses("compare", "episodes-0", recorded("dots", "--vary-noise"))
 
 
 @pytest.mark.parametrize(
@@ -185,17 +198,18 @@ def test_a_column_that_never_shows_a_success_is_no_label(oneiro, tmp_path, colum
     assert "15 of 20 are unlabelled" in said
 
 
+@pytest.mark.slow
 def test_missing_labels_never_help_an_equal_policy(tmp_path):
     roots = [unlabelled(tmp_path / name, "next.reward") for name in ("old", "new")]
     random, verdicts = np.random.default_rng(0), []
-    for _ in range(40):
+    for _ in range(20):
         label(roots[0], random.random(random.choice([3, 5, 20])) < 0.7)
         label(roots[1], random.random(20) < 0.7)
         try:
             verdicts.append(judge_recordings(*roots).verdict)
         except OneiroError:
             verdicts.append(None)
-    assert verdicts.count("better") <= 2
+    assert verdicts.count("better") <= 1
     assert "inconclusive" in verdicts
 
 

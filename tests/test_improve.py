@@ -20,6 +20,7 @@ from oneiro.cli.improve import summarise
 from oneiro.cli.main import main
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, fingerprint, write_document, write_json
+from oneiro.core.ownership import RECORD, foreign_files
 from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 from oneiro.episodes.dataset import Dataset
@@ -324,6 +325,8 @@ def test_after_a_failed_audit_it_says_what_to_do_and_goes_on_with_the_same_episo
     assert (failed["audit"], failed["candidate"]) == ("failed", None)
     for remedy in (str(run / "rounds/1/audit/videos"), "change [fit]", "--resume"):
         assert remedy in failed["warnings"][0]
+    earlier = shutil.copytree(run, tmp_path / "earlier", ignore=shutil.ignore_patterns(RECORD))
+    assert foreign_files(run) == foreign_files(earlier) == []
     assert "worst-cases" in (run / "report.html").read_text()
     assert read_world_config(run / "rounds/1/world").success.frames == 3
     episodes = fingerprint(run / "rounds/1/episodes", ["data/*/*"])

@@ -40,7 +40,8 @@ def anchors(page):
 
 
 @each_page
-def test_every_command_parses(page):
+def test_every_command_parses(page, monkeypatch):
+    monkeypatch.setattr("oneiro.cli.train.local_folder", lambda name, only: name)
     for words in commands(page):
         parse(words)
 

@@ -76,7 +76,7 @@ def test_what_the_command_line_names_too_is_used(oneiro, host):
 
 def test_a_path_is_named_in_any_spelling_and_a_program_needs_no_command_line():
     require_named("theirs:make", "import", "--env")
-    with naming(["--python=./bin/python"]):
+    with naming(["other", "--python=./bin/python"]):
         require_named(Path("bin/python").absolute(), "run", "--python")
         with pytest.raises(OneiroError, match="run other"):
             require_named(Path("other"), "run", "--python")

@@ -36,9 +36,9 @@ def test_rows_between_calls_repeat_what_the_policy_was_shown(record, monkeypatch
 def test_nothing_takes_a_repeated_frame_for_a_new_one(oneiro, record, tmp_path):
     record("calls", "--observe", "calls")
     given = tmp_path / "calls", "--out", tmp_path / "out", "--workers", 1
-    for command in (("fit", "policy"), ("fit", "world"), ("keyframes",)):
+    for command in (("fit", "policy", "--every", 1), ("fit", "world"), ("keyframes",)):
         assert "a new frame only every 2 steps" in oneiro.refuses(*command, *given)
-    assert oneiro("fit", "policy", *given, "--every", CHUNK, "--steps", 1)["frames"] == 12
+    assert oneiro("fit", "policy", *given, "--steps", 1)["frames"] == 12
     again = "collect", "reach", "--policy", tmp_path / "base", "--noise", 0.2, "--workers", 1
     assert "observed_every" in oneiro.refuses(*again, "--out", tmp_path / "calls", "--resume")
 

@@ -18,7 +18,8 @@ from oneiro.envs import registry
 
 NAMES = (
     "README.md", ".git/HEAD", ".env", "notes/deep/a.txt", "backup.safetensors", "videos/mine.mp4",
-    "000999/notes.json", "copy-of-policy.json", "my file.csv",
+    "000999/notes.json", "copy-of-policy.json", "my file.csv", "stats.json",
+    "mine/model.safetensors", "episodes/data/chunk-000/file-000.parquet",
 )  # fmt: skip
 
 
@@ -86,6 +87,28 @@ def test_a_foreign_file_with_the_name_of_a_new_one_is_not_replaced(tmp_path, nam
     with pytest.raises(OneiroError, match="b is not this command's output"):
         write_bytes(out / "b", b"ours")
     assert (out / "b").read_text() == "mine"
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_rewritten_model_card_is_kept_and_old_statistics_are_not(tmp_path, has_record):
+    with staged_folder(out := tmp_path / "out") as folder:
+        write_document(folder / "policy.json", "policy", {})
+        for name in ("README.md", "modeling.py", "assets/old/norm_stats.json"):
+            write_bytes(folder / name, b"ours")
+    if not has_record:
+        (out / RECORD).unlink()
+    (out / "README.md").write_text("mine")
+    for _ in range(2):
+        write(out, "README.md", "modeling.py", "assets/new/norm_stats.json")
+    assert (out / "README.md").read_text() == "mine"
+    assert [path.parent.name for path in out.rglob("norm_stats.json")] == ["new"]
+
+
+def test_an_audit_cannot_take_the_place_of_its_world(oneiro, dots, dot_world, tmp_path):
+    world = shutil.copytree(dot_world, tmp_path / "world")
+    write_document(world / "audit.json", "audit", {})
+    said = oneiro.refuses("audit", world, dots, "--out", world, "--overwrite")
+    assert "is not this command's output" in said
 
 
 def test_a_users_copy_of_an_output_and_their_labels_are_theirs(tmp_path):
@@ -167,7 +190,8 @@ def test_foreign_files_outlast_resume_and_overwrite(oneiro, lines, tmp_path, com
 
     # As the first release left it, with no record.
     earlier = shutil.copytree(out, tmp_path / "earlier", ignore=shutil.ignore_patterns(RECORD))
-    assert foreign_files(earlier) == []
+    # It had no residual method.
+    assert [path for path in foreign_files(earlier) if command != "improve"] == []
     planted = plant(earlier, 0) | plant(out, command, 12)
     for folder in (out, earlier):
         for flag in ("--resume",) * resumes + ("--overwrite",):
@@ -205,6 +229,10 @@ def test_a_longer_run_prunes_its_checkpoints_around_foreign_files(oneiro, lines,
 def test_the_demo_keeps_foreign_files(oneiro, short_run, short_looks, tmp_path):
     out = shutil.copytree(short_run, tmp_path / "demo")
     planted = plant(out, 1, 12)
+    earlier = shutil.copytree(
+        short_run, tmp_path / "earlier", ignore=shutil.ignore_patterns(RECORD)
+    )
+    assert foreign_files(short_run) == foreign_files(earlier) == []
     line = "demo", "--out", out, "--iterations", 2, "--episodes", 12, "--workers", 1
     oneiro(*line, "--resume")
     assert "Move it" in oneiro.refuses(*line, "--overwrite")

@@ -130,8 +130,8 @@ def test_a_task_that_got_worse_and_an_unequal_mix_of_tasks_are_named(oneiro, tri
     old, new = trials("old", "01" * 10, tasks=TASKS), trials("newer", "10" * 10, tasks=TASKS)
     (warning,) = oneiro("compare", old, new)["warnings"]
     assert "worse at 'leave the dot', by 100 points" in warning
-    (warning,) = oneiro("compare", old, trials("easy", "1" * 20, tasks=TASKS[1:]))["warnings"]
-    assert "easier tasks" in warning
+    easy = trials("easy", "1" * 20, tasks=TASKS[1:])
+    assert "easier tasks" in oneiro.refuses("compare", old, easy)
 
 
 def test_violations_count_only_where_every_episode_was_watched(oneiro, trials):
@@ -150,9 +150,10 @@ def test_violations_count_only_where_every_episode_was_watched(oneiro, trials):
 
 
 def test_collections_of_one_seed_are_paired_without_their_replays(oneiro, tmp_path):
-    for name, more in {"a": {}, "b": {"replays": 1, "noise": (0.1,)}, "c": {"seed": 1}}.items():
+    for name, more in {"a": {}, "b": {"replays": 1}, "c": {"noise": (0.1,)}}.items():
         collect(DOT_ENV, CollectSettings(policy="expert", episodes=4, **more), tmp_path / name)
     result = oneiro("compare", tmp_path / "a", tmp_path / "b")
     assert (result["outcomes"], result["comparison"]["paired"]) == ([1, 0, 1, 0], True)
-    assert result["comparison"]["protocol_differences"] == ["exploration: 0.0 against 0.1"]
-    assert not oneiro("compare", tmp_path / "a", tmp_path / "c")["comparison"]["paired"]
+    assert "exploration: 0.0 against 0.1" in oneiro.refuses(
+        "compare", tmp_path / "a", tmp_path / "c"
+    )

@@ -25,6 +25,18 @@ def test_it_is_the_kl_of_the_chunk_whatever_its_length_and_its_noise(steps, shar
     assert chunk_kl(new, old).mean() == pytest.approx(truth, rel=0.08)
 
 
+@pytest.mark.parametrize("shift", [0.5, 2.0, 5.0])
+def test_its_pull_grows_with_the_distance_from_the_start(shift):
+    mean = torch.tensor(shift, requires_grad=True)
+    draws = shift + torch.randn(20_000, 1, 1, generator=torch.Generator().manual_seed(0))
+    new, old = (
+        step_log_prob(draws.expand(-1, 8, 1), centre.expand(1, 8, 1), torch.ones(1, 1, 1), True)
+        for centre in (mean, torch.tensor(0.0))
+    )
+    (kl := chunk_kl(new, old).mean()).backward()
+    assert (kl.item(), mean.grad.item()) == pytest.approx((shift**2 / 2, shift), rel=0.1)
+
+
 @pytest.mark.parametrize("flags", [(), ("--grpo.kl", 32)], ids=["alone", "with its flag again"])
 def test_a_stored_run_goes_on_as_it_trained(oneiro, train, tmp_path, monkeypatch, flags):
     pay_now_and_then(monkeypatch.setattr)
@@ -41,7 +53,7 @@ def test_a_stored_run_goes_on_as_it_trained(oneiro, train, tmp_path, monkeypatch
     before, now = (RunFolder(tmp_path / name).read_metrics()[-1] for name in ("whole", "stored"))
     assert before["train/kl_to_start"] > 0
     assert now["train/kl_to_start"] == pytest.approx(8**2 * before["train/kl_to_start"], rel=0.25)
-    oneiro("train", "--out", run, "--resume", "--iterations", 4)
+    oneiro("train", "--out", run, "--resume", "--iterations", 4, *flags)
     assert RunFolder(run).read().settings["grpo"]["kl"] == 32 / 8**2
 
 

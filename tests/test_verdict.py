@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_json
 from oneiro.evaluation.results import Evaluation, Protocol
 from oneiro.evaluation.statistics import paired_p_value, unpaired_p_value, wilson_interval
@@ -66,15 +67,16 @@ def test_a_paired_verdict_rests_on_the_disagreements_alone(wins, losses, verdict
     assert (found.verdict, found.wins, found.losses) == (verdict, wins, losses)
 
 
-def test_a_comparison_names_what_differs_between_protocols():
+def test_a_refusal_names_what_differs_between_protocols():
     other = successes(5, 10, exploration=1.6, rest_action=(0.0, 1.0), versions={"mujoco": "4.3.0"})
-    found = compare(successes(5, 10), other)
-    assert found.protocol_differences == (
+    with pytest.raises(OneiroError) as refusal:
+        compare(successes(5, 10), other)
+    for difference in (
         "exploration: 0.0 against 1.6",
         "rest_action: [0.0, -1.0] against [0.0, 1.0]",
         "versions.mujoco: 4.2.0 against 4.3.0",
-    )
-    assert not found.paired
+    ):
+        assert difference in str(refusal.value)
 
 
 def test_a_better_but_less_safe_policy_gets_a_warning():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -23,10 +24,12 @@ from oneiro.cli.options import (
     settings_in,
 )
 from oneiro.cli.terminal import monitor_for
+from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.recipes import SHIPPED, anchored, architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.core.residual import is_latent_world
+from oneiro.core.spec import WORLD_FILE
 from oneiro.rl.migration import migrated, retuned
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder
@@ -46,7 +49,10 @@ def variant(flags: list[str]) -> ModuleType | None:
     known = early_flags(flags)
     world = known.world or recipe_table(flags, "train")[1].get("world")
     if isinstance(world, (str, Path)):
-        return train_residual if is_latent_world(local_folder(Path(world))) else None
+        with suppress(OneiroError):  # One that cannot be fetched is named once the flags are read.
+            described = local_folder(Path(world), only=(WORLD_FILE,))
+            return train_residual if is_latent_world(described) else None
+        return None
     resumed = known.resume and known.out and RunFolder(known.out)
     is_residual = resumed and resumed.exists() and resumed.read().is_residual
     return train_residual if is_residual else None

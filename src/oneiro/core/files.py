@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import filecmp
 import hashlib
 import json
 import os
@@ -29,6 +30,7 @@ from oneiro.core.ownership import (
 from oneiro.core.parsing import parse_json
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.space import NoRoomError, writing
+from oneiro.core.unrecorded import document_of
 
 T = TypeVar("T")
 
@@ -171,7 +173,8 @@ def check_output_folder(out: Path, document: str, overwrite: bool, resumable: bo
     if is_vacant(out):
         return
     marker = out / document
-    if not marker.is_file() or not str(read_json(marker).get("format")).startswith("oneiro."):
+    is_ours = marker.is_file() and str(read_json(marker).get("format")).startswith("oneiro.")
+    if not is_ours or document_of(out) not in (document, None):
         raise OneiroError(f"{out} exists and is not this command's output. Choose another --out.")
     if not overwrite:
         resume = "--resume to continue it, " if resumable else ""
@@ -207,12 +210,14 @@ def staged_folder(out: Path) -> Iterator[Path]:
         with writing(out):
             aside.mkdir(parents=True)
             yield aside
+            for path in _prose_in(out):
+                (aside / path.name).unlink(missing_ok=True)
             record_all(aside)
             for path in (*aside.rglob("*"), aside):
                 flush(path)
             note_output(out)
             if out.exists():
-                _move_aside(out, [path.relative_to(aside) for path in files_under(aside)])
+                _move_aside(out, aside)
             aside.rename(out)
             flush(out.parent)
     except NoRoomError as error:
@@ -223,12 +228,19 @@ def staged_folder(out: Path) -> Iterator[Path]:
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def _move_aside(out: Path, coming: list[Path]) -> None:
-    begin_record(out, also=coming)
-    taken = {*coming, *(folder for name in coming for folder in name.parents)}
+def _prose_in(folder: Path) -> list[Path]:
+    """An export brings these from its base, and its user then rewrites them."""
+    return [*folder.glob("README*"), *folder.glob("LICENSE*")]
+
+
+def _move_aside(out: Path, new: Path) -> None:
+    """Unless a foreign file is in the way of another one in `new`."""
+    begin_record(out)
     for path in foreign_files(out):
         name = path.relative_to(out)
-        if name in taken or not set(coming).isdisjoint(name.parents):
+        is_copy = (new / name).is_file() and path.is_file() and filecmp.cmp(path, new / name, False)
+        is_taken = (new / name).exists() or any((new / up).is_file() for up in name.parents)
+        if is_taken and not is_copy:
             raise foreign_file(path)
     note_output(replaced := beside(out, "replaced"))
     out.rename(replaced)
@@ -243,7 +255,7 @@ def finish_swap(out: Path) -> None:
         replaced.rename(out)
         return
     if (replaced / RECORD).is_file():
-        own = own_files(replaced, nested=False)
+        own = own_files(replaced, nested=False) - set(_prose_in(replaced))
         _move_others(replaced, out, own, {folder for path in own for folder in path.parents})
     _delete(replaced)
 

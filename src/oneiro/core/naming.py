@@ -9,18 +9,21 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain, pairwise
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
 
-_WORDS: ContextVar[frozenset[str] | None] = ContextVar("words", default=None)
+INTERPRETER_FLAGS = "--python", "--simulator.python"
+
+_WORDS: ContextVar[tuple[str, ...] | None] = ContextVar("words", default=None)
 
 
 @contextmanager
 def naming(words: Sequence[str]) -> Iterator[None]:
     """Around a command, with its words as they were typed."""
-    values = (word.partition("=")[2] if word.startswith("--") else word for word in words)
-    token = _WORDS.set(frozenset(values))
+    parts = (word.split("=", 1) if word.startswith("--") else [word] for word in words)
+    token = _WORDS.set(tuple(chain.from_iterable(parts)))
     try:
         yield
     finally:
@@ -28,9 +31,12 @@ def naming(words: Sequence[str]) -> Iterator[None]:
 
 
 def is_named(name: str | Path) -> bool:
+    """A path is an interpreter's."""
     words = _WORDS.get() or ()
     if isinstance(name, Path):
-        return os.path.abspath(name) in map(os.path.abspath, filter(None, words))
+        # Any file can be made executable, so naming it for another purpose is not enough.
+        given = (value for flag, value in pairwise(words) if flag in INTERPRETER_FLAGS)
+        return os.path.abspath(name) in map(os.path.abspath, given)
     return name in words
 
 

@@ -12,9 +12,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.unrecorded import is_stamped, unrecorded_files
+from oneiro.core.unrecorded import RECORD, is_stamped, unrecorded_files
 
-RECORD = ".oneiro-files"
 HEADER = b"# oneiro.files 1: what Oneiro wrote in this folder. It deletes nothing else."
 # Work in progress, which is Oneiro's with all that it holds.
 SCRATCH = re.compile(r"\..+\.(partial|fitting|unfinished\.json)")
@@ -22,13 +21,13 @@ SCRATCH = re.compile(r"\..+\.(partial|fitting|unfinished\.json)")
 USERS_FILES = ("oneiro-labels.json",)
 
 
-def begin_record(folder: Path, also: Iterable[Path] = ()) -> None:
-    """An output from before there were records keeps its usual files, and `also` these."""
+def begin_record(folder: Path) -> None:
+    """An output from before there were records keeps its usual files."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (record := folder / RECORD).is_file():
         earlier = unrecorded_files(folder)
         note_output(folder)
-        _write_record(record, [*earlier, *also] if earlier else [])
+        _write_record(record, earlier)
 
 
 def record_all(folder: Path) -> None:
@@ -37,8 +36,8 @@ def record_all(folder: Path) -> None:
     _write_record(folder / RECORD, [path for path in files if path.name not in USERS_FILES])
 
 
-def note_written(path: Path) -> None:
-    """Before `path` is written, so that a kill cannot leave it unlisted."""
+def note_written(path: Path, flushed: bool = True) -> None:
+    """Before `path` is written, so that a kill or a power cut cannot leave it unlisted."""
     if path.name in USERS_FILES or not (record := _record_above(path)):
         return
     name = os.fsencode(_real(path).relative_to(record.parent))
@@ -47,7 +46,7 @@ def note_written(path: Path) -> None:
             return
         if not is_stamped(path):
             raise foreign_file(path)
-    _append(record, name)
+    _append(record, name, flushed)
 
 
 def note_output(folder: Path) -> None:
@@ -139,6 +138,8 @@ def _write_record(record: Path, names: Iterable[Path]) -> None:
     aside.replace(record)
 
 
-def _append(record: Path, name: bytes) -> None:
-    with record.open("ab") as file:
+def _append(record: Path, name: bytes, flushed: bool = True) -> None:
+    with record.open("ab", buffering=0) as file:
         file.write(b"\n" + name)
+        if flushed:
+            os.fsync(file.fileno())

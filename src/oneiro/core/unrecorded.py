@@ -1,4 +1,4 @@
-"""Outputs that were written before each kept a record of its files. Theirs are known by name."""
+"""The kinds of output, and their files in a folder from before each kept a record of them."""
 
 from __future__ import annotations
 
@@ -7,27 +7,63 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-DOCUMENTS = (
-    "policy.json", "world.json", "starts.json", "result.json", "audit.json", "run.json",
-    "improve.json", "demo.json", "episode.json", "meta/oneiro.json",
-)  # fmt: skip
-FOLDERS = re.compile(
-    r"policy|baseline|world|starts|videos|violations|episodes|records|trainer|shards|checkpoints"
-    r"|evaluations?|tensorboard|rounds|clone|audit|train|student(-audit)?|coach|taught|final"
-    r"|demonstrations|exported|first-policy|latents|earlier-\d+|\d+|data|meta|chunk-\d+|scratch"
-    r"|observation\.images\..+|clone-\d+|(baseline|expert|scout)-episodes|first-world|scout"
-)
-FILES = re.compile(
-    r"(policy|world|starts|result|audit|run|improve|demo|episode|records|round|candidate|rollouts"
-    r"|schedule|waiting|clips|state|oneiro|oneiro_plugin|info|stats|\.fitted)\.json"
-    r"|(model|changes|codec|dynamics|head|cost_head|state_reader|optimizer|weights|[0-9a-f]{32}"
-    r"|encoder|transitions|(model|shard)-[\w-]*\d+)\.safetensors|model\.safetensors\.index\.json|\.metadata"
-    r"|(starts|tasks)\.parquet|file-\d+\.(parquet|mp4)|(metrics|steps)\.jsonl|report\.html"
-    r"|record\.sh|events\.out\.tfevents\..+|\d{5}-view\d+\.(png|jpg)"
-    r"|(episode(-\d+)?|(violation-)?\d+-(episode|policy|baseline|action)[\w-]*)\.(mp4|webp)"
-)
+RECORD = ".oneiro-files"
 STAMP = b'"format": "oneiro.'
+
+
+class Layout(NamedTuple):
+    """Regular expressions for paths within an output."""
+
+    files: str
+    outputs: str = ""
+    """The folders that are outputs themselves."""
+
+
+CLIP = r"\.(mp4|webp)"
+RUN = Layout(
+    r"run\.json|metrics\.jsonl|report\.html|tensorboard/events\.out\.tfevents\.[\d.]+",
+    r"policy|(checkpoints|evaluations)/\d+",
+)
+# By each one's own document. The first that a folder holds says what it is.
+LAYOUTS = {
+    "demo.json": Layout(
+        rf"demo\.json|{RUN.files}", rf"baseline|world|scratch/[\w-]+|{RUN.outputs}"
+    ),
+    "improve.json": Layout(
+        r"(improve|waiting)\.json|report\.html|record\.sh|latents/[0-9a-f]{32}\.safetensors"
+        r"|rounds/\d+/(earlier-\d+/)?(round|candidate|rollouts|schedule)\.json",
+        r"policy|rounds/(demonstrations|baseline|final|first-policy)|rounds/\d+/(earlier-\d+/)?"
+        r"(episodes|clone|world|starts|audit|student(-audit)?|coach|taught|train|policy|evaluation"
+        r"|exported)",
+    ),
+    "run.json": RUN,
+    "world.json": Layout(
+        r"(world|audit|evidence)\.json|(codec|dynamics|head|cost_head|state_reader)\.safetensors"
+        rf"|videos/episode-\d+{CLIP}",
+        "starts",
+    ),
+    "policy.json": Layout(
+        r"(policy|oneiro_plugin|\.fitted|\w*config|dataset_statistics|tokenizer)\.json"
+        r"|(model(-\d+-of-\d+)?|changes)\.safetensors|model\.safetensors\.index\.json"
+        r"|(assets/.+/)?norm_stats\.json|\w*tokenizer\.model|policy_(pre|post)processor[\w.]+"
+        r"|trainer/(state\.json|(optimizer|weights|shards/[\w-]+)\.safetensors)"
+    ),
+    "starts.json": Layout(r"starts\.(json|parquet)"),
+    "result.json": Layout(
+        rf"(result|clips|records/records)\.json|(videos|violations)/\d+-(policy|baseline)-[\w-]+{CLIP}",
+        r"episodes/(policy|baseline)|records/\d+",
+    ),
+    "meta/oneiro.json": Layout(
+        r"meta/((oneiro|info|stats)\.json|tasks\.parquet)"
+        r"|(data|meta/episodes|videos/[^/]+)/chunk-\d+/file-\d+\.(parquet|mp4)"
+    ),
+    "episode.json": Layout(
+        rf"episode\.json|steps\.jsonl|\d+-view\d+\.(png|jpg)|(\d+-action|episode){CLIP}"
+    ),
+    "audit.json": Layout(rf"audit\.json|videos/(violation-)?\d+-episode-[\w-]+{CLIP}"),
+}
 
 
 def is_stamped(path: Path) -> bool:
@@ -38,20 +74,29 @@ def is_stamped(path: Path) -> bool:
         return STAMP in file.read(64)
 
 
+def document_of(folder: Path) -> str | None:
+    """The one that says which kind of output the folder is."""
+    return next((name for name in LAYOUTS if is_stamped(folder / name)), None)
+
+
 def unrecorded_files(folder: Path) -> list[Path]:
     """Relative to `folder`. Empty if it is not an output."""
-    if not any(is_stamped(folder / name) for name in DOCUMENTS):
+    if not (document := document_of(folder)):
         return []
-    found = []
+    layout, found = LAYOUTS[document], _named_by_a_plugin(folder)
     for place, folders, files in os.walk(folder):
-        folders[:] = filter(FOLDERS.fullmatch, folders)
-        names = [*filter(FILES.fullmatch, files), *_named_by_a_plugin(Path(place))]
-        found += [Path(place, name).relative_to(folder) for name in names]
+        within = Path(place).relative_to(folder)
+        found += [within / name for name in files if re.fullmatch(layout.files, str(within / name))]
+        for name in [name for name in folders if re.fullmatch(layout.outputs, str(within / name))]:
+            folders.remove(name)
+            inner = folder / within / name
+            own = [Path(RECORD)] if (inner / RECORD).is_file() else unrecorded_files(inner)
+            found += [within / name / path for path in own]
     return found
 
 
-def _named_by_a_plugin(folder: Path) -> list[str]:
+def _named_by_a_plugin(folder: Path) -> list[Path]:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        names = json.loads((folder / "oneiro_plugin.json").read_bytes())["files"]
-        return [name for name in names if not os.path.isabs(name) and ".." not in Path(name).parts]
+        paths = map(Path, json.loads((folder / "oneiro_plugin.json").read_bytes())["files"])
+        return [path for path in paths if not path.is_absolute() and ".." not in path.parts]
     return []

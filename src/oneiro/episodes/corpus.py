@@ -117,13 +117,6 @@ class Corpus:
     def digest(self) -> str:
         return labelled_digest(self._recorded.stream(range(len(self)), frames=False))
 
-    def with_own_hashes(self, earlier: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        """Adds those of the episodes that a fit may learn from, or choose anything by."""
-        if earlier is None:
-            return None
-        own = (self.hashes[n] for n, entry in enumerate(self.entries) if not entry.held_out)
-        return tuple(sorted({*earlier, *own}))
-
     def unseen_by(
         self, scenes: Sequence[str], hashes: Sequence[str] | None, spared: Sequence[str]
     ) -> list[int]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from oneiro.episodes.episode import Episode, episode_hash
 
+BLOCK, SAME_LEVELS = 4, 8.0
+
 
 def scene_hash(frames: np.ndarray, state: np.ndarray, instruction: str) -> str:
     """Of all that can be observed before the first action."""
@@ -16,6 +18,34 @@ def scene_hash(frames: np.ndarray, state: np.ndarray, instruction: str) -> str:
         frames.tobytes() + state.astype("<f4").tobytes() + instruction.encode(errors="replace")
     )
     return hashlib.blake2b(content, digest_size=6).hexdigest()
+
+
+def scene_numbers(episodes: Iterable[Episode]) -> list[int]:
+    """For stored episodes, a number that is equal for those that began alike.
+
+    Video never gives back quite the same frame twice, so these are compared and not hashed.
+    """
+    known: dict[tuple[str, bytes], tuple[list[int], list[np.ndarray]]] = {}
+    numbers, count = [], 0
+    for episode in episodes:
+        # [V, H, W, 3] to the mean of each block, which evens out the codec's errors.
+        picture = episode.frames[0].astype(np.float32)
+        for axis in (1, 2):
+            picture = np.add.reduceat(picture, range(0, picture.shape[axis], BLOCK), axis) / BLOCK
+        own, pictures = known.setdefault(
+            (episode.instruction, episode.states[0].tobytes()), ([], [])
+        )
+        alike = (
+            n
+            for n, other in zip(own, pictures, strict=True)
+            if abs(other - picture).max() < SAME_LEVELS
+        )
+        if (number := next(alike, count)) == count:
+            own.append(count)
+            pictures.append(picture)
+            count += 1
+        numbers.append(number)
+    return numbers
 
 
 def seeds_of(seen_scenes: Iterable[str]) -> set[str]:

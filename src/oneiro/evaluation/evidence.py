@@ -9,13 +9,16 @@ from pathlib import Path
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, read_document, write_document
-from oneiro.core.spec import AUDIT_FILE
+from oneiro.core.spec import AUDIT_FILE, WORLD_FILE
 from oneiro.envs.installed import home
 from oneiro.evaluation.readings import CostFigures
 from oneiro.evaluation.trust import Audit
 from oneiro.world.config import SuccessRule
 
 EVIDENCE_FILE = "evidence.json"
+PART_FILES = [
+    f"{part}.safetensors" for part in ("codec", "dynamics", "head", "cost_head", "state_reader")
+]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Replayed:
     """For each horizon: its steps, the summed squared errors imagined and frozen, and the count."""
     violations: dict[str, tuple[bool, ...]]
     """For each channel: whether it was violated, really and in imagination."""
+
+    @property
+    def labels(self) -> tuple[bool, dict[str, bool]]:
+        return self.succeeded, {name: flags[0] for name, flags in self.violations.items()}
 
     def __post_init__(self) -> None:
         rows_fit = all(len(row) == 4 and min(row) >= 0 and row[3] > 0 for row in self.errors)
@@ -79,7 +86,7 @@ class Evidence:
 
 def read_evidence(world: Path) -> Evidence:
     """Only of the weights that are there now."""
-    weights = fingerprint(world)
+    weights = _weights(world)
     for path in filter(Path.is_file, (_elsewhere(world), world / EVIDENCE_FILE)):
         if (found := read_document(path, "evidence", Evidence)).fingerprint == weights:
             return found
@@ -105,7 +112,7 @@ def inherit_faults(teacher: Path, student: Path, rule: SuccessRule) -> None:
     """A student learns what its teacher imagines, true or not."""
     if faults := read_evidence(teacher).faults(rule):
         standing = ("It was distilled from a world model that failed its audit.", *faults)
-        write_evidence(student, Evidence(fingerprint(student), standing=standing))
+        write_evidence(student, Evidence(_weights(student), standing=standing))
 
 
 def stored_audit(world: Path) -> Audit | None:
@@ -139,4 +146,9 @@ def store_audit(world: Path, new: Audit) -> None:
 def _last_audit(world: Path) -> Audit | None:
     path = world / AUDIT_FILE
     found = read_document(path, "audit", Audit) if path.is_file() else None
-    return found if found and found.fingerprint == fingerprint(world) else None
+    return found if found and found.fingerprint == _weights(world) else None
+
+
+def _weights(world: Path) -> str:
+    """A user's copy of one of its files is no part of it."""
+    return fingerprint(world, PART_FILES) if (world / WORLD_FILE).is_file() else fingerprint(world)

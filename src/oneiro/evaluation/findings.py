@@ -69,7 +69,11 @@ class Findings:
     ) -> tuple[Audit, Evidence]:
         """By these replays together with the `earlier` ones. Also returns all of them."""
         before = earlier.under(rule)
-        pooled = before.episodes | self._episodes
+        pooled = dict(before.episodes)
+        for name, found in self._episodes.items():
+            # Another seed must not draw a failure again. Only corrected labels replace a replay.
+            if name not in pooled or pooled[name].labels != found.labels:
+                pooled[name] = found
         false = [one.imagined for one in pooled.values() if not one.succeeded]
         missed = [not one.imagined for one in pooled.values() if one.succeeded]
         follows = [one.follows for one in pooled.values() if one.follows is not None]
@@ -78,6 +82,8 @@ class Findings:
         task_faults = [*(before.task_faults if before.same_task == same_task else ())]
         task_faults = self._tasks.faults() or task_faults
         faults, gaps = [*earlier.standing, *faults, *task_faults], gaps + self._tasks.gaps()
+        if gaps and not faults:  # A failure stands until there are enough episodes to outweigh it.
+            faults = [fault for fault in before.faults or () if fault not in before.task_faults]
         if gaps and trained_on:
             gaps.append(
                 f"{trained_on} episodes were left out, since it may have been fitted to them."

@@ -15,7 +15,7 @@ from oneiro.core.protocol import Protocol
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import episode_hash
-from oneiro.episodes.identity import scene_hash
+from oneiro.episodes.identity import scene_numbers
 from oneiro.episodes.instructions import task_key
 from oneiro.evaluation.results import Evaluation, Score
 from oneiro.evaluation.schedule import ROLES, Schedule
@@ -35,9 +35,7 @@ class _Trials:
     tasks: list[str]
     success: list[bool]
     violated: list[set[str]]
-    hashes: set[str]
-    starts: list[str]
-    """Equal for the copies of an episode, and for a simulator's episodes in one scene."""
+    hashes: list[str]
 
 
 def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = None) -> Evaluation:
@@ -54,7 +52,14 @@ def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = Non
     wordings = {task_key(task): task for side in sides for task in side.tasks}
     tasks = [[wordings[task_key(task)] for task in side.tasks] for side in sides]
     protocols = _protocols(datasets, schedule)
-    before, after = map(_score, sides, protocols, tasks, (channels, channels))
+    seeded = not schedule and all(entry.scene for d in datasets for entry in d.entries)
+    scenes = _scenes(sides, seeded)
+    before, after = map(_score, sides, protocols, tasks, (channels, channels), scenes)
+    if seeded:  # The pictures then say whether they are paired, whatever the seeds promised.
+        before, after = (
+            replace(before, scenes=tuple(scenes[0])),
+            replace(after, scenes=tuple(scenes[1])),
+        )
     result = judge(after, before)
     assert result.comparison is not None
     if not result.comparison.paired:
@@ -65,19 +70,30 @@ def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = Non
 
 def _read(dataset: Dataset) -> _Trials:
     dataset.require_success()
-    numbers = [entry.number for entry in dataset.entries if not entry.replay]
-    found, channels = (
-        _Trials(dataset, [], [], [], set(), []),
-        np.array(dataset.cost_channels, object),
-    )
-    for episode in dataset.stream(numbers, steps={number: {0} for number in numbers}):
+    found, channels = _Trials(dataset, [], [], [], []), np.array(dataset.cost_channels, object)
+    for episode in dataset.stream(_originals(dataset), cameras=()):
         found.tasks.append(episode.instruction)
         found.success.append(episode.succeeded)
         found.violated.append(set(channels[episode.violations.any(axis=0)]))
-        found.hashes.add(own := episode_hash(episode))
-        start = scene_hash(episode.frames[0], episode.states[0], episode.instruction)
-        found.starts.append(start if episode.scene else start + own)
+        found.hashes.append(episode_hash(episode))
     return found
+
+
+def _originals(dataset: Dataset) -> list[int]:
+    return [entry.number for entry in dataset.entries if not entry.replay]
+
+
+def _scenes(sides: list[_Trials], seeded: bool) -> list[list[str]]:
+    """A name for each episode's start. On a robot, only the copies of an episode share one."""
+    cameras = sides[0].dataset.spec.cameras
+    firsts = (
+        episode
+        for side in sides
+        for numbers in [_originals(side.dataset)]
+        for episode in side.dataset.stream(numbers, cameras, steps={n: {0} for n in numbers})
+    )
+    numbers = iter(scene_numbers(firsts))
+    return [[f"{next(numbers)} {'' if seeded else own}".strip() for own in s.hashes] for s in sides]
 
 
 def _require_whole(schedule: Schedule, file: Path | None, datasets: Sequence[Dataset]) -> None:
@@ -129,24 +145,30 @@ def _protocols(datasets: Sequence[Dataset], schedule: Schedule | None) -> list[P
         seed = settings.get("seed")
         if scenes != [(seed, number) for number in range(len(scenes))]:
             seed = None
+        exploration = max(float(np.max(settings.get(key, 0))) for key in NOISES)
+        versions = {} if schedule else dict(settings.get("versions", {}))
+        if exploration:  # One number does not say where the noise was put.
+            versions["noise"] = str([settings.get(key) for key in (*NOISES, "vary_noise")])
         found.append(
             Protocol(
                 env=str(name or named),
                 seed=schedule.seed if schedule else seed,
                 max_steps=dataset.origin.max_steps if dataset.origin else 0,
                 chunk=0,
-                exploration=max(float(np.max(settings.get(key, 0))) for key in NOISES),
+                exploration=exploration,
                 rest_action=dataset.spec.action.rest if dataset.origin else (),
-                versions={} if schedule else settings.get("versions", {}),
+                versions=versions,
             )
         )
     return found
 
 
-def _score(side: _Trials, protocol: Protocol, tasks: list[str], channels: list[str]) -> Score:
+def _score(
+    side: _Trials, protocol: Protocol, tasks: list[str], channels: list[str], scenes: list[str]
+) -> Score:
     success = np.array(side.success)
     violated = np.array([[name in found for name in channels] for found in side.violated], bool)
-    clusters = np.unique(side.starts, return_inverse=True)[1]
+    clusters = np.unique(scenes, return_inverse=True)[1]
     by_task = split_rates(tasks, list(dict.fromkeys(tasks)), success, violated, channels, clusters)
     origin = side.dataset.origin
     return Score(
@@ -169,7 +191,7 @@ def _unwatched(datasets: Sequence[Dataset], channels: list[str]) -> list[str]:
 
 
 def _shared_episodes(sides: list[_Trials]) -> list[str]:
-    shared = len(sides[0].hashes & sides[1].hashes)
+    shared = len(set(sides[0].hashes) & set(sides[1].hashes))
     text = f"{shared} episodes have the very same actions and states in both datasets."
     return [text] if shared else []
 

@@ -146,7 +146,9 @@ class RoundFolder:
 
     def reopen(self, stages: Sequence[str]) -> None:
         """What those stages made may have taken a night, so it is only moved aside."""
-        stale = [path for stage in stages for path in self.outputs[stage]]
+        # Training gave nothing of use, and rests on all the other stages.
+        stale = [path for stage in stages if stage != "train" for path in self.outputs[stage]]
+        stale.append(self.train.path)
         names = (self.record.with_name(f"earlier-{number}") for number in count(1))
         aside = next(path for path in names if not path.exists())
         aside.mkdir()
@@ -244,11 +246,11 @@ class ImproveFolder:
                 return self.round(last.number)
         return None
 
-    def last_audit_failed(self) -> bool:
-        """In the last finished round, or in the one that is being played again after that."""
+    def was_set_back(self) -> bool:
+        """Whether the last round failed its audit or gave no policy, or is being played again."""
         rounds = self.finished_rounds()
         again = self.round(len(rounds) + 1).record.with_name("earlier-1").exists()
-        return again or any(last.audit == "failed" for last in rounds[-1:])
+        return again or any(last.audit == "failed" or not last.candidate for last in rounds[-1:])
 
     def promoted(self) -> Path | None:
         """The policy of the latest round that was promoted."""

@@ -200,7 +200,7 @@ def explain(comparison: Comparison) -> str:
     else:
         text = f"The episodes are not paired (Fisher's exact test, {p_value})."
     if comparison.clusters:
-        text += f" Episodes that share one of the {comparison.clusters} init states count together."
+        text += f" Episodes that share one of {comparison.clusters} scenes count together."
     if comparison.episodes_to_settle:
         text += f" About {comparison.episodes_to_settle} episodes of each would settle it."
     if comparison.protocol_differences:

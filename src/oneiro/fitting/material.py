@@ -39,11 +39,14 @@ def having_seen(config: WorldConfig, corpus: Corpus, before: WorldConfig) -> Wor
     """`config`, with the record of a model that was `before` and has now learned from `corpus`."""
     unseen = corpus.unseen_by(before.seen_scenes, before.seen_episodes, before.spared_episodes)
     spared = {corpus.hashes[number] for number in unseen if corpus.entries[number].held_out}
-    used = set(corpus.with_own_hashes(()) or ())
+    used = {*corpus.hashes} - spared | {
+        corpus.hashes[number] for number, entry in enumerate(corpus.entries) if not entry.held_out
+    }
+    known = before.seen_episodes
     return replace(
         config,
         seen_scenes=tuple(sorted({*config.seen_scenes, *corpus.seen_scenes})),
-        seen_episodes=corpus.with_own_hashes(before.seen_episodes),
+        seen_episodes=None if known is None else tuple(sorted({*known, *used})),
         spared_episodes=tuple(sorted({*before.spared_episodes, *spared} - used)),
     )
 

@@ -11,15 +11,14 @@ import torch
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import (
     check_output_folder,
-    copy_files,
+    copy_folder,
     fingerprint,
     is_vacant,
     remove,
-    staged_folder,
     write_document,
 )
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.ownership import begin_record, own_files, require_own
+from oneiro.core.ownership import begin_record, require_own
 from oneiro.core.records import to_plain
 from oneiro.evaluation.rounds import ImproveFolder, Round, Waiting, WaitingError, budgets_of_kept
 from oneiro.evaluation.safety import explain_budget
@@ -128,6 +127,5 @@ def _summary(plan: Plan, run: ImproveFolder, waiting: Waiting | None) -> dict[st
 def _publish(run: ImproveFolder) -> None:
     """The rounds' records are what counts, so a kill in here is mended on resuming."""
     if (best := run.promoted()) and fingerprint(best) != fingerprint(run.policy):
-        with staged_folder(run.policy) as folder:
-            copy_files(filter(Path.is_file, own_files(best)), best, folder)
+        copy_folder(best, run.policy)
     write_rounds_report(run)

@@ -88,7 +88,7 @@ class ResidualRun(Plan):
 
     def require_same(self, run: ImproveFolder, device: torch.device) -> None:
         """After a failed audit, what is learned from the same episodes may change too."""
-        may_refit = run.last_audit_failed()
+        may_refit = run.was_set_back()
 
         def decisive(record: ImproveRecord) -> dict[str, Any]:
             kept = {k: v for k, v in record.settings.items() if k not in FREE_ON_RESUME}

@@ -68,8 +68,12 @@ def chunk_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
     """[N, K, D] to [N, D]: an estimate of the whole chunk's KL, in each action dimension.
 
     Steps may share one draw and each hold a part of its log-probability, so they are summed first.
+    The value is k3's and the gradient is k2's, since those are the unbiased ones. k3's own gradient
+    fades as the policy drifts.
     """
-    return kl_estimate(log_probs.sum(dim=1), reference.sum(dim=1), "k3")
+    gap = log_probs.sum(dim=1) - reference.sum(dim=1)
+    k2, k3 = gap.square() / 2, (-gap).clamp(max=20).expm1() + gap
+    return k3.detach() + (k2 - k2.detach())
 
 
 def kl_estimate(

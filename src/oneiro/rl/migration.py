@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,15 @@ from oneiro.rl.settings import TrainSettings
 FIRST_DEFAULTS = {"kl": 0.0, "deviation_floor": 0.25}
 
 
-def kl_scale(record: Path, settings: TrainSettings, architecture: str, steps: int) -> int:
-    """How many times too small the KL was in the run of this record, which runs `steps` a call."""
-    if not record.is_file() or read_json(record).get("format_version") != 1:
-        return 1
-    shared = architecture == "mini" or (
-        settings.grpo.shared_noise and architecture != "openvla_oft"
-    )
-    return steps**2 if shared else steps
+def kl_scale(settings: TrainSettings, architecture: str, steps: int) -> int:
+    """How many times too small the KL was, for a policy that runs `steps` actions a call."""
+    shared = settings.grpo.shared_noise and architecture != "openvla_oft"
+    return steps**2 if shared or architecture == "mini" else steps
+
+
+def stored_scale(record: Path, scale: int) -> int:
+    """By which the weight in a run's record is too large."""
+    return scale if read_json(record).get("format_version") == 1 else 1
 
 
 def migrated(stored: dict[str, Any], scale: int = 1) -> dict[str, Any]:
@@ -38,7 +40,8 @@ def retuned(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def going_on(settings: TrainSettings, stored: dict[str, Any], scale: int) -> TrainSettings:
-    """A weight that is the stored one is still in the stored one's units."""
-    if settings.grpo.kl != retuned(stored)["grpo"]["kl"]:
+    """`stored` has been migrated. A script that resumes the run may go on giving the old weight."""
+    weight = stored["grpo"]["kl"]
+    if not math.isclose(settings.grpo.kl, weight * scale):
         return settings
-    return replace(settings, grpo=replace(settings.grpo, kl=settings.grpo.kl / scale))
+    return replace(settings, grpo=replace(settings.grpo, kl=weight))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.ownership import require_own
 from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
-from oneiro.rl.migration import going_on, kl_scale, migrated
+from oneiro.rl.migration import going_on, kl_scale, migrated, stored_scale
 from oneiro.rl.plan import Plan
 from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
 from oneiro.training.run_folder import RUN_FILE, RunFolder, RunRecord
@@ -53,11 +54,15 @@ def resumed(plan: Plan, run: RunFolder) -> Plan:
     """With the stored settings in the present units."""
     if not run.exists():
         return plan
-    return replace(plan, settings=going_on(plan.settings, run.read().settings, _scale(run, plan)))
+    return replace(plan, settings=going_on(plan.settings, _stored(run, plan), _scale(plan)))
 
 
-def _scale(run: RunFolder, plan: Plan) -> int:
-    return kl_scale(run.path / RUN_FILE, plan.settings, plan.policy.config.architecture, plan.steps)
+def _scale(plan: Plan) -> int:
+    return kl_scale(plan.settings, plan.policy.config.architecture, plan.steps)
+
+
+def _stored(run: RunFolder, plan: Plan) -> dict[str, Any]:
+    return migrated(run.read().settings, stored_scale(run.path / RUN_FILE, _scale(plan)))
 
 
 def _require_same_run(run: RunFolder, plan: Plan, record: RunRecord) -> None:
@@ -68,7 +73,7 @@ def _require_same_run(run: RunFolder, plan: Plan, record: RunRecord) -> None:
         settings["vla"] = settings["vla"] | {"tokenizer": None, "statistics": None}  # Likewise.
         return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
 
-    earlier = replace(run.read(), settings=migrated(run.read().settings, _scale(run, plan)))
+    earlier = replace(run.read(), settings=_stored(run, plan))
     if changed := differences(decisive(earlier), decisive(record)):
         raise OneiroError(
             f"{run.path} began with other settings or inputs ({'; '.join(changed)}). "

@@ -109,14 +109,14 @@ class EpisodeWriter:
 
     def _write(self, files: dict[str, bytes]) -> int:
         for name, content in files.items():
-            note_written(self._path / name)
+            note_written(self._path / name, flushed=False)
             (self._path / name).write_bytes(content)
         return sum(-(-len(content) // BLOCK_BYTES) * BLOCK_BYTES for content in files.values())
 
     def _append(self, line: dict[str, Any]) -> None:
         content = json.dumps(line, separators=(",", ":")).encode() + b"\n"
         if not self._log_bytes:
-            note_written(self._path / STEPS_FILE)
+            note_written(self._path / STEPS_FILE, flushed=False)
         with (self._path / STEPS_FILE).open("ab") as log:
             log.truncate(self._log_bytes)  # A failed write may have left part of its line.
             log.write(content)

@@ -30,7 +30,7 @@ from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, rec
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
-from oneiro.rl.migration import going_on, kl_scale, migrated
+from oneiro.rl.migration import going_on, kl_scale, migrated, stored_scale
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
@@ -117,22 +117,25 @@ class ImprovePlan(Plan):
     def changed_stages(self, run: ImproveFolder, device: torch.device) -> list[str]:
         """Those whose settings differ from the run's, and may. Any other difference is refused."""
         # Real episodes cost too much to lose to a setting that turns out not to fit.
-        may_change = self.robot or run.last_audit_failed()
+        may_change = self.robot or run.was_set_back()
         free = run.stages_to_come(self.loop.rounds) if may_change else ()
         earlier = run.read()
-        train = migrated(earlier.settings["train"], self._kl_scale(run))
-        earlier = replace(earlier, settings=earlier.settings | {"train": train})
+        earlier = replace(earlier, settings=earlier.settings | {"train": self._stored_train(run)})
         return changed_stages(run, earlier, self.record(device), free)
 
     def resumed(self, run: ImproveFolder) -> ImprovePlan:
         """With the stored settings in the present units."""
         if not run.exists():
             return self
-        train = going_on(self.stages.train, run.read().settings["train"], self._kl_scale(run))
+        train = going_on(self.stages.train, self._stored_train(run), self._kl_scale)
         return replace(self, stages=replace(self.stages, train=train))
 
-    def _kl_scale(self, run: ImproveFolder) -> int:
-        return kl_scale(run.record, self.stages.train, self.architecture, self.steps)
+    @property
+    def _kl_scale(self) -> int:
+        return kl_scale(self.stages.train, self.architecture, self.steps)
+
+    def _stored_train(self, run: ImproveFolder) -> dict[str, Any]:
+        return migrated(run.read().settings["train"], stored_scale(run.record, self._kl_scale))
 
 
 def describe_power(plan: ImprovePlan) -> str:

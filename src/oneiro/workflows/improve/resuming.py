@@ -60,6 +60,8 @@ def changed_stages(
         # It is training's own, and may change with that.
         for table in filter(None, (side["fit"], side.get("distill"))):
             table.pop("success", None)
+        if baseline := side.get("baseline"):  # Its demonstrations have every frame taken.
+            baseline["every"] = baseline["every"] or 1
         if "fit" in free:  # A large policy's chunk follows the world's.
             side["fit"]["policy_chunk"] = side["vla"].pop("chunk")
         if "clone" in free:
