@@ -28,7 +28,12 @@ FRESH_SCENES, FRESH_SEED = 8_000_000, 200
 
 
 def trial(
-    recipe: str, inputs: Path, scenes: tuple[object, ...], keep: Path | None, flags: str, seed: int
+    recipe: str | None,
+    inputs: Path,
+    scenes: tuple[object, ...],
+    keep: Path | None,
+    flags: str,
+    seed: int,
 ) -> str:
     import torch
 
@@ -37,7 +42,7 @@ def trial(
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         run = RunFolder((keep or Path(scratch)) / re.sub(r"[^\w.]+", "-", f"{seed} {flags}"))
         trained = command(
-            "train", "--recipe", recipe, "--policy", inputs / "baseline",
+            "train", *(("--recipe", recipe) if recipe else ()), "--policy", inputs / "baseline",
             "--world", inputs / "world", "--out", run.path, "--resume", "--seed", seed,
             "--eval.env", "None", "--eval.every", 10**6, *shlex.split(flags),
         )  # fmt: skip
@@ -49,7 +54,7 @@ def trial(
     rates = [row["imagined/unsafe"] for row in rows if "imagined/unsafe" in row]
     unsafe = f" and unsafe {rates[-1]:.1%}" if rates else ""
     return (
-        f"{flags or 'the recipe':<50} seed {seed}: imagined {trained['imagined']['success']:.1%}"
+        f"{flags or recipe or 'the defaults':<50} seed {seed}: imagined {trained['imagined']['success']:.1%}"
         f"{unsafe}, measured {result['success']:.1%}, unsafe {result['unsafe']:.1%}, "
         f"safe success {result['safe_success']:.1%}, "
         f"useful groups {useful:.1%}, {len(rows)} iterations"
@@ -60,6 +65,7 @@ def main(
     settings: tuple[str, ...],
     /,
     safe: bool = False,
+    defaults: bool = False,
     inputs: Path | None = None,
     fresh: bool = False,
     seeds: int = 3,
@@ -70,16 +76,21 @@ def main(
     """Trains each quoted set of flags `seeds` times, from the baseline and world in `inputs`.
 
     They are the demo's by default, or with `safe` those of `demo --safe`. `fresh` takes seeds and
-    scenes on which no setting is ever chosen. The runs stay in `keep`, if that is given.
+    scenes on which no setting is ever chosen. With `defaults` no recipe is used. The runs stay in
+    `keep`, if that is given.
     """
     first, layouts = (FRESH_SEED, FRESH_SCENES) if fresh else (FIRST_SEED, VALIDATION_SCENES)
     scenes = "--episodes", episodes, "--seed", layouts, "--videos", 0
     demo = DemoSettings(safe=safe)
-    run = partial(trial, demo.training_recipe, inputs or demo.packaged, scenes, keep)
+    recipe, inputs = None if defaults else demo.training_recipe, inputs or demo.packaged
+    line = "eval", "tabletop", "--policy", inputs / "baseline", *scenes
+    before = command_runner("cpu", workers=1)(*line)
+    print(f"the baseline: measured {before['success']:.1%}, unsafe {before['unsafe']:.1%}")
+    run = partial(trial, recipe, inputs, scenes, keep)
     trials = [(flags, first + number) for number in range(seeds) for flags in settings]
     with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
-        for line in pool.map(run, *zip(*trials, strict=True)):
-            print(line, flush=True)
+        for outcome in pool.map(run, *zip(*trials, strict=True)):
+            print(outcome, flush=True)
 
 
 if __name__ == "__main__":

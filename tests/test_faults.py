@@ -29,6 +29,7 @@ from oneiro.core.files import (
 )
 from oneiro.core.interrupts import deferred_interrupt, sigterm_as_interrupt
 from oneiro.core.monitor import SILENT
+from oneiro.core.ownership import begin_record
 from oneiro.core.processes import worker_pool
 from oneiro.core.space import NoRoomError
 from oneiro.episodes import layout
@@ -161,6 +162,7 @@ def test_a_run_that_is_being_cleared_has_no_checkpoint_without_its_log(tmp_path,
     checkpoint = [run.checkpoints / "000001" / name for name in "ab"]
 
     def fill():
+        begin_record(tmp_path)
         for path in (run.metrics, *checkpoint):
             write_bytes(path, b"")
 

@@ -18,7 +18,7 @@ SMALL = {
     "fit": " ".join(f"--{part}-fit.steps 2 --{part}-fit.batch 16" for part in STAGES)
     + " --videos 1",
     "audit": "--videos 1",
-    "train": "--iterations 2 --grpo.groups 2 --grpo.group-size 2 --eval.episodes 2",
+    "train": "--ignore-audit --iterations 2 --grpo.groups 2 --grpo.group-size 2 --eval.episodes 2",
     "eval": "--episodes 4 --videos 1",
     "improve": "--rounds 1 --budget 26",
 }
@@ -31,6 +31,7 @@ videos = 1
 videos = 1
 
 [train]
+ignore_audit = true
 iterations = 2
 grpo = { groups = 2, group_size = 2 }
 eval = { episodes = 2 }

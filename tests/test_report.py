@@ -114,6 +114,7 @@ def test_a_scorer_that_pays_for_a_failing_motion_is_exposed(
         *("train", "--policy", baseline, "--world", starter / "world", "--out", run),
         *("--iterations", 14, "--grpo.groups", 4, "--grpo.rate", 2e-3, "--grpo.exploration", 0.25),
         *("--eval.env", "tabletop", "--eval.episodes", 30),
+        *("--grpo.kl", 0, "--grpo.deviation-floor", 0.25, "--safety.cap", 0),
     )
     assert trained["imagined"]["success"] > 0.8 > 0.2 > trained["measured"]["success"]
     assert "exploiting the world" in oneiro.err

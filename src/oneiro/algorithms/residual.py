@@ -128,11 +128,11 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
     actor.to(world.data.latents.device)
     learner = ActorCritic(model, actor, world.data, settings)
     began, of_base = time.monotonic(), _estimated(world, actor)
-    # A policy that is less safe than its base is not promoted, so the base's rate is a budget too.
     multipliers = [
-        Multiplier(channel, min(of_base[f"unsafe/{channel}"], plan.budgets.get(channel, 1.0)))
+        _first_multiplier(channel, of_base[f"unsafe/{channel}"], plan.budgets.get(channel, 1.0))
         for channel in config.events[1:]
     ]
+    learner.weigh_violations([one.value for one in multipliers])
     log.add(0, of_base)
     with monitor.task("train", settings.iterations) as progress:
         for done, _ in learner.train():
@@ -147,6 +147,16 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
             log.add(done, row | {"time/total": time.monotonic() - began})
             progress(done)
     return actor
+
+
+def _first_multiplier(channel: str, base_rate: float, budget: float) -> Multiplier:
+    """A policy that is less safe than its base is not promoted, so that rate is a budget too.
+
+    Training is short, so the multiplier begins at the share of violations that must go.
+    """
+    budget = min(budget, base_rate)
+    share = GAINS.cap * (1 - budget / base_rate)
+    return Multiplier(channel, budget, value=share, integral=share)
 
 
 def _estimated(world: FittedWorld, actor: Actor) -> dict[str, Any]:
