@@ -54,7 +54,8 @@ def trial(
     rates = [row["imagined/unsafe"] for row in rows if "imagined/unsafe" in row]
     unsafe = f" and unsafe {rates[-1]:.1%}" if rates else ""
     return (
-        f"{flags or recipe or 'the defaults':<50} seed {seed}: imagined {trained['imagined']['success']:.1%}"
+        f"{flags or recipe or 'the defaults':<50} seed {seed}: "
+        f"imagined {trained['imagined']['success']:.1%}"
         f"{unsafe}, measured {result['success']:.1%}, unsafe {result['unsafe']:.1%}, "
         f"safe success {result['safe_success']:.1%}, "
         f"useful groups {useful:.1%}, {len(rows)} iterations"

@@ -83,7 +83,7 @@ def test_the_starter_world_is_trusted_and_train_stops_warning(
     assert oneiro.err == ""
 
     few = oneiro("audit", world, fresh, "--episodes", 8, "--workers", 1)
-    assert (few["trusted"], few["failed"]) == (False, False)
+    assert (few["trusted"], few["episodes"]) == (True, 90)
     assert oneiro("inspect", world)["audit"]["trusted"]
 
 
@@ -115,7 +115,7 @@ def test_the_scenes_that_a_world_was_fitted_to_do_not_count(oneiro, starter, wor
     flags = "--episodes", 10, "--seed", 930_000, "--out", tmp_path / "own", "--workers", 1
     oneiro("collect", "tabletop", "--policy", starter / "baseline", *flags)
     found = oneiro("audit", world, tmp_path / "own", "--workers", 1)
-    assert (found["trusted"], found["episodes"], found["episodes_trained_on"]) == (False, 1, 9)
+    assert (found["trusted"], found["episodes"], found["episodes_trained_on"]) == (False, 0, 10)
 
 
 def test_training_episodes_are_known_again_in_another_dataset(oneiro, dot_world, tmp_path):

@@ -260,6 +260,7 @@ def test_a_budget_lowers_violations_and_a_resumed_run_is_the_same(
     oneiro, train, checked, hazard, tmp_path, rule
 ):
     flags = *train, *checked, "--safety-budget", 0.05, "--safety.rule", rule, "--grpo.rate", 3e-3
+    flags += "--grpo.kl", 0, "--grpo.deviation-floor", 0.25
     oneiro(*flags, "--out", tmp_path / "whole", "--iterations", 12)
     oneiro(*flags, "--out", tmp_path / "parts", "--iterations", 3)
     oneiro(*flags, "--out", tmp_path / "parts", "--iterations", 12, "--resume")

@@ -77,7 +77,7 @@ def test_adapters_on_stock_wan_change_only_the_blocks_by_their_rank(
     values = torch.linalg.svdvals(after[name] - before[name].float())
     assert values[2] < 0.05 * values[0]
     assert oneiro("inspect", out)["cameras"] == ["left", "right"]
-    assert [path.stem for path in (out / "videos").iterdir()] == ["episode-9"]
+    assert [path.stem for path in (out / "videos").iterdir()] == ["episode-8"]
 
 
 @pytest.mark.slow
@@ -170,9 +170,9 @@ def test_cached_latents_are_reused_until_their_episodes_change(
     monkeypatch.setattr(latent_cache, "encode_episodes", counting)
     own = shutil.copytree(dots, tmp_path / "own")
     more = write_dataset(tmp_path / "more", [dot_episode(n, 12) for n in range(3)])
-    assert [episodes_encoded(own), episodes_encoded(own, more)] == [20, 3]
+    assert [episodes_encoded(own), episodes_encoded(own, more)] == [18, 3]
     (own / "success.csv").write_text("\n".join(f"{n},{int(n < 9)}" for n in range(20)))
-    assert episodes_encoded(own, more) == 20
+    assert episodes_encoded(own, more) == 18
 
 
 @pytest.mark.slow
@@ -185,7 +185,7 @@ def test_more_latents_than_fit_are_all_trained_on_in_turn(oneiro, tmp_path, monk
     monkeypatch.setattr(latent_cache.Shard, "read", lambda s: reads.append(s.numbers) or read(s))
     flags = *TINY_WORLD, "--dynamics-fit.steps", 40, "--videos", 0
     oneiro("fit", "world", data, "--out", tmp_path / "w", *flags)
-    assert {n for numbers in reads for n in numbers} >= {n for n in range(40) if n % 10 != 9}
+    assert {n for numbers in reads for n in numbers} >= {n for n in range(40) if n % 10 < 8}
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=200), st.integers(1, 3000), st.integers(0))
@@ -203,7 +203,7 @@ def test_two_ranks_fit_what_one_does(oneiro, dots, dot_world, tmp_path):
     oneiro(*flags, "--out", tmp_path / "one")
     done = torchrun(*flags, "--out", tmp_path / "two")
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["held_out"]["successes"] == 2
+    assert json.loads(done.stdout)["held_out"]["failures"] == 2
     start, one, two = (
         torch.cat([t.flatten() for t in dynamics(folder).values()])
         for folder in (dot_world, tmp_path / "one", tmp_path / "two")

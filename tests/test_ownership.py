@@ -29,8 +29,9 @@ def plant(out, seed, count=6):
     planted = {}
     for _ in range(count):
         path = chance.choice(folders) / chance.choice(NAMES)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(planted.setdefault(path, chance.randbytes(8)))
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(planted.setdefault(path, chance.randbytes(8)))
     return planted
 
 

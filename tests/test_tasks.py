@@ -67,11 +67,11 @@ def task_episodes(tasks, count, first=0):
 @pytest.fixture(scope="module")
 def fitted(oneiro, tmp_path_factory):
     folder, tasks = tmp_path_factory.mktemp("tasks"), list(GOALS)
-    write_dataset(folder / "seen", task_episodes(tasks, 63), spec=PLAIN)
+    write_dataset(folder / "seen", task_episodes(tasks, 72), spec=PLAIN)
     write_dataset(folder / "fresh", task_episodes(tasks, 54, first=100), spec=PLAIN)
     oneiro(
         "fit", "world", folder / "seen", "--out", folder / "world", *TINY_SIZES, "--videos", 0,
-        "--codec-fit.steps", 40, "--codec-fit.batch", 64, "--dynamics-fit.steps", 250,
+        "--codec-fit.steps", 80, "--codec-fit.batch", 64, "--dynamics-fit.steps", 250,
         "--dynamics-fit.batch", 128, "--head-fit.steps", 300, "--head-fit.batch", 256,
         "--head-fit.rate", 0.02,
     )  # fmt: skip

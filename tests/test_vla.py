@@ -479,9 +479,10 @@ def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train
         baseline = open_policy(vlas / "pi05", options_of_training(trained, vlas / "pi05"))
         assert baseline.config.vla.flow_steps == 2
         assert baseline.blueprint.fingerprints() == open_policy(trained).blueprint.fingerprints()
-    oneiro("export", run.path, "--out", out, "--overwrite")
     (out / "notes.txt").write_text("mine")
-    assert "notes.txt" in oneiro.refuses("export", run.path, "--out", out, "--overwrite")
+    (out / ".oneiro-files").unlink()  # As the first release wrote it.
+    oneiro("export", run.path, "--out", out, "--overwrite")
+    assert (out / "notes.txt").read_text() == "mine"
 
 
 def test_changed_statistics_or_another_rank_are_refused(oneiro, vlas, dot_world, train, tmp_path):

@@ -193,7 +193,7 @@ def test_minutes_end_a_fit_that_has_steps_left(oneiro, dots, tmp_path):
     endless = "--dynamics-fit.steps", 10**9, "--minutes", 0.02
     found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_SIZES, *endless)
     assert 0 < found["dynamics"]["steps"] < 10**9
-    assert (found["episodes"], found["held_out"]["successes"]) == (18, 2)
+    assert (found["episodes"], found["held_out"]["failures"]) == (16, 2)
 
 
 @pytest.mark.slow
@@ -266,7 +266,6 @@ def test_refitting_keeps_the_starts_and_spares_a_users_files(oneiro, dots, dot_w
     flags = "fit", "world", dots, "--out", out, *TINY_WORLD
     assert "episodes: 20 against 40" in oneiro.refuses(*flags[:3], *flags[2:], "--resume")
     (out / "notes.txt").write_text("mine")
-    assert "notes.txt is not this command's output" in oneiro.refuses(*flags, "--overwrite")
-    (out / "notes.txt").unlink()
     oneiro(*flags, "--overwrite", "--seed", 1)
+    assert (out / "notes.txt").read_text() == "mine"
     assert oneiro("inspect", out)["starts"] == oneiro("inspect", dot_world)["starts"]

@@ -58,7 +58,7 @@ class GrpoSettings:
     """Adam's."""
     weight_decay: float = 0.0
     """AdamW's."""
-    kl: float = 0.06
+    kl: float = 0.02
     """The trust region: the weight of a penalty on the KL divergence of a whole chunk from the
     starting policy's, averaged over the action dimensions."""
     decay: tuple[int, ...] = ()

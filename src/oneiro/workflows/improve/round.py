@@ -51,6 +51,15 @@ from oneiro.world.loading import read_world_config
 SCOUTED = (
     "It was a scouting round: its policy is not measured, and records the next one's episodes."
 )
+# So many imagined episodes without a success put its rate under a tenth.
+TELLING_EPISODES = 30
+
+
+def _never_succeeds(rows: list[dict[str, Any]]) -> bool:
+    if not rows or rows[-1].get("imagined/success") != 0:
+        return False
+    was_never_paid = not any(row.get("imagined/return") for row in rows)
+    return was_never_paid or rows[-1]["imagined/episodes"] >= TELLING_EPISODES
 
 
 @dataclass
@@ -243,8 +252,7 @@ class RoundRunner:
                 self._set_back(f"Training gave no policy. {error}")
         if not run.policy.exists():
             return False
-        rows = run.read_metrics()
-        if rows and rows[-1].get("imagined/success") == 0 and not settings.ignore_audit:
+        if _never_succeeds(run.read_metrics()) and not settings.ignore_audit:
             self._set_back(
                 "The trained policy never succeeds even in imagination, so it is given no real "
                 "episode. The world model needs more successes of this policy, or a longer fit."
