@@ -78,7 +78,7 @@ def test_the_starter_world_is_trusted_and_train_stops_warning(
     assert low <= found["false_success"] <= min(high, 0.15)
     assert [error["steps"] for error in found["picture_error"]] == [8, 16, 32, 64]
     assert found["videos"] == [str(path) for path in sorted(tmp_path.glob("audit/videos/*"))]
-    assert len(found["videos"]) == 2
+    assert len(found["videos"]) == 4  # Two of them are of violations.
     oneiro(*dry_run(starter, world))
     assert oneiro.err == ""
 

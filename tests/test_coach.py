@@ -201,7 +201,7 @@ def test_a_run_from_before_its_recipe_had_a_coach_goes_on_without_one(tmp_path):
 def test_a_round_measures_the_taught_policy_and_resumes_at_the_teaching(
     oneiro, starter, tmp_path, monkeypatch
 ):
-    changes = "rounds = 1\nbudget = 70\ntrain = { grpo = { groups = 16 } }\n"
+    changes = "rounds = 1\nbudget = 70\ntrain = { ignore_audit = true, grpo = { groups = 16 } }\n"
     recipe = write_recipe(tmp_path, starter / "world", changes + COACHED)
     line = "improve", recipe, "--out", tmp_path / "run", "--workers", 1
     run = ImproveFolder(tmp_path / "run")

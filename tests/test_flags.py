@@ -124,7 +124,7 @@ def test_flags_alone_fit_a_world_and_mine_keyframes(oneiro, tmp_path):
     (data / layout.FLAGS).write_text("".join(f"{n},{int(n < 10)}\n" for n in range(20)))
     oneiro("fit", "world", data, "--out", tmp_path / "w", *TINY_WORLD)
     fit = json.loads((tmp_path / "w/world.json").read_text())["fit"]
-    assert (fit["episodes"], fit["head"]["steps"]) == (18, 3)
+    assert (fit["episodes"], fit["head"]["steps"]) == (16, 3)
     assert (fit["held_out"]["successes"], fit["held_out"]["failures"]) == (1, 1)
 
     oneiro("keyframes", data, "--out", tmp_path / "starts", "--align", 1)

@@ -445,6 +445,7 @@ def test_cloning_alone_gets_the_same_episodes_and_scenes(
         collect = { replays = 0 }
         eval = { episodes = 20, videos = 0 }
         final = { episodes = 2, videos = 1 }
+        train = { ignore_audit = true }
         coach = { steps = 50, teach = { steps = 2, batch = 4 } }
     """
     found, out = oneiro(*improve(changes)), tmp_path / "cloning"

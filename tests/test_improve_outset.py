@@ -84,7 +84,7 @@ def test_it_clones_a_first_policy_and_scores_the_last_on_other_layouts(oneiro, m
     monkeypatch.setattr(outset, "collect", stop)
     assert oneiro.call(*LINE, "--overwrite") == 130
     left = {path.name for path in Path("run").iterdir()}
-    assert left == {"improve.json", "report.html", "notes.txt"}
+    assert left == {"improve.json", "report.html", "notes.txt", ".oneiro-files"}
 
 
 @pytest.mark.parametrize(

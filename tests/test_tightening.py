@@ -57,7 +57,7 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     monkeypatch.setattr(rounds, "least_budgets", lambda *_: {"any": 0.01})
     monkeypatch.setattr(rounds, "make_plan", lambda s, _: SimpleNamespace(given=s, warnings=()))
     monkeypatch.setattr(rounds, "train", lambda p, *_, **__: trained_for.append(p.given.budgets))
-    monitor = SimpleNamespace(info=said.append)
+    monitor = SimpleNamespace(info=said.append, stage=said.append)
     runner = rounds.RoundRunner(plan, run, 2, torch.device("cpu"), 1, monitor)
 
     runner._train(tmp_path, dot_world)
