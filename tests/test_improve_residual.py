@@ -160,7 +160,7 @@ def test_after_a_failed_audit_it_fits_again_on_the_same_episodes(oneiro, line):
 
 @pytest.mark.slow
 def test_a_served_policy_is_improved_and_must_be_named_again(oneiro, line):
-    recipe = write_recipe(Path("recipe.toml"), budget=160, scenes=40, steps=150)
+    recipe = write_recipe(Path("recipe.toml"), budget=200, scenes=60, steps=200)
     with command("policy", "base", "--port", 0) as (_, url):
         assert oneiro(*line(recipe, "--rounds", 1, policy=url))["promoted"]
         measure = "eval", "reach", "--policy", "run/policy", "--episodes", 2, "--workers", 1

@@ -65,7 +65,7 @@ def test_the_safety_page_leads_to_a_verdict_on_a_budget(walk, starter):
 def test_the_residual_page_leads_to_an_export_and_to_an_estimate(oneiro, walk, tiny_encoder):
     """In a scene that needs no simulator, and learns within seconds."""
     write_base(Path("baseline"))
-    recipe = write_recipe(Path("small.toml"), budget=160, scenes=40, steps=150)
+    recipe = write_recipe(Path("small.toml"), budget=200, scenes=60, steps=200)
     for words in commands("residual.md"):
         words = ["reach/open" if word == "tabletop" else word for word in words]
         flags = {

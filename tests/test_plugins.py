@@ -63,7 +63,8 @@ def test_a_plugin_learns_what_is_paid_and_is_exported_in_its_own_layout(oneiro, 
     alone = sys.modules["reacher"].load(Path("out"), SPEC)
     torch.testing.assert_close(alone.state_dict(), built("run/policy").plugin.state_dict())
     Path("out/notes.txt").write_text("mine")
-    assert "notes.txt" in oneiro.refuses("export", "run", "--out", "out", "--overwrite")
+    oneiro("export", "run", "--out", "out", "--overwrite")
+    assert Path("out/notes.txt").read_text() == "mine"
 
 
 @pytest.mark.slow

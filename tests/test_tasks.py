@@ -71,8 +71,8 @@ def fitted(oneiro, tmp_path_factory):
     write_dataset(folder / "fresh", task_episodes(tasks, 54, first=100), spec=PLAIN)
     oneiro(
         "fit", "world", folder / "seen", "--out", folder / "world", *TINY_SIZES, "--videos", 0,
-        "--codec-fit.steps", 80, "--codec-fit.batch", 64, "--dynamics-fit.steps", 250,
-        "--dynamics-fit.batch", 128, "--head-fit.steps", 300, "--head-fit.batch", 256,
+        "--codec-fit.steps", 80, "--codec-fit.batch", 64, "--dynamics-fit.steps", 400,
+        "--dynamics-fit.batch", 128, "--head-fit.steps", 500, "--head-fit.batch", 256,
         "--head-fit.rate", 0.02,
     )  # fmt: skip
     oneiro("keyframes", folder / "seen", "--out", folder / "world/starts", "--keyframes", 0)
@@ -172,9 +172,13 @@ def test_eval_gives_each_instruction_of_an_env_that_names_no_tasks(oneiro, tmp_p
     assert len(oneiro("compare", tmp_path / "new", tmp_path / "new")["task_comparisons"]) == 2
 
 
-def test_an_audit_from_before_tasks_still_opens(starter):
-    assert "tasks" not in json.loads((starter / "world/audit.json").read_text())
-    assert stored_audit(starter / "world").tasks == {}
+def test_an_audit_from_before_tasks_still_opens(starter, tmp_path):
+    world = shutil.copytree(starter / "world", tmp_path / "world")
+    audit = json.loads((world / "audit.json").read_text())
+    old = {key: value for key, value in audit.items() if "task" not in key}
+    assert old != audit
+    (world / "audit.json").write_text(json.dumps(old))
+    assert stored_audit(world).tasks == {}
 
 
 def two_task_score(first, second):
