@@ -64,6 +64,13 @@ grpo = {{ groups = 2, group_size = 4 }}
 """
 
 
+def spoilt_world(starter, folder, fault):
+    world = shutil.copytree(starter / "world", folder / "world")
+    file, change = SPOILERS[fault]
+    spoil(world / file, change)
+    return world
+
+
 def write_recipe(folder, world, changes=""):
     (folder / "tiny.toml").write_text(TINY.format(world=json.dumps(str(world))))
     (folder / "recipe.toml").write_text(f'extends = "tiny.toml"\n{changes}')
@@ -290,9 +297,7 @@ def test_only_a_policy_that_is_measurably_better_is_handed_back(
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["ignores actions", "pays for failures"])
 def test_training_in_a_spoilt_world_is_not_promoted(oneiro, improve, starter, tmp_path, fault):
-    world, run = shutil.copytree(starter / "world", tmp_path / "world"), tmp_path / "run"
-    file, change = SPOILERS[fault]
-    spoil(world / file, change)
+    world, run = spoilt_world(starter, tmp_path, fault), tmp_path / "run"
     changes = "[train]\nignore_audit = true\niterations = 6\ngrpo = { groups = 8, rate = 1e-3 }"
     found = oneiro(*improve(changes, world), "--rounds", 1, "--budget", 70)
     assert (found["promoted"], found["rounds"][0]["candidate"]) == (False, "train")
@@ -316,9 +321,7 @@ def test_a_failed_audit_stops_training_and_the_clone_is_measured(oneiro, improve
 def test_after_a_failed_audit_it_says_what_to_do_and_goes_on_with_the_same_episodes(
     oneiro, improve, starter, tmp_path
 ):
-    world = shutil.copytree(starter / "world", tmp_path / "world")
-    file, change = SPOILERS["pays for failures"]
-    spoil(world / file, change)
+    world = spoilt_world(starter, tmp_path, "pays for failures")
     changes = "audit = { videos = 1 }\ncollect = { replays = 0 }\ntrain.success.frames = 3"
     size, run = ("--rounds", 1, "--budget", 120), tmp_path / "run"
     (failed,) = oneiro(*improve(changes, world), *size)["rounds"]
@@ -341,9 +344,7 @@ def test_after_a_failed_audit_it_says_what_to_do_and_goes_on_with_the_same_episo
 def test_a_policy_that_never_succeeds_in_imagination_gets_no_real_episode(
     oneiro, improve, starter, tmp_path
 ):
-    world = shutil.copytree(starter / "world", tmp_path / "world")
-    file, change = SPOILERS["never pays"]
-    spoil(world / file, change)
+    world = spoilt_world(starter, tmp_path, "never pays")
     (found,) = oneiro(*improve(world=world), "--rounds", 1, "--budget", 55)["rounds"]
     assert (found["candidate"], found["real_episodes"]) == (None, 15)
     assert "never succeeds even in imagination" in found["warnings"][0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -12,6 +12,13 @@ class Progress(Protocol):
         self, completed: float, note: str = "", curves: Mapping[str, float] | None = None
     ) -> None:
         """`curves` are the latest values of what the dashboard draws, such as a loss."""
+
+
+def report_success(progress: Progress, completed: float, successes: Sequence[bool]) -> None:
+    """`successes` are the outcomes of the real episodes so far."""
+    rate = float(sum(successes) / len(successes))
+    note = f"measured success {rate:.0%} in {len(successes)} episodes"
+    progress(completed, note, {"measured success": rate})
 
 
 class Monitor:

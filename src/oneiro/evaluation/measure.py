@@ -9,7 +9,7 @@ from itertools import compress
 import numpy as np
 
 from oneiro.core.interfaces import Scene
-from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.monitor import SILENT, Monitor, report_success
 from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.identity import scene_hash
@@ -79,9 +79,7 @@ def play_scenes(
                 note(batch, dict(enumerate(played)))
                 after_batch()
                 films += played if record else []
-                rate = float(np.mean(successes))
-                told = f"measured success {rate:.0%} in {len(successes)} episodes"
-                progress(len(successes), told, {"measured success": rate})
+                report_success(progress, len(successes), successes)
     return [known[str(scene.number)] for scene in scenes], films
 
 

@@ -11,7 +11,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, read_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.interrupts import deferred_interrupt
-from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.monitor import SILENT, Monitor, report_success
 from oneiro.core.protocol import like
 from oneiro.core.records import differences, to_plain
 from oneiro.envs.kind import EnvKind
@@ -132,10 +132,7 @@ def collect(
             store(families)
             start, played = end, played + sum(map(len, families))
             successes += [family[0].succeeded for family in families]
-            rate = sum(successes) / len(successes)
-            told = f"measured success {rate:.0%} in {len(successes)} episodes"
-            done = max(start / settings.episodes, played / limit)
-            progress(done, told, {"measured success": rate})
+            report_success(progress, max(start / settings.episodes, played / limit), successes)
     return Dataset(out)
 
 
