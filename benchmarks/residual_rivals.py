@@ -28,7 +28,7 @@ from oneiro.nn.image_encoder import ImageEncoder
 from oneiro.nn.projection import Inputs, inputs_of
 from oneiro.nn.sizes import LatentSize
 from oneiro.pipeline.settings import ResidualSettings
-from oneiro.rollout.actors import Player, with_noise
+from oneiro.rollout.actors import Player, with_varied_noise
 from oneiro.rollout.encoding import EncodedEpisodes
 from oneiro.rollout.loop import roll_out
 from oneiro.world_model.config import LatentWorldConfig
@@ -139,8 +139,7 @@ class Trial:
             return action.clip(proposal + added * bound * action.scale)
 
         generators = [np.random.default_rng(scene) for scene in scenes]
-        scales = [[noise * generator.random()] for generator in generators]
-        noisy = with_noise(act, action, bound * scales, 0, generators, np.zeros(episodes, int))
+        noisy = with_varied_noise(act, action, noise * bound, 0, generators)
         calls = [
             (seen.rows, (actions - proposals[-1]).mean(axis=1), step.success.any(axis=1))
             for seen, actions, step in roll_out(self.env, self.env.reset(scenes), noisy)
@@ -175,4 +174,4 @@ class Trial:
         actor = Actor(projection.size, size.hidden, spec.action.size).to(data.latents.device)
         if data.outcomes.any():
             learn(world, data, actor)
-        return lambda inputs: actor(projection(inputs))
+        return lambda inputs: actor(projection(inputs)) * projection.free

@@ -1,7 +1,7 @@
 """A scene in which a residual learns within seconds, and a tiny encoder in DINOv2's layout.
 
 A hand slides along a line, and must end near a red dot that only the picture shows. The base policy
-holds still, so it succeeds only where the dot happens to be near. Going far left is a violation.
+hardly moves, so it succeeds only where the dot happens to be near. Going far left is a violation.
 """
 
 import json
@@ -87,7 +87,7 @@ def reach():
         yield
 
 
-def write_base(folder, drift=0.0, chunk=CHUNK):
+def write_base(folder, drift=1e-4, chunk=CHUNK):
     spec = SPEC.with_cameras(["top"], "")
     policy = MiniPolicy(PolicyConfig("mini", spec, MiniSize(chunk, 2, 0, 2, 4)))
     torch.nn.init.zeros_(policy.trunk[-1].weight)

@@ -8,9 +8,10 @@ import pytest
 from reaching import write_base, write_recipe
 from servers import command
 
+from oneiro.algorithms import latent_world, residual
 from oneiro.core.files import fingerprint
 from oneiro.episodes.dataset import Dataset
-from oneiro.pipeline import judging, residual_round
+from oneiro.pipeline import judging, residual_plan, residual_round
 from oneiro.pipeline.method import method_of
 
 pytestmark = pytest.mark.usefixtures("reach")
@@ -129,6 +130,23 @@ def test_it_promotes_a_better_policy_and_a_broken_run_ends_the_same(oneiro, line
     assert "method" in oneiro.refuses(*line("--resume", "--method", "finetune", out="broken"))
     assert oneiro(*line("--resume", out="broken"))["rounds"] == found["rounds"]
     assert fingerprint(Path("broken/policy")) == fingerprint(Path("run/policy"))
+
+
+@pytest.mark.slow
+def test_a_long_chunk_is_cut_short_and_a_still_delta_stays_still(oneiro, line, monkeypatch):
+    for module in (residual_plan, latent_world):
+        monkeypatch.setattr(module, "MOST_CHUNK", 2)
+    monkeypatch.setattr(residual, "_require_usable", lambda *_: None)
+    write_base(Path("long"), drift=0.0, chunk=8)
+    oneiro(*line(write_recipe(Path("recipe.toml"), budget=56), "--rounds", 1, policy="long"))
+    assert Dataset(Path("run/rounds/1/episodes")).observed_every == 2
+    assert "first 2 of the base policy's 8 actions" in Path("run/report.html").read_text()
+
+    given = "--policy", "run/rounds/1/train/policy", "--episodes", 1, "--workers", 1
+    oneiro("collect", "reach", *given, "--observe", "calls", "--out", "played")
+    assert Dataset(Path("played")).observed_every == 2
+    (episode,) = Dataset(Path("played")).stream([0])
+    assert episode.actions.any(axis=0).tolist() == [False, True]
 
 
 @pytest.mark.slow

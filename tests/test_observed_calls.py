@@ -43,6 +43,13 @@ def test_nothing_takes_a_repeated_frame_for_a_new_one(oneiro, record, tmp_path):
     assert "observed_every" in oneiro.refuses(*again, "--out", tmp_path / "calls", "--resume")
 
 
+def test_varied_noise_spares_a_delta_that_the_policy_never_moves(oneiro, tmp_path):
+    given = "--policy", write_base(tmp_path / "base", drift=0.0), "--episodes", 3, "--workers", 1
+    oneiro("collect", "reach", *given, "--noise", 0.2, "--vary-noise", "--out", tmp_path / "data")
+    actions = np.concatenate([one.actions for one in Dataset(tmp_path / "data").stream(range(3))])
+    assert actions.any(axis=0).tolist() == [False, True]
+
+
 def test_varied_noise_leaves_some_episodes_nearly_alone(record):
     sizes = [
         np.array([np.sqrt(np.square(episode.actions).mean()) for episode in episodes])

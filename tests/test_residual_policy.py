@@ -53,12 +53,12 @@ def residual_over(tiny_encoder, tmp_path):
             files.load(CPU),
             observation(spec),
         )
-        projection, proposal = Projection(spec, size), np.zeros((6, 1, spec.action.size))
+        projection, proposal = Projection(spec, size), np.ones((6, 1, spec.action.size))
         features = encoder(torch.from_numpy(seen.frames))
         projection.fit(inputs_of(features, seen.state, proposal, seen.instructions))
         actor = Actor(projection.size, size.hidden, spec.action.size)
         torch.nn.init.normal_(actor.network.weights[-1])
-        config = PolicyConfig("residual", spec, residual=Residual(base.record, size))
+        config = PolicyConfig("residual", spec, residual=Residual(base.record, size, base.chunk))
         save_residual(tmp_path / folder, config, encoder, ResidualNetwork(projection, actor))
         return tmp_path / folder
 

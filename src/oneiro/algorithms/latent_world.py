@@ -16,6 +16,7 @@ from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import beside, check_output_folder, remove, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import differences, from_known, to_plain
+from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import WORLD_FILE, Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
@@ -99,14 +100,17 @@ def fitted_for(base: FrozenPolicy, world: FittedWorld, name: Path, monitor: Moni
             f"gone. Run {refit}."
         )
     roots = [(name / root).absolute() for root in config.datasets]
-    corpus = Corpus(roots, config.spec.cameras, bool(config.spec.state), base.chunk)
+    chunk = _chunk([Dataset(root) for root in roots], base)
+    corpus = Corpus(roots, config.spec.cameras, bool(config.spec.state), chunk)
     if corpus.digest() != config.settings.get("data"):
         raise OneiroError(f"{corpus} has changed since {name} was fitted. Run {refit}.")
     monitor.info(f"Fitting the world model {name} again, for {base.record.policy}.")
     settings = from_known(LatentFitSettings, config.settings, name / WORLD_FILE)
-    config = replace(config, base=base.record, chunk=base.chunk)
+    config = replace(config, base=base.record, chunk=chunk)
     reader = EpisodeEncoder(corpus, config, world.encoder, base, None, monitor)
-    data = reader.encode(_distinct(corpus)).transitions(world.model.projection)
+    encoded = reader.encode(_distinct(corpus))
+    world.model.projection.find_free_actions(encoded.inputs)
+    data = encoded.transitions(world.model.projection)
     torch.manual_seed(settings.seed)
     model = LatentWorld(config).to(data.latents.device)
     model.projection = world.model.projection
@@ -138,7 +142,7 @@ def open_datasets(
 
     base = open_base(settings.policy, settings.vla, spec, corpus) if settings.policy else None
     for dataset in opened:
-        dataset.require_observed(base.chunk if base else every)
+        dataset.require_observed(_chunk(opened, base))
     if base and action.assumed:
         spec = replace(spec, action=base.spec.action)
     if spec.action.assumed and "absolute" in (kinds := apparent_kinds(opened[0])):
@@ -169,12 +173,11 @@ def _planned(
             f"{FEWEST_EPISODES}. Record more."
         )
     instructions = tuple(dict.fromkeys(one_wording([e.instruction for e in episodes])))
-    every = max(dataset.observed_every for dataset in corpus.datasets)
     learned = {f.name: getattr(settings, f.name) for f in fields(DynamicsSettings)}
     return LatentWorldConfig(
         spec,
         LatentSize(encoder, min(len(instructions) - 1, MOST_TASK_COMPONENTS)),
-        chunk=base.chunk if base else every if every > 1 else USUAL_CHUNK,
+        chunk=_chunk(corpus.datasets, base),
         max_steps=max_steps or corpus.max_steps,
         base=base.record if base else None,
         datasets=tuple(str(dataset.root.resolve()) for dataset in corpus.datasets),
@@ -183,6 +186,15 @@ def _planned(
         seen_scenes=tuple(sorted(corpus.seen_scenes)),
         settings=learned | {"seed": settings.seed, "data": corpus.digest()},
     )
+
+
+def _chunk(datasets: Sequence[Dataset], base: FrozenPolicy | None) -> int:
+    """Actions in one step of the model. A step can begin only where a frame was recorded."""
+    every = max(dataset.observed_every for dataset in datasets)
+    if base is None:
+        return every if every > 1 else USUAL_CHUNK
+    shortened = min(base.chunk, MOST_CHUNK)
+    return shortened if shortened % every == 0 else base.chunk
 
 
 def _distinct(corpus: Corpus) -> list[int]:

@@ -111,7 +111,7 @@ def train_residual(
     actor = _train(world, plan, log, monitor)
 
     config = world.model.config
-    residual = Residual(plan.base.record, config.size, _changes(world, actor))
+    residual = Residual(plan.base.record, config.size, config.chunk, _changes(world, actor))
     seen = tuple(sorted({*config.seen_scenes, *plan.base.seen_scenes}))
     spec = replace(config.spec, cost_channels=())
     with staged_folder(run.policy) as folder:
@@ -176,7 +176,11 @@ def _changes(world: FittedWorld, actor: Actor) -> tuple[ActionChange, ...]:
     calls = (torch.arange(len(data)) - data.first_rows[data.episodes].cpu()).clamp(min=0)
     count = min(model.config.horizon, int(calls.max()) + 1)
     by_call = torch.stack([added[calls == call].mean(dim=0) for call in range(count)], dim=1)
-    figures = bound, added.mean(dim=0), added.square().mean(dim=0).sqrt()
+    figures = (
+        bound * model.projection.free.cpu(),
+        added.mean(dim=0),
+        added.square().mean(dim=0).sqrt(),
+    )
     columns = zip(action.names, *(part.tolist() for part in figures), strict=True)
     return tuple(
         ActionChange(name, limit, mean, size, tuple(means))

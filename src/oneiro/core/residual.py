@@ -18,6 +18,8 @@ DEFAULT_ENCODER = "facebook/dinov2-small"
 # Shares of half an action's range. A target is a whole position and a delta only one step, while a
 # gripper must move far to have any effect.
 DELTA_BOUND, TARGET_BOUND, GRIPPER_BOUND = 0.3, 0.15, 0.6
+# A residual is chosen once for each chunk, so of a longer one only this many actions are run.
+MOST_CHUNK = 12
 
 
 @dataclass(frozen=True)

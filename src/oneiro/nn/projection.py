@@ -90,6 +90,8 @@ class Projection(nn.Module):
     state_scale: Tensor
     action_center: Tensor
     action_scale: Tensor
+    free: Tensor
+    """[D] 1 where a residual may act, and 0 for a delta that the base always leaves at 0."""
 
     def __init__(self, spec: Spec, size: LatentSize) -> None:
         super().__init__()
@@ -102,6 +104,8 @@ class Projection(nn.Module):
         self.register_buffer("state_scale", torch.ones(state))
         self.register_buffer("action_center", torch.tensor(spec.action.center))
         self.register_buffer("action_scale", torch.tensor(spec.action.scale))
+        self.register_buffer("free", torch.ones(spec.action.size))
+        self._is_absolute = spec.action.is_absolute.tolist()
         self.changing = SEGMENTS * spec.action.size + state + views * (size.tokens + size.colours)
         self.size = self.changing + size.tasks
 
@@ -131,3 +135,9 @@ class Projection(nn.Module):
         self.state_mean.copy_(state.mean(dim=0))
         spread = (state - self.state_mean).square().mean(dim=0).sqrt()
         self.state_scale.copy_(spread.where(spread > 1e-6, 1) / STATE_GAIN)
+        self.find_free_actions(inputs)
+
+    def find_free_actions(self, inputs: Inputs) -> None:
+        """A base cannot undo a drift in a direction in which it never moves."""
+        moved = inputs.proposal.flatten(0, 1).any(dim=0)
+        self.free.copy_(moved | torch.tensor(self._is_absolute, device=moved.device))

@@ -16,6 +16,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
+from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.kind import EnvKind
 from oneiro.episodes.dataset import Dataset
@@ -63,6 +64,7 @@ class ResidualRun(Plan):
     loop: ResidualFlags
     stages: ResidualStages
     chunk: int
+    """Actions that are run from each of the base's chunks, while recording and by the residual."""
 
     @property
     def budgets(self) -> dict[str, float]:
@@ -129,6 +131,7 @@ def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder
         needs, chunk, warnings = base.spec, base.chunk, base.warnings
         known_by = base.record.fingerprint or "served"
     require_compatible(needs, "The policy", seen, "what --cameras and --datasets leave")
+    chunk = min(chunk, MOST_CHUNK)
     if recipe.datasets:
         reading = LatentFitSettings(cameras=seen.cameras)
         for dataset in open_datasets(recipe.datasets, reading, env.spec)[0].datasets:

@@ -76,6 +76,7 @@ def _record(context: RoundContext) -> None:
         policy=str(player or plan.policy),
         episodes=context.episodes,
         seed=context.seed("collect"),
+        chunk=plan.chunk,
         cameras=plan.loop.cameras,
         # The base is shown these frames again, and must propose just what it did.
         frames="png",

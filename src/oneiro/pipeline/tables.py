@@ -22,13 +22,13 @@ T = TypeVar("T")
 FEWEST_RECORDED = 10
 # What each round decides for its stages. A recipe may not, beside `seed` and `vla` anywhere.
 DECIDED = {
-    "collect": ("policy", "episodes", "limit", "observe"),
+    "collect": ("policy", "episodes", "limit", "observe", "chunk"),
     "clone": ("init", "successes_only"),
     "fit": ("match_policy",),
     "distill": ("policy", "starts"),
     "train": ("policy", "world", "starts"),
     "eval": ("policy", "baseline", "safety_budget", "channel_budgets"),
-    "demonstrations": ("limit", "observe"),
+    "demonstrations": ("limit", "observe", "chunk"),
     "baseline": ("init", "architecture"),
     "final": ("policy", "baseline", "safety_budget", "channel_budgets"),
 }

@@ -112,7 +112,12 @@ class Residual:
 
     base: BaseRecord
     size: LatentSize
+    chunk: int
+    """Actions that are run from each of the base's chunks."""
     changes: tuple[ActionChange, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_range(self, "chunk", low=1, high=self.base.chunk)
 
 
 @dataclass(frozen=True)
@@ -145,7 +150,7 @@ class PolicyConfig:
     @property
     def chunk(self) -> int:
         if self.residual:
-            return self.residual.base.chunk
+            return self.residual.chunk
         chunk = self.size.chunk if self.size else self.vla and self.vla.chunk
         assert isinstance(chunk, int)
         return chunk

@@ -15,5 +15,10 @@ def residual_facts(policy: Path) -> dict[str, Any] | None:
     config = own_config(policy)
     if not (config and config.residual):
         return None
-    changes = config.residual.changes
-    return {"actions": changes, "chart": svg_uri(changes_chart(changes))}
+    residual = config.residual
+    return {
+        "actions": residual.changes,
+        "chart": svg_uri(changes_chart(residual.changes)),
+        "chunk": residual.chunk,
+        "base_chunk": residual.base.chunk,
+    }

@@ -146,3 +146,27 @@ def with_noise(
         )
 
     return noisy
+
+
+def with_varied_noise(
+    act: Actor,
+    action: ActionSpec,
+    most_noise: ArrayLike,
+    step_noise: float,
+    generators: Sequence[np.random.Generator],
+) -> Actor:
+    """As `with_noise`, at a level that each row draws.
+
+    A policy that leaves a delta at 0 cannot undo a drift in it, so only those that it has moved in
+    the episode get noise.
+    """
+    levels = np.array([[generator.random()] for generator in generators]) * most_noise
+    moved = np.tile(action.is_absolute, (len(generators), 1))  # [rows, D]
+
+    def watched(observation: Observation[Any]) -> np.ndarray:
+        actions = np.asarray(act(observation))
+        moved[observation.rows] |= actions.any(axis=1)
+        return actions
+
+    noisy = with_noise(watched, action, levels, step_noise, generators, np.zeros(len(moved), int))
+    return lambda observation: noisy(observation) * moved[observation.rows, None]

@@ -69,7 +69,7 @@ def collect(
     check_output_folder(out, layout.ORIGIN, overwrite or resume, resumable=True)
     if overwrite:
         _require_unlabelled(out)
-    player = open_player(settings.policy, kind, device, None, settings.vla, monitor)
+    player = open_player(settings.policy, kind, device, settings.chunk, settings.vla, monitor)
 
     # A resumed collection may ask for more episodes, and find its policy in another place.
     fixed = to_plain(settings) | {
@@ -81,6 +81,8 @@ def collect(
         del fixed["detours"], fixed["detour_noise"]
     if not settings.vary_noise:
         del fixed["vary_noise"]
+    if player.whole_chunk:
+        del fixed["chunk"]
     fixed["versions"] = kind.versions
     origin = layout.Origin(
         kind.name, spec, kind.max_steps, fixed, settings.every(player.chunk),

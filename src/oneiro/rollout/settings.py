@@ -23,6 +23,8 @@ class CollectSettings:
     """Stop once this many episodes have been played, replays and detours included."""
     seed: int = 0
     """Chooses the scenes. Evaluate on another."""
+    chunk: int | None = None
+    """Run only this many actions from each call of the policy; all of them by default."""
     cameras: tuple[str, ...] = ()
     """Cameras to record; all by default."""
     frames: Literal["auto", "video", "png"] = "auto"
@@ -35,7 +37,8 @@ class CollectSettings:
     One number, or one for each number in an action."""
     vary_noise: bool = False
     """Scale --noise by a factor from 0 to 1 that is drawn for each episode. Some episodes then show
-    the policy nearly as it is, however little noise it can bear."""
+    the policy nearly as it is, however little noise it can bear. A delta gets none until the
+    policy itself has moved it."""
     step_noise: float = 0.0
     """The deviation of a further draw for every single action, in replays too."""
     replays: int = 0
@@ -55,6 +58,7 @@ class CollectSettings:
     def __post_init__(self) -> None:
         require_range(self, "episodes", "limit", low=1, high=MAX_EPISODES)
         require_range(self, "replays", "detours", low=0, high=16)
+        require_range(self, "chunk", low=1, high=4096)
         require_range(self, "step_noise", low=0)
         require_seed(self, "seed")
         if self.late_replays and not self.replays:

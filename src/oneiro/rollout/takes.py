@@ -11,7 +11,7 @@ import numpy as np
 from oneiro.core.interfaces import Scene
 from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
-from oneiro.rollout.actors import Player, replaying, taking_over, with_noise
+from oneiro.rollout.actors import Player, replaying, taking_over, with_noise, with_varied_noise
 from oneiro.rollout.loop import Actor
 from oneiro.rollout.recording import play
 from oneiro.rollout.settings import CollectSettings
@@ -55,12 +55,13 @@ class _Stage:
 
     def originals(self, scenes: list[Scene]) -> list[Episode]:
         takes = [(scene, 0) for scene in scenes]
-        act, first = self.player.actor(self.env, scenes), np.zeros(len(scenes), int)
-        generators = _generators(takes)
-        noise = np.array(self.settings.noise)
-        if self.settings.vary_noise:
-            noise = noise * [[generator.random()] for generator in generators]
-        return self._play(takes, self._noisy(act, noise, generators, first))
+        act, generators = self.player.actor(self.env, scenes), _generators(takes)
+        settings, action = self.settings, self.env.spec.action
+        if settings.vary_noise:
+            act = with_varied_noise(act, action, settings.noise, settings.step_noise, generators)
+        else:
+            act = self._noisy(act, settings.noise, generators, np.zeros(len(scenes), int))
+        return self._play(takes, act)
 
     def replays(self, takes: list[Take], originals: list[Episode]) -> list[Episode]:
         generators, first = _generators(takes), np.zeros(len(takes), int)
@@ -86,7 +87,7 @@ class _Stage:
     def _noisy(
         self,
         act: Actor,
-        noise: tuple[float, ...] | np.ndarray,
+        noise: tuple[float, ...],
         generators: list[np.random.Generator],
         first: np.ndarray,
         span: float = math.inf,

@@ -86,5 +86,6 @@ class LatentWorld(nn.Module):
     def clipped(self, latents: Tensor, residuals: Tensor) -> Tensor:
         """What is left of them once the actions are clipped to their range."""
         proposal = self.projection.proposal_in(latents).clamp(-1, 1)
-        actions = (proposal + (residuals * self.bound).unsqueeze(-2)).clamp(-1, 1)
+        added = residuals * self.bound * self.projection.free
+        actions = (proposal + added.unsqueeze(-2)).clamp(-1, 1)
         return (actions - proposal).mean(dim=-2) / self.bound

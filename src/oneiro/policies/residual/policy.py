@@ -35,7 +35,8 @@ class ResidualPolicy:
         self.spec, self.chunk, self._base = config.spec, config.chunk, base
         self._encoder = load_encoder(folder / ENCODER_FILE, config.residual.size.encoder, device)
         self._network = load_network(config, folder, device)
-        self._bound = residual_bound(self.spec.action) * self.spec.action.scale
+        free = self._network.projection.free.cpu().numpy()
+        self._bound = free * residual_bound(self.spec.action) * self.spec.action.scale
 
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
         proposal = self._base.act(observation.narrowed(self.spec, self._base.spec), noise)
