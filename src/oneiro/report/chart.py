@@ -140,7 +140,7 @@ def _draw_rounds(rounds: Sequence[Round], axes: Axes) -> None:
 
 
 def _draw_changes(changes: Sequence[ActionChange], axes: Axes) -> None:
-    for change in changes:
+    for change in (one for one in changes if one.bound):
         shares = np.array(change.by_call) / change.bound
         axes.plot(range(1, len(shares) + 1), shares, ".-", label=_short(change.name))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
