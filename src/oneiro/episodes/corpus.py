@@ -77,7 +77,7 @@ class Corpus:
         require_compatible(needs.robot if is_raw else needs, named, self.spec, self)
         if world.action.rests_at_pose:
             for dataset in self.datasets:
-                _require_action_names(dataset, world.action.names, named)
+                require_action_names(dataset, world.action.names, named)
 
     def seen_as(self, other: Spec) -> Corpus:
         """With the frame stride, the frame size and the kinds of action of a world or a policy."""
@@ -198,10 +198,10 @@ def _split_by_task(dataset: Dataset) -> Iterator[Entry]:
 def _require_same_action_names(datasets: Sequence[Dataset]) -> None:
     """Joints in another order would be learned as one robot's, and nothing else would show it."""
     for first, second in pairwise(dataset for dataset in datasets if dataset.action_names):
-        _require_action_names(second, first.action_names or (), first.root)
+        require_action_names(second, first.action_names or (), first.root)
 
 
-def _require_action_names(dataset: Dataset, expected: Sequence[str], owner: object) -> None:
+def require_action_names(dataset: Dataset, expected: Sequence[str], owner: object) -> None:
     names, made_up = dataset.action_names, expected[0].removesuffix(".0") in layout.ACTION_KEYS
     if names and not made_up and _folded(names) != _folded(expected):
         raise OneiroError(
