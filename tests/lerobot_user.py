@@ -11,7 +11,7 @@ import traceback
 import numpy as np
 import torch
 from lerobot.configs import FeatureType, NormalizationMode, PolicyFeature, PreTrainedConfig
-from lerobot.datasets import LeRobotDataset
+from lerobot.datasets import LeRobotDataset, dataset_tools
 from lerobot.policies import make_policy, make_pre_post_processors
 from lerobot.policies.pi05 import modeling_pi05
 from lerobot.policies.pi05.configuration_pi05 import PI05Config
@@ -119,13 +119,27 @@ def read(dataset, rows, out):
     return {"episodes": opened.num_episodes, "frames": len(opened), "fps": opened.fps}
 
 
+def merge(datasets, out):
+    dataset_tools.merge_datasets(list(map(open_dataset, datasets)), "local/merged", out)
+
+
+def delete(dataset, episodes, out):
+    dataset_tools.delete_episodes(open_dataset(dataset), episodes, out, "local/fewer")
+
+
+def set_task(dataset, episode, task):
+    dataset_tools.modify_tasks(open_dataset(dataset), episode_tasks={episode: task})
+
+
+CALLS = {call.__name__: call for call in (create, act, read, merge, delete, set_task)}
+
 if __name__ == "__main__":
     answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr  # lerobot prints as it loads.
     shrink_pi05()
     for line in sys.stdin:
         name, arguments = json.loads(line)
         try:
-            answer = {"result": {"create": create, "act": act, "read": read}[name](**arguments)}
+            answer = {"result": CALLS[name](**arguments)}
         except Exception:
             answer = {"error": traceback.format_exc()}
         print(json.dumps(answer), file=answers, flush=True)

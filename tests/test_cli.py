@@ -81,7 +81,6 @@ MISTAKES = {
     "imagine w --start s --actions a --out o.gif": ".npz or .mp4",
     "compare a b": "a does not exist",
     "label nowhere": "nowhere is not a LeRobot dataset",
-    "label someone/data": "hf download",
     "label nowhere --channels any": "cannot name a channel",
     "schedule --gain 20": "write 0.2",
     "schedule --gain nan": "write 0.2",

@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from foreign import FAULTS, edited_at_random, recording, shown, spoil
 from paying import pay_now_and_then
 from scenes import SPEC, TINY_WORLD, dot_episode, write_dataset
 from vlas import Given
 
 from oneiro.backend.weights import CPU
+from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec
 from oneiro.episodes.dataset import Dataset
@@ -221,3 +223,50 @@ def test_a_trained_export_gives_our_actions_there(
     agree(ours, theirs)
     if not flags:
         assert np.abs(ours - both(source)[0]).max() > 100 * TOLERANCE
+
+
+def assert_read_alike(lerobot, root):
+    dataset = Dataset(root)
+    episodes = list(dataset.stream(range(len(dataset))))
+    out = root.with_suffix(".npz")
+    found = lerobot("read", dataset=root, rows=list(range(dataset.frames)), out=out)
+    assert (found["episodes"], found["frames"]) == (len(dataset), dataset.frames)
+    theirs, frames = np.load(out), np.concatenate([episode.frames for episode in episodes])
+    for view, key in enumerate(dataset.camera_keys.values()):
+        np.testing.assert_allclose(frames[:, view], theirs[key].transpose(0, 2, 3, 1) * 255, atol=2)
+    np.testing.assert_array_equal(np.concatenate([e.actions for e in episodes]), theirs["action"])
+    assert [e.instruction for e in episodes for _ in e.actions] == theirs["task"].tolist()
+
+
+@pytest.mark.parametrize("seed", range(2 * len(FAULTS)))
+def test_an_edited_dataset_reads_as_in_lerobot_or_is_refused_for_its_fault(lerobot, tmp_path, seed):
+    chance = np.random.default_rng(seed)
+    data = edited_at_random(chance)
+    assert_read_alike(lerobot, data.save(tmp_path / "sound"))
+    expected = spoil(data, list(FAULTS)[seed % len(FAULTS)], chance)
+    with pytest.raises(OneiroError, match=expected):
+        shown(data.save(tmp_path / "spoilt"))
+
+
+def test_what_lerobots_own_tools_merge_and_delete_reads_alike(lerobot, tmp_path):
+    parts = [recording(first, [5, 8, 6]).save(tmp_path / str(first)) for first in (0, 3)]
+    lerobot("merge", datasets=parts, out=tmp_path / "merged")
+    lerobot("delete", dataset=tmp_path / "merged", episodes=[1, 3], out=tmp_path / "fewer")
+    for name, sources in (("merged", [0, 1, 2, 3, 4, 5]), ("fewer", [0, 2, 4, 5])):
+        assert_read_alike(lerobot, tmp_path / name)
+        assert [frames[0][0] for frames in shown(tmp_path / name)] == sources
+
+
+@pytest.mark.parametrize("fault", ["lost frame", "reset timestamps", "second task", "stale task"])
+def test_the_tool_that_a_refusal_names_mends_the_dataset(lerobot, tmp_path, fault):
+    data = recording(0, [5, 8, 6, 7])
+    FAULTS[fault](data, 1)
+    mended = root = data.save(tmp_path / "spoilt")
+    with pytest.raises(OneiroError) as refusal:
+        shown(root)
+    if "modify_tasks" in str(refusal.value):
+        lerobot("set_task", dataset=root, episode=1, task="wave")
+    else:
+        assert "delete_episodes" in str(refusal.value)
+        lerobot("delete", dataset=root, episodes=[1], out=(mended := tmp_path / "mended"))
+    assert shown(mended)[-1] == [(3, step) for step in range(7)]

@@ -288,13 +288,12 @@ def test_bad_settings_are_named(oneiro, arm, tmp_path, flags, cause):
 
 
 @pytest.mark.slow
-def test_cloning_warns_of_targets_that_are_taken_for_deltas(oneiro, arm, dots, tmp_path):
+def test_cloning_recognises_targets_unless_told_otherwise(oneiro, arm, dots, tmp_path):
     clone = "fit", "policy", "--steps", 1, "--workers", 1, "--overwrite", "--out", tmp_path / "p"
     oneiro(*clone, arm)
-    assert "pass --actions absolute" in oneiro.err
-    oneiro(*clone, arm, "--actions", "absolute")
-    assert "pass --actions" not in oneiro.err
     assert open_policy(tmp_path / "p").config.spec.action.kinds == TARGETS.kinds
+    oneiro(*clone, arm, "--actions", "delta")
+    assert open_policy(tmp_path / "p").config.spec.action.kinds == ("delta", "delta")
     assert "recorded as delta absolute" in oneiro.refuses(*clone, dots, "--actions", "absolute")
 
 

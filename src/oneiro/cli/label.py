@@ -16,7 +16,8 @@ from oneiro.cli.terminal import Terminal
 @dataclass(frozen=True, kw_only=True)
 class Args(Printing):
     dataset: Positional[Path]
-    """Its folder gets oneiro-labels.json. No other file in it is written."""
+    """Its folder gets oneiro-labels.json. No other file in it is written. The labels of a Hugging
+    Face id are kept outside the cache."""
     channels: tuple[str, ...] = ()
     """Kinds of violation to mark, beside those that are recorded or have a mark: nine in all. With
     none, the page offers `violation`."""
@@ -31,6 +32,8 @@ class Args(Printing):
 
 
 def run(args: Args) -> dict[str, Any]:
+    from oneiro.core.hub import dataset_folder
+    from oneiro.episodes.label_folder import label_folder
     from oneiro.episodes.labelling import Labelling
     from oneiro.episodes.layout import LABELS
     from oneiro.report.labelling.server import labelling_page
@@ -44,8 +47,9 @@ def run(args: Args) -> dict[str, Any]:
                 "go on watching for it, name it in --channels."
             )
 
-    with claimed(args.dataset / LABELS, otherwise=""):
-        labelling = Labelling(args.dataset, args.channels)
+    root = dataset_folder(args.dataset)
+    with claimed(label_folder(root) / LABELS, otherwise=""):
+        labelling = Labelling(root, args.channels)
         found = {"set_aside": labelling.file.set_aside_strays()} if args.set_aside else {}
         if args.all_success:
             labelling.mark_all_success()

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
 
 HUB_PREFIX = "hf:"
-HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9_][\w.-]*")
+HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9_][\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?")
+# LeRobot reads the tag or branch that is named after its format's version. The newest is first.
+DATASET_REVISIONS = ("v3.0", "v2.1", "v2.0")
 
 
 def is_hub_id(name: Path, beside: Path = Path()) -> bool:
-    """`hf:owner/name`, or `owner/name` unless there is a folder `owner`: then it is a path."""
+    """`hf:owner/name`, or `owner/name` unless there is a folder `owner`: then it is a path.
+
+    Either may end in `@revision`.
+    """
     plain = name.as_posix().removeprefix(HUB_PREFIX)
     return bool(HUB_ID.fullmatch(plain)) and not (beside / name.parts[0]).exists()
 
@@ -25,8 +31,33 @@ def local_folder(name: Path, only: Sequence[str] = (), revision: str | None = No
 
 
 def dataset_folder(name: Path) -> Path:
-    """The same for a dataset. Hugging Face keeps their ids apart from those of models."""
-    return _fetch(name, "dataset")
+    """The same for a dataset, at LeRobot's revision unless the name has one of its own."""
+    if not is_hub_id(name) or split_revision(name)[1]:
+        return _fetch(name, "dataset")
+    from huggingface_hub import list_repo_refs
+
+    try:
+        refs = list_repo_refs(split_revision(name)[0], repo_type="dataset")
+    except Exception:  # With no network, the cache may still hold one of them.
+        for revision in DATASET_REVISIONS:
+            with suppress(OneiroError):
+                return _fetch(name, "dataset", revision=revision)
+        return _fetch(name, "dataset")
+    names = {ref.name for ref in (*refs.branches, *refs.tags)}
+    tagged = [revision for revision in DATASET_REVISIONS if revision in names]
+    return _fetch(name, "dataset", revision=tagged[0] if tagged else None)
+
+
+def cached_dataset_id(folder: Path) -> str | None:
+    """`owner/name`, if the folder is one of that dataset's revisions in a Hugging Face cache."""
+    place = re.search(r"/datasets--([^/]+?)--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
+    return f"{place[1]}/{place[2]}" if place else None
+
+
+def split_revision(name: Path) -> tuple[str, str | None]:
+    """A Hugging Face id's repository, and its revision if it names one."""
+    repository, _, revision = name.as_posix().removeprefix(HUB_PREFIX).partition("@")
+    return repository, revision or None
 
 
 def model_or_dataset_folder(name: Path) -> Path:
@@ -42,7 +73,8 @@ def _fetch(name: Path, kind: str, only: Sequence[str] = (), revision: str | None
         return name
     from huggingface_hub import snapshot_download
 
-    plain = name.as_posix().removeprefix(HUB_PREFIX)
+    plain, named = split_revision(name)
+    revision = named or revision
     chosen: dict[str, Any] = {"revision": revision} if revision else {}
     try:
         return Path(

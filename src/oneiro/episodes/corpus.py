@@ -6,7 +6,7 @@ import copy
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import combinations, groupby, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from oneiro.episodes.identity import labelled_digest, seeds_of
 from oneiro.episodes.metadata import HELD_OUT_EVERY, Entry
 from oneiro.episodes.rows import Steps
 from oneiro.episodes.timing import first_pose, thinned
+from oneiro.episodes.units import Ranges, require_same_units
 
 
 class Corpus:
@@ -45,6 +46,8 @@ class Corpus:
         for dataset in self.datasets[1:]:
             require_compatible(spec, roots[0], dataset.spec, dataset.root)
         _require_same_action_names(self.datasets)
+        for first, second in combinations(self.datasets, 2):
+            _require_same_numbers(first, second, state)
         widest = replace(
             spec.action,
             low=tuple(np.min([action.low for action in actions], axis=0).tolist()),
@@ -75,21 +78,39 @@ class Corpus:
         needs = replace(world, state=())
         is_raw = self.spec == self.spec.robot
         require_compatible(needs.robot if is_raw else needs, named, self.spec, self)
-        if world.action.rests_at_pose:
-            for dataset in self.datasets:
+        for dataset in self.datasets:
+            if world.action.rests_at_pose:
                 require_action_names(dataset, world.action.names, named)
+            if not dataset.origin and dataset.spec.action.assumed:
+                known = Ranges.of([np.array([world.action.low, world.action.high])])
+                names, own = world.action.names, dataset.ranges[0]
+                require_same_units(names, known, named, own, dataset.root, least=1)
+
+    def require_known_actions(self, flag: str) -> None:
+        """`flag` is how the user states their kinds."""
+        first = self.datasets[0]
+        if self.spec.action.assumed and not first.origin and first.recognition.in_doubt:
+            raise OneiroError(
+                f"{first.root} does not say what its actions are. They move like absolute "
+                "targets, but no state shows whether they are. If a repeated action holds the "
+                f"robot still, pass {flag} absolute; if 0 does, {flag} delta."
+            )
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for dataset in self.datasets for warning in dataset.warnings]
 
     def seen_as(self, other: Spec) -> Corpus:
         """With the frame stride, the frame size and the kinds of action of a world or a policy."""
         recorded, action = self._recorded, self._recorded.spec.action
-        if action.assumed and not other.action.assumed:
+        if action.assumed and action.size == other.action.size:
             action = replace(other.action, low=action.low, high=action.high)
         spec = recorded.spec.scaled_to(other.height, other.width)
         seen = copy.copy(recorded)
         seen.spec = replace(spec, action=action, frame_stride=other.frame_stride)
         seen._stride = stride = other.frame_stride // recorded.spec.frame_stride
         entries = recorded.entries
-        if other.adapts_episodes:  # Other worlds keep the split that their fits began with.
+        if has_robot_settings(other):  # Other worlds keep the split that their fits began with.
             entries = [entry for dataset in self.datasets for entry in _split_by_task(dataset)]
         seen.entries = [replace(entry, length=-(-entry.length // stride)) for entry in entries]
         return seen
@@ -182,6 +203,11 @@ class Corpus:
         return {step * self._stride for step in wanted}
 
 
+def has_robot_settings(world: Spec) -> bool:
+    """Whether a stride, a size or absolute targets were stated, and not just recognised."""
+    return world != world.robot or (world.action.rests_at_pose and not world.action.assumed)
+
+
 def _split_by_task(dataset: Dataset) -> Iterator[Entry]:
     """Hold out every tenth episode of each task. Tasks that take turns would not all have one."""
     if len(dataset.tasks) < 2 or any(e.scene or e.reserved is not None for e in dataset.entries):
@@ -201,9 +227,27 @@ def _require_same_action_names(datasets: Sequence[Dataset]) -> None:
         require_action_names(second, first.action_names or (), first.root)
 
 
+def _require_same_numbers(first: Dataset, second: Dataset, state: bool) -> None:
+    """The same units, and the same order where GR00T's parts or the state's names give one."""
+    parts = [dataset.modality.names.get(dataset.info.action_key, ()) for dataset in (first, second)]
+    states = [dataset.state_names if state else () for dataset in (first, second)]
+    for what, (own, other) in (("actions", parts), ("state", states)):
+        if own != other and sorted(own) == sorted(other):
+            raise OneiroError(
+                f"{first.root} has its {what} in the order {', '.join(own)}, and {second.root} in "
+                f"the order {', '.join(other)}. Reorder one's columns, or leave it out."
+            )
+    one, another = first.spec.action, second.spec.action
+    if first.origin and second.origin and (one.low, one.high) == (another.low, another.high):
+        return
+    require_same_units(one.names, first.ranges[0], first.root, second.ranges[0], second.root, 1)
+    if state:  # One number of a state, such as a force, may well be large in only one dataset.
+        require_same_units(states[0], first.ranges[1], first.root, second.ranges[1], second.root, 2)
+
+
 def require_action_names(dataset: Dataset, expected: Sequence[str], owner: object) -> None:
-    names, made_up = dataset.action_names, expected[0].removesuffix(".0") in layout.ACTION_KEYS
-    if names and not made_up and _folded(names) != _folded(expected):
+    names = dataset.action_names
+    if names and not layout.is_made_up(expected) and _folded(names) != _folded(expected):
         raise OneiroError(
             f"{dataset.root} names its actions {', '.join(names)}, and {owner} "
             f"{', '.join(expected)}. Use datasets of one robot. If they mean the same, in the "

@@ -20,20 +20,27 @@ from oneiro.core.libero import LIBERO
 from oneiro.core.processes import worker_pool
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec, picture_box
 from oneiro.episodes import layout
+from oneiro.episodes.action_kinds import Recognition, recognise_actions
+from oneiro.episodes.cameras import unusable_pictures
+from oneiro.episodes.consistency import check_episodes
 from oneiro.episodes.episode import Episode, episode_hash
+from oneiro.episodes.faults import MOST_NAMED
 from oneiro.episodes.flags import find_flags, read_flags
 from oneiro.episodes.framing import camera_sizes, shared_frame
+from oneiro.episodes.groot import Modality, read_modality
 from oneiro.episodes.label_file import Identity, Label, LabelFile
+from oneiro.episodes.label_folder import find_labels, label_folder
 from oneiro.episodes.labels import flagged, labelled, success_column
 from oneiro.episodes.metadata import Entry, Info, read_entries, read_info, read_tasks
 from oneiro.episodes.rows import Columns, Steps, read_episodes
 from oneiro.episodes.trajectories import describe_trajectories, read_trajectories, trajectory_files
+from oneiro.episodes.units import Ranges, require_one_unit
 
 JOB_BYTES = 32 * 2**20
 MAX_EPISODE_BYTES = 8 * 2**30
 # Starting a worker takes about as long as decoding this many jobs.
 JOBS_PER_WORKER = 2
-MOST_NAMED = 40
+SAMPLED_EPISODES = 50
 
 
 def is_dataset(folder: Path) -> bool:
@@ -47,9 +54,12 @@ class Dataset:
         arrays = [] if (root / layout.INFO).is_file() else trajectory_files(root)
         self._is_wovr = bool(arrays)
         self.info, self.entries = describe_trajectories(root, arrays) if arrays else _describe(root)
-        self.tasks = ("",) if arrays else read_tasks(root, self.info)
+        ours = root / layout.ORIGIN
+        self.origin = read_document(ours, "dataset", layout.Origin) if ours.is_file() else None
+        self.modality = Modality() if arrays else read_modality(root, self.info)
+        self.warnings = [] if arrays else self._leave_out_unusable_pictures()
         self._flags_file = find_flags(root) if use_flags else None
-        self._has_labels = use_flags and (root / layout.LABELS).exists()
+        self._has_labels = use_flags and find_labels(root) is not None
         self.camera_keys = {key.removeprefix(CAMERA_PREFIX): key for key in self.info.camera_keys}
         self.recorded_channels = tuple(
             key.removeprefix(layout.VIOLATION_PREFIX)
@@ -59,12 +69,19 @@ class Dataset:
         if self.info.action_key not in self.info.features or not self.camera_keys:
             raise OneiroError(
                 f"{root / layout.INFO} must list an '{layout.ACTION}' feature and a camera. "
-                f"It lists: {', '.join(self.info.features)}."
+                + " ".join([f"It lists: {', '.join(self.info.features)}.", *self.warnings])
             )
         self.camera_sizes = camera_sizes(self.info, root)
         self.frame_size, self._padded = shared_frame(self.camera_sizes)
-        ours = root / layout.ORIGIN
-        self.origin = read_document(ours, "dataset", layout.Origin) if ours.is_file() else None
+
+    def _leave_out_unusable_pictures(self) -> list[str]:
+        ours = [CAMERA_PREFIX + name for name in self.origin.spec.cameras] if self.origin else []
+        reasons = unusable_pictures(self.info, self.entries[0], self.modality, ours)
+        if reasons:
+            kept = {key: own for key, own in self.info.features.items() if key not in reasons}
+            self.info = replace(self.info, features=kept)
+            self.entries = read_entries(self.root, self.info)
+        return [f"{self.root}: '{key}' is left out, since {why}." for key, why in reasons.items()]
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -72,6 +89,18 @@ class Dataset:
     @property
     def frames(self) -> int:
         return sum(entry.length for entry in self.entries)
+
+    @cached_property
+    def _task_texts(self) -> dict[int, str]:
+        """No episode is read without these, and so none before all have been checked."""
+        return {0: ""} if self._is_wovr else check_episodes(self.root, self.info, self.entries)
+
+    @cached_property
+    def tasks(self) -> tuple[str, ...]:
+        """Those that an episode has. Our own datasets keep all, since `collect` numbers by them."""
+        if self.origin:
+            return tuple(texts[0] for _, texts in sorted(read_tasks(self.root, self.info).items()))
+        return tuple(dict.fromkeys(self._task_texts.values()))
 
     @property
     def success_source(self) -> str | None:
@@ -101,8 +130,8 @@ class Dataset:
             f"{self.root} has no '{layout.SUCCESS}' column and no reward column that is always 0 "
             "or 1, or none that ever shows a success, "
             f"so it does not say which episodes succeeded. Run {label}, with --all-success "
-            f"for demonstrations, or save a {layout.FLAGS} in that folder, with a line such as "
-            "`0,yes` or `1,no` for each episode."
+            f"for demonstrations, or save a {layout.FLAGS} in {label_folder(self.root)}, with a "
+            "line such as `0,yes` or `1,no` for each episode."
         )
 
     @cached_property
@@ -167,12 +196,15 @@ class Dataset:
     @cached_property
     def spec(self) -> Spec:
         declared = self.origin.spec if self.origin else None
-        action = declared.action if declared else self._infer_actions()
+        action = declared.action if declared else self.recognition.action
         if action.size != len(self._names(self.info.action_key)):
             raise OneiroError(
                 f"{self.root}: {layout.INFO} and {layout.ORIGIN} disagree on the action's size. "
                 "Restore both from the same source."
             )
+        if action.assumed and not action.rests_at_pose and self.recognition.action.rests_at_pose:
+            # Its environment did not say what its actions are, and the episodes show it.
+            action = replace(self.recognition.action, low=action.low, high=action.high)
         return Spec(
             tuple(self.camera_keys),
             *self.frame_size,
@@ -233,7 +265,7 @@ class Dataset:
             state_size=len(self.state_names),
             success_key=self._success_key,
             cost_channels=self.recorded_channels,
-            tasks=self.tasks,
+            tasks=self._task_texts,
             fps=self.info.fps,
         )
         jobs = list(self._jobs(numbers, len(names) * height * width * 3))
@@ -273,35 +305,43 @@ class Dataset:
     def action_names(self) -> tuple[str, ...] | None:
         """Those that the dataset gives, as against those made up for it."""
         names = self._names(self.info.action_key)
-        return None if names[0] in (f"{self.info.action_key}.0", self.info.action_key) else names
+        return None if layout.is_made_up(names) else names
 
     def _names(self, key: str) -> tuple[str, ...]:
         """One name for each number of a vector feature. LeRobot allows several forms, or none."""
         feature = self.info.features.get(key)
         if feature is None:
             return ()
-        names, size = feature.names, feature.size
-        if isinstance(names, dict):
-            names = [name for group in names.values() if isinstance(group, list) for name in group]
-        if isinstance(names, list) and len(names) == size:
-            return tuple(map(str, names))
-        return tuple(f"{key}.{position}" for position in range(size))
+        made_up = tuple(f"{key}.{position}" for position in range(feature.size))
+        return feature.number_names or self.modality.names.get(key) or made_up
 
-    def _infer_actions(self) -> ActionSpec:
-        """Without `meta/oneiro.json`, actions are read as deltas within the range recorded."""
+    @cached_property
+    def ranges(self) -> tuple[Ranges, Ranges]:
+        """Of the actions and of the states."""
+        actions, states = [], []
+        for episode in self._read(list(range(len(self))), (), 1, None):
+            actions.append(np.stack([episode.actions.min(axis=0), episode.actions.max(axis=0)]))
+            states.append(np.stack([episode.states.min(axis=0), episode.states.max(axis=0)]))
+        return Ranges.of(actions), Ranges.of(states)
+
+    @cached_property
+    def recognition(self) -> Recognition:
+        """The actions as the data shows them, within the range recorded."""
         if self._is_wovr:
-            return LIBERO.action
-        episodes = self.stream(range(len(self)), cameras=())
-        actions = np.concatenate([(e.actions.min(axis=0), e.actions.max(axis=0)) for e in episodes])
-        names = self._names(self.info.action_key)
-        return ActionSpec(
+            return Recognition(LIBERO.action)
+        names, (actions, states) = self._names(self.info.action_key), self.ranges
+        require_one_unit(self.root, names, actions, states)
+        deltas = ActionSpec(
             names,
             kinds=tuple("delta" for _ in names),
             rest=(0.0,) * len(names),
-            low=tuple(actions.min(axis=0).tolist()),
-            high=tuple(actions.max(axis=0).tolist()),
+            low=tuple(actions.low.min(axis=0).tolist()),
+            high=tuple(actions.high.max(axis=0).tolist()),
             assumed=True,
         )
+        numbers = list(range(0, len(self), -(-len(self) // SAMPLED_EPISODES)))
+        sample = list(self._read(numbers, (), 1, None))
+        return recognise_actions(deltas, self.state_names, sample, self.info.fps)
 
 
 def _describe(root: Path) -> tuple[Info, list[Entry]]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text
 from oneiro.episodes import layout
+from oneiro.episodes.label_folder import label_folder
 
 _WORDS = {"success": True, "failure": False, "fail": False, "failed": False}
 _FLAGS = _WORDS | {
@@ -35,9 +36,15 @@ class _Row(NamedTuple):
 
 
 def find_flags(root: Path) -> Path | None:
+    """The user's own file for a Hugging Face dataset comes before one that was downloaded."""
+    own = label_folder(root)
+    return (_find_among(own) if own != root else None) or _find_among(root, root / "meta")
+
+
+def _find_among(*folders: Path) -> Path | None:
     found = [
         path
-        for folder in (root, root / "meta")
+        for folder in folders
         for path in sorted(folder.glob("*"))
         if path.name.casefold() == layout.FLAGS
     ]

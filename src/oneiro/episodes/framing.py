@@ -8,7 +8,9 @@ from pathlib import Path
 from oneiro.core.errors import OneiroError
 from oneiro.core.spec import CAMERA_PREFIX, MAX_FRAME_SIDE, Padded
 from oneiro.episodes import layout
-from oneiro.episodes.metadata import Info
+from oneiro.episodes.metadata import Feature, Info
+
+MOST_CHANNELS = 4
 
 
 def camera_sizes(info: Info, root: Path) -> dict[str, tuple[int, ...]]:
@@ -16,8 +18,7 @@ def camera_sizes(info: Info, root: Path) -> dict[str, tuple[int, ...]]:
     sizes: dict[str, tuple[int, ...]] = {}
     for key in info.camera_keys:
         feature = info.features[key]
-        channels_first = isinstance(feature.names, list) and "channel" in str(feature.names[:1])
-        size = feature.shape[1:] if channels_first else feature.shape[:-1]
+        size = _picture_size(feature)
         if len(size) != 2 or not all(1 <= side <= MAX_FRAME_SIDE for side in size):
             raise OneiroError(
                 f"{root / layout.INFO}: the camera {key} has the shape {feature.shape}. It needs a "
@@ -25,6 +26,17 @@ def camera_sizes(info: Info, root: Path) -> dict[str, tuple[int, ...]]:
             )
         sizes[key.removeprefix(CAMERA_PREFIX)] = size
     return sizes
+
+
+def _picture_size(feature: Feature) -> tuple[int, ...]:
+    """Converters often name the axes wrongly or not at all, so the names only settle a tie."""
+    shape = feature.shape
+    if len(shape) != 3:
+        return shape[:-1]
+    channels_first = shape[0] <= MOST_CHANNELS
+    if channels_first == (shape[2] <= MOST_CHANNELS):
+        channels_first = isinstance(feature.names, list) and "channel" in str(feature.names[:1])
+    return shape[1:] if channels_first else shape[:-1]
 
 
 def shared_frame(

@@ -47,7 +47,10 @@ def mine_starts(
     check_output_folder(out, STARTS_FILE, overwrite)
     # The true state at a start is kept where every dataset has it.
     corpus = Corpus(datasets, settings.cameras, all(Dataset(d).spec.state for d in datasets))
-    if seen := _view_of(world or out.absolute().parent, required=world is not None):
+    for warning in corpus.warnings:
+        monitor.warn(warning)
+    seen = _spec_of(world or out.absolute().parent, required=world is not None)
+    if seen and (seen.adapts_episodes or corpus.spec.action.rests_at_pose):
         corpus.require_robot_of(seen, f"The world {world or out.parent}")
         corpus = corpus.seen_as(seen)
     if settings.keyframes:
@@ -75,14 +78,12 @@ def mine_starts(
     return moments
 
 
-def _view_of(world: Path, required: bool) -> Spec | None:
-    """The spec of a world that does not take episodes just as they are recorded."""
+def _spec_of(world: Path, required: bool) -> Spec | None:
     if not (path := world / WORLD_FILE).is_file():
         if required:
             raise OneiroError(f"{path} is missing. Give --world a folder from `oneiro fit world`.")
         return None
-    spec = from_plain(Spec, read_json(path).get("spec"), path)
-    return spec if spec.adapts_episodes else None
+    return from_plain(Spec, read_json(path).get("spec"), path)
 
 
 def _rows(

@@ -15,6 +15,7 @@ from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.files import MAX_TEXT_BYTES, format_stamp, read_document, staged_file
 from oneiro.core.records import to_plain
 from oneiro.episodes import layout
+from oneiro.episodes.label_folder import find_labels, label_folder
 
 MAX_CHANNEL_NAME = 64
 
@@ -71,7 +72,7 @@ class LabelFile:
     """The file is read afresh before each change, and no change drops another episode's label."""
 
     def __init__(self, root: Path, episodes: Sequence[Identity]) -> None:
-        self.path, self.episodes = root / layout.LABELS, episodes
+        self.path, self.episodes, self._root = label_folder(root) / layout.LABELS, episodes, root
         copies = Counter(episode.hash for episode in episodes)
         self._numbers = {e.hash: n for n, e in enumerate(episodes) if copies[e.hash] == 1}
 
@@ -83,7 +84,7 @@ class LabelFile:
                 f"{self.path} labels episode {lost[0].episode}, which the dataset does not hold: "
                 f"it was deleted or recorded again, or the file is another dataset's ({len(lost)} "
                 f"of its {len(placed) + len(strays)} labels have none). Restore the episodes, "
-                f"or run `oneiro label {self.path.parent} --set-aside`, which keeps those labels "
+                f"or run `oneiro label {self._root} --set-aside`, which keeps those labels "
                 "unused."
             )
         return placed
@@ -100,7 +101,7 @@ class LabelFile:
         placed, strays = self._placed()
         for label in labels:
             if label.episode >= len(self.episodes):
-                raise OneiroError(f"{self.path.parent} has no episode {label.episode}.")
+                raise OneiroError(f"{self._root} has no episode {label.episode}.")
             self._require_inside(label)
             placed[label.episode] = label
         self._write(placed, strays)
@@ -113,7 +114,8 @@ class LabelFile:
 
     def _placed(self) -> tuple[dict[int, Label], list[Label]]:
         """Those whose episodes are here, and the others."""
-        labels = read_document(self.path, "labels", _Content).labels if self.path.exists() else ()
+        path = find_labels(self._root)
+        labels = read_document(path, "labels", _Content).labels if path else ()
         placed: dict[int, Label] = {}
         strays = []
         for label in labels:

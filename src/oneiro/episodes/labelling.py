@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.hub import is_hub_id
-from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.flags import find_flags, read_flags
 from oneiro.episodes.label_changes import LabelChange
 from oneiro.episodes.label_file import Label, require_channel_names
+from oneiro.episodes.label_folder import find_labels
 
 DEFAULT_CHANNEL = "violation"
 # Each has a digit key.
@@ -46,15 +45,10 @@ def _recorded(episode: Episode, success: bool | None, channels: Sequence[str]) -
 
 class Labelling:
     def __init__(self, root: Path, channels: Sequence[str] = ()) -> None:
-        if is_hub_id(root):
-            raise OneiroError(
-                f"{root} is not a folder here, and labels are saved beside the data. If it is on "
-                "Hugging Face, fetch it with `hf download --repo-type dataset --local-dir FOLDER`."
-            )
         require_channel_names(channels)
         self.dataset = dataset = Dataset(root, use_flags=False)
         self.file, self._asked, self._lock = dataset.label_file, channels, threading.RLock()
-        episodes, path = range(len(dataset)), find_flags(root)
+        episodes, path = range(len(dataset)), find_flags(dataset.root)
         self._flags = read_flags(path, len(dataset), episodes) if path else [None for _ in episodes]
         self.instructions: list[str] = []
         self.recorded: list[Recorded] = []
@@ -62,6 +56,8 @@ class Labelling:
             self.instructions.append(episode.instruction)
             success = episode.succeeded if dataset.has_success and not path else flag
             self.recorded.append(_recorded(episode, success, dataset.recorded_channels))
+        if find_labels(dataset.root) not in (None, self.file.path):
+            self.save()  # They lie in a cache, and are copied out of it.
 
     def channels(self) -> list[str]:
         """The recorded and the marked ones, and those asked for, whatever their letter case."""
@@ -123,7 +119,7 @@ class Labelling:
             if label.success is not None:
                 outcomes[number] = label.success
         return {
-            "file": str(self.dataset.root / layout.LABELS),
+            "file": str(self.file.path),
             "episodes": len(outcomes),
             "successes": outcomes.count(True),
             "failures": outcomes.count(False),

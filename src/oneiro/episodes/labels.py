@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.faults import reading
 from oneiro.episodes.label_file import Label
-from oneiro.episodes.metadata import Entry, Info, reading
+from oneiro.episodes.metadata import Entry, Info
 from oneiro.episodes.rows import read_numbers
 
 # A world judges frames in fours, and pays only for a success that lasts.

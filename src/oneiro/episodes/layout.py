@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ INFO = "meta/info.json"
 STATS = "meta/stats.json"
 TASKS = "meta/tasks.parquet"
 V2_TASKS, V2_EPISODES = "meta/tasks.jsonl", "meta/episodes.jsonl"
+MODALITY = "meta/modality.json"
 FLAGS, LABELS = "success.csv", "oneiro-labels.json"
 ORIGIN = "meta/oneiro.json"
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -29,6 +31,11 @@ REWARD_KEYS = ("next.reward", "reward", "rewards")
 
 # Extra columns of the episode table.
 SCENE_SEED, SCENE_NUMBER, REPLAY = "oneiro/seed", "oneiro/scene", "oneiro/replay"
+
+
+def is_made_up(action_names: Sequence[str]) -> bool:
+    """Whether they only count the numbers, since the dataset or the environment gave no names."""
+    return action_names[0] == "0" or action_names[0].removesuffix(".0") in ACTION_KEYS
 
 
 @dataclass(frozen=True)

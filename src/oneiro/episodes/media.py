@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import math
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -17,6 +18,10 @@ from oneiro.core.errors import OneiroError
 
 DIVIDER_PIXELS = 4
 WATCHABLE_WIDTH = 256
+# How far a row's time may lie from its frame's, in frames. Further off, it may be the next one's.
+FRAME_TOLERANCE = 0.4
+# Pillow's modes with one channel of more than 8 bits.
+DEPTH_MODES = ("I", "I;16", "I;16B", "I;16L", "F")
 
 Encoding = Literal["dataset", "mp4", "live", "webm"]
 # Container, codec, pixel format and options. Small objects need a dataset's full colour resolution.
@@ -53,9 +58,21 @@ def decode_image(content: bytes) -> np.ndarray:
     """[H, W, 3] uint8, or `ValueError`. Some of Pillow's other formats would start programs."""
     try:
         with Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]) as image:
+            if image.mode in DEPTH_MODES:
+                raise ValueError("it is a depth map")
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(error) from None
+
+
+def is_depth_image(content: bytes) -> bool:
+    """From its header alone. LeRobot stores depth as TIFF or as 16-bit PNG."""
+    with (
+        suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError),
+        Image.open(io.BytesIO(content), formats=["PNG", "TIFF"]) as image,
+    ):
+        return image.mode in DEPTH_MODES
+    return False
 
 
 def scaled(frame: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
@@ -136,26 +153,46 @@ def encode_video(frames: Iterable[np.ndarray], fps: float, encoding: Encoding) -
     return buffer.getvalue()
 
 
+def is_depth_video(path: Path, one_channel: bool) -> bool:
+    """Whether it has one channel of more than 8 bits. Some codecs store `one_channel` as three."""
+    if has_video_support():
+        import av
+
+        with suppress(av.FFmpegError, IndexError), av.open(str(path), format="mp4") as container:
+            if pixels := container.streams.video[0].format:
+                channels = pixels.components
+                return (one_channel or len(channels) == 1) and channels[0].bits > 8
+    return False
+
+
 def decode_video(path: Path, start: float, count: int, fps: float) -> list[np.ndarray]:
-    return list(video_frames(path, start, count, fps))
+    """Up to `count` frames from `start` seconds on."""
+    return list(video_frames(path, start + np.arange(count) / fps, fps))
 
 
-def video_frames(path: Path, start: float, count: int, fps: float) -> Iterator[np.ndarray]:
-    """Up to `count` frames from `start` seconds on. Fewer means that the video is too short."""
+def video_frames(
+    path: Path, times: np.ndarray, fps: float, until: float = math.inf
+) -> Iterator[np.ndarray]:
+    """The frame at each of the rising `times`, up to the first that has none before `until`."""
     require_video_support(f"convert {path} to PNG frames")
     import av
 
-    first = round(start * fps)
+    if not len(times):
+        return
     try:
         # Naming the format keeps FFmpeg from following a playlist to other files or hosts.
         with av.open(str(path), format="mp4") as container:
             stream = container.streams.video[0]
-            container.seek(int(max(0, first - 0.5) / fps / (stream.time_base or 1)), stream=stream)
+            # Where rows were thinned out, the video has more frames a second than the dataset.
+            tolerance, row = FRAME_TOLERANCE / max(fps, float(stream.average_rate or 0)), 0
+            first = max(0, times[0] - tolerance)
+            container.seek(int(first / (stream.time_base or 1)), stream=stream)
             for picture in container.decode(stream):
-                number = round(picture.time * fps) - first
-                if number >= count:
+                if picture.time > min(times[row] + tolerance, until - tolerance):
                     break
-                if number >= 0:
+                if picture.time >= times[row] - tolerance:
                     yield picture.to_ndarray(format="rgb24")
+                    if (row := row + 1) == len(times):
+                        break
     except (av.FFmpegError, IndexError) as error:
         raise ValueError(error) from None

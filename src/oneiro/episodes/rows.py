@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 from oneiro.core.errors import OneiroError
 from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
+from oneiro.episodes.faults import DELETE, RESTORE, reading
 from oneiro.episodes.media import decode_image, scaled, video_frames
-from oneiro.episodes.metadata import Entry, reading
+from oneiro.episodes.metadata import Entry
 from oneiro.episodes.npy import as_float32, first_non_finite
 
 Steps = Mapping[int, Collection[int]]
@@ -36,37 +37,80 @@ class Columns:
     state_size: int
     success_key: str | None
     cost_channels: tuple[str, ...]
-    tasks: tuple[str, ...]
+    tasks: Mapping[int, str]
     fps: float
     steps: Steps | None = None
 
 
 def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
-    """All `entries` share a data file."""
+    """All `entries` share a data file, and have passed `check_episodes`."""
     path = entries[0].data_path
     flags = [layout.VIOLATION_PREFIX + name for name in columns.cost_channels]
-    wanted = ["episode_index", "frame_index", "task_index", columns.action_key, *flags]
+    wanted = [columns.action_key, *flags]
     wanted += [columns.state_key] * bool(columns.state_size)
     wanted += [columns.success_key] if columns.success_key else []
     wanted += [key for key in columns.cameras if key not in entries[0].videos]
     with reading(path, f"episode {entries[0].number}"):
         file = pq.ParquetFile(path)
-        for name in set(wanted) - set(file.schema_arrow.names):
-            raise KeyError(name)
+        if missing := [name for name in wanted if name not in file.schema_arrow.names]:
+            raise OneiroError(
+                f"{path} lacks '{missing[0]}' (episode {entries[0].number}), which {layout.INFO} "
+                "lists. Add that column, or take the feature out of the list."
+            )
+        wanted += index_columns(file)
         table = file.read_row_groups(_row_groups(file, entries), wanted, use_threads=False)
     episodes = []
     for entry in entries:
-        with reading(path, f"episode {entry.number}"):
-            rows = table.filter(pc.field("episode_index") == entry.number).sort_by("frame_index")
-            if len(rows) != entry.length:
-                raise ValueError(f"it has {len(rows)} rows instead of {entry.length}")
-            episodes.append(_episode(entry, rows, columns, flags))
+        with reading(path, f"episode {entry.number}", f"Correct those rows, or {DELETE}."):
+            episodes.append(_episode(entry, episode_rows(table, entry.number), columns, flags))
     return episodes
+
+
+def index_columns(file: pq.ParquetFile) -> list[str]:
+    """Those that give a row's episode, time and task. GR00T's files have only some of them."""
+    names = file.schema_arrow.names
+    if "episode_index" not in names:
+        raise KeyError("episode_index")
+    times = [name for name in ("frame_index", "timestamp") if name in names]
+    return ["episode_index", _task_column(names), *times]
+
+
+def episode_rows(table: pa.Table, number: int) -> pa.Table:
+    rows = table.filter(pc.equal(table["episode_index"], number))
+    return rows.sort_by("frame_index") if "frame_index" in rows.column_names else rows
+
+
+def row_times(rows: pa.Table, fps: float) -> np.ndarray:
+    """[T] seconds from the start of the episode's clip."""
+    if "timestamp" in rows.column_names:
+        return _scalars(rows, "timestamp")
+    numbered = "frame_index" in rows.column_names
+    return (_scalars(rows, "frame_index") if numbered else np.arange(len(rows))) / fps
+
+
+def row_tasks(rows: pa.Table) -> np.ndarray:
+    """[T] each row's index in the table of tasks."""
+    return np.asarray(pa.array(_scalars(rows, _task_column(rows.column_names))).cast(pa.int64()))
+
+
+def _task_column(names: list[str]) -> str:
+    annotations = (n for n in names if n.startswith("annotation.") and "task_description" in n)
+    if (name := "task_index" if "task_index" in names else next(annotations, None)) is None:
+        raise KeyError("task_index")
+    return name
+
+
+def _scalars(rows: pa.Table, name: str) -> np.ndarray:
+    """[T] float64. A converter may have stored each as a list of one."""
+    column = rows[name].combine_chunks()
+    if pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):
+        column = column.flatten()
+    return np.asarray(column.cast(pa.float64())).reshape(len(rows))
 
 
 def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
     numbers = [entry.number for entry in entries]
-    column = file.schema.names.index("episode_index")
+    column = [leaf.path for leaf in file.schema].index("episode_index")
     bounds = (
         file.metadata.row_group(g).column(column).statistics for g in range(file.num_row_groups)
     )
@@ -86,14 +130,9 @@ def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -
     violations = np.zeros((entry.length, len(flags)), bool)
     for channel, flag in enumerate(flags):
         violations[:, channel] = _numbers(rows, flag, 1)[:, 0]
-    task = rows["task_index"][0].as_py()
-    if not 0 <= task < len(columns.tasks):
-        raise ValueError(
-            f"its task_index {task} is not among the dataset's {len(columns.tasks)} tasks"
-        )
     label, unlabelled = columns.success_key, np.zeros(0, bool)
     return Episode(
-        instruction=columns.tasks[task],
+        instruction=columns.tasks[row_tasks(rows)[0]],
         frames=frames,
         states=_numbers(rows, columns.state_key, columns.state_size),
         actions=_numbers(rows, columns.action_key, columns.action_size),
@@ -135,9 +174,11 @@ def _decode_camera(
     path, count = clip.path if clip else entry.data_path, 0
     wanted = columns.steps[entry.number] if columns.steps else range(entry.length)
     stored, pictures = columns.stored_sizes[key], out[:, *columns.boxes[key]]
-    with reading(path, f"episode {entry.number}, camera {key}"):
+    remedy = f"{RESTORE} A command that takes --cameras can also do without this one."
+    with reading(path, f"episode {entry.number}, camera {key}", remedy):
         if clip:
-            frames = video_frames(path, clip.start, min(clip.frames, entry.length), columns.fps)
+            times = clip.start + row_times(rows, columns.fps)
+            frames = video_frames(path, times, columns.fps, clip.next_start)
         else:
             black = np.zeros((*stored, 3), np.uint8)
             cells = enumerate(rows[key].to_pylist())
@@ -149,12 +190,15 @@ def _decode_camera(
                     f"{frame.shape[:2]}, but {layout.INFO} says {stored}. Correct the "
                     "shape there."
                 )
-            if count > entry.length:
-                raise ValueError(f"it has more than {entry.length} frames")
             if count - 1 in wanted:
                 pictures[count - 1] = scaled(frame, pictures.shape[1:3])
         if count < entry.length:
-            raise ValueError(f"it has only {count} of {entry.length} frames")
+            raise OneiroError(
+                f"{path} has no frame at {times[count]:.3f} s, the time of row {count} (episode "
+                f"{entry.number}, camera {key}), so only {count} of {entry.length} frames were "
+                "read. If the video is whole, correct the rows' timestamps or the clip's file and "
+                f"start. If it lost frames, leave this camera out of --cameras, or {DELETE}."
+            )
 
 
 def _picture(cell: dict[str, bytes], step: int) -> np.ndarray:

@@ -16,9 +16,10 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_stamp, format_stamp, read_document, write_document
 from oneiro.core.spec import MEMORY_FRAMES, Spec
 from oneiro.episodes.episode import Episode, history
-from oneiro.episodes.metadata import reading
+from oneiro.episodes.faults import reading
 from oneiro.episodes.npy import as_float32
 
+_MINE_AGAIN = "Mine the starts again with `oneiro keyframes`."
 STARTS_FILE, STARTS_TABLE = "starts.json", "starts.parquet"
 MAX_STORE_BYTES, GROUP_BYTES = 8 * 2**30, 4 * 2**20
 # What is copied of a pool that is too large for a store.
@@ -209,7 +210,7 @@ class Starts(StartPool):
         spec, path = config.spec, folder / STARTS_TABLE
         self._views = spec.views(spec.with_cameras(cameras, folder).cameras)
         self._frame_shape = (len(spec.cameras), spec.height, spec.width, 3)
-        with reading(path, whole="the starts"):
+        with reading(path, remedy=_MINE_AGAIN):
             file = pq.ParquetFile(path, page_checksum_verification=True)
             stamp = {k.decode(): v.decode() for k, v in (file.schema_arrow.metadata or {}).items()}
             check_stamp(stamp, "starts", path)
@@ -226,7 +227,7 @@ class Starts(StartPool):
         self.cameras = tuple(spec.cameras[view] for view in self._views)
 
     def take(self, positions: Sequence[int] | np.ndarray) -> StartBatch:
-        with reading(self.folder / STARTS_TABLE, whole="the starts"):
+        with reading(self.folder / STARTS_TABLE, remedy=_MINE_AGAIN):
             rows = [self._table.slice(position, 1).to_pylist()[0] for position in positions]
             clips = (np.frombuffer(row["frames"], np.uint8) for row in rows)
             whole = (1 + MEMORY_FRAMES, *self._frame_shape)

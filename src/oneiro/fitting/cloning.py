@@ -19,7 +19,6 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.proposal import warn_of_absolute_actions
 from oneiro.fitting.clone_job import CloneJob
 from oneiro.fitting.imitation import imitate, read_every, require_room
 from oneiro.fitting.material import successes_in
@@ -64,6 +63,10 @@ def clone_policy(
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return {"policy": str(out)} | finished
+    for warning in corpus.warnings:
+        monitor.warn(warning)
+    if (start.config.spec if start else corpus.spec).action.assumed and not (resume and job.begun):
+        corpus.require_known_actions("--actions")
     episodes = read_every(corpus, every, workers)
 
     with staged_folder(out) as folder:
@@ -104,7 +107,6 @@ def _plan(
         cameras = settings.cameras or settings.vla.cameras or ()
         corpus = Corpus(datasets, cameras, settings.state, settings.every or 0)
         corpus = corpus.seen_as(_stated(corpus.spec, settings))
-        warn_of_absolute_actions(corpus, "--actions", monitor)
         return corpus, None
     robot = _stated(Dataset(datasets[0]).spec, settings)
     start = open_policy(settings.init, settings.vla, robot)
@@ -118,9 +120,11 @@ def _plan(
     corpus = Corpus(datasets, needs.cameras, bool(needs.state), settings.every or 0)
     require_compatible(needs, f"The policy {settings.init}", corpus.spec, corpus)
     if needs.action.assumed:
-        stated = replace(start.config, spec=_stated(needs, settings))
-        start = replace(start, config=stated)
-        warn_of_absolute_actions(corpus.seen_as(stated.spec), "--actions", monitor)
+        shown = corpus.spec.action
+        if shown.rests_at_pose and not needs.action.rests_at_pose:
+            targets = replace(needs.action, kinds=shown.kinds, rest=shown.rest, rests_at_pose=True)
+            needs = replace(needs, action=targets)
+        start = replace(start, config=replace(start.config, spec=_stated(needs, settings)))
     return corpus, start
 
 

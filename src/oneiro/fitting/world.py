@@ -17,7 +17,6 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.proposal import warn_of_absolute_actions
 from oneiro.fitting.beginning import Beginning, adapter_rank, is_large, needs_recompute
 from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job
@@ -64,7 +63,8 @@ def fit_world(
     if viewer:
         require_seen_by(viewer.config, viewer.folder, config)
     corpus.require_success_labels()
-    warn_of_absolute_actions(corpus, "--robot.actions", monitor)
+    for warning in corpus.warnings:
+        monitor.warn(warning)
     training = training_episodes(corpus)
     _require_both_outcomes(corpus, training)
     decisive = {k: v for k, v in to_plain(settings).items() if k not in FREE_ON_RESUME}
@@ -77,6 +77,8 @@ def fit_world(
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return finished
+    if not (resume and job.begun):
+        corpus.require_known_actions("--robot.actions")
     for folder in filter(None, (out, settings.cache)):
         ranks.require_shared(folder)
     if ranks.leads:

@@ -96,9 +96,13 @@ def _dataset(dataset: Dataset, workers: int, monitor: Monitor) -> dict[str, Any]
         found["camera_sizes"] = dataset.camera_sizes
     if dataset.observed_every == 1 and (table := propose(dataset)):
         found |= {"proposed": table, "proposed_flags": as_flags(table)}
-    if dataset.spec.action.assumed and not dataset.spec.state:
-        found["actions"] = "taken for deltas: with no state, nothing shows whether they are targets"
-    return found
+    found["action_kinds"] = list(dataset.spec.action.kinds)
+    if dataset.spec.action.assumed and dataset.recognition.in_doubt:
+        found["action_kinds"] = None
+        found["actions"] = "may be targets or deltas: no state shows which, so a fit asks"
+    elif dataset.spec.action.assumed and not dataset.spec.state:
+        found["actions"] = "judged by their names and ranges, since there is no state"
+    return found | ({"warnings": dataset.warnings} if dataset.warnings else {})
 
 
 def _spec(spec: Spec) -> dict[str, Any]:

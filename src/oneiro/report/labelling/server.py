@@ -15,6 +15,7 @@ import numpy as np
 from aiohttp import web
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.hub import cached_dataset_id
 from oneiro.core.records import from_plain, to_plain
 from oneiro.episodes.label_changes import LabelChange
 from oneiro.episodes.label_file import Label
@@ -66,7 +67,7 @@ def _overview(labelling: Labelling, channels: list[str]) -> dict[str, Any]:
         for number, identity in enumerate(labelling.file.episodes)
     ]
     return {
-        "name": dataset.root.resolve().name,
+        "name": cached_dataset_id(dataset.root) or dataset.root.resolve().name,
         "fps": dataset.info.fps,
         "cameras": list(dataset.camera_keys),
         "channels": channels,

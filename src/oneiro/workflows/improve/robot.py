@@ -10,7 +10,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import DEFAULT_OPTIONS
-from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.corpus import Corpus, has_robot_settings
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.instructions import one_wording
 from oneiro.episodes.label_file import require_channel_names
@@ -65,13 +65,13 @@ def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
 
 
 def unset_robot_warnings(recipe: Recipe, world: WorldConfig) -> list[str]:
-    if world.spec.adapts_episodes or world.robot_chunk:
+    if has_robot_settings(world.spec) or world.robot_chunk:
         return []
     table = propose(Dataset(recipe.datasets[0]))
     proposed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in table.items())
     text = (
-        "The recipe has no [fit.robot], so the world takes every frame at its full size, and "
-        f"actions for deltas. {recipe.datasets[0]} suggests: {proposed}."
+        "The recipe has no [fit.robot], so the world takes every frame at its full size. "
+        f"{recipe.datasets[0]} suggests: {proposed}."
     )
     return [text] if table else []
 

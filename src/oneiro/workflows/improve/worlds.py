@@ -8,6 +8,7 @@ from pathlib import Path
 
 from oneiro.core.spec import require_compatible
 from oneiro.envs.kind import EnvKind
+from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.beginning import Beginning
 from oneiro.fitting.robot import RobotSettings
 from oneiro.fitting.settings import WorldFitSettings
@@ -41,4 +42,6 @@ def planned_world(
         else:
             stride = fit.robot.stride or own.frame_stride
             config = replace(start.config, spec=replace(own, frame_stride=stride))
+    if datasets and config.spec.action.assumed and env.spec.action.assumed:
+        Corpus(datasets, ()).require_known_actions("`actions` under [fit.robot] as")
     return replace(config, robot_chunk=fit.robot.chunk or config.robot_chunk)
