@@ -225,7 +225,8 @@ def test_a_trained_export_gives_our_actions_there(
         assert np.abs(ours - both(source)[0]).max() > 100 * TOLERANCE
 
 
-def assert_read_alike(lerobot, root):
+def read_alike(lerobot, root):
+    """Asserts that. Returns the recording that each episode's actions are from."""
     dataset = Dataset(root)
     episodes = list(dataset.stream(range(len(dataset))))
     out = root.with_suffix(".npz")
@@ -236,13 +237,14 @@ def assert_read_alike(lerobot, root):
         np.testing.assert_allclose(frames[:, view], theirs[key].transpose(0, 2, 3, 1) * 255, atol=2)
     np.testing.assert_array_equal(np.concatenate([e.actions for e in episodes]), theirs["action"])
     assert [e.instruction for e in episodes for _ in e.actions] == theirs["task"].tolist()
+    return [64 * episode.actions[0, 0] for episode in episodes]
 
 
 @pytest.mark.parametrize("seed", range(2 * len(FAULTS)))
 def test_an_edited_dataset_reads_as_in_lerobot_or_is_refused_for_its_fault(lerobot, tmp_path, seed):
     chance = np.random.default_rng(seed)
     data = edited_at_random(chance)
-    assert_read_alike(lerobot, data.save(tmp_path / "sound"))
+    read_alike(lerobot, data.save(tmp_path / "sound"))
     expected = spoil(data, list(FAULTS)[seed % len(FAULTS)], chance)
     with pytest.raises(OneiroError, match=expected):
         shown(data.save(tmp_path / "spoilt"))
@@ -253,8 +255,7 @@ def test_what_lerobots_own_tools_merge_and_delete_reads_alike(lerobot, tmp_path)
     lerobot("merge", datasets=parts, out=tmp_path / "merged")
     lerobot("delete", dataset=tmp_path / "merged", episodes=[1, 3], out=tmp_path / "fewer")
     for name, sources in (("merged", [0, 1, 2, 3, 4, 5]), ("fewer", [0, 2, 4, 5])):
-        assert_read_alike(lerobot, tmp_path / name)
-        assert [frames[0][0] for frames in shown(tmp_path / name)] == sources
+        assert read_alike(lerobot, tmp_path / name) == sources
 
 
 @pytest.mark.parametrize("fault", ["lost frame", "reset timestamps", "second task", "stale task"])
@@ -269,4 +270,4 @@ def test_the_tool_that_a_refusal_names_mends_the_dataset(lerobot, tmp_path, faul
     else:
         assert "delete_episodes" in str(refusal.value)
         lerobot("delete", dataset=root, episodes=[1], out=(mended := tmp_path / "mended"))
-    assert shown(mended)[-1] == [(3, step) for step in range(7)]
+    assert read_alike(lerobot, mended)[-2:] == [2, 3]

@@ -23,7 +23,7 @@ class RobotSettings:
     scaled back. By default the robot's own."""
     actions: tuple[Kind, ...] = ()
     """What the actions are, where the datasets do not say: one kind, or one for each number. By
-    default deltas."""
+    default they are recognised from the data."""
     chunk: int | None = None
     """Actions that the robot runs from one call of its policy: LeRobot's n_action_steps. A world
     runs whole multiples of 4 x stride. By default at most 8 x stride."""
