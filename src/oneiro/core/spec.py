@@ -43,6 +43,8 @@ class ActionSpec:
     rests_at_pose: bool = False
     """Episodes begin in different poses, so `rest` is only the usual one. An absolute target rests
     at the state's number of the same name, or where there is none, at its own first value."""
+    controller: str = ""
+    """What carries the actions out, where alike robots differ in that. Empty if it is not known."""
 
     def __post_init__(self) -> None:
         sizes = {len(part) for part in (self.names, self.kinds, self.rest, self.low, self.high)}
@@ -244,6 +246,9 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
         needs.action.assumed or offers.action.assumed
     ):
         problems.append(f"its actions are {needs.action.kinds}, not {offers.action.kinds}")
+    needed, offered = needs.action.controller, offers.action.controller
+    if needed and offered and needed != offered:
+        problems.append(f"its actions are for the controller of {needed}, not that of {offered}")
     if needs.fps != offers.fps and needs.frame_stride == offers.frame_stride:
         problems.append(f"it runs at {needs.fps:g} fps, not {offers.fps:g} fps")
     elif needs.frame_stride != offers.frame_stride:
