@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -48,16 +50,9 @@ RESUMING = "Where a command has --resume, that continues it."
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    unspecific = words[1:] if words and words[0] in GROUPS else words
-    if not words or unspecific in (["-h"], ["--help"]):
-        print(_overview())
-        return 0
-    if words == ["--version"]:
-        print(f"oneiro {__version__}")
-        return 0
     try:
-        with sigterm_as_interrupt() as terminated:
-            module, args, result = execute(words)
+        with sigterm_as_interrupt() as terminated, _flushing_stdout():
+            print(_output_of(words))
     except OneiroError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -73,8 +68,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"Interrupted. {RESUMING}", file=sys.stderr)
         return TERMINATED if terminated.is_set() else INTERRUPTED
-    print(json.dumps(result) if args.json else module.summarise(result))
     return 0
+
+
+def _output_of(words: list[str]) -> str:
+    unspecific = words[1:] if words and words[0] in GROUPS else words
+    if not words or unspecific in (["-h"], ["--help"]):
+        return _overview()
+    if words == ["--version"]:
+        return f"oneiro {__version__}"
+    module, args, result = execute(words)
+    return json.dumps(result) if args.json else str(module.summarise(result))
+
+
+@contextmanager
+def _flushing_stdout() -> Iterator[None]:
+    """Left to Python's exit, a write that fails would be reported as a crash."""
+    try:
+        yield
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For what is unwritten.
+            raise
 
 
 def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[str, Any]]:
