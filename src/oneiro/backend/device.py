@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from oneiro.backend.cuda_checks import open_gpu, warn_of_unused_gpu, why_no_gpu
 from oneiro.core.errors import OneiroError
 
 # Not cuDNN's attention, which compiles anew for each batch size.
@@ -24,17 +25,23 @@ _CPU_BF16 = ContextVar("cpu_bf16", default=False)
 def pick_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu":
+            warn_of_unused_gpu()
     kind, _, index = name.casefold().partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
         raise OneiroError(f"--device {name} is not a device. Use auto, cpu, cuda or cuda:N.")
     if kind == "cpu":
         return torch.device("cpu")
-    if int(index or 0) >= torch.cuda.device_count():
+    if not torch.cuda.is_available():
         raise OneiroError(
-            f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+            f"--device {name}: PyTorch sees no GPU. {why_no_gpu()}, or use --device cpu."
+        )
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise OneiroError(
+            f"--device {name}: PyTorch sees {count} GPUs, numbered from 0. Choose one of those."
         )
     device = torch.device("cuda", int(index or 0))
-    torch.cuda.set_device(device)  # Graphs are captured on the current device.
+    open_gpu(device)
     return device
 
 
