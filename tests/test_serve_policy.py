@@ -106,6 +106,12 @@ def in_parts(prompt="go"):
     }
 
 
+def as_rlinf(**changes):
+    pictures = {"main_images": marked(7)[None], "wrist_images": marked(9)[None]}
+    rest = {"extra_view_images": None, "states": np.float32([[1, 2]]), "task_descriptions": ["go"]}
+    return pictures | rest | changes
+
+
 def for_openpi(**changes):
     pictures = {"observation/image": marked(7), "observation/wrist_image": marked(9)}
     return openpi.encode(pictures | {"observation/state": [1, 2], "prompt": "go"} | changes)
@@ -202,9 +208,28 @@ def test_each_protocol_hands_over_the_views_upright_and_in_order(echo):
         connection.send(for_openpi())
         through_socket = openpi.decode(connection.recv(30))["actions"].tolist()
     parts = Rpent(echo.url)("vla.predict", in_parts(), {})["action.vector"][0].tolist()
-    for actions in (reply["actions"][0], through_socket, parts):
+    whole = Rpent(echo.url)("vla.predict", as_rlinf(), {"mode": "eval"})
+    assert (whole.shape, whole.dtype) == ((1, 3, 2), np.float32)
+    in_session = Rpent(echo.url, "rpc_1")("vla.predict", as_rlinf(), None)[0].tolist()
+    for actions in (reply["actions"][0], through_socket, parts, whole[0].tolist(), in_session):
         assert actions[:2] == [[1, 2], [7, 9]]
     assert DIRECT.open(f"{echo.url}/healthz").status == 200
+
+
+def test_an_observation_of_rlinfs_that_does_not_fit_is_named(echo):
+    mistakes = {
+        "'wrist_images' must be an array": as_rlinf(wrist_images=None),
+        "'main_images' must be an array": as_rlinf(main_images=np.stack([marked(7)] * 2)),
+        "must be uint8": as_rlinf(main_images=marked(7)[None] / 255),
+        "'states' has the shape [1, 3]": as_rlinf(states=np.float32([[1, 2, 3]])),
+        "'task_descriptions' is a list": as_rlinf(task_descriptions=["go", "stop"]),
+        "Shorten the instruction": as_rlinf(task_descriptions=["too long"]),
+    }
+    for message, observation in mistakes.items():
+        assert message in Rpent(echo.url).refused("vla.predict", observation, {"mode": "eval"})
+    assert "only has 'eval'" in Rpent(echo.url).refused(
+        "vla.predict", as_rlinf(), {"mode": "train"}
+    )
 
 
 def test_requests_that_wait_share_a_pass_and_a_bad_one_fails_alone(monkeypatch):

@@ -75,7 +75,7 @@ def test_robocasas_whole_table_on_robosuites_mobile_panda(robocasa_stand_in):
         seen = ask("env.reset")
         assert not any(key.endswith("_image") for key in seen)
         assert ask("env.get_action_dim") == 12
-        assert ask("env.get_ep_meta")["lang"]
+        assert ask("env.get_task_language") == ask("env.get_ep_meta")["lang"] != ""
         assert "def _check_success" in ask("env.get_success_criteria_text")
         assert ask("env.get_task_progress")["lifted"] is False
         assert ask("env.grasp_contact") == [False, None]
@@ -88,6 +88,8 @@ def test_robocasas_whole_table_on_robosuites_mobile_panda(robocasa_stand_in):
         view = {"camera_name": "robot0_eye_in_hand", "height": 128, "width": 128}
         image, metres = ask("env.render_raw", cam=view["camera_name"], h=128, w=128, depth=True)
         assert image.shape == (128, 128, 3)
+        np.testing.assert_equal(ask("env.render_camera", **view, depth=True), [image, metres])
+        np.testing.assert_equal(ask("env.render_camera", **view, depth=False), image)
         assert ask("env.get_camera_meta", **view)["intrinsic"][0, 2] == 64
         depth, (rows, columns) = metres[::-1], np.indices((128, 128))
         pixels = np.stack([columns * depth, rows * depth, depth, np.ones_like(depth)], axis=-1)

@@ -93,7 +93,7 @@ def _modality_config(caller: Caller) -> tuple[str, dict[str, Any]]:
             refusals.append(refusal)
     raise OneiroError(
         f"{refusals[0]!s:.300} A policy's http:// URL is that of `serve policy`, or of RPent's "
-        "server with vla.predict. For openpi's server write ws://."
+        "RLDX server. For openpi's server write ws://."
     )
 
 

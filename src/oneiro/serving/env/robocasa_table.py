@@ -35,6 +35,8 @@ class RoboCasaTable:
             "env.reset": self.reset,
             "env.step": self.step,
             "env.get_terminated": lambda station, /: station.episode.succeeded,
+            "env.get_task_language": lambda station, /: station.episode.instruction,
+            "env.render_camera": self.render_camera,
             "env.render_raw": self.render_raw,
             "env.get_camera_meta": self._about_camera("get_camera_meta"),
             "env.get_camera_transform": self._about_camera("get_camera_transform"),
@@ -71,9 +73,15 @@ class RoboCasaTable:
         reward, done, info = station.query("last_step")
         return [station.query("raw_obs"), reward, done or episode.steps >= episode.limit, info]
 
-    def render_raw(self, station: Station, /, cam: Any, h: Any, w: Any, depth: Any = False) -> Any:
-        cam, h, w = camera_request(cam, h, w).values()
+    def render_camera(
+        self, station: Station, /, camera_name: Any, height: Any, width: Any, depth: Any = False
+    ) -> Any:
+        cam, h, w = camera_request(camera_name, height, width).values()
         return station.query("render_raw", cam=cam, h=h, w=w, depth=values.flag(depth, "depth"))
+
+    def render_raw(self, station: Station, /, cam: Any, h: Any, w: Any, depth: Any = False) -> Any:
+        """The same, under the names of RPent's earlier versions."""
+        return self.render_camera(station, cam, h, w, depth)
 
     def reassemble_env_action(self, station: Station, /, parts: Any) -> Any:
         checked = {

@@ -1,4 +1,4 @@
-"""RPent's policy methods: `predict`, as for pi0.5, and `vla.predict`, as for RLDX."""
+"""RPent's policy methods: `vla.predict`, as for RLDX or pi0.5, and pi0.5's earlier `predict`."""
 
 from __future__ import annotations
 
@@ -20,15 +20,20 @@ from oneiro.serving.sessions import Call
 from oneiro.wire import rldx, tagged_json, values
 from oneiro.wire.roles import camera_roles
 
+# Where RLinf's observations, which RPent passes on to pi0.5, hold each role's picture.
+RLINF_IMAGES = {"main": "main_images", "wrist": "wrist_images", "extra": "extra_view_images"}
+
 
 class RpentTable:
     def __init__(self, desk: Desk) -> None:
         self._desk, self._spec = desk, desk.served.policy.spec
         self._parts = rldx.Parts(self._spec)
+        roles = {camera: role for role, camera in camera_roles(self._spec.cameras).items()}
+        self._roles = [roles.get(camera, camera) for camera in self._spec.cameras]
 
     def methods(self) -> dict[str, Method]:
         prefixed: dict[str, Method] = {
-            "predict": self.predict_in_parts,
+            "predict": self.predict_from_observation,
             "get_modality_config": self.get_modality_config,
             "reset_session": self.reset_session,
         }
@@ -42,21 +47,42 @@ class RpentTable:
     async def predict(
         self, call: Call, /, instruction: Any, images: Any, state: Any = None, mode: Any = "eval"
     ) -> dict[str, Any]:
-        if values.text(mode, "mode") != "eval":
-            raise OneiroError(f"'mode' is {mode!r:.40}, but this server only has 'eval'.")
+        _require_eval(mode)
         instruction, size = values.text(instruction, "instruction"), len(self._spec.state)
         state = values.numbers(state, "state", 1, size)[0] if size else None
         frames = await asyncio.to_thread(self._decoded, values.table(images, "images"))
         actions = (await self._desk.answer(call, Request(frames, state, instruction))).actions[None]
         return {"actions": actions.tolist(), "shape": actions.shape, "dtype": actions.dtype.name}
 
-    async def predict_in_parts(
+    async def predict_from_observation(
         self, call: Call, /, obs: Any, options: Any = None
-    ) -> dict[str, Any]:
+    ) -> np.ndarray | dict[str, Any]:
+        """RPent calls both of its policies by this name. Their observations tell them apart."""
         obs, options = (
             values.table(obs, "obs"),
             values.table({} if options is None else options, "options"),
         )
+        if RLINF_IMAGES["main"] in obs:
+            return await self._predict_as_pi05(call, obs, options)
+        return await self._predict_as_rldx(call, obs, options)
+
+    async def _predict_as_pi05(
+        self, call: Call, obs: dict[str, Any], options: dict[str, Any]
+    ) -> np.ndarray:
+        """[1, K, D]"""
+        _require_eval(options.get("mode", "eval"))
+        instruction = _only(values.entry(obs, "task_descriptions"))
+        size = len(self._spec.state)
+        request = Request(
+            self._desk.served.fitted([_single(obs, RLINF_IMAGES.get(r, r)) for r in self._roles]),
+            values.numbers(values.entry(obs, "states"), "states", 1, size)[0] if size else None,
+            values.text(instruction, "task_descriptions"),
+        )
+        return (await self._desk.answer(call, request)).actions[None]
+
+    async def _predict_as_rldx(
+        self, call: Call, obs: dict[str, Any], options: dict[str, Any]
+    ) -> dict[str, Any]:
         if "session_ids" in options:
             self._require_own(call, options["session_ids"])
         afresh = values.flag(_only(options.get("reset_memory", False)), "reset_memory")
@@ -95,16 +121,26 @@ class RpentTable:
             )
 
     def _decoded(self, images: dict[str, Any]) -> np.ndarray:
-        roles = {camera: role for role, camera in camera_roles(self._spec.cameras).items()}
-        names = [roles.get(camera, camera) for camera in self._spec.cameras]
         return self._desk.served.fitted(
-            [_png(values.entry(images, n), f"images.{n}") for n in names]
+            [_png(values.entry(images, role), f"images.{role}") for role in self._roles]
         )
 
 
+def _require_eval(mode: Any) -> None:
+    if values.text(mode, "mode") != "eval":
+        raise OneiroError(f"'mode' is {mode!r:.40}, but this server only has 'eval'.")
+
+
 def _only(value: Any) -> Any:
-    """RLDX takes a batch, and RPent's is always of one."""
+    """Its policies take a batch, and RPent's is always of one."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _single(obs: dict[str, Any], key: str) -> np.ndarray:
+    batch = values.entry(obs, key)
+    if not (isinstance(batch, np.ndarray) and batch.ndim == 4 and len(batch) == 1):
+        raise OneiroError(f"'{key}' must be an array with the shape [1, height, width, 3].")
+    return values.picture(batch[0], key)
 
 
 def _latest(obs: dict[str, Any], key: str) -> np.ndarray:
