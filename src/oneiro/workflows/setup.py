@@ -14,7 +14,7 @@ from pathlib import Path
 
 from oneiro import envs
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import staged_folder, write_bytes, write_document
+from oneiro.core.files import read_document, staged_folder, write_bytes, write_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
 from oneiro.envs.installed import (
@@ -26,6 +26,7 @@ from oneiro.envs.installed import (
 )
 from oneiro.envs.options import SimulatorOptions
 from oneiro.envs.registry import find_env
+from oneiro.envs.robocasa import assets as robocasa
 from oneiro.episodes.media import encode_png
 
 PINS = Path(envs.__file__).with_name("pins")
@@ -36,7 +37,8 @@ FIRST_START_TIMEOUT = 120.0
 LIBERO_ASSETS = "lerobot/libero-assets"
 SAFETY_ASSETS = "LIBERO-Safety/libero_safety_assets"
 SAFETY_SOURCE = "https://github.com/LIBERO-SAFETY/LIBERO-Safety.git"
-SAFETY_COMMIT = "8a51045240237354ea88f384dbbd1df9e69fab1a"
+SAFETY_COMMIT = "19ec8df23eedfbb9265bafd3e56495fcebfcfcd0"
+SAFETY_ROBOSUITE = "third_party/robosuite-1.4"
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def _build_libero_safety(site: Site, assets: Path | None) -> dict[str, str]:
     site.run("Fetching it", *git, "fetch", "--depth", 1, SAFETY_SOURCE, SAFETY_COMMIT)
     site.run("Checking it out", *git, "checkout", "--force", SAFETY_COMMIT)
     site.run("Fetching its submodules", *git, "submodule", "update", "--init", "--recursive")
-    site.pip("Installing its robosuite", "--no-deps", "-e", source / "third_party/robosuite-1.4")
+    site.pip("Installing its robosuite", "--no-deps", "-e", source / SAFETY_ROBOSUITE)
     (site.packages / "libero-safety.pth").write_text(f"{source}\n")
     link = source / "libero" / "libero" / "assets"
     if assets is None and not (link / MARKS["libero-safety"]).is_dir():
@@ -139,10 +141,31 @@ def _build_libero_safety(site: Site, assets: Path | None) -> dict[str, str]:
 def _build_robocasa(site: Site, assets: Path | None) -> dict[str, str]:
     site.install_pins()
     if assets:
-        return {"ROBOCASA_ASSETS_PATH": str(assets)}
-    downloader = site.python.with_name("robocasa-download-assets")
-    site.run("Downloading about 10 GB of assets", downloader, "--yes", "--no-macros")
+        return {robocasa.ASSETS_VARIABLE: str(assets)}
+    _fetch_robocasa_assets(site)
     return {}
+
+
+def _fetch_robocasa_assets(site: Site) -> None:
+    """Its downloader exits with 0 even where a download failed, so the files decide."""
+    packaged = site.packages / "robocasa/models/assets"
+    folder = Path(os.environ.get(robocasa.ASSETS_VARIABLE) or packaged)
+    if packs := robocasa.packs_to_fetch(folder):
+        site.run(
+            f"Downloading {len(packs)} of the {len(robocasa.PACKS)} packs of assets (10 GB in all)",
+            site.python.with_name("robocasa-download-assets"),
+            "--yes", "--no-macros", "--type", *packs,
+        )  # fmt: skip
+    if packs := robocasa.packs_to_fetch(folder):
+        raise OneiroError(
+            f"RoboCasa's downloader failed to fetch {_folders_of(packs)} "
+            f"into {folder}; see {site.folder / LOG_FILE}. Check the network and free space, and "
+            "run this again to fetch only those. Or pass a copy of the assets as --assets DIR."
+        )
+
+
+def _folders_of(packs: list[str]) -> str:
+    return ", ".join(robocasa.MARKS[pack] for pack in packs)
 
 
 def _build_metaworld(site: Site, assets: Path | None) -> dict[str, str]:
@@ -179,6 +202,11 @@ def set_up(
     if assets and simulator not in MARKS:
         raise OneiroError(f"The package of {simulator} holds its assets. Leave out --assets.")
     assets = assets and _assets_in(assets.expanduser().absolute(), simulator)
+    if assets and simulator == "robocasa" and (packs := robocasa.missing_packs(assets)):
+        raise OneiroError(
+            f"{assets} lacks RoboCasa's {_folders_of(packs)}. Complete that copy, or leave out "
+            "--assets to download them all."
+        )
     options = SimulatorOptions(cuda_device=cuda_device, simulator_timeout=FIRST_START_TIMEOUT)
     site = Site(simulator, monitor)
     record = site.folder / INSTALLATION_FILE
@@ -189,6 +217,8 @@ def set_up(
     elif base and site.python.exists() and not _is_made_from(site.python, base):
         raise OneiroError(f"{site.folder} was built from another Python. Pass --overwrite.")
     if record.is_file() and site.python.exists() and not assets:
+        if simulator == "robocasa" and not read_document(record, "simulator", Installation).environ:
+            _fetch_robocasa_assets(site)  # One frame needs too few of them to prove them all.
         return _prove(site, options)
 
     if not site.python.with_name("pip").exists() or not site.python.exists():
