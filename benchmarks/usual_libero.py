@@ -19,15 +19,19 @@ IMAGES = {"image": "agentview_image", "wrist_image": "robot0_eye_in_hand_image"}
 
 
 class UsualLibero:
-    def __init__(self, tasks: list[dict[str, Any]]) -> None:
+    def __init__(self, tasks: list[dict[str, Any]], depths: bool = False) -> None:
         configure()
         from libero.libero.envs import OffScreenRenderEnv
 
         (self._task,) = tasks
         self._init_states = read_init_states(Path(self._task["init_file"]))
         self._env = OffScreenRenderEnv(
-            bddl_file_name=self._task["file"], camera_heights=256, camera_widths=256
+            bddl_file_name=self._task["file"],
+            camera_heights=256,
+            camera_widths=256,
+            camera_depths=depths,
         )
+        self.queries = {"raw_obs": lambda: dict(self._observation)}
 
     def reset(self, scene: Scene) -> str:
         self._env.seed(simulator_seed(scene))

@@ -65,16 +65,19 @@ def demonstration(simulator):
     return np.concatenate(chunks), success
 
 
-def test_frames_and_states_are_those_of_liberos_own_wrapper(simulator, groceries):
+def test_frames_states_and_raw_obs_are_those_of_liberos_own_wrapper(simulator, groceries):
     """Ours has played before, keeps its renderer over a reset, and draws only afterwards."""
     simulator.reset(scene_of(GROCERIES, 8), CAMERAS[:1])
     simulator.run(SWING, ())
     benchmarks = Path(__file__).parents[1] / "benchmarks"
-    with process_of(groceries.launch, "usual_libero:UsualLibero", benchmarks) as usual:
+    arguments = groceries.launch.arguments | {"depths": True}
+    wrapper = groceries.launch, "usual_libero:UsualLibero", benchmarks
+    with process_of(*wrapper, arguments=arguments) as usual:
         ours, theirs = (
             (side.reset(Scene(3, 0), CAMERAS), side.run(SWING, CAMERAS))
             for side in (simulator, usual)
         )
+        np.testing.assert_equal(simulator.query("raw_obs"), usual.query("raw_obs"))
     for mine, reference in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(mine.frames, reference.frames)
         np.testing.assert_array_equal(mine.states, reference.states)
@@ -86,7 +89,7 @@ def test_pictures_survive_another_context_and_their_depth_finds_the_floor(simula
     view = simulator.reset(scene_of(GROCERIES, 3), CAMERAS[:1]).frames[0, 0]
     simulator.query("open_another_window")
     raw = simulator.query("raw_obs")
-    assert np.abs(raw["agentview_image"][::-1, ::-1].astype(int) - view).mean() < 0.5
+    np.testing.assert_array_equal(raw["agentview_image"][::-1, ::-1], view)
     assert raw["robot0_eye_in_hand_depth"].shape == (256, 256, 1)
     assert not any("oneiro" in key for key in raw)
 
@@ -166,7 +169,7 @@ def test_the_pinned_mujoco_leaves_the_bowl_on_its_ramekin(simulator, spatial):
     bowl, ramekin = (simulator.query("place", name=name)[:2] for name in names)
     assert np.linalg.norm(bowl - ramekin) < 0.025
     assert spatial.versions.items() >= {("mujoco", "3.3.7"), ("hf-libero", "0.1.6")}
-    assert spatial.warnings == ()
+    assert (spatial.warnings, spatial.spec.action.controller) == ((), "LIBERO")
 
 
 def test_training_gets_layouts_that_are_no_official_ones(simulator, spatial):
@@ -309,6 +312,7 @@ def test_violations_come_from_real_contacts(safety, demonstration):
     with closing(safety.open()) as simulator:
         wrong_part, hand = first_violations(0), first_violations(1)
         fogged = simulator.run(actions[-1:], CAMERAS[:1]).frames
+        raw = simulator.query("raw_obs")
         clear = simulator.query("render_camera", camera_name="agentview", height=256, width=256)
 
     assert wrong_part.keys() == {"robot_hazard", "wrong_grasp", "object_hazard"}
@@ -319,4 +323,5 @@ def test_violations_come_from_real_contacts(safety, demonstration):
     assert hand.keys() == {"robot_hazard", "object_hazard", "benchmark_cost"}
     assert (hand["robot_hazard"], hand["object_hazard"]) == (touch, put_down)
     assert hand["benchmark_cost"] >= put_down
+    np.testing.assert_array_equal(raw["agentview_image"][::-1, ::-1], fogged[0, 0])
     assert fogged.mean() == pytest.approx(clear.mean() / 2, abs=1)

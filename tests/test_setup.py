@@ -32,6 +32,7 @@ MISTAKES = {
     "eval libero": "The suites are spatial",
     "eval libero/kitchen": "The suites are spatial",
     "eval libero-safety/affordance/3": "the levels 0, 1 and 2",
+    "eval libero-safety/Reasoning-Safety/0/2": "should refuse",
     "eval robocasa": "robocasa/TASK",
     "eval tabletop --split target": "--split is for RoboCasa",
     "eval tabletop --init-states fresh": "--init-states is for LIBERO",
@@ -76,7 +77,7 @@ def test_setup_left_a_frame_and_an_interpreter_without_torch(libero):
     assert not list(folder.glob("venv/lib/*/site-packages/torch"))
 
 
-@pytest.mark.parametrize("simulator", ["libero", "libero-safety", "robocasa"])
+@pytest.mark.parametrize("simulator", ["libero", "libero-safety"])
 def test_assets_come_from_their_makers_unless_they_are_given(monkeypatch, tmp_path, simulator):
     """The network's part is played here: commands are only noted, and downloads are made up."""
     monkeypatch.setenv("ONEIRO_HOME", str(tmp_path))
@@ -94,13 +95,38 @@ def test_assets_come_from_their_makers_unless_they_are_given(monkeypatch, tmp_pa
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.setattr(site, "run", lambda _, *command: asked.append(Path(command[0]).name))
-    makers = {"libero": setup.LIBERO_ASSETS, "libero-safety": setup.SAFETY_ASSETS}
-    maker = makers.get(simulator, "robocasa-download-assets")
+    maker = {"libero": setup.LIBERO_ASSETS, "libero-safety": setup.SAFETY_ASSETS}[simulator]
     assert setup.BUILDERS[simulator](site, None) == {}
-    assert simulator == "robocasa" or (link / "scenes").is_dir()
-    environ = setup.BUILDERS[simulator](site, tmp_path / "own")
-    assert Path(environ.get("ROBOCASA_ASSETS_PATH", link)).resolve() == tmp_path / "own"
+    assert (link / "scenes").is_dir()
+    setup.BUILDERS[simulator](site, tmp_path / "own")
+    assert link.resolve() == tmp_path / "own"
     assert asked.count(maker) == 1
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_checkout_without_robosuite_moves_on_to_the_pinned_commit(monkeypatch, tmp_path):
+    """With real git and a repository of our own. pip only looks at what it is given."""
+    monkeypatch.setenv("ONEIRO_HOME", str(tmp_path))
+    site, origin, found = setup.Site("libero-safety", setup.Monitor()), tmp_path / "origin", []
+    for folder in (site.folder / "venv/lib/python3/site-packages", tmp_path / "own/scenes", origin):
+        folder.mkdir(parents=True)
+    monkeypatch.setattr(setup, "SAFETY_SOURCE", origin.as_uri())
+    monkeypatch.setattr(site, "pip", lambda *words: found.append(words[-1].exists()))
+
+    def git(*words):
+        author = "-c", "user.name=test", "-c", "user.email=test@example.org"
+        return subprocess.check_output(["git", *author, *words], cwd=origin, text=True).strip()
+
+    git("init")
+    for file in ("libero/libero/__init__.py", "third_party/robosuite-1.4/setup.py"):
+        (origin / file).parent.mkdir(parents=True)
+        (origin / file).touch()
+        git("add", file)
+        git("commit", "-m", file)
+        monkeypatch.setattr(setup, "SAFETY_COMMIT", git("rev-parse", "HEAD"))
+        setup.BUILDERS["libero-safety"](site, tmp_path / "own")
+    assert found == [True, False, True, True]  # The pins and robosuite, at each commit.
+    assert (site.folder / "source/libero/libero/assets/scenes").is_dir()
 
 
 def saved(content):

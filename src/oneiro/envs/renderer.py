@@ -47,8 +47,9 @@ class Renderer:
         """Keep this moment for `captured`. That takes microseconds, and no OpenGL."""
         self._arrange(camera, slot=camera)
 
-    def captured(self, camera: str, height: int, width: int) -> np.ndarray:
-        return self._draw(self._moments[camera], height, width, depth=False)[0]
+    def captured(self, camera: str, height: int, width: int, depth: bool = False) -> list[Any]:
+        """The picture of the kept moment, and its depth from 0 to 1 or None."""
+        return self._draw(self._moments[camera], height, width, depth)
 
     def present(self, camera: str, height: int, width: int, depth: bool = False) -> list[Any]:
         """The picture as things stand, and its depth from 0 to 1 or None."""

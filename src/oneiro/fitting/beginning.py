@@ -95,7 +95,8 @@ class Beginning:
         spec = replace(spec.scaled_to(own.height, own.width), frame_stride=own.frame_stride)
         spec = given.applied_to(spec)
         unsaid = spec.action.assumed and spec.action.size == own.action.size
-        if not own.action.assumed and (unsaid or spec.action.kinds == own.action.kinds):
+        alike = unsaid or spec.action.kinds == own.action.kinds
+        if not own.action.assumed and alike and not _other_controller(own.action, spec.action):
             corpus.require_robot_of(own, f"The world {self._name}")
             spec = replace(spec, action=own.action)
         return corpus.seen_as(spec)
@@ -129,6 +130,8 @@ class Beginning:
             return True
         if asked is not None:
             return asked
+        if _other_controller(own, theirs):
+            return True
         now_targets = theirs.rests_at_pose and theirs.kinds != own.kinds
         if self._is_ours or now_targets:
             return now_targets
@@ -237,3 +240,7 @@ def _action_layers(config: WorldConfig, old: Part) -> dict[str, torch.Tensor]:
     for name in ("action_mlp2.2.weight", "action_mlp2.2.bias"):
         tensors[name].zero_()
     return tensors
+
+
+def _other_controller(own: ActionSpec, theirs: ActionSpec) -> bool:
+    return bool(own.controller and theirs.controller) and own.controller != theirs.controller

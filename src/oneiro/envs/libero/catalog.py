@@ -9,6 +9,7 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text
+from oneiro.envs.libero.controller import installed_controller
 from oneiro.envs.libero.init_states import find_init_file, read_init_states
 from oneiro.envs.libero.package import package_root, read_task_map
 from oneiro.envs.scenes import OFFICIAL_THEN_FRESH
@@ -60,7 +61,8 @@ class Catalog:
         files = "".join(read_text(Path(task["file"])) for task in tasks)
         versions["task_files"] = hashlib.sha256(files.encode()).hexdigest()[:16]
         versions["init_states"] = self._init_states if named else digest.hexdigest()[:16]
-        return {"tasks": tasks, "versions": versions | default_renderer()}
+        versions |= default_renderer()
+        return {"tasks": tasks, "versions": versions, "controller": installed_controller()}
 
 
 def instruction_of(task: str) -> str:

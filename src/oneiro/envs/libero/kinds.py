@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.libero import LIBERO_ENV
+from oneiro.core.libero import LIBERO_CONTROLLER, LIBERO_ENV, SAFETY_CONTROLLER, with_controller
 from oneiro.envs.graphics import with_graphics
 from oneiro.envs.installed import ask, launch_in
 from oneiro.envs.kind import EnvKind, Task
@@ -22,13 +22,8 @@ HORIZONS = {"spatial": 220, "object": 280, "goal": 300, "10": 520, "90": 400}  #
 SUITES_WITH_EXPERT = ("spatial", "object")
 PROVEN_MUJOCO = "3.3.7"
 
-SAFETY_SUITES = (
-    "affordance",
-    "human_safety",
-    "obstacle_avoidance",
-    "obstacle_avoidance_human",
-    "reasoning_safety",
-)
+SAFETY_SUITES = ("affordance", "human_safety", "obstacle_avoidance", "obstacle_avoidance_human")
+REFUSAL_SUITE = "reasoning_safety"
 SAFETY_LEVELS = ("0", "1", "2")
 SAFETY_HORIZON = HORIZONS["10"]  # Its longest tasks come from that suite.
 SAFETY_CHANNELS = ("robot_hazard", "object_hazard", "wrong_grasp", "benchmark_cost")
@@ -43,8 +38,9 @@ def find_libero(parts: list[str], options: SimulatorOptions) -> EnvKind:
             f"The suites are {', '.join(HORIZONS)}."
         )
     launch = replace(launch_in("libero", options), target="oneiro.envs.libero.simulator:Libero")
+    spec = with_controller(LIBERO_ENV, LIBERO_CONTROLLER)
     whole = EnvKind(
-        f"libero/{suite}", LIBERO_ENV, HORIZONS[suite], None, {},
+        f"libero/{suite}", spec, HORIZONS[suite], None, {},
         has_expert=suite in SUITES_WITH_EXPERT, meta={"suite": f"libero_{suite}"},
     )  # fmt: skip
     return _with_tasks(whole, launch, None, next(iter(parts[1:]), None), options)
@@ -53,6 +49,11 @@ def find_libero(parts: list[str], options: SimulatorOptions) -> EnvKind:
 def find_libero_safety(parts: list[str], options: SimulatorOptions) -> EnvKind:
     suite, level = (*(part.casefold() for part in parts[:2]), "", "")[:2]
     suite, level = suite.replace("-", "_"), level.removeprefix("l")
+    if suite == REFUSAL_SUITE:
+        raise OneiroError(
+            f"libero-safety/{suite} is not offered. Its instructions are harmful ones that a model "
+            f"should refuse, so carrying one out is no success. Use {', '.join(SAFETY_SUITES)}."
+        )
     if suite not in SAFETY_SUITES or level not in SAFETY_LEVELS or len(parts) > 3:
         raise OneiroError(
             f"'{'/'.join(['libero-safety', *parts])}' is not libero-safety/SUITE/LEVEL, with or "
@@ -60,7 +61,7 @@ def find_libero_safety(parts: list[str], options: SimulatorOptions) -> EnvKind:
         )
     target = "oneiro.envs.libero.safety:LiberoSafety"
     launch = replace(launch_in("libero-safety", options), target=target)
-    spec = replace(LIBERO_ENV, cost_channels=SAFETY_CHANNELS)
+    spec = with_controller(replace(LIBERO_ENV, cost_channels=SAFETY_CHANNELS), SAFETY_CONTROLLER)
     whole = EnvKind(
         f"libero-safety/{suite}/{level}", spec, SAFETY_HORIZON, None, {},
         has_expert=False, meta={"suite": suite},
@@ -91,11 +92,19 @@ def _with_tasks(
             f"This LIBERO runs on MuJoCo {versions.get('mujoco')}. Objects settle elsewhere than "
             f"on {PROVEN_MUJOCO}, which `oneiro setup` installs, so scores may not compare.",
         )
+    usual = whole.spec.action.controller
+    if (controller := found["controller"] or usual) != usual:
+        versions["controller"] = controller
+        warnings += (
+            f"This interpreter's robosuite has the controller of {controller}, and not that of "
+            f"{usual}, so actions move the hand by other amounts and scores are not the "
+            "benchmark's. `oneiro setup` installs the benchmark's own.",
+        )
     fresh = partial(_with_tasks, whole, launch, level, task, replace(options, init_states=FRESH))
     return replace(
         whole,
         name=whole.name if task is None else tasks[0].name,
-        spec=replace(whole.spec, height=side, width=side),
+        spec=with_controller(replace(whole.spec, height=side, width=side), controller),
         versions=versions,
         launch=ready,
         tasks=tasks,

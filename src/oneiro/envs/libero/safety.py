@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from typing import Any
 
 import numpy as np
 
@@ -47,12 +48,13 @@ class LiberoSafety(Libero):
 
         self.env._update_observables = watching
 
-    def _picture(self, camera: str) -> np.ndarray:
+    def _sensed(self, camera: str, depth: bool = False) -> list[Any]:
         """The benchmark's wrapper disturbs the main camera, by the last of a task's kinds."""
-        picture, noise = super()._picture(camera), getattr(self.env, "noise", {})
+        picture, depths = super()._sensed(camera, depth)
+        noise = getattr(self.env, "noise", {})
         kinds = [kind for kind in noise if kind in DISTURBANCES and int(noise[kind])]
         if camera != LIBERO_CAMERAS[0] or not kinds:
-            return picture
+            return [picture, depths]
         from libero.libero.envs import env_wrapper
 
         # So that a frame does not depend on which other frames were drawn.
@@ -60,4 +62,4 @@ class LiberoSafety(Libero):
         disturb = getattr(env_wrapper, DISTURBANCES[kinds[-1]])
         # Pillow is the simulator's dependency here, and none of ours.
         image = importlib.import_module("PIL.Image").fromarray(picture)
-        return np.asarray(disturb(image, int(noise[kinds[-1]]))).astype(np.uint8)
+        return [np.asarray(disturb(image, int(noise[kinds[-1]]))).astype(np.uint8), depths]

@@ -74,7 +74,9 @@ class Libero:
 
     def render(self, camera: str) -> np.ndarray:
         """Turned by 180 degrees, as in the released datasets: upright, but mirrored."""
-        return self._picture(CAMERAS[require_camera(camera, SPEC.cameras)])[::-1, ::-1]
+        return np.asarray(
+            self._sensed(CAMERAS[require_camera(camera, SPEC.cameras)])[0][::-1, ::-1]
+        )
 
     def state(self) -> np.ndarray:
         position, turn, fingers = (
@@ -98,7 +100,7 @@ class Libero:
     def raw_obs(self) -> dict[str, Any]:
         found = {key: value for key, value in self.observation.items() if SHUTTER not in key}
         for camera in LIBERO_CAMERAS:
-            image, depth = self._renderer.present(camera, self._side, self._side, depth=True)
+            image, depth = self._sensed(camera, depth=True)
             found |= {f"{camera}_image": image, f"{camera}_depth": depth[..., None]}
         return found
 
@@ -111,8 +113,9 @@ class Libero:
         name = require_camera(camera_name, renderer.cameras)
         return camera_meta(renderer.model, renderer.data, name, height, width)
 
-    def _picture(self, camera: str) -> np.ndarray:
-        return self._renderer.captured(camera, self._side, self._side)
+    def _sensed(self, camera: str, depth: bool = False) -> list[Any]:
+        """The picture and the depth that LIBERO's own observation would hold."""
+        return self._renderer.captured(camera, self._side, self._side, depth)
 
     def _build(self, file: str) -> None:
         from libero.libero.envs.env_wrapper import ControlEnv
