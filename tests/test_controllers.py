@@ -70,6 +70,7 @@ def recorded(folder, controller):
     return write_dataset(folder / controller, episodes, spec=with_controller(SPEC, controller))
 
 
+@pytest.mark.slow
 def test_a_policy_runs_only_under_the_controller_of_its_episodes(oneiro, controlled, tmp_path):
     fitting = "fit", "policy", "--out", tmp_path / "policy", "--steps", 1, "--workers", 1
     near, far = recorded(tmp_path, "near"), recorded(tmp_path, "far")
@@ -90,6 +91,11 @@ def test_a_world_learns_another_controllers_actions_anew(oneiro, tmp_path):
     steps = "--dynamics-fit.steps", 1, "--head-fit.steps", 1, "--videos", 0, "--workers", 1
     oneiro("fit", "world", far, "--init", first, "--out", second, *steps)
     assert read_world_config(second).spec.action.controller == "far"
+
+
+def test_each_released_world_has_its_benchmarks_controller(bundle, downloads):
+    controllers = [read_world_config(world).spec.action.controller for world in (bundle, downloads)]
+    assert controllers == ["LIBERO", "LIBERO-Safety"]
 
 
 def test_a_collection_that_names_no_controller_resumes(oneiro, controlled, tmp_path):

@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from oneiro.core.libero import LIBERO, LIBERO_ENV
+from oneiro.core.libero import (
+    LIBERO,
+    LIBERO_CONTROLLER,
+    LIBERO_ENV,
+    SAFETY_CONTROLLER,
+    with_controller,
+)
 from oneiro.world.config import (
     CodecConfig,
     CostModelConfig,
@@ -71,7 +77,7 @@ def world_config(
 ) -> WorldConfig:
     """With `tasks`, its classifier knows those and no others."""
     return WorldConfig(
-        LIBERO,
+        with_controller(LIBERO, LIBERO_CONTROLLER),
         MAX_STEPS,
         CodecConfig("wan", wan=vae),
         dynamics,
@@ -89,7 +95,7 @@ def as_codeworld(wovr: WorldConfig, cost_model: CostModelConfig) -> WorldConfig:
     spec = replace(LIBERO_ENV, height=wovr.spec.height, width=wovr.spec.width)
     return replace(
         wovr,
-        spec=replace(spec, cost_channels=CODEWORLD_CHANNELS),
+        spec=with_controller(replace(spec, cost_channels=CODEWORLD_CHANNELS), SAFETY_CONTROLLER),
         max_steps=CODEWORLD_MAX_STEPS,
         pose_gain=CODEWORLD_GAIN,
         reference="codeworld",
