@@ -16,7 +16,7 @@ from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.corpus import Corpus, require_action_names
 from oneiro.evaluation.promotion import promotion_level
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
@@ -220,6 +220,12 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     if recipe.datasets:
         corpus = Corpus(recipe.datasets, imagined.cameras)
         require_compatible(corpus.spec, corpus, env.spec, env.name)
+        imitates = baseline or stages.coach or (recipe.clone_all and recipe.clone_rounds)
+        for dataset in corpus.datasets:
+            require_action_names(dataset, env.spec.action.names, env.name)
+            if imitates:
+                needs = replace(dataset.spec, state=policy.config.spec.state)
+                require_compatible(needs, named, dataset.spec, dataset.root)
         if not robot:  # A person is asked for them instead, with the first rollouts.
             corpus.require_success_labels()
         inputs["episodes"] = len(corpus)
