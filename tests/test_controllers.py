@@ -11,6 +11,8 @@ from simulators import interpreter_with
 from oneiro.core.libero import with_controller
 from oneiro.envs import registry
 from oneiro.envs.options import SimulatorOptions
+from oneiro.episodes.layout import Origin
+from oneiro.fitting.teaching import _kept
 from oneiro.world.loading import read_world_config
 
 STOCK = {"output_max": [0.05, 0.05, 0.05, 0.5, 0.5, 0.5], "kp": 150}
@@ -102,3 +104,8 @@ def test_a_collection_that_names_no_controller_resumes(oneiro, controlled, tmp_p
     collecting = "--policy", "expert", "--out", tmp_path / "old", "--workers", 1
     oneiro("collect", "dots", *collecting, "--episodes", 1)
     assert oneiro("collect", "dots/near", *collecting, "--episodes", 2, "--resume")["episodes"] == 2
+
+
+def test_a_distillation_keeps_the_rollouts_that_name_no_controller(tmp_path):
+    root = write_dataset(tmp_path / "rollouts", [dot_episode(0, 24)])
+    assert _kept(root, Origin("dots", with_controller(SPEC, "near"), 24, {})) == (1, 24)

@@ -36,7 +36,7 @@ def why_no_gpu() -> str:
     if not (torch.version.cuda or torch.version.hip):
         return f"PyTorch {torch.__version__} is built without CUDA. Install a CUDA build ({BUILDS})"
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
     except CUDA_ERRORS as error:
         said = f" ({_first_line(error)})"
     else:

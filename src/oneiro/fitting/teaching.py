@@ -100,7 +100,10 @@ class Teaching:
 def _kept(root: Path, origin: layout.Origin) -> tuple[int, int]:
     """The episodes and frames that an earlier call left. Those of other lessons are removed."""
     if (root / layout.INFO).is_file():
-        if read_document(root / layout.ORIGIN, "dataset", layout.Origin) == origin:
+        earlier = read_document(root / layout.ORIGIN, "dataset", layout.Origin)
+        # The teacher decides the controller, which older rollouts do not name.
+        action = replace(earlier.spec.action, controller=origin.spec.action.controller)
+        if replace(earlier, spec=replace(earlier.spec, action=action)) == origin:
             dataset = Dataset(root)
             return len(dataset), dataset.frames
         remove(root)
