@@ -8,6 +8,8 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
+from oneiro.envs.tabletop.rays import cast
+
 SUPERSAMPLING = 2
 SKY = (0.78, 0.83, 0.88)
 LIGHT = np.array([-0.25, -0.45, 0.857])
@@ -71,12 +73,8 @@ class RayCamera:
     def trace(self, data: mujoco.MjData, pixels: np.ndarray) -> np.ndarray:
         """[N] positions in the flattened picture to their [N, 3] colours."""
         rays = self._rays.take(pixels, axis=0)  # [N, samples, 3]
-        hits, normals = np.empty(rays.shape[:2], np.int32), np.zeros(rays.shape)
-        mujoco.mj_multiRay(
-            self._model, data, data.cam_xpos[self._id], rays.ravel(), None, True, -1,
-            hits.ravel(), np.empty(hits.size), normals.ravel(), hits.size, FAR,
-        )  # fmt: skip
-        return self._shade(hits, normals)
+        hits, _, normals = cast(self._model, data, data.cam_xpos[self._id], rays.reshape(-1, 3), FAR)
+        return self._shade(hits.reshape(rays.shape[:2]), normals.reshape(rays.shape))
 
     def _view(self, data: mujoco.MjData) -> _View:
         eye = data.cam_xpos[self._id].copy()

@@ -12,6 +12,9 @@ from oneiro.envs.process import Launch
 from oneiro.envs.tabletop import spec
 
 ARM = "tabletop/arm"
+# These releases differ here only by rounding, so their results name one, and can be paired.
+SAME_PHYSICS = {"3.17.0": "4.2.0"}
+REINSTALL = "Run `pip uninstall mujoco mujoco-core`, and then `pip install 'mujoco<4'`."
 
 
 def find_tabletop(parts: Sequence[str], options: SimulatorOptions) -> EnvKind:
@@ -26,10 +29,11 @@ def find_tabletop(parts: Sequence[str], options: SimulatorOptions) -> EnvKind:
 
         from oneiro.envs.tabletop.arm import Arm
         from oneiro.envs.tabletop.simulator import Tabletop
-    except ImportError as error:
-        raise OneiroError(f"tabletop needs MuJoCo ({error}). Install mujoco-core.") from None
+    except (ImportError, OSError) as error:  # The second, if two releases' files are mixed.
+        raise OneiroError(f"tabletop needs MuJoCo ({error}). {REINSTALL}") from None
 
-    versions = {"mujoco": mujoco.__version__, "scene": str(spec.SCENE_VERSION)}
+    release = SAME_PHYSICS.get(mujoco.__version__, mujoco.__version__)
+    versions = {"mujoco": release, "scene": str(spec.SCENE_VERSION)}
     timeout, meta = options.simulator_timeout, {"suite": "tabletop", "task": 0}
     if not parts:
         launch = Launch("oneiro.envs.tabletop.simulator:Tabletop", timeout=timeout)

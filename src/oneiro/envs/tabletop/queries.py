@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import mujoco
 import numpy as np
 
 from oneiro.envs.cameras import LIBERO_CAMERAS, camera_meta, own_camera, require_size
 from oneiro.envs.tabletop.camera import RayCamera
 from oneiro.envs.tabletop.physics import Physics
+from oneiro.envs.tabletop.rays import cast
 from oneiro.envs.tabletop.spec import SPEC
 
 # Rays are cast on the CPU, four to a pixel.
@@ -60,10 +60,6 @@ def _depth(physics: Physics, name: str, height: int, width: int) -> np.ndarray:
     columns, rows = np.meshgrid(np.arange(width) + 0.5, np.arange(height) + 0.5)
     pixels = np.stack([columns, rows, np.ones_like(rows)], axis=-1).reshape(-1, 3)
     rays = pixels @ np.linalg.inv(meta["intrinsic_K"]).T @ pose[:3, :3].T  # Each is 1 m deep.
-    hits, metres = np.empty(len(rays), np.int32), np.empty(len(rays))
-    mujoco.mj_multiRay(
-        physics.model, physics.data, pose[:3, 3].copy(), rays.ravel(), None, True, -1,
-        hits, metres, None, len(rays), far,
-    )  # fmt: skip
+    hits, metres, _ = cast(physics.model, physics.data, pose[:3, 3].copy(), rays, far)
     metres = np.where(hits < 0, far, metres).clip(near, far)
     return ((1 - near / metres) / (1 - near / far)).reshape(height, width).astype(np.float32)
