@@ -8,7 +8,7 @@ KEEP_MEMORY := glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824:gl
 PYTEST := OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(KEEP_MEMORY) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
 	--numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint lock
+.PHONY: demo test quick quick-tests lint lock
 
 # --resume continues an interrupted demo, and shows a finished one again.
 demo: .venv/.installed
@@ -17,7 +17,9 @@ demo: .venv/.installed
 test: lint
 	$(PYTEST)
 
-quick: lint
+quick: lint quick-tests
+
+quick-tests:
 	$(PYTEST) -m "not slow"
 
 lint: .venv/.developing

@@ -18,7 +18,7 @@ from oneiro.rollout.settings import CollectSettings
 class Args(Resumable, OnDevice, Parallel, SimulatorOptions, CollectSettings):
     env: Positional[str]
     """The real environment: tabletop, metaworld/TASK, libero/SUITE[/TASK], robocasa/TASK,
-    libero-safety/SUITE/LEVEL[/TASK], module:factory or a server's URL."""
+    libero-safety/SUITE/LEVEL[/TASK], a Gymnasium id, module:factory or a server's URL."""
     out: Path
     """The dataset's folder."""
 

@@ -30,8 +30,8 @@ from oneiro.world.config import SuccessChoice
 class Args(Resumable, OnDevice, Parallel, SimulatorOptions, EvalSettings):
     env: Positional[tuple[str, ...]] = ()
     """The real environment, or several to pool: tabletop, metaworld/TASK, libero/SUITE[/TASK],
-    robocasa/TASK, libero-safety/SUITE/LEVEL[/TASK], module:factory or a server's URL. A recipe may
-    name it."""
+    robocasa/TASK, libero-safety/SUITE/LEVEL[/TASK], a Gymnasium id, module:factory or a server's
+    URL. A recipe may name it."""
     preflight: Path | None = None
     """A dataset recorded in the (first) environment. One of its successes is replayed first, and
     nothing is scored unless it looks the same and succeeds again."""

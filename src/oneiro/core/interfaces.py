@@ -66,6 +66,8 @@ class Step(Generic[Array]):
     """[B, K, V, H, W, 3] the frame after each action, when recording"""
     states: Array | None = None
     """[B, K, S] likewise"""
+    dense_reward: Array | None = None
+    """[B, K] a real environment's own reward, where it has one. It is only recorded."""
 
 
 class Env(Protocol[StartsT, Array]):
@@ -84,9 +86,9 @@ class Env(Protocol[StartsT, Array]):
 class Simulator(Protocol):
     """One real episode at a time. `envs.real` makes an `Env` of several.
 
-    It may also have `ended`, true once an episode cannot go on; `queries`, a mapping from names to
-    the further functions that a client of the env server may call; and `render_together(simulators,
-    cameras)`, where drawing several at once is faster.
+    It may also have `ended`, true once an episode cannot go on; `reward`, that of its last step;
+    `queries`, a mapping from names to the further functions that a client of the env server may
+    call; and `render_together(simulators, cameras)`, where drawing several at once is faster.
     """
 
     def reset(self, scene: Scene) -> str:

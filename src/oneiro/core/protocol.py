@@ -8,6 +8,8 @@ from typing import Any
 from oneiro.core.records import differences, to_plain
 
 RENDERER = "renderer"
+# Releases of MuJoCo that give rates within a point there. docs/tabletop.md has the measurement.
+ALIKE_ON_TABLETOP = {"3.17.0", "4.2.0"}
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,8 @@ def conflicts(first: Protocol, second: Protocol, same_weights: bool) -> list[str
 
 def version_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """A file that does not name its renderer is taken to agree on that."""
-    return differences(like(old, new), like(new, old), "versions.")
-
-
-def like(versions: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """`versions`, without the renderer unless `other` names one too."""
-    return {key: value for key, value in versions.items() if key != RENDERER or key in other}
+    agreed = set() if RENDERER in old and RENDERER in new else {RENDERER}
+    if "scene" in old and {old.get("mujoco"), new.get("mujoco")} == ALIKE_ON_TABLETOP:
+        agreed.add("mujoco")
+    before, after = ({key: side[key] for key in side.keys() - agreed} for side in (old, new))
+    return differences(before, after, "versions.")

@@ -37,7 +37,7 @@ class ActionSpec:
     """Holding still at an episode's start. It stands for the actions before the first frame."""
     low: tuple[float, ...]
     high: tuple[float, ...]
-    """Actions are clipped to [low, high], and networks see that range as [-1, 1]."""
+    """Networks see [low, high] as [-1, 1]. The built-in simulators clip actions to it."""
     assumed: bool = False
     """The source did not state its kinds, so they cannot show that it is another robot."""
     rests_at_pose: bool = False
@@ -84,6 +84,12 @@ class ActionSpec:
         named = zip(self.names, self.is_absolute, strict=True)
         return [places.get(name.casefold()) if absolute else None for name, absolute in named]
 
+    def holding(self, state: Sequence[str], values: np.ndarray) -> np.ndarray:
+        """[D] the action that holds still at these [S] values, as far as their names show it."""
+        places = self.measured_by(state) if self.rests_at_pose else [None] * self.size
+        pairs = zip(self.rest, places, strict=True)
+        return np.array([rest if at is None else values[at] for rest, at in pairs], np.float32)
+
     def stated_as(self, kinds: Sequence[Kind]) -> ActionSpec:
         """With the kinds that a user gives: one for all numbers, or one for each."""
         if not kinds:
@@ -106,6 +112,18 @@ class ActionSpec:
 
     def clip(self, actions: np.ndarray) -> np.ndarray:
         return np.clip(actions, self.low, self.high).astype(np.float32)
+
+    def covering(self, actions: np.ndarray) -> ActionSpec:
+        """With a range that holds these [N, D] actions too."""
+        beyond = self.clip(actions) != actions.astype(np.float32)
+        low = np.minimum(self.low, np.where(beyond, actions, np.inf).min(axis=0))
+        high = np.maximum(self.high, np.where(beyond, actions, -np.inf).max(axis=0))
+        return replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+    def nudged(self, actions: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """The change takes no action out of range, nor any further out."""
+        low, high = np.minimum(actions, self.low), np.maximum(actions, self.high)
+        return np.clip(actions + change, low, high).astype(np.float32)
 
     def pad(self, actions: np.ndarray, length: int) -> np.ndarray:
         """Extend [T, D] actions to [length, D] by holding still."""

@@ -32,6 +32,8 @@ class Report(NamedTuple):
     violations: np.ndarray  # [K, C]
     ended: bool = False
     """The simulator itself ended the episode."""
+    rewards: np.ndarray | None = None
+    """[K], from a simulator that has a reward of its own."""
 
 
 class Flag(Protocol):
@@ -73,7 +75,7 @@ class Stepper:
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
         self._instruction = None  # A reset that fails leaves no episode to go on with.
         self._instruction = self._simulator.reset(scene)
-        return self._report([self._look(cameras)], [], [])
+        return self._report([self._look(cameras)], [], [], [])
 
     def run(
         self,
@@ -86,17 +88,19 @@ class Stepper:
         # MuJoCo only warns of a NaN, and then quietly resets the scene.
         if actions.ndim != 2 or not len(actions) or not np.isfinite(actions).all():
             raise OneiroError("Actions must be one or more rows of finite numbers.")
-        looks, success, violations = [], [], []
+        looks, success, violations, rewards = [], [], [], []
         for step, action in enumerate(actions, start=1):
             succeeded, flags = self._simulator.step(action)
             success.append(succeeded)
             violations.append(flags)
+            if (reward := getattr(self._simulator, "reward", None)) is not None:
+                rewards.append(reward)
             last = step == len(actions) or self._ended or (cancel is not None and cancel.is_set())
             if record or last:  # Rendering is most of a step's cost.
                 looks.append(self._look(cameras))
             if last:
                 break
-        return self._report(looks, success, violations)
+        return self._report(looks, success, violations, rewards)
 
     def expert_actions(self, steps: int) -> np.ndarray:
         self._require_episode()
@@ -134,8 +138,10 @@ class Stepper:
         looks: list[tuple[np.ndarray, np.ndarray]],
         success: list[bool],
         violations: list[np.ndarray],
+        rewards: list[float],
     ) -> Report:
         assert self._instruction is not None
         frames, states = (np.stack(part) for part in zip(*looks, strict=True))
         outcome = np.array(success, bool), np.array(violations, bool)
-        return Report(self._instruction, frames, states, *outcome, self._ended)
+        paid = np.array(rewards, np.float32) if rewards else None
+        return Report(self._instruction, frames, states, *outcome, self._ended, paid)

@@ -47,6 +47,13 @@ class EnvKind:
     for_training: Callable[[], EnvKind] | None = None
     """Where evaluation has layouts of its own: the same environment with other ones."""
     warnings: tuple[str, ...] = ()
+    imported: bool = False
+    """Its code is the user's, or a package's that the user named."""
+
+    @property
+    def built_in(self) -> bool:
+        """Any other may be a real robot, and may take actions beyond its declared range."""
+        return not (self.imported or self.connect)
 
     def open(self) -> Handle:
         """One simulator, outside this process wherever that is possible."""

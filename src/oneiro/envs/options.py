@@ -19,6 +19,8 @@ class SimulatorOptions:
     """LIBERO and LIBERO-Safety: draw frames of this side, and not 256. For a small policy."""
     split: Literal["target", "pretrain", "all"] | None = None
     """RoboCasa's kitchens and objects; `target` by default."""
+    instruction: str | None = None
+    """A Gymnasium env's task in words, in place of any that it states."""
     python: Path | None = None
     """The simulator's interpreter; by default the one from `oneiro setup`, or else this one."""
     cuda_device: int | None = None

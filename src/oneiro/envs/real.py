@@ -89,6 +89,7 @@ class RealEnv:
         success = stacked("success")
         over = [reports[row].ended or self.lengths[row] >= self._horizons[row] for row in chunks]
         done = success.any(axis=1) | np.array(over)
+        rewarded = all(report.rewards is not None for report in reports.values())
         step = Step(
             reward=(success & (success.cumsum(axis=1) == 1)).astype(np.float32),
             success=success,
@@ -97,6 +98,7 @@ class RealEnv:
             observation=_observe(self._live, reports, ~done),
             frames=stacked("frames") if self.recording else None,
             states=stacked("states") if self.recording else None,
+            dense_reward=stacked("rewards") if rewarded else None,
         )
         self._live = step.observation.rows.tolist()
         return step

@@ -6,6 +6,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.factories import FACTORY_NAME
 from oneiro.core.naming import require_named
 from oneiro.envs.gym.kinds import find_gym
+from oneiro.envs.gym.making import GYM_ID
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.libero.kinds import find_libero, find_libero_safety
 from oneiro.envs.metaworld.kinds import find_metaworld
@@ -23,7 +24,8 @@ FAMILIES = {
 }
 FORMS = (
     "tabletop, tabletop/arm[/TASK], metaworld/TASK, libero/SUITE[/TASK], robocasa/TASK, "
-    "libero-safety/SUITE/LEVEL[/TASK], module:factory, or the URL of an env server"
+    "libero-safety/SUITE/LEVEL[/TASK], module:factory, a Gymnasium id with its version, such as "
+    "gym_pusht/PushT-v0, or the URL of an env server"
 )
 ENV_FLAGS = "--env for `improve`, --eval.env for `train`, or the environment of `eval`"
 
@@ -44,8 +46,10 @@ def find_env(name: str, options: SimulatorOptions = DEFAULT_OPTIONS) -> EnvKind:
     if options.split and family != "robocasa":
         raise OneiroError(f"--split is for RoboCasa, and not for {name}.")
     if family in FAMILIES:
+        if options.instruction:
+            raise OneiroError(f"--instruction is for Gymnasium envs. {name} states its own.")
         return FAMILIES[family](parts, options)
-    if FACTORY_NAME.fullmatch(name):
+    if FACTORY_NAME.fullmatch(name) or GYM_ID.fullmatch(name):
         require_named(name, "import", ENV_FLAGS)
         return find_gym(name, options)
     raise OneiroError(f"There is no environment '{name}'. Choose from: {FORMS}.")

@@ -181,7 +181,7 @@ class RemoteHandle:
     def _report(self, told: Any, cameras: Sequence[str]) -> Report:
         spec = self._spec
         views = (len(cameras), spec.height, spec.width, 3) if cameras else (0,)
-        if isinstance(told, dict) and told.keys() == set(Report._fields):
+        if isinstance(told, dict) and told.keys() | {"rewards"} == set(Report._fields):
             report = Report(**told)
             frames, states = (np.shape(part)[1:] for part in (report.frames, report.states))
             if (frames, states) == (views, (len(spec.state),)):

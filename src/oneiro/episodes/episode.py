@@ -30,6 +30,8 @@ class Episode:
     replay: bool = False
     rest: np.ndarray | None = None
     """[D] holding still before the first frame, where that differs between episodes"""
+    rewards: np.ndarray | None = None
+    """[T] the environment's own, while an episode is on its way into a dataset"""
 
     def __len__(self) -> int:
         return len(self.actions)

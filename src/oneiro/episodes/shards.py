@@ -17,6 +17,7 @@ from oneiro.episodes.media import encode_png, encode_video
 COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 # Parquet stores a repeated picture once, for as long as its dictionary has room.
 PAGE_BYTES = 2**28
+LONE_CAMERA, REWARD = "observation.image", layout.REWARD_KEYS[0]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,12 @@ class ShardPlace:
         return {"chunk_index": chunk, "file_index": file}
 
 
-def describe_features(spec: Spec, video: bool) -> dict[str, Any]:
+def camera_key(camera: str) -> str:
+    """A name such as lerobot/pusht's `observation.image` is a whole key already."""
+    return camera if camera == LONE_CAMERA else CAMERA_PREFIX + camera
+
+
+def describe_features(spec: Spec, video: bool, rewarded: bool = False) -> dict[str, Any]:
     """The `features` of `info.json`. They must match the data columns exactly."""
 
     def feature(dtype: str, shape: list[int], names: Any = None) -> dict[str, Any]:
@@ -45,12 +51,14 @@ def describe_features(spec: Spec, video: bool) -> dict[str, Any]:
     )
     if video:
         picture["info"] = {"video.codec": "h264", "video.pix_fmt": "yuv444p", "video.fps": spec.fps}
-    features = {CAMERA_PREFIX + camera: picture for camera in spec.cameras}
+    features = {camera_key(camera): picture for camera in spec.cameras}
     if spec.state:
         features[layout.STATE] = feature("float32", [len(spec.state)], list(spec.state))
     features[layout.ACTION] = feature("float32", [spec.action.size], list(spec.action.names))
     for flag in (layout.SUCCESS, *(layout.VIOLATION_PREFIX + name for name in spec.cost_channels)):
         features[flag] = feature("bool", [1])
+    if rewarded:
+        features[REWARD] = feature("float32", [1])
     features["timestamp"] = feature("float32", [1])
     return features | {counter: feature("int64", [1]) for counter in COUNTERS}
 
@@ -75,7 +83,7 @@ def encode_shard(
     }
     for view, camera in enumerate(spec.cameras if video else ()):
         frames = (e.frames[step // every, view] for e in episodes for step in range(len(e)))
-        path = layout.VIDEO_PATH.format(video_key=CAMERA_PREFIX + camera, **place.indices)
+        path = layout.VIDEO_PATH.format(video_key=camera_key(camera), **place.indices)
         files[path] = encode_video(frames, spec.fps, "dataset")
     return files
 
@@ -101,7 +109,7 @@ def _frame_table(
     columns: dict[str, Any] = {}
     for view, camera in enumerate(() if video else spec.cameras):
         pictures = [encode_png(frame) for frame in episode.frames[:, view]]
-        columns[CAMERA_PREFIX + camera] = [
+        columns[camera_key(camera)] = [
             {"bytes": pictures[step // origin.observed_every], "path": f"frame-{step:06d}.png"}
             for step in steps
         ]
@@ -111,6 +119,8 @@ def _frame_table(
     columns[layout.SUCCESS] = episode.success.astype(bool)
     for channel, name in enumerate(spec.cost_channels):
         columns[layout.VIOLATION_PREFIX + name] = episode.violations[:, channel].astype(bool)
+    if episode.rewards is not None:
+        columns[REWARD] = episode.rewards.astype(np.float32)
     columns["timestamp"] = (steps / spec.fps).astype(np.float32)
     counters = (steps, number, first_frame + steps, place.tasks.index(episode.instruction))
     for name, value in zip(COUNTERS, counters, strict=True):
@@ -136,7 +146,7 @@ def _episode_row(
         "dataset_from_index": place.first_frame + offset,
         "dataset_to_index": place.first_frame + offset + len(episode),
     }
-    videos = [f"videos/{CAMERA_PREFIX}{camera}" for camera in spec.cameras] if video else []
+    videos = [f"videos/{camera_key(camera)}" for camera in spec.cameras] if video else []
     for prefix in ("data", "meta/episodes", *videos):
         row |= {f"{prefix}/{name}": value for name, value in place.indices.items()}
     for prefix in videos:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from oneiro.core.spec import CAMERA_PREFIX
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 
@@ -25,7 +24,7 @@ def dataset_statistics(dataset: Dataset, workers: int = 1) -> dict[str, Any]:
     for view, camera in enumerate(dataset.spec.cameras):
         pixels = np.concatenate([episode.frames[:, view].reshape(-1, 3) for episode in sample])
         chosen = pixels[np.random.default_rng(0).integers(len(pixels), size=SAMPLED_PIXELS)]
-        statistics[CAMERA_PREFIX + camera] = _summarise(chosen.reshape(-1, 3, 1, 1) / 255) | {
+        statistics[dataset.camera_keys[camera]] = _summarise(chosen.reshape(-1, 3, 1, 1) / 255) | {
             "count": [sum(map(len, sample))]
         }
     return statistics

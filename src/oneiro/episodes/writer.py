@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from oneiro.core.files import remove, write_bytes, write_document, write_json
@@ -17,7 +18,13 @@ from oneiro.core.processes import worker_pool
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.shards import ShardPlace, describe_features, encode_shard, parquet_bytes
+from oneiro.episodes.shards import (
+    REWARD,
+    ShardPlace,
+    describe_features,
+    encode_shard,
+    parquet_bytes,
+)
 from oneiro.episodes.statistics import dataset_statistics
 
 # What `info.json` is called while its dataset is being replaced.
@@ -45,8 +52,11 @@ class DatasetWriter:
         """With `afresh`, a dataset in `root` is replaced, but not before there are new episodes."""
         self._root, self._origin, self._video, self._workers = root, origin, video, workers
         self._next, self._afresh = ShardPlace(0, 0, 0, ()), afresh
+        self._rewarded, self._written = False, origin
         if (root / layout.INFO).is_file() and not afresh:
             kept = Dataset(root)
+            self._origin = self._written = kept.origin or origin
+            self._rewarded = REWARD in kept.info.features
             shards = len({entry.data_path for entry in kept.entries})
             self._next = ShardPlace(shards, len(kept), kept.frames, kept.tasks)
             begin_record(root)
@@ -54,7 +64,17 @@ class DatasetWriter:
         self._pool = worker_pool(workers)
         self._pending: deque[tuple[Future[dict[str, bytes]], ShardPlace]] = deque()
 
+    def cover(self, episodes: list[Episode]) -> None:
+        """Widen the range of actions to theirs, so that what is fitted can do as they did."""
+        spec = self._origin.spec
+        action = spec.action.covering(np.concatenate([episode.actions for episode in episodes]))
+        self._origin = replace(self._origin, spec=replace(spec, action=action))
+
     def append(self, episodes: list[Episode]) -> None:
+        if self._next.number == 0:  # Every file must have the first one's columns.
+            self._rewarded = episodes[0].rewards is not None
+        if not self._rewarded:
+            episodes = [replace(episode, rewards=None) for episode in episodes]
         instructions = (episode.instruction for episode in episodes)
         place = replace(self._next, tasks=tuple(dict.fromkeys([*self._next.tasks, *instructions])))
         self._next = ShardPlace(
@@ -86,6 +106,8 @@ class DatasetWriter:
             files = job.result()
             if totals.number == 1:
                 self._begin()
+            elif self._origin != self._written:
+                self._write_origin()
             for path, content in files.items():
                 write_bytes(self._root / path, content)
             self._write_totals(totals)
@@ -103,7 +125,11 @@ class DatasetWriter:
                 if path not in (origin, mark):
                     remove(path)
             mark.unlink(missing_ok=True)
-        write_document(origin, "dataset", self._origin)
+        self._write_origin()
+
+    def _write_origin(self) -> None:
+        write_document(self._root / layout.ORIGIN, "dataset", self._origin)
+        self._written = self._origin
 
     def _write_totals(self, totals: ShardPlace) -> None:
         tasks = pa.table(
@@ -125,7 +151,7 @@ class DatasetWriter:
             "splits": {"train": f"0:{totals.first_episode}"},
             "data_path": layout.DATA_PATH,
             "video_path": layout.VIDEO_PATH if self._video else None,
-            "features": describe_features(spec, self._video),
+            "features": describe_features(spec, self._video, self._rewarded),
         }
         write_json(self._root / layout.INFO, info)
 

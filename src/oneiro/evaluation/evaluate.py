@@ -34,7 +34,7 @@ from oneiro.evaluation.safety import check_budgets, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
 from oneiro.evaluation.violation_videos import ViolationFilms
-from oneiro.rollout.actors import EXPERT, Player, open_player
+from oneiro.rollout.actors import Player, is_scripted, open_player
 from oneiro.wire.urls import is_url
 
 
@@ -162,7 +162,7 @@ def _keeping_outcomes(journal: Journal, out: Path | None) -> Iterator[None]:
 
 def _options(name: str, settings: EvalSettings) -> VlaOptions:
     """The checkpoint that the policy was trained from is run as it was in that training."""
-    if name == settings.policy or EXPERT in (name.casefold(), settings.policy.casefold()):
+    if name == settings.policy or is_scripted(name) or is_scripted(settings.policy):
         return settings.vla
     if is_url(name) or is_url(settings.policy):
         return settings.vla

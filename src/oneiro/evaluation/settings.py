@@ -26,7 +26,7 @@ class BudgetSettings:
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(BudgetSettings):
     policy: str
-    """A policy's folder, Hugging Face id or server's URL, or `expert`."""
+    """A policy's folder, Hugging Face id or server's URL, `expert` or `random`."""
     baseline: str | None = None
     """A second policy to play the same scenes, for a verdict."""
     episodes: int = 300

@@ -8,7 +8,6 @@ from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from oneiro.core.factories import FACTORY_NAME
 from oneiro.core.files import write_bytes
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
@@ -75,8 +74,8 @@ class ViolationFilms:
 
     def _may_repeat(self, kind: EnvKind) -> bool:
         """A server or a user's own environment may be a real robot, which a violation harms."""
-        built_in = not kind.connect and not FACTORY_NAME.fullmatch(kind.name)
-        return built_in if self._settings.repeat_unsafe is None else self._settings.repeat_unsafe
+        chosen = self._settings.repeat_unsafe
+        return kind.built_in if chosen is None else chosen
 
     def _again(self, role: str, env: RealEnv, player: Player, scene: Scene) -> Episode | None:
         scenes, recorder = [scene], self._recorder

@@ -23,7 +23,7 @@ def look(
     if imagined.spec.cost_channels:
         metrics["imagined/unsafe"] = float(violated.any(axis=1).mean())
     if real:
-        player = Player("policy", "", policy, plan.steps)
+        player = Player("policy", "", policy, plan.steps, plan.seen_scenes)
         score = measure(real, player, settings.seed, settings.episodes)
         metrics |= {
             "measured/success": score.success,

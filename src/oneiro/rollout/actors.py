@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -19,16 +20,19 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import EnvKind
 from oneiro.policies.acting import episode_actor
+from oneiro.policies.folders import own_config
 from oneiro.policies.frozen import open_frozen
+from oneiro.rollout.instructions import asking_for_instruction
 from oneiro.rollout.loop import Actor
+from oneiro.rollout.random_policy import random_actor
 
-EXPERT = "expert"
+EXPERT, RANDOM = "expert", "random"
 EXPERT_CHUNK = 8
 
 
 @dataclass(frozen=True)
 class Player:
-    """A policy, or the env's scripted expert where `policy` is None."""
+    """A policy. Where `policy` is None, the env's scripted expert or random actions."""
 
     name: str
     fingerprint: str
@@ -46,10 +50,13 @@ class Player:
 
     def actor(self, env: RealEnv, scenes: Sequence[Scene]) -> Actor:
         policy, chunk = self.policy, self.chunk
+        if policy is None and self.name == RANDOM:
+            return random_actor(env.spec, scenes, chunk)
         if policy is None:
             return lambda observation: env.expert_actions(chunk)
         act = self._explorer(scenes) if self.exploration else episode_actor(policy, scenes, chunk)
-        return lambda observation: act(observation.narrowed(env.spec, policy.spec))
+        asking = asking_for_instruction(act, self.name, self.seen_scenes, env.kind.name)
+        return lambda observation: asking(observation.narrowed(env.spec, policy.spec))
 
     def _explorer(self, scenes: Sequence[Scene]) -> Actor:
         if not hasattr(self.policy, "sample"):
@@ -63,6 +70,13 @@ class Player:
         return lambda observation: explorer.sample(observation, self.chunk, noise)[0].cpu().numpy()
 
 
+def is_scripted(name: str) -> bool:
+    """A policy's folder that is called `random` is meant before the random policy."""
+    if name.casefold() == RANDOM:
+        return not any(Path(name).glob("*.safetensors")) and own_config(Path(name)) is None
+    return name.casefold() == EXPERT
+
+
 def open_player(
     name: str,
     kind: EnvKind,
@@ -71,14 +85,14 @@ def open_player(
     options: VlaOptions = NO_OPTIONS,
     monitor: Monitor = SILENT,
 ) -> Player:
-    if name.casefold() == EXPERT:
-        if not kind.has_expert:
+    if is_scripted(name):
+        if (script := name.casefold()) == EXPERT and not kind.has_expert:
             raise OneiroError(
                 f"{kind.name} has no scripted expert. tabletop, metaworld, libero/spatial and "
-                "libero/object have one. Give --policy a policy."
+                "libero/object have one. Give --policy a policy, or `random`."
             )
         whole = chunk in (None, EXPERT_CHUNK)
-        return Player(EXPERT, EXPERT, None, chunk or EXPERT_CHUNK, whole_chunk=whole)
+        return Player(script, script, None, chunk or EXPERT_CHUNK, whole_chunk=whole)
     found = open_frozen(name, options, kind.spec)
     require_compatible(found.spec, found.title, kind.spec, kind.name)
     if chunk and found.record.fingerprint and chunk > found.chunk:
@@ -141,9 +155,8 @@ def with_noise(
             for row in observation.rows
         ]
         since = next(chunks) - first_chunks[observation.rows, None, None]
-        return action.clip(
-            actions + ((since >= 0) & (since < span)) * np.stack(noise) * action.scale
-        )
+        change = ((since >= 0) & (since < span)) * np.stack(noise) * action.scale
+        return action.nudged(actions, change)
 
     return noisy
 

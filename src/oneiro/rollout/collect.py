@@ -7,13 +7,16 @@ from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 
+import numpy as np
+
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_output_folder, read_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.monitor import SILENT, Monitor, report_success
-from oneiro.core.protocol import like
+from oneiro.core.protocol import version_differences
 from oneiro.core.records import differences, to_plain
+from oneiro.core.spec import ActionSpec
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.episodes import layout
@@ -105,13 +108,14 @@ def collect(
         @deferred_interrupt()
         def store(families: list[list[Episode]]) -> None:
             for offset in range(0, len(families), SCENES_PER_FILE):
-                writer.append(
-                    [
-                        replace(episode, frames=episode.frames[:, : len(spec.cameras)])
-                        for family in families[offset : offset + SCENES_PER_FILE]
-                        for episode in family
-                    ]
-                )
+                episodes = [
+                    replace(episode, frames=episode.frames[:, : len(spec.cameras)])
+                    for family in families[offset : offset + SCENES_PER_FILE]
+                    for episode in family
+                ]
+                if not kind.built_in:
+                    writer.cover(episodes)
+                writer.append(episodes)
 
         successes: list[bool] = []
         while start < settings.episodes and played < limit:
@@ -153,12 +157,33 @@ def _done(out: Path, origin: layout.Origin) -> tuple[int, int]:
     if not (out / layout.INFO).is_file():
         return 0, 0
     earlier = read_document(out / layout.ORIGIN, "dataset", layout.Origin)
-    versions = like(origin.settings["versions"], earlier.settings.get("versions", {}))
-    origin = replace(origin, settings=origin.settings | {"versions": versions}, chunk=earlier.chunk)
-    if changed := differences(to_plain(earlier), to_plain(origin)):
+    versions = earlier.settings.get("versions", {})
+    action = _as_stored(origin.spec.action, earlier.spec.action)
+    going_on = replace(
+        origin,
+        spec=replace(origin.spec, action=action),
+        settings=origin.settings | {"versions": versions},
+        chunk=earlier.chunk,
+    )
+    changed = version_differences(versions, origin.settings["versions"])
+    if changed := changed + differences(to_plain(earlier), to_plain(going_on)):
         raise OneiroError(
             f"{out} was collected with other settings ({'; '.join(changed)}). "
             "Repeat those, or choose another --out."
         )
     entries = Dataset(out).entries
     return sum(not entry.replay for entry in entries), len(entries)
+
+
+def _as_stored(action: ActionSpec, stored: ActionSpec) -> ActionSpec:
+    """Without the differences that are no sign of another robot."""
+    if action.size != stored.size:
+        return action
+    return replace(
+        action.covering(np.array([stored.low, stored.high])),
+        kinds=stored.kinds if stored.assumed else action.kinds,
+        assumed=stored.assumed,
+        rest=stored.rest if action.rests_at_pose else action.rest,
+        rests_at_pose=stored.rests_at_pose,
+        controller=stored.controller and action.controller,
+    )

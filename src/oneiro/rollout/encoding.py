@@ -164,12 +164,14 @@ class EpisodeEncoder:
     ) -> dict[str, Tensor]:
         config, action, calls = self.config, self.config.spec.action, len(proposal)
         steps, firsts = min(len(episode), calls * config.chunk), config.chunk * np.arange(calls)
-        added = episode.actions[:steps] - action.clip(proposal).reshape(-1, action.size)[:steps]
+        dataset, channels = self.corpus.dataset_of(number), config.spec.cost_channels
+        # A recording's range is wider than the env's own where that took more than it declared.
+        run = (dataset.spec.action if dataset.origin else action).clip(proposal)
+        added = episode.actions[:steps] - run.reshape(-1, action.size)[:steps]
         mean = np.add.reduceat(added, firsts) / np.diff(firsts, append=steps)[:, None]
         residuals = mean / (residual_bound(action) * action.scale)
 
         # An episode says nothing of the channels that it was not watched for.
-        dataset, channels = self.corpus.dataset_of(number), config.spec.cost_channels
         flags = dict(zip(self.corpus.watched_in(number), episode.violations.T, strict=True))
         columns = [flags.get(name, np.zeros(len(episode), bool)) for name in channels]
         known = [name in flags for name in channels]

@@ -50,6 +50,8 @@ def play(
             chunk = {"actions": actions, "success": step.success, "violations": step.costs > 0}
             if env.recording:
                 chunk |= {"frames": step.frames, "states": step.states}
+            if step.dense_reward is not None:
+                chunk["rewards"] = step.dense_reward
             for position, row in enumerate(observation.rows.tolist()):
                 for name, values in chunk.items():
                     parts[row].setdefault(name, []).append(values[position])
@@ -81,4 +83,7 @@ def _episode(
     actions, success, violations = (
         whole[name][:length] for name in ("actions", "success", "violations")
     )
-    return Episode(instruction, frames, states, actions, success, violations, scene)
+    rewards = whole["rewards"][:length] if "rewards" in whole else None
+    return Episode(
+        instruction, frames, states, actions, success, violations, scene, rewards=rewards
+    )

@@ -16,7 +16,8 @@ NOISES = ("noise", "replay_noise", "detour_noise")
 @dataclass(frozen=True, kw_only=True)
 class CollectSettings:
     policy: str
-    """A policy's folder, Hugging Face id or server's URL, or `expert` for the scripted one."""
+    """A policy's folder, Hugging Face id or server's URL; `expert` for the env's scripted one,
+    or `random`."""
     episodes: int = 100
     """Scenes to play. Replays and detours come on top."""
     limit: int | None = None

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from oneiro.core.interfaces import Scene
+from oneiro.core.interfaces import Observation, Scene
+from oneiro.core.spec import ActionSpec
 from oneiro.envs.real import RealEnv
+from oneiro.episodes.action_kinds import recognise_actions
 from oneiro.episodes.episode import Episode
 from oneiro.rollout.actors import Player, replaying, taking_over, with_noise, with_varied_noise
 from oneiro.rollout.loop import Actor
@@ -81,8 +84,17 @@ class _Stage:
         return self._play(takes, self._noisy(act, noise, _generators(takes), first, DETOUR_CHUNKS))
 
     def _script(self, episodes: list[Episode]) -> Actor:
-        scripts = [episode.actions for episode in episodes]
-        return replaying(scripts, self.player.chunk, self.env.spec.action, self.env.max_steps)
+        chunk, steps = self.player.chunk, self.env.max_steps
+        scripts = [self._as_shown_by(one).pad(one.actions, steps + chunk) for one in episodes]
+        return replaying(scripts, chunk, self.env.spec.action, steps)
+
+    def _as_shown_by(self, episode: Episode) -> ActionSpec:
+        """Where an env does not state its kinds of action, 0 may be far from holding still."""
+        spec = self.env.spec
+        if not spec.action.assumed or spec.action.rests_at_pose:
+            return spec.action
+        shown = recognise_actions(spec.action, spec.state, [episode], spec.fps).action
+        return shown if shown.rests_at_pose else spec.action
 
     def _noisy(
         self,
@@ -97,7 +109,12 @@ class _Stage:
 
     def _play(self, takes: list[Take], act: Actor) -> list[Episode]:
         scenes, every = [scene for scene, _ in takes], self.settings.every(self.player.chunk)
-        return play(self.env, scenes, act, record=True, every=every)
+
+        def as_run(observation: Observation[Any]) -> np.ndarray:
+            actions = np.asarray(act(observation))
+            return self.env.spec.action.clip(actions) if self.env.kind.built_in else actions
+
+        return play(self.env, scenes, as_run, record=True, every=every)
 
 
 def _generators(takes: list[Take]) -> list[np.random.Generator]:

@@ -1,1 +1,1 @@
-"""A user's Gymnasium env, named as `module:factory`. The package itself is never imported."""
+"""A Gymnasium env, named by its id or as `module:factory`. It runs in a process of its own."""

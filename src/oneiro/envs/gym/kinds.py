@@ -1,4 +1,4 @@
-"""From `module:factory` to an environment."""
+"""From a Gymnasium id or `module:factory` to an environment."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from oneiro.envs.process import Launch
 def find_gym(name: str, options: SimulatorOptions) -> EnvKind:
     python = str(options.python or sys.executable)
     paths = [os.getcwd(), *(() if options.python else map(os.path.abspath, sys.path))]
-    target, arguments = "oneiro.envs.gym.simulator:GymEnv", {"name": name, "paths": paths}
+    target, instruction = "oneiro.envs.gym.simulator:GymEnv", options.instruction
+    arguments = {"name": name, "paths": paths, "instruction": instruction}
     launch = Launch(target, arguments, python, timeout=options.simulator_timeout)
     warnings: tuple[str, ...] = ()
     if options.cuda_device is not None:  # Otherwise the env's variables are the user's affair.
@@ -25,13 +26,14 @@ def find_gym(name: str, options: SimulatorOptions) -> EnvKind:
     found = ask(launch, target, **arguments)
     launch.arguments["spec"] = found["spec"]
     return EnvKind(
-        name,
+        f"{name} ({instruction})" if instruction else name,  # Another wording is another task.
         from_plain(Spec, found["spec"], name),
         found["max_steps"],
         None,
-        found["versions"],
+        found["versions"] | ({"instruction": instruction} if instruction else {}),
         launch,
         has_expert=found["has_expert"],
+        imported=True,
         meta={"suite": name, "task": 0},
         warnings=(*warnings, *found["warnings"]),
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +23,11 @@ class Sight(NamedTuple):
     texts: list[str]
 
 
-def read_observation(observation: Any) -> Sight:
-    """An array, or dicts of them to any depth. Other arrays of two axes or more are left out."""
+def read_observation(observation: Any, cameras: Mapping[str, str]) -> Sight:
+    """An array, or dicts of them to any depth. Other arrays of two axes or more are left out.
+
+    `cameras` renames pictures.
+    """
     sight = Sight({}, {}, [])
 
     def visit(path: tuple[str, ...], value: Any) -> None:
@@ -33,6 +38,7 @@ def read_observation(observation: Any) -> Sight:
             sight.texts.append(value)
         elif is_picture(array := np.asarray(value)):
             name = path[-1].removeprefix(CAMERA_PREFIX) if path else ONLY_CAMERA
+            name = cameras.get(name, name)
             sight.pictures["_".join(path) if name in sight.pictures else name] = array
         elif array.ndim <= 1 and array.dtype.kind in "biuf":
             sight.numbers[".".join(path) or "state"] = array.reshape(-1)
@@ -45,31 +51,55 @@ def is_picture(array: np.ndarray) -> bool:
     return array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] == 3
 
 
-def state_names(sight: Sight, env_name: str) -> tuple[str, ...]:
+def state_names(sight: Sight, metadata: Mapping[str, Any], env_name: str) -> tuple[str, ...]:
     if (size := sum(map(len, sight.numbers.values()))) > MAX_STATE_SIZE:
         raise OneiroError(
             f"{env_name} has a state of {size} numbers, over the limit of {MAX_STATE_SIZE}. "
             "Leave out what the policy does not need."
         )
-    return tuple(f"{key}.{at}" for key, part in sight.numbers.items() for at in range(len(part)))
+    numbered = (f"{key}.{at}" for key, part in sight.numbers.items() for at in range(len(part)))
+    if len(names := tuple(map(str, metadata.get("state_names", numbered)))) != size:
+        raise OneiroError(
+            f"{env_name} has {len(names)} state_names in its metadata, and a state of {size} "
+            "numbers. Name each of them."
+        )
+    return names
 
 
-def read_actions(space: Any, metadata: Mapping[str, Any], env_name: str) -> ActionSpec:
+def read_actions(
+    space: Any, metadata: Mapping[str, Any], ranges: Sequence[Sequence[float]], env_name: str
+) -> ActionSpec:
+    """`ranges`, if there are any, overrule those of the space."""
     low, high = (np.asarray(getattr(space, side, np.nan), float) for side in ("low", "high"))
     if low.ndim != 1 or not np.isfinite([low, high]).all():
         raise OneiroError(
             f"{env_name} has the action space {space}. It must be a Box of one axis, with bounds."
         )
-    size = len(low)
+    if ranges:
+        low, high = np.transpose(ranges)
+    # A delta can go both ways, so a number that cannot is a target.
+    one_sided = ((low >= 0) | (high <= 0)) & (low < high)
     fields = {
-        "names": metadata.get("action_names", [str(index) for index in range(size)]),
-        "kinds": metadata.get("action_kinds", ["delta"] * size),
+        "names": metadata.get("action_names", [str(index) for index in range(len(low))]),
+        "kinds": metadata.get("action_kinds", np.where(one_sided, "absolute", "delta").tolist()),
         "rest": np.asarray(metadata.get("rest_action", np.clip(0, low, high))).tolist(),
         "low": low.tolist(),
         "high": high.tolist(),
-        "assumed": "action_kinds" not in metadata,
+        "assumed": "action_kinds" not in metadata and not one_sided.all(),
     }
-    return from_plain(ActionSpec, fields, f"The metadata of {env_name}")
+    action = from_plain(ActionSpec, fields, f"The metadata of {env_name}")
+    if action.is_absolute.mean() <= 0.5:  # Among deltas, the targets are grippers.
+        return action
+    posed = replace(action, assumed=True).stated_as(action.kinds)
+    rest = action.rest if "rest_action" in metadata else posed.rest
+    return replace(posed, rest=rest, assumed=action.assumed)
+
+
+def read_reward(reward: Any) -> float:
+    """NaN for what is not one number. Only success decides a score."""
+    with suppress(TypeError, ValueError):
+        return float(np.asarray(reward, float).item())
+    return np.nan
 
 
 def read_costs(info: Mapping[str, Any]) -> dict[str, bool]:

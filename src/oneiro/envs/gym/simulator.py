@@ -9,34 +9,33 @@ from typing import Any
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.factories import import_factory
 from oneiro.core.interfaces import Scene
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
 from oneiro.envs.cameras import LIBERO_CAMERAS, own_camera, require_camera, require_size
 from oneiro.envs.gym import reading
+from oneiro.envs.gym.making import make_env
 from oneiro.envs.scenes import simulator_seed
 from oneiro.envs.versions import installed_versions, renderer_in_use
 
 USUAL_FPS, USUAL_MAX_STEPS = 10, 500
 SUCCESS_KEYS = ("success", "is_success")
-IMPORT_REMEDY = (
-    "Run from the module's folder, install what is missing, or name another interpreter with "
-    "--python."
-)
 
 
 class GymEnv:
     """The first one is built without a `spec`, to `describe` it to the others."""
 
-    def __init__(self, name: str, paths: list[str], spec: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        paths: list[str],
+        instruction: str | None = None,
+        spec: dict[str, Any] | None = None,
+    ) -> None:
         sys.path[:0] = paths
-        self._name, self._env = name, import_factory(name, IMPORT_REMEDY)()
-        if not all(hasattr(self._env, part) for part in ("reset", "step", "action_space")):
-            raise OneiroError(
-                f"{name} returned a {type(self._env).__name__}. It must return a Gymnasium env."
-            )
-        self._metadata = self._attribute("metadata") or {}
+        self._name, self._instruction = name, instruction
+        self._env, self._known, self._packages = make_env(name)
+        self._metadata = {**(self._attribute("metadata") or {}), **self._known.metadata}
         self._max_steps = (
             getattr(self._attribute("spec"), "max_episode_steps", None)
             or self._attribute("_max_episode_steps")
@@ -44,7 +43,7 @@ class GymEnv:
         )
         if spec:
             self._spec = from_plain(Spec, spec, name)
-        self.ended = False
+        self.ended, self.reward = False, 0.0
         self.queries = {
             "raw_obs": self.raw_obs,
             "render_camera": self.render_camera,
@@ -56,15 +55,18 @@ class GymEnv:
         pictures = self._sight.pictures or {reading.ONLY_CAMERA: self._rendered()}
         if len(sizes := {picture.shape[:2] for picture in pictures.values()}) > 1:
             raise OneiroError(f"The cameras of {self._name} differ in size. Give them one size.")
-        action = reading.read_actions(self._env.action_space, self._metadata, self._name)
+        space, ranges = self._env.action_space, self._known.ranges
+        action = reading.read_actions(space, self._metadata, ranges, self._name)
+        state = reading.state_names(self._sight, self._metadata, self._name)
         if (channels := self._metadata.get("cost_channels")) is None:
-            channels = reading.read_costs(self._advance(np.array(action.rest)))
+            channels = reading.read_costs(self._advance(action.holding(state, self._numbers())))
         fps, (height, width) = self._metadata.get("render_fps"), sizes.pop()
         spec = Spec(
             tuple(pictures), height, width, action, float(fps or USUAL_FPS),
-            state=reading.state_names(self._sight, self._name), cost_channels=tuple(channels),
+            state=state, cost_channels=tuple(channels),
         )  # fmt: skip
-        versions = installed_versions("gymnasium", "mujoco", "numpy") | renderer_in_use()
+        versions = installed_versions("gymnasium", "mujoco", "numpy", *self._packages)
+        versions |= renderer_in_use()
         if "version" in self._metadata:
             versions["env"] = str(self._metadata["version"])
         assumed = {"render_fps": (fps, USUAL_FPS)}
@@ -85,10 +87,11 @@ class GymEnv:
         reply = self._env.reset(seed=simulator_seed(scene))
         if not (isinstance(reply, tuple) and len(reply) == 2 and isinstance(reply[1], Mapping)):
             raise OneiroError(f"The reset of {self._name} must return (observation, info).")
-        self._sight = reading.read_observation(reply[0])
+        self._sight = reading.read_observation(reply[0], self._known.cameras)
         self.ended, self._steps, self._judged = False, 0, False
         said = (reply[1].get("instruction"), *self._sight.texts, self._metadata.get("instruction"))
-        return str(next(filter(None, said), self._name))
+        # With none, the name labels the task. `rollout.instructions` keeps it from being a prompt.
+        return str(self._instruction or next(filter(None, said), self._name))
 
     def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
         allowed, channels = self._spec.action, self._spec.cost_channels
@@ -96,7 +99,7 @@ class GymEnv:
             raise OneiroError(
                 f"The actions of {self._name} have {allowed.size} numbers, not {action.size}."
             )
-        info = self._advance(np.clip(action, allowed.low, allowed.high))
+        info = self._advance(action)  # Not clipped: an env may take more than it declares.
         verdicts = [info[key] for key in SUCCESS_KEYS if key in info]
         self._judged |= bool(verdicts)
         if not self._judged and (self.ended or self._steps >= (self._max_steps or USUAL_MAX_STEPS)):
@@ -124,7 +127,7 @@ class GymEnv:
         return picture
 
     def state(self) -> np.ndarray:
-        state = np.concatenate([np.zeros(0), *self._sight.numbers.values()]).astype(np.float32)
+        state = self._numbers()
         if len(state) != len(self._spec.state) or not np.isfinite(state).all():
             raise OneiroError(
                 f"The state of {self._name} is no longer {len(self._spec.state)} finite numbers. "
@@ -171,9 +174,13 @@ class GymEnv:
                 f"The step of {self._name} must return "
                 "(observation, reward, terminated, truncated, info)."
             )
-        self._sight, self.ended = reading.read_observation(reply[0]), bool(reply[2] or reply[3])
+        self._sight = reading.read_observation(reply[0], self._known.cameras)
+        self.reward, self.ended = reading.read_reward(reply[1]), bool(reply[2] or reply[3])
         self._steps += 1
         return reply[4]
+
+    def _numbers(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0), *self._sight.numbers.values()]).astype(np.float32)
 
     def _rendered(self) -> np.ndarray:
         try:

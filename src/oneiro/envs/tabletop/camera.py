@@ -73,7 +73,9 @@ class RayCamera:
     def trace(self, data: mujoco.MjData, pixels: np.ndarray) -> np.ndarray:
         """[N] positions in the flattened picture to their [N, 3] colours."""
         rays = self._rays.take(pixels, axis=0)  # [N, samples, 3]
-        hits, _, normals = cast(self._model, data, data.cam_xpos[self._id], rays.reshape(-1, 3), FAR)
+        hits, _, normals = cast(
+            self._model, data, data.cam_xpos[self._id], rays.reshape(-1, 3), FAR
+        )
         return self._shade(hits.reshape(rays.shape[:2]), normals.reshape(rays.shape))
 
     def _view(self, data: mujoco.MjData) -> _View:

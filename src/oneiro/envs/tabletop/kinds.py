@@ -12,8 +12,6 @@ from oneiro.envs.process import Launch
 from oneiro.envs.tabletop import spec
 
 ARM = "tabletop/arm"
-# These releases differ here only by rounding, so their results name one, and can be paired.
-SAME_PHYSICS = {"3.17.0": "4.2.0"}
 REINSTALL = "Run `pip uninstall mujoco mujoco-core`, and then `pip install 'mujoco<4'`."
 
 
@@ -32,8 +30,7 @@ def find_tabletop(parts: Sequence[str], options: SimulatorOptions) -> EnvKind:
     except (ImportError, OSError) as error:  # The second, if two releases' files are mixed.
         raise OneiroError(f"tabletop needs MuJoCo ({error}). {REINSTALL}") from None
 
-    release = SAME_PHYSICS.get(mujoco.__version__, mujoco.__version__)
-    versions = {"mujoco": release, "scene": str(spec.SCENE_VERSION)}
+    versions = {"mujoco": mujoco.__version__, "scene": str(spec.SCENE_VERSION)}
     timeout, meta = options.simulator_timeout, {"suite": "tabletop", "task": 0}
     if not parts:
         launch = Launch("oneiro.envs.tabletop.simulator:Tabletop", timeout=timeout)

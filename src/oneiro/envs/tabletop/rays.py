@@ -5,7 +5,7 @@ from __future__ import annotations
 import mujoco
 import numpy as np
 
-# In earlier releases `mj_multiRay` misses some geoms, and in some it gives no normals.
+# In releases such as the 3.3 that Meta-World pins, `mj_multiRay` misses geoms and gives no normals.
 FIRST_SOUND_RELEASE = (3, 17)
 RELEASE = tuple(map(int, mujoco.__version__.split(".")[:2]))
 
@@ -18,7 +18,11 @@ def cast(
 ) -> Hits:
     if RELEASE < FIRST_SOUND_RELEASE:
         return cast_in_numpy(model, data, origin, rays)
-    geoms, lengths, normals = np.empty(len(rays), np.int32), np.empty(len(rays)), np.zeros(rays.shape)
+    geoms, lengths, normals = (
+        np.empty(len(rays), np.int32),
+        np.empty(len(rays)),
+        np.zeros(rays.shape),
+    )
     mujoco.mj_multiRay(
         model, data, origin, rays.ravel(), None, True, -1,
         geoms, lengths, normals.ravel(), len(rays), far,

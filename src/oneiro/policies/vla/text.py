@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from oneiro.core.errors import OneiroError, needing_extra
 from oneiro.core.files import read_text, refuse_placeholder, write_bytes
@@ -13,6 +15,7 @@ from oneiro.core.hub import local_folder
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "paligemma_tokenizer.model")
 MAX_TOKENIZER_BYTES = 64 * 2**20
 NEW_VOCABULARY = 512
+UNPADDED = {"padding": None, "truncation": None}
 
 
 def find_tokenizer(folder: Path, given: str | None) -> Path | None:
@@ -41,9 +44,8 @@ class Tokenizer:
                 from sentencepiece import SentencePieceProcessor
         try:
             if is_json:
-                fast = Fast.from_str(read_text(path))
-                fast.no_padding()
-                fast.no_truncation()
+                fast: Any = Fast.from_str(json.dumps(json.loads(read_text(path)) | UNPADDED))
+                fast = fast.compile() if hasattr(fast, "compile") else fast  # From 1.0 on.
                 self._encode = lambda text: fast.encode(text, add_special_tokens=False).ids
             else:
                 self._encode = SentencePieceProcessor(model_proto=path.read_bytes()).encode
