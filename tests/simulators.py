@@ -10,6 +10,7 @@ HOME = Path(os.environ.get("ONEIRO_TEST_HOME") or Path.home() / ".cache" / "onei
 STAND_INS = Path(__file__).with_name("stand_ins")
 LIBERO_PYTHON = HOME / "simulators/libero/venv/bin/python"
 ROBOSUITE_PYTHON = HOME / "robosuite/bin/python"
+GYMS_PYTHON = HOME / "gyms/bin/python"
 
 
 def interpreter_with(python, packages, script):

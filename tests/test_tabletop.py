@@ -4,9 +4,12 @@ import pytest
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
 from oneiro.core.interfaces import Scene
+from oneiro.core.protocol import version_differences
+from oneiro.envs.tabletop import camera
 from oneiro.envs.tabletop.camera import RayCamera
 from oneiro.envs.tabletop.expert import expert_action
 from oneiro.envs.tabletop.physics import load_model
+from oneiro.envs.tabletop.rays import cast_in_numpy
 from oneiro.envs.tabletop.simulator import Tabletop
 
 
@@ -106,3 +109,25 @@ def test_the_front_camera_shows_the_cube_left_of_the_pad_and_the_gripper_above(s
         simulator.step(np.array([0, 0, 1.0, -1]))
     _, green, blue = np.moveaxis(simulator.render("front").astype(int), 2, 0)
     assert np.argwhere(blue > 2 * green).mean(axis=0)[0] < fingers[0]
+
+
+@pytest.mark.parametrize("name", ["front", "wrist"])
+def test_rays_cast_in_numpy_draw_what_mujocos_own_do(simulator, monkeypatch, name):
+    def drawn():
+        return RayCamera(load_model(), name, 64, 64).render(simulator.physics.data)
+
+    for _ in range(6):
+        steer(simulator, expert_action, steps=5)
+        own = drawn()
+        with monkeypatch.context() as patch:
+            patch.setattr(camera, "cast", lambda *given: cast_in_numpy(*given[:4]))
+            assert (drawn() != own).any(axis=2).sum() <= 2  # A ray may graze an edge.
+
+
+def test_only_releases_that_were_measured_alike_are_paired_and_only_here():
+    def differ(first, second, **others):
+        return bool(version_differences({"mujoco": first} | others, {"mujoco": second} | others))
+
+    assert not differ("4.2.0", "3.17.0", scene="1")
+    assert differ("4.2.0", "3.3.0", scene="1")
+    assert differ("4.2.0", "3.17.0", gymnasium="1.4.0")

@@ -18,7 +18,9 @@ def write_tokenizer(path):
     text = {"Sequence": {"id": "A", "type_id": 0}}
     content = {
         "version": "1.0",
-        "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "truncation": {
+            "direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0,
+        },
         "padding": {
             "strategy": {"Fixed": 16}, "direction": "Right", "pad_to_multiple_of": None,
             "pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>",

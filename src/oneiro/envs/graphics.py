@@ -19,7 +19,7 @@ MAX_DEVICES = 256
 
 def with_graphics(launch: Launch, cuda_device: int | None) -> tuple[Launch, tuple[str, ...]]:
     """Also returns warnings. MUJOCO_GL and MUJOCO_EGL_DEVICE_ID win where they are set."""
-    backend = os.environ.get("MUJOCO_GL") or _default_backend()
+    backend = os.environ.get("MUJOCO_GL") or default_backend()
     # robosuite refuses an EGL number that does not occur in CUDA_VISIBLE_DEVICES.
     environ = launch.environ | {"MUJOCO_GL": backend, "CUDA_VISIBLE_DEVICES": None}
     launch = replace(launch, environ=environ)
@@ -42,7 +42,7 @@ def with_graphics(launch: Launch, cuda_device: int | None) -> tuple[Launch, tupl
     return launch, () if cuda_device is None else (warning,)
 
 
-def _default_backend() -> str:
+def default_backend() -> str:
     return "osmesa" if not find_library("EGL") and find_library("OSMesa") else "egl"
 
 

@@ -7,7 +7,8 @@ import sys
 
 from oneiro.core.records import from_plain
 from oneiro.core.spec import Spec
-from oneiro.envs.graphics import with_graphics
+from oneiro.envs.graphics import default_backend, with_graphics
+from oneiro.envs.gym.making import GYM_ID
 from oneiro.envs.installed import ask
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import SimulatorOptions
@@ -21,8 +22,11 @@ def find_gym(name: str, options: SimulatorOptions) -> EnvKind:
     arguments = {"name": name, "paths": paths, "instruction": instruction}
     launch = Launch(target, arguments, python, timeout=options.simulator_timeout)
     warnings: tuple[str, ...] = ()
-    if options.cuda_device is not None:  # Otherwise the env's variables are the user's affair.
+    if options.cuda_device is not None:  # Otherwise a factory's variables are the user's affair.
         launch, warnings = with_graphics(launch, options.cuda_device)
+    elif GYM_ID.fullmatch(name) and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        # MuJoCo would try to open a window, and an id has no factory in which to say otherwise.
+        launch.environ["MUJOCO_GL"] = os.environ.get("MUJOCO_GL") or default_backend()
     found = ask(launch, target, **arguments)
     launch.arguments["spec"] = found["spec"]
     return EnvKind(
