@@ -180,6 +180,13 @@ def nudged(source, options, out, size):
     return policy
 
 
+def assert_acts_as_trained(export, trained, policy):
+    """Both folders are measured in their maker's precision, and `policy` is in fp32."""
+    exported, exact = acts(load_policy(export, CPU)), acts(policy)
+    np.testing.assert_allclose(exported, acts(load_policy(trained, CPU)), atol=1e-5)
+    assert np.linalg.norm(exported - exact) < 0.03 * np.linalg.norm(exact)
+
+
 def stored(folder):
     files = sorted(folder.rglob("model*.safetensors"))
     return {(path.name, name): t for path in files for name, t in load_file(path).items()}
@@ -195,7 +202,7 @@ def test_pi05_is_exported_in_its_own_layout(oneiro, vlas, golden, tmp_path, layo
     assert oneiro("export", tmp_path / "trained", "--out", tmp_path / "out")["layout"] == layout
     (tmp_path / "b.model").unlink()
     moved = (tmp_path / "out").rename(tmp_path / "moved")
-    np.testing.assert_allclose(acts(load_policy(moved, CPU)), acts(policy), atol=1e-5)
+    assert_acts_as_trained(moved, tmp_path / "trained", policy)
     old, new = stored(source), stored(moved)
     assert {k: (t.shape, t.dtype) for k, t in old.items()} == {
         k: (t.shape, t.dtype) for k, t in new.items()
@@ -211,7 +218,7 @@ def test_merging_adapters_never_rounds_them_away_in_silence(
     source = golden / "policies/openvla_oft_tiny"
     policy = nudged(source, VlaOptions(), tmp_path / "trained", size)
     oneiro("export", tmp_path / "trained", "--out", tmp_path / "out")
-    assert ("load it in fp32" in oneiro.err) == (dtype == torch.float32)
+    assert ("loads it in bf16" in oneiro.err) == (dtype == torch.float32)
     old, new = stored(source), stored(tmp_path / "out")
     assert old.keys() == new.keys()
     changed = {key for key, tensor in old.items() if not tensor.float().equal(new[key].float())}
@@ -222,7 +229,7 @@ def test_merging_adapters_never_rounds_them_away_in_silence(
     frames = torch.zeros(1, 1, 256, 256, 3)
     trained, exported, base = (
         one.logits(one.read(["pick up the cup"], None) | {"frames": frames})
-        for one in (policy, load_policy(tmp_path / "out", CPU), load_policy(source, CPU))
+        for one in (policy, open_policy(tmp_path / "out").load(CPU), load_policy(source, CPU))
     )
     assert (exported - trained).norm() < 0.1 * (trained - base).norm()
 
@@ -237,7 +244,7 @@ def test_an_orbax_checkpoint_is_trained_and_exported_as_one(oneiro, vlas, golden
     options = VlaOptions(tokenizer=str(byte_tokenizer(tmp_path / "b.model")))
     policy = nudged(source, options, tmp_path / "trained", 0.02)
     assert oneiro("export", tmp_path / "trained", "--out", tmp_path / "out")["layout"] == "orbax"
-    np.testing.assert_allclose(acts(load_policy(tmp_path / "out", CPU)), acts(policy), atol=1e-5)
+    assert_acts_as_trained(tmp_path / "out", tmp_path / "trained", policy)
 
 
 def test_rlinfs_training_result_is_read_and_written(oneiro, vlas, golden, tmp_path):
@@ -250,7 +257,7 @@ def test_rlinfs_training_result_is_read_and_written(oneiro, vlas, golden, tmp_pa
     byte_tokenizer(source / "paligemma_tokenizer.model")
     policy = nudged(source, VlaOptions(), tmp_path / "trained", 0.02)
     oneiro("export", tmp_path / "trained", "--out", tmp_path / "out")
-    np.testing.assert_allclose(acts(load_policy(tmp_path / "out", CPU)), acts(policy), atol=1e-5)
+    assert_acts_as_trained(tmp_path / "out", tmp_path / "trained", policy)
 
 
 def test_lerobots_own_statistics_and_config_are_followed(oneiro, vlas, golden, tmp_path):
@@ -283,11 +290,12 @@ def test_lerobots_own_statistics_and_config_are_followed(oneiro, vlas, golden, t
         10,
     ]
     elsewhere = VlaOptions(
-        str(folder / "policy_preprocessor.json"), str(byte_tokenizer(tmp_path / "b.model"))
-    )
+        str(folder / "policy_preprocessor.json"), str(byte_tokenizer(tmp_path / "b.model")),
+        prompt="plain", horizon=10, relative=(False,),
+    )  # fmt: skip
     policy = nudged(golden / "policies/pi05_tiny_openpi", elsewhere, tmp_path / "trained", 0.02)
     np.testing.assert_allclose(
-        acts(load_policy(tmp_path / "trained", CPU)), acts(policy), atol=1e-5
+        acts(open_policy(tmp_path / "trained").load(CPU)), acts(policy), atol=1e-5
     )
     steps.append({"registry_name": "relative_actions_processor", "config": {"enabled": True}})
     (folder / "policy_preprocessor.json").write_text(json.dumps({"steps": steps}))
@@ -366,9 +374,9 @@ FAULTS = {
     ),
     "surplus": (
         PI,
-        respell(lambda t: t | {"value_head.w": torch.ones(1)}),
+        respell(lambda t: t | {"memory.w": torch.ones(1)}),
         (),
-        "value_head.w is surplus",
+        "memory.w is surplus",
     ),
     "missing": (
         PI,

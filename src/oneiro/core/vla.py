@@ -18,20 +18,31 @@ class VlaOptions:
     tokenizer: str | None = None
     """A tokenizer's file, folder or Hugging Face id; by default the one beside the weights."""
     cameras: tuple[str, ...] | None = None
-    """The cameras that it sees, the main one first. By default `image`, and for pi0.5 also
-    `wrist_image`, or those that a LeRobot checkpoint was trained with."""
+    """The cameras that it sees, the main one first. By default `image`, with `wrist_image` for
+    pi0.5 and a regression head, or those that a LeRobot checkpoint was trained with."""
     chunk: int | None = None
-    """Actions that one call gives; by default 8, or SmolVLA's n_action_steps."""
+    """Actions that one call gives; by default 8, or SmolVLA's n_action_steps. OpenVLA-OFT must have
+    been trained with it, so it is asked for outside LIBERO."""
     vision_heads: int | None = None
     """Attention heads of the vision towers; 16 at the released widths."""
     flip_gripper: bool | None = None
-    """OpenVLA-OFT: its last number is 0 to close and 1 to open, and becomes +1 and -1. By default
-    it is, as in LIBERO."""
+    """OpenVLA-OFT: its last number is 0 to close and 1 to open, and becomes +1 and -1. It is for
+    LIBERO, and is otherwise asked for."""
+    bounds: Literal["quantiles", "extremes"] | None = None
+    """OpenVLA-OFT: the statistics that span -1 to 1. Its authors take the extremes for ALOHA, so a
+    regression head asks outside LIBERO. By default the quantiles."""
+    center_crop: bool | None = None
+    """OpenVLA-OFT's regression head: it sees the middle 90 % of a picture. By default it does, as
+    after training with its authors' image augmentation."""
     prompt: Literal["plain", "state"] | None = None
-    """pi0.5: whether the robot's state is written into the prompt. The weights do not show it. By
-    default `state` for LeRobot's checkpoints, and otherwise `plain`."""
+    """pi0.5: whether the robot's state is written into the prompt. It is `state` for LeRobot's
+    checkpoints and `plain` for LIBERO's, and is otherwise asked for."""
     horizon: int | None = None
-    """pi0.5: actions that are denoised together; by default 10, or a LeRobot config's."""
+    """pi0.5: actions that are denoised together: a LeRobot config's, 10 for LIBERO, and otherwise
+    asked for."""
+    relative: tuple[bool, ...] | None = None
+    """pi0.5: whether an action's numbers are offsets from the state, as with openpi's DeltaActions.
+    Give one for all, or one for each. It is asked for where the robot may take absolute targets."""
     flow_steps: int | None = None
     """pi0.5: denoising steps; by default 5, or a LeRobot config's."""
     exact_gelu: bool | None = None

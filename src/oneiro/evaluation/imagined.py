@@ -137,7 +137,7 @@ def rank_in_imagination(
     with monitor.task("imagine", len(candidates)) as progress:
         for policy, (files, steps, _) in candidates.items():
             outcomes = imagined_outcomes(
-                files.load(device), env, pool, settings.episodes, steps, settings.seed
+                files.deploy(device), env, pool, settings.episodes, steps, settings.seed
             )
             found = rates(*outcomes, config.spec.cost_channels)
             scores.append(_imagined_score(str(policy), found, _by_task(tasks, *outcomes)))

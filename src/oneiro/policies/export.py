@@ -13,26 +13,25 @@ from torch import Tensor
 
 from oneiro.backend.weights import VERSION_KEY, write_safetensors
 from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
+from oneiro.core.monitor import SILENT, Monitor
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
-from oneiro.policies.folders import weight_files
+from oneiro.policies.folders import RLINF_SHARDED, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
 from oneiro.policies.pi05.statistics import STATISTICS_FILE
-from oneiro.policies.vla import lora
 from oneiro.policies.vla.blueprint import Blueprint
-from oneiro.policies.vla.stored import read_file, rewrite
+from oneiro.policies.vla.merging import BEARABLE_ROUNDING, merged, survey
+from oneiro.policies.vla.stored import rewrite
 
 Precision = Literal["auto", "same", "fp32"]
 
-# `auto` keeps the checkpoint's precision unless its rounding is more than this share of a change.
-BEARABLE_ROUNDING = 0.25
-LEFT_BEHIND = ("train_state",)
+LEFT_BEHIND = ("train_state", *RLINF_SHARDED)
 
 
 @dataclass(frozen=True)
 class Exported:
     changed_tensors: int
     rounding: float
-    """What the checkpoint's own precision does to the change, as a share of its size."""
+    """What the maker's loader does to the change, as a share of its size."""
     widened: bool
 
 
@@ -42,23 +41,48 @@ def write_changed(
     changes: Mapping[str, Tensor],
     out: Path,
     precision: Precision = "auto",
+    monitor: Monitor = SILENT,
 ) -> Exported:
     """The checkpoint with any adapter and `changes` merged in. The rest of its folder is copied."""
     files = weight_files(blueprint.weights_folder)
-    count, rounding = _survey(blueprint, files, changes)
+    count, rounding = survey(blueprint, changes)
     needs_fp32 = rounding > BEARABLE_ROUNDING or blueprint.layout == "orbax"  # Its writer widens.
     widened = precision == "fp32" or (precision == "auto" and needs_fp32)
+    wider: list[str] = []
 
     def change(name: str, old: Tensor) -> Tensor | None:
-        new = _merged(blueprint, changes, name, old)[1]
-        return None if new is old else new if widened else new.to(old.dtype)
+        if (new := merged(blueprint, changes, name, old)[1]) is old:
+            return None
+        is_held_whole = precision == "auto" and blueprint.loaded_as(name) == torch.float32
+        if not (widened or is_held_whole):
+            return new.to(old.dtype)
+        if new.dtype != old.dtype:
+            wider.append(name)
+        return new
 
-    merged = [blueprint.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
-    _copy_the_rest(blueprint.folder, merged if blueprint.adapter else files, out)
+    adapter = [blueprint.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
+    _copy_the_rest(blueprint.folder, adapter if blueprint.adapter else files, out)
     rewrite(blueprint.weights_folder, files, out, change)
     blueprint.write_settings(out, config.spec.cameras, widened and bool(count))
     _write_config(blueprint, config, out)
+    if rounding > BEARABLE_ROUNDING:
+        monitor.warn(_of_rounding(blueprint, rounding, widened))
+    elif wider:
+        monitor.info(f"{len(wider)} changed tensors are now stored in fp32, as they are run.")
     return Exported(count, rounding, widened)
+
+
+def _of_rounding(blueprint: Blueprint, rounding: float, widened: bool) -> str:
+    text = f"What training changed is so small that bf16 rounds it by {rounding:.0%}."
+    if not blueprint.loads_fp32_if_told:
+        stored = "It is stored in fp32, but the" if widened else "The"
+        return (
+            f"{text} {stored} maker's code loads it in bf16, so `eval` measures it in bf16 too. "
+            "Train for longer, or at a higher learning rate, to keep more of it."
+        )
+    if widened:
+        return f"{text} It is stored in fp32, and config.json has LeRobot load it in fp32."
+    return f"{text} Pass --precision fp32."
 
 
 def write_new(blueprint: Blueprint, config: PolicyConfig, weights: Mapping[str, Tensor]) -> None:
@@ -70,40 +94,6 @@ def write_new(blueprint: Blueprint, config: PolicyConfig, weights: Mapping[str, 
     stamp = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
     write_safetensors(blueprint.folder / POLICY_WEIGHTS, stored, stamp)
     _write_config(blueprint, config, blueprint.folder)
-
-
-def _merged(
-    blueprint: Blueprint, changes: Mapping[str, Tensor], name: str, old: Tensor
-) -> tuple[Tensor, Tensor]:
-    """With the adapter, and then with `changes` too. What changes nothing makes no copy."""
-    adapted = blueprint.adapter.applied(name, old) if blueprint.adapter else old
-    found = {
-        ours: weight
-        for ours, view in blueprint.views(name, adapted).items()
-        if (weight := lora.changed_weight(changes, ours, view)) is not None
-    }
-    if not found:
-        return adapted, adapted
-    new = adapted.to(torch.float32, copy=True)
-    for ours, view in blueprint.views(name, new).items():
-        if ours in found:
-            view.copy_(found[ours])
-    return adapted, new
-
-
-def _survey(
-    blueprint: Blueprint, files: list[Path], changes: Mapping[str, Tensor]
-) -> tuple[int, float]:
-    count, moved, lost = 0, 0.0, 0.0
-    for path in files:
-        for name, old in read_file(path).items():
-            adapted, new = _merged(blueprint, changes, name, old)
-            if new is not old:
-                count += 1
-                # A large adapter must not hide that training's own change is rounded away.
-                moved += float((new - (adapted if changes else old)).square().sum())
-                lost += float((new - new.to(blueprint.loaded_as(name, old.dtype))).square().sum())
-    return count, (lost / moved) ** 0.5 if moved else 0.0
 
 
 def _copy_the_rest(folder: Path, weights: list[Path], out: Path) -> None:

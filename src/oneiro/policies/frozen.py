@@ -15,7 +15,7 @@ from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.folders import own_config
+from oneiro.policies.folders import checkpoint_of, own_config
 from oneiro.policies.plugins.naming import factory_in
 from oneiro.policies.remote.policy import RemotePolicy
 from oneiro.policies.residual.naming import missing_base, named_base, recorded_place
@@ -56,7 +56,7 @@ def open_frozen(
     if is_url(name):
         assert offered is not None
         return _served(name, options, offered)
-    folder = local_folder(Path(name))
+    folder = checkpoint_of(local_folder(Path(name)))
     own = own_config(folder)
     if own and own.residual:
         return _residual(name, folder, own, options, depth)
@@ -123,6 +123,7 @@ def _local(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -
     from oneiro.policies.loading import open_policy
 
     files = open_policy(Path(name), options, offered)
+    files = files.watching(offered) if offered and not own_config(folder) else files
     config, blueprint = files.config, files.blueprint
     record = BaseRecord(
         factory_in(folder) or str(folder.resolve()), files.fingerprint, config.chunk
@@ -135,7 +136,7 @@ def _local(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -
         f"The policy {name}",
         config.spec,
         record,
-        lambda device: files.load(pick_device(device)),
+        lambda device: files.deploy(pick_device(device)),
         config.seen_scenes,
         tuple(files.warnings),
         resizes=blueprint is not None,

@@ -26,7 +26,8 @@ from oneiro.policies.config import (
     Base,
     PolicyConfig,
 )
-from oneiro.policies.folders import architecture_of, own_config, weight_files
+from oneiro.policies.folders import architecture_of, checkpoint_of, own_config, weight_files
+from oneiro.policies.inventory import checkpoint_fingerprint, require_accounted
 from oneiro.policies.mini import MiniPolicy
 from oneiro.policies.needs import needed_of
 from oneiro.policies.openvla import checkpoint as openvla
@@ -35,6 +36,8 @@ from oneiro.policies.plugins.opening import build_plugin
 from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.vla import lora
 from oneiro.policies.vla.blueprint import Blueprint
+from oneiro.policies.vla.conventions import questions, require_plausible, targets_of
+from oneiro.policies.vla.merging import deployed_weights
 from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.policies.vla.stored import read_file, read_shapes
 
@@ -51,16 +54,38 @@ class PolicyFiles:
     """The checkpoint of a large policy. It lies elsewhere if `folder` holds only changes."""
     plugin: PluginPolicy | None = None
     """Only a plug-in itself can say what it needs, so it is already built. `load` hands it over."""
+    unstated: tuple[str, ...] = ()
+    """The flags that it still needs. Without a robot it can be described, but not run."""
 
     @property
     def fingerprint(self) -> str:
         if self.plugin and self.plugin.factory and not (self.folder / POLICY_FILE).is_file():
             return self.plugin.weights_hash()  # It may have no folder, or files of any kind.
-        return fingerprint(self.folder)
+        return (checkpoint_fingerprint if self.blueprint else fingerprint)(self.folder)
 
     @property
     def warnings(self) -> list[str]:
-        return self.blueprint.warnings if self.blueprint else []
+        own = self.blueprint.warnings if self.blueprint else []
+        return [*own, self._question] if self.unstated else own
+
+    @property
+    def _question(self) -> str:
+        return (
+            f"The files of {self.folder} do not say how it was trained, and a guess could send "
+            f"wrong actions. Give {'; and '.join(self.unstated)}."
+        )
+
+    def require_conventions(self) -> None:
+        if self.unstated:
+            raise OneiroError(self._question)
+
+    def watching(self, robot: Spec) -> PolicyFiles:
+        """On an arm that takes targets it is given the state, to compare with its statistics."""
+        seen = self.blueprint.conventions.state if self.blueprint else None
+        if seen is None or seen.shape[1] != len(robot.state) or not targets_of(robot.action).any():
+            return self
+        spec = replace(self.config.spec, state=robot.state)
+        return replace(self, config=replace(self.config, spec=spec))
 
     def changes(self) -> dict[str, Tensor]:
         if self.blueprint is None or self.blueprint.folder == self.folder:
@@ -71,6 +96,7 @@ class PolicyFiles:
 
     def load(self, device: torch.device, whole: bool = False) -> AnyPolicy:
         """With `whole`, every weight can be trained: all are fp32, and adapters are merged."""
+        self.require_conventions()
         if self.plugin:
             self.plugin.config, self.plugin.spec = self.config, self.config.spec
             return self.plugin.to(device)
@@ -80,6 +106,14 @@ class PolicyFiles:
             )
         return _load_large(self.blueprint, self.config, self.changes(), device, whole)
 
+    def deploy(self, device: torch.device) -> AnyPolicy:
+        """To be measured: with the very weights that its maker's code will run after an export."""
+        if self.blueprint is None:
+            return self.load(device)
+        self.require_conventions()
+        weights = deployed_weights(self.blueprint, self.changes())
+        return _built(self.blueprint, self.config, weights, device, whole=False)
+
 
 def open_policy(
     name: Path,
@@ -87,7 +121,7 @@ def open_policy(
     offered: Spec | None = None,
 ) -> PolicyFiles:
     """A maker's checkpoint does not know its robot, and takes it to be the `offered` one."""
-    folder = local_folder(name)
+    folder = checkpoint_of(local_folder(name))
     architecture, own = architecture_of(folder), own_config(folder)
     if own and own.coaching and offered and offered.cameras:
         raise OneiroError(
@@ -102,6 +136,8 @@ def open_policy(
     if own and architecture == "mini":
         return PolicyFiles(folder, own)
     if architecture in PLUGINS:
+        if architecture == "smolvla" and not own:
+            require_accounted(folder, architecture)
         plugin = build_plugin(folder, options, offered)
         return PolicyFiles(folder, plugin.config, plugin=plugin)
     source = _base_folder(folder, own.base) if own and own.base else folder
@@ -110,9 +146,11 @@ def open_policy(
         options = options.over(_anchored(own.vla, folder, architecture))
     known = own.spec if own else offered
     describe = openvla.describe if architecture == "openvla_oft" else pi05.describe
-    if not (files := weight_files(source)):
+    if not (paths := weight_files(source)):
         raise OneiroError(f"{source / POLICY_WEIGHTS} is missing. Restore it.")
-    blueprint = describe(source, read_shapes(files), options, known.action.size if known else None)
+    blueprint = describe(source, read_shapes(paths), options, known.action.size if known else None)
+    if not own:
+        require_accounted(folder, architecture)
     if own and own.base and not chosen and own.base.statistics != blueprint.statistics_hash:
         raise OneiroError(
             f"The action statistics in {source}, or its relative actions or its adapter's base, "
@@ -123,25 +161,38 @@ def open_policy(
         needs(blueprint, known or LIBERO),
         seen_scenes=own.seen_scenes if own else (),
         vla=blueprint.options,
-        base=Base(str(source.resolve()), fingerprint(source), blueprint.statistics_hash),
+        base=Base(str(source.resolve()), checkpoint_fingerprint(source), blueprint.statistics_hash),
     )
-    return PolicyFiles(folder, config, blueprint)
+    files = PolicyFiles(folder, config, blueprint)
+    return files if own else _checked(files, blueprint, offered)
+
+
+def _checked(files: PolicyFiles, blueprint: Blueprint, robot: Spec | None) -> PolicyFiles:
+    """A maker's checkpoint. What Oneiro wrote went through this, and remembers the answers."""
+    files = replace(files, unstated=tuple(questions(blueprint.conventions, robot)))
+    # For a robot of another size, comparing the specs names that first.
+    if robot and robot.action.size == blueprint.action_size:
+        files.require_conventions()
+        require_plausible(blueprint.conventions, robot, files.folder)
+    return files
 
 
 def options_of_training(trained: Path, other: Path) -> VlaOptions:
     """Those with which `other` was run, if it is the checkpoint that `trained` was trained from."""
     own = own_config(folder := local_folder(trained))
-    if own and own.residual and own.residual.base.fingerprint == fingerprint(local_folder(other)):
-        return own.residual.base.vla
-    if not (own and own.vla):
+    if not (own and (own.residual or own.vla)):
         return NO_OPTIONS
+    theirs = checkpoint_fingerprint(checkpoint_of(local_folder(other)))
+    if own.residual:
+        return own.residual.base.vla if own.residual.base.fingerprint == theirs else NO_OPTIONS
     origin = own.base.fingerprint if own.base else own.trained_from
-    same = origin == fingerprint(local_folder(other))
-    return _anchored(own.vla, folder, own.architecture) if same else NO_OPTIONS
+    if own.vla and origin == theirs:
+        return _anchored(own.vla, folder, own.architecture)
+    return NO_OPTIONS
 
 
 def load_policy(folder: Path, device: torch.device) -> AnyPolicy:
-    return open_policy(folder).load(device)
+    return open_policy(folder).deploy(device)
 
 
 def needs(blueprint: Blueprint, robot: Spec) -> Spec:
@@ -162,7 +213,7 @@ def _anchored(options: VlaOptions, folder: Path, architecture: str) -> VlaOption
 
 def _base_folder(folder: Path, base: Base) -> Path:
     place = folder / base.path
-    if not place.is_dir() or fingerprint(place) != base.fingerprint:
+    if not place.is_dir() or checkpoint_fingerprint(place) != base.fingerprint:
         fault = "has changed" if place.is_dir() else "is gone"
         raise OneiroError(
             f"{folder} holds only what training changed in {place}, which {fault}. Restore it, or "
@@ -191,6 +242,7 @@ def _load_large(
         name: view
         for path in weight_files(blueprint.folder)
         for stored, tensor in read_file(path).items()
+        if stored in blueprint.shapes
         for name, view in blueprint.views(stored, tensor).items()
     }
     replaced = {
@@ -198,14 +250,24 @@ def _load_large(
         for name, old in weights.items()
         if (new := lora.changed_weight(applied, name, old)) is not None
     }
-    named = {f"network.{name}": tensor for name, tensor in (weights | replaced).items()}
-    dtypes = weight_dtypes(blueprint, device, whole)
-    policy = load_module(lambda: blueprint.make(config), blueprint.folder, device, dtypes, named)
+    policy = _built(blueprint, config, weights | replaced, device, whole)
     if adapters:
         lora.add_adapters(policy.network, lora.rank_of(adapters))
         policy.network.load_state_dict(adapters, strict=False)
     policy.changed = {*replaced, *adapters}
     return policy
+
+
+def _built(
+    blueprint: Blueprint,
+    config: PolicyConfig,
+    weights: dict[str, Tensor],
+    device: torch.device,
+    whole: bool,
+) -> VlaPolicy:
+    named = {f"network.{name}": t for name, t in (weights | blueprint.further_weights()).items()}
+    dtypes = weight_dtypes(blueprint, device, whole)
+    return load_module(lambda: blueprint.make(config), blueprint.folder, device, dtypes, named)
 
 
 def _check_changes(

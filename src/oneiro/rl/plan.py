@@ -23,6 +23,7 @@ from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.evidence import read_evidence, stored_audit
+from oneiro.policies.inventory import require_tokens
 from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
@@ -94,6 +95,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     settings = _gathered(settings)
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
+    require_tokens(local_folder(settings.policy))
     world_folder, device = local_folder(settings.world), ranks.device
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"

@@ -26,6 +26,8 @@ FREE_ON_RESUME = (
     "protocol",
     "ignore_audit",
 )
+# The policy's fingerprints cover what these decide.
+FINGERPRINTED = "tokenizer", "statistics", "relative"
 
 
 def check_run_folder(
@@ -70,7 +72,7 @@ def _require_same_run(run: RunFolder, plan: Plan, record: RunRecord) -> None:
         free = (*FREE_ON_RESUME, *PATH_SETTINGS)  # Inputs may move: their contents are compared.
         # A run from before a setting existed went by its default.
         settings = merged(to_plain(TrainSettings()), of.settings)
-        settings["vla"] = settings["vla"] | {"tokenizer": None, "statistics": None}  # Likewise.
+        settings["vla"] = settings["vla"] | dict.fromkeys(FINGERPRINTED)
         return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
 
     earlier = replace(run.read(), settings=_stored(run, plan))

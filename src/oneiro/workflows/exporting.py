@@ -17,7 +17,7 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.nn.image_encoder import ENCODER_FILE
 from oneiro.policies.config import PLUGINS, POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
-from oneiro.policies.export import BEARABLE_ROUNDING, Precision, write_changed
+from oneiro.policies.export import Precision, write_changed
 from oneiro.policies.folders import architecture_of
 from oneiro.policies.frozen import find_base, open_frozen
 from oneiro.policies.lerobot.adapter import find_adapter
@@ -69,6 +69,7 @@ def _export_policy(
     if architecture in PLUGINS:
         return _export_plugin(source, architecture, out, overwrite, options, robot)
     files = open_policy(source, options, robot)
+    files.require_conventions()
     if blueprint := files.blueprint:
         _require_apart(blueprint.folder, out)
         _require_apart(blueprint.weights_folder, out)
@@ -80,21 +81,11 @@ def _export_policy(
             for name in (POLICY_FILE, POLICY_WEIGHTS):
                 shutil.copyfile(files.folder / name, folder / name)
             return result | {"layout": "oneiro"}
-        done = write_changed(blueprint, files.config, files.changes(), folder, precision)
+        done = write_changed(blueprint, files.config, files.changes(), folder, precision, monitor)
     if blueprint.outside_statistics and (blueprint.folder / PROCESSOR_FILE).exists():
         monitor.warn(
             f"Training used the statistics in {out / STATISTICS_FILE}, and LeRobot will read "
             f"those of {PROCESSOR_FILE}. Make them the same."
-        )
-    if done.rounding > BEARABLE_ROUNDING:
-        kept = (
-            "It is stored in fp32, so load it in fp32."
-            if done.widened
-            else "Pass --precision fp32."
-        )
-        monitor.warn(
-            f"What training changed is so small that the checkpoint's own precision would round it "
-            f"by {done.rounding:.0%}. {kept}"
         )
     return result | {"layout": blueprint.layout} | vars(done)
 

@@ -1,7 +1,8 @@
-"""From OpenVLA-OFT's action tokens to a robot's actions, and back."""
+"""From what OpenVLA-OFT gives to a robot's actions, and back, by its statistics."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
 from oneiro.core.records import from_known
+from oneiro.core.vla import VlaOptions
 
 STATISTICS_FILE = "dataset_statistics.json"
 
 
 @dataclass(frozen=True)
 class ActionStatistics:
+    """Or the state's. With --vla.bounds extremes, the quantiles are the least and the most."""
+
     q01: tuple[float, ...]
     q99: tuple[float, ...]
     mask: tuple[bool, ...] = ()
@@ -29,9 +33,13 @@ class ActionStatistics:
 
 
 def choose_statistics(
-    folder: Path, config: dict[str, Any], key: str | None, action_size: int | None
-) -> tuple[str, ActionStatistics]:
-    """The config also lists the data of pretraining, so the fine-tuning's own come first."""
+    folder: Path, config: dict[str, Any], options: VlaOptions, action_size: int | None
+) -> tuple[str, ActionStatistics, ActionStatistics | None]:
+    """The key, and the statistics of the actions and of the state.
+
+    The config also lists the data of pretraining, so the fine-tuning's own come first.
+    """
+    key = options.statistics
     own = read_json(folder / STATISTICS_FILE) if (folder / STATISTICS_FILE).is_file() else {}
     listed = config.get("norm_stats")
     known = (listed if isinstance(listed, dict) else {}) | own
@@ -59,11 +67,23 @@ def choose_statistics(
             f"{folder} has no statistics '{key}'. Give --vla.statistics, "
             f"one of: {', '.join(known)}."
         )
-    return name, _statistics(folder, known, name)
+    actions, state = _statistics(folder, known, name, "action", options.bounds), None
+    with suppress(OneiroError):  # Only a state projector needs them, and it says so.
+        state = _statistics(folder, known, name, "proprio", options.bounds)
+    return name, actions, state
 
 
-def _statistics(folder: Path, known: dict[str, Any], name: str) -> ActionStatistics:
-    table = known[name].get("action") if isinstance(known[name], dict) else None
+def _statistics(
+    folder: Path, known: dict[str, Any], name: str, part: str = "action", bounds: str | None = None
+) -> ActionStatistics:
+    table = known[name].get(part) if isinstance(known[name], dict) else None
+    if bounds == "extremes" and isinstance(table, dict):
+        if not {"min", "max"} <= table.keys():
+            raise OneiroError(
+                f"{folder}, statistics '{name}': there is no min and max. Give --vla.bounds "
+                "quantiles."
+            )
+        table = table | {"q01": table["min"], "q99": table["max"]}
     return from_known(ActionStatistics, table, f"{folder}, statistics '{name}'")
 
 
@@ -71,12 +91,25 @@ def decoding_table(statistics: ActionStatistics, bins: int, flip_gripper: bool) 
     """[bins, D] the action that each token stands for. Later tokens mean lower values."""
     cell = np.minimum(bins - 1 - np.arange(bins), bins - 2)
     centres = (-1 + (2 * cell + 1) / (bins - 1))[:, None]
+    return restored_actions(centres, statistics, flip_gripper)
+
+
+def restored_actions(
+    normalised: np.ndarray, statistics: ActionStatistics, flip_gripper: bool
+) -> np.ndarray:
+    """[..., D] in the robot's units. Nothing is clipped."""
     low, high = np.array(statistics.q01), np.array(statistics.q99)
-    scaled = (centres + 1) / 2 * (high - low + 1e-8) + low
-    table = np.where(statistics.mask or True, scaled, centres)
+    scaled = (normalised + 1) / 2 * (high - low + 1e-8) + low
+    actions = np.where(statistics.mask or True, scaled, normalised)
     if flip_gripper:
-        table[:, -1] = -np.sign(2 * table[:, -1] - 1)
-    return table
+        actions[..., -1] = -np.sign(2 * actions[..., -1] - 1)
+    return actions
+
+
+def normalised_state(state: np.ndarray, statistics: ActionStatistics) -> np.ndarray:
+    low, high = np.array(statistics.q01), np.array(statistics.q99)
+    scaled = 2 * (state - low) / (high - low + 1e-8) - 1
+    return np.asarray(np.where(statistics.mask or True, scaled, state).clip(-1, 1))
 
 
 def nearest_tokens(

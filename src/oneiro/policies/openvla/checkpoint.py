@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +13,43 @@ from torch import Tensor
 
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json, write_json
-from oneiro.core.libero import LIBERO
+from oneiro.core.libero import LIBERO, LIBERO_ENV
 from oneiro.core.records import from_known, to_plain
 from oneiro.core.vla import VlaOptions
 from oneiro.nn.sizes import VitSize
 from oneiro.nn.vit import vision_heads
 from oneiro.policies.config import PolicyConfig, VlaSize
+from oneiro.policies.inventory import require_known_variant
+from oneiro.policies.lerobot.names import plain_name
 from oneiro.policies.openvla import tensors
-from oneiro.policies.openvla.actions import STATISTICS_FILE, ActionStatistics, choose_statistics
-from oneiro.policies.openvla.network import OpenVlaSize
+from oneiro.policies.openvla.actions import (
+    STATISTICS_FILE,
+    ActionStatistics,
+    choose_statistics,
+    restored_actions,
+)
+from oneiro.policies.openvla.network import OpenVlaNetwork, OpenVlaSize
 from oneiro.policies.openvla.policy import BOS, PROMPT, OpenVla
-from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost, short_hash
+from oneiro.policies.openvla.regression import (
+    Parts,
+    RegressionNetwork,
+    RegressionOpenVla,
+    read_parts,
+)
+from oneiro.policies.vla.blueprint import CLONED, DEFAULT_CHUNK, Blueprint, Cost, short_hash
+from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 
 CONFIG_FILE, IMAGE_FILE = "config.json", "preprocessor_config.json"
 USUAL_PROMPT_TOKENS = 36
+QUESTIONS = {
+    "chunk": "--vla.chunk, its NUM_ACTIONS_CHUNK",
+    "flip_gripper": "--vla.flip-gripper, True only if a last number of 0 or 1 must become +1 or -1",
+    "bounds": "--vla.bounds, `quantiles` for BOUNDS_Q99 or `extremes` for BOUNDS",
+    "cameras": "--vla.cameras, as many as its num_images_in_input",
+}
 
 
 @dataclass(frozen=True)
@@ -77,17 +98,45 @@ class OpenVlaBlueprint(Blueprint):
         weights = sum(map(math.prod, self.shapes.values()))
         return Cost(weights, weights, sum(map(sum, matrices)), flop, flop, kept, tokens)
 
+    def network(self) -> OpenVlaNetwork:
+        return OpenVlaNetwork(self.size)
+
     def make(self, config: PolicyConfig) -> OpenVla:
         return OpenVla(self, config)
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        return tensors.views(self.size, self.first_action, name, tensor)
+        return tensors.views(self.size, self.first_action, plain_name(name), tensor)
+
+
+@dataclass(kw_only=True)
+class RegressionBlueprint(OpenVlaBlueprint):
+    parts: Parts
+    state_statistics: ActionStatistics | None
+
+    def network(self) -> OpenVlaNetwork:
+        return RegressionNetwork(self.size, self.action_size, self.state_size)
+
+    def make(self, config: PolicyConfig) -> OpenVla:
+        return RegressionOpenVla(self, config)
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        return {} if plain_name(name) == tensors.HEAD else super().views(name, tensor)
+
+    def further_weights(self) -> dict[str, Tensor]:
+        return {name: weight.bfloat16() for name, weight in self.parts.weights.items()}
 
 
 def describe(
     folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
 ) -> OpenVlaBlueprint:
-    config, sizes = read_json(folder / CONFIG_FILE), Sizes(shapes, folder)
+    require_known_variant(folder)
+    if missing := [name for name in (CONFIG_FILE, IMAGE_FILE) if not (folder / name).exists()]:
+        raise OneiroError(
+            f"{folder} holds OpenVLA-OFT's weights, but no {missing[0]}. Copy into it all but the "
+            "weights and their index from the checkpoint that its training began with."
+        )
+    config = read_json(folder / CONFIG_FILE)
+    sizes = Sizes({plain_name(name): shape for name, shape in shapes.items()}, folder)
     llama = from_known(_Llama, config.get("text_config", {}), folder / CONFIG_FILE)
     vocabulary = from_known(_Tokens, config, folder / CONFIG_FILE)
     towers = tensors.DINO, tensors.SIGLIP
@@ -102,27 +151,71 @@ def describe(
     first_action = size.vocabulary - vocabulary.pad_to_multiple_of - size.bins
     if not (size.bins > 2 and 0 < first_action <= size.vocabulary - size.bins):
         raise OneiroError(f"{folder / CONFIG_FILE}: n_action_bins do not fit the vocabulary.")
-    key, statistics = choose_statistics(folder, config, options.statistics, action_size)
+    parts = read_parts(folder, size.llama.width)
+    key, statistics, state = choose_statistics(folder, config, options, action_size)
+    state = state if parts and parts.state_size else None
+    if parts:
+        _require_statistics(folder, key, parts, statistics, state)
     defaults = VlaOptions(
-        cameras=LIBERO.cameras, chunk=DEFAULT_CHUNK, vision_heads=heads, flip_gripper=True
+        cameras=LIBERO_ENV.cameras if parts else LIBERO.cameras,
+        chunk=DEFAULT_CHUNK,
+        vision_heads=heads,
+        flip_gripper=True,
+        center_crop=True if parts else None,
     )
-    return OpenVlaBlueprint(
+    filled = replace(options.over(defaults), statistics=key)
+    is_libero = "libero" in key.casefold()
+    ends = restored_actions(np.array([[-1.0], [1.0]]), statistics, bool(filled.flip_gripper))
+    conventions = Conventions(
+        actions=np.sort(ends, axis=0) if all(statistics.mask[:-1]) else None,
+        state=np.array([state.q01, state.q99]) if state else None,
+        is_libero=is_libero,
+        unstated=_unstated(options, is_libero, parts),
+    )
+    make: Callable[..., OpenVlaBlueprint] = OpenVlaBlueprint
+    if parts:
+        make = partial(RegressionBlueprint, parts=parts, state_statistics=state)
+    return make(
         folder=folder,
         layout="openvla",
         shapes=shapes,
-        options=replace(options.over(defaults), statistics=key),
+        options=filled,
         action_size=len(statistics.q01),
-        state_size=0,
+        state_size=parts.state_size if parts else 0,
         vocabulary=size.vocabulary,
         tokenizer_file=find_tokenizer(folder, options.tokenizer),
         tokenizer_remedy="Copy Llama-2's tokenizer.json into it, or give --vla.tokenizer.",
-        statistics_hash=short_hash(repr(statistics).encode()),
+        statistics_hash=short_hash(repr((statistics, state) if state else statistics).encode()),
+        conventions=conventions,
+        is_cloned=key == CLONED,
         warnings=warnings,
         size=size,
         first_action=first_action,
         statistics=statistics,
         normalisations=_normalisations(folder / IMAGE_FILE),
     )
+
+
+def _unstated(options: VlaOptions, is_libero: bool, parts: Parts | None) -> tuple[str, ...]:
+    """OpenVLA-OFT keeps these in its code, and only LIBERO's are published."""
+    wanted = [] if is_libero else ["chunk", "flip_gripper"]
+    if parts and not is_libero:
+        wanted.append("bounds")
+    if parts and not (is_libero and parts.state_size):
+        wanted.append("cameras")
+    return tuple(QUESTIONS[name] for name in wanted if getattr(options, name) is None)
+
+
+def _require_statistics(
+    folder: Path, key: str, parts: Parts, actions: ActionStatistics, state: ActionStatistics | None
+) -> None:
+    found = len(actions.q01), len(state.q01) if state else 0
+    if found != (parts.action_size, parts.state_size):
+        raise OneiroError(
+            f"The regression head of {folder} is for {parts.action_size} numbers of `action` and "
+            f"{parts.state_size} of `proprio`, and its statistics '{key}' have {found[0]} and "
+            f"{found[1]}. Restore the {STATISTICS_FILE} of its training, or give --vla.statistics."
+        )
 
 
 def _llama_size(sizes: Sizes, llama: _Llama, folder: Path) -> DecoderSize:
@@ -175,7 +268,7 @@ def create(
     halves = to_plain(Normalisation((0.5,) * 3, (0.5,) * 3))
     write_json(folder / IMAGE_FILE, {"tvf_normalize_params": [halves, halves]})
     low, high = ranges["actions"].tolist()
-    write_json(folder / STATISTICS_FILE, {"cloned": {"action": {"q01": low, "q99": high}}})
+    write_json(folder / STATISTICS_FILE, {CLONED: {"action": {"q01": low, "q99": high}}})
     prompts = [PROMPT.format(text.lower()) for text in instructions]
     write_tokenizer(folder / "tokenizer.model", prompts, bos=BOS, pad=0)
     options = options.over(VlaOptions(vision_heads=size.dino.heads, flip_gripper=False))

@@ -62,17 +62,30 @@ class OpenVlaNetwork(nn.Module):
     def forward(self, images: Tensor, tokens: Tensor, mask: Tensor, count: int) -> Tensor:
         """[B, V, 6, side, side] and [B, S] (BOS, padding, prompt) to [B, count, bins] logits."""
         with computing(self.embedding.weight):
-            return self._logits(images, tokens, mask, count)
+            return self.action_head(self.hidden(images, tokens, mask, count)).float()
 
-    def _logits(self, images: Tensor, tokens: Tensor, mask: Tensor, count: int) -> Tensor:
+    def hidden(
+        self,
+        images: Tensor,
+        tokens: Tensor,
+        mask: Tensor,
+        count: int,
+        state: Tensor | None = None,
+        stop: int | None = None,
+    ) -> Tensor:
+        """[B, count, width]. A [B, 1, width] `state` follows the images, and `stop` ends all."""
         words = self.embedding(tokens)
         seen = self.project(self.features(images.flatten(0, 1))).to(words.dtype)
         seen = seen.unflatten(0, (len(tokens), -1)).flatten(1, 2)
-        placeholders = words.new_zeros(len(tokens), count, words.shape[2])
-        x = torch.cat([words[:, :1], seen, words[:, 1:], placeholders], dim=1)
-        mask = F.pad(mask[:, 1:], (1 + seen.shape[1], count), value=True)
+        if state is not None:
+            seen = torch.cat([seen, state.to(words.dtype)], dim=1)
+        ending = words.new_zeros(len(tokens), count, words.shape[2])
+        if stop is not None:
+            ending = torch.cat([ending, self.embedding(torch.full_like(tokens[:, :1], stop))], 1)
+        x = torch.cat([words[:, :1], seen, words[:, 1:], ending], dim=1)
+        mask = F.pad(mask[:, 1:], (1 + seen.shape[1], ending.shape[1]), value=True)
         turn = rotation(mask.cumsum(dim=1) - 1, self.size.llama.head_size)
         for layer in self.layers:
             x = self.layers.run(layer, x, turn, mask)[0]
         # As in a causal model, each token is read one place before its own.
-        return self.action_head(self.norm(x[:, -count - 1 : -1])[0]).float()
+        return self.norm(x[:, -ending.shape[1] - 1 :][:, :count])[0]

@@ -36,7 +36,7 @@ class OpenVla(VlaPolicy):
 
     def __init__(self, blueprint: OpenVlaBlueprint, config: PolicyConfig) -> None:
         super().__init__(blueprint, config)
-        self.network = OpenVlaNetwork(blueprint.size)
+        self.network = blueprint.network()
         self._coding = (
             blueprint.statistics,
             blueprint.size.bins,
@@ -79,11 +79,14 @@ class OpenVla(VlaPolicy):
         mean, deviation = self.image_mean[:, None, None], self.image_deviation[:, None, None]
         return (resized.repeat(1, 2, 1, 1) / 255 - mean) / deviation
 
+    def images(self, inputs: dict[str, Tensor]) -> Tensor:
+        """[B, V, 6, side, side]"""
+        views = self._pictures(inputs["frames"])
+        return torch.stack([self.normalised(self.resized(view)) for view in views], dim=1)
+
     def logits(self, inputs: dict[str, Tensor]) -> Tensor:
         """[B, chunk, D, bins]"""
-        frames, shape = inputs["frames"], (self.chunk, self.spec.action.size)
-        views = [self.normalised(self.resized(view)) for view in self._pictures(frames)]
-        images = torch.stack(views, dim=1)
+        images, shape = self.images(inputs), (self.chunk, self.spec.action.size)
         logits = self.network(images, inputs["tokens"], inputs["mask"], shape[0] * shape[1])
         return logits.unflatten(1, shape)
 

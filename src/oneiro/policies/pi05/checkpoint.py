@@ -9,22 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, write_json
-from oneiro.core.libero import LIBERO, WRIST_CAMERA
 from oneiro.core.vla import VlaOptions
 from oneiro.nn.sizes import VitSize
 from oneiro.nn.vit import vision_heads
 from oneiro.policies.config import PolicyConfig, VlaSize
-from oneiro.policies.folders import weight_files
+from oneiro.policies.folders import RESIDUAL_REMEDY, weight_files
 from oneiro.policies.lerobot.adapter import Adapter, find_adapter
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import Processors, read_processors
 from oneiro.policies.lerobot.settings import Settings, read_settings, update_settings
-from oneiro.policies.pi05 import from_lerobot, tensors
+from oneiro.policies.pi05 import from_lerobot, from_openpi, tensors
 from oneiro.policies.pi05.network import Pi05Size
 from oneiro.policies.pi05.policy import BOS, PAD, Pi05, cleaned
 from oneiro.policies.pi05.statistics import (
@@ -34,18 +32,24 @@ from oneiro.policies.pi05.statistics import (
     find_statistics,
     read_ranges,
 )
-from oneiro.policies.vla.blueprint import DEFAULT_CHUNK, Blueprint, Cost, lies_inside, short_hash
+from oneiro.policies.vla.blueprint import (
+    CLONED,
+    DEFAULT_CHUNK,
+    Blueprint,
+    Cost,
+    lies_inside,
+    short_hash,
+)
+from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 
 USUAL_PROMPT_TOKENS = 24
-OPENPI_DEFAULTS = VlaOptions(
-    cameras=(*LIBERO.cameras, WRIST_CAMERA),
-    prompt="plain",
-    horizon=10,
-    flow_steps=5,
-    exact_gelu=False,
+# What openpi rounds to bf16 as it loads, and RLinf under its own names. JAX rounds everything.
+ROUNDED = re.compile(
+    r"paligemma_with_expert\.(?!.*(\.embeddings\.|input_layernorm|attention_layernorm|model\.norm))"
+    r"|llm\.(?!.*norms\.)|img\.(?!stem|pos_embedding)"
 )
 FP32_WEIGHTS = re.compile(r"expert\.|prefix\.(siglip\.(patches|positions)|(layers\.\d+\.)?norm)")
 TOKENIZER_REMEDY = (
@@ -97,8 +101,14 @@ class Pi05Blueprint(Blueprint):
     def keeps_fp32(self, name: str) -> bool:
         return bool(FP32_WEIGHTS.match(name))
 
-    def loaded_as(self, name: str, stored: torch.dtype) -> torch.dtype:
-        return torch.bfloat16 if self.settings.rounds(tensors.plain_name(name)) else stored
+    def is_rounded(self, name: str) -> bool:
+        if self.layout == "lerobot":
+            return self.settings.rounds(tensors.plain_name(name))
+        return self.layout == "orbax" or bool(ROUNDED.match(tensors.plain_name(name)))
+
+    @property
+    def loads_fp32_if_told(self) -> bool:
+        return self.layout == "lerobot"
 
     def write_settings(self, out: Path, cameras: Sequence[str], widened: bool) -> None:
         if self.layout == "lerobot":
@@ -118,7 +128,7 @@ def describe(
     folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
 ) -> Pi05Blueprint:
     if any(tensors.plain_name(name).startswith("state_proj.") for name in shapes):
-        raise OneiroError(f"{folder} holds pi0, not pi0.5. Give a checkpoint of pi0.5.")
+        raise OneiroError(f"{folder} holds pi0, not pi0.5. {RESIDUAL_REMEDY}")
     adapter = find_adapter(folder)
     layout = "lerobot" if adapter else _layout(folder, shapes)
     settings = read_settings(folder) if layout == "lerobot" else Settings()
@@ -131,17 +141,18 @@ def describe(
     size = tensors.network_size(sizes, heads)
     _require_shapes(folder, shapes, size, layout)
 
-    defaults, chosen_chunk = replace(OPENPI_DEFAULTS, vision_heads=heads), options.chunk
-    if layout == "lerobot":
-        defaults = from_lerobot.defaults(settings, steps).over(defaults)
-    options = _filled_in(folder, options, defaults)
-    if layout == "lerobot":
-        warnings += from_lerobot.differences(folder, settings, steps, options)
-        if not chosen_chunk:
-            warnings += from_lerobot.other_chunk(folder, settings, options.chunk)
-
     statistics = find_statistics(folder, options.statistics)
     actions, state = read_ranges(statistics, action_size)
+    is_libero, given = from_openpi.is_libero(actions, state), options
+    defaults = replace(from_openpi.LIBERO_DEFAULTS, vision_heads=heads)
+    if layout == "lerobot":
+        defaults = from_lerobot.defaults(settings, steps).over(defaults)
+    options = _filled_in(folder, given, defaults)
+    if layout == "lerobot":
+        warnings += from_lerobot.differences(folder, settings, steps, options)
+        if not given.chunk:
+            warnings += from_lerobot.other_chunk(folder, settings, options.chunk)
+
     if options.prompt == "state" and not state:
         raise OneiroError(f"{statistics} has no statistics of the state. Give --vla.prompt plain.")
     if not 0 < len(actions) <= size.padded_action:
@@ -150,6 +161,21 @@ def describe(
             f"{size.padded_action}. Give its own with --vla.statistics."
         )
     relative = from_lerobot.relative_mask(folder, steps, statistics, actions, state)
+    if has_steps and given.relative is not None:
+        raise OneiroError(
+            f"{folder / PROCESSOR_FILE} says which actions are relative. Leave out --vla.relative."
+        )
+    stated = from_openpi.relative_mask(given, statistics, actions, state)
+    conventions = Conventions(
+        actions=actions.ends,
+        state=state.ends if state else None,
+        relative=stated,
+        adds_state=relative is not None,
+        is_libero=is_libero,
+        may_be_relative=not has_steps and given.relative is None and actions.ends is not None,
+        unstated=() if layout == "lerobot" else from_openpi.unstated(folder, given, is_libero),
+    )
+    relative = relative if stated is None else stated
     reads_state = options.prompt == "state" or relative is not None
     tokenizer = find_tokenizer(folder, options.tokenizer)
     if not tokenizer and (saved := steps.tokenizer(folder)):
@@ -165,6 +191,8 @@ def describe(
         tokenizer_file=tokenizer,
         tokenizer_remedy=TOKENIZER_REMEDY,
         statistics_hash=_statistics_hash(actions, state, relative, adapter),
+        conventions=conventions,
+        is_cloned=(folder / "assets" / CLONED / STATISTICS_FILE).is_file(),
         outside_statistics=None
         if lies_inside(statistics, folder)
         else as_openpi(statistics, actions, state),
@@ -176,7 +204,7 @@ def describe(
         settings=settings,
         steps=steps,
         relative=relative,
-        chosen_chunk=chosen_chunk,
+        chosen_chunk=given.chunk,
     )
 
 
@@ -249,8 +277,8 @@ def create(
     tables = {
         name: {"q01": low.tolist(), "q99": high.tolist()} for name, (low, high) in ranges.items()
     }
-    write_json(folder / "assets/cloned" / STATISTICS_FILE, {"norm_stats": tables})
+    write_json(folder / "assets" / CLONED / STATISTICS_FILE, {"norm_stats": tables})
     texts = [*map(cleaned, instructions), "Task: , State: 0 1 2 3 4 5 6 7 8 9; Action: "]
     write_tokenizer(folder / "paligemma_tokenizer.model", texts, bos=BOS, pad=PAD)
-    options = options.over(VlaOptions(vision_heads=size.siglip.heads))
+    options = options.over(replace(from_openpi.LIBERO_DEFAULTS, vision_heads=size.siglip.heads))
     return describe(folder, tensors.openpi_shapes(size), options, ranges["actions"].shape[1])

@@ -13,7 +13,7 @@ from oneiro.core.files import read_json
 from oneiro.core.spec import CAMERA_PREFIX
 from oneiro.core.vla import VlaOptions
 from oneiro.episodes.layout import STATE, STATE_KEYS
-from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, PROCESSOR_FILE
+from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import Processors, read_processors
 from oneiro.policies.lerobot.settings import Settings
 from oneiro.policies.pi05.statistics import Range
@@ -62,12 +62,6 @@ def differences(
         found.append(
             f"{folder} was trained with {source} as its state, and Oneiro reads a dataset's "
             f"{STATE}. Make sure that they hold the same numbers."
-        )
-    beside_weights = (folder / ADAPTER_WEIGHTS).is_file() and any(folder.glob("model*.safetensors"))
-    if settings.use_peft and beside_weights:
-        found.append(
-            f"{folder} holds both whole weights, which Oneiro uses, and an adapter, which LeRobot "
-            "uses. Move one of them away."
         )
     return found
 

@@ -74,7 +74,8 @@ class Pi05(VlaPolicy):
         if state is not None and (relative := self.blueprint.relative) is not None:
             # [B, 1, D] what the state adds to a chunk, in the network's units. It stays in fp64,
             # because a joint's place can be vast beside the span of its moves.
-            origin = state[:, None, : len(relative)] * relative / self.blueprint.actions.span * 2
+            pose = np.pad(state, ((0, 0), (0, len(relative))))[:, None, : len(relative)]
+            origin = pose * relative / self.blueprint.actions.span * 2
             inputs["origin"] = torch.from_numpy(origin)
         return inputs
 

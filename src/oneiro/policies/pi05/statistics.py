@@ -34,6 +34,12 @@ class Range:
     def __len__(self) -> int:
         return len(self.low)
 
+    @property
+    def ends(self) -> np.ndarray | None:
+        """[2, size], or None where nothing is normalised and the range says nothing."""
+        is_identity = (self.low == -1).all() and (self.span == 2).all()
+        return None if is_identity else np.stack([self.low, self.low + self.span])
+
     def normalise(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(2 * (values - self.low) / self.span - 1)
 

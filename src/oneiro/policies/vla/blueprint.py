@@ -20,6 +20,7 @@ from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.lerobot.adapter import Adapter
 from oneiro.policies.pi05.statistics import STATISTICS_FILE
+from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.stored import Shapes, shapes_of_views
 from oneiro.policies.vla.text import Tokenizer
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 DEFAULT_CHUNK = 8
 # Up to this many weights, a policy is held in fp32 and cloned whole.
 LARGEST_SMALL = 500_000_000
+# What a policy that was cloned from nothing calls its statistics.
+CLONED = "cloned"
 
 
 def short_hash(content: bytes) -> str:
@@ -70,6 +73,9 @@ class Blueprint(ABC):
     tokenizer_file: Path | None
     tokenizer_remedy: str
     statistics_hash: str
+    conventions: Conventions
+    is_cloned: bool
+    """Oneiro made it from nothing, at a size that no maker's code builds."""
     outside_statistics: bytes | None = None
     """A norm_stats.json of the statistics, if those lie outside `folder`."""
     adapter: Adapter | None = None
@@ -94,9 +100,21 @@ class Blueprint(ABC):
     def keeps_fp32(self, name: str) -> bool:
         return False
 
-    def loaded_as(self, name: str, stored: torch.dtype) -> torch.dtype:
-        """The precision in which the maker's code holds a stored tensor."""
-        return stored
+    def further_weights(self) -> dict[str, Tensor]:
+        """Ours that lie in other files than the main ones, as the maker's code holds them."""
+        return {}
+
+    def is_rounded(self, name: str) -> bool:
+        """Whether the maker's code rounds this tensor to bf16, however it is stored."""
+        return True
+
+    def loaded_as(self, name: str) -> torch.dtype:
+        return torch.bfloat16 if self.is_rounded(name) and not self.is_cloned else torch.float32
+
+    @property
+    def loads_fp32_if_told(self) -> bool:
+        """Whether a file of an export can keep the maker's code from rounding."""
+        return False
 
     def write_settings(self, out: Path, cameras: Sequence[str], widened: bool) -> None:  # noqa: B027
         """Makes the maker's own files in a copy say how the policy was run here."""

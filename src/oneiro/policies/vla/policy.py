@@ -19,6 +19,7 @@ from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import CHANGES_FILE, POLICY_FILE, PolicyConfig
 from oneiro.policies.vla import lora
 from oneiro.policies.vla.blueprint import Blueprint
+from oneiro.policies.vla.conventions import require_familiar
 
 # Acting gets no faster with more rows at once.
 GPU_PASS_ROWS, CPU_PASS_ROWS, SMALL_GPU_PASS_ROWS = 64, 32, 1024
@@ -35,7 +36,7 @@ class VlaPolicy(nn.Module):
         self.exploration = 1.0
         self.changed: set[str] = set()
         """Weights that differ from the base's, whether or not they still learn."""
-        self._tokenizer = blueprint.tokenizer()
+        self._tokenizer, self._has_met_robot = blueprint.tokenizer(), False
 
     def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
         """The inputs beside the frames, on the host, padded to the longest that there can be."""
@@ -106,6 +107,9 @@ class VlaPolicy(nn.Module):
         state = observation.state if self.spec.state else None
         if isinstance(state, Tensor):  # In imagination it lies on the world's device.
             state = state.cpu()
+        elif state is not None and not self._has_met_robot:
+            require_familiar(self.blueprint.conventions, state, self.blueprint.folder)
+            self._has_met_robot = True
         read = self.read(observation.instructions, None if state is None else np.asarray(state))
         return read | {"frames": torch.as_tensor(observation.frames)}
 

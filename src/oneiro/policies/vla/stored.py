@@ -11,7 +11,6 @@ from torch import Tensor
 
 from oneiro.backend.weights import (
     non_finite,
-    read_pickled_tensors,
     read_tensors,
     refuse_faults,
     write_safetensors,
@@ -22,6 +21,7 @@ from oneiro.policies.folders import INDEX_FILE
 from oneiro.policies.lerobot.adapter import read_adapter
 from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS
 from oneiro.policies.pi05 import orbax_files
+from oneiro.policies.vla.rlinf_results import is_training_only, read_result
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -44,17 +44,22 @@ def read_file(path: Path) -> dict[str, Tensor]:
     if path.name == ADAPTER_WEIGHTS:
         adapter = read_adapter(path.parent)
         return {name: adapter.applied(name, old) for name, old in adapter.base_tensors().items()}
-    return read_tensors(path) if path.suffix == ".safetensors" else read_pickled_tensors(path, "")
+    return read_tensors(path) if path.suffix == ".safetensors" else read_result(path)
 
 
 def read_shapes(files: list[Path]) -> Shapes:
+    """Of the tensors that make up the policy. A critic's are left out."""
     shapes: Shapes = {}
     for path in files:
         if path.is_dir():
             return orbax_files.read_shapes(path)
-        is_adapter = path.name == ADAPTER_WEIGHTS
-        tensors = read_adapter(path.parent).base_tensors() if is_adapter else read_file(path)
-        shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if path.name == ADAPTER_WEIGHTS:
+            tensors = read_adapter(path.parent).base_tensors()
+        elif path.suffix == ".safetensors":
+            tensors = read_tensors(path)
+        else:
+            tensors = read_result(path, shapes_only=True)
+        shapes |= {n: tuple(t.shape) for n, t in tensors.items() if not is_training_only(n)}
     return shapes
 
 
@@ -107,9 +112,9 @@ def rewrite(
         changed = {n: new for n, old in tensors.items() if (new := change(n, old)) is not None}
         target.parent.mkdir(parents=True, exist_ok=True)
         total += _write(path, target, tensors | changed, changed)
-    if (folder / INDEX_FILE).is_file():
-        index = read_json(folder / INDEX_FILE)
-        write_json(out / INDEX_FILE, index | {"metadata": {"total_size": total}})
+    if (index := files[0].parent / INDEX_FILE).is_file():
+        content = read_json(index) | {"metadata": {"total_size": total}}
+        write_json(out / index.relative_to(folder), content)
 
 
 def _write(

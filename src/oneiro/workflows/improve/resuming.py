@@ -17,6 +17,10 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "scouting_rounds": [], "clone_all": False, "match_policy": False, "safety_budget": None,
     "coach": None,
 }  # fmt: skip
+# What a run went by that left these out, before they were asked for. Stating them changes nothing.
+ONCE_ASSUMED = {
+    "prompt": "plain", "horizon": 10, "relative": [False], "chunk": 8, "flip_gripper": True,
+}  # fmt: skip
 OPTIONAL_STAGES = "distill", "demonstrations", "baseline", "final", "coach"
 # These may move, or change nothing that is learned.
 FREE_ON_RESUME = {
@@ -55,6 +59,9 @@ def changed_stages(
         )
     ]
     before, after = sides
+    for key, assumed in ONCE_ASSUMED.items():
+        if "relative" not in earlier.settings.get("vla", {}) and after["vla"][key] == assumed:
+            before["vla"][key] = assumed if before["vla"][key] is None else before["vla"][key]
     for side in sides:
         side["fit"]["init"] = side.pop("world")
         # It is training's own, and may change with that.

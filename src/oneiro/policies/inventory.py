@@ -1,0 +1,108 @@
+"""Accounting for every file of weights in another's checkpoint. None is passed over unknown."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import WEIGHT_FILES, fingerprint
+from oneiro.policies.folders import OFT_ADAPTER, RESIDUAL_REMEDY, RLINF_SHARDED, weight_files
+from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE
+from oneiro.policies.lerobot.processors import listed_steps
+
+HEAD, PROJECTOR = "action_head", "proprio_projector"
+# The parts of OpenVLA-OFT's other variants.
+UNSUPPORTED_PARTS = {"noisy_action_projector": "a diffusion head", "vision_backbone": "FiLM"}
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".distcp")
+ORBAX_MANIFEST = "manifest.ocdbt"
+# What only training reads, and the statistics of processor steps that are no longer listed.
+IDLE_FILES = re.compile(
+    r"(optim|scheduler|lr_scheduler|scaler|rng_state|random_states|training_|trainer_|metadata)"
+    r"|value_head|critic|policy_(pre|post)processor"
+)
+# The same, other steps' checkpoints, and the adapter that OpenVLA-OFT has merged into its shards.
+IDLE_FOLDERS = re.compile(
+    r"\..*|train(ing)?_state|critic|wandb|checkpoints|(checkpoint-|global_step_)?\d+|"
+    + "|".join((OFT_ADAPTER, *RLINF_SHARDED))
+)
+
+
+def oft_part(folder: Path, part: str) -> Path | None:
+    """OpenVLA-OFT keeps each added network in a file such as action_head--150000_checkpoint.pt."""
+    found = sorted(folder.glob(f"{part}*checkpoint*.pt"))
+    if len(found) > 1:
+        raise OneiroError(
+            f"{folder} holds {found[0].name} and {found[1].name}. Keep only the one from the same "
+            "step as the other weights."
+        )
+    return found[0] if found else None
+
+
+def require_tokens(folder: Path) -> None:
+    """Before GRPO or cloning."""
+    if head := oft_part(folder, HEAD):
+        raise OneiroError(
+            f"{folder} is OpenVLA-OFT with a regression head ({head.name}), which gives no "
+            "log-probabilities and cannot be fine-tuned here. The residual method takes it: "
+            "`oneiro improve` with no recipe, or `oneiro train` in a latent world model."
+        )
+
+
+def require_known_variant(folder: Path) -> None:
+    for part, variant in UNSUPPORTED_PARTS.items():
+        if path := oft_part(folder, part):
+            raise OneiroError(
+                f"{folder} is OpenVLA-OFT with {variant} ({path.name}), which Oneiro does not "
+                f"run. {RESIDUAL_REMEDY}"
+            )
+    if (path := oft_part(folder, PROJECTOR)) and not oft_part(folder, HEAD):
+        raise OneiroError(
+            f"{folder} has {path.name} and no {HEAD} file, and Oneiro gives the state only to "
+            f"OpenVLA-OFT's regression head. Restore that file if it had one. {RESIDUAL_REMEDY}"
+        )
+
+
+def require_accounted(folder: Path, architecture: str) -> None:
+    used = weight_files(folder)
+    read = {*used, *(_oft_parts(folder) if architecture == "openvla_oft" else _states(folder))}
+    if unread := [path for path in _weights_under(folder) if path not in read]:
+        names = ", ".join(path.relative_to(folder).as_posix() for path in unread[:4])
+        raise OneiroError(
+            f"{folder} holds weights that would not be run: {names}. Oneiro would read "
+            f"{used[0].relative_to(folder).as_posix() if used else 'nothing'}. Keep only the "
+            "weights that the policy acts with in the folder, and move the others out of it."
+        )
+
+
+def checkpoint_fingerprint(folder: Path) -> str:
+    """It also covers the files that are run but lie outside the usual patterns."""
+    usual = {path for pattern in WEIGHT_FILES for path in folder.glob(pattern)}
+    further = [p for p in weight_files(folder) + _oft_parts(folder) if p.is_file()]
+    names = [glob.escape(str(p.relative_to(folder))) for p in further if p not in usual]
+    return fingerprint(folder, (*WEIGHT_FILES, *names))
+
+
+def _oft_parts(folder: Path) -> list[Path]:
+    return [path for part in (HEAD, PROJECTOR) if (path := oft_part(folder, part))]
+
+
+def _states(folder: Path) -> list[Path]:
+    """The statistics of LeRobot's processor steps."""
+    pipelines = [folder / name for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)]
+    steps = [step for path in pipelines if path.is_file() for step, _ in listed_steps(path)]
+    return [folder / Path(step.state_file).name for step in steps]
+
+
+def _weights_under(folder: Path) -> Iterator[Path]:
+    for place, inner, files in os.walk(folder):
+        inner[:] = sorted(name for name in inner if not IDLE_FOLDERS.fullmatch(name))
+        if ORBAX_MANIFEST in files:
+            inner.clear()
+            yield Path(place)
+        for name in sorted(files):
+            if name.endswith(SUFFIXES) and name[0] != "." and not IDLE_FILES.match(name):
+                yield Path(place, name)
