@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import acts, oft_checkpoint, openpi_checkpoint
 from safetensors.torch import load_file, save_file
+from scenes import SPEC
 
 from oneiro.backend.weights import CPU
 from oneiro.policies.loading import load_policy, open_policy
@@ -155,3 +157,66 @@ def test_a_small_update_is_measured_as_the_makers_loader_rounds_it(oneiro, tmp_p
     for folder in ("trained", "out"):
         np.testing.assert_array_equal(acts(load_policy(tmp_path / folder, CPU)), theirs)
     assert np.abs(acts(policy) - theirs).max() > 1e-4
+
+
+@pytest.mark.slow
+def test_cloning_says_when_it_widens_a_checkpoint(oneiro, dots, tmp_path):
+    folder = oft_checkpoint(tmp_path / "base", "dots", ([-1, -1], [1, 1]))
+    oneiro(
+        *("fit", "policy", dots, "--init", folder, "--out", tmp_path / "tuned", "--workers", 1),
+        *("--steps", 2, "--batch", 2, "--rate", 1e-5, "--vla.cameras", SPEC.cameras[0]),
+        *("--vla.chunk", 4, "--vla.flip-gripper", False),
+    )
+    assert "stored in fp32, but the maker's code loads it in bf16" in oneiro.err
+
+
+SHARD = "diffusion_pytorch_model-00001-of-00003.safetensors"
+STOCK = [SHARD, "Wan2.2_VAE.pth", "models_t5_umt5-xxl-enc-bf16.pth"]
+DIFFUSERS = ["model_index.json", f"transformer/{SHARD}", "text_encoder/model.safetensors"]
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Sets the files that every model lists. Gives the patterns that were asked to be fetched."""
+    fetched = []
+
+    def download(name, allow_patterns, **_):
+        fetched.append(allow_patterns)
+        raise OSError("no network")
+
+    def listing(files):
+        monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: files)
+        monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+        return fetched
+
+    return listing
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (DIFFUSERS, "in Diffusers' layout"),
+        ([f"high_noise_model/{SHARD}", "Wan2.1_VAE.pth"], "other than Wan2.2-TI2V-5B"),
+    ],
+)
+def test_another_video_model_is_refused_before_it_is_fetched(
+    oneiro, hub, tmp_path, files, expected
+):
+    fetched = hub(files)
+    assert expected in oneiro.refuses("inspect", "hf:lab/video")
+    words = "fit", "world", tmp_path, "--init", "hf:lab/video", "--out", tmp_path / "out"
+    assert expected in oneiro.refuses(*words)
+    assert fetched == []
+
+
+def test_stock_wan_is_fetched_only_to_begin_a_fit(oneiro, hub, tmp_path):
+    fetched = hub(STOCK)
+    assert "fit world DATASET --init hf:lab/video" in oneiro.refuses("inspect", "hf:lab/video")
+    assert fetched == []
+    oneiro.refuses("fit", "world", tmp_path, "--init", "hf:lab/video", "--out", tmp_path / "out")
+    assert [name for name in STOCK if any(fnmatch(name, p) for p in fetched[0])] == STOCK[:2]
+
+
+def test_a_downloaded_diffusers_folder_is_named_too(oneiro, tmp_path):
+    (tmp_path / "model_index.json").write_text("{}")
+    assert "in Diffusers' layout" in oneiro.refuses("inspect", tmp_path)

@@ -248,7 +248,7 @@ FAULTY_ADAPTERS = {
     "'base_model_name_or_path' is missing": changed(ADAPTER, base_model_name_or_path=None),
     "adapter of ../gone": changed(ADAPTER, base_model_name_or_path="../gone"),
     "no whole checkpoint": changed(ADAPTER, base_model_name_or_path="."),
-    "'type' 'act'": changed("config.json", type="act"),
+    "type 'act'": changed("config.json", type="act"),
     "q_proj.lora_A.weight does not fit": lambda folder: write_factors(folder, inputs=7),
     "other.lora_A.weight does not fit": lambda folder: write_factors(folder, "other"),
     "NaN": lambda folder: write_factors(folder, value=np.nan),
@@ -299,6 +299,7 @@ def test_an_adapters_base_is_fetched_at_its_revision(whole, adapter, monkeypatch
     monkeypatch.setattr(
         "huggingface_hub.snapshot_download", lambda name, revision, **_: places[name, revision]
     )
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["model.safetensors"])
     changed(ADAPTER, base_model_name_or_path="maker/base", revision="v2")(adapter)
     assert opened(adapter).blueprint.weights_folder == whole
 

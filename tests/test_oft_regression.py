@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from checkpoints import LIBERO_STATE, WIDTH, acts, add_regression_head, oft_checkpoint, seen_by
 from safetensors.torch import load_file
+from servers import command
+from test_residual_policy import actions, require_bounded_change, residual_over  # noqa: F401
 
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
@@ -141,10 +143,24 @@ def test_the_token_head_never_stands_in_for_a_lost_head(oneiro, official):
     assert "no action_head file" in oneiro.refuses("inspect", official)
 
 
+def test_tokens_that_were_trained_beside_a_head_go_on_being_run(oneiro, tmp_path):
+    """As the first release stored them, which did not see the head."""
+    policy = open_policy(base := oft_checkpoint(tmp_path / "base")).load(CPU)
+    policy.save(tmp_path / "trained")
+    add_regression_head(base)
+    oneiro("export", tmp_path / "trained", "--out", tmp_path / "out")
+    assert (tmp_path / "out" / HEAD).exists()
+    for name in ("trained", "out"):
+        np.testing.assert_array_equal(acts(load_policy(tmp_path / name, CPU)), acts(policy))
+
+
 def test_grpo_refuses_it_by_name(oneiro, official, tmp_path):
     words = "--policy", official, "--world", tmp_path, "--out", tmp_path / "run"
     refusal = oneiro.refuses("train", *words)
     assert f"regression head ({HEAD}), which gives no log-probabilities" in refusal
+    assert HEAD in oneiro.refuses("fit", "policy", tmp_path, "--init", official, *words[-2:])
+    words = "--env", "tabletop", "--policy", official, *words[-2:], "--dry-run"
+    assert HEAD in oneiro.refuses("improve", "--method", "finetune", *words)
 
 
 @pytest.mark.slow
@@ -154,3 +170,14 @@ def test_it_collects_and_is_evaluated(oneiro, for_tabletop, tmp_path):
     words = "eval", *words, *ON_TABLETOP, "--max-steps", 8
     assert oneiro(*words)["episodes"] == 2
     assert "does not sample" in oneiro.refuses(*words, "--exploration", 1)
+
+
+@pytest.mark.slow
+def test_it_is_served_and_is_the_base_of_a_residual(oneiro, residual_over, tmp_path):  # noqa: F811
+    add_regression_head(base := oft_checkpoint(tmp_path / "base", state=([-3] * 8, [3] * 8)))
+    residual = residual_over(base, LIBERO_ENV)
+    require_bounded_change(residual, base, LIBERO_ENV)
+    oneiro("export", residual, "--out", tmp_path / "out")
+    np.testing.assert_array_equal(*(actions(f, LIBERO_ENV) for f in (tmp_path / "out", residual)))
+    with command("policy", base, "--port", 0) as (_, url):
+        np.testing.assert_allclose(actions(url, LIBERO_ENV), actions(base, LIBERO_ENV), atol=1e-4)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.wan import DIFFUSERS_FILE, VideoModelError, refuse_video_model
 
 HUB_PREFIX = "hf:"
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9_][\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?")
@@ -27,7 +28,22 @@ def is_hub_id(name: Path, beside: Path = Path()) -> bool:
 
 def local_folder(name: Path, only: Sequence[str] = (), revision: str | None = None) -> Path:
     """The folder itself, or the model's place in the Hugging Face cache once it is downloaded."""
-    return _fetch(name, "model", only, revision)
+    if is_hub_id(name) and (not only or any("*" in pattern for pattern in only)):
+        refuse_video_model(name, _listed(name, revision), as_start=bool(only))
+    folder = _fetch(name, "model", only, revision)
+    if (folder / DIFFUSERS_FILE).is_file():
+        refuse_video_model(name, [path.name for path in folder.iterdir()], as_start=True)
+    return folder
+
+
+def _listed(name: Path, revision: str | None) -> list[str]:
+    """A model's files. With no answer there are none, and the cache or the download will tell."""
+    from huggingface_hub import list_repo_files
+
+    repository, named = split_revision(name)
+    with suppress(Exception):
+        return list_repo_files(repository, revision=named or revision)
+    return []
 
 
 def dataset_folder(name: Path) -> Path:
@@ -64,6 +80,8 @@ def model_or_dataset_folder(name: Path) -> Path:
     """For a name that may be either. Where both exist, it is the model."""
     try:
         return local_folder(name)
+    except VideoModelError:
+        raise
     except OneiroError:
         return dataset_folder(name)
 

@@ -13,6 +13,7 @@ import torch
 
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import check_output_folder, fingerprint, staged_folder
+from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec, require_compatible
@@ -26,6 +27,7 @@ from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.creating import create_policy
 from oneiro.policies.export import write_changed, write_new
+from oneiro.policies.inventory import require_tokens
 from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
 from oneiro.policies.vla.lora import require_rank
@@ -87,7 +89,7 @@ def clone_policy(
         summary = imitate(
             policy, episodes, list(every.values()), settings, device, muon, monitor, job.checkpoint
         )
-        _write(policy, folder, new=not start)
+        _write(policy, folder, not start, monitor)
         result = {
             "episodes": len(episodes),
             "frames": sum(len(episode.frames) for episode in episodes),
@@ -108,6 +110,7 @@ def _plan(
         corpus = Corpus(datasets, cameras, settings.state, settings.every or 0)
         corpus = corpus.seen_as(_stated(corpus.spec, settings))
         return corpus, None
+    require_tokens(local_folder(settings.init))
     robot = _stated(Dataset(datasets[0]).spec, settings)
     start = open_policy(settings.init, settings.vla, robot)
     if settings.architecture not in ("mini", start.config.architecture):
@@ -163,14 +166,14 @@ def _continued(start: PolicyFiles, settings: CloneSettings, device: torch.device
     return policy
 
 
-def _write(policy: AnyPolicy, folder: Path, new: bool) -> None:
+def _write(policy: AnyPolicy, folder: Path, new: bool, monitor: Monitor) -> None:
     if not isinstance(policy, VlaPolicy):
         policy.save(folder)
     elif new:
         write_new(policy.blueprint, policy.config, policy.network.state_dict())
     else:
         changes = {name: weight.detach().cpu() for name, weight in policy.changes().items()}
-        write_changed(policy.blueprint, policy.config, changes, folder)
+        write_changed(policy.blueprint, policy.config, changes, folder, monitor=monitor)
 
 
 def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) -> list[int]:

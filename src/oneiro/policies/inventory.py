@@ -10,7 +10,13 @@ from pathlib import Path
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import WEIGHT_FILES, fingerprint
-from oneiro.policies.folders import OFT_ADAPTER, RESIDUAL_REMEDY, RLINF_SHARDED, weight_files
+from oneiro.policies.folders import (
+    OFT_ADAPTER,
+    RESIDUAL_REMEDY,
+    RLINF_SHARDED,
+    own_config,
+    weight_files,
+)
 from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import listed_steps
 
@@ -33,6 +39,8 @@ IDLE_FOLDERS = re.compile(
 
 def oft_part(folder: Path, part: str) -> Path | None:
     """OpenVLA-OFT keeps each added network in a file such as action_head--150000_checkpoint.pt."""
+    if (own := own_config(folder)) and own.vla and own.vla.center_crop is None:
+        return None  # Oneiro trained its action tokens, and only copied those files along.
     found = sorted(folder.glob(f"{part}*checkpoint*.pt"))
     if len(found) > 1:
         raise OneiroError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -145,7 +146,9 @@ def open_policy(
     if own and own.vla:
         options = options.over(_anchored(own.vla, folder, architecture))
     known = own.spec if own else offered
-    describe = openvla.describe if architecture == "openvla_oft" else pi05.describe
+    describe: Callable[..., Blueprint] = pi05.describe
+    if architecture == "openvla_oft":
+        describe = partial(openvla.describe, trained_tokens=source != folder)
     if not (paths := weight_files(source)):
         raise OneiroError(f"{source / POLICY_WEIGHTS} is missing. Restore it.")
     blueprint = describe(source, read_shapes(paths), options, known.action.size if known else None)
@@ -213,7 +216,9 @@ def _anchored(options: VlaOptions, folder: Path, architecture: str) -> VlaOption
 
 def _base_folder(folder: Path, base: Base) -> Path:
     place = folder / base.path
-    if not place.is_dir() or checkpoint_fingerprint(place) != base.fingerprint:
+    # The first release left a regression head's files out of the fingerprint.
+    known = (measure(place) for measure in (checkpoint_fingerprint, fingerprint))
+    if not place.is_dir() or base.fingerprint not in known:
         fault = "has changed" if place.is_dir() else "is gone"
         raise OneiroError(
             f"{folder} holds only what training changed in {place}, which {fault}. Restore it, or "

@@ -12,6 +12,7 @@ from oneiro.core.codeworld import KEYFRAMES_FOLDER, find
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.residual import is_latent_world
+from oneiro.core.wan import takes_no_actions
 from oneiro.episodes.starts import StartPool
 from oneiro.world.bundle import Part, is_bundle, is_stock_wan, open_bundle
 from oneiro.world.classifiers import task_rows
@@ -61,10 +62,7 @@ def open_world(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     if (folder / WORLD_FILE).is_file():
         return read_document(folder / WORLD_FILE, "world", WorldConfig), {}
     if is_stock_wan(folder):
-        raise OneiroError(
-            f"{folder} is a video model that takes no actions. Make a world of it with "
-            f"`oneiro fit world DATASET --init {folder}`."
-        )
+        raise takes_no_actions(folder)
     if is_codeworld(folder):
         return open_codeworld(folder)
     if is_bundle(folder):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from oneiro.core import wan
 from oneiro.core.libero import (
     LIBERO,
     LIBERO_CONTROLLER,
@@ -20,12 +21,12 @@ from oneiro.world.config import (
     WorldConfig,
 )
 
-DIT_FILE, VAE_FILE = "model-00001.safetensors", "Wan2.2_VAE.pth"
+DIT_FILE, VAE_FILE = wan.WOVR_DIT_FILE, "Wan2.2_VAE.pth"
 PLAIN_JUDGE_FILE, TASK_JUDGE_FILE = "resnet_rm.pth", "taskemb_resnet_rm.pth"
 BUNDLE_FILES = (DIT_FILE, VAE_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE)
 START_FILES_FOLDER = "dataset"
 # Stock Wan2.2-TI2V-5B, from which they were trained. It reads text where they read actions.
-STOCK_DIT_FILES, STOCK_TEXT_LAYERS = "diffusion_pytorch_model*.safetensors", "text_embedding."
+STOCK_DIT_FILES, STOCK_TEXT_LAYERS = wan.STOCK_DIT_FILES, "text_embedding."
 
 HEAD_SIZE = 128
 MAX_STEPS = 256

@@ -127,9 +127,15 @@ class RegressionBlueprint(OpenVlaBlueprint):
 
 
 def describe(
-    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
+    folder: Path,
+    shapes: Shapes,
+    options: VlaOptions,
+    action_size: int | None,
+    trained_tokens: bool = False,
 ) -> OpenVlaBlueprint:
-    require_known_variant(folder)
+    """With `trained_tokens` it is the base of a run, which taught it tokens whatever it had."""
+    if not trained_tokens:
+        require_known_variant(folder)
     if missing := [name for name in (CONFIG_FILE, IMAGE_FILE) if not (folder / name).exists()]:
         raise OneiroError(
             f"{folder} holds OpenVLA-OFT's weights, but no {missing[0]}. Copy into it all but the "
@@ -151,7 +157,7 @@ def describe(
     first_action = size.vocabulary - vocabulary.pad_to_multiple_of - size.bins
     if not (size.bins > 2 and 0 < first_action <= size.vocabulary - size.bins):
         raise OneiroError(f"{folder / CONFIG_FILE}: n_action_bins do not fit the vocabulary.")
-    parts = read_parts(folder, size.llama.width)
+    parts = None if trained_tokens else read_parts(folder, size.llama.width)
     key, statistics, state = choose_statistics(folder, config, options, action_size)
     state = state if parts and parts.state_size else None
     if parts:

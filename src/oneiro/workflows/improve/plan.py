@@ -12,6 +12,7 @@ from oneiro.backend.device import describe_device
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
+from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
@@ -28,6 +29,7 @@ from oneiro.fitting.matching import require_matchable
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, recorded_tables
 from oneiro.policies.config import PolicyConfig
+from oneiro.policies.inventory import require_tokens
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
 from oneiro.rl.migration import going_on, kl_scale, migrated, stored_scale
@@ -169,6 +171,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
             name, PolicyConfig("mini", baseline_spec(baseline, env), baseline.size)
         )
     else:
+        require_tokens(local_folder(name))
         policy = open_policy(name, recipe.vla, env.spec)
     named = f"The policy {name}"
     require_compatible(policy.config.spec, named, env.spec, env.name)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.protocol import version_differences
 from oneiro.core.recipes import merged
 from oneiro.core.records import differences
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
@@ -39,6 +40,12 @@ def begun_with(run: ImproveFolder) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != "policy"}
 
 
+def as_now_stated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """An old run's `vla`, with those of its assumptions that `new` spells out."""
+    stated = {key: value for key, value in ONCE_ASSUMED.items() if new[key] == value}
+    return old | {key: value for key, value in stated.items() if old[key] is None}
+
+
 def changed_stages(
     run: ImproveFolder, earlier: ImproveRecord, now: ImproveRecord, free: Sequence[str]
 ) -> list[str]:
@@ -59,9 +66,8 @@ def changed_stages(
         )
     ]
     before, after = sides
-    for key, assumed in ONCE_ASSUMED.items():
-        if "relative" not in earlier.settings.get("vla", {}) and after["vla"][key] == assumed:
-            before["vla"][key] = assumed if before["vla"][key] is None else before["vla"][key]
+    if "relative" not in earlier.settings.get("vla", {}):
+        before["vla"] = as_now_stated(before["vla"] | {"relative": None}, after["vla"])
     for side in sides:
         side["fit"]["init"] = side.pop("world")
         # It is training's own, and may change with that.
@@ -76,7 +82,8 @@ def changed_stages(
     stages = [name for name in free if before.pop(name, None) != after.pop(name, None)]
     for side in sides:  # It may always be named, for the audits to come.
         side.get("audit", {}).pop("same_task", None)
-    if changed := differences(before, after):
+    changed = version_differences(before.pop("versions"), after.pop("versions"))
+    if changed := changed + differences(before, after):
         raise OneiroError(
             f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
             "Leave those as they were, or start a new run with another --out."
