@@ -51,7 +51,7 @@ def test_pusht_runs_as_it_does_alone_and_its_dense_reward_is_kept(tmp_path):
     assert len(set(rewards)) > 2
     assert not episode.succeeded
     assert Dataset(dataset.root).success_source == "next.success"
-    assert dataset.info.camera_keys == ("observation.image",)
+    assert dataset.info.camera_keys == ["observation.image"]
     assert dataset.spec.action.rests_at_pose
     assert np.abs(episode.actions[0] - episode.states[0]).max() < 100
 
