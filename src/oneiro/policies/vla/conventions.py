@@ -72,21 +72,20 @@ def require_plausible(known: Conventions, robot: Spec, policy: object) -> None:
 
 
 def require_familiar(known: Conventions, state: np.ndarray, policy: object) -> None:
-    """Refuses [B, S] first states if one lies far outside all that training saw."""
+    """Refuses [B, S] first states if all lie far outside what training saw, as other units do."""
     if known.state is None or known.state.shape[1] != state.shape[1]:
         return
     low, high = known.state
     varied = high - low > 1e-5
-    for row in state:
-        far = _most(np.maximum(low - row, row - high) > high - low, varied)
-        if far.any():
-            first = int(far.argmax())
-            raise OneiroError(
-                f"The statistics of {policy} contradict the robot: {far.sum()} numbers of its "
-                f"state are far from those of training. Number {first} is {row[first]:.3g}, where "
-                f"training saw {_span(known.state, first)}. No action was sent. Check the units "
-                "and the order of the state, the robot's pose, and --vla.statistics."
-            )
+    rows = [_most(np.maximum(low - row, row - high) > high - low, varied) for row in state]
+    if all(far.any() for far in rows):
+        first = int(rows[0].argmax())
+        raise OneiroError(
+            f"The statistics of {policy} contradict the robot: {rows[0].sum()} numbers of its "
+            f"state are far from those of training. Number {first} is {state[0, first]:.3g}, where "
+            f"training saw {_span(known.state, first)}. No action was sent. Check the units and "
+            "the order of the state, the robot's pose, and --vla.statistics."
+        )
 
 
 def _contradictions(
