@@ -7,7 +7,7 @@ with its own latest policy. Their settings are the best of those tried on the va
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,6 +101,13 @@ def _noisy(values: Tensor, deviation: float) -> Tensor:
     return values + deviation * torch.randn_like(values)
 
 
+def _joined(parts: Sequence[EncodedEpisodes]) -> EncodedEpisodes:
+    return EncodedEpisodes(
+        Inputs(*map(torch.cat, zip(*(one.inputs for one in parts), strict=True))),
+        {name: torch.cat([one.labels[name] for one in parts]) for name in parts[0].labels},
+    )
+
+
 @dataclass(frozen=True)
 class Trial:
     """One base policy in one environment. Episodes stay in memory."""
@@ -109,12 +116,14 @@ class Trial:
     base: Player
     encoder: ImageEncoder
 
-    def improve(self, seeds: list[int], episodes: int) -> dict[str, Residual]:
+    def improve(
+        self, seeds: list[int], episodes: int, rivals: Iterable[str] = tuple(RIVALS)
+    ) -> dict[str, Residual]:
         """One round for each seed. The rivals share the first, which only the base plays."""
         first = self.play(seeds[0], episodes, None, EXPLORATION.first_exploration)
         found = {}
-        for name, learn in RIVALS.items():
-            rounds = [first]
+        for name in rivals:
+            learn, rounds = RIVALS[name], [first]
             for seed in seeds[1:]:
                 residual = self._fit(learn, rounds)
                 rounds.append(self.play(seed, episodes, residual, EXPLORATION.exploration))
@@ -124,7 +133,14 @@ class Trial:
     def play(
         self, seed: int, episodes: int, residual: Residual | None, noise: float = 0.0
     ) -> EncodedEpisodes:
-        scenes, action = [Scene(seed, number) for number in range(episodes)], self.env.spec.action
+        scenes, batch = [Scene(seed, n) for n in range(episodes)], self.env.capacity or episodes
+        batches = (scenes[first : first + batch] for first in range(0, episodes, batch))
+        return _joined([self._play(some, residual, noise) for some in batches])
+
+    def _play(
+        self, scenes: list[Scene], residual: Residual | None, noise: float
+    ) -> EncodedEpisodes:
+        action = self.env.spec.action
         propose, bound = self.base.actor(self.env, scenes), residual_bound(action)
         inputs: list[Inputs] = []
         proposals: list[np.ndarray] = []
@@ -151,21 +167,18 @@ class Trial:
             "events": success[order, None].float(),
             "labelled": torch.ones(len(rows), 1, dtype=torch.bool),
             "remaining": torch.searchsorted(rows, rows, right=True) - 1 - torch.arange(len(rows)),
-            "folds": rows % FOLDS,
+            "folds": (scenes[0].number + rows) % FOLDS,
             "tasks": 0 * rows,
             "datasets": 0 * rows,
         }
         columns = zip(*inputs, strict=True)
         return EncodedEpisodes(Inputs(*(torch.cat(column)[order] for column in columns)), labels)
 
-    def successes(self, seed: int, episodes: int, residual: Residual) -> int:
+    def successes(self, seed: int, episodes: int, residual: Residual | None) -> int:
         return int(self.play(seed, episodes, residual).labels["events"].sum())
 
     def _fit(self, learn: Learner, rounds: list[EncodedEpisodes]) -> Residual:
-        encoded = EncodedEpisodes(
-            Inputs(*map(torch.cat, zip(*(one.inputs for one in rounds), strict=True))),
-            {name: torch.cat([one.labels[name] for one in rounds]) for name in rounds[0].labels},
-        )
+        encoded = _joined(rounds)
         spec, size = self.env.spec, LatentSize(self.encoder.vit.size, tasks=0)
         world = LatentWorld(LatentWorldConfig(spec, size, self.base.chunk, self.env.max_steps))
         projection = world.to(self.encoder.mean.device).projection

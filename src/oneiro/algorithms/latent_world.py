@@ -53,6 +53,8 @@ def fit_latent_world(
     """`robot` and `max_steps` are the environment's, where that is known."""
     check_output_folder(out, WORLD_FILE, overwrite or resume, resumable=True)
     corpus, spec, base = open_datasets(datasets, settings, robot)
+    for warning in corpus.warnings:
+        monitor.warn(warning)
     files = open_encoder(settings.encoder)
     config = _planned(corpus, spec, base, files.size, settings, max_steps)
     if resume and (out / WORLD_FILE).is_file():
@@ -150,6 +152,8 @@ def open_datasets(
             f"{named} does not say what its actions are, and its state follows some of them as "
             f"targets. If that is so, pass --actions {' '.join(kinds)}; if not, --actions delta."
         )
+    if spec.action.assumed:
+        corpus.require_known_actions("--actions")
     return corpus, spec, base
 
 

@@ -66,6 +66,21 @@ class Round:
 
 
 @dataclass(frozen=True)
+class Clone:
+    demonstrations: int
+    success: float | None
+    """Measured on validation scenes. None if no demonstration succeeded."""
+    episodes: int
+    """Those scenes."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    clones: tuple[Clone, ...]
+    """In order. The last one is the baseline."""
+
+
+@dataclass(frozen=True)
 class Take:
     """Episodes for a person to record with one command."""
 
@@ -186,6 +201,8 @@ class ImproveFolder:
         self.waiting, self.script = path / "waiting.json", path / "record.sh"
         self.demonstrations = self.rounds / "demonstrations"
         self.baseline, self.final = self.rounds / "baseline", self.rounds / "final"
+        self.clones = self.rounds / "clones"
+        self.selection = self.clones / "selection.json"
 
     def exists(self) -> bool:
         return self.record.is_file()
@@ -218,10 +235,14 @@ class ImproveFolder:
         return read_evaluation(self.final) if self.final.exists() else None
 
     def real_episodes(self) -> int:
-        """Those of the demonstrations, the finished rounds and the final evaluation."""
+        """Those spent on the baseline, the finished rounds and the final evaluation."""
         shown, final = self.read().settings.get("demonstrations"), self.read_final()
         spent = sum(found.real_episodes for found in self.finished_rounds())
-        spent += shown["episodes"] if shown and self.demonstrations.exists() else 0
+        if self.selection.exists():
+            clones = read_document(self.selection, "selection", Selection).clones
+            spent += sum(clone.demonstrations + clone.episodes for clone in clones)
+        elif shown and self.demonstrations.exists():
+            spent += shown["episodes"]
         return int(spent + (episodes_spent(final) if final else 0))
 
     def stages_to_come(self, rounds: int) -> list[str]:

@@ -68,7 +68,7 @@ def play_rounds(
     for warning in plan.warnings:
         monitor.warn(warning)
     write_document(run.record, "improve", plan.record(device))
-    others = "demonstrating and " if plan.stages.demonstrations else ""
+    others = "making the baseline and " if plan.stages.demonstrations else ""
     monitor.info(
         f"Of {plan.loop.budget:,} real episodes, {sum(plan.recorded):,} will be recorded to learn "
         f"from, and the rest are for {others}measuring."

@@ -1,15 +1,22 @@
-"""Before the first round: the expert's demonstrations, and a policy cloned from them."""
+"""Before the first round: the expert's demonstrations, and a baseline cloned from them."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
+from oneiro.core.errors import NothingToLearnError, OneiroError
+from oneiro.core.files import copy_folder, write_document
 from oneiro.core.monitor import Monitor
-from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.results import read_evaluation
+from oneiro.evaluation.rounds import Clone, ImproveFolder, Selection
+from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.cloning import clone_policy
 from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.settings import SelectionSettings
 from oneiro.rollout.collect import collect
 
 
@@ -18,16 +25,82 @@ def prepare(
 ) -> None:
     if run.baseline.exists() or run.round(1).episodes.exists() or run.finished_rounds():
         return
-    if recording := plan.stages.demonstrations:
-        monitor.stage(f"Recording {recording.episodes} demonstrations.")
-        settings = replace(recording, limit=recording.episodes, seed=plan.seed("demonstrations"))
+    maker = _BaselineMaker(plan, run, device, workers, monitor)
+    if plan.selection:
+        maker.select(plan.selection)
+        return
+    if plan.stages.demonstrations:
+        maker.demonstrate(plan.stages.demonstrations.episodes, run.demonstrations)
+    if plan.stages.baseline:
+        maker.clone(plan.given_datasets(run), run.baseline)
+
+
+@dataclass(frozen=True)
+class _BaselineMaker:
+    plan: Plan
+    run: ImproveFolder
+    device: torch.device
+    workers: int
+    monitor: Monitor
+
+    def demonstrate(self, count: int, out: Path, attempt: int = 0) -> None:
+        assert self.plan.stages.demonstrations is not None
+        self.monitor.stage(f"Recording {count} demonstrations.")
+        settings = replace(
+            self.plan.stages.demonstrations, episodes=count, limit=count,
+            seed=self.plan.seed("demonstrations", attempt),
+        )  # fmt: skip
         collect(
-            plan.env, settings, run.demonstrations, workers=workers, device=str(device),
-            resume=True, monitor=monitor,
+            self.plan.env, settings, out, workers=self.workers, device=str(self.device),
+            resume=True, monitor=self.monitor,
         )  # fmt: skip
-    if cloning := plan.stages.baseline:
-        monitor.stage("Cloning a first policy.")
+
+    def clone(self, datasets: list[Path], out: Path, attempt: int = 0) -> None:
+        assert self.plan.stages.baseline is not None
+        self.monitor.stage("Cloning a first policy.")
+        settings = replace(self.plan.stages.baseline, seed=self.plan.seed("baseline", attempt))
         clone_policy(
-            plan.given_datasets(run), replace(cloning, seed=plan.seed("baseline")), run.baseline,
-            device, workers=workers, resume=True, monitor=monitor,
+            datasets, settings, out, self.device, workers=self.workers, resume=True,
+            monitor=self.monitor,
         )  # fmt: skip
+
+    def select(self, settings: SelectionSettings) -> None:
+        """A weak clone is followed by one of more demonstrations, and a strong one by fewer."""
+        assert self.plan.stages.demonstrations is not None
+        count, (low, high) = self.plan.stages.demonstrations.episodes, settings.success
+        clones: list[Clone] = []
+        while len(clones) < settings.clones:
+            clones.append(self._try(count, len(clones) + 1, settings.episodes))
+            success = clones[-1].success
+            if success is not None and low <= success <= high:
+                write_document(self.run.selection, "selection", Selection(tuple(clones)))
+                chosen = self.run.clones / str(len(clones))
+                copy_folder(chosen / "demonstrations", self.run.demonstrations)
+                copy_folder(chosen / "policy", self.run.baseline)
+                return
+            count = max(1, count - 1) if success and success > high else count + 1
+        rates = ", ".join(f"{clone.success or 0:.0%}" for clone in clones)
+        raise OneiroError(
+            f"No clone succeeded in {low:.0%} to {high:.0%} of the validation scenes. They "
+            f"measured {rates}, and are kept in {self.run.clones}. Give one as --policy, or change "
+            "[demonstrations] or [selection], with another --out."
+        )
+
+    def _try(self, count: int, attempt: int, scenes: int) -> Clone:
+        folder = self.run.clones / str(attempt)
+        shown, policy, scores = folder / "demonstrations", folder / "policy", folder / "validation"
+        if not scores.exists():
+            self.demonstrate(count, shown, attempt)
+            try:
+                self.clone([*self.plan.loop.datasets, shown], policy, attempt)
+            except NothingToLearnError:  # The expert failed every time.
+                return Clone(count, None, 0)
+            self.monitor.stage(f"Measuring it on {scenes} validation scenes.")
+            seed = self.plan.seed("validation", attempt)
+            evaluate(
+                self.plan.env.with_training_layouts(),
+                EvalSettings(policy=str(policy), episodes=scenes, seed=seed, videos=0),
+                scores, workers=self.workers, device=self.plan.acts_on(self.device), resume=True,
+                monitor=self.monitor,
+            )  # fmt: skip
+        return Clone(count, read_evaluation(scores).success, scenes)

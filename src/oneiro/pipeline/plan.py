@@ -16,7 +16,7 @@ from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.settings import CloneSettings
-from oneiro.pipeline.settings import FinalSettings, RunSettings
+from oneiro.pipeline.settings import FinalSettings, RunSettings, SelectionSettings
 from oneiro.rollout.settings import CollectSettings
 
 
@@ -69,6 +69,10 @@ class Plan(ABC):
     @abstractmethod
     def require_same(self, run: ImproveFolder, device: torch.device) -> None:
         """Refuse to resume a run that began otherwise."""
+
+    @property
+    def selection(self) -> SelectionSettings | None:
+        return None
 
     def reopen(self, run: ImproveFolder, device: torch.device, monitor: Monitor) -> None:
         """On resuming, set aside what a setting that may change has outdated."""

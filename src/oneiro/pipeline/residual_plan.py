@@ -27,7 +27,13 @@ from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.settings import CloneSettings
 from oneiro.nn.dinov2 import open_encoder
 from oneiro.pipeline.plan import Plan
-from oneiro.pipeline.settings import FinalSettings, ResidualFlags, ResidualRecipe, ResidualSettings
+from oneiro.pipeline.settings import (
+    FinalSettings,
+    ResidualFlags,
+    ResidualRecipe,
+    ResidualSettings,
+    SelectionSettings,
+)
 from oneiro.pipeline.tables import (
     baseline_settings,
     baseline_spec,
@@ -57,6 +63,7 @@ class ResidualStages:
     eval: EvalSettings
     demonstrations: CollectSettings | None
     baseline: CloneSettings | None
+    selection: SelectionSettings | None
     final: FinalSettings | None
 
 
@@ -74,6 +81,10 @@ class ResidualRun(Plan):
     @property
     def given_policy(self) -> str:
         return str(self.policy)
+
+    @property
+    def selection(self) -> SelectionSettings | None:
+        return self.stages.selection
 
     def input_paths(self) -> Sequence[Path]:
         given = [] if self.stages.baseline else [Path(self.policy)]
@@ -144,7 +155,12 @@ def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder
     if shown := stages.demonstrations:
         check_collection(env, shown)
         open_player(shown.policy, env, "cpu")
-    others = shown.episodes if shown else 0, episodes_of(stages.final)
+    before_rounds = shown.episodes if shown else 0
+    if stages.selection:
+        if not shown:
+            raise OneiroError(f"{source}: [selection] needs [demonstrations] to clone.")
+        before_rounds = stages.selection.most_episodes(shown.episodes)
+    others = before_rounds, episodes_of(stages.final)
     return ResidualRun(
         loop=recipe,
         stages=stages,
@@ -181,5 +197,6 @@ def _stages(
         resolved(recipe, source, "eval", EvalSettings, judging | {"episodes": scenes}),
         if_given(recipe, source, "demonstrations", CollectSettings, showing),
         baseline,
+        recipe.selection if baseline else None,
         if_given(recipe, source, "final", FinalSettings, judging),
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from oneiro.algorithms.settings import ActorCriticSettings, DynamicsSettings
-from oneiro.core.errors import require_range, require_seed
+from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
@@ -80,6 +80,29 @@ class ResidualSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SelectionSettings:
+    """The table [selection]. Baselines are cloned until one leaves room for a gain."""
+
+    success: tuple[float, ...] = (0.3, 0.6)
+    """The least and the most that it may measure on the validation scenes."""
+    episodes: int = 50
+    """Validation scenes for each clone."""
+    clones: int = 8
+    """The most that are tried."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "episodes", "clones", low=1, high=1000)
+        if len(self.success) != 2 or not 0 <= self.success[0] <= self.success[1] <= 1:
+            raise OneiroError(
+                f"success is {list(self.success)}. Give two rates in order, such as [0.3, 0.6]."
+            )
+
+    def most_episodes(self, demonstrations: int) -> int:
+        """Each clone may have one demonstration more than the last."""
+        return sum(demonstrations + added + self.episodes for added in range(self.clones))
+
+
+@dataclass(frozen=True, kw_only=True)
 class FinalSettings(EvalSettings):
     init_states: str | None = None
     """As `eval` takes it. The rounds use fresh layouts, and this by default the official ones."""
@@ -101,3 +124,4 @@ class Tables:
 @dataclass(frozen=True, kw_only=True)
 class ResidualRecipe(ResidualFlags, Tables):
     residual: ResidualSettings = ResidualSettings()
+    selection: SelectionSettings | None = None
