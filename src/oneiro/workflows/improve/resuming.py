@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.protocol import version_differences
 from oneiro.core.recipes import merged
 from oneiro.core.records import differences
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
@@ -16,6 +17,10 @@ NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "scouting_rounds": [], "clone_all": False, "match_policy": False, "safety_budget": None,
     "coach": None,
+}  # fmt: skip
+# What a run went by that left these out, before they were asked for. Stating them changes nothing.
+ONCE_ASSUMED = {
+    "prompt": "plain", "horizon": 10, "relative": [False], "chunk": 8, "flip_gripper": True,
 }  # fmt: skip
 OPTIONAL_STAGES = "distill", "demonstrations", "baseline", "final", "coach"
 # These may move, or change nothing that is learned.
@@ -33,6 +38,12 @@ def begun_with(run: ImproveFolder) -> dict[str, Any]:
     """All but its policy, since a shipped one moves with the installation."""
     settings = BEFORE_THEY_EXISTED | run.read().settings
     return {key: value for key, value in settings.items() if key != "policy"}
+
+
+def as_now_stated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """An old run's `vla`, with those of its assumptions that `new` spells out."""
+    stated = {key: value for key, value in ONCE_ASSUMED.items() if new[key] == value}
+    return old | {key: value for key, value in stated.items() if old[key] is None}
 
 
 def changed_stages(
@@ -55,6 +66,8 @@ def changed_stages(
         )
     ]
     before, after = sides
+    if "relative" not in earlier.settings.get("vla", {}):
+        before["vla"] = as_now_stated(before["vla"] | {"relative": None}, after["vla"])
     for side in sides:
         side["fit"]["init"] = side.pop("world")
         # It is training's own, and may change with that.
@@ -69,7 +82,8 @@ def changed_stages(
     stages = [name for name in free if before.pop(name, None) != after.pop(name, None)]
     for side in sides:  # It may always be named, for the audits to come.
         side.get("audit", {}).pop("same_task", None)
-    if changed := differences(before, after):
+    changed = version_differences(before.pop("versions"), after.pop("versions"))
+    if changed := changed + differences(before, after):
         raise OneiroError(
             f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
             "Leave those as they were, or start a new run with another --out."
