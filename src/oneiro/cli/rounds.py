@@ -75,5 +75,7 @@ def describe_plan(result: dict[str, Any]) -> str:
     ]
     # The first two hold users' names, which must not be read as a format.
     rows[2:] = [(name, text.format(**result)) for name, text in rows[2:]]
+    if for_baseline := settings["budget"] - sum(recorded) - result["measured_episodes"]:
+        rows.insert(1, ("Baseline", f"at most {for_baseline} episodes"))
     closing = f"The inputs fit together. The run would take {settings['budget']} real episodes."
     return "\n".join([*columns(rows), closing])
