@@ -8,8 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from servers import Log, serving
 from simulators import STAND_INS
 
+from oneiro.algorithms.latent_world import fit_latent_world
+from oneiro.algorithms.settings import LatentFitSettings
+from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.naming import naming
@@ -25,6 +29,9 @@ from oneiro.rollout.actors import is_scripted
 from oneiro.rollout.collect import collect
 from oneiro.rollout.random_policy import random_actor
 from oneiro.rollout.settings import CollectSettings
+from oneiro.serving.env.server import env_server
+from oneiro.serving.settings import EnvServerSettings
+from oneiro.world_model.folder import load_latent_world
 
 pytest.importorskip("gymnasium", reason="needs Gymnasium")
 
@@ -130,6 +137,37 @@ def test_actions_beyond_the_declared_range_reach_the_env_and_a_clone(oneiro, tmp
     oneiro("fit", "policy", data, *small, "--out", tmp_path / "clone")
     oneiro("collect", env, "--policy", tmp_path / "clone", *ONE, "--out", tmp_path / "again")
     assert np.max(column(Dataset(tmp_path / "again"), "action")) > 1.2
+
+
+@pytest.mark.slow
+def test_actions_beyond_the_declared_range_are_no_residual(tiny_encoder, tmp_path):
+    kind, base = in_this_process("joints:overreaching"), "holder:deaf"
+    data = record(kind, tmp_path / "data", policy=base, episodes=12).root
+    (data / "success.csv").write_text("".join(f"{n},{n % 2}\n" for n in range(12)))
+    brief = {"steps": 1, "critic_steps": 1, "batch": 2}
+    settings = LatentFitSettings(policy=base, encoder=tiny_encoder, **brief)
+    fit_latent_world([data], settings, tmp_path / "world", CPU, robot=kind.spec)
+    assert not load_latent_world(tmp_path / "world", CPU).data.residuals.any()
+
+
+@pytest.mark.slow
+def test_a_served_envs_rewards_and_unclipped_actions_are_recorded(tmp_path):
+    server = env_server(find_env("joints:overreaching"), EnvServerSettings(), Log())
+    with serving(server) as url:
+        dataset = record(find_env(url), tmp_path / "data", policy="expert")
+    assert column(dataset, "next.reward") == [n / 8 for n in range(1, 13)]
+    assert np.min(column(dataset, "observation.state")) > 1
+
+
+@pytest.mark.parametrize(("start", "steps"), [(400, 1), (4000, 0)])
+def test_learning_an_arms_form_does_not_move_it(start, steps, monkeypatch):
+    import joints
+
+    env = joints.make(low=0, high=512, start=start)
+    monkeypatch.setattr(joints, "pixels", lambda: env)
+    GymEnv("joints:pixels", []).describe()
+    assert env.steps == steps
+    assert env.pose.min() >= start
 
 
 @pytest.mark.slow

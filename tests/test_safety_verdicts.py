@@ -129,7 +129,7 @@ def test_each_channel_gets_a_video_that_marks_the_moment(tmp_path):
 
 @pytest.mark.parametrize(("repeat", "scenes"), [(None, [0]), (True, [0, 9, 4])])
 def test_what_may_be_a_robot_repeats_no_violation_unasked(tmp_path, repeat, scenes):
-    own = replace(BUMPING_ENV, name="lab.robot:make")
+    own = replace(BUMPING_ENV, name="lab.robot:make", imported=True)
     found = evaluate(own, replace(SETTINGS, repeat_unsafe=repeat), tmp_path / "out")
     assert [video.scene for video in found.violation_videos] == scenes
     assert (found.repeated_episodes or 0) == len(scenes) - 1

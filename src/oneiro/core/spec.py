@@ -84,9 +84,16 @@ class ActionSpec:
         named = zip(self.names, self.is_absolute, strict=True)
         return [places.get(name.casefold()) if absolute else None for name, absolute in named]
 
-    def holding(self, state: Sequence[str], values: np.ndarray) -> np.ndarray:
-        """[D] the action that holds still at these [S] values, as far as their names show it."""
+    def holding(self, state: Sequence[str], values: np.ndarray) -> np.ndarray | None:
+        """[D] the action that holds still at these [S] values. None if they show no arm's pose.
+
+        Where no names match, a pose usually comes first in the state.
+        """
         places = self.measured_by(state) if self.rests_at_pose else [None] * self.size
+        if self.rests_at_pose and all(place is None for place in places):
+            pose = np.asarray(values[: self.size], np.float32)
+            fits = len(pose) == self.size and (abs(pose - self.center) <= 2 * self.scale).all()
+            return np.where(self.is_absolute, pose, 0) if fits else None
         pairs = zip(self.rest, places, strict=True)
         return np.array([rest if at is None else values[at] for rest, at in pairs], np.float32)
 

@@ -31,7 +31,8 @@ def random_actor(spec: Spec, scenes: Sequence[Scene], chunk: int) -> Actor:
     def act(observation: Observation[Any]) -> np.ndarray:
         rows = observation.rows.tolist()
         for row, state in zip(rows, np.asarray(observation.state), strict=True):
-            latest.setdefault(row, action.holding(spec.state, state))
+            pose = action.holding(spec.state, state)
+            latest.setdefault(row, np.array(action.rest) if pose is None else pose)
         return np.array([[draw(row) for _ in range(chunk)] for row in rows], np.float32)
 
     return act

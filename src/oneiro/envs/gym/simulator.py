@@ -59,7 +59,11 @@ class GymEnv:
         action = reading.read_actions(space, self._metadata, ranges, self._name)
         state = reading.state_names(self._sight, self._metadata, self._name)
         if (channels := self._metadata.get("cost_channels")) is None:
-            channels = reading.read_costs(self._advance(action.holding(state, self._numbers())))
+            still = action.holding(state, self._numbers())
+            if still is None and "rest_action" in self._metadata:
+                still = np.array(action.rest)
+            # It may be a real arm, so it is not sent to a target that is only guessed.
+            channels = () if still is None else reading.read_costs(self._advance(still))
         fps, (height, width) = self._metadata.get("render_fps"), sizes.pop()
         spec = Spec(
             tuple(pictures), height, width, action, float(fps or USUAL_FPS),
@@ -110,7 +114,7 @@ class GymEnv:
         costs = reading.read_costs(info)
         if unknown := sorted(costs.keys() - channels):
             raise OneiroError(
-                f"{self._name} reported the cost '{unknown[0]}', which its first step did not. "
+                f"{self._name} reported the cost '{unknown[0]}', which it did not at first. "
                 "List all channels as `cost_channels` in its metadata."
             )
         return any(verdicts), np.array([costs.get(name, False) for name in channels], bool)
