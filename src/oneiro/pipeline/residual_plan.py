@@ -14,6 +14,7 @@ from oneiro.algorithms.settings import LatentFitSettings
 from oneiro.backend.device import describe_device
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
+from oneiro.core.protocol import version_differences
 from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
 from oneiro.core.residual import MOST_CHUNK
@@ -99,7 +100,9 @@ class ResidualRun(Plan):
                 kept = merged(kept, {"residual": {"fit": None, "train": None}})
             return kept | record.inputs
 
-        if changed := differences(decisive(run.read()), decisive(self.record(device))):
+        before, after = decisive(run.read()), decisive(self.record(device))
+        changed = version_differences(before.pop("versions"), after.pop("versions"))
+        if changed := changed + differences(before, after):
             raise OneiroError(
                 f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
                 "Leave those as they were, or start a new run with another --out."
