@@ -1,8 +1,6 @@
 """Taking a world to a like robot with other conventions, without losing what it knows."""
 
 import copy
-import json
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -12,9 +10,8 @@ from scenes import SPEC, TINY_WORLD, dot_episode, write_dataset
 from oneiro.backend.weights import CPU, read_tensors
 from oneiro.core.files import fingerprint
 from oneiro.fitting.action_map import FIRST_WEIGHTS, mapped_actions
-from oneiro.world.config import WORLD_FILE
 from oneiro.world.dit import DiT
-from oneiro.world.loading import load_world, read_world_config
+from oneiro.world.loading import load_world
 
 pytestmark = pytest.mark.slow
 
@@ -116,18 +113,6 @@ def test_a_refit_goes_on_from_it(oneiro, targets, mapped, tmp_path, flags, chang
     found = oneiro("fit", "world", targets, *given, *flags)
     assert ("action_map" in found) == ("--map-actions" in flags)
     assert load_world(tmp_path / "next", CPU).config.action_changes == changes
-
-
-def test_a_world_from_before_the_map_opens_and_resumes(oneiro, dots, dot_world, tmp_path):
-    path = shutil.copytree(dot_world, tmp_path / "world") / WORLD_FILE
-    content = json.loads(path.read_text())
-    settings = content["fit"]["settings"]
-    del content["action_changes"], settings["map_actions"], settings["train_decoder"]
-    del settings["new_head"]
-    path.write_text(json.dumps(content))
-    assert not read_world_config(path.parent).action_changes
-    oneiro("fit", "world", dots, "--out", path.parent, "--resume", *TINY_WORLD)
-    assert json.loads(path.read_text()) == content
 
 
 @pytest.mark.parametrize(

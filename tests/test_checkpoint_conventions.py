@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.core.libero import LIBERO_ENV
-from oneiro.core.records import to_plain
 from oneiro.core.spec import ActionSpec
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.frozen import open_frozen
@@ -23,7 +22,6 @@ from oneiro.policies.vla.conventions import (
     require_familiar,
     require_plausible,
 )
-from oneiro.workflows.improve.resuming import as_now_stated
 
 pytest.importorskip("tokenizers", reason="needs the extra `vla`")
 
@@ -119,14 +117,6 @@ def test_only_liberos_checkpoints_get_liberos_conventions(tmp_path):
     asked = refusal(oft_checkpoint(tmp_path / "oft", "my_arm", POSES), VlaOptions(), ARM)
     assert "--vla.chunk" in asked
     assert "--vla.flip-gripper" in asked
-
-
-def test_an_old_run_goes_on_only_with_what_it_assumed():
-    old = to_plain(VlaOptions(chunk=4))
-    same = to_plain(replace(TOLD, chunk=4, relative=(False,)))
-    assert as_now_stated(old, same) == same
-    for other in ({"horizon": 50}, {"relative": [True]}, {"chunk": 8}):
-        assert as_now_stated(old, same | other) != same | other
 
 
 @pytest.mark.slow

@@ -1,18 +1,13 @@
 """Which starts `train` draws, and when the gap to real episodes stops it."""
 
-import json
-from itertools import pairwise
-
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from paying import pays_pushing
 from scenes import DOT_ENV
 
 from oneiro.episodes.starts import Starts
 from oneiro.rl import plan, trainer
-from oneiro.rl.defences import gap_growth, revisiting, still_differing
+from oneiro.rl.defences import gap_growth
 from oneiro.rl.rig import Rig
 from oneiro.training.run_folder import RunFolder
 
@@ -46,43 +41,6 @@ def test_keyframes_that_pay_for_holding_still_are_never_drawn(
     assert set(np.ravel(drawn)) <= set(keyframes[1::2])
     oneiro(*flags, "--out", tmp_path / "all", "--no-drop-decided")
     assert set(np.ravel(drawn)) & set(keyframes[::2])
-
-
-def test_a_run_that_names_no_such_setting_keeps_its_keyframes(oneiro, train, head, tmp_path):
-    head(lambda rows, _: np.ones(len(rows)))
-    run = tmp_path / "run"
-    oneiro(*train, "--keyframe-share", 1, "--iterations", 1, "--out", run, "--no-drop-decided")
-    record = json.loads((run / "run.json").read_text())
-    del record["settings"]["drop_decided"]
-    (run / "run.json").write_text(json.dumps(record))
-    oneiro("train", "--out", run, "--resume", "--iterations", 2)
-    assert "Dropping" not in oneiro.err
-
-
-@pytest.mark.slow
-def test_only_starts_that_differed_are_revisited_and_resuming_remembers_them(
-    oneiro, train, head, drawn, tmp_path
-):
-    head(lambda rows, _: rows == 0)  # Only the first group has both outcomes.
-    flags = *train, "--revisit-share", 1
-    oneiro(*flags, "--out", tmp_path / "whole", "--iterations", 4)
-    whole = drawn[:]
-    assert all(before[0] in after for before, after in pairwise(whole))
-    drawn.clear()
-    for iterations in (2, 4):
-        oneiro(*flags, "--out", tmp_path / "parts", "--iterations", iterations, "--resume")
-    assert drawn == whole
-
-
-@given(st.sets(st.integers(0, 30), min_size=1), st.sets(st.integers(0, 30)), st.floats(0, 1))
-def test_revisiting_brings_in_no_other_start_and_none_twice(chosen, differing, share):
-    found = revisiting(np.array(sorted(chosen)), sorted(differing), share, seed=0).tolist()
-    assert len(set(found)) == len(chosen)
-    assert set(found) <= chosen | (differing if share else set())
-
-
-def test_a_start_is_forgotten_once_its_group_agrees():
-    assert still_differing((1, 2, 3), np.array([2, 1, 7]), np.array([0, 1, 1], bool)) == (3, 1, 7)
 
 
 def look(imagined, measured, episodes=200):

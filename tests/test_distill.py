@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.evaluation.fidelity import agreement, judge_fidelity
-from oneiro.fitting import beginning, distill, stages, teaching
+from oneiro.fitting import distill, stages, teaching
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.world import released
@@ -198,18 +197,3 @@ def test_a_batch_is_halved_until_it_fits(oneiro, dots, tmp_path, monkeypatch):
     monkeypatch.setattr(stages, "dynamics_loss", greedy)
     found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD)
     assert found["dynamics"]["batch"] == 4
-
-
-@pytest.mark.slow
-def test_a_job_from_before_adapters_goes_on_training_every_weight(
-    oneiro, teacher, wide, coin, tmp_path, monkeypatch
-):
-    flags = "distill", teacher, wide, "--out", tmp_path / "student", *QUICK
-    with monkeypatch.context() as patch:
-        patch.setattr(stages, "imagined_blocks", lambda *_: signal.raise_signal(signal.SIGINT))
-        assert oneiro.call(*flags) == 130
-    job = json.loads((path := tmp_path / ".student.fitting/job.json").read_text())
-    del job["settings"]["adapter_rank"], job["settings"]["vla"]
-    path.write_text(json.dumps(job))
-    monkeypatch.setattr(beginning, "LARGEST_TRAINED_WHOLE", 1)
-    assert oneiro(*flags, "--resume")["adapter_rank"] == 0

@@ -19,7 +19,7 @@ from scenes import SPOILERS, spoil
 from oneiro.cli.improve import summarise
 from oneiro.cli.main import main
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import copy_folder, fingerprint, write_document, write_json
+from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.core.ownership import RECORD, foreign_files
 from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
@@ -33,7 +33,6 @@ from oneiro.evaluation.verdict import judge
 from oneiro.pipeline import judging
 from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds
-from oneiro.workflows.improve.plan import plan_rounds
 from oneiro.workflows.improve.settings import Recipe
 from oneiro.world.loading import read_world_config
 
@@ -218,11 +217,7 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
     line = "improve", recipe, "--out", "run", "--dry-run"
     settings = oneiro(*line)["settings"]
     settings["collect"]["replays"], settings["fit"]["huber"], settings["rounds"] = 2, 0.5, 4
-    del settings["fit"]["weight_decay"], settings["eval"]["repeat_unsafe"]
-    del settings["scouting_rounds"]
     settings["budget"] = 8000
-    for table in (settings, settings["train"]):
-        del table["safety_budget"], table["channel_budgets"]
     inputs = {"policy": fingerprint(Path(settings["policy"])), "world": None, "episodes": 0}
     record = ImproveRecord(settings | {"policy": "/moved/since"}, inputs, "CPU")
     write_document(ImproveFolder(Path("run")).record, "improve", record)
@@ -233,7 +228,6 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
         0.5,
         4,
     )
-    assert (resumed["scouting_rounds"], resumed["safety_budget"]) == ([], None)
     assert "rounds: 4 against 2" in oneiro.refuses(*line, "--resume", "--rounds", 2)
     assert "other settings" in oneiro.refuses(*line, "--resume", "--safety-budget", 0.1)
 
@@ -350,15 +344,6 @@ def test_a_policy_that_never_succeeds_in_imagination_gets_no_real_episode(
     assert "never succeeds even in imagination" in found["warnings"][0]
 
 
-def test_a_stored_runs_kl_weight_is_converted(oneiro, improve, tmp_path):
-    line = *improve("train.grpo.kl = 32.0"), "--dry-run"
-    settings = oneiro(*line)["settings"]
-    inputs = plan_rounds(*recipe_of(line[1]), ImproveFolder(tmp_path / "run")).inputs
-    record = {"format": "oneiro.improve", "format_version": 1, "device": "", "inputs": inputs}
-    write_json(tmp_path / "run/improve.json", record | {"settings": settings})
-    assert oneiro(*line, "--resume")["settings"]["train"]["grpo"]["kl"] == 32 / 8**2
-
-
 def recipe_of(path):
     source, table = read_recipe(str(path), "improve")
     return from_plain(Recipe, table, source), source
@@ -447,14 +432,13 @@ def test_cloning_alone_gets_the_same_episodes_and_scenes(
         eval = { episodes = 20, videos = 0 }
         final = { episodes = 2, videos = 1 }
         train = { ignore_audit = true }
-        coach = { steps = 50, teach = { steps = 2, batch = 4 } }
     """
     found, out = oneiro(*improve(changes)), tmp_path / "cloning"
     import_module("libero_gain").main(tmp_path / "run", out=out, workers=1, device="cpu")
 
     assert len(Dataset(out / "episodes-2")) == found["rounds"][1]["recorded_episodes"]
     printed = capsys.readouterr().out
-    for name, policy in (("cloning", "clone-2"), ("untrained-coach", "taught")):
+    for name, policy in [("cloning", "clone-2")]:
         alone = json.loads((out / f"final-{name}/result.json").read_text())
         assert alone["protocol"] == found["final"]["protocol"]
         assert alone["fingerprint"] == fingerprint(out / policy)

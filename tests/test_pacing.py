@@ -19,7 +19,8 @@ from oneiro.training.run_folder import RUN_FILE, RunRecord
 @pytest.mark.parametrize(
     ("architecture", "own", "stride", "robot_chunk", "given", "expected"),
     [
-        ("pi05", 10, 1, None, None, None),
+        ("pi05", 8, 1, None, None, None),
+        ("pi05", 10, 1, None, None, 8),
         ("smolvla", 50, 1, None, None, 8),
         ("pi05", 8, 3, None, None, 24),
         ("pi05", 8, 3, 50, None, 48),

@@ -8,12 +8,10 @@ import pytest
 import torch
 from scenes import dot_column, dot_episode, stored
 
-from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import SILENT
 from oneiro.fitting.codec import ClipPool
 from oneiro.fitting.heads import real_blocks
 from oneiro.fitting.points import points_loss
-from oneiro.fitting.workplace import Workplace
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.world.codecs.points import PointCodec
 from oneiro.world.config import PointsConfig
@@ -61,17 +59,6 @@ def test_a_backdrop_begins_as_the_still_room_and_shows_where_nothing_is_drawn():
 def test_a_backdrop_is_refused_for_two_cameras(oneiro, dots, tmp_path):
     flags = "--recipe", "tabletop", "--codec.points.backdrop", "--out", tmp_path / "w"
     assert "Choose one with --cameras" in oneiro.refuses("fit", "world", dots, *flags)
-
-
-def test_a_fit_resumes_that_began_before_there_were_backdrops(tmp_path):
-    def place(**points):
-        return Workplace(tmp_path / "w", {"codec": {"points": points}})
-
-    place(count=16).open(resume=False, overwrite=False)
-    (place().work / "codec.safetensors").touch()
-    place(count=16, backdrop=False).open(resume=True, overwrite=False)
-    with pytest.raises(OneiroError, match="count: 16 against 8"):
-        place(count=8, backdrop=False).open(resume=True, overwrite=False)
 
 
 @pytest.mark.slow

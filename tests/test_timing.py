@@ -383,19 +383,6 @@ def test_a_pi05_runs_the_robots_chunk_in_the_world_and_its_student(
     assert (set(frames), trained.chunk, trained.spec.height) == ({12}, 36, ARM.height)
 
 
-@pytest.mark.slow
-def test_a_world_from_before_these_settings_opens_and_resumes(oneiro, dots, dot_world, tmp_path):
-    old = shutil.copytree(dot_world, tmp_path / "old")
-    content = json.loads((old / "world.json").read_text())
-    del content["robot_chunk"], content["spec"]["robot_size"], content["spec"]["padded"]
-    del content["spec"]["action"]["rests_at_pose"]
-    del content["fit"]["settings"]["robot"], content["fit"]["settings"]["train_codec"]
-    (old / "world.json").write_text(json.dumps(content))
-    assert replace(read_world_config(old), fit={}) == replace(read_world_config(dot_world), fit={})
-    oneiro("fit", "world", dots, "--out", old, *TINY_WORLD, "--resume")
-    assert "already fitted" in oneiro.err
-
-
 def test_cloning_keeps_only_the_frames_that_it_learns_from(oneiro, arm, tmp_path, monkeypatch):
     kept = []
 

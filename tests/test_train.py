@@ -227,14 +227,3 @@ def test_each_rollout_sees_pixel_noise_of_its_own(oneiro, train, head, tmp_path,
         )
         found.append(differs.pop())
     assert found[0] == 0 < 3 < found[1] < 10
-
-
-def test_a_run_from_before_a_setting_existed_resumes(oneiro, train, head, tmp_path):
-    head(pays_pushing)
-    oneiro(*train, "--out", tmp_path / "run", "--iterations", 1)
-    record = json.loads((tmp_path / "run/run.json").read_text())
-    del record["settings"]["fp8"]
-    (tmp_path / "run/run.json").write_text(json.dumps(record))
-    assert (
-        oneiro(*train, "--out", tmp_path / "run", "--iterations", 2, "--resume")["iterations"] == 2
-    )

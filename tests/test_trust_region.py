@@ -1,16 +1,12 @@
-"""The KL term, and the runs that were stored when it was too small."""
-
-import json
+"""The KL term."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from paying import pay_now_and_then
 
 from oneiro.policies.flow_sde import step_log_prob
-from oneiro.rl.losses import chunk_kl, kl_estimate
-from oneiro.training.run_folder import RunFolder
+from oneiro.rl.losses import chunk_kl
 
 
 @given(st.sampled_from([1, 4, 16]), st.booleans(), st.floats(0.05, 0.25))
@@ -35,26 +31,6 @@ def test_its_pull_grows_with_the_distance_from_the_start(shift):
     )
     (kl := chunk_kl(new, old).mean()).backward()
     assert (kl.item(), mean.grad.item()) == pytest.approx((shift**2 / 2, shift), rel=0.1)
-
-
-@pytest.mark.parametrize("flags", [(), ("--grpo.kl", 32)], ids=["alone", "with its flag again"])
-def test_a_stored_run_goes_on_as_it_trained(oneiro, train, tmp_path, monkeypatch, flags):
-    pay_now_and_then(monkeypatch.setattr)
-    line = *train, "--grpo.kl", 32, "--grpo.rate", 3e-3
-    with monkeypatch.context() as patch:
-        patch.setattr("oneiro.rl.grpo.chunk_kl", lambda new, old: kl_estimate(new, old, "k3"))
-        oneiro(*line, "--iterations", 3, "--out", tmp_path / "whole")
-        oneiro(*line, "--iterations", 2, "--out", run := tmp_path / "stored")
-    record = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
-
-    oneiro("train", "--out", run, "--resume", "--iterations", 3, *flags)
-    assert RunFolder(run).read().settings["grpo"]["kl"] == 32 / 8**2
-    before, now = (RunFolder(tmp_path / name).read_metrics()[-1] for name in ("whole", "stored"))
-    assert before["train/kl_to_start"] > 0
-    assert now["train/kl_to_start"] == pytest.approx(8**2 * before["train/kl_to_start"], rel=0.25)
-    oneiro("train", "--out", run, "--resume", "--iterations", 4, *flags)
-    assert RunFolder(run).read().settings["grpo"]["kl"] == 32 / 8**2
 
 
 @pytest.mark.parametrize("recipe", ["wovr", "codeworld-safe"])

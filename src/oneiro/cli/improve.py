@@ -14,14 +14,13 @@ from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
 from oneiro.cli.rounds import describe_plan, describe_rounds
 from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
+from oneiro.core.migrations import require_resumable, retuned_settings
 from oneiro.core.recipes import merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.pipeline.method import method_of, refuse_finetuning_keys
 from oneiro.pipeline.settings import Method, ResidualFlags, ResidualRecipe
-from oneiro.rl.migration import retuned
 from oneiro.wire.urls import is_url
-from oneiro.workflows.improve.resuming import begun_with
 from oneiro.workflows.improve.settings import ROBOT_BUDGET, FinetuningFlags, Loop, Recipe
 
 
@@ -51,6 +50,7 @@ def defaults_under(args: Args) -> Args:
 def _read(args: Args) -> tuple[object, Recipe | ResidualRecipe]:
     run = ImproveFolder(args.out)
     stored = run.read().settings if args.resume and run.exists() else {}
+    require_resumable(stored, run.path)
     source, table = read_recipe(args.recipe, "improve") if args.recipe else ("the flags", {})
     method = method_of(table if args.recipe else stored, args.method)
     if stored and method_of(stored) != method:
@@ -64,9 +64,11 @@ def _read(args: Args) -> tuple[object, Recipe | ResidualRecipe]:
         kept = {key: stored[key] for key in stored if key not in ("policy", "env", "simulator")}
         return source, from_plain(ResidualRecipe, merged(kept, table) | {"method": method}, source)
     if stored and args.recipe:
-        source, table = read_recipe(args.recipe, "improve", begun_with(run))
+        # A shipped policy moves with the installation.
+        begun_with = {key: value for key, value in stored.items() if key != "policy"}
+        source, table = read_recipe(args.recipe, "improve", begun_with)
     if isinstance(stored.get("train"), dict):
-        table = merged({"train": retuned(stored["train"])}, table)
+        table = merged({"train": retuned_settings(stored["train"])}, table)
     if not (args.env or table.get("env")):
         table = {"budget": ROBOT_BUDGET} | table
     return source, from_plain(Recipe, table | {"method": method}, source)
@@ -112,7 +114,6 @@ def _finetune(args: Args, recipe: Recipe, source: object) -> dict[str, Any]:
     flags["policy"] = args.policy and Path(args.policy)
     device = pick_device(args.device)
     plan = plan_rounds(replace(recipe, **flags), source, ImproveFolder(args.out))
-    plan = plan.resumed(ImproveFolder(args.out)) if args.resume else plan
     return _carry_out(args, plan, play_finetuning_round, device)
 
 

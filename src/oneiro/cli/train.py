@@ -26,11 +26,11 @@ from oneiro.cli.options import (
 from oneiro.cli.terminal import monitor_for
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
-from oneiro.core.recipes import SHIPPED, anchored, architecture_defaults, merged, read_recipe
+from oneiro.core.migrations import require_resumable, retuned_settings
+from oneiro.core.recipes import anchored, architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import WORLD_FILE
-from oneiro.rl.migration import migrated, retuned
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder
 
@@ -64,13 +64,13 @@ def defaults(flags: list[str]) -> Args:
     table: dict[str, Any] = {}
     source: object = "the defaults"
     if known.resume and known.out and (resumed := RunFolder(known.out)).exists():
-        source, table = resumed.path, anchored(migrated(resumed.read().settings), resumed.path)
+        source, table = resumed.path, anchored(resumed.read().settings, resumed.path)
+        require_resumable(table, resumed.path)
     if known.recipe:
-        source, recipe = read_recipe(known.recipe, "train")
-        if table and Path(source).is_relative_to(SHIPPED):
-            # A release may retune these under a run that has begun.
-            recipe = merged(recipe, retuned(table))
-            recipe["safety_budget"] = table.get("safety_budget") or recipe.get("safety_budget")
+        kept = retuned_settings(table)
+        if table.get("safety_budget") is not None:
+            kept["safety_budget"] = table["safety_budget"]
+        source, recipe = read_recipe(known.recipe, "train", kept)
         table = merged(table, recipe)
     if not known.help:
         policy = known.policy or table.get("policy")
@@ -83,14 +83,13 @@ def defaults(flags: list[str]) -> Args:
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.rl.plan import make_plan
-    from oneiro.rl.resuming import check_run_folder, resumed
+    from oneiro.rl.resuming import check_run_folder
     from oneiro.rl.trainer import train
     from oneiro.training.ranks import joined_ranks
 
     with joined_ranks(args.device) as ranks:
         plan = make_plan(settings_in(args, TrainSettings), ranks)
         folder, monitor = RunFolder(args.out), monitor_for(ranks.leads)
-        plan = resumed(plan, folder) if args.resume else plan
         for warning in plan.warnings:
             monitor.warn(warning)
         if args.dry_run:

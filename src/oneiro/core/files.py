@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from oneiro.core.codeworld import NESTED_WEIGHTS
 from oneiro.core.errors import OneiroError
+from oneiro.core.migrations import latest_version, upgrade
 from oneiro.core.ownership import (
     RECORD,
     SCRATCH,
@@ -35,8 +36,6 @@ from oneiro.core.unrecorded import document_of
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-# The kinds of file whose meaning has changed since. Their earlier versions are still read.
-LATER_VERSIONS = {"run": 2, "improve": 2}
 MAX_TEXT_BYTES = 64 * 2**20
 # It holds a hash of a plug-in's weights, whose own files may have any names.
 PLUGIN_FILE = "oneiro_plugin.json"
@@ -53,14 +52,14 @@ FINGERPRINT_BLOCK, FINGERPRINT_BLOCKS = 2**20, 256
 
 
 def format_stamp(kind: str) -> dict[str, Any]:
-    return {"format": f"oneiro.{kind}", "format_version": LATER_VERSIONS.get(kind, FORMAT_VERSION)}
+    return {"format": f"oneiro.{kind}", "format_version": latest_version(kind)}
 
 
 def check_stamp(stamp: dict[str, Any], kind: str, path: Path) -> None:
     """Refuse a file of another kind, or one from a newer release."""
     if stamp.get("format") != f"oneiro.{kind}":
         raise OneiroError(f"{path} is not an Oneiro {kind} file. Check the path.")
-    latest = format_stamp(kind)["format_version"]
+    latest = latest_version(kind)
     if str(stamp.get("format_version")).removesuffix(".0") not in map(str, range(1, latest + 1)):
         raise OneiroError(
             f"{path} has format version {stamp.get('format_version')}, and this release reads "
@@ -106,6 +105,7 @@ def read_document(path: Path, kind: str, record: type[T]) -> T:
     content = read_json(path)
     check_stamp(content, kind, path)
     body = {key: value for key, value in content.items() if key not in format_stamp(kind)}
+    upgrade(body, kind, int(float(content["format_version"])))
     return from_plain(record, body, path)
 
 

@@ -19,7 +19,7 @@ MOST_NESTING = 4
 # The tables of `improve` that are themselves recipes, and of which command.
 STAGES = {"fit": "world", "distill": "distill", "train": "train"}
 # The settings that hold paths, and those of them that may be a Hugging Face id instead.
-HUB_KEYS = "policy", "world", "init", "match_policy", "encoder"
+HUB_KEYS = "policy", "world", "init", "encoder"
 PATH_KEYS = *HUB_KEYS, "starts", "cache"
 
 

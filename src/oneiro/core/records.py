@@ -13,6 +13,9 @@ from oneiro.core.errors import OneiroError
 
 T = TypeVar("T")
 
+NOT_RECORDED = "<not recorded>"
+"""In a migrated document, a value that its release did not store. It matches any other."""
+
 
 def to_plain(value: Any) -> Any:
     """The JSON form of a dataclass, or of any value that holds dataclasses."""
@@ -48,9 +51,9 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
         before, after = old.get(key), new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):
             found += differences(before, after, f"{prefix}{key}.")
-        elif before is None and isinstance(after, dict):  # An older file lacks the whole table.
+        elif before is None and isinstance(after, dict):
             found += differences({}, after, f"{prefix}{key}.")
-        elif before != after:
+        elif before not in (after, NOT_RECORDED):
             found.append(f"{prefix}{key}: {before} against {after}")
     return found
 

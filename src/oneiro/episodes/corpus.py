@@ -6,6 +6,7 @@ import copy
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import combinations, groupby, pairwise
 from pathlib import Path
 
@@ -56,16 +57,24 @@ class Corpus:
         self.spec = replace(spec, action=widest)
         self.max_steps = max(dataset.max_steps for dataset in self.datasets)
         self.seen_scenes = set().union(*(dataset.seen_scenes for dataset in self.datasets))
-        self.entries = [entry for dataset in self.datasets for entry in dataset.entries]
         self._owners = [dataset for dataset in self.datasets for _ in dataset.entries]
         self._recorded, self._stride = self, 1
         self._hashes: list[str] | None = None
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self._owners)
 
     def __str__(self) -> str:
         return ", ".join(str(dataset.root) for dataset in self.datasets)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return [entry for dataset in self.datasets for entry in _split_by_task(dataset)]
+
+    @cached_property
+    def listed_entries(self) -> list[Entry]:
+        """As each dataset lists them: at its own rate, and held out without regard to tasks."""
+        return [entry for dataset in self.datasets for entry in dataset.entries]
 
     @classmethod
     def of_world(cls, roots: Sequence[Path], world: Spec, named: object) -> Corpus:
@@ -109,10 +118,9 @@ class Corpus:
         seen = copy.copy(recorded)
         seen.spec = replace(spec, action=action, frame_stride=other.frame_stride)
         seen._stride = stride = other.frame_stride // recorded.spec.frame_stride
-        entries = recorded.entries
-        if has_robot_settings(other):  # Other worlds keep the split that their fits began with.
-            entries = [entry for dataset in self.datasets for entry in _split_by_task(dataset)]
-        seen.entries = [replace(entry, length=-(-entry.length // stride)) for entry in entries]
+        seen.entries = [
+            replace(entry, length=-(-entry.length // stride)) for entry in recorded.entries
+        ]
         return seen
 
     def require_success_labels(self) -> None:
@@ -154,7 +162,8 @@ class Corpus:
             if hashes is None:
                 return entry.held_out
             # A fit that lists none as spared has chosen its weights by those that it held out.
-            return not (entry.held_out and self._owners[number] in fitted and not spared)
+            held_out = entry.held_out or self.listed_entries[number].held_out
+            return not (held_out and self._owners[number] in fitted and not spared)
 
         return list(filter(is_unseen, range(len(self))))
 
@@ -201,6 +210,10 @@ class Corpus:
     def _recorded_steps(self, number: int, steps: Steps | None) -> set[int]:
         wanted = steps[number] if steps else range(self.entries[number].length)
         return {step * self._stride for step in wanted}
+
+
+def held_out_ids(entries: Sequence[Entry]) -> list[int]:
+    return [number for number, entry in enumerate(entries) if entry.held_out]
 
 
 def has_robot_settings(world: Spec) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import is_vacant, read_document, write_document
 from oneiro.core.monitor import Monitor
-from oneiro.fitting.workplace import Workplace
+from oneiro.core.records import differences
+from oneiro.fitting.workplace import Workplace, unfinished_settings
 
 # A policy's folder has its maker's layout, so this is added only for those who pass --resume.
 RECEIPT_FILE = ".fitted.json"
@@ -43,7 +44,7 @@ class CloneJob(Workplace):
     def begin(self, resume: bool, overwrite: bool, monitor: Monitor) -> None:
         """With neither flag, the same fit goes on, and another takes its place."""
         if self.begun and not (resume or overwrite):
-            if changed := self._changed_from(self._earlier()):
+            if changed := differences(unfinished_settings(self.out), self._settings):
                 monitor.warn(f"Starting again: the unfinished fit differs ({changed[0]}).")
             resume = not changed
         if self.begun and resume:

@@ -68,13 +68,8 @@ class ClipPool:
         views = self._frames.shape[1]
         return self._frames[self._clips[numbers // views, -last:], numbers[:, None] % views]
 
-    def draw(
-        self, count: int, last: int = 1 + FRAMES_PER_LATENT, view: int | None = None
-    ) -> Tensor:
-        numbers = self.choose(count)
-        if view is not None:
-            numbers += view - numbers % self._frames.shape[1]
-        return self.take(numbers, last)
+    def draw(self, count: int, last: int = 1 + FRAMES_PER_LATENT) -> Tensor:
+        return self.take(self.choose(count), last)
 
     @torch.no_grad()
     def _last_latents(self, codec: Codec) -> Tensor:

@@ -17,7 +17,7 @@ from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
-from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.corpus import Corpus, held_out_ids
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
 from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
@@ -110,7 +110,7 @@ def distill(
     teaching = Teaching(config, device, lessons, settings, identity, most_frames)
     corpus = teaching.imagine(_teacher(folder, teaching), job.work, deadline, workers, monitor)
     release_memory()
-    training = training_episodes(corpus)
+    training = training_episodes(corpus, held_out_ids(corpus.entries))
     if len(outcomes := outcomes_in(corpus, training)) < 2:
         raise NothingToLearnError(
             f"{'All' if True in outcomes else 'None'} of the teacher's {len(corpus)} rollouts "
@@ -123,11 +123,10 @@ def distill(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
     if datasets:
-        planned = having_seen(
-            planned, Corpus.of_world(datasets, config.spec, "The teacher"), config
-        )
+        recorded = Corpus.of_world(datasets, config.spec, "The teacher")
+        planned = having_seen(planned, recorded, config, held_out_ids(recorded.entries))
     torch.manual_seed(settings.seed)
-    rank = 0 if job.began_before("adapter_rank") else adapter_rank(config, settings.adapter_rank)
+    rank = adapter_rank(config, settings.adapter_rank)
     student = _first_student(folder, config, planned, bool(rank), device)
     stages = Stages(
         student, corpus, training, held_out_episodes(corpus), settings, job.work, deadline,

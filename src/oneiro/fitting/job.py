@@ -7,24 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oneiro.core.files import copy_files, staged_folder
+from oneiro.core.files import beside, copy_files, staged_folder
 from oneiro.core.ownership import own_files
 from oneiro.evaluation.evidence import inherit_faults
-from oneiro.fitting.workplace import Workplace
+from oneiro.fitting.workplace import Workplace, is_begun, unfinished_settings
 from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WORLD_FILE, WorldConfig
 from oneiro.world.loading import read_world_config
 from oneiro.world.model import World
 
-OPTIONAL_SETTINGS = (
-    "adapter_rank", "new_actions", "ema", "calibrate", "weight_decay", "costs", "state",
-    "channel_mask", "most_false_violations", "robot", "train_codec", "train_decoder",
-    "map_actions", "new_head", "match_policy", "match_fit", "success", "data",
-)  # fmt: skip
+
+def stored_settings(out: Path) -> dict[str, Any]:
+    """Those of the unfinished fit of `out`, or else of the finished one. Empty if there is none."""
+    if is_begun(out):
+        return unfinished_settings(out)
+    if beside(out, "fitting").exists() or not (out / WORLD_FILE).is_file():
+        return {}
+    return dict(read_world_config(out).fit.get("settings", {}))
 
 
 class Job(Workplace):
-    optional = OPTIONAL_SETTINGS
-
     def finished(self) -> WorldConfig | None:
         if self.work.exists() or not (self.out / WORLD_FILE).is_file():
             return None

@@ -2,16 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.episodes.corpus import Corpus
+from oneiro.core.migrations import split_of_version_1
+from oneiro.core.records import NOT_RECORDED, from_plain
+from oneiro.episodes.corpus import Corpus, has_robot_settings, held_out_ids
 from oneiro.episodes.metadata import HELD_OUT_EVERY
 from oneiro.world.config import CHUNK, WorldConfig
 
 
-def training_episodes(corpus: Corpus) -> list[int]:
-    numbers = [n for n, e in enumerate(corpus.entries) if not e.held_out and e.length > CHUNK]
+@dataclass(frozen=True)
+class Split:
+    """The episodes that a world model is not trained on, by their numbers in the corpus."""
+
+    validation: tuple[int, ...]
+    """They choose the weights to keep, and calibrate the reward and cost models."""
+    test: tuple[int, ...]
+    """They are left for the audit."""
+
+
+def split_episodes(corpus: Corpus, stored: Any, source: object) -> Split:
+    """`stored` is the split of the fit that is being resumed, which keeps it."""
+    held_out = held_out_ids(corpus.entries)
+    if stored is None:
+        validation = _validation_episodes(corpus, training_episodes(corpus, held_out))
+        return Split(tuple(validation), tuple(held_out))
+    if stored == NOT_RECORDED:
+        by_number = held_out_ids(corpus.listed_entries)
+        stored = split_of_version_1(by_number, held_out, has_robot_settings(corpus.spec))
+    return from_plain(Split, stored, source)
+
+
+def training_episodes(corpus: Corpus, held_out: Iterable[int]) -> list[int]:
+    left_out = set(held_out)
+    numbers = [n for n, e in enumerate(corpus.entries) if n not in left_out and e.length > CHUNK]
     if not numbers:
         raise OneiroError(
             f"{corpus} has no episode of more than {CHUNK} frames. Record longer ones."
@@ -23,7 +50,7 @@ def held_out_episodes(corpus: Corpus) -> list[int]:
     return [n for n, entry in enumerate(corpus.entries) if entry.held_out and entry.length > 1]
 
 
-def validation_episodes(corpus: Corpus, training: list[int]) -> list[int]:
+def _validation_episodes(corpus: Corpus, training: list[int]) -> list[int]:
     """Every ninth scene of those, with its replays. The audit has the tenth."""
     chosen = []
     for own in corpus.by_dataset(training):
@@ -35,13 +62,15 @@ def validation_episodes(corpus: Corpus, training: list[int]) -> list[int]:
     return chosen
 
 
-def having_seen(config: WorldConfig, corpus: Corpus, before: WorldConfig) -> WorldConfig:
+def having_seen(
+    config: WorldConfig, corpus: Corpus, before: WorldConfig, held_out: Iterable[int]
+) -> WorldConfig:
     """`config`, with the record of a model that was `before` and has now learned from `corpus`."""
     unseen = corpus.unseen_by(before.seen_scenes, before.seen_episodes, before.spared_episodes)
-    spared = {corpus.hashes[number] for number in unseen if corpus.entries[number].held_out}
-    used = {*corpus.hashes} - spared | {
-        corpus.hashes[number] for number, entry in enumerate(corpus.entries) if not entry.held_out
-    }
+    left_out = set(held_out)
+    spared = {corpus.hashes[number] for number in unseen if number in left_out}
+    trained_on = {own for number, own in enumerate(corpus.hashes) if number not in left_out}
+    used = {*corpus.hashes} - spared | trained_on
     known = before.seen_episodes
     return replace(
         config,

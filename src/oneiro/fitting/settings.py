@@ -1,4 +1,4 @@
-"""Settings of `fit policy`, `fit world`, `distill` and a coach."""
+"""Settings of `fit policy`, `fit world` and `distill`."""
 
 from __future__ import annotations
 
@@ -63,49 +63,6 @@ class CloneSettings:
         if self.state and self.architecture == "openvla_oft":
             raise OneiroError("This OpenVLA-OFT reads no state. Leave out --state.")
         require_seed(self, "seed")
-
-
-@dataclass(frozen=True)
-class TeachingSettings:
-    """How the policy learns its coach's actions."""
-
-    steps: int = 8000
-    """Optimiser steps."""
-    batch: int = 256
-    """Frames in a step."""
-    rate: float = 5e-3
-    """Peak learning rate."""
-    every: int = 4
-    """Learn from one recorded frame in this many."""
-    shift: int = 0
-    """As for `fit policy`."""
-    pixel_noise: float = 4.0
-    """Likewise."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "every", "steps", "batch", "rate")
-        require_range(self, "shift", "pixel_noise", low=0)
-
-
-@dataclass(frozen=True)
-class CoachSettings:
-    """A coach begins as a clone of the recorded successes."""
-
-    steps: int = 3000
-    """Optimiser steps."""
-    batch: int = 256
-    """Frames in a step."""
-    rate: float = 3e-3
-    """Peak learning rate."""
-    every: int = 2
-    """Learn from one frame in this many."""
-    noise: float = 0.05
-    """The deviation of noise on the points, in training too. Their own is about 1."""
-    teach: TeachingSettings = TeachingSettings()
-
-    def __post_init__(self) -> None:
-        require_positive(self, "every", "steps", "batch", "rate")
-        require_range(self, "noise", low=0, high=10)
 
 
 @dataclass(frozen=True)
@@ -176,10 +133,6 @@ class WorldFitSettings(WorldTraining):
     train_decoder: bool = False
     """Likewise, but its latents stay as they are, so that what the dynamics know still holds.
     Not for the Wan VAE."""
-    match_policy: Path | None = None
-    """A built-in policy. The decoder then also learns, as --match-fit says, to draw frames in which
-    that policy finds what it finds in real ones. For scenes that the codec blurs."""
-    match_fit: Stage = Stage(steps=1000, batch=128, rate=2e-3)
     new_actions: bool | None = None
     """With --init: replace the layers that read actions. By default, where the actions differ."""
     map_actions: bool = False

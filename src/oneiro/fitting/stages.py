@@ -29,16 +29,14 @@ from oneiro.fitting.held_out import check_held_out, codec_psnr
 from oneiro.fitting.labels import step_labels
 from oneiro.fitting.latent_cache import LatentCache, Shard
 from oneiro.fitting.latents import LatentStore
-from oneiro.fitting.matching import matching_loss
 from oneiro.fitting.material import count_frames
 from oneiro.fitting.readers import cost_loss, standardise, state_loss
 from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
-from oneiro.policies.mini import MiniPolicy
 from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 from oneiro.training.ranks import Ranks
-from oneiro.world.codecs.base import BlockCodec, Codec
+from oneiro.world.codecs.base import Codec
 from oneiro.world.model import World
 from oneiro.world.readers import CostHead, StateReader
 
@@ -97,16 +95,6 @@ class Stages:
         if self.ranks.leads:
             loss = drawing_loss if decoder_only else whole_loss
             self._fit_codec("codec", self.how.codec_fit, loss, teacher, decoder_only)
-        self._share_codec()
-
-    def match_decoder(self, policy: MiniPolicy, stage: Stage) -> None:
-        def loss(codec: Codec, pool: ClipPool, batch: int) -> BatchLoss:
-            assert isinstance(codec, BlockCodec)
-            views = self.corpus.spec.views(policy.spec.cameras)
-            return matching_loss(codec, pool, policy.requires_grad_(False), views, batch)
-
-        if self.ranks.leads:
-            self._fit_codec("decoder", stage, loss, None, decoder_only=True)
         self._share_codec()
 
     def _share_codec(self) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 import torch
 
@@ -19,22 +18,18 @@ from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.beginning import Beginning, adapter_rank, is_large, needs_recompute
 from oneiro.fitting.held_out import film_held_out
-from oneiro.fitting.job import Job
+from oneiro.fitting.job import Job, stored_settings
 from oneiro.fitting.labels import with_readers
-from oneiro.fitting.matching import require_seen_by
 from oneiro.fitting.material import (
     count_frames,
     having_seen,
-    held_out_episodes,
     outcomes_in,
+    split_episodes,
     training_episodes,
-    validation_episodes,
 )
 from oneiro.fitting.robot import require_whole_block
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
-from oneiro.policies.loading import open_policy
-from oneiro.policies.mini import MiniPolicy
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import WorldConfig
 from oneiro.world.model import World
@@ -59,20 +54,19 @@ def fit_world(
     check_output_folder(out, WORLD_FILE, overwrite or resume)
     start = Beginning(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, start, ranks)
-    viewer = open_policy(settings.match_policy) if settings.match_policy else None
-    if viewer:
-        require_seen_by(viewer.config, viewer.folder, config)
     corpus.require_success_labels()
     for warning in corpus.warnings:
         monitor.warn(warning)
-    training = training_episodes(corpus)
-    _require_both_outcomes(corpus, training)
+    split = split_episodes(corpus, stored_settings(out).get("split") if resume else None, out)
+    _require_both_outcomes(corpus, training_episodes(corpus, split.test))
+    training = training_episodes(corpus, split.validation + split.test)
+    config = having_seen(config, corpus, config, split.test)
     decisive = {k: v for k, v in to_plain(settings).items() if k not in FREE_ON_RESUME}
     # The starting world may move, so it is known by its weights.
     given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
     given |= {"channel_mask": to_plain(config.costs)["masks"]}
-    given |= {"match_policy": viewer.fingerprint if viewer else None}
     given |= {"data": corpus.digest(), "frames": count_frames(corpus, training)}
+    given |= {"split": to_plain(split)}
     job = Job(out, decisive | given)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
@@ -84,10 +78,7 @@ def fit_world(
     if ranks.leads:
         job.open(resume, overwrite)
     ranks.wait()
-    validation = validation_episodes(corpus, training)
-    if job.began_before("data"):  # That fit has been choosing by the audit's episodes.
-        validation, config = held_out_episodes(corpus), replace(config, spared_episodes=())
-    training = sorted(set(training) - set(validation))
+    validation = [number for number in split.validation if corpus.entries[number].length > 1]
     if device.type == "cpu" and settings.minutes is None:
         monitor.info("On a CPU, a fit can take hours. --minutes sets a limit.")
     if start:
@@ -106,8 +97,6 @@ def fit_world(
     )  # fmt: skip
     if not start or settings.train_codec or settings.train_decoder:
         stages.fit_codec(decoder_only=settings.train_decoder)
-    if viewer:
-        stages.match_decoder(cast(MiniPolicy, viewer.load(device)), settings.match_fit)
     if start and settings.map_actions:
         learners = replace(learners, old_action_weights=start.first_action_weights())
     record = stages.fit_dynamics_and_head(learners)
@@ -150,7 +139,7 @@ def _plan(
     config = with_readers(config, corpus, settings)
     tasks = [task for dataset in corpus.datasets for task in dataset.tasks]
     config = replace(
-        having_seen(config, corpus, config),
+        config,
         instructions=tuple(dict.fromkeys([*config.instructions, *tasks])),
         success=settings.success.over(config.success),
         one_step_only=settings.pure_noise_share == 1,

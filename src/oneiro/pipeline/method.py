@@ -10,8 +10,7 @@ METHODS = "residual", "finetune"
 FINETUNING_TABLES = "fit", "keyframes", "distill", "train"
 # Only fine-tuning takes these, but they do not choose it.
 FINETUNING_KEYS = (
-    "collect", "clone", "audit", "coach", "robot", "clone_rounds", "clone_all", "scouting_rounds",
-    "match_policy",
+    "collect", "clone", "audit", "robot", "clone_rounds", "clone_all", "scouting_rounds",
 )  # fmt: skip
 
 

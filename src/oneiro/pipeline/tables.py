@@ -24,7 +24,6 @@ FEWEST_RECORDED = 10
 DECIDED = {
     "collect": ("policy", "episodes", "limit", "observe", "chunk"),
     "clone": ("init", "successes_only"),
-    "fit": ("match_policy",),
     "distill": ("policy", "starts"),
     "train": ("policy", "world", "starts"),
     "eval": ("policy", "baseline", "safety_budget", "channel_budgets"),

@@ -82,19 +82,6 @@ class Base:
 
 
 @dataclass(frozen=True)
-class Coaching:
-    """What makes a built-in policy a coach: in place of frames it reads one world's points."""
-
-    world: str
-    """Its fingerprint."""
-    noise: float
-    """The deviation of the noise on them while it learns."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "noise", low=0, high=10)
-
-
-@dataclass(frozen=True)
 class ActionChange:
     """What a residual adds to one number of an action on recorded frames, in the robot's units."""
 
@@ -133,7 +120,6 @@ class PolicyConfig:
     """In an export, the fingerprint of what was its base."""
     still: tuple[str, ...] = ()
     """The built-in policy: deltas that were 0 in all that it was cloned from. They stay 0."""
-    coaching: Coaching | None = None
     residual: Residual | None = None
 
     def __post_init__(self) -> None:

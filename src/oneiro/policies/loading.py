@@ -124,11 +124,6 @@ def open_policy(
     """A maker's checkpoint does not know its robot, and takes it to be the `offered` one."""
     folder = checkpoint_of(local_folder(name))
     architecture, own = architecture_of(folder), own_config(folder)
-    if own and own.coaching and offered and offered.cameras:
-        raise OneiroError(
-            f"{name} is a coach, which reads a world's points and no camera. Give the policy that "
-            "it taught: its round's folder `taught`."
-        )
     if architecture == "residual":
         raise OneiroError(
             f"{name} is a residual over a frozen base, so it cannot be fine-tuned or cloned into. "

@@ -21,10 +21,9 @@ def valid_steps(dones: Tensor) -> Tensor:
     return (flat.cumsum(dim=1) - flat == 0).view(dones.shape)
 
 
-def episode_scores(rewards: Tensor, valid: Tensor, whole_chunks: bool = False) -> Tensor:
-    """[B] undiscounted returns. With `whole_chunks`, a chunk counts if any of its steps does."""
-    counted = valid.any(dim=2, keepdim=True) if whole_chunks else valid
-    return torch.where(counted, rewards, 0).sum(dim=(1, 2))
+def episode_scores(rewards: Tensor, valid: Tensor) -> Tensor:
+    """[B] undiscounted returns."""
+    return torch.where(valid, rewards, 0).sum(dim=(1, 2))
 
 
 def group_advantages(scores: Tensor, group_size: int, deviation_floor: float = 0.0) -> Tensor:
@@ -36,14 +35,7 @@ def group_advantages(scores: Tensor, group_size: int, deviation_floor: float = 0
     return ((groups - groups.mean(dim=1, keepdim=True)) / deviation).flatten()
 
 
-def kept_episodes(
-    scores: Tensor, group_size: int, mean_bounds: tuple[float, ...] | None = None
-) -> Tensor:
-    """[B] true in groups whose scores differ or, given bounds, whose mean lies within them."""
+def kept_episodes(scores: Tensor, group_size: int) -> Tensor:
+    """[B] true in groups whose scores differ."""
     groups = scores.view(-1, group_size)
-    if mean_bounds is None:
-        kept = groups.amax(dim=1) > groups.amin(dim=1)
-    else:
-        means = groups.mean(dim=1)
-        kept = (means >= mean_bounds[0]) & (means <= mean_bounds[1])
-    return kept.repeat_interleave(group_size)
+    return (groups.amax(dim=1) > groups.amin(dim=1)).repeat_interleave(group_size)

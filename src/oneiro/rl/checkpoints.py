@@ -44,8 +44,6 @@ class TrainerState:
     """Iterations that are finished."""
     seconds: float = 0.0
     empty_streak: int = 0
-    differing: tuple[int, ...] = ()
-    """Starts to revisit."""
     steering: Steering = field(default_factory=Steering)
 
 

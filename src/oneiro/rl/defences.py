@@ -15,8 +15,6 @@ from oneiro.evaluation.measure import SCENES_PER_BATCH
 from oneiro.evaluation.statistics import rate_interval
 from oneiro.world.config import CHUNK
 
-REMEMBERED_STARTS = 256
-
 
 def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[int]:
     """Those at which the world pays a robot that only holds still."""
@@ -30,25 +28,6 @@ def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[
         paid = env.step(torch.from_numpy(actions)).success.any(dim=1)
         decided += positions[paid.cpu().numpy()].tolist()
     return decided
-
-
-def revisiting(chosen: np.ndarray, differing: Sequence[int], share: float, seed: int) -> np.ndarray:
-    """`chosen`, with about a `share` of it replaced by starts whose last group differed."""
-    random = np.random.default_rng(seed)
-    spare = np.setdiff1d(np.array(differing, int), chosen)
-    count = min(len(spare), random.binomial(len(chosen), share))
-    result = chosen.copy()
-    result[random.choice(len(chosen), count, replace=False)] = random.choice(spare, count, False)
-    return result
-
-
-def still_differing(
-    earlier: Sequence[int], chosen: np.ndarray, differed: np.ndarray
-) -> tuple[int, ...]:
-    """The latest starts whose last group had both outcomes, the oldest first."""
-    played = set(chosen.tolist())
-    kept = [start for start in earlier if start not in played]
-    return tuple(dict.fromkeys([*kept, *chosen[differed].tolist()]))[-REMEMBERED_STARTS:]
 
 
 def gap_growth(rows: Sequence[dict[str, Any]]) -> float:

@@ -25,7 +25,7 @@ from oneiro.rl.advantages import (
     valid_steps,
 )
 from oneiro.rl.experience import Experience
-from oneiro.rl.losses import chunk_kl, grpo_loss, log_ratios
+from oneiro.rl.losses import chunk_kl, grpo_loss, log_ratios, step_kl
 from oneiro.rl.settings import GrpoSettings
 from oneiro.training.parallel import Alone, own_part, whole
 from oneiro.training.ranks import Ranks
@@ -181,7 +181,8 @@ class Grpo:
         loss = grpo_loss(log_prob, old, advantage, everything, self.settings.loss, weights)
         kl = log_prob.new_zeros(())
         if self.settings.kl:
-            kl = chunk_kl(log_prob, trace["at_start"]).mean()
+            estimate = step_kl if self.settings.kl_per_step else chunk_kl
+            kl = estimate(log_prob, trace["at_start"]).mean()
         drift = log_ratios(log_prob.detach(), sampled, self.settings.loss).expm1().abs().mean()
         return torch.stack([loss.value + self.settings.kl * kl, *loss[1:], kl, drift])
 

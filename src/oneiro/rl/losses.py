@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,8 +43,6 @@ def grpo_loss(
     )
     # Masking first keeps an overflow in a masked entry out of the gradient.
     log_ratio = torch.where(mask, log_ratio, 0)
-    limit = settings.log_ratio_limit or math.inf
-    log_ratio = log_ratio.clamp(-limit, limit)
     ratio = log_ratio.exp()
     plain = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
@@ -76,12 +73,7 @@ def chunk_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
     return k3.detach() + (k2 - k2.detach())
 
 
-def kl_estimate(
-    log_prob: Tensor, reference: Tensor, estimator: Literal["k1", "abs", "k2", "k3"]
-) -> Tensor:
-    """Per-sample estimates of KL(policy, reference)."""
-    gap = log_prob - reference
-    if estimator == "k3":
-        reverse = (-gap).clamp(-20, 20)
-        return (reverse.exp() - reverse - 1).clamp(-10, 10)
-    return {"k1": gap, "abs": gap.abs(), "k2": gap.square() / 2}[estimator]
+def step_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
+    """[N, K, D] to [N, K, D]: the clamped k3 estimate of each step's KL."""
+    reverse = (reference - log_probs).clamp(-20, 20)
+    return (reverse.exp() - reverse - 1).clamp(-10, 10)

@@ -29,7 +29,7 @@ from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
 from oneiro.rl.settings import BundlePaths, TrainSettings
-from oneiro.rollout.pairing import pair_coach, pair_with_world
+from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.codeworld.downloads import gather
@@ -99,9 +99,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     world_folder, device = local_folder(settings.world), ranks.device
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
-    files, steps, mistimed = pair_coach(settings.policy, world_folder, world) or pair_with_world(
-        settings.policy, settings.vla, world, named_world
-    )
+    files, steps, mistimed = pair_with_world(settings.policy, settings.vla, world, named_world)
     policy, blueprint, rule = files.config, files.blueprint, settings.success.over(world.success)
     settings = replace(settings, success=SuccessChoice(rule.frames, rule.threshold))
     if blueprint:

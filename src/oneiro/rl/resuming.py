@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
-
 from oneiro.core.errors import OneiroError
 from oneiro.core.ownership import require_own
 from oneiro.core.recipes import merged
-from oneiro.core.records import differences, to_plain
-from oneiro.rl.migration import going_on, kl_scale, migrated, stored_scale
+from oneiro.core.records import differences
 from oneiro.rl.plan import Plan
-from oneiro.rl.settings import PATH_SETTINGS, TrainSettings
-from oneiro.training.run_folder import RUN_FILE, RunFolder, RunRecord
+from oneiro.rl.settings import PATH_SETTINGS
+from oneiro.training.run_folder import RunFolder, RunRecord
 
 # These decide when a run stops and what it keeps, but never what it learns.
 FREE_ON_RESUME = (
@@ -52,31 +48,13 @@ def check_run_folder(
         require_own(run.contents())
 
 
-def resumed(plan: Plan, run: RunFolder) -> Plan:
-    """With the stored settings in the present units."""
-    if not run.exists():
-        return plan
-    return replace(plan, settings=going_on(plan.settings, _stored(run, plan), _scale(plan)))
-
-
-def _scale(plan: Plan) -> int:
-    return kl_scale(plan.settings, plan.policy.config.architecture, plan.steps)
-
-
-def _stored(run: RunFolder, plan: Plan) -> dict[str, Any]:
-    return migrated(run.read().settings, stored_scale(run.path / RUN_FILE, _scale(plan)))
-
-
 def _require_same_run(run: RunFolder, plan: Plan, record: RunRecord) -> None:
     def decisive(of: RunRecord) -> dict[str, object]:
         free = (*FREE_ON_RESUME, *PATH_SETTINGS)  # Inputs may move: their contents are compared.
-        # A run from before a setting existed went by its default.
-        settings = merged(to_plain(TrainSettings()), of.settings)
-        settings["vla"] = settings["vla"] | dict.fromkeys(FINGERPRINTED)
+        settings = merged(of.settings, {"vla": dict.fromkeys(FINGERPRINTED)})
         return {key: value for key, value in settings.items() if key not in free} | of.fingerprints
 
-    earlier = replace(run.read(), settings=_stored(run, plan))
-    if changed := differences(decisive(earlier), decisive(record)):
+    if changed := differences(decisive(run.read()), decisive(record)):
         raise OneiroError(
             f"{run.path} began with other settings or inputs ({'; '.join(changed)}). "
             "Leave those as they were, or start a new run with another --out."

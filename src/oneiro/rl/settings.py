@@ -29,12 +29,10 @@ class LossSettings:
     """A ratio above 1 plus this earns nothing more."""
     dual_clip: float | None = None
     """Caps the loss of one entry at this many times its advantage."""
-    log_ratio_limit: float | None = None
-    """Clamps the logarithm of a ratio to plus or minus this."""
 
     def __post_init__(self) -> None:
         require_range(self, "clip_low", low=0, high=1)
-        require_positive(self, "clip_high", "dual_clip", "log_ratio_limit")
+        require_positive(self, "clip_high", "dual_clip")
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,9 @@ class GrpoSettings:
     kl: float = 0.02
     """The trust region: the weight of a penalty on the KL divergence of a whole chunk from the
     starting policy's, averaged over the action dimensions."""
+    kl_per_step: bool = False
+    """Penalise each step's KL divergence instead, which is far weaker. A stored run of format
+    version 1 resumes with this."""
     decay: tuple[int, ...] = ()
     """Two iterations, between which the rate falls to a twentieth. It does not follow
     --iterations, so that a run can be extended without changing its past."""
@@ -214,8 +215,6 @@ class TrainSettings:
     """In place of that share, draw every start equally often, as WoVR does."""
     drop_decided: bool = True
     """Never draw a keyframe at which the world would pay for holding still."""
-    revisit_share: float = 0.0
-    """The share of groups that begin where a recent group had both outcomes."""
     adapter_rank: int = 32
     """OpenVLA-OFT: the rank of its LoRA adapters. 0 trains every weight."""
     horizon: int | None = None
@@ -252,7 +251,7 @@ class TrainSettings:
             "keep_checkpoints",
         )
         require_positive(self, "hours", "horizon", *counts)
-        require_range(self, "keyframe_share", "revisit_share", low=0, high=1)
+        require_range(self, "keyframe_share", low=0, high=1)
         require_range(self, "adapter_rank", low=0, high=1024)
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
         require_seed(self, "seed")

@@ -22,7 +22,6 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
 from oneiro.policies.loading import AnyPolicy
-from oneiro.rl.advantages import episode_scores, kept_episodes, valid_steps
 from oneiro.rl.budgeting import least_budgets
 from oneiro.rl.checkpoints import (
     TrainerState,
@@ -32,8 +31,7 @@ from oneiro.rl.checkpoints import (
     staged_by_all,
 )
 from oneiro.rl.constraint import LOST_SUCCESS, CodeWorldConstraint, Constraint
-from oneiro.rl.defences import decided_keyframes, gap_growth, revisiting, still_differing
-from oneiro.rl.experience import Experience
+from oneiro.rl.defences import decided_keyframes, gap_growth
 from oneiro.rl.forecast import trains_whole
 from oneiro.rl.looks import look
 from oneiro.rl.plan import Plan
@@ -42,7 +40,6 @@ from oneiro.rl.rig import Rig
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
-from oneiro.world.coach_env import CoachEnv
 from oneiro.world.env import CodeWorldEnv, ImaginedEnv, ReferenceEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
@@ -105,8 +102,6 @@ def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
     settings, graphs = plan.settings, plan.memory.offload == "never"
     world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
     imagination = Imagination(world, reference=settings.reference, fp8=settings.fp8, graphs=graphs)
-    if coaching := plan.policy.config.coaching:
-        return CoachEnv(imagination, plan.rule, settings.horizon, coaching.noise)
     if settings.reference:
         return ReferenceEnv(imagination, settings.horizon)
     if settings.safety.rule == "codeworld":
@@ -249,20 +244,19 @@ class _Loop:
         settings, plan = self._settings, self._plan
         seeds = {
             purpose: derive_seed(settings.seed, purpose, iteration)
-            for purpose in ("starts", "revisit", "rollout", "update")
+            for purpose in ("starts", "rollout", "update")
         }
         began = time.monotonic()
         grpo, rig = settings.grpo, self._rig
         share = settings.keyframe_share if len(plan.starts.keyframes) else 0.0
-        fresh = plan.starts.choose(grpo.groups, share, seeds["starts"])
-        chosen = revisiting(fresh, self._state.differing, settings.revisit_share, seeds["revisit"])
+        chosen = plan.starts.choose(grpo.groups, share, seeds["starts"])
         with self._abandonable():
             experience = rig.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
         frames = sum(rig.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
         rolled_out = time.monotonic()
         weighed, safety = None, dict[str, float]()
         if self._constraint:
-            whole = np.isin(chosen, plan.starts.initial) & (chosen == fresh)
+            whole = np.isin(chosen, plan.starts.initial)
             weighed, self._state.steering, safety = self._constraint.weigh(
                 experience, whole, self._state.steering
             )
@@ -274,9 +268,6 @@ class _Loop:
                 )
         learned = rig.grpo.update(experience, iteration, seeds["update"], weighed)
         ended = time.monotonic()
-        if settings.revisit_share:
-            differed = self._groups_that_differed(experience)
-            self._state.differing = still_differing(self._state.differing, chosen, differed)
         return (
             safety
             | {
@@ -291,12 +282,6 @@ class _Loop:
             }
             | {f"train/{name}": value for name, value in learned.items()}
         )
-
-    def _groups_that_differed(self, experience: Experience) -> np.ndarray:
-        size = self._settings.grpo.group_size
-        scores = episode_scores(experience.rewards, valid_steps(experience.dones))
-        own = kept_episodes(scores, size)[::size].tolist() if experience.counts else []
-        return np.array([flag for flags in self._rig.ranks.gather(own) for flag in flags])
 
     def _runs_ahead(self) -> bool:
         """Whether the gap stops the run. If so, it says why."""

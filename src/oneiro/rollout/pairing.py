@@ -8,15 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from oneiro.core.errors import OneiroError
-from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Observation
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.vla import VlaOptions
-from oneiro.policies.folders import own_config
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.rollout.loop import Actor
-from oneiro.world.coach_env import coach_spec
 from oneiro.world.config import WorldConfig
 from oneiro.world.imagination import steps_per_call
 from oneiro.world.robot import mean_actions, robot_frames
@@ -49,28 +45,13 @@ def pair_with_world(
     return Pairing(files, steps, (differs,))
 
 
-def pair_coach(policy: Path, folder: Path, world: WorldConfig) -> Pairing | None:
-    """None if that is no coach."""
-    own = own_config(policy)
-    if own is None or own.coaching is None:
-        return None
-    if own.coaching.world != fingerprint(folder):
-        raise OneiroError(
-            f"The coach {policy} reads the points of another world than {folder}. Give the world "
-            "of its own round."
-        )
-    require_compatible(own.spec, f"The coach {policy}", coach_spec(world), folder)
-    return Pairing(PolicyFiles(policy, own), steps_per_call(own.chunk, policy, world), ())
-
-
 def paced_options(
     files: PolicyFiles, options: VlaOptions, world: WorldConfig, title: str
 ) -> VlaOptions:
     """Unless a chunk was given, the world's. `eval` and an export then run what was trained."""
     config, has_pace = files.config, world.robot_chunk or world.spec.frame_stride > 1
     horizon = config.vla and config.vla.horizon
-    # In a plain world pi0.5 keeps its own, with which stored runs began.
-    if options.chunk or not horizon or not (has_pace or config.architecture == "smolvla"):
+    if options.chunk or not horizon:
         return options
     steps = steps_per_call(horizon if has_pace else config.chunk, title, world)
     return options if steps == config.chunk else replace(options, chunk=steps)

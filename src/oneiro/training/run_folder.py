@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,6 @@ from oneiro.core.ownership import RECORD, begin_record, own_files, require_own
 from oneiro.core.parsing import parse_json
 
 RUN_FILE = "run.json"
-# How a run went that does not name these settings, where that is not their default.
-UNNAMED_SETTINGS = {"drop_decided": False}
 
 
 @dataclass(frozen=True)
@@ -68,9 +66,7 @@ class RunFolder:
             raise OneiroError(
                 f"{self.path} is not a run: it has no {RUN_FILE}. Give the --out of `oneiro train`."
             )
-        record = read_document(self.path / RUN_FILE, "run", RunRecord)
-        unnamed = {} if record.is_residual else UNNAMED_SETTINGS
-        return replace(record, settings=unnamed | record.settings)
+        return read_document(self.path / RUN_FILE, "run", RunRecord)
 
     def write(self, record: RunRecord) -> None:
         begin_record(self.path)

@@ -11,6 +11,7 @@ from oneiro.core.files import beside, check_stamp, read_document
 from oneiro.core.parsing import parse_json
 
 RECORDS_FILE, EPISODE_FILE, STEPS_FILE = "records.json", "episode.json", "steps.jsonl"
+PAGE_BYTES = 2**20
 RECORDS_FOLDER = "records"
 
 Source = Literal["served", "evaluated"]
@@ -67,16 +68,14 @@ class RecordsFolder:
     def read_episode(self, number: int) -> EpisodeRecord:
         return read_document(self.episode(number) / EPISODE_FILE, "episode-record", EpisodeRecord)
 
-    def read_steps(
-        self, number: int, offset: int = 0, limit: int = 2**20
-    ) -> tuple[list[dict[str, Any]], int]:
-        """The whole lines within `limit` bytes of `offset`, and the offset that follows them."""
+    def read_steps(self, number: int, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+        """The whole lines within a page of `offset`, and the offset that follows them."""
         path = self.episode(number) / STEPS_FILE
         if not path.is_file():
             return [], offset
         with path.open("rb") as file:
             file.seek(offset)
-            *lines, _unfinished = file.read(limit).split(b"\n")
+            *lines, _unfinished = file.read(PAGE_BYTES).split(b"\n")
         try:
             steps = [dict(parse_json(line.decode())) for line in lines]
         except (ValueError, TypeError):

@@ -24,15 +24,12 @@ from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_power
 from oneiro.fitting.beginning import Beginning
-from oneiro.fitting.coaching import require_coachable
-from oneiro.fitting.matching import require_matchable
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, recorded_tables
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.inventory import require_tokens
 from oneiro.policies.loading import PolicyFiles, open_policy
 from oneiro.policies.vla.lora import require_peft
-from oneiro.rl.migration import going_on, kl_scale, migrated, stored_scale
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
@@ -53,7 +50,6 @@ from oneiro.workflows.improve.stages import (
     stage_settings,
 )
 from oneiro.workflows.improve.worlds import planned_world
-from oneiro.world.config import CHUNK
 from oneiro.world.imagination import steps_per_call
 
 EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
@@ -65,8 +61,6 @@ class ImprovePlan(Plan):
     stages: StageSettings
     policy: Path
     architecture: str
-    steps: int = CHUNK
-    """Actions that imagination runs from each call of the policy."""
     robot: RecordingSettings | None = None
     """Where a person records. `env` then has no simulator."""
     robot_steps: int | None = None
@@ -121,23 +115,7 @@ class ImprovePlan(Plan):
         # Real episodes cost too much to lose to a setting that turns out not to fit.
         may_change = self.robot or run.was_set_back()
         free = run.stages_to_come(self.loop.rounds) if may_change else ()
-        earlier = run.read()
-        earlier = replace(earlier, settings=earlier.settings | {"train": self._stored_train(run)})
-        return changed_stages(run, earlier, self.record(device), free)
-
-    def resumed(self, run: ImproveFolder) -> ImprovePlan:
-        """With the stored settings in the present units."""
-        if not run.exists():
-            return self
-        train = going_on(self.stages.train, self._stored_train(run), self._kl_scale)
-        return replace(self, stages=replace(self.stages, train=train))
-
-    @property
-    def _kl_scale(self) -> int:
-        return kl_scale(self.stages.train, self.architecture, self.steps)
-
-    def _stored_train(self, run: ImproveFolder) -> dict[str, Any]:
-        return migrated(run.read().settings["train"], stored_scale(run.record, self._kl_scale))
+        return changed_stages(run, self.record(device), free)
 
 
 def describe_power(plan: ImprovePlan) -> str:
@@ -177,8 +155,6 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     require_compatible(policy.config.spec, named, env.spec, env.name)
     fit = fit_settings(recipe, source, policy, start, env)
     pace = planned_world(fit, start, env, recipe.datasets)
-    if recipe.match_policy:
-        require_matchable(policy.config, pace)
     if (options := paced_options(policy, recipe.vla, pace, named)) != recipe.vla:
         policy = open_policy(name, options, env.spec)
         recipe = replace(recipe, vla=options)
@@ -189,9 +165,6 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     robot_steps = steps if robot and (pace.robot_chunk or horizon) else None
     stages = stage_settings(recipe, source, policy, fit, steps, robot_steps, baseline)
 
-    if stages.coach:
-        _check_coaching(recipe, stages, source)
-        require_coachable(policy.config, pace)
     if robot and stages.train.constrained and not robot.channels:
         raise OneiroError(
             f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
@@ -223,7 +196,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     if recipe.datasets:
         corpus = Corpus(recipe.datasets, imagined.cameras)
         require_compatible(corpus.spec, corpus, env.spec, env.name)
-        imitates = baseline or stages.coach or (recipe.clone_all and recipe.clone_rounds)
+        imitates = baseline or (recipe.clone_all and recipe.clone_rounds)
         for dataset in corpus.datasets:
             require_action_names(dataset, env.spec.action.names, env.name)
             if imitates:
@@ -241,7 +214,6 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
         env=env,
         policy=policy.folder,
         architecture=policy.config.architecture,
-        steps=steps,
         recorded=shares,
         inputs=inputs,
         robot=robot,
@@ -249,17 +221,6 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
         warnings=(*policy.warnings, *unset_robot_warnings(recipe, pace)) if robot else (),
         final_env=env_of(recipe, stages.final.init_states) if stages.final else None,
     )
-
-
-def _check_coaching(recipe: Recipe, stages: StageSettings, source: object) -> None:
-    clashes = {
-        "a run with no `env`": not recipe.env,
-        "[distill]": stages.distill,
-        "train.eval.env": stages.train.eval.env,
-        "another's rules of training": stages.train.borrows_rules,
-    }
-    for name in filter(clashes.get, clashes):
-        raise OneiroError(f"{source}: [coach] does not go with {name}. Leave one out.")
 
 
 def _check_budgets(loop: Loop, train: TrainSettings, env: EnvKind) -> None:

@@ -26,7 +26,6 @@ from oneiro.evaluation.rounds import (
 from oneiro.evaluation.safety import budgets_of_training, describe_channel
 from oneiro.evaluation.trust import Audit
 from oneiro.fitting.cloning import clone_policy
-from oneiro.fitting.coaching import clone_coach, teach_policy
 from oneiro.fitting.distill import distill
 from oneiro.fitting.workplace import OtherFitError
 from oneiro.fitting.world import fit_world
@@ -95,15 +94,13 @@ class RoundRunner:
         folder, policy = self._folder, self._folder.clone if candidate else self._kept
         world, found = (
             folder.world,
-            self._audit(folder.world, folder.audit) if self._fit(policy) else None,
+            self._audit(folder.world, folder.audit) if self._fit() else None,
         )
         usable = self._passes(found, "The world", folder.audit)
         if usable and self._stages.distill and (usable := self._distil(policy)):
             world, found = folder.student, self._audit(folder.student, folder.student_audit)
             usable = self._passes(found, "The distilled world", folder.student_audit)
-        if usable and self._stages.coach:
-            candidate = "taught" if self._coach(policy) else candidate
-        elif usable and self._train(policy, world):
+        if usable and self._train(policy, world):
             candidate = "train"
 
         rows, trained = folder.train.read_metrics(), folder.train.exists()
@@ -113,7 +110,7 @@ class RoundRunner:
             real_episodes=recorded + sum(row.get("measured/episodes", 0) for row in rows),
             audit=audit_outcome(found) if found else None,
             candidate=candidate,
-            imagined=imagined_rate(rows[-1]) if rows and candidate in ("train", "taught") else None,
+            imagined=imagined_rate(rows[-1]) if rows and candidate == "train" else None,
             training_budgets=budgets_of_training(folder.train.read().settings) if trained else {},
             reason="There was no new policy to measure.",
             warnings=tuple(self._setbacks),
@@ -160,10 +157,9 @@ class RoundRunner:
                 self._set_back("No episode succeeded, so there was nothing to clone.")
         return out.exists()
 
-    def _fit(self, policy: Path) -> bool:
+    def _fit(self) -> bool:
         given, out = self._stages.fit, self._folder.world
         settings = replace(given, seed=self._seed("fit"), cache=given.cache or self.run.latents)
-        settings = replace(settings, match_policy=policy if self.plan.loop.match_policy else None)
         for number in range(1, self.number):
             if (earlier := self.run.round(number).world).exists():
                 settings = settings.going_on_from(earlier)
@@ -213,24 +209,6 @@ class RoundRunner:
             except NothingToLearnError as error:
                 self._set_back(f"No world was distilled. {error}")
         return out.exists()
-
-    def _coach(self, policy: Path) -> bool:
-        folder, settings = self._folder, self._stages.coach
-        assert settings is not None
-        if self._begins("cloning a coach", folder.coach):
-            clone_coach(
-                self._all, folder.world, policy, settings, folder.coach, self.device,
-                seed=self._seed("coach"), **self._shared,
-            )  # fmt: skip
-        if not self._train(folder.coach, folder.world):
-            return False
-        if self._begins(f"teaching {policy} what the coach learned", folder.taught):
-            teach_policy(
-                self._all, folder.world, folder.train.policy, policy, settings.teach, folder.taught,
-                self.device, horizon=self._stages.train.horizon, seed=self._seed("teach"),
-                **self._shared,
-            )  # fmt: skip
-        return True
 
     def _train(self, policy: Path, world: Path) -> bool:
         run, ranks = self._folder.train, Ranks(self.device)

@@ -31,9 +31,6 @@ class FinetuningFlags:
     scouting_rounds: tuple[int, ...] = ()
     """Fine-tuning: rounds whose policy is not measured, and so cannot be promoted. It records the
     next round's episodes, which show the world where it errs. The last is always measured."""
-    match_policy: bool = False
-    """Fine-tuning: each round's world learns to draw for the policy that it will train, as with
-    `fit world --match-policy`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +82,7 @@ class RecordingSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Loop, Tables):
-    """Each table but `robot` and `coach` holds settings of the command of its name."""
+    """Each table but `robot` holds settings of the command of its name."""
 
     collect: dict[str, Any] = field(default_factory=dict)
     clone: dict[str, Any] = field(default_factory=dict)
@@ -95,6 +92,4 @@ class Recipe(Loop, Tables):
     train: dict[str, Any] = field(default_factory=dict)
     distill: dict[str, Any] | None = None
     """With it, each round trains in a student of its world."""
-    coach: dict[str, Any] | None = None
-    """With it, each round trains a coach in the policy's place, which then teaches the policy."""
     robot: dict[str, Any] | None = None

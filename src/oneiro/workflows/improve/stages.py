@@ -11,7 +11,7 @@ from oneiro.envs.registry import EnvKind
 from oneiro.episodes.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
 from oneiro.fitting.beginning import Beginning
-from oneiro.fitting.settings import CloneSettings, CoachSettings, DistillSettings, WorldFitSettings
+from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.pipeline.settings import FinalSettings
 from oneiro.pipeline.tables import if_given, resolved
 from oneiro.policies.loading import PolicyFiles
@@ -38,7 +38,6 @@ class StageSettings:
     demonstrations: CollectSettings | None = None
     baseline: CloneSettings | None = None
     final: FinalSettings | None = None
-    coach: CoachSettings | None = None
 
 
 def fit_settings(
@@ -93,5 +92,4 @@ def stage_settings(
         optional("demonstrations", CollectSettings, showing),
         baseline,
         optional("final", FinalSettings, judging),
-        optional("coach", CoachSettings, {}),
     )
