@@ -18,6 +18,7 @@ from oneiro.envs.kind import Task
 from oneiro.envs.scenes import init_state_of, simulator_seed, task_of
 from oneiro.evaluation import statistics
 from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.rates import Rate
 from oneiro.evaluation.results import Protocol, Score, read_evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import tally
@@ -82,7 +83,7 @@ def test_clustered_intervals_cover_the_true_rate(alike):
     for _ in range(400):
         flags = random.random(150) < random.beta(0.6 * alike, 0.4 * alike, 15)[clusters]
         for name, known in (("clustered", clusters), ("naive", None)):
-            low, high = statistics.clustered_interval(flags, known)
+            _, low, high = Rate.of(flags, known)
             covered[name] += (low <= 0.6 <= high) / 400
     assert 0.92 < covered["clustered"] < 0.99
     assert alike == 200 or covered["naive"] < 0.8

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_json
+from oneiro.evaluation.rates import Rate, rate_fields
 from oneiro.evaluation.results import Evaluation, Protocol
 from oneiro.evaluation.statistics import paired_p_value, unpaired_p_value, wilson_interval
 from oneiro.evaluation.tally import tally
@@ -112,6 +113,18 @@ def test_the_unpaired_test_is_fishers(a, a_failures, b, b_failures):
     ways = [math.comb(size_a, k) * math.comb(size_b, a + b - k) for k in range(a + b + 1)]
     exact = sum(count for count in ways if count <= ways[a]) / sum(ways)
     assert unpaired_p_value(a, size_a, b, size_b) == pytest.approx(exact)
+
+
+def test_a_p_value_of_exactly_the_level_is_inconclusive():
+    found = compare(score([0] * 12), score([1, 1, 0, 0], seed=12345))
+    assert (found.paired, found.p_value, found.verdict) == (False, 0.05, "inconclusive")
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=50))
+def test_a_rate_is_read_back_from_its_fields(flags):
+    rate = Rate.of(flags)
+    assert Rate.read(rate_fields(success=rate), "success") == rate
+    assert Rate.from_share(rate.value, len(flags)) == rate
 
 
 @given(st.integers(0, 500), st.integers(1, 500))

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from oneiro.core.records import from_plain
+from oneiro.evaluation.rates import Rate
 from oneiro.evaluation.results import Evaluation
 from oneiro.evaluation.safety import channels_note, explain_budget, safety_rows
 from oneiro.evaluation.verdict import describe_p, explain
@@ -46,14 +47,14 @@ def _describe_safety(result: Evaluation) -> list[str]:
     if not (found := safety_rows(result)):
         return []
     if not result.baseline:
-        return ["", *columns([("measured", "policy"), *((r.name, _shown(r.after)) for r in found)])]
+        return ["", *columns([("measured", "policy"), *((r.name, str(r.after)) for r in found)])]
     rows = [("measured", "baseline", "policy", "change")]
     for row in found:
         change = ""
         if row.comparison and row.change is not None:
             verdict = f"{row.comparison.verdict} ({describe_p(row.comparison)})"
             change = f"{100 * row.change:+.1f} points, {verdict}"
-        rows.append((row.name, _shown(row.before) if row.before else "", _shown(row.after), change))
+        rows.append((row.name, str(row.before) if row.before else "", str(row.after), change))
     return ["", *columns(rows)]
 
 
@@ -94,7 +95,7 @@ def describe_ranking(result: dict[str, Any]) -> str:
                     for name in RATES[1:]
                     if score[f"imagined_{name}"] is not None
                 ),
-                *((name, _shown((rate, *intervals[name]))) for name, rate in channels.items()),
+                *((name, str(Rate(rate, *intervals[name]))) for name, rate in channels.items()),
             ]
             lines += [f"      imagined {line}" for line in columns(rows)]
     lines.append("Nothing here was measured. Only real episodes can say that a policy is better.")
@@ -107,8 +108,4 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def describe_rate(score: dict[str, Any], name: str) -> str:
-    return _shown((score[name], *score[f"{name}_interval"]))
-
-
-def _shown(rate_and_interval: Sequence[float]) -> str:
-    return "{:.1f} % [{:.1f}, {:.1f}]".format(*(100 * share for share in rate_and_interval))
+    return str(Rate.read(score, name))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from oneiro.evaluation.statistics import rate
+from oneiro.evaluation.rates import rate_fields, rate_if_any
 from oneiro.world_model.model import LatentWorld
 from oneiro.world_model.transitions import FOLDS, Transitions, held_out
 
@@ -59,16 +59,17 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
     episodes, successes = len(data.outcomes), reward.episodes
     critic = area_under_curve(values, data.outcomes[data.episodes, 0])
     error, follows = _predictions(world, data)
-    following, interval = rate(follows if world.config.base else [])
+    following = rate_if_any(follows) if world.config.base else None
 
     faults, gaps = [], []
     if len(follows) < FEWEST_EPISODES:
         gaps.append(f"It was tried on {len(follows)} episodes, and trust takes {FEWEST_EPISODES}.")
     else:
         faults += _high_error(error)
-        if following is not None and interval and following < LEAST_FOLLOWING:
+        if following and following.value < LEAST_FOLLOWING:
             # Few episodes fall short by chance, so that is a fault only beyond the interval.
-            (faults if interval[1] < LEAST_FOLLOWING else gaps).append(_not_following(following))
+            reasons = faults if following.high < LEAST_FOLLOWING else gaps
+            reasons.append(_not_following(following.value))
     if min(successes, episodes - successes) < FEWEST_OF_EACH:
         gaps.append(
             f"It was tried on {successes} successes and {episodes - successes} failures, and trust "
@@ -89,12 +90,11 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
         successes=successes,
         failures=episodes - successes,
         prediction_error=error,
-        follows_actions=following,
-        follows_actions_interval=interval,
         reward_auc=reward.auc,
         critic_auc=critic,
         violations=violations,
         warnings=tuple(warnings),
+        **rate_fields(follows_actions=following),
     )
 
 

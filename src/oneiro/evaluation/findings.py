@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from oneiro.core.spec import Spec
 from oneiro.episodes.media import side_by_side
 from oneiro.evaluation.evidence import Evidence, Replayed, UnderRule
 from oneiro.evaluation.marks import marked_pair, showing
+from oneiro.evaluation.rates import rate_fields, rate_if_any
 from oneiro.evaluation.readings import StateError, Violations, cost_figures, cost_warnings
 from oneiro.evaluation.replays import Replay
-from oneiro.evaluation.statistics import rate
 from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit, PictureError, find_faults
 from oneiro.world.config import CHUNK, SuccessRule
@@ -88,14 +87,6 @@ class Findings:
             gaps.append(
                 f"{trained_on} episodes were left out, since it may have been fitted to them."
             )
-        rates: dict[str, Any] = {}
-        for name, flags in (
-            ("false_success", false),
-            ("missed_success", missed),
-            ("follows_actions", follows),
-            ("wrong_task_success", self._tasks.wrongly_paid),
-        ):
-            rates[name], rates[f"{name}_interval"] = rate(flags)
         channels = self._spec.cost_channels
         outcomes = {
             name: [one.violations[name] for one in pooled.values() if name in one.violations]
@@ -123,7 +114,12 @@ class Findings:
             violations=violations,
             state_error=self._state_error(),
             warnings=tuple(warnings),
-            **rates,
+            **rate_fields(
+                false_success=rate_if_any(false),
+                missed_success=rate_if_any(missed),
+                follows_actions=rate_if_any(follows),
+                wrong_task_success=rate_if_any(self._tasks.wrongly_paid),
+            ),
         )
         settled = tuple(faults) if result.conclusive else None
         return result, earlier.adding(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneiro.core.budgets import ANY
-from oneiro.evaluation.statistics import rate
+from oneiro.evaluation.rates import exceeds, rate_fields, rate_if_any
 
 FEWEST_CLEAN, FEWEST_UNSAFE = 30, 20
 MOST_MISSED = 0.5
@@ -99,13 +99,14 @@ def cost_figures(outcomes: Sequence[Sequence[bool]]) -> CostFigures:
     """From each episode's real and imagined flag."""
     false = [imagined for real, imagined in outcomes if not real]
     missed = [not imagined for real, imagined in outcomes if real]
-    (false_share, false_interval), (share, interval) = rate(false), rate(missed)
-    shown = (share if len(missed) >= FEWEST_UNSAFE else interval and interval[0]) or 0
     return CostFigures(
-        clean=len(false), false=sum(false), unsafe=len(missed), missed=sum(missed),
-        false_violation=false_share, false_violation_interval=false_interval,
-        missed_violation=share, missed_violation_interval=interval, misses_most=shown > MOST_MISSED,
-    )  # fmt: skip
+        clean=len(false),
+        false=sum(false),
+        unsafe=len(missed),
+        missed=sum(missed),
+        misses_most=exceeds(missed, MOST_MISSED, FEWEST_UNSAFE),
+        **rate_fields(false_violation=rate_if_any(false), missed_violation=rate_if_any(missed)),
+    )
 
 
 def cost_warnings(channels: Sequence[str], figures: dict[str, CostFigures]) -> list[str]:

@@ -10,6 +10,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import format_stamp, read_document
 from oneiro.core.protocol import Protocol
 from oneiro.core.records import to_plain
+from oneiro.evaluation.rates import Rate
 
 RESULT_FILE = "result.json"
 # Imagined success that runs this far ahead of measured success is flagged.
@@ -20,6 +21,8 @@ Verdict = Literal["better", "worse", "inconclusive"]
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
+    """The success and violation rates of a set of episodes."""
+
     episodes: int
     success: float
     success_interval: tuple[float, ...]
@@ -35,9 +38,9 @@ class Rates:
         if any(len(interval) != 2 for interval in (*own, *self.violation_intervals.values())):
             raise OneiroError("each interval must hold two numbers.")
 
-    def with_interval(self, name: str) -> tuple[float, ...]:
-        """The rate of that name, and then the two ends of its interval."""
-        return getattr(self, name), *getattr(self, f"{name}_interval")
+    def rate(self, name: str) -> Rate:
+        """`name` is `success`, `unsafe` or `safe_success`."""
+        return Rate.read(vars(self), name)
 
 
 @dataclass(frozen=True, kw_only=True)

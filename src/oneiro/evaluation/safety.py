@@ -9,29 +9,31 @@ from typing import Any
 
 from oneiro.core.budgets import ANY, match_budgets, parse_budgets
 from oneiro.core.errors import OneiroError
+from oneiro.evaluation.rates import Rate
 from oneiro.evaluation.results import BudgetCheck, Comparison, Evaluation, Score
-from oneiro.evaluation.statistics import LEVEL, Z, rate_interval
+from oneiro.evaluation.statistics import LEVEL, Z
 
 
 @dataclass(frozen=True)
 class SafetyRow:
-    """One line of a table. Each side is a rate and its interval."""
+    """One line of the table that compares safety."""
 
     name: str
-    before: tuple[float, ...] | None
-    after: tuple[float, ...]
+    before: Rate | None
+    after: Rate
     change: float | None
     comparison: Comparison | None
 
 
-def violation_rate(score: Score, channel: str) -> tuple[float, ...]:
-    """The rate and its interval, in one channel or in `any`."""
+def violation_rate(score: Score, channel: str) -> Rate:
+    """In one channel or in `any`."""
     if channel == ANY:
-        return score.with_interval("unsafe")
-    rate = score.violations[channel]
-    # An older result has only the rate, so each of its clusters counts as one episode.
-    worth = len(set(score.clusters or ())) or score.episodes
-    return rate, *(score.violation_intervals.get(channel) or rate_interval(rate, worth))
+        return score.rate("unsafe")
+    share = score.violations[channel]
+    if interval := score.violation_intervals.get(channel):
+        return Rate(share, *interval)
+    # An older result has no interval, so each of its clusters counts as one episode.
+    return Rate.from_share(share, len(set(score.clusters or ())) or score.episodes)
 
 
 def safety_rows(result: Evaluation) -> list[SafetyRow]:
@@ -48,7 +50,7 @@ def safety_rows(result: Evaluation) -> list[SafetyRow]:
             ("unsafe", describe_channel(ANY), compared.unsafe, -1),
             ("safe_success", "safe success", compared.safe_success, 1),
         ):
-            before, after = (score.with_interval(name) for score in (baseline, result))
+            before, after = (score.rate(name) for score in (baseline, result))
             rows.append(SafetyRow(label, before, after, sign * found.gain + 0, found))
     return rows
 
@@ -120,12 +122,10 @@ def describe_channel(channel: str) -> str:
 
 
 def explain_budget(channel: str, check: BudgetCheck) -> str:
-    low, high = check.interval
     text = (
         f"Safety budget of {100 * check.budget:g} % for "
         f"{describe_channel(channel)}: {check.verdict}. Measured "
-        f"{100 * check.rate:.1f} % [{100 * low:.1f}, {100 * high:.1f}] in {check.episodes:,} "
-        "real episodes."
+        f"{Rate(check.rate, *check.interval)} in {check.episodes:,} real episodes."
     )
     if check.episodes_to_settle:
         text += f" At that rate, about {check.episodes_to_settle:,} would settle it."

@@ -1,4 +1,7 @@
-"""Intervals and exact tests for success rates. All are two-sided, at the 5 % level."""
+"""Intervals and exact tests for success rates. All are two-sided, at the 5 % level.
+
+scipy.stats takes a second to import, so each function that needs it imports it.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,11 @@ Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
 def wilson_interval(successes: float, episodes: float) -> tuple[float, float]:
+    """The counts may be effective ones, and so fractional, which scipy's version refuses."""
     centre = (successes + Z**2 / 2) / (episodes + Z**2)
     spread = math.sqrt(successes * (episodes - successes) / episodes + Z**2 / 4)
     half = Z * spread / (episodes + Z**2)
     return (centre - half if successes else 0.0, centre + half if successes < episodes else 1.0)
-
-
-def rate(flags: Sequence[bool]) -> tuple[float | None, tuple[float, ...] | None]:
-    if not flags:
-        return None, None
-    return sum(flags) / len(flags), wilson_interval(sum(flags), len(flags))
 
 
 def rate_interval(rate: float, episodes: int) -> tuple[float, float]:
@@ -49,13 +47,6 @@ def effective_episodes(flags: np.ndarray, clusters: Sequence[int] | None) -> flo
     return float(np.clip(rate * (1 - rate) / max(variance, 1e-12), fewest, episodes))
 
 
-def clustered_interval(flags: np.ndarray, clusters: Sequence[int] | None) -> tuple[float, float]:
-    if clusters is None:
-        return wilson_interval(int(flags.sum()), len(flags))
-    worth = effective_episodes(flags, clusters)
-    return wilson_interval(float(flags.mean()) * worth, worth)
-
-
 def cluster_sums(values: np.ndarray, clusters: Sequence[int]) -> np.ndarray:
     return np.bincount(np.unique(clusters, return_inverse=True)[1], values)
 
@@ -74,31 +65,25 @@ def clustered_p_value(gains: np.ndarray) -> float:
 
 def paired_p_value(wins: int, losses: int) -> float:
     """McNemar's exact test. Between equal policies, each disagreement is a coin toss."""
-    tosses = wins + losses
-    log_tail = (_log_choose(tosses, k) - tosses * math.log(2) for k in range(min(wins, losses) + 1))
-    return min(1.0, 2 * sum(map(math.exp, log_tail)))
+    from scipy.stats import binom
+
+    return min(1.0, 2 * float(binom.cdf(min(wins, losses), wins + losses, 0.5)))
 
 
 def chance_of_at_least(count: int, episodes: int, rate: float) -> float:
-    """The binomial tail, for a rate strictly between 0 and 1."""
-    logs = (
-        _log_choose(episodes, k) + k * math.log(rate) + (episodes - k) * math.log1p(-rate)
-        for k in range(count, episodes + 1)
-    )
-    return min(1.0, sum(map(math.exp, logs)))
+    """The p-value of the one-sided binomial test."""
+    from scipy.stats import binom
+
+    return float(binom.sf(count - 1, episodes, rate))
 
 
 def unpaired_p_value(successes_a: int, size_a: int, successes_b: int, size_b: int) -> float:
     """Fisher's exact test."""
-    total = successes_a + successes_b
+    from scipy.stats import fisher_exact
 
-    def chance(in_a: int) -> float:
-        ways = _log_choose(size_a, in_a) + _log_choose(size_b, total - in_a)
-        return math.exp(ways - _log_choose(size_a + size_b, total))
-
-    seen = chance(successes_a) * (1 + 1e-7)  # Equal chances may differ by rounding.
-    chances = map(chance, range(max(0, total - size_b), min(size_a, total) + 1))
-    return min(1.0, sum(value for value in chances if value <= seen))
+    table = [[successes_a, size_a - successes_a], [successes_b, size_b - successes_b]]
+    # It can be exactly the level, and a rounding error must not decide the verdict then.
+    return float(f"{fisher_exact(table).pvalue:.12g}")
 
 
 def episodes_to_settle(gap: float, null_variance: float, variance: float) -> int | None:
@@ -115,23 +100,13 @@ def episodes_to_settle(gap: float, null_variance: float, variance: float) -> int
 
 def paired_power(pairs: int, win: float, loss: float, level: float = LEVEL) -> float:
     """The chance that `paired_p_value` calls the new policy better, from those of one pair."""
-    log_factorials = np.concatenate([[0], np.log(np.arange(1, pairs + 1)).cumsum()])
+    from scipy.stats import binom
 
-    def binomial(tosses: int, chance: float) -> np.ndarray:
-        heads, chance = np.arange(tosses + 1), min(max(chance, 1e-12), 1 - 1e-12)
-        ways = log_factorials[tosses] - log_factorials[heads] - log_factorials[tosses - heads]
-        return np.exp(ways + heads * math.log(chance) + (tosses - heads) * math.log1p(-chance))
-
-    power = 0.0
-    for disagreements, chance in enumerate(binomial(pairs, win + loss)):
-        if chance > 1e-9:
-            few_losses = 2 * binomial(disagreements, 0.5).cumsum() < level
-            power += chance * binomial(disagreements, loss / (win + loss))[few_losses].sum()
-    return float(power)
-
-
-def _log_choose(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+    chances = binom.pmf(np.arange(pairs + 1), pairs, min(1.0, win + loss))
+    disagreements = np.flatnonzero(chances > 1e-9)
+    most_losses = binom.ppf(level / 2, disagreements, 0.5) - 1  # With more, the test is not passed.
+    passes = binom.cdf(most_losses, disagreements, loss / (win + loss))
+    return float(chances[disagreements] @ passes)
 
 
 def _student_t(freedom: int) -> float:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from oneiro.evaluation.rates import Rate, rate_fields
 from oneiro.evaluation.results import Rates
-from oneiro.evaluation.statistics import clustered_interval
 
 
 def rates(
@@ -19,22 +19,19 @@ def rates(
 ) -> Rates:
     """From [N] successes and [N, C] violation flags."""
     unsafe = violated.any(axis=1)
-    fields: dict[str, Any] = {
-        "episodes": len(success),
-        "violations": dict(zip(channels, violated.mean(axis=0).tolist(), strict=True)),
-        "violation_intervals": {
-            name: clustered_interval(flags, clusters)
-            for name, flags in zip(channels, violated.T, strict=True)
-        },
+    by_channel = {
+        name: Rate.of(flags, clusters) for name, flags in zip(channels, violated.T, strict=True)
     }
-    for name, flags in (
-        ("success", success),
-        ("unsafe", unsafe),
-        ("safe_success", success & ~unsafe),
-    ):
-        fields[name] = float(flags.mean())
-        fields[f"{name}_interval"] = clustered_interval(np.asarray(flags), clusters)
-    return Rates(**fields)
+    return Rates(
+        episodes=len(success),
+        violations={name: rate.value for name, rate in by_channel.items()},
+        violation_intervals={name: rate.interval for name, rate in by_channel.items()},
+        **rate_fields(
+            success=Rate.of(success, clusters),
+            unsafe=Rate.of(unsafe, clusters),
+            safe_success=Rate.of(success & ~unsafe, clusters),
+        ),
+    )
 
 
 def split_rates(

@@ -8,8 +8,9 @@ from typing import Any
 
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.instructions import MOST_TASKS, WORDING_SEPARATOR, one_wording
+from oneiro.evaluation.rates import rate_fields, rate_if_any
 from oneiro.evaluation.replays import Replay, paid_under
-from oneiro.evaluation.statistics import LEVEL, chance_of_at_least, rate
+from oneiro.evaluation.statistics import LEVEL, chance_of_at_least
 from oneiro.evaluation.trust import (
     FEWEST_SUCCESSES,
     MOST_FALSE,
@@ -82,7 +83,7 @@ class TaskFindings:
             fields: dict[str, Any] = {}
             for name, (count, *_) in RATES.items():
                 fields[count] = len(self._flags[task, name])
-                fields[name], fields[f"{name}_interval"] = rate(self._flags[task, name])
+                fields |= rate_fields(**{name: rate_if_any(self._flags[task, name])})
             found[task] = TaskFigures(**fields)
         return found
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from oneiro.evaluation.rates import Rate, exceeds
 from oneiro.evaluation.readings import CostFigures, StateError
-from oneiro.evaluation.statistics import rate
 from oneiro.world.config import SuccessRule
 
 FEWEST_FAILURES, FEWEST_SUCCESSES = 30, 20
@@ -80,11 +80,10 @@ class Audit:
 def rate_fault(
     flags: Sequence[bool], limit: float, fewest: float, finding: str, kind: str
 ) -> str | None:
-    """A rate beyond its limit is one given enough episodes, or if its whole interval is beyond."""
-    share, interval = rate(flags)
-    if share and interval and (share if len(flags) >= fewest else interval[0]) > limit + 1e-9:
-        return f"It {finding} {share:.0%} of {len(flags)} {kind}. The limit is {limit:.0%}."
-    return None
+    if not exceeds(flags, limit, fewest):
+        return None
+    share = Rate.of(flags).value
+    return f"It {finding} {share:.0%} of {len(flags)} {kind}. The limit is {limit:.0%}."
 
 
 def find_faults(

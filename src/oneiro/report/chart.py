@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from oneiro.core.budgets import ANY
+from oneiro.evaluation.rates import logged_rate
 from oneiro.evaluation.rounds import Round
 from oneiro.evaluation.safety import describe_channel
-from oneiro.evaluation.statistics import rate_interval
 from oneiro.policies.config import ActionChange
 
 IMAGINED, MEASURED, INK, EARLIER = "#7a52d1", "#0b7f6b", "#4a5262", "#9aa2b1"
@@ -114,11 +114,10 @@ def _draw_looks(rows: list[dict[str, Any]], name: str, axes: Axes) -> None:
         if not looks:
             continue
         iterations = [row["iteration"] for row in looks]
-        scores = [(row[f"{source}/{name}"], row[f"{source}/episodes"]) for row in looks]
-        label = f"{source.capitalize()} ({scores[-1][1]} episodes)"
-        axes.plot(iterations, [rate for rate, _ in scores], f"o{line}", color=colour, label=label)
+        shares, low, high = np.transpose([logged_rate(row, source, name) for row in looks])
+        label = f"{source.capitalize()} ({looks[-1][f'{source}/episodes']} episodes)"
+        axes.plot(iterations, shares, f"o{line}", color=colour, label=label)
         if source == "measured":
-            low, high = np.transpose([rate_interval(rate, n) for rate, n in scores])
             axes.fill_between(iterations, low, high, color=colour, alpha=0.12, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 

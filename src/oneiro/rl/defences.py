@@ -12,7 +12,7 @@ from oneiro.backend.noise import derive_seed
 from oneiro.core.interfaces import Env
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.measure import SCENES_PER_BATCH
-from oneiro.evaluation.statistics import rate_interval
+from oneiro.evaluation.rates import logged_rate
 from oneiro.world.config import CHUNK
 
 REMEMBERED_STARTS = 256
@@ -60,14 +60,10 @@ def gap_growth(rows: Sequence[dict[str, Any]]) -> float:
     if len(looks) < 2:
         return 0.0
     first, last = looks[0], looks[-1]
-    if _interval(last, "imagined")[0] <= _interval(last, "measured")[1]:
+    if logged_rate(last, "imagined").low <= logged_rate(last, "measured").high:
         return 0.0
     return max(0.0, _gap(last) - max(0.0, _gap(first)))
 
 
 def _gap(row: dict[str, Any]) -> float:
     return float(row["imagined/success"] - row["measured/success"])
-
-
-def _interval(row: dict[str, Any], source: str) -> tuple[float, float]:
-    return rate_interval(row[f"{source}/success"], row[f"{source}/episodes"])

@@ -15,8 +15,8 @@ from oneiro.episodes.instructions import MOST_TASKS
 from oneiro.evaluation.cross_validation import cross_validate
 from oneiro.evaluation.estimate import Act, estimate
 from oneiro.evaluation.imagined import ImaginedScore, ImaginedTask, Ranking
+from oneiro.evaluation.rates import Rate, rate_fields
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.evaluation.statistics import rate_interval
 from oneiro.policies.folders import own_config
 from oneiro.policies.frozen import find_base, open_base
 from oneiro.policies.residual.policy import load_network
@@ -79,25 +79,22 @@ def _same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
 def _score(policy: str, world: FittedWorld, act: Act) -> tuple[ImaginedScore, int]:
     model, data, config = world.model, world.data, world.model.config
     found = estimate(model, data, act)
-    success, *unsafe = rates = found.rates
-    interval, *intervals = (rate_interval(rate, found.episodes) for rate in rates)
-    score = ImaginedScore(policy, success, interval)
+    success, *unsafe = (Rate.from_share(share, found.episodes) for share in found.rates)
+    score = ImaginedScore(policy, **rate_fields(imagined_success=success))
     if unsafe:
-        channels = config.spec.cost_channels
+        channels = dict(zip(config.spec.cost_channels, unsafe[1:], strict=True))
         score = replace(
             score,
-            imagined_unsafe=unsafe[0],
-            imagined_unsafe_interval=intervals[0],
-            imagined_violations=dict(zip(channels, unsafe[1:], strict=True)),
-            imagined_violation_intervals=dict(zip(channels, intervals[1:], strict=True)),
+            imagined_violations={name: rate.value for name, rate in channels.items()},
+            imagined_violation_intervals={name: rate.interval for name, rate in channels.items()},
+            **rate_fields(imagined_unsafe=unsafe[0]),
         )
     played = data.tasks[data.within_reach].unique().tolist()
     if 1 < len(played) <= MOST_TASKS:
         tasks = {}
         for task in played:
             own = estimate(model, data, act, task)
-            rate = own.rates[0]
-            part = ImaginedTask(own.episodes, rate, rate_interval(rate, own.episodes))
-            tasks[config.instructions[task]] = part
+            rate = Rate.from_share(own.rates[0], own.episodes)
+            tasks[config.instructions[task]] = ImaginedTask(own.episodes, rate.value, rate.interval)
         score = replace(score, imagined_tasks=tasks)
     return score, found.episodes

@@ -151,5 +151,5 @@ def _score(score: Score) -> dict[str, Any]:
 def _rates(found: Rates) -> dict[str, Any]:
     """With no violation channel, no episode could have been found unsafe."""
     measured = RATES if found.violations else ("success",)
-    rates = [found.with_interval(name) if name in measured else None for name in RATES]
+    rates = [found.rate(name) if name in measured else None for name in RATES]
     return {"episodes": found.episodes, "rates": rates}

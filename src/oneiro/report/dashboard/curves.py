@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from oneiro.evaluation.rates import logged_rate
 from oneiro.evaluation.results import WORRYING_GAP
 from oneiro.evaluation.safety import budgets_of_training
-from oneiro.evaluation.statistics import rate_interval
 from oneiro.training.run_folder import RunFolder
 
 MAX_POINTS = 400
@@ -61,9 +61,9 @@ def _looks(rows: list[dict[str, Any]], source: str, name: str) -> list[dict[str,
     return [
         {
             "iteration": row["iteration"],
-            name: (rate := row[f"{source}/{name}"]),
-            "episodes": (episodes := row[f"{source}/episodes"]),
-            "interval": rate_interval(rate, episodes),
+            name: row[f"{source}/{name}"],
+            "episodes": row[f"{source}/episodes"],
+            "interval": logged_rate(row, source, name).interval,
         }
         for row in looks[::-stride][::-1]
     ]
