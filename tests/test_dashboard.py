@@ -16,7 +16,7 @@ from oneiro.core.files import format_stamp, write_document
 from oneiro.episodes.steps.folder import unfinished_records
 from oneiro.episodes.steps.recorder import Recorder
 from oneiro.evaluation.evaluate import evaluate
-from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Rate, Round
+from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Round, RoundScore
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.report.dashboard.server import dashboard
 from oneiro.training.run_folder import RunFolder, RunRecord
@@ -203,7 +203,7 @@ def test_rounds_and_their_evaluations_are_shown_and_fit_a_phone(serve, page, tmp
     settings = EvalSettings(policy="expert", baseline="expert", episodes=2, videos=1)
     evaluate([DOT_ENV, replace(DOT_ENV, name="more dots")], settings, folder.round(1).evaluation)
     spent = {"number": 1, "recorded_episodes": 4, "real_episodes": 8}
-    first = Round(**spent, measured=Rate(0.5, (0.1, 0.9), 2), reason=MARKUP)
+    first = Round(**spent, measured=RoundScore(0.5, (0.1, 0.9), 2), reason=MARKUP)
     write_document(folder.round(1).record, "round", first)
 
     page.set_viewport_size({"width": 375, "height": 700})

@@ -9,7 +9,7 @@ import torch
 from oneiro.core.files import write_document
 from oneiro.core.records import to_plain
 from oneiro.evaluation.results import BudgetCheck
-from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
+from oneiro.evaluation.rounds import ImproveFolder, Round, RoundScore
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RUN_FILE, RunRecord
 from oneiro.workflows.improve import round as rounds
@@ -40,7 +40,7 @@ def test_a_budget_falls_to_the_kept_rate_as_far_as_the_world_resolves(kept, leas
 def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypatch):
     run, said, trained_for = ImproveFolder(tmp_path), [], []
     first = Round(
-        number=1, recorded_episodes=1, real_episodes=1, measured=Rate(1, (0, 1), 50), reason="",
+        number=1, recorded_episodes=1, real_episodes=1, measured=RoundScore(1, (0, 1), 50), reason="",
         safety_budgets=measured(any=0.15), safety_budgets_before=measured(any=0.06),
     )  # fmt: skip
     write_document(run.round(1).record, "round", first)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from oneiro.core.files import beside, read_document, remove
 from oneiro.core.ownership import note_output, note_written
+from oneiro.evaluation.rates import Rate
 from oneiro.evaluation.results import BudgetCheck, Evaluation, Verdict, read_evaluation
 from oneiro.evaluation.schedule import ROLES
 from oneiro.training.run_folder import RunFolder
@@ -30,13 +31,19 @@ class ImproveRecord:
 
 
 @dataclass(frozen=True)
-class Rate:
+class RoundScore:
+    """What a round's record keeps of a policy's episodes."""
+
     success: float
     interval: tuple[float, ...]
     episodes: int
     unsafe: float | None = None
     """None where violations are not reported."""
     safe_success: float | None = None
+
+    @classmethod
+    def from_share(cls, success: float, episodes: int) -> RoundScore:
+        return cls(success, Rate.from_share(success, episodes).interval, episodes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,14 +52,14 @@ class Round:
     recorded_episodes: int
     real_episodes: int
     """Those, and all that were measured."""
-    exploring: Rate | None = None
+    exploring: RoundScore | None = None
     """Measured in the recorded episodes, which have noise on their actions."""
     audit: Literal["trusted", "failed", "too few episodes"] | None = None
     candidate: Candidate | None = None
     """The stage whose policy was measured, or went scouting."""
-    imagined: Rate | None = None
-    measured: Rate | None = None
-    measured_before: Rate | None = None
+    imagined: RoundScore | None = None
+    measured: RoundScore | None = None
+    measured_before: RoundScore | None = None
     """The policy that had been kept so far, on the same scenes."""
     verdict: Verdict | None = None
     less_safe: bool = False

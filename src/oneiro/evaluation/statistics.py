@@ -24,11 +24,6 @@ def wilson_interval(successes: float, episodes: float) -> tuple[float, float]:
     return (centre - half if successes else 0.0, centre + half if successes < episodes else 1.0)
 
 
-def rate_interval(rate: float, episodes: int) -> tuple[float, float]:
-    """Wilson's, for a log that keeps the rate and not the count."""
-    return wilson_interval(round(rate * episodes), episodes)
-
-
 def effective_episodes(flags: np.ndarray, clusters: Sequence[int] | None) -> float:
     """How many independent episodes would tell as much as these [N], which come in clusters.
 

@@ -15,9 +15,8 @@ from oneiro.evaluation.cross_validation import LatentAudit
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.promotion import decide
 from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
-from oneiro.evaluation.rounds import Rate, Round, episodes_spent
+from oneiro.evaluation.rounds import Round, RoundScore, episodes_spent
 from oneiro.evaluation.safety import check_budgets
-from oneiro.evaluation.statistics import rate_interval
 from oneiro.evaluation.trust import Audit
 from oneiro.evaluation.verdict import compare_safety, safety_warning
 from oneiro.pipeline.plan import Plan
@@ -61,16 +60,15 @@ def after_a_failed_audit(recorded: Sequence[Path], table: str, goes_on: bool) ->
     )
 
 
-def imagined_rate(row: dict[str, Any]) -> Rate | None:
+def imagined_rate(row: dict[str, Any]) -> RoundScore | None:
     if "imagined/success" not in row:
         return None
-    success, episodes = row["imagined/success"], row["imagined/episodes"]
-    return Rate(success, rate_interval(success, episodes), episodes)
+    return RoundScore.from_share(row["imagined/success"], row["imagined/episodes"])
 
 
-def _measured(score: Score) -> Rate:
+def _measured(score: Score) -> RoundScore:
     safety = (score.unsafe, score.safe_success) if score.violations else ()
-    return Rate(score.success, score.success_interval, score.episodes, *safety)
+    return RoundScore(score.success, score.success_interval, score.episodes, *safety)
 
 
 def judged(result: Round, evaluation: Evaluation, plan: Plan) -> Round:

@@ -18,8 +18,7 @@ from oneiro.core.monitor import Monitor
 from oneiro.core.residual import residual_bound
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation.latent_audit import audit_latent_world, read_latent_audit
-from oneiro.evaluation.rounds import ImproveFolder, Rate, Round, RoundFolder
-from oneiro.evaluation.statistics import rate_interval
+from oneiro.evaluation.rounds import ImproveFolder, Round, RoundFolder, RoundScore
 from oneiro.pipeline.judging import (
     after_a_failed_audit,
     audit_outcome,
@@ -178,7 +177,7 @@ def _outcome(context: RoundContext) -> Round:
         number=context.number,
         recorded_episodes=context.episodes,
         real_episodes=context.episodes,
-        exploring=Rate(success, rate_interval(success, context.episodes), context.episodes),
+        exploring=RoundScore.from_share(success, context.episodes),
         audit=audit_outcome(read_latent_audit(context.folder.audit)),
         training_budgets=context.plan.budgets,
         reason=UNMEASURED,
