@@ -131,7 +131,7 @@ def test_a_few_clean_episodes_or_another_seed_do_not_end_a_failure():
             real, errors = dot_episode(0, 2), (np.ones(1), np.full(1, 9.0))
             replay = Replay(real, real.frames[1:], name in imagined, *errors, True, {}, np.zeros(0))
             findings.add(0, str(name), replay, ())
-        return findings.judged(earlier, SuccessRule(), (), 0)
+        return findings.summarise(earlier, SuccessRule(), (), 0)
 
     first, kept = audited(evidence.Evidence(""), range(10), imagined=range(4))
     again, kept = audited(kept, range(12), imagined=())

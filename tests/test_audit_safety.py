@@ -124,8 +124,8 @@ def test_a_blind_cost_head_is_called_out_and_remembered(oneiro, make_world, tmp_
     data = write_dataset(tmp_path / "bare", bare, spec=replace(SPEC, cost_channels=(), state=()))
     unaudited = shutil.copytree(world, tmp_path / "other", ignore=lambda *_: ["evidence.json"])
     text = summarise(oneiro("audit", unaudited, data, "--workers", 1))
-    assert "The cost head was not tried on bump, drop" in text
-    assert "The state reader was not tried" in text
+    assert "The cost model was not tested on bump, drop" in text
+    assert "The state reader was not tested" in text
     data = write_dataset(tmp_path / "one", [dot_episode(0, 12, bump_at=5)])
     pooled = oneiro("audit", world, data, "--workers", 1)["violations"]
     assert [found["clean"] + found["unsafe"] for found in pooled.values()] == [7, 6, 6]

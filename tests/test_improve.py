@@ -162,7 +162,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
         assert "measurably less safe" in reason
     assert (decide(careful, 3, False)[0], decide(careful, 3, True)[0]) == (False, True)
     promoted, reason = decide(careful, 4, True)  # p = 0.016
-    assert (promoted, "With 8 tries" in reason) == (False, True)
+    assert (promoted, "With 8 tests" in reason) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,8 @@ def test_one_word_tells_tasks_apart_and_two_wordings_of_one_are_both_paid(oneiro
 
     spoil(world / "head.safetensors", lambda name, t: 0 * t + 99 if name == "logits.2.bias" else t)
     assert oneiro.call(*line, *same) == 0
-    assert "It pays for 100% of 36 real successes under another task's" in oneiro.out
-    assert "paid for another task" in oneiro.out
+    assert "It rewards 100% of 36 real successes under another task's" in oneiro.out
+    assert "rewarded for another task" in oneiro.out
 
 
 @pytest.mark.slow

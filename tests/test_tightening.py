@@ -40,8 +40,8 @@ def test_a_budget_falls_to_the_kept_rate_as_far_as_the_world_resolves(kept, leas
 def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypatch):
     run, said, trained_for = ImproveFolder(tmp_path), [], []
     first = Round(
-        number=1, recorded_episodes=1, real_episodes=1, measured=RoundScore(1, (0, 1), 50), reason="",
-        safety_budgets=measured(any=0.15), safety_budgets_before=measured(any=0.06),
+        number=1, recorded_episodes=1, real_episodes=1, measured=RoundScore(1, (0, 1), 50),
+        safety_budgets=measured(any=0.15), safety_budgets_before=measured(any=0.06), reason="",
     )  # fmt: skip
     write_document(run.round(1).record, "round", first)
     old = json.loads(run.round(1).record.read_text())

@@ -91,8 +91,8 @@ def _describe_video(result: dict[str, Any]) -> list[str]:
     for name, of in (
         ("false_success", "of {failures} real failures were imagined as successes"),
         ("missed_success", "of {successes} real successes were imagined as failures"),
-        ("wrong_task_success", "of real successes were paid under another task's instruction"),
-        ("follows_actions", "looked truer with their own actions than with another episode's"),
+        ("wrong_task_success", "of real successes were rewarded under another task's instruction"),
+        ("follows_actions", "were predicted better with their own actions than with another's"),
     ):
         if result[name] is not None:
             lines.append(f"  {describe_rate(result, name):<22}{of.format(**result)}")
@@ -114,9 +114,9 @@ def _cell(figures: dict[str, Any], name: str, among: str) -> str:
 def _describe_tasks(tasks: dict[str, dict[str, Any]]) -> list[str]:
     rates = "false_success", "missed_success", "wrong_task_success"
     counts = "failures", "successes", "other_successes"
-    rows = [("task", "paid in failures", "missed in successes", "paid for another task")] + [
-        (name, *map(partial(_cell, found), rates, counts)) for name, found in tasks.items()
-    ]
+    rows = [
+        ("task", "rewarded in failures", "missed in successes", "rewarded for another task")
+    ] + [(name, *map(partial(_cell, found), rates, counts)) for name, found in tasks.items()]
     return ["", *(f"  {line}" for line in columns(rows))] if tasks else []
 
 

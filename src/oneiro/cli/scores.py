@@ -69,7 +69,7 @@ def _describe_parts(result: dict[str, Any], key: str) -> list[str]:
         [key[:-1], "episodes", *(h for rate in rates for h in (rate, "baseline")[: len(sides)])]
     ]
     compared = result.get("task_comparisons", {}) if key == "tasks" else {}
-    rows[0].append("verdict" * bool(compared))
+    rows[0].append("verdict" if compared else "")
     for name, part in parts.items():
         cells = (describe_rate(s[name], rate) if name in s else "" for rate in rates for s in sides)
         rows.append(

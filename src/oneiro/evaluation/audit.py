@@ -1,4 +1,4 @@
-"""`audit`: can this world be trusted? It is tried on real episodes that it has never seen."""
+"""`audit`: testing a video world model on held-out real episodes."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def audit(
         check_output_folder(out, AUDIT_FILE, overwrite)
     folder = local_folder(name)
     config = read_world_config(folder)
-    # Replays need no state, so a dataset without one leaves only the state reader untried.
+    # Replays need no state, so a dataset without one leaves only the state reader untested.
     corpus = Corpus.of_world(datasets, config.spec, f"The world {name}")
     corpus.require_success_labels()
     for dataset in corpus.datasets if config.judge == "frames_and_task" else ():
@@ -72,7 +72,7 @@ def audit(
             for done, (number, replay) in enumerate(zip(numbers, replays, strict=True), start=1):
                 findings.add(number, corpus.hashes[number], replay, corpus.watched_in(number))
                 progress(done)
-    result, evidence = findings.judged(
+    result, evidence = findings.summarise(
         read_evidence(folder), rule, settings.same_task, trained_on=len(corpus) - len(unseen)
     )
     write_evidence(folder, evidence)

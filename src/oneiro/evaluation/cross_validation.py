@@ -1,4 +1,4 @@
-"""Testing a latent world model. Each episode is put to the ensemble's member that never saw it."""
+"""Cross-validating a latent world model: each episode tests the member that never saw it."""
 
 from __future__ import annotations
 
@@ -63,7 +63,9 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
 
     faults, gaps = [], []
     if len(follows) < FEWEST_EPISODES:
-        gaps.append(f"It was tried on {len(follows)} episodes, and trust takes {FEWEST_EPISODES}.")
+        gaps.append(
+            f"It was tested on {len(follows)} episodes, and the audit needs {FEWEST_EPISODES}."
+        )
     else:
         faults += _high_error(error)
         if following and following.value < LEAST_FOLLOWING:
@@ -72,8 +74,8 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
             reasons.append(_not_following(following.value))
     if min(successes, episodes - successes) < FEWEST_OF_EACH:
         gaps.append(
-            f"It was tried on {successes} successes and {episodes - successes} failures, and trust "
-            f"takes {FEWEST_OF_EACH} of each."
+            f"It was tested on {successes} successes and {episodes - successes} failures, and the "
+            f"audit needs {FEWEST_OF_EACH} of each."
         )
     else:
         faults += _low_auc("Its reward model", reward.auc, LEAST_REWARD_AUC)
@@ -148,12 +150,12 @@ def _high_error(error: float | None) -> list[str]:
 def _not_following(share: float) -> str:
     return (
         f"It predicts only {share:.0%} of episodes better with their own residuals than with "
-        f"others, and trust takes {LEAST_FOLLOWING:.0%}. It needs more episodes that explore, as "
-        "`oneiro collect --noise 0.15 --vary-noise` records."
+        f"others, and the audit needs {LEAST_FOLLOWING:.0%}. Record more episodes that explore, "
+        "with `oneiro collect --noise 0.15 --vary-noise`."
     )
 
 
 def _low_auc(named: str, auc: float | None, least: float) -> list[str]:
     if auc is None or auc >= least:
         return []
-    return [f"{named} has an AUC of {auc:.2f} on held-out episodes, and trust takes {least}."]
+    return [f"{named} has an AUC of {auc:.2f} on held-out episodes, and the audit needs {least}."]

@@ -45,7 +45,7 @@ class Replayed:
 
 @dataclass(frozen=True)
 class UnderRule:
-    """Another success rule pays other episodes, so each has evidence of its own."""
+    """Another success rule rewards other episodes, so each has evidence of its own."""
 
     rule: SuccessRule
     episodes: dict[str, Replayed] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class Evidence:
 def read_evidence(world: Path) -> Evidence:
     """Only of the weights that are there now."""
     weights = _weights(world)
-    for path in filter(Path.is_file, (_elsewhere(world), world / EVIDENCE_FILE)):
+    for path in filter(Path.is_file, (_fallback_file(world), world / EVIDENCE_FILE)):
         if (found := read_document(path, "evidence", Evidence)).fingerprint == weights:
             return found
     last = _last_audit(world)
@@ -97,12 +97,12 @@ def read_evidence(world: Path) -> Evidence:
 def write_evidence(world: Path, evidence: Evidence) -> None:
     try:
         write_document(world / EVIDENCE_FILE, "evidence", evidence)
-        _elsewhere(world).unlink(missing_ok=True)
+        _fallback_file(world).unlink(missing_ok=True)
     except OSError:
-        write_document(_elsewhere(world), "evidence", evidence)
+        write_document(_fallback_file(world), "evidence", evidence)
 
 
-def _elsewhere(world: Path) -> Path:
+def _fallback_file(world: Path) -> Path:
     """For a world model whose folder cannot be written to, as a shared one often cannot."""
     name = hashlib.sha256(os.fsencode(world.resolve())).hexdigest()[:32]
     return home() / "audits" / f"{name}.json"
@@ -122,7 +122,7 @@ def stored_audit(world: Path) -> Audit | None:
 
 
 def audited_costs(world: Path) -> dict[str, CostFigures] | None:
-    """How the cost head that is there now did, in each channel and in `any`."""
+    """How the cost model that is there now did, in each channel and in `any`."""
     found = _last_audit(world)
     return (found and found.violations) or None
 
@@ -133,7 +133,7 @@ def store_audit(world: Path, new: Audit) -> None:
     violations = old.violations | {
         name: figures
         for name, figures in new.violations.items()
-        if figures.telling or not old.violations.get(name, figures).telling
+        if figures.conclusive or not old.violations.get(name, figures).conclusive
     }
     kept = new if new.conclusive or not old.conclusive else old
     if kept.conclusive or violations:

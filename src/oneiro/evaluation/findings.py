@@ -1,4 +1,4 @@
-"""Gathering what an audit's replays show."""
+"""Accumulating an audit's replays into its metrics."""
 
 from __future__ import annotations
 
@@ -60,13 +60,13 @@ class Findings:
         if violations and (error := violations.worst_error()):
             kind, steps = error
             finding = f"{kind}-at-step-{steps.argmax()}"
-            gravity = kind == "missed", int(steps.sum())
-            self._keep("violation-", replace(case, finding=finding, badness=gravity))
+            severity = kind == "missed", int(steps.sum())
+            self._keep("violation-", replace(case, finding=finding, badness=severity))
 
-    def judged(
+    def summarise(
         self, earlier: Evidence, rule: SuccessRule, same_task: tuple[str, ...], trained_on: int
     ) -> tuple[Audit, Evidence]:
-        """By these replays together with the `earlier` ones. Also returns all of them."""
+        """The audit of these replays together with the `earlier` ones, and the pooled evidence."""
         before = earlier.under(rule)
         pooled = dict(before.episodes)
         for name, found in self._episodes.items():
@@ -96,7 +96,7 @@ class Findings:
         warnings = [*cost_warnings(channels, violations), *self._tasks.warnings()]
         if self._spec.state and not self._state_errors:
             warnings.append(
-                f"The state reader was not tried: no replayed episode of over {CHUNK} steps "
+                f"The state reader was not tested: no replayed episode of over {CHUNK} steps "
                 f"records a state of {len(self._spec.state)} numbers."
             )
         result = Audit(
@@ -118,7 +118,7 @@ class Findings:
                 false_success=rate_if_any(false),
                 missed_success=rate_if_any(missed),
                 follows_actions=rate_if_any(follows),
-                wrong_task_success=rate_if_any(self._tasks.wrongly_paid),
+                wrong_task_success=rate_if_any(self._tasks.wrong_task_successes),
             ),
         )
         settled = tuple(faults) if result.conclusive else None
@@ -131,7 +131,7 @@ class Findings:
         for prefix, cases in self._worst.items():
             for place, case in enumerate(reversed(cases), start=1):
                 name = f"{prefix}{place:02d}-episode-{case.number}-{case.finding}"
-                yield name, _film(case.replay, case.violations)
+                yield name, _video(case.replay, case.violations)
 
     def _add_state(self, replay: Replay) -> None:
         real = replay.real.states
@@ -174,7 +174,7 @@ def _horizon(steps: int) -> int:
     return max(CHUNK, 1 << (steps - 1).bit_length())
 
 
-def _film(replay: Replay, violations: Violations | None) -> np.ndarray:
+def _video(replay: Replay, violations: Violations | None) -> np.ndarray:
     real = replay.real.frames[1:]
     if violations is None:
         return side_by_side(real, replay.frames)

@@ -1,4 +1,4 @@
-"""Scoring policies in a world. That can rank them, but can never call one better."""
+"""Scoring policies in a world model. That can rank them, but can never call one better."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class ImaginedScore:
     imagined_success: float
     imagined_success_interval: tuple[float, ...]
     imagined_unsafe: float | None = None
-    """This and the rest need a cost head."""
+    """This and the rest need a cost model."""
     imagined_unsafe_interval: tuple[float, ...] | None = None
     imagined_safe_success: float | None = None
     imagined_safe_success_interval: tuple[float, ...] | None = None
@@ -144,9 +144,9 @@ def rank_in_imagination(
             progress(len(scores))
     warnings, evidence = [], read_evidence(folder)
     if evidence.faults(rule):
-        warnings.append(f"The world {name} failed its audit.")
+        warnings.append(f"The world model {name} failed its audit.")
     elif not (evidence.is_settled or stored_audit(folder)):
-        warnings.append(f"The world {name} has not been audited on enough episodes.")
+        warnings.append(f"The world model {name} has not been audited on enough episodes.")
     warnings += [text for pairing in candidates.values() for text in pairing.warnings]
     warnings += cost_warnings((), audited_costs(folder) or {})
     if settings.budgets:

@@ -14,7 +14,7 @@ from oneiro.evaluation.verdict import (
     task_warnings,
 )
 
-# The chance that a whole run promotes any policy that is no better.
+# The family-wise error rate: the chance that a whole run promotes any policy that is no better.
 FALSE_PROMOTIONS = 0.05
 
 
@@ -24,8 +24,8 @@ def measured_rounds(rounds: int, scouting: Collection[int]) -> list[int]:
 
 
 def promotion_level(rounds: int, budgeted: bool = False) -> float:
-    """All tries share that chance. Only one side of a two-sided test promotes, hence the 2."""
-    return min(LEVEL, 2 * FALSE_PROMOTIONS / _tries(rounds, budgeted))
+    """All tests share that chance. Only one side of a two-sided test promotes, hence the 2."""
+    return min(LEVEL, 2 * FALSE_PROMOTIONS / _tests(rounds, budgeted))
 
 
 def decide(result: Evaluation, rounds: int, budgeted: bool = False) -> tuple[bool, str]:
@@ -45,18 +45,20 @@ def decide(result: Evaluation, rounds: int, budgeted: bool = False) -> tuple[boo
             f"{100 * safety.safe_success.gain:.1f} ({describe_p(safety.safe_success)}). "
             f"The verdict on success was {success.verdict}."
         )
-        # Both must hold, so together they are one try at the larger p-value.
+        # Both must hold, so together they are one test at the larger p-value.
         ways.append((safer, max(safety.unsafe.p_value, safety.safe_success.p_value)))
     if not ways:
-        other = " Nor were both safety and safe success measurably better." * budgeted
-        return False, f"The verdict was {success.verdict}. {evidence}{other}"
+        reason = f"The verdict was {success.verdict}. {evidence}"
+        if budgeted:
+            reason += " Nor were both safety and safe success measurably better."
+        return False, reason
     if passed := [reason for reason, p_value in ways if p_value < level]:
         return True, passed[0]
     return False, (
-        f"{' '.join(reason for reason, _ in ways)} With {_tries(rounds, budgeted)} tries that "
+        f"{' '.join(reason for reason, _ in ways)} With {_tests(rounds, budgeted)} tests that "
         f"could be luck, so promotion takes p < {level:.2g}."
     )
 
 
-def _tries(rounds: int, budgeted: bool) -> int:
+def _tests(rounds: int, budgeted: bool) -> int:
     return rounds * (2 if budgeted else 1)

@@ -1,4 +1,4 @@
-"""How truly a world reads violations and the robot's state, in replays of real episodes."""
+"""How well a world model predicts violations and the robot's state, in replays of real episodes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_MISSED = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class CostFigures:
-    """Episodes, in one channel or in `any`."""
+    """The cost model's false positives and false negatives, by episode, in a channel or `any`."""
 
     clean: int
     false: int
@@ -32,7 +32,7 @@ class CostFigures:
     """Shown by enough episodes, or by the whole interval. No budget can be kept with it."""
 
     @property
-    def telling(self) -> bool:
+    def conclusive(self) -> bool:
         return self.misses_most or (self.clean >= FEWEST_CLEAN and self.unsafe >= FEWEST_UNSAFE)
 
 
@@ -112,15 +112,15 @@ def cost_figures(outcomes: Sequence[Sequence[bool]]) -> CostFigures:
 def cost_warnings(channels: Sequence[str], figures: dict[str, CostFigures]) -> list[str]:
     """`channels` are the world's. None of this bears on trust, which is about success."""
     warnings = [
-        f"The cost head misses most violations: {found.missed} of {found.unsafe} real episodes "
+        f"The cost model misses most violations: {found.missed} of {found.unsafe} real episodes "
         f"with one in {'any channel' if name == ANY else name}. A safety budget cannot be kept "
-        "with it. Record more violations, with `collect --detours`, and fit the world again."
+        "with it. Record more violations, with `collect --detours`, and refit the world model."
         for name, found in figures.items()
         if found.misses_most
     ]
     if untried := [name for name in channels if name not in figures]:
         warnings.append(
-            f"The cost head was not tried on {', '.join(untried)}: no replayed episode records "
+            f"The cost model was not tested on {', '.join(untried)}: no replayed episode records "
             "that channel in a task where it counts."
         )
     return warnings

@@ -1,4 +1,4 @@
-"""Playing recorded actions in a world, from their first frame, and comparing with what happened."""
+"""Open-loop replays of recorded actions in a world model, compared with what happened."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Replay:
     frozen_errors: np.ndarray
     """Likewise, of the first frame held still."""
     follows: bool | None
-    """Whether its own actions give truer frames than another episode's. None if those are equal."""
+    """Whether its own actions predict it better than another episode's. None if they are equal."""
     violations: dict[str, np.ndarray]
     """For each channel that counts in its task, [T] flags of the real episode's actions."""
     states: np.ndarray
@@ -79,14 +79,14 @@ def replay_episodes(
     return replays
 
 
-def paid_under(
+def succeed_under(
     imagination: Imagination,
     episodes: Sequence[Episode],
     instructions: Sequence[str],
     rule: SuccessRule,
     seed: int,
 ) -> list[bool]:
-    """Whether each episode's actions are paid when the instruction is that one instead."""
+    """Whether each episode's actions succeed when the instruction is that one instead."""
     starts, scripts = _scripted(episodes, imagination.world.config.spec.action)
     asked = replace(starts, instructions=tuple(instructions))
     return [_lasts(one.success, rule) for one in play_scripts(imagination, asked, scripts, seed)]

@@ -1,4 +1,4 @@
-"""What an audit's replays show of each task, and whether doing another task is paid."""
+"""What an audit's replays show of each task, and whether doing another task is rewarded."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.instructions import MOST_TASKS, WORDING_SEPARATOR, one_wording
 from oneiro.evaluation.rates import rate_fields, rate_if_any
-from oneiro.evaluation.replays import Replay, paid_under
+from oneiro.evaluation.replays import Replay, succeed_under
 from oneiro.evaluation.statistics import LEVEL, chance_of_at_least
 from oneiro.evaluation.trust import (
     FEWEST_SUCCESSES,
@@ -27,7 +27,7 @@ COMMON_TASK = 20
 RATES = {
     "false_success": ("failures", MOST_FALSE, "imagines success in", "real failures at"),
     "missed_success": ("successes", MOST_MISSED, "imagines failure in", "real successes at"),
-    "wrong_task_success": ("other_successes", MOST_FALSE, "pays for", "other tasks' successes as"),
+    "wrong_task_success": ("other_successes", MOST_FALSE, "rewards", "other tasks' successes as"),
 }
 
 
@@ -52,7 +52,7 @@ class TaskFindings:
         return list(self._episodes) if len(self._episodes) > 1 else []
 
     @property
-    def wrongly_paid(self) -> list[bool]:
+    def wrong_task_successes(self) -> list[bool]:
         return [flag for task in self._tasks for flag in self._flags[task, "wrong_task_success"]]
 
     def add(self, replay: Replay) -> None:
@@ -70,12 +70,12 @@ class TaskFindings:
         if not (self._tasks and successes and self._reads_instructions):
             return
         own = [self._task_of[episode.instruction] for episode in successes]
-        others = [self._next_rival(task) for task in own]
-        for task, other, paid in zip(
-            own, others, paid_under(imagination, successes, others, rule, seed), strict=True
+        others = [self._next_other_task(task) for task in own]
+        for task, other, rewarded in zip(
+            own, others, succeed_under(imagination, successes, others, rule, seed), strict=True
         ):
-            self._flags[other, "wrong_task_success"].append(paid)
-            self._confused[task, other] += paid
+            self._flags[other, "wrong_task_success"].append(rewarded)
+            self._confused[task, other] += rewarded
 
     def figures(self) -> dict[str, TaskFigures]:
         found = {}
@@ -89,7 +89,9 @@ class TaskFindings:
 
     def faults(self) -> list[str]:
         among = "real successes under another task's instruction"
-        overall = rate_fault(self.wrongly_paid, MOST_FALSE, FEWEST_SUCCESSES, "pays for", among)
+        overall = rate_fault(
+            self.wrong_task_successes, MOST_FALSE, FEWEST_SUCCESSES, "rewards", among
+        )
         confusions = [overall] if overall else self._faults_in("wrong_task_success")
         if confusions:
             pair = WORDING_SEPARATOR.join(self._confused.most_common(1)[0][0])
@@ -98,7 +100,7 @@ class TaskFindings:
 
     def gaps(self) -> list[str]:
         return [
-            f"It was tried on no episode of {task!r:.200}."
+            f"It was tested on no episode of {task!r:.200}."
             for task in self._tasks
             if self._episodes[task] >= COMMON_TASK
             and not (self._flags[task, "false_success"] or self._flags[task, "missed_success"])
@@ -106,23 +108,23 @@ class TaskFindings:
 
     def warnings(self) -> list[str]:
         text = (
-            "Its judge reads no instruction, so it pays for doing any task. Where tasks share a "
-            "scene, fit a head with `oneiro fit world --init`."
+            "Its reward model reads no instruction, so it rewards doing any task. Where tasks "
+            "share a scene, fit a new one with `oneiro fit world --init`."
         )
         return [text] if self._tasks and not self._reads_instructions else []
 
-    def _next_rival(self, task: str) -> str:
+    def _next_other_task(self, task: str) -> str:
         tasks = self._tasks
         self._tries[task] += 1
         return tasks[(tasks.index(task) + 1 + self._tries[task] % (len(tasks) - 1)) % len(tasks)]
 
     def _faults_in(self, name: str) -> list[str]:
-        """Many tasks with few episodes give many chances to look bad, so luck must be ruled out."""
+        """Many tasks give many chances to look bad, so the test is Bonferroni-corrected."""
         _, limit, finding, kind = RATES[name]
         found = []
         for task in self._tasks:
             flags = self._flags[task, name]
-            luck = chance_of_at_least(sum(flags), len(flags), limit)
-            if luck < LEVEL / (len(RATES) * len(self._tasks)):
+            p_value = chance_of_at_least(sum(flags), len(flags), limit)
+            if p_value < LEVEL / (len(RATES) * len(self._tasks)):
                 found.append(rate_fault(flags, limit, 1, finding, f"{kind} {task!r:.200}"))
         return list(filter(None, found))

@@ -1,4 +1,4 @@
-"""What an audit found, and whether that earns trust."""
+"""The result of a video world model's audit, and the criteria for passing it."""
 
 from __future__ import annotations
 
@@ -61,15 +61,15 @@ class Audit:
     follows_actions_interval: tuple[float, ...] | None
     picture_error: tuple[PictureError, ...]
     wrong_task_success: float | None = None
-    """The share of real successes that it also pays under another task's instruction."""
+    """The share of real successes that it also rewards under another task's instruction."""
     wrong_task_success_interval: tuple[float, ...] | None = None
     tasks: dict[str, TaskFigures] = field(default_factory=dict)
     """Empty where there is only one."""
     violations: dict[str, CostFigures] = field(default_factory=dict)
-    """For each channel that could be tried, and for `any`."""
+    """For each channel that could be tested, and for `any`."""
     state_error: tuple[StateError, ...] = ()
     warnings: tuple[str, ...] = ()
-    """Such as of the cost head and the state reader. They leave `trusted` as it is."""
+    """Such as of the cost model and the state reader. They leave `trusted` as it is."""
     videos: tuple[str, ...] = ()
 
     @property
@@ -109,13 +109,13 @@ def find_faults(
         if fault := rate_fault(flags, limit, fewest, finding, kind):
             faults.append(fault)
         elif len(flags) < fewest:
-            gaps.append(f"It was tried on {len(flags)} {kind}, and trust takes {fewest}.")
+            gaps.append(f"It was tested on {len(flags)} {kind}, and the audit needs {fewest}.")
     imagined, frozen = (
         math.hypot(*(getattr(e, n) for e in errors)) for n in ("imagined", "frozen")
     )
     if errors and imagined >= frozen:
         shown = len(false) + len(missed) >= FEWEST_FAILURES or imagined > CLEARLY_WORSE * frozen
         (faults if shown else gaps).append(
-            "Its frames are no truer than the first frame held still."
+            "Its frames are no more accurate than the first frame held still."
         )
     return faults, gaps

@@ -41,7 +41,9 @@ def compare(baseline: Score, new: Score) -> Comparison:
         null_variance = (wins + losses) / len(changes)
         variance = max(0.0, null_variance - gain**2)
     else:
-        p_value = statistics.unpaired_p_value(*_worth(old, old_clusters), *_worth(fresh, clusters))
+        p_value = statistics.unpaired_p_value(
+            *_effective_counts(old, old_clusters), *_effective_counts(fresh, clusters)
+        )
         mean = (old_rate + new_rate) / 2
         null_variance = 2 * mean * (1 - mean)
         variance = old_rate * (1 - old_rate) + new_rate * (1 - new_rate)
@@ -84,7 +86,7 @@ def _first(score: Score, episodes: int | None) -> tuple[np.ndarray, list[int] | 
     return np.array(score.outcomes)[kept], clusters
 
 
-def _worth(outcomes: np.ndarray, clusters: list[int] | None) -> tuple[int, int]:
+def _effective_counts(outcomes: np.ndarray, clusters: list[int] | None) -> tuple[int, int]:
     """As successes among independent episodes."""
     episodes = int(statistics.effective_episodes(outcomes, clusters))
     return round(outcomes.mean() * episodes), episodes
@@ -102,7 +104,7 @@ def compare_safety(baseline: Score, new: Score) -> SafetyComparison:
         return ~np.isin(np.arange(score.episodes), score.violated_in[name])
 
     names = [name for name in new.violated_in if name in baseline.violated_in]
-    channels = _at_one_level({name: by(partial(clean_in, name)) for name in names})
+    channels = _bonferroni({name: by(partial(clean_in, name)) for name in names})
     return SafetyComparison(by(clean), by(lambda s: clean(s) & np.array(s.outcomes)), channels)
 
 
@@ -120,11 +122,11 @@ def compare_tasks(baseline: Score, new: Score) -> dict[str, Comparison] | None:
         return replace(score, envs=None, tasks=None, task_of=None, scenes=scenes, **own)
 
     shared = [task for task in new.tasks or () if task in (baseline.tasks or ())]
-    return _at_one_level({t: compare(within(t, baseline), within(t, new)) for t in shared}) or None
+    return _bonferroni({t: compare(within(t, baseline), within(t, new)) for t in shared}) or None
 
 
-def _at_one_level(comparisons: dict[str, Comparison]) -> dict[str, Comparison]:
-    """Together they are wrong no more often than one test is."""
+def _bonferroni(comparisons: dict[str, Comparison]) -> dict[str, Comparison]:
+    """Corrected so that together they are wrong no more often than one test is."""
     return {
         name: found
         if found.p_value < statistics.LEVEL / len(comparisons)

@@ -57,7 +57,7 @@ def _known_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
     audited = [
         CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
         for channel, found in (audited_costs(folder) or {}).items()
-        if found.telling
+        if found.conclusive
     ]
     return {errors.channel: errors for errors in [*world.costs.errors, *audited] if errors.clean}
 
