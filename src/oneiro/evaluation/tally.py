@@ -18,7 +18,7 @@ def rates(
     clusters: Sequence[int] | None = None,
 ) -> Rates:
     """From [N] successes and [N, C] violation flags."""
-    unsafe = violated.any(axis=1)
+    unsafe = np.asarray(violated.any(axis=1))
     by_channel = {
         name: Rate.of(flags, clusters) for name, flags in zip(channels, violated.T, strict=True)
     }
