@@ -41,6 +41,8 @@ class ImaginedEnv:
     """
 
     frames_shown = 1
+    drops_finished = True
+    """Otherwise a finished row is still observed and stepped, until it is restarted."""
 
     def __init__(
         self, imagination: Imagination, rule: SuccessRule, horizon: int | None = None
@@ -57,13 +59,26 @@ class ImaginedEnv:
     ) -> Observation[Tensor]:
         self._imagination.begin(starts, group_size, seed, place)
         self._instructions = [text for text in starts.instructions for _ in range(group_size)]
-        most = -(-self.max_steps // self._seen.frame_stride)
-        self._frames_left = np.repeat(most - self._frames_taken(starts), group_size)
+        self._frames_left = np.repeat(self._frames_allowed(starts), group_size)
         rows = len(self._frames_left)
         self._recent = torch.zeros(rows, self._rule.frames - 1, device=self._device)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
         frames = latest.repeat_interleave(group_size, dim=0)
         return self._observe(frames, self._imagination.first_state)
+
+    def restart(self, rows: np.ndarray, starts: StartBatch) -> Observation[Tensor]:
+        """Begin these rows again, in a batch without groups from which no row was dropped.
+
+        The observation holds only these rows.
+        """
+        state = self._imagination.restart(rows, starts)
+        for row, instruction in zip(rows, starts.instructions, strict=True):
+            self._instructions[row] = instruction
+        self._frames_left[rows] = self._frames_allowed(starts)
+        self._recent = self._recent.index_fill(0, sent_to(self._device, rows), 0)
+        latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
+        frames = robot_frames(latest, self._seen)
+        return Observation(rows, frames, state if self.spec.state else None, starts.instructions)
 
     def step(self, actions: Tensor) -> Step[Tensor]:
         stride = self._seen.frame_stride
@@ -79,7 +94,7 @@ class ImaginedEnv:
         reward = reward.masked_fill((probabilities + costs.sum(dim=2)).isnan(), torch.nan)
 
         done = success.any(dim=1).cpu().numpy() | (self._frames_left <= steps)
-        live = np.flatnonzero(~done)
+        live = np.flatnonzero(~done) if self.drops_finished else np.arange(len(done))
         self._imagination.keep(live)
         self._frames_left = self._frames_left[live] - steps
         chosen = sent_to(self._device, live)
@@ -93,6 +108,9 @@ class ImaginedEnv:
             observation=self._observe(frames[chosen, -1:].flatten(1, 2), state[chosen]),
             frames=None if filmed is None else filmed.repeat_interleave(stride, dim=1),
         )
+
+    def _frames_allowed(self, starts: StartBatch) -> np.ndarray:
+        return -(-self.max_steps // self._seen.frame_stride) - self._frames_taken(starts)
 
     def _frames_taken(self, starts: StartBatch) -> np.ndarray:
         return starts.steps

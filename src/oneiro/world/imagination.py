@@ -111,12 +111,38 @@ class Imagination:
         self, starts: StartBatch, group_size: int, seed: int, place: Place | None = None
     ) -> None:
         world, device = self.world, self.world.device
+        each, state = self._start(starts, self.path.begin)
+        self._live = _Rows(*(values.repeat_interleave(group_size, dim=0) for values in each))
+        self.first_state = state.repeat_interleave(group_size, dim=0)
+        self.rows = np.arange(len(starts) * group_size)
+        place = place or Place(0, len(self.rows))
+        self._noise: Noise = (
+            FixedNoise(place.total, world.config.latent_shape, device, place.first)
+            if self.reference and world.config.reference == "wovr"
+            else RowNoise(seed, place.total, device, place.first)
+        )
+
+    @torch.no_grad()
+    def restart(self, rows: np.ndarray, starts: StartBatch) -> Tensor:
+        """Begin these rows again, in a batch without groups from which no row was dropped.
+
+        Returns their [len(rows), S] first state.
+        """
+        new, state = self._start(starts, partial(self.path.restart, rows.tolist()))
+        self._live = _Rows(*map(partial(_with_rows, rows), self._live, new))
+        return state
+
+    def _start(
+        self, starts: StartBatch, encode: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> tuple[_Rows, Tensor]:
+        """One row for each start, and its [N, S] state."""
+        world, device = self.world, self.world.device
         rest = np.tile(world.config.spec.action.rest, (len(starts), 1, 1))
         history = np.concatenate([rest, starts.actions], axis=1).astype(np.float32)
         frames = torch.as_tensor(starts.frames, device=device)
         counted = torch.as_tensor(world.config.counted_channels(starts.tasks), device=device)
         tasks = world.head.tasks(starts.instructions, device)
-        anchor, memory = self.path.begin(frames)
+        anchor, memory = encode(frames)
         read = self._first_reading(anchor, memory, frames)
         known = starts.states is not None and starts.states.shape == read.shape
         state = torch.as_tensor(starts.states, device=device).float() if known else read
@@ -130,15 +156,7 @@ class Imagination:
             counted=counted[:, None],
             state_offset=state - read,
         )
-        self._live = _Rows(*(values.repeat_interleave(group_size, dim=0) for values in each))
-        self.first_state = state.repeat_interleave(group_size, dim=0)
-        self.rows = np.arange(len(starts) * group_size)
-        place = place or Place(0, len(self.rows))
-        self._noise: Noise = (
-            FixedNoise(place.total, world.config.latent_shape, device, place.first)
-            if self.reference and world.config.reference == "wovr"
-            else RowNoise(seed, place.total, device, place.first)
-        )
+        return each, state
 
     @torch.no_grad()
     def advance(self, actions: Tensor, frames: int, watch: Watcher | None = None) -> Imagined:
@@ -235,6 +253,11 @@ class Imagination:
 
         success, costs, state = watch("judge", judge)
         return memory, success, pictures[:, -frames:], costs, state
+
+
+def _with_rows(rows: np.ndarray, batch: Tensor, new: Tensor) -> Tensor:
+    """A copy of the batch in which these rows are replaced."""
+    return batch.index_copy(0, sent_to(batch.device, rows), new.to(batch.dtype))
 
 
 def _unwatched(_phase: str, work: Callable[[], Any]) -> Any:

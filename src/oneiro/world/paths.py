@@ -30,6 +30,10 @@ class Path(ABC):
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """The state for starts of [G, 5, V, H, W, 3] frames."""
 
+    def restart(self, numbers: list[int], frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The state for starts that replace those with these numbers among `begin`'s."""
+        return self.begin(frames)
+
     def locate(self, anchor: Tensor) -> Tensor:
         """The `anchor` that `encode` and `decode` take. Only this may wait for the device."""
         return anchor
@@ -100,6 +104,10 @@ class SharedAnchorPath(Path):
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         self._bank.begin(frames[:, 0])
         return torch.arange(len(frames)), frames[:, 1:]  # On the host, which looks them up.
+
+    def restart(self, numbers: list[int], frames: Tensor) -> tuple[Tensor, Tensor]:
+        self._bank.replace(numbers, frames[:, 0])
+        return torch.tensor(numbers), frames[:, 1:]
 
     def locate(self, anchor: Tensor) -> Tensor:
         return self._bank.locate(anchor.tolist())

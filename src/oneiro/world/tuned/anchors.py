@@ -51,6 +51,12 @@ class AnchorBank:
             self._slots = slots
         self._held = [-1] * self._slots
 
+    def replace(self, numbers: list[int], anchors: Tensor) -> None:
+        """Give these numbers new [len(numbers), V, H, W, 3] frames, and keep the others' work."""
+        self._anchors = self._anchors.clone()  # They may share memory with the caller's frames.
+        self._anchors[numbers] = anchors
+        self._held = [-1 if number in numbers else number for number in self._held]
+
     def locate(self, numbers: list[int]) -> Tensor:
         """[B, V] the rows that hold these anchors' work, which is done now if need be."""
         wanted = set(numbers)
