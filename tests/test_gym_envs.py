@@ -142,11 +142,13 @@ def test_actions_beyond_the_declared_range_reach_the_env_and_a_clone(oneiro, tmp
 @pytest.mark.slow
 def test_actions_beyond_the_declared_range_are_no_residual(tiny_encoder, tmp_path):
     kind, base = in_this_process("joints:overreaching"), "holder:deaf"
-    data = record(kind, tmp_path / "data", policy=base, episodes=12).root
+    with naming([base]):
+        data = record(kind, tmp_path / "data", policy=base, episodes=12).root
     (data / "success.csv").write_text("".join(f"{n},{n % 2}\n" for n in range(12)))
     brief = {"steps": 1, "critic_steps": 1, "batch": 2}
     settings = LatentFitSettings(policy=base, encoder=tiny_encoder, **brief)
-    fit_latent_world([data], settings, tmp_path / "world", CPU, robot=kind.spec)
+    with naming([base]):
+        fit_latent_world([data], settings, tmp_path / "world", CPU, robot=kind.spec)
     assert not load_latent_world(tmp_path / "world", CPU).data.residuals.any()
 
 
@@ -174,6 +176,7 @@ def test_learning_an_arms_form_does_not_move_it(start, steps, monkeypatch):
 def test_a_registered_id_is_recorded_and_scored_with_random_actions(oneiro, tmp_path):
     name = "joints/Joints-v0"
     summary = oneiro("collect", name, "--policy", "random", *ONE, "--out", tmp_path / "data")
+    assert "mujoco" not in Dataset(tmp_path / "data").origin.settings["versions"]
     assert (summary["frames"], summary["success"]) == (6, 0)
     assert column(Dataset(tmp_path / "data"), "next.reward") == [n / 8 for n in range(1, 7)]
     longer = "--max-steps", 99, "--policy", "expert", "--baseline", "random"

@@ -131,3 +131,4 @@ def test_only_releases_that_were_measured_alike_are_paired_and_only_here():
     assert not differ("4.2.0", "3.17.0", scene="1")
     assert differ("4.2.0", "3.3.0", scene="1")
     assert differ("4.2.0", "3.17.0", gymnasium="1.4.0")
+    assert not version_differences({}, {"mujoco": "3.17.0"})

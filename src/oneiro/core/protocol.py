@@ -47,8 +47,8 @@ def conflicts(first: Protocol, second: Protocol, same_weights: bool) -> list[str
 
 
 def version_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """A file that does not name its renderer is taken to agree on that."""
-    agreed = set() if RENDERER in old and RENDERER in new else {RENDERER}
+    """A file that does not name its renderer, or its MuJoCo, is taken to agree on that."""
+    agreed = {RENDERER, "mujoco"} - (old.keys() & new.keys())
     if "scene" in old and {old.get("mujoco"), new.get("mujoco")} == ALIKE_ON_TABLETOP:
         agreed.add("mujoco")
     before, after = ({key: side[key] for key in side.keys() - agreed} for side in (old, new))

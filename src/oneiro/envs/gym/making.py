@@ -88,5 +88,5 @@ def _is_vector(env: Any) -> bool:
     """Gymnasium's, Stable-Baselines3's, or a simulator's own batch."""
     if any(base.__name__ in ("VectorEnv", "VecEnv") for base in type(env).__mro__):
         return True
-    low = getattr(getattr(env, "action_space", None), "low", None)
+    low = getattr(getattr(env, "action_space", None), "low", ())
     return np.ndim(low) == 2 and hasattr(getattr(env, "unwrapped", env), "num_envs")

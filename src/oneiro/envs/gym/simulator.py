@@ -51,12 +51,12 @@ class GymEnv:
         }
 
     def describe(self) -> dict[str, Any]:
+        space, ranges = self._env.action_space, self._known.ranges
+        action = reading.read_actions(space, self._metadata, ranges, self._name)
         self.reset(Scene(0, 0))
         pictures = self._sight.pictures or {reading.ONLY_CAMERA: self._rendered()}
         if len(sizes := {picture.shape[:2] for picture in pictures.values()}) > 1:
             raise OneiroError(f"The cameras of {self._name} differ in size. Give them one size.")
-        space, ranges = self._env.action_space, self._known.ranges
-        action = reading.read_actions(space, self._metadata, ranges, self._name)
         state = reading.state_names(self._sight, self._metadata, self._name)
         if (channels := self._metadata.get("cost_channels")) is None:
             still = action.holding(state, self._numbers())
@@ -69,7 +69,8 @@ class GymEnv:
             tuple(pictures), height, width, action, float(fps or USUAL_FPS),
             state=state, cost_channels=tuple(channels),
         )  # fmt: skip
-        versions = installed_versions("gymnasium", "mujoco", "numpy", *self._packages)
+        used = sys.modules.keys() & {"mujoco"}  # Oneiro installs it beside any env.
+        versions = installed_versions("gymnasium", *used, "numpy", *self._packages)
         versions |= renderer_in_use()
         if "version" in self._metadata:
             versions["env"] = str(self._metadata["version"])
