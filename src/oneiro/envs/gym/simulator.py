@@ -51,21 +51,26 @@ class GymEnv:
         }
 
     def describe(self) -> dict[str, Any]:
+        space, ranges = self._env.action_space, self._known.ranges
+        action = reading.read_actions(space, self._metadata, ranges, self._name)
         self.reset(Scene(0, 0))
         pictures = self._sight.pictures or {reading.ONLY_CAMERA: self._rendered()}
         if len(sizes := {picture.shape[:2] for picture in pictures.values()}) > 1:
             raise OneiroError(f"The cameras of {self._name} differ in size. Give them one size.")
-        space, ranges = self._env.action_space, self._known.ranges
-        action = reading.read_actions(space, self._metadata, ranges, self._name)
         state = reading.state_names(self._sight, self._metadata, self._name)
         if (channels := self._metadata.get("cost_channels")) is None:
-            channels = reading.read_costs(self._advance(action.holding(state, self._numbers())))
+            still = action.holding(state, self._numbers())
+            if still is None and "rest_action" in self._metadata:
+                still = np.array(action.rest)
+            # It may be a real arm, so it is not sent to a target that is only guessed.
+            channels = () if still is None else reading.read_costs(self._advance(still))
         fps, (height, width) = self._metadata.get("render_fps"), sizes.pop()
         spec = Spec(
             tuple(pictures), height, width, action, float(fps or USUAL_FPS),
             state=state, cost_channels=tuple(channels),
         )  # fmt: skip
-        versions = installed_versions("gymnasium", "mujoco", "numpy", *self._packages)
+        used = sys.modules.keys() & {"mujoco"}  # Oneiro installs it beside any env.
+        versions = installed_versions("gymnasium", *used, "numpy", *self._packages)
         versions |= renderer_in_use()
         if "version" in self._metadata:
             versions["env"] = str(self._metadata["version"])
@@ -110,7 +115,7 @@ class GymEnv:
         costs = reading.read_costs(info)
         if unknown := sorted(costs.keys() - channels):
             raise OneiroError(
-                f"{self._name} reported the cost '{unknown[0]}', which its first step did not. "
+                f"{self._name} reported the cost '{unknown[0]}', which it did not at first. "
                 "List all channels as `cost_channels` in its metadata."
             )
         return any(verdicts), np.array([costs.get(name, False) for name in channels], bool)
