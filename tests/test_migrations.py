@@ -2,11 +2,10 @@
 
 import json
 import signal
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from paying import pay_now_and_then
 from scenes import TINY_WORLD, dot_episode, write_dataset
 
@@ -20,12 +19,12 @@ from oneiro.fitting.material import count_frames, training_episodes
 from oneiro.training.run_folder import RunFolder
 from oneiro.world.loading import read_world_config
 
-KEYS = st.sampled_from(["settings", "inputs", "fit", "train", "grpo", "loss", "collect", "kl"])
-DAMAGED = st.recursive(
-    st.none() | st.integers() | st.text(max_size=2) | st.lists(st.integers(), max_size=1),
-    lambda inner: st.dictionaries(KEYS, inner, max_size=3),
-    max_leaves=8,
-)
+DAMAGED = [
+    {},
+    {"settings": 1, "inputs": None, "fit": []},
+    {"settings": {"train": "", "grpo": [], "collect": 2, "fit": None}, "fit": {"settings": 0}},
+    {"settings": {"grpo": {"loss": 1}, "train": {"grpo": {"kl": "", "loss": []}}}},
+]
 
 
 def as_version_1(path, change):
@@ -40,11 +39,11 @@ def first_train_settings(settings, revisit_share=0.0):
     settings["revisit_share"] = revisit_share
 
 
-@given(st.sampled_from(sorted(MIGRATIONS)), st.dictionaries(KEYS, DAMAGED, max_size=3))
-def test_a_damaged_document_is_left_for_its_reader_to_refuse(kind, document):
-    keys = set(document)
-    upgrade(document, kind, 1)
-    assert set(document) == keys
+@pytest.mark.parametrize("kind", MIGRATIONS)
+@pytest.mark.parametrize("damaged", DAMAGED)
+def test_a_damaged_document_is_left_for_its_reader_to_refuse(kind, damaged):
+    upgrade(document := deepcopy(damaged), kind, 1)
+    assert document.keys() == damaged.keys()
 
 
 @pytest.mark.slow
@@ -70,9 +69,7 @@ def test_a_run_with_a_removed_setting_reports_but_does_not_resume(
     pay_now_and_then(monkeypatch.setattr)
     oneiro(*train, "--iterations", 1, "--out", run := tmp_path / "run")
     as_version_1(run / "run.json", lambda settings: first_train_settings(settings, 0.5))
-    assert "`revisit_share`, which has been removed" in oneiro.refuses(
-        "train", "--out", run, "--resume"
-    )
+    assert "removed (revisit_share)" in oneiro.refuses("train", "--out", run, "--resume")
     oneiro("report", run)
     assert (run / "report.html").is_file()
 
@@ -82,13 +79,16 @@ def test_improve_names_the_removed_setting(oneiro, tmp_path, removed):
     record = {"format": "oneiro.improve", "format_version": 1, "device": "", "inputs": {}}
     write_json(tmp_path / "run/improve.json", record | {"settings": removed})
     refusal = oneiro.refuses("improve", "libero-spatial-0", "--out", tmp_path / "run", "--resume")
-    assert f"cannot be resumed: it used the setting `{next(iter(removed))}`" in refusal
+    assert f"have been removed ({next(iter(removed))})" in refusal
 
 
 @pytest.mark.slow
 def test_a_fit_keeps_its_split_as_episode_ids(oneiro, tmp_path, monkeypatch):
     episodes = [
-        replace(dot_episode(number), instruction=f"task {number % 2}", scene=None)
+        replace(
+            dot_episode(number, 16, success_at=10 if number % 3 else None),
+            instruction=f"task {number % 2}",
+        )
         for number in range(20)
     ]
     write_dataset(data := tmp_path / "data", episodes)

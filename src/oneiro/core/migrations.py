@@ -34,15 +34,18 @@ def upgrade(document: Table, kind: str, version: int) -> None:
 
 def require_resumable(settings: Table, path: Path) -> None:
     """Refuses to continue a run or a fit whose stored `settings` use a removed one."""
-    for name, value in settings.items():
-        if name in REMOVED_SETTINGS and value:
-            raise OneiroError(
-                f"{path} cannot be resumed: it used the setting `{name}`, which has been removed. "
-                "What it has finished can still be inspected, reported and exported. Finish it "
-                "with the release that began it, or start again with another --out."
-            )
-        if isinstance(value, dict):
-            require_resumable(value, path)
+    if used := sorted(_removed_settings_in(settings)):
+        raise OneiroError(
+            f"{path} cannot be resumed: it used settings that have been removed "
+            f"({', '.join(used)}). What it has finished can still be inspected, reported and "
+            "exported. Finish it with the release that began it, or start again with another --out."
+        )
+
+
+def _removed_settings_in(settings: Table) -> set[str]:
+    used = {name for name in REMOVED_SETTINGS if settings.get(name)}
+    tables = [value for value in settings.values() if isinstance(value, dict)]
+    return used.union(*map(_removed_settings_in, tables))
 
 
 def _run_to_2(run: Table) -> None:

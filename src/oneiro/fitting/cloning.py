@@ -54,7 +54,7 @@ def clone_policy(
     check_output_folder(out, POLICY_FILE, overwrite or resume)
     chosen = _choose_episodes(corpus, settings, monitor)
     every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
-    require_room(corpus, every, "Raise --every, or use fewer episodes or fewer --cameras.")
+    require_room(corpus, every)
     # Inputs may move, so they are known by their contents.
     given: dict[str, object] = {
         "init": start and fingerprint(start.folder),

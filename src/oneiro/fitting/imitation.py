@@ -23,13 +23,13 @@ from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, Setup, fit
 MAX_FRAME_BYTES = 8 * 2**30
 
 
-def require_room(corpus: Corpus, every: dict[int, int], remedy: str) -> None:
+def require_room(corpus: Corpus, every: dict[int, int]) -> None:
     """`every` has, by each episode's number, one frame in how many is taken."""
     frames = sum(-(-corpus.entries[number].length // own) for number, own in every.items())
     if frames * corpus.spec.pixels * 3 > MAX_FRAME_BYTES:
         raise OneiroError(
             f"{corpus} decodes to more than the {MAX_FRAME_BYTES >> 30} GiB that cloning keeps in "
-            f"memory. {remedy}"
+            "memory. Raise --every, or use fewer episodes or fewer --cameras."
         )
 
 
