@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.starts import StartBatch
 from oneiro.evaluation.evaluate import recordings_folder
-from oneiro.world.imagination import Imagination, imagine
+from oneiro.rollout.imagined import replay_actions
+from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
 COLUMNS, VISIBLE_ROWS = 7, slice(8, 54)
@@ -26,7 +27,7 @@ def main(run: Path) -> None:
     world = load_world(run / "world", torch.device("cpu"))
     start = StartBatch.at(after, 0, world.config.spec.action.rest)
     dreamt = np.concatenate(
-        [after.frames[:1], imagine(Imagination(world), start, after.actions)[0]]
+        [after.frames[:1], replay_actions(Imagination(world), start, [after.actions])[0].frames]
     )
     strips = {
         "Before\n(real)": before.frames,

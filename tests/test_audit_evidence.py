@@ -18,7 +18,7 @@ from oneiro.evaluation.findings import Findings
 from oneiro.evaluation.replays import Replay
 from oneiro.evaluation.trust import PictureError, find_faults
 from oneiro.fitting import stages
-from oneiro.rollout import dreams
+from oneiro.rollout import imagined
 from oneiro.world.config import SuccessRule
 from oneiro.world.loading import read_world_config
 
@@ -155,10 +155,10 @@ def test_the_failure_of_a_read_only_world_model_is_kept_too(oneiro, home, world,
 
 @pytest.mark.slow
 def test_one_rule_of_success_serves_every_command(oneiro, home, world, tmp_path, monkeypatch):
-    rule, used, lasted = {"frames": 3, "threshold": 0.6}, set(), dreams.lasted
+    rule, used, succeeds = {"frames": 3, "threshold": 0.6}, set(), imagined.succeeds
     assert oneiro(*training(home, world))["settings"]["success"] == rule
     assert oneiro("audit", world, home / "fresh", *ONE)["rule"] == rule
-    monkeypatch.setattr(dreams, "lasted", lambda flags, by: used.add(by) or lasted(flags, by))
+    monkeypatch.setattr(imagined, "succeeds", lambda seen, by: used.add(by) or succeeds(seen, by))
     pay_now_and_then(monkeypatch.setattr)
     oneiro("distill", world, home / "fitted", *DISTILLING, "--out", tmp_path / "student")
     assert used == {read_world_config(tmp_path / "student").success} == {SuccessRule(**rule)}

@@ -16,8 +16,9 @@ from safetensors.torch import load_file, save_file
 from oneiro.episodes.released_starts import ReleasedStarts
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
+from oneiro.rollout.imagined import replay_actions
 from oneiro.world import released
-from oneiro.world.imagination import Imagination, imagine
+from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, read_world_config
 from oneiro.world.released import DIT_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE, VAE_FILE
 
@@ -79,13 +80,16 @@ def test_imagine_reference_rounds_the_timestep_and_ignores_the_seed(
     flags = "--start", start, "--actions", actions, "--out", out, "--seed", 3
     oneiro("imagine", bundle, *flags, "--reference")
     world, starts = load_world(bundle, CPU), ReleasedStarts(start.parent, released.LIBERO)
-    found, played = np.load(out), (starts.take([1]), np.load(actions))
+    found, played = np.load(out), (starts.take([1]), [np.load(actions)])
     assert (found["frames"].shape, found["success"].shape) == ((5, 256, 256, 3), (5,))
     assert np.array_equal(
-        found["frames"], imagine(Imagination(world, reference=True), *played)[0][:, 0]
+        found["frames"], replay_actions(Imagination(world, reference=True), *played)[0].frames[:, 0]
     )
     world.config = replace(world.config, sampler=replace(world.config.sampler, bf16_timestep=False))
-    assert (found["frames"] != imagine(Imagination(world, reference=True), *played)[0][:, 0]).any()
+    assert (
+        found["frames"]
+        != replay_actions(Imagination(world, reference=True), *played)[0].frames[:, 0]
+    ).any()
 
 
 @pytest.mark.slow

@@ -123,7 +123,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
         patch.setattr(stages, "dynamics_loss", interrupt)
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
-    monkeypatch.setattr(teaching, "dream", interrupt)
+    monkeypatch.setattr(teaching, "imagine_episodes", interrupt)
     assert oneiro(*flags, *going_on)["episodes"] == 11
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
 

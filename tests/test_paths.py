@@ -9,9 +9,10 @@ from oneiro import OneiroError
 from oneiro.backend.passes import InPasses
 from oneiro.episodes.starts import StartBatch
 from oneiro.fitting.dynamics import replay
+from oneiro.rollout.imagined import replay_actions
 from oneiro.world import released
 from oneiro.world.config import CodecConfig, HeadConfig, SamplerConfig, WanConfig, WorldConfig
-from oneiro.world.imagination import Imagination, imagine
+from oneiro.world.imagination import Imagination
 from oneiro.world.model import World
 from oneiro.world.tuned import anchors
 from oneiro.world.tuned.dit import TunedDiT
@@ -79,7 +80,7 @@ def test_fitting_sees_the_windows_that_imagination_does(world):
     imagination.path.decode = lambda anchor, _, last: decode(anchor, replayed[len(seen) - 1], last)
     encode = imagination.path.encode
     imagination.path.encode = lambda *state: seen.append(encode(*state)) or seen[-1]
-    imagine(imagination, StartBatch.at(second, 0, REST), second.actions)
+    replay_actions(imagination, StartBatch.at(second, 0, REST), [second.actions])
     torch.testing.assert_close(torch.cat(replayed)[:, :, :2], torch.cat(seen), atol=5e-3, rtol=2e-3)
 
 

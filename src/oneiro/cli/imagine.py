@@ -54,8 +54,9 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.episodes.media import encode_video, require_video_support, stack_views
     from oneiro.episodes.start_files import read_actions, read_start
     from oneiro.episodes.timing import frame_actions
+    from oneiro.rollout.imagined import replay_actions
     from oneiro.world.classifiers import task_rows
-    from oneiro.world.imagination import Imagination, imagine, require_reference_world
+    from oneiro.world.imagination import Imagination, require_reference_world
     from oneiro.world.loading import load_world, read_world_config
     from oneiro.world.tuned.linear import require_fp8
 
@@ -84,8 +85,8 @@ def run(args: Args) -> dict[str, Any]:
     world = load_world(folder, device, fast_dtype(device), args.sampling_steps)
     imagination = Imagination(world.without_costs(), reference=args.reference, fp8=args.fp8)
     start = replace(start, instructions=(instruction,))
-    views, success = imagine(imagination, start, actions, args.seed)
-    frames = stack_views(views)
+    (played,) = replay_actions(imagination, start, [actions], args.seed)
+    frames, success = stack_views(played.frames), played.success
     content = (
         _npz(frames, success) if suffix == ".npz" else encode_video(frames, spec.frame_rate, "mp4")
     )

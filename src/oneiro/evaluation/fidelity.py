@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from oneiro.backend.noise import derive_seed
-from oneiro.episodes.episode import Episode
 from oneiro.rollout.actors import replaying
-from oneiro.rollout.dreams import Takes, dream, lasted
+from oneiro.rollout.imagined import RolloutBatch, Trajectory, imagine
 from oneiro.world.config import CHUNK, Agreement, Fidelity
 from oneiro.world.imagination import Imagination
+from oneiro.world.success import succeeds
 
 SUCCESS_MARGIN, ORDER_MARGIN = 0.03, 0.10
 FEWEST_PAIRS = 30
@@ -22,27 +22,27 @@ FEWEST_PAIRS = 30
 class Trial(NamedTuple):
     """A batch that the teacher has played, and then repeated blindly."""
 
-    takes: Takes
+    batch: RolloutBatch
     scripts: list[np.ndarray]
     first: np.ndarray  # [groups, size] outcomes
     again: np.ndarray
 
 
-def teacher_trials(teacher: Imagination, batches: Iterable[Takes], seed: int) -> list[Trial]:
+def teacher_trials(teacher: Imagination, batches: Iterable[RolloutBatch], seed: int) -> list[Trial]:
     """Apart from the student's turn, so that a GPU need not hold both."""
     trials = []
-    for number, takes in enumerate(batches):
-        played = dream(teacher, takes, _seed(seed, number, 0), record=False)
-        scripts = [episode.actions for episode in played]
-        again = _repeat(teacher, takes, scripts, _seed(seed, number, 1))
-        trials.append(Trial(takes, scripts, _outcomes(teacher, played, scripts, takes), again))
+    for number, batch in enumerate(batches):
+        played = imagine(teacher, batch, _seed(seed, number, 0), record=False)
+        scripts = [trajectory.actions for trajectory in played]
+        again = _repeat(teacher, batch, scripts, _seed(seed, number, 1))
+        trials.append(Trial(batch, scripts, _outcomes(teacher, played, scripts, batch), again))
     return trials
 
 
 def measure_fidelity(student: Imagination, trials: Sequence[Trial], seed: int) -> Fidelity:
     outcomes = [
-        (first, again, _repeat(student, takes, scripts, _seed(seed, number, 2)))
-        for number, (takes, scripts, first, again) in enumerate(trials)
+        (first, again, _repeat(student, batch, scripts, _seed(seed, number, 2)))
+        for number, (batch, scripts, first, again) in enumerate(trials)
     ]
     return judge_fidelity(*map(np.concatenate, zip(*outcomes, strict=True)))
 
@@ -51,19 +51,21 @@ def _seed(seed: int, batch: int, turn: int) -> int:
     return derive_seed(seed, "fidelity", batch, turn)
 
 
-def _repeat(world: Imagination, takes: Takes, scripts: list[np.ndarray], seed: int) -> np.ndarray:
+def _repeat(
+    world: Imagination, batch: RolloutBatch, scripts: list[np.ndarray], seed: int
+) -> np.ndarray:
     lengths = np.array([len(script) for script in scripts])
     act = replaying(scripts, CHUNK, world.world.config.spec.action, lengths.max())
-    blind = replace(takes, act=act, lengths=lengths)
-    return _outcomes(world, dream(world, blind, seed, record=False), scripts, takes)
+    blind = replace(batch, act=act, lengths=lengths)
+    return _outcomes(world, imagine(world, blind, seed, record=False), scripts, batch)
 
 
 def _outcomes(
-    world: Imagination, episodes: list[Episode], scripts: list[np.ndarray], takes: Takes
+    world: Imagination, played: list[Trajectory], scripts: list[np.ndarray], batch: RolloutBatch
 ) -> np.ndarray:
-    rule, pairs = world.world.config.success, zip(episodes, scripts, strict=True)
-    flags = [lasted(episode.success[: len(script)], rule) for episode, script in pairs]
-    return np.reshape(flags, (-1, takes.group_size))
+    rule, pairs = world.world.config.success, zip(played, scripts, strict=True)
+    flags = [succeeds(trajectory.success[: len(script)], rule) for trajectory, script in pairs]
+    return np.reshape(flags, (-1, batch.group_size))
 
 
 def judge_fidelity(first: np.ndarray, again: np.ndarray, student: np.ndarray) -> Fidelity:

@@ -147,7 +147,7 @@ class RoundFolder:
         self.audit, self.evaluation = path / "audit", path / "evaluation"
         self.train, self.record = RunFolder(path / "train"), path / "round.json"
         self.student, self.student_audit = path / "student", path / "student-audit"
-        self.coach, self.taught = path / "coach", path / "taught"
+        self.taught = path / "taught"  # Only stored runs have one.
         self.clips = self.evaluation / "clips.json"
         # These are for a round that a person records.
         self.accepted, self.learned = path / "rollouts.json", path / "candidate.json"

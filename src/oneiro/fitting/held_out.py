@@ -21,11 +21,13 @@ from oneiro.fitting.calibration import cost_errors, leniency, matching_offsets, 
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.readers import state_errors
+from oneiro.rollout.imagined import replay_actions
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT
 from oneiro.world.heads import SuccessHead
-from oneiro.world.imagination import Imagination, imagine
+from oneiro.world.imagination import Imagination
 from oneiro.world.model import World
 from oneiro.world.readers import CostHead, StateReader
+from oneiro.world.success import sustained
 
 PICTURE_EPISODES, STATE_FRAMES = 8, 4096
 # The codec is tried on an episode's start alone, so that a long one takes no more memory.
@@ -87,7 +89,7 @@ def _scores(world: World, store: LatentStore, episodes: Tensor) -> tuple[Tensor,
             violated[running] = reduce(torch.fmax, labels.unbind(dim=1), violated[running])
     frames = min(world.config.success.frames, steps)
     beyond = torch.arange(steps, device=world.device) >= lengths.clamp(min=frames)[:, None]
-    lasting = logits.masked_fill(beyond, -math.inf).unfold(1, frames, 1).amin(2).amax(1)
+    lasting = sustained(logits.masked_fill(beyond, -math.inf), frames).amax(1)
     return lasting.cpu(), costs.cpu(), violated.cpu()
 
 
@@ -99,8 +101,8 @@ def film_held_out(
     for number, episode in zip(numbers, corpus.stream(numbers), strict=True):
         real = episode.frames[1 : 1 + FILMED_STEPS]
         start = StartBatch.at(episode, 0, spec.action.rest)
-        frames, _ = imagine(imagination, start, episode.actions[: len(real)])
-        content, suffix = encode_clip(side_by_side(real, frames), spec.frame_rate, "mp4")
+        (played,) = replay_actions(imagination, start, [episode.actions[: len(real)]])
+        content, suffix = encode_clip(side_by_side(real, played.frames), spec.frame_rate, "mp4")
         write_bytes(folder / f"episode-{number}.{suffix}", content)
         if time.monotonic() > deadline:
             return

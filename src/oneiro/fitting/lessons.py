@@ -20,7 +20,7 @@ from oneiro.episodes.metadata import HELD_OUT_EVERY
 from oneiro.episodes.starts import StartBatch, StartPool
 from oneiro.fitting.settings import DistillSettings
 from oneiro.rollout.actors import replaying, with_noise
-from oneiro.rollout.dreams import Takes
+from oneiro.rollout.imagined import RolloutBatch
 from oneiro.rollout.pairing import on_frames, pair_with_world
 from oneiro.world.config import CHUNK, WorldConfig
 
@@ -40,12 +40,12 @@ class Lessons:
             )
         self._held_out = np.array(held_out)
 
-    def draw(self, groups: int, group_size: int, held_out: bool, seed: int) -> Takes:
+    def draw(self, groups: int, group_size: int, held_out: bool, seed: int) -> RolloutBatch:
         pool = np.flatnonzero(self._held_out == held_out)
         chosen = np.random.default_rng(seed).choice(pool, groups, replace=groups > len(pool))
         return self._takes(np.sort(chosen), group_size, seed)
 
-    def _takes(self, chosen: np.ndarray, group_size: int, seed: int) -> Takes:
+    def _takes(self, chosen: np.ndarray, group_size: int, seed: int) -> RolloutBatch:
         raise NotImplementedError
 
 
@@ -73,7 +73,7 @@ class PolicyLessons(Lessons):
         }
         self.seen_scenes = {*config.seen_scenes, *starts.config.seen_scenes}
 
-    def _takes(self, chosen: np.ndarray, group_size: int, seed: int) -> Takes:
+    def _takes(self, chosen: np.ndarray, group_size: int, seed: int) -> RolloutBatch:
         rows, policy = len(chosen) * group_size, self._policy
         noise = RowNoise(seed, rows, self._device)
 
@@ -83,7 +83,7 @@ class PolicyLessons(Lessons):
 
         starts = self._starts.take(self._starts.initial[chosen])
         act = on_frames(explore, self._world.spec)
-        return Takes(starts, group_size, act, np.full(rows, self._world.frames_within()))
+        return RolloutBatch(starts, group_size, act, np.full(rows, self._world.frames_within()))
 
 
 class DatasetLessons(Lessons):
@@ -97,7 +97,7 @@ class DatasetLessons(Lessons):
         self.identity = {"episodes": len(corpus), "frames": frames}
         self.seen_scenes = corpus.seen_scenes
 
-    def _takes(self, chosen: np.ndarray, group_size: int, seed: int) -> Takes:
+    def _takes(self, chosen: np.ndarray, group_size: int, seed: int) -> RolloutBatch:
         action, limit = self._world.spec.action, self._world.frames_within()
         starts, scripts = [], []
         for episode in self._corpus.stream(chosen.tolist()):
@@ -109,4 +109,4 @@ class DatasetLessons(Lessons):
         first_noisy = np.where(np.arange(len(scripts)) % group_size, 0, limit)
         replay = replaying(scripts, CHUNK, action, limit)
         act = with_noise(replay, action, [self._exploration], 0, generators, first_noisy)
-        return Takes(StartBatch.joined(starts), group_size, act, lengths)
+        return RolloutBatch(StartBatch.joined(starts), group_size, act, lengths)

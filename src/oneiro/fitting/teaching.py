@@ -21,7 +21,7 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.fitting.lessons import Lessons
 from oneiro.fitting.settings import DistillSettings
-from oneiro.rollout.dreams import Takes, dream
+from oneiro.rollout.imagined import RolloutBatch, imagine_episodes
 from oneiro.world.config import WorldConfig
 from oneiro.world.imagination import Imagination
 
@@ -71,7 +71,7 @@ class Teaching:
                 groups = min(full, math.ceil((wanted - done) / LESSON_GROUP))
                 source = self.lessons[done // (full * LESSON_GROUP) % len(self.lessons)]
                 takes = source.draw(groups, LESSON_GROUP, False, self._seed("takes", done))
-                episodes = dream(teacher, takes, self._seed("dream", done), record=True)
+                episodes = imagine_episodes(teacher, takes, self._seed("dream", done))
                 for first in range(0, len(episodes), SHARD_EPISODES):
                     writer.append(episodes[first : first + SHARD_EPISODES])
                 done, frames = done + len(episodes), frames + sum(map(len, episodes))
@@ -80,7 +80,7 @@ class Teaching:
         write_json(work / ROLLOUTS_DONE, format_stamp("rollouts"))
         return Corpus([root], ())
 
-    def held_out_batches(self, progress: Progress) -> Iterator[Takes]:
+    def held_out_batches(self, progress: Progress) -> Iterator[RolloutBatch]:
         total, lessons = self.settings.fidelity_groups, self.lessons
         size = min(self._groups_in_a_batch(FIDELITY_GROUP), math.ceil(total / len(lessons)))
         for number, done in enumerate(range(0, total, size)):

@@ -17,12 +17,11 @@ from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import decode_video, encode_clip, encode_png
 from oneiro.evaluation.evaluate import recordings_folder
 from oneiro.evaluation.marks import marked_pair, showing
-from oneiro.evaluation.replays import imagine_again
+from oneiro.evaluation.replays import replay_beside
 from oneiro.evaluation.results import Evaluation, ViolationVideo
 from oneiro.evaluation.violation_videos import VIOLATIONS_FOLDER
 from oneiro.report.rendering import data_uri
 from oneiro.world.config import SuccessRule
-from oneiro.world.env import replay_succeeds
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
@@ -115,9 +114,8 @@ def real_and_imagined(
         corpus = Corpus.of_world([recordings_folder(evaluation, role)], spec, f"The world {world}")
         scenes = range(min(len(corpus), MAX_SCENES // len(roles)))
         for number, episode in enumerate(corpus.stream(scenes)):
-            frames, success, violated, _ = imagine_again(imagination, episode)
             caption = f"Scene {number}, actions from {'before' if role == 'baseline' else 'after'}"
-            imagined = Side("Imagined", frames, replay_succeeds(success, rule), violated)
+            imagined = Side("Imagined", *replay_beside(imagination, episode, rule))
             clips.append(_clip(caption, _side("Real", episode), imagined, spec.frame_rate))
     return clips
 

@@ -15,22 +15,9 @@ from oneiro.world import quirks
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
 from oneiro.world.robot import at_last_steps, mean_actions, robot_frames
+from oneiro.world.success import lasting_success
 
 CODEWORLD_STEPS, CODEWORLD_THRESHOLD = 64, 0.2
-
-
-def lasting_success(probabilities: Tensor, rule: SuccessRule) -> Tensor:
-    """[B, T] probabilities to [B, T - frames + 1]: true where enough frames in a row pass."""
-    return probabilities.unfold(1, rule.frames, 1).amin(dim=2) > rule.threshold
-
-
-def replay_succeeds(probabilities: Tensor, rule: SuccessRule) -> bool:
-    """The same rule for the [T] probabilities of a replayed episode.
-
-    A recording stops soon after its success, so a success that reaches its end counts too.
-    """
-    padded = torch.cat([probabilities, probabilities.new_ones(rule.frames - 1)])
-    return bool(lasting_success(padded[None], rule).any())
 
 
 class ImaginedEnv:
@@ -40,7 +27,6 @@ class ImaginedEnv:
     offers the robot's own rate and frame size, whatever the world's are.
     """
 
-    frames_shown = 1
     drops_finished = True
     """Otherwise a finished row is still observed and stepped, until it is restarted."""
 
@@ -85,7 +71,7 @@ class ImaginedEnv:
         actions = mean_actions(torch.as_tensor(actions, device=self._device), stride)
         steps = actions.shape[1]
         probabilities, frames, costs, state = self._imagination.advance(
-            actions, steps if self.recording else self.frames_shown
+            actions, steps if self.recording else 1
         )
         recent = torch.cat([self._recent, probabilities], dim=1)
         in_time = sent_to(self._device, np.arange(steps) < self._frames_left[:, None])

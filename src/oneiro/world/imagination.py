@@ -267,21 +267,3 @@ def _unwatched(_phase: str, work: Callable[[], Any]) -> Any:
 def _is_heavy(world: World) -> bool:
     weights = sum(parameter.numel() for parameter in world.dynamics.parameters())
     return weights * math.prod(world.dynamics.grid) > HEAVY_DYNAMICS
-
-
-def imagine(
-    imagination: Imagination, start: StartBatch, actions: np.ndarray, seed: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """Play all of [T, D] actions, one for each frame, from one start, whatever happens.
-
-    Returns the [T, V, H, W, 3] frame after each action, and [T] success probabilities.
-    """
-    world = imagination.world
-    padded = world.config.spec.action.pad(actions, -(-len(actions) // CHUNK) * CHUNK)
-    imagination.begin(start, 1, seed)
-    chunks = torch.as_tensor(padded, device=world.device)[None].split(CHUNK, dim=1)
-    results = [
-        [part[0].cpu() for part in imagination.advance(chunk, CHUNK)[:2]] for chunk in chunks
-    ]
-    success, frames = (torch.cat(parts)[: len(actions)] for parts in zip(*results, strict=True))
-    return frames.numpy(), success.numpy()
