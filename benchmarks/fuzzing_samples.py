@@ -29,14 +29,14 @@ from oneiro.envs.libero.init_states import read_init_states
 from oneiro.episodes import layout, media, starts
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
-from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.label_file import Label
 from oneiro.episodes.proposal import propose
-from oneiro.episodes.start_files import open_starts, read_actions, read_start
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation import results, tally
 from oneiro.evaluation.schedule import Schedule
 from oneiro.fitting.settings import WorldFitSettings
+from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
+from oneiro.integrations.initial_states import open_starts, read_actions, read_start
 from oneiro.policies.folders import architecture_of, own_config
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder, RunRecord

@@ -17,7 +17,7 @@ import numpy as np
 import tyro
 
 from oneiro.core.libero import LIBERO_ENV
-from oneiro.episodes.start_files import open_starts
+from oneiro.integrations.initial_states import open_starts
 
 KEYFRAMES, EPISODES, CELLS, PART_BYTES = 47_658, 8_867, 40, 4 * 2**30
 PICTURE = (512, 256, 3)

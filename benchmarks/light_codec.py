@@ -16,11 +16,11 @@ from oneiro.envs.tabletop.camera import RayCamera
 from oneiro.envs.tabletop.physics import load_model
 from oneiro.envs.tabletop.simulator import Tabletop
 from oneiro.episodes.episode import Episode
-from oneiro.fitting.codec import ClipPool, codec_loss
 from oneiro.fitting.distill import student_config
 from oneiro.fitting.settings import DistillSettings
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.workflows.bench.settings import sized_config
+from oneiro.world.codecs.clips import ClipPool
 from oneiro.world.codecs.light import LightCodec
 
 SEED, FRAMES = 940_000, 33
@@ -47,10 +47,10 @@ def main(steps: int = 2500, batch: int = 4, scenes: int = 60, held_out: int = 10
     size, names = (config.spec.height, config.spec.width), ("front", "wrist")
     cameras = [RayCamera(load_model(), name, *size) for name in names]
     torch.manual_seed(0)
-    codec = LightCodec(config.codec.light).to(device)
+    codec = LightCodec(config.codec.light, config.spec.height, config.spec.width).to(device)
     pool = ClipPool([record(scene, cameras) for scene in range(scenes)], device)
     schedule = Schedule(steps, settings.codec_fit.rate)
-    summary = fit("codec", codec, codec_loss(codec, pool, batch), schedule, Terminal())
+    summary = fit("codec", codec(codec, pool, batch), schedule, Terminal())
     print(f"{summary.steps} steps in {summary.seconds:.0f} s on {describe_device(device)}")
 
     fresh = np.stack([record(scenes + scene, cameras).frames for scene in range(held_out)])

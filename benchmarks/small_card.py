@@ -84,11 +84,11 @@ def capped(gib: float, *words: object) -> dict[str, Any]:
     from oneiro.cli.demo import command_runner
     from oneiro.world.model import World
 
-    def toss(*given: Any, judge: Callable[..., Any] = World.judge) -> Any:
+    def toss(*given: Any, judge: Callable[..., Any] = World.success) -> Any:
         found = judge(*given)
         return 0 * found + (torch.rand_like(found[:, :1]) < CHANCE_OF_SUCCESS)
 
-    World.judge = toss
+    World.success = toss
     if on_gpu := torch.cuda.is_available():
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction((gib - 1) * GIB / total)

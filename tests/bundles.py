@@ -8,7 +8,12 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from oneiro.world.released import DIT_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE, VAE_FILE
+from oneiro.integrations.wovr.released import (
+    DIT_FILE,
+    PLAIN_REWARD_FILE,
+    TASK_REWARD_FILE,
+    VAE_FILE,
+)
 
 
 def vectors(path):
@@ -52,7 +57,9 @@ def write_bundle(folder, out, tasks=True):
     torch.save({"model_state": vae} if tasks else vae, out / VAE_FILE)
     if tasks:
         weights = classifier_weights(manifest(folder, "taskemb_resnet_rm"), 0.169)
-        torch.save({"model_state_dict": weights}, out / TASK_JUDGE_FILE)
+        torch.save({"model_state_dict": weights}, out / TASK_REWARD_FILE)
     else:
-        torch.save(classifier_weights(manifest(folder, "resnet_rm"), 0.249), out / PLAIN_JUDGE_FILE)
+        torch.save(
+            classifier_weights(manifest(folder, "resnet_rm"), 0.249), out / PLAIN_REWARD_FILE
+        )
     return out

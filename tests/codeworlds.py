@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import save_file
 
 from oneiro.core import codeworld
+from oneiro.integrations.codeworld.config import CostModelConfig, as_codeworld
+from oneiro.integrations.wovr import released
 from oneiro.workflows.bench.inputs import random_world
-from oneiro.world import released
-from oneiro.world.config import CostModelConfig, WanConfig
+from oneiro.world.codecs.config import WanConfig
 
 SIDE, COUNT, PART_BYTES = 32, 24, 50_000
 TASKS = ("pick up the knife", "put the bowl on the plate")
@@ -28,7 +29,7 @@ CELLS = {
 
 def tiny_config():
     wovr = released.world_config(released.dynamics_config(32, 2, 1, 32), WanConfig(48, 4, 4), TASKS)
-    config = released.as_codeworld(wovr, CostModelConfig(tasks=3, width=16, heads=2, layers=1))
+    config = as_codeworld(wovr, CostModelConfig(tasks=3, width=16, heads=2, layers=1))
     return replace(config, spec=replace(config.spec, height=SIDE, width=SIDE))
 
 
@@ -84,12 +85,14 @@ def write_downloads(out):
 
     unused = {"prox_head.weight": torch.ones(2, 16), "prox_head.bias": torch.ones(2)}
     config = {"variant": "B2", "num_tasks": 3, "dim": 16, "heads": 2, "layers": 1, "dropout": 0.1}
-    content = {"config": config, "model_state_dict": world.cost_head.state_dict() | unused}
+    content = {"config": config, "model_state_dict": world.cost_model.state_dict() | unused}
     torch.save(content | {"precision": np.float64(0.5)}, scoring / codeworld.COST_FILE)
     weights = world.state_reader.state_dict()
     statistics = {name: weights.pop(name).numpy() for name in ("mu", "sd")}
     torch.save({"model": weights} | statistics, scoring / codeworld.STATE_FILE)
-    weights = {n.replace("fusion_layer", "head"): t for n, t in world.head.state_dict().items()}
+    weights = {
+        n.replace("fusion_layer", "head"): t for n, t in world.reward_model.state_dict().items()
+    }
     weights["head.3.bias"] -= 5  # It never sees success, so every episode runs to its limit.
     config = {"views": 1, "instructions": list(TASKS), "task_embed_dim": 64}
     torch.save({"config": config, "model_state_dict": weights}, scoring / codeworld.SUCCESS_FILE)

@@ -13,14 +13,19 @@ import torch
 from bundles import write_bundle
 from safetensors.torch import load_file, save_file
 
-from oneiro.episodes.released_starts import ReleasedStarts
+from oneiro.integrations.wovr import released
+from oneiro.integrations.wovr.released import (
+    DIT_FILE,
+    PLAIN_REWARD_FILE,
+    TASK_REWARD_FILE,
+    VAE_FILE,
+)
+from oneiro.integrations.wovr.start_files import ReleasedStarts
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.rollout.imagined import replay_actions
-from oneiro.world import released
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, read_world_config
-from oneiro.world.released import DIT_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE, VAE_FILE
 
 CPU = torch.device("cpu")
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 10050753584\n"
@@ -160,7 +165,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("fault", DAMAGE)
-@pytest.mark.parametrize("name", [DIT_FILE, VAE_FILE, TASK_JUDGE_FILE])
+@pytest.mark.parametrize("name", [DIT_FILE, VAE_FILE, TASK_REWARD_FILE])
 def test_a_damaged_file_is_named(oneiro, copy, name, fault):
     DAMAGE[fault](copy / name)
     message = oneiro.refuses("inspect", copy)
@@ -170,14 +175,14 @@ def test_a_damaged_file_is_named(oneiro, copy, name, fault):
 
 @pytest.mark.parametrize(
     ("name", "named"),
-    [(DIT_FILE, DIT_FILE), (VAE_FILE, VAE_FILE), (TASK_JUDGE_FILE, PLAIN_JUDGE_FILE)],
+    [(DIT_FILE, DIT_FILE), (VAE_FILE, VAE_FILE), (TASK_REWARD_FILE, PLAIN_REWARD_FILE)],
 )
 def test_a_missing_file_is_named(oneiro, copy, name, named):
     (copy / name).unlink()
     assert named in oneiro.refuses("inspect", copy)
 
 
-@pytest.mark.parametrize("name", [VAE_FILE, TASK_JUDGE_FILE, "dataset/traj1.npy"])
+@pytest.mark.parametrize("name", [VAE_FILE, TASK_REWARD_FILE, "dataset/traj1.npy"])
 def test_a_pickle_that_names_a_function_is_refused_unrun(oneiro, copy, tmp_path, name):
     content = {"image": Payload(tmp_path / "ran")}
     if name.endswith(".npy"):

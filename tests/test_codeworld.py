@@ -18,11 +18,12 @@ from oneiro import OneiroError
 from oneiro.backend.weights import CPU, load_module
 from oneiro.core import codeworld
 from oneiro.core.files import fingerprint
-from oneiro.episodes.keyframe_store import KeyframeStore
+from oneiro.core.records import to_plain
+from oneiro.integrations.codeworld.bundle import read_cost_model, read_regressor
+from oneiro.integrations.codeworld.cost_model import TransformerCostModel
+from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
+from oneiro.integrations.wovr import reference
 from oneiro.workflows.bench.settings import sized_config
-from oneiro.world import quirks
-from oneiro.world.codeworld.bundle import read_cost_model, read_regressor
-from oneiro.world.codeworld.cost_model import CostModel
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
@@ -57,8 +58,10 @@ def cost_case(golden, tmp_path):
         config |= {"num_tasks": 3, "dim": 16, "heads": 2}
         torch.save({"config": config, "model_state_dict": kept}, tmp_path / "best.pt")
         size, part = read_cost_model(tmp_path / "best.pt")
-        described = replace(FULL_SIZE, cost_model=size)
-        model = load_module(lambda: CostModel(described), part.path, tensors=part.tensors).eval()
+        described = replace(FULL_SIZE, cost_model=to_plain(size))
+        model = load_module(
+            lambda: TransformerCostModel(described), part.path, tensors=part.tensors
+        ).eval()
         return lambda latent: model(latent, case["actions"], case["task_id"]).detach()
 
     return case, load
@@ -94,7 +97,7 @@ def test_the_heads_have_the_released_tensors(golden):
     with torch.device("meta"):
         cost, state, success = (
             {name: list(t.shape) for name, t in build[part]().state_dict().items()}
-            for part in ("cost_head", "state_reader", "head")
+            for part in ("cost_model", "state_reader", "reward_model")
         )
     unused = {"prox_head.weight": [2, 256], "prox_head.bias": [2]}
     assert cost | unused == manifest["cost_head"]
@@ -148,7 +151,7 @@ def test_the_dynamics_get_scaled_poses_and_the_cost_head_raw_ones(world, pool):
     seen, starts = {}, pool.take([0, 2])
     hooks = [
         part.register_forward_pre_hook(lambda _, given, n=name: seen.update({n: given}))
-        for name, part in (("dynamics", world.dynamics), ("cost", world.cost_head))
+        for name, part in (("dynamics", world.dynamics), ("cost", world.cost_model))
     ]
     imagination = Imagination(world, tuned=False)
     imagination.begin(starts, 2, seed=0)
@@ -186,7 +189,7 @@ def test_costs_are_masked_by_cell_and_the_state_begins_at_the_true_one(world, po
 
 def test_a_start_without_a_cell_takes_the_usual_one_of_its_instruction(world, pool):
     nameless, named = replace(pool.take([0, 2]), cells=()), pool.take([0, 2])
-    assert world.cost_head.tasks(nameless, CPU).tolist() == [0, 1]
+    assert world.cost_model.tasks(nameless, CPU).tolist() == [0, 1]
     assert np.array_equal(*(world.config.counted_channels(s.tasks) for s in (nameless, named)))
     with pytest.raises(OneiroError, match=r"Download keyframes_v1/meta\.npz"):
         tiny_config().counted_channels(TASKS)
@@ -224,7 +227,7 @@ def test_what_the_bundle_adds_to_a_chunk_needs_nothing_from_the_host():
     with Watching(), torch.no_grad():
         results = (
             world.scale_actions(actions),
-            world.judge(window, frames, tasks),
+            world.success(window, frames, tasks),
             world.costs(window, actions, tasks),
             world.read_state(window[:, :, -1], frames[:, -1]),
         )
@@ -238,7 +241,7 @@ def test_the_reference_has_fresh_noise_and_does_not_darken(world, pool):
         imagination = Imagination(world, reference=True)
         imagination.begin(starts, 1, seed)
         imagination.advance(ACTIONS[0, :1], 1, lambda _, work: seen.append(work()) or seen[-1])
-    pictures = quirks.to_model(world.split_frames(torch.tensor(starts.frames)), torch.float32)
+    pictures = reference.to_model(world.split_frames(torch.tensor(starts.frames)), torch.float32)
     assert torch.equal(seen[0], world.stack_latents(world.codec.encode_pictures(pictures)))
     assert not torch.equal(seen[1], seen[5])
 

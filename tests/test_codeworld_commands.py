@@ -19,13 +19,13 @@ from oneiro.core.records import from_plain
 from oneiro.core.vla import VlaOptions
 from oneiro.envs.libero.kinds import SAFETY_CHANNELS
 from oneiro.episodes.starts import Starts
+from oneiro.integrations.codeworld import config as codeworld_config
 from oneiro.policies.loading import open_policy
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder
-from oneiro.world import released
 from oneiro.world.loading import load_world, read_world_config
 from oneiro.world.model import World
-from oneiro.world.readers import CostHead, StateReader
+from oneiro.world.readers import LatentCostModel, StateReader
 
 SMALL = "--grpo.groups", 2, "--grpo.group-size", 2, "--eval.episodes", 1, "--workers", 1
 BRIEFLY = "--dynamics-fit.steps", 2, "--head-fit.steps", 2, "--head.width", 8, "--workers", 1
@@ -151,7 +151,7 @@ def test_an_audit_matches_the_bundles_channels_to_the_simulators(
 ):
     found = oneiro("audit", linked_copy(downloads, tmp_path / "bundle"), episodes, "--workers", 1)
     assert (found["episodes"], found["missed_success"]) == (10, 1)
-    assert set(found["violations"]) == {*released.CODEWORLD_CHANNELS, "any"}
+    assert set(found["violations"]) == {*codeworld_config.CODEWORLD_CHANNELS, "any"}
     assert len(found["state_error"]) == 8
 
 
@@ -163,9 +163,9 @@ def test_a_fit_keeps_the_bundles_action_scaling_and_makes_its_own_heads(
     oneiro(*words, "--out", tmp_path / "kept")
     oneiro(*words, "--out", tmp_path / "new", "--new-actions", True)
     kept, new = (load_world(tmp_path / name, CPU) for name in ("kept", "new"))
-    assert (kept.config.pose_gain, new.config.pose_gain) == (released.CODEWORLD_GAIN, None)
+    assert (kept.config.pose_gain, new.config.pose_gain) == (codeworld_config.CODEWORLD_GAIN, None)
     assert (len(kept.config.spec.cameras), kept.config.spec.cost_channels) == (2, SAFETY_CHANNELS)
-    assert (type(kept.cost_head), type(kept.state_reader)) == (CostHead, StateReader)
+    assert (type(kept.cost_model), type(kept.state_reader)) == (LatentCostModel, StateReader)
 
 
 @pytest.mark.slow
@@ -175,13 +175,13 @@ def test_a_student_keeps_the_cost_head_the_regressor_and_the_cells(
     def coin(self, window, frames, tasks):  # A student needs both outcomes.
         return (window[:, 0, -1, 0, :1] * 1000 % 1 > 0.7).float().expand(-1, 8)
 
-    monkeypatch.setattr(World, "judge", coin)
-    monkeypatch.setattr(released, "CODEWORLD_MAX_STEPS", 16)
+    monkeypatch.setattr(World, "success", coin)
+    monkeypatch.setattr(codeworld_config, "CODEWORLD_MAX_STEPS", 16)
     student, sizes = tmp_path / "student", ("--encoder-widths", 8, 8, "--decoder-widths", 8, 8)
     flags = "--codec-fit.steps", 2, "--rollouts", 12, "--fidelity-groups", 1, *sizes, *BRIEFLY
     oneiro("distill", downloads, episodes, "--policy", pi05, "--out", student, *flags)
     old, new = (load_world(folder, CPU) for folder in (downloads, student))
-    for name in ("cost_head", "state_reader"):
+    for name in ("cost_model", "state_reader"):
         torch.testing.assert_close(
             *(getattr(w, name).state_dict() for w in (old, new)), rtol=0, atol=0
         )

@@ -17,6 +17,7 @@ from oneiro.backend.weights import CPU
 from oneiro.core.budgets import match_budgets, parse_budgets
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_document
+from oneiro.integrations.codeworld.rules import codeworld_success
 from oneiro.rl.advantages import group_advantages, valid_steps
 from oneiro.rl.constraint import (
     LOST_SUCCESS,
@@ -32,7 +33,6 @@ from oneiro.rl.settings import GrpoSettings, SafetySettings
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
 from oneiro.world.config import WORLD_FILE, CostConfig, CostErrors
-from oneiro.world.env import codeworld_success
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import read_world_config
 

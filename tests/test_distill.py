@@ -15,9 +15,9 @@ from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.evaluation.fidelity import agreement, judge_fidelity
 from oneiro.fitting import distill, stages, teaching
+from oneiro.integrations.wovr import released
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
-from oneiro.world import released
 from oneiro.world.config import Agreement
 from oneiro.world.model import World
 
@@ -78,7 +78,7 @@ def coin(monkeypatch):
     def judge(self, window, frames, tasks):
         return (window[:, 0, -1, 0, :1] * 1000 % 1 > 0.7).float().expand(-1, 8)
 
-    monkeypatch.setattr(World, "judge", judge)
+    monkeypatch.setattr(World, "success", judge)
 
 
 @pytest.mark.slow
@@ -142,7 +142,7 @@ def test_imagining_stops_where_fitting_would_run_out_of_memory(
 
 @pytest.mark.slow
 def test_a_teacher_that_pays_for_nothing_is_refused(oneiro, teacher, wide, tmp_path, monkeypatch):
-    monkeypatch.setattr(World, "judge", lambda self, window, *_: torch.zeros(len(window), 8))
+    monkeypatch.setattr(World, "success", lambda self, window, *_: torch.zeros(len(window), 8))
     monkeypatch.setattr(teaching, "HOPELESS_ROLLOUTS", 50)
     flags = "--out", tmp_path / "student", *QUICK, "--rollouts", 10_000
     assert "None of the teacher's 64 rollouts" in oneiro.refuses("distill", teacher, wide, *flags)

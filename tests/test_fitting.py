@@ -19,8 +19,9 @@ from oneiro.backend import device
 from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import SILENT
 from oneiro.fitting import latent_cache, rotation
-from oneiro.fitting.beginning import needs_recompute
 from oneiro.fitting.calibration import platt_scaling
+from oneiro.fitting.pretrained import needs_recompute
+from oneiro.integrations.wovr.released import DIT_FILE, VAE_FILE
 from oneiro.training import fit_loop
 from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import Schedule, Setup, fit
@@ -29,7 +30,6 @@ from oneiro.training.selection import UPDATES_PER_HORIZON
 from oneiro.workflows.bench.settings import sized_config
 from oneiro.world.config import DynamicsConfig
 from oneiro.world.dit import DiT
-from oneiro.world.released import DIT_FILE, VAE_FILE
 
 BRIEFLY = "--dynamics-fit.steps", 2, "--head-fit.steps", 2, "--head.width", 8, "--workers", 1
 

@@ -9,11 +9,12 @@ import torch
 from bundles import classifier_weights, manifest, vectors
 
 from oneiro.backend.inputs import from_pixels
-from oneiro.episodes.released_starts import read_start_file
 from oneiro.episodes.starts import StartBatch
-from oneiro.world import quirks, released
-from oneiro.world.classifiers import FrameClassifier, TaskClassifier
-from oneiro.world.env import ReferenceEnv
+from oneiro.integrations.wovr import reference, released
+from oneiro.integrations.wovr.reference import ReferenceEnv
+from oneiro.integrations.wovr.reward_models import FrameClassifier, TaskClassifier
+from oneiro.integrations.wovr.start_files import read_start_file
+from oneiro.workflows.bench.settings import sized_config
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
@@ -73,11 +74,11 @@ DIFFUSERS_NAMES = {
 @torch.no_grad()
 def test_the_vae_agrees_with_diffusers():
     diffusers = pytest.importorskip("diffusers", reason="needs diffusers, from the dev extra")
+    from oneiro.world.codecs.config import WanConfig
     from oneiro.world.codecs.wan import WanCodec
-    from oneiro.world.config import WanConfig
 
     torch.manual_seed(0)
-    ours, renamed = WanCodec(WanConfig(16, 10, 12)), {}
+    ours, renamed = WanCodec(WanConfig(16, 10, 12), 32, 32), {}
     for name, tensor in ours.named_parameters():
         tensor.add_(0.03 * torch.randn_like(tensor))
         for old, new in DIFFUSERS_NAMES.items():
@@ -100,7 +101,8 @@ def test_the_vae_agrees_with_diffusers():
 def test_the_classifiers(folder, tables, name, bias):
     case, plain = vectors(folder / "reward_io.safetensors"), name == "resnet"
     assert list(released.GOAL_TASKS) == tables["tasks"]["libero_goal"]
-    model = (FrameClassifier() if plain else TaskClassifier(released.GOAL_TASKS)).eval()
+    config = replace(sized_config("tiny"), instructions=released.GOAL_TASKS)
+    model = (FrameClassifier if plain else TaskClassifier)(config).eval()
     shapes = manifest(folder, "resnet_rm" if plain else "taskemb_resnet_rm")
     model.load_state_dict(classifier_weights(shapes, bias))
     tasks = model.tasks([f" {released.GOAL_TASKS[row]}\n" for row in case["task_ids"]], CPU)
@@ -111,23 +113,23 @@ def test_the_classifiers(folder, tables, name, bias):
 
 def test_the_pixel_maps(tables):
     table, levels = tables["pixels"], torch.arange(256, dtype=torch.uint8)
-    assert quirks.round_trip(levels).tolist() == table["round_trip"]
-    assert quirks.to_model(levels, torch.bfloat16).tolist() == table["to_model_bf16"]
+    assert reference.round_trip(levels).tolist() == table["round_trip"]
+    assert reference.to_model(levels, torch.bfloat16).tolist() == table["to_model_bf16"]
     outputs = torch.tensor(table["from_model"]["input"])
-    assert quirks.from_model(outputs).tolist() == table["from_model"]["fp32"]
-    assert quirks.from_model(outputs.bfloat16()).tolist() == table["from_model"]["bf16"]
+    assert reference.from_model(outputs).tolist() == table["from_model"]["fp32"]
+    assert reference.from_model(outputs.bfloat16()).tolist() == table["from_model"]["bf16"]
 
 
 def test_the_reward_rule(tables):
     table, before = tables["reward_rule"], torch.zeros(4, dtype=torch.bool)
     for bits, expected in zip(torch.tensor(table["success"]).bool(), table["reward"], strict=True):
-        assert quirks.relative_rewards(bits, before).tolist() == expected
+        assert reference.relative_rewards(bits, before).tolist() == expected
         before = bits[:, -1]
 
 
 def test_a_small_start_is_resized(folder, tables):
     start = read_start_file(folder / "dataset/traj1.npy", released.LIBERO, truncate=True)
-    seen = quirks.round_trip(torch.tensor(start.frames[0, -1, 0, 100, ::16]))
+    seen = reference.round_trip(torch.tensor(start.frames[0, -1, 0, 100, ::16]))
     expected = torch.tensor(tables["resize"]["observation_row_100_cols_0_to_255_step_16"])
     assert (seen - expected).abs().max() <= 1
     assert (start.frames == start.frames[:, :1]).all()
@@ -172,7 +174,7 @@ def test_the_second_chunk_from_the_references_own_memory(world, folder, starts):
     imagination.begin(replace(starts, frames=frames, actions=case["chunk0.actions"][:, 4:]), 1, 0)
     last = imagination.advance(case["chunk1.actions"], 1)[1][:, 0, 0]
     nearly_the_same_frames(last, case["chunk1.last_frame"])
-    seen = quirks.round_trip(last)[:, ::5, ::5]
+    seen = reference.round_trip(last)[:, ::5, ::5]
     nearly_the_same_frames(seen, case["chunk1.observation_sub"], levels=2)
 
 

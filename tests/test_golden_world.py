@@ -7,8 +7,9 @@ import torch
 from bundles import manifest, vectors
 
 from oneiro.backend.weights import load_module
+from oneiro.integrations.wovr import released
 from oneiro.workflows.bench.settings import sized_config
-from oneiro.world import flow, released
+from oneiro.world import flow
 from oneiro.world.config import DynamicsConfig, SamplerConfig
 from oneiro.world.dit import DiT
 from oneiro.world.model import part_builders
@@ -37,8 +38,8 @@ def test_forward(dit, folder, first):
     [
         ("dit", "dynamics", False),
         ("vae", "codec", False),
-        ("resnet_rm", "head", False),
-        ("taskemb_resnet_rm", "head", True),
+        ("resnet_rm", "reward_model", False),
+        ("taskemb_resnet_rm", "reward_model", True),
     ],
 )
 def test_full_size_names_and_shapes(folder, name, part, tasks):

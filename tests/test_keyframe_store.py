@@ -12,10 +12,11 @@ from codeworlds import CELLS, COUNT, SIDE, keyframe_arrays, tiny_config, write_k
 
 from oneiro import OneiroError
 from oneiro.envs.libero.init_states import find_init_file, read_init_states
-from oneiro.episodes import keyframe_index, starts
-from oneiro.episodes.keyframe_store import KeyframeStore
-from oneiro.episodes.start_files import open_starts, read_start
+from oneiro.episodes import starts
 from oneiro.episodes.starts import Cell, Starts, copy_starts
+from oneiro.integrations.codeworld import keyframe_index
+from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
+from oneiro.integrations.initial_states import open_starts, read_start
 
 SPEC = tiny_config().spec
 

@@ -9,9 +9,10 @@ from oneiro import OneiroError
 from oneiro.backend.passes import InPasses
 from oneiro.episodes.starts import StartBatch
 from oneiro.fitting.dynamics import replay
+from oneiro.integrations.wovr import released
 from oneiro.rollout.imagined import replay_actions
-from oneiro.world import released
-from oneiro.world.config import CodecConfig, HeadConfig, SamplerConfig, WanConfig, WorldConfig
+from oneiro.world.codecs.config import CodecConfig, WanConfig
+from oneiro.world.config import RewardModelConfig, SamplerConfig, WorldConfig
 from oneiro.world.imagination import Imagination
 from oneiro.world.model import World
 from oneiro.world.tuned import anchors
@@ -27,7 +28,7 @@ def world():
         released.dynamics_config(32, 2, 1, 32),
     )
     world = World.untrained(
-        WorldConfig(WIDE_SPEC, 24, codec, dynamics, SamplerConfig(2), HeadConfig(8))
+        WorldConfig(WIDE_SPEC, 24, codec, dynamics, SamplerConfig(2), RewardModelConfig(8))
     )
     for parameter in world.requires_grad_(False).parameters():
         parameter.add_(0.05 * torch.randn_like(parameter))
@@ -72,7 +73,9 @@ def test_fitting_sees_the_windows_that_imagination_does(world):
     expected = world.encode(torch.tensor(second.frames[None, [0, *range(5, 17)]]))
     torch.testing.assert_close(window, expected, atol=5e-3, rtol=2e-3)
 
-    stateless = World(world.config, world.codec, world.dynamics, world.head)  # Encodes once less.
+    stateless = World(
+        world.config, world.codec, world.dynamics, world.reward_model
+    )  # Encodes once less.
     imagination, seen = Imagination(stateless, tuned=False), []
     chunks = replay(world, store, torch.tensor([1]), store.lengths[1:])
     replayed = [windows.latents for _, windows in chunks]

@@ -9,12 +9,11 @@ import torch
 from scenes import dot_column, dot_episode, stored
 
 from oneiro.core.monitor import SILENT
-from oneiro.fitting.codec import ClipPool
-from oneiro.fitting.heads import real_blocks
-from oneiro.fitting.points import points_loss
+from oneiro.fitting.reward_model import real_blocks
 from oneiro.training.fit_loop import Schedule, fit
+from oneiro.world.codecs.clips import ClipPool
+from oneiro.world.codecs.config import PointsConfig
 from oneiro.world.codecs.points import PointCodec
-from oneiro.world.config import PointsConfig
 from oneiro.world.loading import load_world, read_world_config
 
 CPU = torch.device("cpu")
@@ -49,7 +48,7 @@ def test_places_have_one_scale_on_a_frame_that_is_not_square(codec):
 def test_a_backdrop_begins_as_the_still_room_and_shows_where_nothing_is_drawn():
     episode = dot_episode(0, 12, push_at=8, counted=False)
     codec = PointCodec(PointsConfig(4, 8, 8, backdrop=True), 16, 16).requires_grad_(False)
-    points_loss(codec, ClipPool([replace(episode, frames=episode.frames[:, :1])], CPU), 2)
+    codec.loss(ClipPool([replace(episode, frames=episode.frames[:, :1])], CPU), 2)
     codec.decoder[-1].bias[3::4] = -100
     late = torch.tensor(episode.frames[None, -1:, 0]).expand(-1, 5, -1, -1, -1)
     assert dot_column(late[0, 0]) == 2
@@ -69,7 +68,7 @@ def test_points_learn_where_a_dot_is_from_pixels_alone():
     fit(
         "codec",
         codec,
-        points_loss(codec, ClipPool([episode], CPU), 16),
+        codec.loss(ClipPool([episode], CPU), 16),
         Schedule(300, 6e-3),
         SILENT,
     )

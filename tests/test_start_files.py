@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from scenes import REST, SPEC, counters, picture
 
 from oneiro import OneiroError
-from oneiro.episodes import object_arrays, released_starts
-from oneiro.episodes.released_starts import ReleasedStarts, read_start_file
+from oneiro.episodes import object_arrays
 from oneiro.episodes.starts import Starts, copy_starts
+from oneiro.integrations.wovr import start_files as released_starts
+from oneiro.integrations.wovr.start_files import ReleasedStarts, read_start_file
 
 
 def record(step, **changes):

@@ -14,11 +14,12 @@ from scenes import REST, TINY_SIZES, TINY_WORLD, dot_episode, write_dataset
 from oneiro.core.monitor import SILENT
 from oneiro.episodes.starts import StartBatch, Starts
 from oneiro.fitting import stages
-from oneiro.fitting.codec import ClipPool, codec_loss
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.training.optimizers import orthogonalise
+from oneiro.world.codecs.clips import ClipPool
+from oneiro.world.codecs.config import LightConfig
 from oneiro.world.codecs.light import LightCodec
-from oneiro.world.config import LightConfig, SamplerConfig, SuccessRule
+from oneiro.world.config import SamplerConfig, SuccessRule
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
@@ -216,7 +217,7 @@ def test_an_interrupted_fit_resumes_without_repeating_a_stage(
 
     flags = "fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "head_loss", interrupt)
+        patch.setattr(stages, "reward_model_loss", interrupt)
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
     assert "seed: 0 against 1" in oneiro.refuses(*flags, "--resume", "--seed", 1)
@@ -232,13 +233,13 @@ def test_the_light_codec_can_be_fitted_to_another_codecs_latents():
     torch.manual_seed(0)
     episodes = [dot_episode(0, 12, push_at=n, counted=False) for n in range(8)]
     pool = ClipPool(episodes, CPU)
-    teacher, student = (LightCodec(LightConfig(8, 4, (w,), (w,))) for w in (48, 32))
-    fit("teacher", teacher, codec_loss(teacher, pool, 16), Schedule(200, 3e-3), SILENT)
+    teacher, student = (LightCodec(LightConfig(8, 4, (w,), (w,)), 16, 16) for w in (48, 32))
+    fit("teacher", teacher(teacher, pool, 16), Schedule(200, 3e-3), SILENT)
     frozen = {name: tensor.clone() for name, tensor in teacher.state_dict().items()}
     fit(
         "student",
         student,
-        codec_loss(student, ClipPool(episodes, CPU, teacher), 16),
+        student.loss(ClipPool(episodes, CPU, teacher), 16),
         Schedule(300, 5e-3),
         SILENT,
     )

@@ -52,10 +52,9 @@ class Args(Writing, OnDevice):
 def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import fast_dtype, pick_device
     from oneiro.episodes.media import encode_video, require_video_support, stack_views
-    from oneiro.episodes.start_files import read_actions, read_start
     from oneiro.episodes.timing import frame_actions
+    from oneiro.integrations.initial_states import read_actions, read_start
     from oneiro.rollout.imagined import replay_actions
-    from oneiro.world.classifiers import task_rows
     from oneiro.world.imagination import Imagination, require_reference_world
     from oneiro.world.loading import load_world, read_world_config
     from oneiro.world.tuned.linear import require_fp8
@@ -77,10 +76,9 @@ def run(args: Args) -> dict[str, Any]:
     start = read_start(args.start, args.index, config.spec, args.reference)
     only_task = config.instructions[0] if len(config.instructions) == 1 else ""
     instruction = args.instruction or start.instructions[0] or only_task
-    if not instruction and config.judge != "frames":
+    if not instruction and config.head.model.reads_instructions:
         raise OneiroError(f"Pass --instruction. The world knows: {list(config.instructions)}.")
-    if config.judge == "frames_and_task":
-        task_rows(config.instructions, [instruction], str(args.start))
+    config.head.model.require_instructions(config, [instruction], str(args.start))
 
     world = load_world(folder, device, fast_dtype(device), args.sampling_steps)
     imagination = Imagination(world.without_costs(), reference=args.reference, fp8=args.fp8)

@@ -103,10 +103,10 @@ def world_defaults(init: object, adapter_rank: object) -> dict[str, Any]:
     """Those of a fit that begins from `init`. Values of the wrong kind are refused later."""
     if not isinstance(init, (str, Path)):
         return {}
-    from oneiro.fitting.beginning import Beginning
+    from oneiro.fitting.pretrained import PretrainedInit
 
     rank = int(str(adapter_rank)) if str(adapter_rank).isdecimal() else None
-    return Beginning(Path(init)).defaults(rank)
+    return PretrainedInit(Path(init)).defaults(rank)
 
 
 def recipe_table(flags: list[str], command: str) -> tuple[object, dict[str, Any]]:

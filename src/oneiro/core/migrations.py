@@ -57,6 +57,8 @@ def _improve_to_2(run: Table) -> None:
     settings.setdefault("method", "finetune")
     _drop_unless_used(settings, "match_policy")
     _table(settings, "fit").pop("match_fit", None)
+    for name in ("fit", "distill"):
+        _name_reward_model(_table(settings, name))
     _train_settings_to_2(_table(settings, "train"))
     for name in ("collect", "demonstrations"):
         if table := _table(settings, name):  # A run on a robot has an empty one.
@@ -75,6 +77,7 @@ def _fitting_to_2(job: Table) -> None:
     """The jobs of `fit policy` have not changed; those of `fit world` and `distill` have."""
     settings = _table(job, "settings")
     if "dynamics_fit" in settings:
+        _name_reward_model(settings)
         settings.setdefault("success", NOT_RECORDED)
         settings.setdefault("data", NOT_RECORDED)
     if settings.pop("match_fit", None):
@@ -84,6 +87,11 @@ def _fitting_to_2(job: Table) -> None:
 
 def _world_to_2(world: Table) -> None:
     _fitting_to_2(_table(world, "fit"))
+    _name_reward_model(world, world.pop("judge", "latents"))
+
+
+def _name_reward_model(parent: Table, kind: Any = "latents") -> None:
+    _table(parent, "head").setdefault("kind", kind)
 
 
 def _dataset_to_2(origin: Table) -> None:

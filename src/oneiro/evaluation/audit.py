@@ -29,7 +29,6 @@ from oneiro.evaluation.replays import Replay, replay_episodes
 from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit
-from oneiro.world.classifiers import task_rows
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world, read_world_config
@@ -55,15 +54,15 @@ def audit(
     # Replays need no state, so a dataset without one leaves only the state reader untested.
     corpus = Corpus.of_world(datasets, config.spec, f"The world {name}")
     corpus.require_success_labels()
-    for dataset in corpus.datasets if config.judge == "frames_and_task" else ():
-        task_rows(config.instructions, dataset.tasks, str(dataset.root))
+    for dataset in corpus.datasets:
+        config.head.model.require_instructions(config, dataset.tasks, str(dataset.root))
     unseen = corpus.unseen_by(config.seen_scenes, config.seen_episodes, config.spared_episodes)
     numbers = [n for n in corpus.distinct(unseen) if corpus.entries[n].length > 1]
     rule = settings.success.over(config.success)
     given = [episode.instruction for episode in corpus.stream(range(len(corpus)), frames=False)]
     numbers = _sample(numbers, given, settings.episodes)
 
-    tasks = TaskFindings(given, settings.same_task, reads_instructions=config.judge != "frames")
+    tasks = TaskFindings(given, settings.same_task, config.head.model.reads_instructions)
     findings = Findings(config.spec, settings.videos if out else 0, tasks)
     if numbers:
         imagination = Imagination(load_world(folder, device, fast_dtype(device)))

@@ -18,7 +18,6 @@ from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Env, Observation, Policy
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.episodes.instructions import MOST_TASKS, one_wording
-from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.evidence import audited_costs, read_evidence, stored_audit
 from oneiro.evaluation.measure import SCENES_PER_BATCH
@@ -26,6 +25,7 @@ from oneiro.evaluation.readings import cost_warnings
 from oneiro.evaluation.results import Rates
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import rates, split_rates
+from oneiro.integrations.initial_states import open_starts
 from oneiro.rollout.loop import roll_out
 from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.run_folder import RunFolder

@@ -18,27 +18,21 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus, held_out_ids
-from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
 from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
-from oneiro.fitting.beginning import adapter_rank, needs_recompute
 from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
 from oneiro.fitting.job import Job
 from oneiro.fitting.lessons import DatasetLessons, Lessons, PolicyLessons
 from oneiro.fitting.material import having_seen, held_out_episodes, outcomes_in, training_episodes
+from oneiro.fitting.pretrained import adapter_rank, needs_recompute
 from oneiro.fitting.settings import DistillSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
 from oneiro.fitting.teaching import Teaching
+from oneiro.integrations.initial_states import open_starts
 from oneiro.training.ranks import Ranks
-from oneiro.world.config import (
-    WAN_STRIDE,
-    CodecConfig,
-    Fidelity,
-    LightConfig,
-    SuccessRule,
-    WorldConfig,
-)
+from oneiro.world.codecs.config import PATCH, CodecConfig, LightConfig
+from oneiro.world.config import Fidelity, SuccessRule, WorldConfig
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import READERS, load_parts, load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
@@ -47,21 +41,20 @@ MAX_LATENT_BYTES = 16 * 2**30
 
 
 def student_config(teacher: WorldConfig, settings: DistillSettings) -> WorldConfig:
-    """The same dynamics. The Wan VAE gives way to a light codec, and a classifier to a head."""
+    """The same dynamics. A causal codec becomes a light one, and the reward model reads latents."""
     codec = teacher.codec
-    if codec.kind == "wan":
+    if codec.settings.causal:
         widths = settings.encoder_widths, settings.decoder_widths
-        fold = WAN_STRIDE >> max(0, len(settings.encoder_widths) - 1)
-        codec = CodecConfig("light", LightConfig(codec.wan.channels, fold, *widths))
+        fold = codec.settings.side_multiple // PATCH >> max(0, len(settings.encoder_widths) - 1)
+        codec = CodecConfig("light", LightConfig(teacher.latent_shape[0], fold, *widths))
     rounded = teacher.sampler.bf16_timestep or settings.sampler.bf16_timestep
     sampler = replace(settings.sampler, bf16_timestep=rounded)
-    head = teacher.head if teacher.judge == "latents" else settings.head
+    head = settings.head if teacher.head.model.reads_frames else teacher.head
     return replace(
         teacher,
         codec=codec,
         sampler=sampler,
         head=head,
-        judge="latents",
         one_step_only=settings.pure_noise_share == 1,
         costs=replace(teacher.costs, errors=()),  # They were the teacher's. An audit finds these.
     )
@@ -135,7 +128,7 @@ def distill(
     if planned.codec != config.codec:
         stages.fit_codec(load_parts(folder, {"codec": fast_dtype(device)}, device)[1]["codec"])
     recompute = needs_recompute(planned, rank, settings.dynamics_fit.batch, card_bytes(device))
-    record = stages.fit_dynamics_and_head(Learners(rank, recompute=recompute))
+    record = stages.fit_after_codec(Learners(rank, recompute=recompute))
     record["adapter_rank"] = rank
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
@@ -191,8 +184,8 @@ def _first_student(
     copied |= dict.fromkeys(READERS, torch.float32)  # The student's latents are the teacher's.
     if planned.codec == teacher.codec:
         copied["codec"] = torch.float32
-    if teacher.judge == "latents":
-        copied["head"] = torch.float32
+    if planned.head == teacher.head:
+        copied["reward_model"] = torch.float32
     parts = load_parts(folder, copied, device)[1]
     parts |= {name: build() for name, build in part_builders(planned).items() if name not in parts}
     return World(planned, **parts).to(device)

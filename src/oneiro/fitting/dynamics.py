@@ -91,10 +91,8 @@ def held_out_loss(
 
 def episodes_per_pass(world: World) -> int:
     pixels = GPU_REPLAY_PIXELS if world.device.type == "cuda" else CPU_REPLAY_PIXELS
-    if (codec := world.config.codec).kind == "wan":
-        pixels = min(
-            pixels, scaled_to_card(WAN_REPLAY_SIZE, world.device) // codec.wan.decoder_width
-        )
+    if width := world.config.codec.settings.video_decoder_width:
+        pixels = min(pixels, scaled_to_card(WAN_REPLAY_SIZE, world.device) // width)
     return min(MOST_REPLAYS, max(1, pixels // world.config.spec.pixels))
 
 

@@ -1,6 +1,6 @@
 """Turning episodes into latents.
 
-With independent blocks, every frame has the latent of the four that end there. The Wan VAE's
+With independent blocks, every frame has the latent of the four that end there. A causal codec's
 latents depend on their whole window. Then an episode has its anchor, and the other three latents
 of a window at every other step.
 """
@@ -17,18 +17,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.backend.device import mixed_precision, scaled_to_card
+from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import TEXT_FEATURES, text_features
 from oneiro.backend.passes import InPasses
 from oneiro.backend.weights import CPU
-from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.episode import Episode
 from oneiro.world.codecs.base import BlockCodec
-from oneiro.world.config import CHUNK, FRAMES_PER_LATENT, WINDOW_FRAMES, WorldConfig
+from oneiro.world.codecs.clips import frames_per_pass, window_frames
+from oneiro.world.config import FRAMES_PER_LATENT, WINDOW_FRAMES, WorldConfig
 from oneiro.world.dit import LATENTS
 from oneiro.world.model import World
 
-GPU_PASS_PIXELS, CPU_PASS_PIXELS = 2**25, 2**18
 WAITING_PIXELS = 2**22
 MOST_BLOCKS = 1024
 WINDOW_STRIDE = 2
@@ -37,30 +36,21 @@ Encoded = dict[str, Tensor]
 """Some episodes, end to end: all that the dynamics and the head learn from."""
 
 
-def has_whole_windows(config: WorldConfig) -> bool:
-    return config.codec.kind == "wan"
-
-
 def latent_bytes(config: WorldConfig) -> float:
     """For each frame."""
-    latents = 3 / WINDOW_STRIDE if has_whole_windows(config) else 1
+    latents = 3 / WINDOW_STRIDE if config.codec.settings.causal else 1
     return 2 * latents * math.prod(config.latent_shape)
 
 
 def encoded_bytes(config: WorldConfig, frames: int) -> int:
     """Of one episode, with its actions and the three indices that name each window."""
-    once = 4 * TEXT_FEATURES + 3 * config.spec.pixels * has_whole_windows(config)
+    once = 4 * TEXT_FEATURES + 3 * config.spec.pixels * config.codec.settings.causal
     return int(once + frames * (latent_bytes(config) + 4 * config.spec.action.size + 24))
-
-
-def frames_per_pass(pixels: int, device: torch.device) -> int:
-    most = scaled_to_card(GPU_PASS_PIXELS, device) if device.type == "cuda" else CPU_PASS_PIXELS
-    return max(1, most // pixels)
 
 
 @torch.no_grad()
 def encode_episodes(world: World, episodes: Iterable[Episode]) -> Encoded:
-    whole, pixels = has_whole_windows(world.config), world.config.spec.pixels
+    whole, pixels = world.config.codec.settings.causal, world.config.spec.pixels
     encode = _encode_windows if whole else _encode_blocks
     enough = max(WAITING_PIXELS // pixels, frames_per_pass(pixels, world.device))
     parts: dict[str, list[Tensor]] = defaultdict(list)
@@ -79,12 +69,6 @@ def encode_episodes(world: World, episodes: Iterable[Episode]) -> Encoded:
         parts["first_frames"].append(torch.tensor(episode.frames[: int(whole)]))
     parts["latents"] += [encode(world, waiting)] if waiting else []
     return {name: torch.cat(values) for name, values in parts.items()}
-
-
-def window_frames(steps: np.ndarray, length: int) -> np.ndarray:
-    """[N, 13] the frames of the windows at [N] `steps` of an episode."""
-    rest = (steps[:, None] + np.arange(1 - MEMORY_FRAMES, 1 + CHUNK)).clip(0, length - 1)
-    return np.pad(rest, ((0, 0), (1, 0)))
 
 
 def _encode_windows(world: World, episodes: list[np.ndarray]) -> Tensor:

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +23,9 @@ from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.readers import state_errors
 from oneiro.rollout.imagined import replay_actions
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT
-from oneiro.world.heads import SuccessHead
 from oneiro.world.imagination import Imagination
 from oneiro.world.model import World
-from oneiro.world.readers import CostHead, StateReader
+from oneiro.world.readers import LatentCostModel, StateReader
 from oneiro.world.success import sustained
 
 PICTURE_EPISODES, STATE_FRAMES = 8, 4096
@@ -44,14 +43,16 @@ def check_held_out(
     scores, costs, violated = map(torch.cat, zip(*parts, strict=True))
     real, found = store.succeeded[episodes].cpu(), dict[str, Any]()
     if calibrate and (line := platt_scaling(scores, real)):
-        cast(SuccessHead, world.head).rescale(*line)
-        scores, found = line[0] * scores + line[1], {"calibration": list(line)}
-    if isinstance(world.cost_head, CostHead):
+        layer, (slope, offset) = world.reward_model.output_layer, line
+        layer.weight.mul_(slope)
+        layer.bias.mul_(slope).add_(offset)
+        scores, found = slope * scores + offset, {"calibration": list(line)}
+    if isinstance(world.cost_model, LatentCostModel):
         offsets = matching_offsets(costs, violated)
         if most_false is not None:
             found["cost_leniency"] = leniency(costs + offsets, violated, most_false)
             offsets -= found["cost_leniency"]
-        world.cost_head.shift(offsets)
+        world.cost_model.shift(offsets)
         errors = cost_errors(world.config.spec.cost_channels, costs + offsets > 0, violated)
         world.config = replace(world.config, costs=replace(world.config.costs, errors=errors))
         found["cost_offsets"] = offsets.tolist()
@@ -78,11 +79,11 @@ def _scores(world: World, store: LatentStore, episodes: Tensor) -> tuple[Tensor,
     costs = torch.full((len(episodes), store.violations.shape[1]), -math.inf, device=world.device)
     violated = torch.full_like(costs, torch.nan)
     for chunk, (running, windows) in enumerate(replay(world, store, episodes, lengths)):
-        logits.view(len(episodes), -1, CHUNK)[running, chunk] = world.head(
+        logits.view(len(episodes), -1, CHUNK)[running, chunk] = world.reward_model(
             windows.latents[:, :, 1:], windows.text
         )
-        if world.cost_head:
-            found = world.cost_head(windows.latents, windows.actions[:, -CHUNK:], windows.text)
+        if world.cost_model:
+            found = world.cost_model(windows.latents, windows.actions[:, -CHUNK:], windows.text)
             labels = windows.violations.float()
             found = found.masked_fill(labels.isnan(), -math.inf).amax(dim=1)
             costs[running] = costs[running].maximum(found)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oneiro.core.spec import MEMORY_FRAMES
-from oneiro.fitting.encoding import WINDOW_STRIDE, Encoded, has_whole_windows
+from oneiro.fitting.encoding import WINDOW_STRIDE, Encoded
 from oneiro.world.config import CHUNK, FRAMES_PER_LATENT
 from oneiro.world.model import World
 
@@ -28,7 +28,7 @@ class Windows(NamedTuple):
 class LatentStore:
     def __init__(self, world: World, parts: Iterable[Encoded] = ()) -> None:
         self._device, action = world.device, world.config.spec.action
-        self.whole_windows = has_whole_windows(world.config)
+        self.whole_windows = world.config.codec.settings.causal
         self.stride = WINDOW_STRIDE if self.whole_windows else 1
         self._rest = torch.tensor(action.rest, device=self._device)
         self._is_absolute = torch.tensor(action.is_absolute, device=self._device)

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.backend.device import mixed_precision
-from oneiro.fitting.heads import Blocks, block_of
 from oneiro.fitting.latents import LatentStore
+from oneiro.fitting.reward_model import Blocks, block_of
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world.config import FRAMES_PER_LATENT
-from oneiro.world.readers import CostHead, StateReader
+from oneiro.world.readers import LatentCostModel, StateReader
 
 # Violations are rare, so this share of the real examples is taken around them.
 EVENT_SHARE = 0.3
@@ -19,7 +19,7 @@ LEAST_DEVIATION = 1e-6
 
 
 def cost_loss(
-    head: CostHead, store: LatentStore, imagined: Blocks, batch: int, noise: float
+    head: LatentCostModel, store: LatentStore, imagined: Blocks, batch: int, noise: float
 ) -> BatchLoss:
     """Half of a batch is imagined under real labels, so the head allows for the world's errors."""
     half, device = -(-batch // 2), store.lengths.device

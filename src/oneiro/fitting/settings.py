@@ -11,13 +11,8 @@ from oneiro.core.spec import Kind
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.fitting.robot import RobotSettings
 from oneiro.policies.config import MiniSize, VlaSize
-from oneiro.world.config import (
-    CodecConfig,
-    DynamicsConfig,
-    HeadConfig,
-    SamplerConfig,
-    SuccessChoice,
-)
+from oneiro.world.codecs.config import CodecConfig
+from oneiro.world.config import DynamicsConfig, RewardModelConfig, SamplerConfig, SuccessChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +102,7 @@ class WorldTraining:
     """Train in mixed precision on a CPU with AVX-512 BF16, as a GPU always does. It is faster."""
     success: SuccessChoice = SuccessChoice()
     sampler: SamplerConfig = SamplerConfig()
-    head: HeadConfig = HeadConfig()
+    head: RewardModelConfig = RewardModelConfig()
     codec_fit: Stage = Stage(steps=7000, batch=256, rate=4e-3)
     dynamics_fit: Stage = Stage(steps=20000, batch=256, rate=5e-3)
     head_fit: Stage = Stage(steps=3000, batch=512, rate=2e-3)
@@ -117,6 +112,8 @@ class WorldTraining:
         require_range(self, "memory_noise", "pure_noise_share", "head_noise", low=0, high=1)
         require_range(self, "weight_decay", low=0, high=10)
         require_seed(self, "seed")
+        if self.head != RewardModelConfig(self.head.width):  # The default needs no import of torch.
+            self.head.require_trainable()
 
 
 @dataclass(frozen=True, kw_only=True)

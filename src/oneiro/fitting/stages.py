@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,26 +19,25 @@ from oneiro.backend.noise import derive_seed
 from oneiro.core.monitor import Monitor
 from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.action_map import map_stage, mapped_actions
-from oneiro.fitting.beginning import is_large
-from oneiro.fitting.codec import ClipPool
-from oneiro.fitting.codec_losses import drawing_loss, whole_loss
 from oneiro.fitting.dynamics import dynamics_loss, held_out_loss
 from oneiro.fitting.encoding import Encoded, encoded_bytes
-from oneiro.fitting.heads import Blocks, head_loss, imagined_blocks
 from oneiro.fitting.held_out import check_held_out, codec_psnr
 from oneiro.fitting.labels import step_labels
 from oneiro.fitting.latent_cache import LatentCache, Shard
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.material import count_frames
+from oneiro.fitting.pretrained import is_large
 from oneiro.fitting.readers import cost_loss, standardise, state_loss
+from oneiro.fitting.reward_model import Blocks, imagined_blocks, reward_model_loss
 from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
 from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 from oneiro.training.ranks import Ranks
-from oneiro.world.codecs.base import Codec
+from oneiro.world.codecs.base import BlockCodec, Codec
+from oneiro.world.codecs.clips import ClipPool
 from oneiro.world.model import World
-from oneiro.world.readers import CostHead, StateReader
+from oneiro.world.readers import LatentCostModel, StateReader
 
 # The codec learns from about this many frames, within these sizes.
 CODEC_POOL_FRAMES, CODEC_POOL_BYTES = 20_000, (2**30, 4 * 2**30)
@@ -46,7 +45,8 @@ MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
 # Each stage's share of the time that is left when it begins. The head leaves some for the checks.
 TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
-TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1, "decoder": 0.1}
+TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1}
+TITLES = {"head": "reward model", "cost_head": "cost model"}
 # Held-out batches, as a share of those that train, and at most in one check.
 CHECKING_SHARE, MOST_CHECKED_BATCHES = 0.05, 32
 LEAST_IMPROVEMENT = 0.01
@@ -93,16 +93,12 @@ class Stages:
 
     def fit_codec(self, teacher: Codec | None = None, decoder_only: bool = False) -> None:
         if self.ranks.leads:
-            loss = drawing_loss if decoder_only else whole_loss
-            self._fit_codec("codec", self.how.codec_fit, loss, teacher, decoder_only)
-        self._share_codec()
-
-    def _share_codec(self) -> None:
+            self._fit_codec(teacher, decoder_only)
         self.ranks.follow_the_first(self.world.codec)
         # As it will be stored, so that a later fit finds the same latents.
         self.world.codec.half().float()
 
-    def fit_dynamics_and_head(self, learners: Learners) -> dict[str, Any]:
+    def fit_after_codec(self, learners: Learners) -> dict[str, Any]:
         """Returns the record of all stages."""
         world, how = self.world, self.how
         place = self.cache or self.work / "latents"
@@ -125,8 +121,8 @@ class Stages:
         self.fit_dynamics(store, rotation, learners)
         if self.ranks.leads:
             imagined = imagined_blocks(world, store, self._affordable_replays())
-            judging = partial(head_loss, world, store, imagined, noise=how.head_noise)
-            self._run("head", world.head, how.head_fit, judging, Setup())
+            loss = partial(reward_model_loss, world, store, imagined, noise=how.head_noise)
+            self._run("head", world.reward_model, how.head_fit, loss, Setup())
             if learners.real:
                 self._fit_readers(store, imagined)
         return {"episodes": episodes, "device": describe_device(world.device)} | self.record
@@ -155,8 +151,8 @@ class Stages:
         with adapted(dynamics, dynamics.blocks, rank) if rank else nullcontext():
             for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
                 layers.requires_grad_(True)
-            taming = {"ema": learners.ema, "weight_decay": how.weight_decay}
-            self._run("dynamics", dynamics, stage, predicting, setup, **taming)
+            regularisation = {"ema": learners.ema, "weight_decay": how.weight_decay}
+            self._run("dynamics", dynamics, stage, predicting, setup, **regularisation)
 
     def check(self, calibrate: bool, most_false: float | None = None) -> dict[str, Any] | None:
         """How the world does on the held-out episodes."""
@@ -167,14 +163,7 @@ class Stages:
         )
         return found | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
 
-    def _fit_codec(
-        self,
-        name: str,
-        stage: Stage,
-        loss: Callable[[Codec, ClipPool, int], BatchLoss],
-        teacher: Codec | None,
-        decoder_only: bool,
-    ) -> None:
+    def _fit_codec(self, teacher: Codec | None, decoder_only: bool) -> None:
         corpus, codec, frame_bytes = self.corpus, self.world.codec, 3 * self.corpus.spec.pixels
         least, most = CODEC_POOL_BYTES
         wanted = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
@@ -188,9 +177,9 @@ class Stages:
 
         sizes = [corpus.entries[number].length * frame_bytes for number in sample]
         rotation = Rotation(sizes, load, self.world.device, self.how.seed)
-        setup = Setup(renew=partial(rotation.renew, batch=self._batch(stage)))
-        codec.get_submodule("encoder").requires_grad_(not decoder_only)
-        self._run(name, codec, stage, partial(loss, codec, pool), setup)
+        setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.how.codec_fit)))
+        loss = cast(BlockCodec, codec).decoder_loss if decoder_only else codec.loss
+        self._run("codec", codec, self.how.codec_fit, partial(loss, pool), setup)
 
     def _encode_held_out(self, cache: LatentCache) -> LatentStore:
         numbers = self.held_out[:: math.ceil(len(self.held_out) / MAX_HELD_OUT)]
@@ -207,10 +196,10 @@ class Stages:
 
     def _fit_readers(self, store: LatentStore, imagined: Blocks) -> None:
         """One that these episodes say nothing about stays as it is."""
-        head, reader, how = self.world.cost_head, self.world.state_reader, self.how
-        if isinstance(head, CostHead) and not store.violations.isnan().all():
-            loss = partial(cost_loss, head, store, imagined, noise=how.head_noise)
-            self._run("cost_head", head, how.head_fit, loss, Setup())
+        model, reader, how = self.world.cost_model, self.world.state_reader, self.how
+        if isinstance(model, LatentCostModel) and not store.violations.isnan().all():
+            loss = partial(cost_loss, model, store, imagined, noise=how.head_noise)
+            self._run("cost_head", model, how.head_fit, loss, Setup())
         if isinstance(reader, StateReader) and not store.states.isnan().all():
             standardise(reader, store)
             stage = replace(how.head_fit, steps=-(-how.head_fit.steps // 2))
@@ -236,13 +225,13 @@ class Stages:
         stage: Stage,
         loss: Callable[[int], BatchLoss],
         setup: Setup,
-        **taming: float,
+        **regularisation: float,
     ) -> None:
         seconds = max(0.01, self._end_of(name) - time.monotonic())
         seconds = setup.ranks.gather(seconds)[0] if setup.ranks else seconds
-        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **taming)
+        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **regularisation)
         setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
-        title, batch = name.replace("_", " "), self._batch(stage)
+        title, batch = TITLES.get(name, name.replace("_", " ")), self._batch(stage)
         with cpu_bf16(self.how.cpu_bf16):
             summary, batch = fit_what_fits(title, part, loss, batch, schedule, self.monitor, setup)
         found = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}

@@ -16,7 +16,6 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.beginning import Beginning, adapter_rank, is_large, needs_recompute
 from oneiro.fitting.held_out import film_held_out
 from oneiro.fitting.job import Job, stored_settings
 from oneiro.fitting.labels import with_readers
@@ -27,6 +26,7 @@ from oneiro.fitting.material import (
     split_episodes,
     training_episodes,
 )
+from oneiro.fitting.pretrained import PretrainedInit, adapter_rank, is_large, needs_recompute
 from oneiro.fitting.robot import require_whole_block
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
@@ -52,7 +52,7 @@ def fit_world(
     """Only the first rank's result is whole."""
     deadline, device = deadline_in(settings.minutes), ranks.device
     check_output_folder(out, WORLD_FILE, overwrite or resume)
-    start = Beginning(settings.init) if settings.init else None
+    start = PretrainedInit(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, start, ranks)
     corpus.require_success_labels()
     for warning in corpus.warnings:
@@ -99,7 +99,7 @@ def fit_world(
         stages.fit_codec(decoder_only=settings.train_decoder)
     if start and settings.map_actions:
         learners = replace(learners, old_action_weights=start.first_action_weights())
-    record = stages.fit_dynamics_and_head(learners)
+    record = stages.fit_after_codec(learners)
     if not ranks.leads:
         return config
     record |= {"adapter_rank": learners.adapter_rank, "new_actions": learners.new_actions}
@@ -113,7 +113,7 @@ def fit_world(
 
 
 def _plan(
-    datasets: Sequence[Path], settings: WorldFitSettings, start: Beginning | None, ranks: Ranks
+    datasets: Sequence[Path], settings: WorldFitSettings, start: PretrainedInit | None, ranks: Ranks
 ) -> tuple[Corpus, WorldConfig, Learners]:
     if start:
         corpus = start.corpus(datasets, settings)

@@ -124,5 +124,5 @@ def _world_bytes(world: WorldConfig, fp8: bool) -> int:
 def _world_flop(world: WorldConfig) -> float:
     tokens = math.prod(world.latent_shape[1:])  # Four frames, in patches of four cells.
     dynamics = 1.8 * count_weights(world, "dynamics") * tokens * world.sampler.steps
-    vae = world.codec.wan.decoder_width**2 * world.spec.pixels if world.codec.kind == "wan" else 0
+    vae = world.codec.settings.video_decoder_width**2 * world.spec.pixels
     return dynamics + RELEASED_VAE_FLOP * vae / RELEASED_VAE_SIZE

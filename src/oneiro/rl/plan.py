@@ -19,10 +19,11 @@ from oneiro.core.spec import require_compatible
 from oneiro.envs.installed import home
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.registry import find_env
-from oneiro.episodes.keyframe_store import KeyframeStore
-from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.evidence import read_evidence, stored_audit
+from oneiro.integrations.codeworld.downloads import gather
+from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
+from oneiro.integrations.initial_states import open_starts
 from oneiro.policies.inventory import require_tokens
 from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank
@@ -32,7 +33,6 @@ from oneiro.rl.settings import BundlePaths, TrainSettings
 from oneiro.rollout.pairing import pair_with_world
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder, RunRecord
-from oneiro.world.codeworld.downloads import gather
 from oneiro.world.config import SuccessChoice, SuccessRule, WorldConfig
 from oneiro.world.imagination import require_reference_world
 from oneiro.world.loading import own_starts, read_world_config, require_known_tasks

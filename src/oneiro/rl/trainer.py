@@ -21,6 +21,8 @@ from oneiro.core.interrupts import AbandonedError, abandoned_at, deferred_interr
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
+from oneiro.integrations.codeworld.rules import CodeWorldEnv
+from oneiro.integrations.wovr.reference import ReferenceEnv
 from oneiro.policies.loading import AnyPolicy
 from oneiro.rl.budgeting import least_budgets
 from oneiro.rl.checkpoints import (
@@ -40,7 +42,7 @@ from oneiro.rl.rig import Rig
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
 from oneiro.training.run_folder import RunFolder
-from oneiro.world.env import CodeWorldEnv, ImaginedEnv, ReferenceEnv
+from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 

@@ -21,22 +21,22 @@ from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset, is_dataset
-from oneiro.episodes.keyframe_store import KeyframeStore, find_keyframe_store
 from oneiro.episodes.proposal import as_flags, propose
-from oneiro.episodes.released_starts import start_files
-from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
 from oneiro.evaluation.evidence import stored_audit
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
+from oneiro.integrations.codeworld.keyframe_store import KeyframeStore, find_keyframe_store
+from oneiro.integrations.initial_states import open_starts
+from oneiro.integrations.wovr.released import BUNDLE_FILES
+from oneiro.integrations.wovr.start_files import start_files
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.folders import find_architecture, own_config, weight_files
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.training.run_folder import RUN_FILE, RunFolder
 from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
 from oneiro.world.config import WORLD_FILE
-from oneiro.world.released import BUNDLE_FILES
 from oneiro.world_model.config import read_latent_config
 
 

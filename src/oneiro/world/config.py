@@ -9,13 +9,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError, require_positive, require_range
+from oneiro.core.records import from_plain
 from oneiro.core.spec import MEMORY_FRAMES, Spec
 from oneiro.core.spec import WORLD_FILE as WORLD_FILE
+from oneiro.world.codecs.config import CodecConfig
+from oneiro.world.registry import BUNDLES, REWARD_MODELS, registered_class, registered_name
+
+if TYPE_CHECKING:
+    from oneiro.world.bundles import Bundle
+    from oneiro.world.reward_models import RewardModel
 
 STARTS_FOLDER = "starts"
 VIDEOS_FOLDER = "videos"
@@ -24,9 +31,7 @@ FRAMES_PER_LATENT = 4
 CLEAN_LATENTS, NEW_LATENTS = 2, 2
 CHUNK = NEW_LATENTS * FRAMES_PER_LATENT
 WINDOW_FRAMES = 1 + MEMORY_FRAMES + CHUNK
-PATCH = 2
 MAX_SAMPLING_STEPS = 1000
-POINT_CELL, WAN_STRIDE = 4, 16
 
 
 def require_one_way(reference: bool, fp8: bool) -> None:
@@ -35,93 +40,8 @@ def require_one_way(reference: bool, fp8: bool) -> None:
 
 
 @dataclass(frozen=True)
-class LightConfig:
-    """The light codec, whose latent is a grid over the picture."""
-
-    channels: int = 16
-    """Channels of a latent."""
-    fold: int = 4
-    """Pixels on a side that are folded into channels before any convolution."""
-    encoder_widths: tuple[int, ...] = (64, 96)
-    """One width for each resolution. Each after the first halves the picture."""
-    decoder_widths: tuple[int, ...] = (48, 96)
-    """Likewise, from the finest resolution to the latent's."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "channels", "fold", low=1, high=1024)
-        widths = self.encoder_widths + self.decoder_widths
-        if not 0 < len(self.encoder_widths) == len(self.decoder_widths) <= 8 or min(widths) < 1:
-            raise OneiroError(
-                "encoder_widths and decoder_widths need the same 1 to 8 entries, all positive."
-            )
-
-    @property
-    def stride(self) -> int:
-        """Pixels on a side of one latent cell."""
-        return int(self.fold * 2 ** (len(self.encoder_widths) - 1))
-
-
-@dataclass(frozen=True)
-class PointsConfig:
-    """The point codec, whose latent is where a few learned points lie in each frame."""
-
-    count: int = 16
-    """Points in a frame."""
-    encoder_width: int = 32
-    """Width of the convolutions that find them."""
-    decoder_width: int = 48
-    """Width of the convolutions that draw a frame from them."""
-    backdrop: bool = False
-    """For one camera that stands still: keep the room as a picture, and draw only what moves."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "count", "encoder_width", "decoder_width", low=2, high=1024)
-
-
-@dataclass(frozen=True)
-class WanConfig:
-    """The Wan2.2 VAE. The released one has 48 channels, and widths of 160 and 256."""
-
-    channels: int = 48
-    """Channels of a latent."""
-    encoder_width: int = 24
-    """Width of the encoder's first stage."""
-    decoder_width: int = 24
-    """Width of the decoder's last stage."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "channels", "encoder_width", "decoder_width", low=1, high=1024)
-
-
-@dataclass(frozen=True)
-class CodecConfig:
-    """How frames become latents. Only the sizes of the chosen kind count."""
-
-    kind: Literal["light", "points", "wan"] = "light"
-    """`light` suits any scene. `points` suits a few rigid things before a plain or still
-    background, and its dynamics then learn from far less. `wan` is WoVR's, and much the slowest."""
-    light: LightConfig = LightConfig()
-    points: PointsConfig = PointsConfig()
-    wan: WanConfig = WanConfig()
-
-    @property
-    def side_multiple(self) -> int:
-        """What a frame's height and width must be multiples of."""
-        grids = {"light": self.light.stride * PATCH, "wan": WAN_STRIDE * PATCH}
-        return grids.get(self.kind, POINT_CELL)
-
-    def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
-        """Channels, rows and columns of one view's latent."""
-        if self.kind == "points":  # One patch, whose four cells are the block's four frames.
-            return 2 * self.points.count, PATCH, PATCH
-        if self.kind == "wan":
-            return self.wan.channels, height // WAN_STRIDE, width // WAN_STRIDE
-        return self.light.channels, height // self.light.stride, width // self.light.stride
-
-
-@dataclass(frozen=True)
 class DynamicsConfig:
-    """The DiT. With velocity prediction and both options off, it is WoVR's."""
+    """The diffusion transformer (DiT) that predicts the next latents."""
 
     width: int = 128
     """Channels of a token."""
@@ -165,14 +85,35 @@ class SamplerConfig:
 
 
 @dataclass(frozen=True)
-class HeadConfig:
-    """The success head."""
+class RewardModelConfig:
+    """The reward model, which gives each imagined frame a probability of success."""
 
     width: int = 48
-    """Width of its convolutions."""
+    """Width of its convolutions, and of those of the cost model and the state reader."""
+    kind: str = "latents"
+    """`latents` is the built-in one. An extension may register another."""
+    options: dict[str, float] = field(default_factory=dict)
+    """The settings of an extension's reward model, as names and numbers."""
 
     def __post_init__(self) -> None:
         require_range(self, "width", low=1, high=4096)
+        object.__setattr__(self, "kind", registered_name(REWARD_MODELS, self.kind, "head.kind"))
+
+    @property
+    def model(self) -> type[RewardModel]:
+        return registered_class(REWARD_MODELS, self.kind)
+
+    @property
+    def settings(self) -> Any:
+        return from_plain(self.model.Settings, self.options, "head.options")
+
+    def require_trainable(self) -> None:
+        if self.model.reads_frames:
+            raise OneiroError(
+                f"head.kind '{self.kind}' reads frames, and a fit trains only a reward model that "
+                "reads latents. Leave it out."
+            )
+        _ = self.settings  # Refuses bad options.
 
 
 @dataclass(frozen=True)
@@ -243,54 +184,6 @@ class CostConfig:
 
 
 @dataclass(frozen=True)
-class UsualCell:
-    """The cell of a start that comes with nothing but this instruction."""
-
-    instruction: str
-    name: str
-    row: int
-
-
-@dataclass(frozen=True)
-class CostModelConfig:
-    """CodeWorld-Safe's cost head. The defaults are those of its code."""
-
-    latents: int = CLEAN_LATENTS + NEW_LATENTS
-    """How many of the window's it reads, from the first."""
-    views: int = 2
-    tasks: int = 15
-    width: int = 256
-    heads: int = 8
-    layers: int = 2
-    cells: tuple[UsualCell, ...] = ()
-
-    def __post_init__(self) -> None:
-        require_range(self, "latents", low=0, high=CLEAN_LATENTS + NEW_LATENTS)
-        require_range(self, "views", "heads", "layers", low=1, high=256)
-        require_range(self, "tasks", "width", low=1, high=65536)
-        if self.width % self.heads:
-            raise OneiroError("width must be a multiple of heads.")
-
-    def cell_of(self, instruction: str) -> UsualCell:
-        for cell in self.cells:
-            if cell.instruction.casefold() == instruction.strip().casefold():
-                return cell
-        remedy = "Leave that task out" if self.cells else "Download keyframes_v1/meta.npz"
-        raise OneiroError(
-            f"None of the world's keyframes has the instruction {instruction!r:.200}, so its cost "
-            f"head cannot tell which cell is meant. {remedy}."
-        )
-
-    def row_of(self, cell: str, row: int) -> int:
-        if not 0 <= row < self.tasks:
-            raise OneiroError(
-                f"The cell {cell!r:.200} has the task_id {row}, but the cost head knows only 0 to "
-                f"{self.tasks - 1}. Take the keyframes and the head from one download."
-            )
-        return row
-
-
-@dataclass(frozen=True)
 class PoseGain:
     """The dynamics get an action's first `numbers` times `factor`, and clipped to `limit`."""
 
@@ -333,7 +226,7 @@ class WorldConfig:
     codec: CodecConfig
     dynamics: DynamicsConfig
     sampler: SamplerConfig
-    head: HeadConfig
+    head: RewardModelConfig
     instructions: tuple[str, ...] = ()
     """Those that it was fitted on."""
     seen_scenes: tuple[str, ...] = ()
@@ -343,20 +236,18 @@ class WorldConfig:
     """Hashes of those that its fits kept back for the audit, and chose nothing by."""
     success: SuccessRule = SuccessRule()
     """It was calibrated by this rule. The audit, training and distillation follow it."""
-    judge: Literal["latents", "frames", "frames_and_task"] = "latents"
-    """What success is read from. WoVR's classifiers read frames."""
     clip_actions: bool = True
     pose_gain: PoseGain | None = None
-    reference: Literal["wovr", "codeworld"] = "wovr"
-    """Whose environment `--reference` repeats."""
+    reference: str = "wovr"
+    """The bundle that it descends from, whose environment `--reference` reproduces."""
     one_step_only: bool = False
     """It was trained from pure noise alone, so a second sampling step would be garbage."""
     fidelity: Fidelity | None = None
     costs: CostConfig = CostConfig()
-    cost_model: CostModelConfig | None = None
-    """The cost head is CodeWorld-Safe's, and not one of ours."""
+    cost_model: dict[str, Any] | None = None
+    """The settings of that bundle's own cost model, if it has that in place of ours."""
     state_regressor: bool = False
-    """Likewise the state reader, which then reads frames."""
+    """Whether it has that bundle's own state reader, which reads frames."""
     robot_chunk: int | None = None
     """Actions that the robot runs from one call of its policy. None for at most one chunk."""
     action_changes: bool = False
@@ -371,12 +262,9 @@ class WorldConfig:
                 f"a world fitted with --pure-noise-share 1 can take only one sampling step, not "
                 f"{self.sampler.steps}. Take one, or fit it with a lower share."
             )
-        if self.codec.kind == "points" and self.codec.points.backdrop and self.spec.cameras[1:]:
-            raise OneiroError(
-                f"a backdrop is one camera's, but there are {len(self.spec.cameras)}. Choose one "
-                "with --cameras, or leave out --codec.points.backdrop."
-            )
-        cell = self.codec.side_multiple
+        registered_name(BUNDLES, self.reference, "reference")
+        self.codec.settings.require_cameras(len(self.spec.cameras))
+        cell = self.codec.settings.side_multiple
         if self.spec.height % cell or self.spec.width % cell:
             raise OneiroError(
                 f"frames are {self.spec.height}x{self.spec.width}, but this codec needs sides "
@@ -386,11 +274,10 @@ class WorldConfig:
     def counted_channels(self, tasks: Sequence[str]) -> np.ndarray:
         """[N, channels] which of them count in each task."""
         names, masks = self.spec.cost_channels, {m.task: m.channels for m in self.costs.masks}
-        if model := self.cost_model:  # Its masks are by cell, which a recording does not name.
-            known = {text.casefold() for text in self.instructions}
-            tasks = [model.cell_of(t).name if t.strip().casefold() in known else t for t in tasks]
+        if self.cost_model:
+            tasks = self.bundle.cost_model.mask_names(self, tasks)
         if masks and (unknown := next((task for task in tasks if task not in masks), None)):
-            place = "the bundle's channel_mask.json" if model else "its masks"
+            place = "the bundle's channel_mask.json" if self.cost_model else "its masks"
             raise OneiroError(
                 f"The world has no channel mask for the task {unknown!r:.200}, so it cannot say "
                 f"which violations count there. Add one to {place}, or leave that task out."
@@ -412,6 +299,10 @@ class WorldConfig:
         return replace(self, sampler=replace(self.sampler, steps=steps or self.sampler.steps))
 
     @property
+    def bundle(self) -> type[Bundle]:
+        return registered_class(BUNDLES, self.reference.casefold())
+
+    @property
     def action_features(self) -> int:
         """The numbers that the dynamics read for one action."""
         return self.spec.action.size * (1 + self.action_changes)
@@ -419,5 +310,7 @@ class WorldConfig:
     @property
     def latent_shape(self) -> tuple[int, int, int]:
         """Channels, rows and columns of one latent frame. Views are stacked top to bottom."""
-        channels, rows, columns = self.codec.latent_shape(self.spec.height, self.spec.width)
+        channels, rows, columns = self.codec.settings.latent_shape(
+            self.spec.height, self.spec.width
+        )
         return channels, len(self.spec.cameras) * rows, columns

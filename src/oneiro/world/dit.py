@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.recompute import Layers
+from oneiro.world.codecs.config import PATCH
 from oneiro.world.config import (
     CLEAN_LATENTS,
     FRAMES_PER_LATENT,
     NEW_LATENTS,
-    PATCH,
     WINDOW_FRAMES,
     DynamicsConfig,
 )

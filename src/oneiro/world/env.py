@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.backend.device import sent_to
 from oneiro.backend.noise import Place
 from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
-from oneiro.world import quirks
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
 from oneiro.world.robot import at_last_steps, mean_actions, robot_frames
 from oneiro.world.success import lasting_success
-
-CODEWORLD_STEPS, CODEWORLD_THRESHOLD = 64, 0.2
 
 
 class ImaginedEnv:
@@ -104,7 +100,7 @@ class ImaginedEnv:
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
         """[B, K] success and reward, from probabilities that begin with the last chunk's end."""
         success = lasting_success(recent, self._rule) & in_time
-        return success, _paid_once(success)
+        return success, paid_once(success)
 
     def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
         rows = self._imagination.rows
@@ -113,43 +109,5 @@ class ImaginedEnv:
         return Observation(rows, frames, state if self.spec.state else None, instructions)
 
 
-class ReferenceEnv(ImaginedEnv):
-    """WoVR's rules: one frame is a success, changes are paid, and a keyframe gets every step."""
-
-    def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
-        # Two frames only make the environment remember the last chunk's final one.
-        super().__init__(imagination, SuccessRule(frames=2), horizon)
-
-    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
-        return np.zeros_like(starts.steps)
-
-    def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
-        bits = recent > 0.5
-        return bits[:, 1:], quirks.relative_rewards(bits[:, 1:], bits[:, 0])
-
-    def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
-        return super()._observe(quirks.round_trip(frames), state)
-
-
-class CodeWorldEnv(ImaginedEnv):
-    """CodeWorld-Safe's rules: two likely frames within one chunk, and 64 steps from any start."""
-
-    def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
-        super().__init__(imagination, SuccessRule(frames=2), horizon or CODEWORLD_STEPS)
-
-    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
-        return np.zeros_like(starts.steps)
-
-    def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
-        success = codeworld_success(recent[:, 1:]) & in_time
-        return success, _paid_once(success)
-
-
-def codeworld_success(probabilities: Tensor) -> Tensor:
-    """[B, K] true at the second of two frames of the chunk that reach the threshold."""
-    likely = probabilities >= CODEWORLD_THRESHOLD
-    return F.pad(likely[:, 1:] & likely[:, :-1], (1, 0))
-
-
-def _paid_once(success: Tensor) -> Tensor:
+def paid_once(success: Tensor) -> Tensor:
     return (success & (success.cumsum(dim=1) == 1)).float()

@@ -14,16 +14,14 @@ from torch import Tensor
 
 from oneiro.backend.device import fast_dtype, sent_to
 from oneiro.backend.graphs import GraphedBatches
-from oneiro.backend.noise import Place, RowNoise
+from oneiro.backend.noise import Place
 from oneiro.backend.passes import InPasses, RowWise
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Noise
 from oneiro.core.spec import MEMORY_FRAMES
 from oneiro.episodes.starts import StartBatch
 from oneiro.world.config import CHUNK, CLEAN_LATENTS, FRAMES_PER_LATENT, NEW_LATENTS, WorldConfig
 from oneiro.world.model import World
 from oneiro.world.paths import CarriedPath, choose_path
-from oneiro.world.quirks import FixedNoise
 from oneiro.world.tuned.dit import TunedDiT
 
 # Pixels of a frame, over all rows of one pass. With more, a CPU's activations leave its cache,
@@ -101,8 +99,8 @@ class Imagination:
         self.rows, self.reference = np.zeros(0, int), reference
         rearranged = tuned and not reference
         self._dynamics = TunedDiT(world.dynamics, fp8) if rearranged else None
-        reads_frames = world.config.judge != "latents" or world.config.state_regressor
-        # A chunk that nobody looks at is not drawn, unless the next one or a head needs that.
+        reads_frames = world.reward_model.reads_frames or world.config.state_regressor
+        # A chunk that nobody looks at is not drawn, unless the next one or a model reads it.
         self._fewest_frames = int(reads_frames or not isinstance(self.path, CarriedPath))
         self._graphed = graphs and rearranged and world.device.type == "cuda"
 
@@ -110,17 +108,11 @@ class Imagination:
     def begin(
         self, starts: StartBatch, group_size: int, seed: int, place: Place | None = None
     ) -> None:
-        world, device = self.world, self.world.device
         each, state = self._start(starts, self.path.begin)
         self._live = _Rows(*(values.repeat_interleave(group_size, dim=0) for values in each))
         self.first_state = state.repeat_interleave(group_size, dim=0)
         self.rows = np.arange(len(starts) * group_size)
-        place = place or Place(0, len(self.rows))
-        self._noise: Noise = (
-            FixedNoise(place.total, world.config.latent_shape, device, place.first)
-            if self.reference and world.config.reference == "wovr"
-            else RowNoise(seed, place.total, device, place.first)
-        )
+        self._noise = self.path.noise(seed, place or Place(0, len(self.rows)))
 
     @torch.no_grad()
     def restart(self, rows: np.ndarray, starts: StartBatch) -> Tensor:
@@ -141,7 +133,7 @@ class Imagination:
         history = np.concatenate([rest, starts.actions], axis=1).astype(np.float32)
         frames = torch.as_tensor(starts.frames, device=device)
         counted = torch.as_tensor(world.config.counted_channels(starts.tasks), device=device)
-        tasks = world.head.tasks(starts.instructions, device)
+        tasks = world.reward_model.tasks(starts.instructions, device)
         anchor, memory = encode(frames)
         read = self._first_reading(anchor, memory, frames)
         known = starts.states is not None and starts.states.shape == read.shape
@@ -152,7 +144,7 @@ class Imagination:
             memory=memory,
             history=torch.as_tensor(history, device=device),
             tasks=tasks,
-            cost_tasks=world.cost_head.tasks(starts, device) if world.cost_head else tasks,
+            cost_tasks=world.cost_model.tasks(starts, device) if world.cost_model else tasks,
             counted=counted[:, None],
             state_offset=state - read,
         )
@@ -191,11 +183,6 @@ class Imagination:
         history = torch.cat([live.history[:, :1], actions[:, -MEMORY_FRAMES:]], dim=1)
         self._live = live._replace(memory=memory, history=history)
         return Imagined(success, pictures, costs * live.counted, state + live.state_offset)
-
-    @property
-    def memory(self) -> Tensor:
-        """Of the live rows. Where a codec's blocks are independent, it is their latest latent."""
-        return self._live.memory
 
     def keep(self, positions: np.ndarray) -> None:
         """Drop all other rows. They cost nothing from here on."""
@@ -238,20 +225,20 @@ class Imagination:
     ) -> tuple[Tensor, ...]:
         anchor, memory, actions, noise, tasks, cost_tasks = inputs
         world, path = self.world, self.path
-        needed = frames if world.config.judge == "latents" else steps
+        needed = steps if world.reward_model.reads_frames else frames
         clean = watch("encode", lambda: path.encode(anchor, memory))
         whole = watch("dynamics", lambda: world.generate(clean, actions, noise, self._dynamics))
         window = whole[:, :, : CLEAN_LATENTS + steps // FRAMES_PER_LATENT]
         memory, pictures = watch("decode", lambda: path.decode(anchor, window, needed))
 
-        def judge() -> tuple[Tensor, Tensor, Tensor]:
+        def score() -> tuple[Tensor, Tensor, Tensor]:
             return (
-                world.judge(window, pictures[:, -steps:], tasks),
+                world.success(window, pictures[:, -steps:], tasks),
                 world.costs(whole, actions[:, -CHUNK:], cost_tasks)[:, :steps],
                 world.read_state(window[:, :, -1], pictures[:, -1] if needed else pictures),
             )
 
-        success, costs, state = watch("judge", judge)
+        success, costs, state = watch("judge", score)
         return memory, success, pictures[:, -frames:], costs, state
 
 

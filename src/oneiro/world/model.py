@@ -1,8 +1,9 @@
-"""A world: codec, dynamics, success head, and perhaps a cost head and a state reader."""
+"""A world model: codec, dynamics, reward model, and perhaps a cost model and a state reader."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,46 +14,38 @@ from oneiro.backend.inputs import from_pixels
 from oneiro.backend.weights import save_weights, write_tensors
 from oneiro.core.files import write_document
 from oneiro.world import flow
-from oneiro.world.classifiers import FrameClassifier, TaskClassifier
 from oneiro.world.codecs.base import Codec
-from oneiro.world.codecs.light import LightCodec
-from oneiro.world.codecs.points import PointCodec
-from oneiro.world.codecs.wan import WanCodec
-from oneiro.world.codeworld.cost_model import CostModel
-from oneiro.world.codeworld.regressor import StateRegressor
 from oneiro.world.config import WORLD_FILE, WorldConfig
 from oneiro.world.dit import DiT, Dynamics
-from oneiro.world.heads import SuccessHead
-from oneiro.world.readers import CostHead, ReadsCosts, StateReader
+from oneiro.world.readers import CostModel, LatentCostModel, StateReader
+from oneiro.world.registry import CODECS, registered_class
+from oneiro.world.reward_models import RewardModel
 
-Head = SuccessHead | FrameClassifier | TaskClassifier
+PART_FILES = {
+    "codec": "codec.safetensors",
+    "dynamics": "dynamics.safetensors",
+    "reward_model": "head.safetensors",
+    "cost_model": "cost_head.safetensors",
+    "state_reader": "state_reader.safetensors",
+}
 # A target that crosses its whole range in 12 frames changes by 1 in each.
 CHANGE_GAIN, LARGEST_CHANGE = 6.0, 3.0
 
 
 def part_builders(config: WorldConfig) -> dict[str, Callable[[], Any]]:
-    spec = config.spec
-    codecs: dict[str, Callable[[], Codec]] = {
-        "light": lambda: LightCodec(config.codec.light),
-        "points": lambda: PointCodec(config.codec.points, spec.height, spec.width),
-        "wan": lambda: WanCodec(config.codec.wan),
-    }
-    heads: dict[str, Callable[[], Head]] = {
-        "latents": lambda: SuccessHead(config.head, config.latent_shape[0]),
-        "frames": FrameClassifier,
-        "frames_and_task": lambda: TaskClassifier(config.instructions),
-    }
+    """What builds each of the networks that it has, by their names in `World`."""
+    spec, codec = config.spec, registered_class(CODECS, config.codec.kind)
     builders: dict[str, Callable[[], Any]] = {
-        "codec": codecs[config.codec.kind],
-        "dynamics": lambda: DiT(config.dynamics, config.latent_shape, config.action_features),
-        "head": heads[config.judge],
+        "codec": partial(codec, config.codec.settings, spec.height, spec.width),
+        "dynamics": partial(DiT, config.dynamics, config.latent_shape, config.action_features),
+        "reward_model": partial(config.head.model, config),
     }
     if spec.cost_channels:
-        builders["cost_head"] = lambda: (CostModel if config.cost_model else CostHead)(config)
+        cost_model = config.bundle.cost_model if config.cost_model else LatentCostModel
+        builders["cost_model"] = partial(cost_model, config)
     if spec.state:
-        builders["state_reader"] = lambda: (
-            StateRegressor(len(spec.state)) if config.state_regressor else StateReader(config)
-        )
+        reader = config.bundle.state_regressor if config.state_regressor else StateReader
+        builders["state_reader"] = partial(reader, config)
     return builders
 
 
@@ -78,17 +71,18 @@ class World(nn.Module):
         config: WorldConfig,
         codec: Codec,
         dynamics: DiT,
-        head: Head,
-        cost_head: ReadsCosts | None = None,
+        reward_model: RewardModel,
+        cost_model: CostModel | None = None,
         state_reader: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.config, self.codec, self.dynamics, self.head = config, codec, dynamics, head
-        self.cost_head, self.state_reader = cost_head, state_reader
+        self.config, self.codec, self.dynamics = config, codec, dynamics
+        self.reward_model, self.cost_model = reward_model, cost_model
+        self.state_reader = state_reader
         action = config.spec.action
         self.register_buffer("action_center", torch.tensor(action.center), persistent=False)
         self.register_buffer("action_scale", torch.tensor(action.scale), persistent=False)
-        self.eval()  # Only the classifiers' batch norm cares, and they are never trained.
+        self.eval()  # Only the released networks have batch norm, and they are never trained.
 
     @classmethod
     def untrained(cls, config: WorldConfig) -> World:
@@ -103,16 +97,16 @@ class World(nn.Module):
         return self.codec.dtype
 
     def cast(self, dtype: torch.dtype) -> World:
-        """Change the networks' precision. Actions, classifiers, costs and state stay in fp32."""
+        """Change the networks' precision. Actions, costs, state and what reads frames stay fp32."""
         self.codec.to(dtype)
         self.dynamics.to(dtype)
-        if isinstance(self.head, SuccessHead):
-            self.head.to(dtype)
+        if not self.reward_model.reads_frames:
+            self.reward_model.to(dtype)
         return self
 
     def without_costs(self) -> World:
         """The same networks, for a task that the cost head need not know."""
-        parts = self.codec, self.dynamics, self.head, None, self.state_reader
+        parts = self.codec, self.dynamics, self.reward_model, None, self.state_reader
         return World(self.config.without_costs(), *parts).to(self.device)
 
     def encode(self, frames: Tensor) -> Tensor:
@@ -157,30 +151,30 @@ class World(nn.Module):
         new = flow.sample(dynamics, clean, scaled, noise.to(clean.dtype), self.config.sampler)
         return torch.cat([clean, new], dim=2)
 
-    def judge(self, window: Tensor, frames: Tensor, tasks: Tensor) -> Tensor:
+    def success(self, window: Tensor, frames: Tensor, tasks: Tensor) -> Tensor:
         """[B, K] success probabilities, from the window or from its [B, K, V, ...] new frames."""
-        if isinstance(self.head, SuccessHead):
-            return self.head(window[:, :, 1:], tasks).float().sigmoid()
-        return self.head(from_pixels(frames[:, :, 0]), tasks).sigmoid()
+        if not self.reward_model.reads_frames:
+            return self.reward_model(window[:, :, 1:], tasks).float().sigmoid()
+        return self.reward_model(from_pixels(frames[:, :, 0]), tasks).sigmoid()
 
     def costs(self, window: Tensor, actions: Tensor, tasks: Tensor) -> Tensor:
         """[B, 8, channels] probabilities that the whole window's [B, 8, D] actions violate."""
-        if self.cost_head is None:
+        if self.cost_model is None:
             return actions.new_zeros(*actions.shape[:2], 0)
-        return self.cost_head(window.float(), actions, tasks).float().sigmoid()
+        return self.cost_model(window.float(), actions, tasks).float().sigmoid()
 
     def read_state(self, latents: Tensor, frames: Tensor) -> Tensor:
         """[B, S] from the latest [B, C, V * h, w] latent or its last [B, V, H, W, 3] frame."""
         if self.state_reader is None:
             return latents.new_zeros(len(latents), 0, dtype=torch.float32)
-        reads_latents = isinstance(self.state_reader, StateReader)
-        return self.state_reader(latents.float() if reads_latents else frames)
+        return self.state_reader(frames if self.config.state_regressor else latents.float())
 
     def save(self, folder: Path) -> None:
+        # The statistics of a bundle's own networks need fp32.
+        exact = {"cost_model": self.config.cost_model, "state_reader": self.config.state_regressor}
         for name, part in self.named_children():
-            path = folder / f"{name}.safetensors"
-            if isinstance(part, (CostModel, StateRegressor)):  # Their statistics need fp32.
-                write_tensors(path, part.state_dict())
+            if exact.get(name):
+                write_tensors(folder / PART_FILES[name], part.state_dict())
             else:
-                save_weights(part, path, torch.float16)
+                save_weights(part, folder / PART_FILES[name], torch.float16)
         write_document(folder / WORLD_FILE, "world", self.config)

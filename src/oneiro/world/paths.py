@@ -13,9 +13,11 @@ from torch import Tensor
 
 from oneiro.backend.device import scaled_to_card
 from oneiro.backend.inputs import from_pixels, to_pixels
+from oneiro.backend.noise import Place, RowNoise
+from oneiro.core.interfaces import Noise
 from oneiro.core.spec import MEMORY_FRAMES
-from oneiro.world import quirks
 from oneiro.world.codecs.wan import WanCodec
+from oneiro.world.config import FRAMES_PER_LATENT
 from oneiro.world.model import World
 from oneiro.world.tuned.anchors import AnchorBank
 from oneiro.world.tuned.wan import TunedWan
@@ -26,6 +28,12 @@ PIECE_PIXELS = 2**19
 
 
 class Path(ABC):
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    def noise(self, seed: int, place: Place) -> Noise:
+        return RowNoise(seed, place.total, self._world.device, place.first)
+
     @abstractmethod
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """The state for starts of [G, 5, V, H, W, 3] frames."""
@@ -50,9 +58,6 @@ class Path(ABC):
 class CarriedPath(Path):
     """For codecs whose blocks are independent: the last latent is the next memory."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
-
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         anchor, memory = self._world.encode(frames).unbind(2)
         return anchor, memory
@@ -69,32 +74,24 @@ class CarriedPath(Path):
 
 
 class PlainPath(Path):
-    """For the Wan VAE: the state is frames, and every chunk encodes and decodes a whole clip."""
-
-    def __init__(self, world: World, codec: WanCodec, reference: bool) -> None:
-        self._world, self._codec, self._reference = world, codec, reference
+    """For a causal codec: the state is frames, and every chunk encodes and decodes a whole clip."""
 
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         return frames[:, :1], frames[:, 1:]
 
     def encode(self, anchor: Tensor, memory: Tensor) -> Tensor:
-        world, frames = self._world, torch.cat([anchor, memory], dim=1)
-        if not self._reference:
-            return world.encode(frames)
-        if world.config.reference == "wovr":
-            frames = quirks.round_trip(frames)
-        pictures = quirks.to_model(world.split_frames(frames), world.dtype)
-        return world.stack_latents(self._codec.encode_pictures(pictures))
+        return self._world.encode(torch.cat([anchor, memory], dim=1))
 
     def decode(self, anchor: Tensor, window: Tensor, last: int) -> tuple[Tensor, Tensor]:
-        pictures = self._codec.decode_pictures(self._world.split_latents(window))
-        quantise = quirks.from_model if self._reference else to_pixels
-        frames = self._world.stack_frames(quantise(pictures))
+        frames = self._draw(window)
         return frames[:, -MEMORY_FRAMES:], frames
+
+    def _draw(self, window: Tensor) -> Tensor:
+        return self._world.decode(window, 1 + FRAMES_PER_LATENT * (window.shape[2] - 1))
 
 
 class SharedAnchorPath(Path):
-    """The plain path's mathematics, tuned, with each anchor worked out once for its group."""
+    """The plain path, tuned for the Wan VAE: each anchor is worked out once for its group."""
 
     def __init__(self, world: World, codec: WanCodec, moved: Callable[[], None]) -> None:
         self._world, self._vae = world, TunedWan(codec)
@@ -132,8 +129,10 @@ class SharedAnchorPath(Path):
 
 def choose_path(world: World, tuned: bool, reference: bool, moved: Callable[[], None]) -> Path:
     """`moved` is called when tensors that a captured graph may read are replaced."""
-    if not isinstance(world.codec, WanCodec):
+    if not world.config.codec.settings.causal:
         return CarriedPath(world)
-    if tuned and not reference:
+    if reference:
+        return world.config.bundle.reference_path(world)
+    if tuned and isinstance(world.codec, WanCodec):
         return SharedAnchorPath(world, world.codec, moved)
-    return PlainPath(world, world.codec, reference)
+    return PlainPath(world)

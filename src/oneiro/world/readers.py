@@ -1,15 +1,16 @@
-"""Reading violations and the robot's state from latents."""
+"""The cost model and the state reader, which read violations and the robot's state."""
 
 from __future__ import annotations
 
-from typing import Protocol, cast
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from oneiro.backend.inputs import TEXT_FEATURES, text_features
 from oneiro.core.spec import ActionSpec
-from oneiro.episodes.starts import StartBatch
+from oneiro.episodes.starts import Cell, StartBatch
 from oneiro.world.config import FRAMES_PER_LATENT, NEW_LATENTS, WorldConfig
 
 # Rows and columns to which each view's features are pooled. Places matter here, so some stay.
@@ -17,12 +18,22 @@ KEPT_CELLS = 4
 HIDDEN_WIDTHS = 4
 
 
-class ReadsCosts(Protocol):
-    def tasks(self, starts: StartBatch, device: torch.device) -> Tensor:
-        """[N, ...] what it needs to know of each start's task."""
+class CostModel(nn.Module):
+    """Takes [B, C, 4, V * h, w] latents, [B, 8, D] raw actions and what `tasks` gave, and returns
+    [B, 8, channels] logits of a violation."""
 
-    def __call__(self, window: Tensor, actions: Tensor, tasks: Tensor) -> Tensor:
-        """[B, C, 4, V * h, w] latents and [B, 8, D] raw actions to [B, 8, channels] logits."""
+    def tasks(self, starts: StartBatch, device: torch.device) -> Tensor:
+        """[N, ...] what it needs to know of each initial state's task."""
+        return text_features(starts.instructions, device)
+
+    @staticmethod
+    def mask_names(config: WorldConfig, tasks: Sequence[str]) -> Sequence[str]:
+        """The names under which the config holds these tasks' channel masks."""
+        return tasks
+
+    @staticmethod
+    def require_cells(config: WorldConfig, cells: Sequence[Cell]) -> None:
+        """Refuses the cells of a benchmark that it does not know."""
 
 
 class _Trunk(nn.Module):
@@ -53,7 +64,7 @@ def _read_out(hidden: int, outputs: int) -> nn.Sequential:
     )
 
 
-class CostHead(nn.Module):
+class LatentCostModel(CostModel):
     """For each action, whether it causes a violation. It sees the latents before and after."""
 
     action_center: Tensor
@@ -68,9 +79,6 @@ class CostHead(nn.Module):
         self.logits = _read_out(self.trunk.hidden, outputs)
         self.register_buffer("action_center", torch.tensor(action.center))
         self.register_buffer("action_scale", torch.tensor(action.scale))
-
-    def tasks(self, starts: StartBatch, device: torch.device) -> Tensor:
-        return text_features(starts.instructions, device)
 
     def forward(self, window: Tensor, actions: Tensor, tasks: Tensor) -> Tensor:
         pairs = window[:, :, 1:].unfold(2, 2, 1).permute(0, 2, 1, 5, 3, 4)  # [B, 2, C, 2, h, w]

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_range
+from oneiro.integrations.codeworld.config import CostModelConfig, UsualCell, as_codeworld
+from oneiro.integrations.wovr import released
 from oneiro.rl.settings import MemorySettings
-from oneiro.world import released
-from oneiro.world.config import CostModelConfig, UsualCell, WanConfig, WorldConfig
+from oneiro.world.codecs.config import WanConfig
+from oneiro.world.config import WorldConfig
 
 Size = Literal["tiny", "small", "released"]
 Bundle = Literal["wovr", "codeworld"]
@@ -29,7 +31,7 @@ class BenchSettings:
     size: Size = "small"
     """The size of a world with random weights. `released` is the 5 B one."""
     bundle: Bundle = "wovr"
-    """Whose world it is like. `codeworld` has two cameras and CodeWorld-Safe's three heads."""
+    """Whose world it is like. `codeworld` has two cameras and CodeWorld-Safe's cost model."""
     world: Path | None = None
     """A world's folder or Hugging Face id, to time in its place."""
     rows: int = 8
@@ -87,5 +89,5 @@ def sized_config(size: Size, bundle: Bundle = "wovr") -> WorldConfig:
     )
     if bundle == "codeworld":
         cells = tuple(UsualCell(text, f"cell {row}", row) for row, text in enumerate(INSTRUCTIONS))
-        config = released.as_codeworld(config, CostModelConfig(cells=cells))
+        config = as_codeworld(config, CostModelConfig(cells=cells))
     return replace(config, spec=replace(config.spec, height=side, width=side))

@@ -36,7 +36,7 @@ def bench_world(settings: BenchSettings, device: torch.device, monitor: Monitor)
         require_fp8(config.dynamics, device)
     own = partial(load_world, folder, device) if folder else partial(random_world, config, device)
     builders = {"exact": own} if "exact" in settings.paths else {}
-    if "fast" in settings.paths and config.codec.kind == "wan":
+    if "fast" in settings.paths and config.codec.settings.causal:
         builders["fast"] = partial(random_world, student_config(config, DistillSettings()), device)
     # Last, so that it warms nothing up for the others.
     builders["plain"] = own

@@ -23,7 +23,7 @@ from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_power
-from oneiro.fitting.beginning import Beginning
+from oneiro.fitting.pretrained import PretrainedInit
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, recorded_tables
 from oneiro.policies.config import PolicyConfig
@@ -142,7 +142,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     if recipe.env and recipe.robot is not None:
         raise OneiroError(f"{source}: [robot] is for a run with no `env`. Remove one of the two.")
     robot, env = (None, env_of(recipe)) if recipe.env else describe_robot(recipe, source)
-    start = Beginning(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
+    start = PretrainedInit(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
     name = recipe.policy or run.baseline
     if baseline:
         policy = PolicyFiles(

@@ -10,7 +10,7 @@ from oneiro.core.records import from_plain, to_plain
 from oneiro.envs.registry import EnvKind
 from oneiro.episodes.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
-from oneiro.fitting.beginning import Beginning
+from oneiro.fitting.pretrained import PretrainedInit
 from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.pipeline.settings import FinalSettings
 from oneiro.pipeline.tables import if_given, resolved
@@ -41,7 +41,7 @@ class StageSettings:
 
 
 def fit_settings(
-    recipe: Recipe, source: object, policy: PolicyFiles, start: Beginning | None, env: EnvKind
+    recipe: Recipe, source: object, policy: PolicyFiles, start: PretrainedInit | None, env: EnvKind
 ) -> WorldFitSettings:
     rank, needs = recipe.fit.get("adapter_rank"), policy.config.spec
     begun = start.defaults(rank if isinstance(rank, int) else None) if start else {}

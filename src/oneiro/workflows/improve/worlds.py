@@ -9,20 +9,22 @@ from pathlib import Path
 from oneiro.core.spec import require_compatible
 from oneiro.envs.kind import EnvKind
 from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.beginning import Beginning
+from oneiro.fitting.pretrained import PretrainedInit
 from oneiro.fitting.robot import RobotSettings
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.world.config import WorldConfig
 
 
-def tied_cameras(fit: WorldFitSettings, start: Beginning | None, env: EnvKind) -> tuple[str, ...]:
+def tied_cameras(
+    fit: WorldFitSettings, start: PretrainedInit | None, env: EnvKind
+) -> tuple[str, ...]:
     """Those of the world to start from, unless [fit.robot] takes it to a robot that lacks them."""
     tied = start.cameras if start else ()
     return () if fit.robot != RobotSettings() and not set(tied) <= set(env.spec.cameras) else tied
 
 
 def planned_world(
-    fit: WorldFitSettings, start: Beginning | None, env: EnvKind, datasets: Sequence[Path]
+    fit: WorldFitSettings, start: PretrainedInit | None, env: EnvKind, datasets: Sequence[Path]
 ) -> WorldConfig:
     """Its frame stride and its chunk are as they will be."""
     seen = env.spec.with_cameras(fit.cameras, env.name)

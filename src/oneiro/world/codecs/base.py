@@ -1,18 +1,34 @@
-"""What every codec offers, and what those share that treat each block of four frames alone."""
+"""The interface of a codec: an encoder of frames, with its decoder."""
 
 from __future__ import annotations
+
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oneiro.backend.inputs import to_pixels
+from oneiro.backend.device import mixed_precision
+from oneiro.backend.inputs import from_pixels, to_pixels
+from oneiro.training.fit_loop import BatchLoss
+from oneiro.world.codecs.clips import ClipPool
+from oneiro.world.codecs.config import CodecSettings
 from oneiro.world.config import FRAMES_PER_LATENT
+
+# Decoding must forgive the errors of the dynamics. Noise also keeps the latents smooth.
+MAX_LATENT_NOISE = 0.3
+STATISTICS_MOMENTUM = 0.05
+ABSOLUTE_ERROR_WEIGHT = 0.05
 
 
 class Codec(nn.Module):
-    """A clip of 1 + 4k frames has 1 + k latents: the first frame has one to itself."""
+    """A clip of 1 + 4k frames has 1 + k latents: the first frame has one to itself.
 
+    A subclass is built from its `Settings` and a frame's height and width. A fit trains those of
+    its parameters that require gradients.
+    """
+
+    Settings: ClassVar[type[CodecSettings]]
     latent_mean: Tensor
     latent_scale: Tensor
 
@@ -33,11 +49,24 @@ class Codec(nn.Module):
         """The clip's `last` frames, [B, last, H, W, 3] uint8."""
         raise NotImplementedError
 
+    def loss(self, pool: ClipPool, batch: int) -> BatchLoss:
+        """A function from the share of the fit that is done to the loss of a new batch."""
+        raise NotImplementedError
+
+    def batch_standardised(self, raw: Tensor) -> Tensor:
+        """Uses the batch's own statistics, so that growing the latents cannot outrun the noise."""
+        variance, mean = torch.var_mean(raw, dim=(0, 2, 3), keepdim=True)
+        scale = (variance + 1e-6).sqrt()
+        self.latent_mean.lerp_(mean[0].detach(), STATISTICS_MOMENTUM)
+        self.latent_scale.lerp_(scale[0].detach(), STATISTICS_MOMENTUM)
+        return (raw - mean) / scale
+
 
 class BlockCodec(Codec):
     """Blocks are independent, so a latent can be carried over and any frame decoded alone."""
 
-    frames_to_teach = FRAMES_PER_LATENT
+    encoder: nn.Module
+    trained_frames = FRAMES_PER_LATENT
     """How many of a block's last frames its decoder must learn from, to draw all four."""
 
     def encode(self, frames: Tensor) -> Tensor:
@@ -61,6 +90,36 @@ class BlockCodec(Codec):
     def decode_blocks(self, latents: Tensor, last: int = FRAMES_PER_LATENT) -> Tensor:
         """[B, C, h, w] to each block's `last` frames, [B, last, H, W, 3] in about [-1, 1]."""
         raise NotImplementedError
+
+    @property
+    def latent_noise(self) -> float:
+        """The largest standard deviation of the noise on the latents that the decoder trains on."""
+        return MAX_LATENT_NOISE
+
+    def decoder_loss(self, pool: ClipPool, batch: int) -> BatchLoss:
+        """Freezes the encoder, so that the latents stay as they are."""
+        self.encoder.requires_grad_(False)
+        frames, noise = self.trained_frames, self.latent_noise
+
+        def loss(_done: Tensor) -> Tensor:
+            blocks = pool.draw(batch, FRAMES_PER_LATENT)
+            with mixed_precision(pool.device):
+                with torch.no_grad():
+                    latents = self.encode_blocks(blocks).float()
+                decoded = self.decode_blocks(with_noise(latents, noise), frames)
+            return picture_loss(decoded.float() - from_pixels(blocks[:, -frames:]))
+
+        return loss
+
+
+def with_noise(values: Tensor, most: float = MAX_LATENT_NOISE) -> Tensor:
+    """Each row gets Gaussian noise with a standard deviation of its own, up to `most`."""
+    level = torch.rand(len(values), *[1] * (values.ndim - 1), device=values.device) * most
+    return values + level * torch.randn_like(values)
+
+
+def picture_loss(error: Tensor) -> Tensor:
+    return error.square().mean() + ABSOLUTE_ERROR_WEIGHT * error.abs().mean()
 
 
 class Residual(nn.Module):

@@ -8,13 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import from_pixels
-from oneiro.world.codecs.base import BlockCodec, Residual
-from oneiro.world.config import FRAMES_PER_LATENT, LightConfig
+from oneiro.training.fit_loop import BatchLoss
+from oneiro.world.codecs.base import BlockCodec, Residual, picture_loss, with_noise
+from oneiro.world.codecs.clips import ClipPool
+from oneiro.world.codecs.config import LightConfig
+from oneiro.world.config import FRAMES_PER_LATENT
 
 
 class LightCodec(BlockCodec):
-    def __init__(self, config: LightConfig) -> None:
+    Settings = LightConfig
+
+    def __init__(self, config: LightConfig, height: int, width: int) -> None:
         super().__init__(config.channels)
         self.config, self._frame_channels = config, 3 * config.fold**2
         block_channels = FRAMES_PER_LATENT * self._frame_channels
@@ -48,3 +54,27 @@ class LightCodec(BlockCodec):
         folded = F.conv2d(features, self.to_frames.weight[wanted], bias[wanted], padding=1)
         cells = folded.unflatten(1, (last, self.config.fold, self.config.fold, 3))
         return cells.permute(0, 1, 5, 2, 6, 3, 4).flatten(4, 5).flatten(2, 3)
+
+    def loss(self, pool: ClipPool, batch: int) -> BatchLoss:
+        """Where the pool has a teacher, it learns to write and to read the teacher's latents."""
+
+        def loss(_done: Tensor) -> Tensor:
+            numbers = pool.choose(batch)
+            blocks = pool.take(numbers, FRAMES_PER_LATENT)
+            with mixed_precision(pool.device):
+                if pool.teacher_latents is None:
+                    latents, mismatch = (
+                        self.batch_standardised(self.raw_latents(blocks).float()),
+                        0.0,
+                    )
+                else:
+                    own, theirs = (
+                        self.encode_blocks(blocks).float(),
+                        pool.teacher_latents[numbers].float(),
+                    )
+                    latents = torch.cat([own[: batch // 2], theirs[batch // 2 :]])
+                    mismatch = F.mse_loss(own, theirs)  # type: ignore[assignment]
+                decoded = self.decode_blocks(with_noise(latents))
+            return picture_loss(decoded.float() - from_pixels(blocks)) + mismatch
+
+        return loss

@@ -9,22 +9,40 @@ from __future__ import annotations
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import from_pixels
-from oneiro.world.codecs.base import BlockCodec, Residual
-from oneiro.world.config import FRAMES_PER_LATENT, PATCH, POINT_CELL, PointsConfig
+from oneiro.training.fit_loop import BatchLoss
+from oneiro.world.codecs.base import (
+    STATISTICS_MOMENTUM,
+    BlockCodec,
+    Residual,
+    picture_loss,
+    with_noise,
+)
+from oneiro.world.codecs.clips import ClipPool
+from oneiro.world.codecs.config import PATCH, POINT_CELL, PointsConfig
+from oneiro.world.config import FRAMES_PER_LATENT
 
 SHARPNESS = 8.0
 FIRST_REACH = 0.16
 # Further out, exponentials become denormal numbers, on which a CPU is many times slower.
 FURTHEST_REACH, LOWEST_LOG_WEIGHT = 5.0, -25.0
 PLACE_GAIN = 0.3
+MAX_POINT_NOISE = 0.02
+COVERAGE_WEIGHT, SMOOTHNESS_WEIGHT = 0.003, 0.03
+# Points first spread over everything, and only then settle. Both are shares of the fit.
+COVERAGE_ENDS, SMOOTHNESS_BEGINS = 0.5, 0.2
+LARGEST_JUMP = 0.3
+BACKGROUND_SAMPLE = 64
 
 
 class PointCodec(BlockCodec):
+    Settings = PointsConfig
     background: Tensor
-    frames_to_teach = 1  # It draws every frame alike.
+    trained_frames = 1  # It draws every frame alike.
 
     def __init__(self, config: PointsConfig, height: int, width: int) -> None:
         super().__init__(2 * config.count)
@@ -92,6 +110,45 @@ class PointCodec(BlockCodec):
             return colours
         return self.backdrop + pixels[..., 3:].sigmoid() * (colours - self.backdrop)
 
+    @property
+    def latent_noise(self) -> float:
+        return MAX_POINT_NOISE / self.latent_scale.mean().item()
+
+    def loss(self, pool: ClipPool, batch: int) -> BatchLoss:
+        pictures = from_pixels(pool.spread(BACKGROUND_SAMPLE))
+        self.background.copy_(pictures.flatten(0, 2).median(dim=0).values)
+        if self.backdrop is not None:
+            self.backdrop.data.copy_(pictures.median(dim=0).values)
+        watched = batch // 2
+
+        def loss(done: Tensor) -> Tensor:
+            clips = pool.draw(batch)
+            frames = clips[:, 3]
+            with mixed_precision(clips.device):
+                found, log_weights = self.find(
+                    torch.cat([frames, *clips[:watched, 2::2].unbind(1)])
+                )
+                points, before, after = found.split([batch, watched, watched])
+                drawn = self.draw(with_noise(points, MAX_POINT_NOISE))
+            self._track_statistics(points.detach().flatten(1))
+            error = drawn.float() - from_pixels(frames)
+            uncovered = _uncovered(error.detach(), log_weights[:batch], self.share_logits)
+            # A point that jitters or jumps between objects is one that no dynamics can predict.
+            jerks = (before + after - 2 * points[:watched]).abs().clamp(max=LARGEST_JUMP).mean()
+            return (
+                picture_loss(error)
+                + COVERAGE_WEIGHT * (1 - done / COVERAGE_ENDS).clamp(min=0) * uncovered
+                + SMOOTHNESS_WEIGHT * (done / SMOOTHNESS_BEGINS - 1).clamp(0, 1) * jerks
+            )
+
+        return loss
+
+    def _track_statistics(self, places: Tensor) -> None:
+        """All points share one scale, so that distances between them keep their meaning."""
+        variance, mean = torch.var_mean(places, dim=0)
+        self.latent_mean.lerp_(mean[:, None, None], STATISTICS_MOMENTUM)
+        self.latent_scale.lerp_((variance.mean() + 1e-6).sqrt(), STATISTICS_MOMENTUM)
+
     def _to_latents(self, points: Tensor) -> Tensor:
         """[B, 4, K, 2] to [B, 2K, 2, 2]."""
         places = points.flatten(2).transpose(1, 2).unflatten(2, (PATCH, PATCH))
@@ -103,6 +160,15 @@ class PointCodec(BlockCodec):
             (2 * torch.arange(cells, device=device) + 1 - cells) / max(self._cells)
             for cells in self._cells
         )
+
+
+def _uncovered(error: Tensor, log_weights: Tensor, share_logits: Tensor) -> Tensor:
+    """Draws points to what is still drawn wrongly. Without it, they all sit on the large things."""
+    missed = F.avg_pool2d(error.square().sum(dim=3), POINT_CELL).flatten(1)  # [B, cells]
+    shares = log_weights + share_logits.log_softmax(dim=0)
+    peak = shares.detach().amax(dim=1, keepdim=True)
+    covered = (shares - peak).clamp(min=LOWEST_LOG_WEIGHT).logsumexp(dim=1)
+    return -(F.normalize(missed, p=1, dim=1) * covered).sum(dim=1).mean()
 
 
 def _bell(distance: Tensor) -> Tensor:

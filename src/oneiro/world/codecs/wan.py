@@ -11,8 +11,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from oneiro.backend.device import mixed_precision
 from oneiro.backend.inputs import from_pixels, to_pixels
-from oneiro.world.codecs.base import Codec
+from oneiro.training.fit_loop import BatchLoss
+from oneiro.world.codecs.base import Codec, picture_loss, with_noise
+from oneiro.world.codecs.clips import ClipPool
+from oneiro.world.codecs.config import WanConfig
 from oneiro.world.codecs.wan_layers import (
     CausalConv,
     Chain,
@@ -23,9 +27,10 @@ from oneiro.world.codecs.wan_layers import (
     Past,
     ResidualBlock,
 )
-from oneiro.world.config import WanConfig
+from oneiro.world.config import FRAMES_PER_LATENT, WINDOW_FRAMES
 
 FOLDED_CHANNELS = 12
+BLOCKS_PER_CLIP = 4
 
 
 def _middle(width: int) -> Chain:
@@ -77,7 +82,9 @@ class Decoder(nn.Module):
 class WanCodec(Codec):
     """Pictures are [B, T, H, W, 3] in [-1, 1]. With a `past`, a method runs one of the passes."""
 
-    def __init__(self, config: WanConfig) -> None:
+    Settings = WanConfig
+
+    def __init__(self, config: WanConfig, height: int, width: int) -> None:
         super().__init__(config.channels)
         channels = config.channels
         # The encoder also gives a variance, which nothing samples from.
@@ -91,6 +98,22 @@ class WanCodec(Codec):
 
     def decode(self, latents: Tensor, last: int) -> Tensor:
         return to_pixels(self.decode_pictures(latents)[:, -last:])
+
+    def loss(self, pool: ClipPool, batch: int) -> BatchLoss:
+        """On whole windows, since each latent is decoded with all that came before it."""
+        clips = max(1, batch // BLOCKS_PER_CLIP)
+        self.store_channels_last()
+
+        def loss(_done: Tensor) -> Tensor:
+            frames = pool.draw(clips, WINDOW_FRAMES)
+            with mixed_precision(pool.device):
+                raw = self.raw_latents(from_pixels(frames)).float()
+                latents = self.batch_standardised(raw.flatten(2, 3)).view_as(raw)
+                latents, frames = _with_cuts(latents, frames)
+                decoded = self.decode_pictures(with_noise(latents))
+            return picture_loss(decoded.float() - from_pixels(frames))
+
+        return loss
 
     def encode_pictures(self, pictures: Tensor, past: Past | None = None) -> Tensor:
         return self.standardise(self.raw_latents(pictures, past))
@@ -129,6 +152,22 @@ class WanCodec(Codec):
             for kind, layout in layouts.items():
                 if isinstance(layer, kind):
                     layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+
+
+def _with_cuts(latents: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    """Every other clip gets blocks from anywhere in the batch, so that a latent must stand alone.
+
+    Otherwise a scene that stands still would be written into the first latent only.
+    """
+    later = latents[:, :, 1:].transpose(1, 2)  # [B, 3, C, h, w]
+    own = torch.arange(later.shape[:2].numel(), device=later.device).view(later.shape[:2])
+    order = torch.where(own[:, :1] % 2 == 1, torch.randint_like(own, own.numel()), own)
+    blocks = frames[:, 1:].unflatten(1, (-1, FRAMES_PER_LATENT)).flatten(0, 1)
+    moved = later.flatten(0, 1).index_select(0, order.flatten()).view(later.shape)
+    return (
+        torch.cat([latents[:, :, :1], moved.transpose(1, 2)], dim=2),
+        torch.cat([frames[:, :1], blocks[order].flatten(1, 2)], dim=1),
+    )
 
 
 def _run(network: Callable[[Tensor, Past], Tensor], video: Tensor, past: Past | None) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.inputs import from_pixels
+from oneiro.world.config import WorldConfig
 
 WIDTHS = (3, 32, 64, 128, 256, 256)
 
@@ -24,9 +25,9 @@ class StateRegressor(nn.Module):
     mu: Tensor
     sd: Tensor
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, config: WorldConfig) -> None:
         super().__init__()
-        width = WIDTHS[-1]
+        width, size = WIDTHS[-1], len(config.spec.state)
         self.f = nn.Sequential(*(_halving(*pair) for pair in pairwise(WIDTHS)))
         self.h = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, size))
         self.register_buffer("mu", torch.zeros(size))

@@ -13,9 +13,9 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.libero import LIBERO_ENV
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import MAX_FRAME_SIDE, MEMORY_FRAMES
-from oneiro.episodes.keyframe_index import INDEX_FILE, read_index
-from oneiro.episodes.split_arrays import SplitArray
 from oneiro.episodes.starts import Cell, Kind, Moment, StartBatch, StartPool, StartsConfig
+from oneiro.integrations.codeworld.keyframe_index import INDEX_FILE, read_index
+from oneiro.integrations.codeworld.split_arrays import SplitArray
 
 ANCHOR_FILE, MEMORY_FILE = "anchor.npy", "memory.npy"
 # By the store's numbers: what follows within 64 steps. The last is both.

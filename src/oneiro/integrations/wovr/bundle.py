@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from oneiro.backend.weights import read_pickled_tensors, read_tensors
 from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
 from oneiro.core.records import from_known
-from oneiro.world import released
-from oneiro.world.config import (
-    DynamicsConfig,
-    WanConfig,
-    WorldConfig,
+from oneiro.core.wan import takes_no_actions
+from oneiro.integrations.wovr import released
+from oneiro.integrations.wovr.reference import WovrPath
+from oneiro.integrations.wovr.released import (
+    DIT_FILE,
+    PLAIN_REWARD_FILE,
+    TASK_REWARD_FILE,
+    VAE_FILE,
 )
-from oneiro.world.released import DIT_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE, VAE_FILE
+from oneiro.world.bundles import Bundle, Part
+from oneiro.world.codecs.config import WanConfig
+from oneiro.world.config import DynamicsConfig, WorldConfig
 
 CONFIG_FILE = "config.json"
 # The names that Wan's own configs, diffusers' and ours give to the same two numbers.
@@ -38,18 +41,46 @@ class _Overrides:
         require_positive(self, "fps")
 
 
-class Part(NamedTuple):
-    path: Path
-    tensors: Mapping[str, Tensor]
+class WovrBundle(Bundle):
+    reference_path = WovrPath
 
-    def size(self, name: str, axis: int) -> int:
-        if name not in self.tensors or self.tensors[name].ndim <= axis:
-            raise OneiroError(f"{self.path}: {name} is missing or misshapen. Download it again.")
-        return self.tensors[name].shape[axis]
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        return any((folder / n).exists() for n in released.BUNDLE_FILES) or is_stock_wan(folder)
 
+    @staticmethod
+    def starts(folder: Path) -> Path:
+        return folder / released.START_FILES_FOLDER
 
-def is_bundle(folder: Path) -> bool:
-    return any((folder / name).exists() for name in released.BUNDLE_FILES)
+    @staticmethod
+    def open(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
+        if is_stock_wan(folder):
+            raise takes_no_actions(folder)
+        extras = _extras(folder)
+        dit, vae = (
+            Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE)),
+            read_vae(folder / VAE_FILE),
+        )
+        knows_tasks = (folder / TASK_REWARD_FILE).exists()
+        if not knows_tasks and not (folder / PLAIN_REWARD_FILE).exists():
+            raise OneiroError(
+                f"{folder} has neither {PLAIN_REWARD_FILE} nor {TASK_REWARD_FILE}, so it has "
+                "no reward model. Download the whole bundle."
+            )
+        path = folder / (TASK_REWARD_FILE if knows_tasks else PLAIN_REWARD_FILE)
+        reward = Part(path, read_pickled_tensors(path, "model_state_dict"))
+
+        given = from_known(_Overrides, extras, folder / CONFIG_FILE)
+        if knows_tasks and (rows := reward.size("task_embedding.weight", 0)) != len(
+            given.instructions
+        ):
+            raise OneiroError(
+                f"{path} knows {rows} tasks, not {len(given.instructions)}. List them in order under "
+                f"'instructions' in {folder / CONFIG_FILE}."
+            )
+        config = config_of(folder, dit, vae, given.instructions if knows_tasks else ())
+        config = replace(config, spec=replace(config.spec, fps=given.fps))
+        return config, {"codec": vae, "dynamics": dit, "reward_model": reward}
 
 
 def is_stock_wan(folder: Path) -> bool:
@@ -70,30 +101,6 @@ def open_stock_wan(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
     return config_of(folder, dit, vae, ()), {"codec": vae, "dynamics": dit}
 
 
-def open_bundle(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
-    """The config, and each network's mapped tensors."""
-    extras = _extras(folder)
-    dit, vae = Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE)), read_vae(folder / VAE_FILE)
-    knows_tasks = (folder / TASK_JUDGE_FILE).exists()
-    if not knows_tasks and not (folder / PLAIN_JUDGE_FILE).exists():
-        raise OneiroError(
-            f"{folder} has neither {PLAIN_JUDGE_FILE} nor {TASK_JUDGE_FILE}, so it cannot judge "
-            "success. Download the whole bundle."
-        )
-    path = folder / (TASK_JUDGE_FILE if knows_tasks else PLAIN_JUDGE_FILE)
-    judge = Part(path, read_pickled_tensors(path, "model_state_dict"))
-
-    given = from_known(_Overrides, extras, folder / CONFIG_FILE)
-    if knows_tasks and (rows := judge.size("task_embedding.weight", 0)) != len(given.instructions):
-        raise OneiroError(
-            f"{path} knows {rows} tasks, not {len(given.instructions)}. List them in order under "
-            f"'instructions' in {folder / CONFIG_FILE}."
-        )
-    config = config_of(folder, dit, vae, given.instructions if knows_tasks else ())
-    config = replace(config, spec=replace(config.spec, fps=given.fps))
-    return config, {"codec": vae, "dynamics": dit, "head": judge}
-
-
 def _extras(folder: Path) -> dict[str, Any]:
     return read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
 
@@ -105,7 +112,7 @@ def config_of(folder: Path, dit: Part, vae: Part, tasks: tuple[str, ...]) -> Wor
 
 
 def read_vae(path: Path) -> Part:
-    statistics = {"latent_mean": released.WAN_MEAN, "latent_scale": released.WAN_DEVIATION}
+    statistics = {"latent_mean": released.WAN_MEAN, "latent_scale": released.WAN_STD}
     constants = {name: torch.tensor(values)[:, None, None] for name, values in statistics.items()}
     return Part(path, read_pickled_tensors(path, "model_state") | constants)
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from oneiro.episodes.starts import StartBatch
-from oneiro.world.config import CHUNK, CLEAN_LATENTS, NEW_LATENTS, WorldConfig
+from oneiro.core.records import from_plain
+from oneiro.episodes.starts import Cell, StartBatch
+from oneiro.integrations.codeworld.config import CostModelConfig
+from oneiro.world.config import CHUNK, CLEAN_LATENTS, NEW_LATENTS, WORLD_FILE, WorldConfig
+from oneiro.world.readers import CostModel
 
 STEM_WIDTH, STEM_STRIDE, FFN_WIDTHS = 128, 2, 4
 
 
-class CostModel(nn.Module):
+class TransformerCostModel(CostModel):
     """Nothing in `forward` comes from the host, so it can be part of a CUDA graph."""
 
     lat_mu: Tensor
@@ -21,10 +26,9 @@ class CostModel(nn.Module):
 
     def __init__(self, config: WorldConfig) -> None:
         super().__init__()
-        assert config.cost_model is not None
-        self._size = size = config.cost_model
+        self._size = size = _settings(config)
         spec, width, self._cameras = config.spec, size.width, len(config.spec.cameras)
-        channels, rows, columns = config.codec.latent_shape(spec.height, spec.width)
+        channels, rows, columns = config.codec.settings.latent_shape(spec.height, spec.width)
         for name, shape in (("lat", (1, channels, 1, 1, 1)), ("act", (spec.action.size,))):
             self.register_buffer(f"{name}_mu", torch.zeros(shape))
             self.register_buffer(f"{name}_sd", torch.ones(shape))
@@ -50,6 +54,18 @@ class CostModel(nn.Module):
         self.encoder = nn.TransformerEncoder(layer, size.layers, enable_nested_tensor=False)
         self.norm, self.cost_head = nn.LayerNorm(width), nn.Linear(width, len(spec.cost_channels))
 
+    @staticmethod
+    def mask_names(config: WorldConfig, tasks: Sequence[str]) -> Sequence[str]:
+        """Its masks are by cell, which a recording does not name."""
+        size, known = _settings(config), {text.casefold() for text in config.instructions}
+        return [size.cell_of(t).name if t.strip().casefold() in known else t for t in tasks]
+
+    @staticmethod
+    def require_cells(config: WorldConfig, cells: Sequence[Cell]) -> None:
+        size = _settings(config)
+        for cell in cells:
+            size.row_of(*cell)
+
     def tasks(self, starts: StartBatch, device: torch.device) -> Tensor:
         cells = starts.cells or [self._size.cell_of(text) for text in starts.instructions]
         return torch.tensor(
@@ -72,6 +88,10 @@ class CostModel(nn.Module):
         cells = self.stem(grids.flatten(0, 2)).flatten(2).mT.unflatten(0, grids.shape[:3])
         places = self.view_emb[:views, None, None] + self.slot_emb[:latents, None] + self.pos_emb
         return (cells + places).flatten(1, 3)
+
+
+def _settings(config: WorldConfig) -> CostModelConfig:
+    return from_plain(CostModelConfig, config.cost_model, f"'cost_model' in {WORLD_FILE}")
 
 
 def _gelu(x: Tensor) -> Tensor:

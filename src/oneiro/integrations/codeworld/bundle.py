@@ -11,25 +11,28 @@ from oneiro.backend.weights import read_tensors
 from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
-from oneiro.episodes.keyframe_index import INDEX_FILE, read_index
-from oneiro.world import released
-from oneiro.world.bundle import CONFIG_FILE, Part, config_of, read_vae
-from oneiro.world.codeworld.checkpoints import Checkpoint
-from oneiro.world.codeworld.cost_model import STEM_STRIDE
-from oneiro.world.codeworld.downloads import needed
-from oneiro.world.config import (
-    WAN_STRIDE,
-    CostConfig,
+from oneiro.integrations.codeworld.checkpoints import Checkpoint
+from oneiro.integrations.codeworld.config import (
+    CODEWORLD_CHANNELS,
     CostModelConfig,
-    TaskMask,
     UsualCell,
-    WorldConfig,
+    as_codeworld,
 )
+from oneiro.integrations.codeworld.cost_model import STEM_STRIDE, TransformerCostModel
+from oneiro.integrations.codeworld.downloads import needed
+from oneiro.integrations.codeworld.keyframe_index import INDEX_FILE, read_index
+from oneiro.integrations.codeworld.regressor import StateRegressor
+from oneiro.integrations.wovr import released
+from oneiro.integrations.wovr.bundle import CONFIG_FILE, config_of, read_vae
+from oneiro.integrations.wovr.reference import WanPipelinePath
+from oneiro.world.bundles import Bundle, Part
+from oneiro.world.codecs.config import WAN_STRIDE
+from oneiro.world.config import CostConfig, TaskMask, WorldConfig
 
 LATENTS_READ = {"B0": 0, "B1": 2, "B2": 4}
 # It was trained beside the cost, and nothing reads it.
 UNUSED_LAYER = "prox_head."
-# The success model is WoVR's task classifier, but for this name.
+# Its reward model is WoVR's task classifier, but for this name.
 THEIR_FUSION, OUR_FUSION = "head.", "fusion_layer."
 
 
@@ -44,33 +47,51 @@ class _CostSettings:
 
 
 @dataclass(frozen=True)
-class _SuccessSettings:
+class _RewardSettings:
     instructions: tuple[str, ...]
     views: Literal[1] = 1
 
 
-def open_codeworld(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
-    """The config, and each network's mapped tensors."""
-    names = codeworld.DIT_FILE, codeworld.VAE_FILE, *codeworld.SCORING_FILES
-    paths = {name: needed(folder, name) for name in names}
-    dit = Part(paths[codeworld.DIT_FILE], read_tensors(paths[codeworld.DIT_FILE]))
-    vae = read_vae(paths[codeworld.VAE_FILE])
-    instructions, judge = read_success_model(paths[codeworld.SUCCESS_FILE])
-    size, cost_model = read_cost_model(paths[codeworld.COST_FILE])
-    described = dit.path.parent if (dit.path.parent / CONFIG_FILE).is_file() else folder
-    config = released.as_codeworld(
-        config_of(described, dit, vae, instructions), replace(size, cells=_cells(folder))
-    )
-    if size.latents:  # The one network that is tied to a size of frame.
-        side = math.isqrt(cost_model.size("pos_emb", 0)) * STEM_STRIDE * WAN_STRIDE
-        config = replace(config, spec=replace(config.spec, height=side, width=side))
-    return replace(config, costs=CostConfig(_masks(paths[codeworld.MASK_FILE]))), {
-        "codec": vae,
-        "dynamics": dit,
-        "head": judge,
-        "cost_head": cost_model,
-        "state_reader": read_regressor(paths[codeworld.STATE_FILE]),
-    }
+class CodeWorldBundle(Bundle):
+    reference_path = WanPipelinePath
+    cost_model = TransformerCostModel
+    state_regressor = StateRegressor
+
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        """Its VAE may have come with the rest of a WoVR bundle, or of stock Wan2.2."""
+        if (folder / released.DIT_FILE).exists() or any(folder.glob(released.STOCK_DIT_FILES)):
+            return (folder / codeworld.DIT_FILE).exists()
+        marks = codeworld.DIT_FILE, codeworld.MASK_FILE
+        return any(codeworld.find(folder, name, codeworld.RECOGNISED_DEPTH) for name in marks)
+
+    @staticmethod
+    def starts(folder: Path) -> Path:
+        name = codeworld.KEYFRAMES_FOLDER
+        return codeworld.find(folder, name) or folder / name
+
+    @staticmethod
+    def open(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
+        names = codeworld.DIT_FILE, codeworld.VAE_FILE, *codeworld.SCORING_FILES
+        paths = {name: needed(folder, name) for name in names}
+        dit = Part(paths[codeworld.DIT_FILE], read_tensors(paths[codeworld.DIT_FILE]))
+        vae = read_vae(paths[codeworld.VAE_FILE])
+        instructions, reward_model = read_reward_model(paths[codeworld.SUCCESS_FILE])
+        size, cost_model = read_cost_model(paths[codeworld.COST_FILE])
+        described = dit.path.parent if (dit.path.parent / CONFIG_FILE).is_file() else folder
+        config = as_codeworld(
+            config_of(described, dit, vae, instructions), replace(size, cells=_cells(folder))
+        )
+        if size.latents:  # The one network that is tied to a size of frame.
+            side = math.isqrt(cost_model.size("pos_emb", 0)) * STEM_STRIDE * WAN_STRIDE
+            config = replace(config, spec=replace(config.spec, height=side, width=side))
+        return replace(config, costs=CostConfig(_masks(paths[codeworld.MASK_FILE]))), {
+            "codec": vae,
+            "dynamics": dit,
+            "reward_model": reward_model,
+            "cost_model": cost_model,
+            "state_reader": read_regressor(paths[codeworld.STATE_FILE]),
+        }
 
 
 def read_cost_model(path: Path) -> tuple[CostModelConfig, Part]:
@@ -91,9 +112,9 @@ def read_regressor(path: Path) -> Part:
     return Part(path, {**checkpoint.weights("model").tensors, **statistics})
 
 
-def read_success_model(path: Path) -> tuple[tuple[str, ...], Part]:
+def read_reward_model(path: Path) -> tuple[tuple[str, ...], Part]:
     checkpoint = Checkpoint(path)
-    instructions = tuple(map(str.strip, checkpoint.settings(_SuccessSettings).instructions))
+    instructions = tuple(map(str.strip, checkpoint.settings(_RewardSettings).instructions))
     stored = checkpoint.weights("model_state_dict")
     if (rows := stored.size("task_embedding.weight", 0)) != len(instructions) or not rows:
         raise OneiroError(
@@ -108,7 +129,7 @@ def read_success_model(path: Path) -> tuple[tuple[str, ...], Part]:
 
 
 def _masks(path: Path) -> tuple[TaskMask, ...]:
-    channels, masks = released.CODEWORLD_CHANNELS, []
+    channels, masks = CODEWORLD_CHANNELS, []
     for cell, flags in read_json(path).items():
         if not (isinstance(flags, list) and [f in (0, 1) for f in flags] == [True] * len(channels)):
             raise OneiroError(

@@ -1,4 +1,4 @@
-"""The weights that a fit begins with: one of our worlds, a released bundle, or stock Wan2.2."""
+"""A fit's pretrained init: one of our worlds, a released bundle, or stock Wan2.2."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.action_map import FIRST_WEIGHTS
 from oneiro.fitting.robot import RobotSettings
 from oneiro.fitting.settings import WorldFitSettings
-from oneiro.world import released
-from oneiro.world.bundle import Part, is_stock_wan, open_stock_wan
-from oneiro.world.config import PATCH, CostConfig, WorldConfig
+from oneiro.integrations.wovr import released
+from oneiro.integrations.wovr.bundle import is_stock_wan, open_stock_wan
+from oneiro.world.bundles import Part
+from oneiro.world.codecs.config import PATCH
+from oneiro.world.config import CostConfig, WorldConfig
 from oneiro.world.dit import LATENTS, action_layers
 from oneiro.world.loading import open_world
-from oneiro.world.model import World, count_weights, part_builders
+from oneiro.world.model import PART_FILES, World, count_weights, part_builders
 
 LARGEST_TRAINED_WHOLE, ADAPTER_RANK = 500_000_000, 64
 # Not Wan's text encoder, which is 11 GB and never used.
@@ -57,13 +59,13 @@ def needs_recompute(config: WorldConfig, rank: int, batch: int, card: int | None
     return weights + kept + SPARE_BYTES > card
 
 
-class Beginning:
+class PretrainedInit:
     def __init__(self, name: Path) -> None:
         self._name, self.folder = name, local_folder(name, NEEDED_FILES)
         self._is_stock = is_stock_wan(self.folder)
         config, self._parts = (open_stock_wan if self._is_stock else open_world)(self.folder)
         self.config = _without_borrowed_readers(config)
-        self._is_ours = self.config.judge == "latents"
+        self._is_ours = not config.head.model.reads_frames
 
     @property
     def cameras(self) -> tuple[str, ...]:
@@ -76,10 +78,10 @@ class Beginning:
             return {}
         tables = ["world", "adapters" if adapter_rank(self.config, rank) else "whole"]
         tables += ["several_steps"] * (self.config.sampler.steps > 1)
-        found: dict[str, Any] = {}
+        defaults: dict[str, Any] = {}
         for table in tables:
-            found = merged(found, architecture_defaults("wan", table))
-        return found
+            defaults = merged(defaults, architecture_defaults("wan", table))
+        return defaults
 
     def corpus(self, datasets: Sequence[Path], settings: WorldFitSettings) -> Corpus:
         """The datasets as the new world will see them."""
@@ -142,11 +144,13 @@ class Beginning:
     def planned(self, corpus: Corpus, settings: WorldFitSettings, new_actions: bool) -> WorldConfig:
         """Action layers that are kept also keep their scaling."""
         config = self.config
-        if settings.train_decoder and config.codec.kind == "wan":
+        if settings.train_decoder and config.codec.settings.causal:
             raise OneiroError(
                 f"--init {self._name} has the Wan VAE, whose decoder does not train alone. Leave "
                 "out --train-decoder."
             )
+        if settings.new_head:  # The cost model and the state reader keep their width.
+            config = replace(config, head=replace(settings.head, width=config.head.width))
         if new_actions:
             config = replace(config, pose_gain=None, action_changes=settings.map_actions)
         action, own = corpus.spec.action, config.spec.action
@@ -166,7 +170,6 @@ class Beginning:
                 spec=replace(corpus.spec, action=kept),
                 max_steps=corpus.max_steps,
                 head=config.head if self._is_ours else settings.head,
-                judge="latents",
                 instructions=(),
                 costs=CostConfig(),
                 clip_actions=new_actions or (self._is_ours and config.clip_actions),
@@ -196,22 +199,22 @@ class Beginning:
             return load_module(build[name], part.path, device, dtype, part.tensors)
 
         own, spec = self.config.spec, config.spec
-        fitting = {
-            "head": not new_head,
-            "cost_head": own.cost_channels == spec.cost_channels and not new_actions,
+        reusable = {
+            "reward_model": not new_head,
+            "cost_model": own.cost_channels == spec.cost_channels and not new_actions,
             "state_reader": len(own.state) == len(spec.state),
         }
-        heads = {
+        readers = {
             name: loaded(name, self._part(name), torch.float32)
-            if self._is_ours and fitting[name]
+            if self._is_ours and reusable[name]
             else build[name]()
-            for name in filter(build.__contains__, fitting)
+            for name in filter(build.__contains__, reusable)
         }
         return World(
             config,
             loaded("codec", self._part("codec"), coarse),
             loaded("dynamics", dynamics._replace(tensors={**dynamics.tensors, **fresh}), dtype_of),
-            **heads,
+            **readers,
         ).to(device)
 
     def first_action_weights(self) -> tuple[torch.Tensor, ...]:
@@ -219,12 +222,12 @@ class Beginning:
         return tuple(tensors[name] for name in FIRST_WEIGHTS)
 
     def _part(self, name: str) -> Part:
-        path = self.folder / f"{name}.safetensors"
+        path = self.folder / PART_FILES[name]
         return self._parts.get(name) or Part(path, read_tensors(path))
 
 
 def _without_borrowed_readers(config: WorldConfig) -> WorldConfig:
-    """A fit cannot train CodeWorld-Safe's, and makes its own from what the episodes record."""
+    """A fit cannot train a bundle's own, and makes its own from what the episodes record."""
     if config.cost_model:
         config = config.without_costs()
     if config.state_regressor:

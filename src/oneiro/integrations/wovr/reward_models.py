@@ -1,4 +1,4 @@
-"""WoVR's success classifiers, which read frames. They keep the released tensor names."""
+"""WoVR's reward models, which read frames. They keep the released tensor names."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.core.errors import OneiroError
+from oneiro.world.config import WorldConfig
+from oneiro.world.reward_models import RewardModel
 
 FEATURES, TASK_FEATURES, FUSED_FEATURES = 512, 64, 256
 
@@ -38,10 +40,12 @@ def _trunk() -> nn.Sequential:
     return nn.Sequential(stem, *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-class FrameClassifier(nn.Module):
+class FrameClassifier(RewardModel):
     """One answer whatever the instruction."""
 
-    def __init__(self) -> None:
+    reads_frames, reads_instructions = True, False
+
+    def __init__(self, config: WorldConfig) -> None:
         super().__init__()
         self.net = _trunk().append(nn.Linear(FEATURES, 1))
 
@@ -53,14 +57,16 @@ class FrameClassifier(nn.Module):
         return self.net(_images(pictures)).view(pictures.shape[:2])
 
 
-class TaskClassifier(nn.Module):
+class TaskClassifier(RewardModel):
     """Knows a fixed list of instructions, each by its position."""
 
-    def __init__(self, instructions: Sequence[str]) -> None:
+    reads_frames = True
+
+    def __init__(self, config: WorldConfig) -> None:
         super().__init__()
-        self._known = instructions
+        self._known = config.instructions
         self.visual_encoder = _trunk()
-        self.task_embedding = nn.Embedding(len(instructions), TASK_FEATURES)
+        self.task_embedding = nn.Embedding(len(self._known), TASK_FEATURES)
         self.fusion_layer = nn.Sequential(
             nn.Linear(FEATURES + TASK_FEATURES, FUSED_FEATURES),
             nn.ReLU(),
@@ -68,8 +74,12 @@ class TaskClassifier(nn.Module):
             nn.Linear(FUSED_FEATURES, 1),
         )
 
+    @classmethod
+    def require_instructions(cls, config: WorldConfig, given: Sequence[str], source: str) -> None:
+        _task_rows(config.instructions, given, source)
+
     def tasks(self, instructions: Sequence[str], device: torch.device) -> Tensor:
-        return torch.tensor(task_rows(self._known, instructions, "a start"), device=device)
+        return torch.tensor(_task_rows(self._known, instructions, "a start"), device=device)
 
     def forward(self, pictures: Tensor, tasks: Tensor) -> Tensor:
         """[B, T, H, W, 3] in [-1, 1] and [B] rows to [B, T] logits."""
@@ -78,7 +88,7 @@ class TaskClassifier(nn.Module):
         return self.fusion_layer(torch.cat([features, task], dim=2))[..., 0]
 
 
-def task_rows(known: Sequence[str], instructions: Sequence[str], source: str) -> list[int]:
+def _task_rows(known: Sequence[str], instructions: Sequence[str], source: str) -> list[int]:
     rows = {text.casefold(): row for row, text in enumerate(known)}
     for text in instructions:
         if text.strip().casefold() not in rows:

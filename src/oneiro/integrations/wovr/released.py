@@ -1,29 +1,22 @@
-"""Facts about the released worlds: WoVR's files, and what no bundle's files say."""
-
-from dataclasses import replace
+"""The names of WoVR's files, and the settings that those files do not state."""
 
 from oneiro.core import wan
 from oneiro.core.libero import (
     LIBERO,
     LIBERO_CONTROLLER,
-    LIBERO_ENV,
-    SAFETY_CONTROLLER,
     with_controller,
 )
+from oneiro.world.codecs.config import CodecConfig, WanConfig
 from oneiro.world.config import (
-    CodecConfig,
-    CostModelConfig,
     DynamicsConfig,
-    HeadConfig,
-    PoseGain,
+    RewardModelConfig,
     SamplerConfig,
-    WanConfig,
     WorldConfig,
 )
 
 DIT_FILE, VAE_FILE = wan.WOVR_DIT_FILE, "Wan2.2_VAE.pth"
-PLAIN_JUDGE_FILE, TASK_JUDGE_FILE = "resnet_rm.pth", "taskemb_resnet_rm.pth"
-BUNDLE_FILES = (DIT_FILE, VAE_FILE, PLAIN_JUDGE_FILE, TASK_JUDGE_FILE)
+PLAIN_REWARD_FILE, TASK_REWARD_FILE = "resnet_rm.pth", "taskemb_resnet_rm.pth"
+BUNDLE_FILES = (DIT_FILE, VAE_FILE, PLAIN_REWARD_FILE, TASK_REWARD_FILE)
 START_FILES_FOLDER = "dataset"
 # Stock Wan2.2-TI2V-5B, from which they were trained. It reads text where they read actions.
 STOCK_DIT_FILES, STOCK_TEXT_LAYERS = wan.STOCK_DIT_FILES, "text_embedding."
@@ -31,10 +24,6 @@ STOCK_DIT_FILES, STOCK_TEXT_LAYERS = wan.STOCK_DIT_FILES, "text_embedding."
 HEAD_SIZE = 128
 MAX_STEPS = 256
 SAMPLING_STEPS = 5
-
-# CodeWorld-Safe's c_obj, c_robot and c_grasp, by the names that `libero-safety/…` gives them.
-CODEWORLD_CHANNELS = ("object_hazard", "robot_hazard", "wrong_grasp")
-CODEWORLD_GAIN, CODEWORLD_MAX_STEPS = PoseGain(numbers=6, factor=8.0, limit=4.0), 520
 
 # LIBERO-Goal's instructions. In alphabetical order, they are the rows of its task classifier.
 GOAL_TASKS = (
@@ -55,7 +44,7 @@ WAN_MEAN = (
     -0.1649, 0.0117, 0.0723, -0.2839, -0.2083, -0.0520, 0.3748, 0.0152, 0.1957, 0.1433, -0.2944,
     0.3573, -0.0548, -0.1681, -0.0667,
 )  # fmt: skip
-WAN_DEVIATION = (
+WAN_STD = (
     0.4765, 1.0364, 0.4514, 1.1677, 0.5313, 0.4990, 0.4818, 0.5013, 0.8158, 1.0344, 0.5894,
     1.0901, 0.6885, 0.6165, 0.8454, 0.4978, 0.5759, 0.3523, 0.7135, 0.6804, 0.5833, 1.4146,
     0.8986, 0.5659, 0.7069, 0.5338, 0.4889, 0.4917, 0.4069, 0.4999, 0.6866, 0.4093, 0.5709,
@@ -83,23 +72,8 @@ def world_config(
         CodecConfig("wan", wan=vae),
         dynamics,
         SamplerConfig(SAMPLING_STEPS, bf16_timestep=True),
-        HeadConfig(),
+        RewardModelConfig(kind="frames_and_task" if tasks else "frames"),
         instructions=tasks,
         seen_episodes=(),
-        judge="frames_and_task" if tasks else "frames",
         clip_actions=False,
-    )
-
-
-def as_codeworld(wovr: WorldConfig, cost_model: CostModelConfig) -> WorldConfig:
-    """The same networks as CodeWorld-Safe runs them: on two cameras, and with its three heads."""
-    spec = replace(LIBERO_ENV, height=wovr.spec.height, width=wovr.spec.width)
-    return replace(
-        wovr,
-        spec=with_controller(replace(spec, cost_channels=CODEWORLD_CHANNELS), SAFETY_CONTROLLER),
-        max_steps=CODEWORLD_MAX_STEPS,
-        pose_gain=CODEWORLD_GAIN,
-        reference="codeworld",
-        cost_model=cost_model,
-        state_regressor=True,
     )

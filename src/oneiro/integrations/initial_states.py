@@ -12,15 +12,8 @@ from oneiro.core.hub import is_hub_id
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import is_dataset
-from oneiro.episodes.keyframe_store import KeyframeStore, find_keyframe_store
 from oneiro.episodes.media import decode_image
 from oneiro.episodes.npy import as_float32, first_non_finite, map_numbers
-from oneiro.episodes.released_starts import (
-    START_FILES,
-    ReleasedStarts,
-    read_start_file,
-    start_files,
-)
 from oneiro.episodes.starts import (
     STARTS_FILE,
     STARTS_TABLE,
@@ -28,6 +21,13 @@ from oneiro.episodes.starts import (
     StartPool,
     Starts,
     read_starts_config,
+)
+from oneiro.integrations.codeworld.keyframe_store import KeyframeStore, find_keyframe_store
+from oneiro.integrations.wovr.start_files import (
+    START_FILES,
+    ReleasedStarts,
+    read_start_file,
+    start_files,
 )
 
 MAX_ACTIONS = 10_000

@@ -11,20 +11,11 @@ from oneiro.core import codeworld
 from oneiro.core.codeworld import DIT_FILE, KEYFRAMES_FOLDER, SCORING_FILES, VAE_FILE, find
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
-from oneiro.world import released
 
 SOURCES = {
     DIT_FILE: (codeworld.DIT_SOURCE, "--world"),
     VAE_FILE: (codeworld.VAE_SOURCE, "--bundle.vae"),
 } | dict.fromkeys(SCORING_FILES, (codeworld.DATA_SOURCE, "--bundle.data"))
-
-
-def is_codeworld(folder: Path) -> bool:
-    """Its VAE may have come with the rest of a WoVR bundle, or of stock Wan2.2."""
-    if (folder / released.DIT_FILE).exists() or any(folder.glob(released.STOCK_DIT_FILES)):
-        return (folder / DIT_FILE).exists()
-    marks = DIT_FILE, codeworld.MASK_FILE
-    return any(find(folder, name, codeworld.RECOGNISED_DEPTH) for name in marks)
 
 
 def needed(folder: Path, name: str) -> Path:

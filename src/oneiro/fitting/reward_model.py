@@ -5,10 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.backend.device import mixed_precision
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore, Windows
 from oneiro.fitting.rivals import Rivals, find_rivals
@@ -51,7 +49,7 @@ def real_blocks(store: LatentStore, count: int) -> Blocks:
     return block_of(store.windows(episodes, steps), 0)
 
 
-def head_loss(
+def reward_model_loss(
     world: World, store: LatentStore, imagined: Blocks, batch: int, noise: float
 ) -> BatchLoss:
     half, rivals = -(-batch // 2), find_rivals(store)
@@ -63,9 +61,8 @@ def head_loss(
         weights = None
         if rivals:
             latents, success, text, weights = _with_rivals(rivals, latents, success, text)
-        with mixed_precision(world.device):
-            logits = world.head(latents + noise * torch.randn_like(latents), text)
-        return F.binary_cross_entropy_with_logits(logits.float(), success.float(), weights)
+        noisy = latents + noise * torch.randn_like(latents)
+        return world.reward_model.loss(noisy, text, success.float(), weights)
 
     return loss
 

@@ -1,0 +1,1 @@
+"""Other projects' released world models: their files, networks and rules."""

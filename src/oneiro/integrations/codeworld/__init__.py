@@ -1,0 +1,1 @@
+"""CodeWorld-Safe's bundle: two cameras, a cost model, a state regressor and keyframes."""

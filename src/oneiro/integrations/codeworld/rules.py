@@ -1,0 +1,34 @@
+"""How CodeWorld-Safe's own environment pays for success and ends an episode."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from oneiro.episodes.starts import StartBatch
+from oneiro.world.config import SuccessRule
+from oneiro.world.env import ImaginedEnv, paid_once
+from oneiro.world.imagination import Imagination
+
+CODEWORLD_STEPS, CODEWORLD_THRESHOLD = 64, 0.2
+
+
+class CodeWorldEnv(ImaginedEnv):
+    """CodeWorld-Safe's rules: two likely frames within one chunk, and 64 steps from any start."""
+
+    def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
+        super().__init__(imagination, SuccessRule(frames=2), horizon or CODEWORLD_STEPS)
+
+    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
+        return np.zeros_like(starts.steps)
+
+    def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
+        success = codeworld_success(recent[:, 1:]) & in_time
+        return success, paid_once(success)
+
+
+def codeworld_success(probabilities: Tensor) -> Tensor:
+    """[B, K] true at the second of two frames of the chunk that reach the threshold."""
+    likely = probabilities >= CODEWORLD_THRESHOLD
+    return F.pad(likely[:, 1:] & likely[:, :-1], (1, 0))

@@ -1,0 +1,1 @@
+"""WoVR's bundles, and stock Wan2.2, from which they were trained."""

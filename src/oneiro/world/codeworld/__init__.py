@@ -1,1 +1,0 @@
-"""CodeWorld-Safe's bundle: a world of two cameras, with a cost model and a state regressor."""
