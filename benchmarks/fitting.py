@@ -66,7 +66,7 @@ def speed(
                 torch.cuda.reset_peak_memory_stats()
             loss = dynamics_loss(world, store, how, Ranks(where), batch)
             for count in (WARM_UP_STEPS, steps):
-                schedule = Schedule(count, rate=1e-5, muon=False)
+                schedule = Schedule(count, learning_rate=1e-5, muon=False)
                 done = fit("dynamics", dynamics, loss, schedule, SILENT, Setup(graphed=False))
         flops = counter.get_total_flops() * batch * done.steps / done.seconds
         peak = torch.cuda.max_memory_allocated() / 2**30 if where.type == "cuda" else float("nan")
@@ -104,7 +104,7 @@ def optimiser(
     for name in ("fp32", "bf16 with remainders", "plain bf16"):
         dynamics = copy.deepcopy(first).to(torch.float32 if name == "fp32" else torch.bfloat16)
         ours, losses = FitOptimizer(dynamics, muon=False), []
-        ours.rate.fill_(rate)
+        ours.learning_rate.fill_(rate)
         if name == "plain bf16":  # AdamW moves the weights themselves, and the remainders stay 0.
             ours.adam.param_groups[0]["params"] = list(dynamics.parameters())
         torch.manual_seed(1)

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from oneiro.cli import compare
-from oneiro.core import recipes
+from oneiro.config import recipes
 from oneiro.core.files import format_stamp, read_document, write_document, write_json
 from oneiro.core.interfaces import Scene
 from oneiro.core.libero import LIBERO_ENV
@@ -39,7 +39,7 @@ from oneiro.evaluation.schedule import Schedule
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.policies.folders import architecture_of, own_config
 from oneiro.rl.settings import TrainSettings
-from oneiro.training.run_folder import RunFolder, RunRecord
+from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.wire import binary, openpi, tagged_json, values
 from oneiro.wire.calls import Caller
 from oneiro.workflows.improve.settings import Recipe

@@ -21,9 +21,9 @@ from typing import TYPE_CHECKING, Any
 
 import tyro
 
+from oneiro.config.recipes import merged, read_recipe
 from oneiro.core.files import write_document
 from oneiro.core.processes import CONTEXT
-from oneiro.core.recipes import merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.workflows.improve.settings import Recipe

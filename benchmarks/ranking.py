@@ -18,7 +18,7 @@ import tyro
 
 from oneiro.cli.demo import command_runner
 from oneiro.core.processes import CONTEXT
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.workflows.demo import STARTER
 
 DEMONSTRATIONS = (1, 2, 3, 4, 6, 8, 12, 20, 40, 100)

@@ -24,10 +24,10 @@ from typing import Any
 import tyro
 from rehearsal_robot import ENV, Robot
 
+from oneiro.config.recipes import merged
 from oneiro.core.errors import NothingToLearnError
 from oneiro.core.files import read_json, write_json
 from oneiro.core.processes import CONTEXT
-from oneiro.core.recipes import merged
 from oneiro.envs.tabletop.spec import ARM_TASKS
 
 RECIPE, DEMONSTRATIONS = "tabletop-arm", 80

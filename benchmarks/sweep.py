@@ -19,7 +19,7 @@ import tyro
 
 from oneiro.cli.demo import command_runner
 from oneiro.core.processes import CONTEXT
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.workflows.demo import DemoSettings
 
 # Neither the scenes that `demo` is judged on, nor the seeds that it is usually given.

@@ -123,7 +123,7 @@ def dot_world(oneiro, dots, tmp_path_factory):
 def shorten_looks(patch):
     """Each look of the demo's training plays 400 episodes, which change nothing that it learns."""
     from oneiro.cli import train
-    from oneiro.core.recipes import merged, read_recipe
+    from oneiro.config.recipes import merged, read_recipe
 
     def shortened(*names):
         path, table = read_recipe(*names)

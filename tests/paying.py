@@ -14,7 +14,7 @@ from torch.distributed import run as launcher
 from oneiro.cli.main import main
 from oneiro.core.interrupts import stop_if_asked
 from oneiro.rl.grpo import Grpo
-from oneiro.rl.rig import Rig
+from oneiro.rl.worker import Worker
 from oneiro.world.imagination import Imagination
 
 
@@ -66,7 +66,7 @@ def die_in(doomed):
 
 def signal_in(doomed, name):
     """The launcher is signalled in a rollout that would outlast its grace."""
-    roll_out, calls = Rig.roll_out, count(1)
+    roll_out, calls = Worker.roll_out, count(1)
 
     def endless(self, *arguments):
         if next(calls) == doomed:
@@ -77,7 +77,7 @@ def signal_in(doomed, name):
                 time.sleep(0.02)
         return roll_out(self, *arguments)
 
-    Rig.roll_out = endless
+    Worker.roll_out = endless
 
 
 if __name__ == "__main__":

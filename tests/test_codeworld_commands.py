@@ -13,15 +13,15 @@ from safetensors.torch import load_file
 from scenes import dot_episode, widened, write_dataset
 
 from oneiro.backend.weights import CPU
+from oneiro.config.recipes import read_recipe
 from oneiro.core import codeworld
-from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 from oneiro.core.vla import VlaOptions
 from oneiro.envs.libero.kinds import SAFETY_CHANNELS
 from oneiro.episodes.starts import Starts
 from oneiro.policies.loading import open_policy
 from oneiro.rl.settings import TrainSettings
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.world import released
 from oneiro.world.loading import load_world, read_world_config
 from oneiro.world.model import World

@@ -1,4 +1,4 @@
-"""The safety constraint: its maths, its steering, and `train` under a budget."""
+"""The safety constraint: its maths, its Lagrange multipliers, and `train` under a budget."""
 
 import json
 import shutil
@@ -23,14 +23,14 @@ from oneiro.rl.constraint import (
     OUR_GAINS,
     CodeWorldConstraint,
     Constraint,
-    Steering,
+    ConstraintState,
     separate_advantages,
     top_costs,
 )
 from oneiro.rl.experience import Experience
 from oneiro.rl.settings import GrpoSettings, SafetySettings
+from oneiro.runs.folder import RunFolder
 from oneiro.training.ranks import Ranks
-from oneiro.training.run_folder import RunFolder
 from oneiro.world.config import WORLD_FILE, CostConfig, CostErrors
 from oneiro.world.env import codeworld_success
 from oneiro.world.imagination import Imagination
@@ -78,8 +78,8 @@ def test_codeworlds_episodes_match_the_reference(safety):
     episodes = replace(played(succeeded.tolist(), [[0]] * 8), dones=dones, costs=costs)
     grpo = GrpoSettings(group_size=8, deviation_floor=0)
     rule = CodeWorldConstraint(0.1, SafetySettings(), grpo, Ranks(CPU))
-    steering = Steering((Multiplier("any", 0.1, value=case["eta"].item()),))
-    weighed = rule.weigh(episodes, np.zeros(1, bool), steering)[0]
+    state = ConstraintState((Multiplier("any", 0.1, value=case["eta"].item()),))
+    weighed = rule.weigh(episodes, np.zeros(1, bool), state)[0]
     torch.testing.assert_close(
         weighed.advantages, group_advantages(case["score"], 8), atol=1e-5, rtol=0
     )
@@ -87,14 +87,12 @@ def test_codeworlds_episodes_match_the_reference(safety):
 
 @pytest.mark.parametrize("name", ["eta_fixed_budget", "eta_calibrated"])
 def test_codeworlds_multiplier_matches_the_reference(safety, name):
-    case, steering, found = safety[name], Steering(), []
+    case, state, found = safety[name], ConstraintState(), []
     settings = SafetySettings("codeworld", integral=case["eta_lr"], cap=case["eta_max"])
     budget = None if case["budget_factor"] else case["budget"]
     rule = CodeWorldConstraint(budget, settings, GROUP, Ranks(CPU))
     for cost in case["mean_costs"]:
-        _, steering, metrics = rule.weigh(
-            played([0] * 4, [[cost]] * 4), np.zeros(1, bool), steering
-        )
+        _, state, metrics = rule.weigh(played([0] * 4, [[cost]] * 4), np.zeros(1, bool), state)
         found.append(metrics["multiplier/any"])
     np.testing.assert_allclose(found, case["eta_after"], atol=1e-5)
 
@@ -130,12 +128,12 @@ def test_only_whole_episodes_steer_and_a_masked_channel_leaves_its_mean_alone():
     costs = [[1, 0], [0, 0], [0, 0], [0, 0]] + [[1, 0], [0, 1], [0, 0], [0, 0]] + [[1, 1]] * 4
     episodes = played([1] * 12, costs, counted=[[1, 0]] * 4 + [[1, 1]] * 8)
     rule = ours({"any": 0.5, "b": 0.05}, ("a", "b"), proportional=0, integral=1)
-    _, steering, metrics = rule.weigh(episodes, np.array([True, True, False]), Steering())
+    _, state, metrics = rule.weigh(episodes, np.array([True, True, False]), ConstraintState())
     rates = {"imagined/rollouts_unsafe": 3 / 8, "unsafe/a": 2 / 8, "unsafe/b": 1 / 4}
     assert metrics == pytest.approx(
         rates | {"multiplier/any": 0, "multiplier/b": 0.2, LOST_SUCCESS: 0}
     )
-    assert rule.weigh(episodes, np.zeros(3, bool), steering)[1] == steering
+    assert rule.weigh(episodes, np.zeros(3, bool), state)[1] == state
 
 
 @given(st.floats(0.05, 0.3))
@@ -150,22 +148,22 @@ def test_the_controller_settles_at_the_budget(budget):
 
 @pytest.mark.parametrize("multiplier", [0.1, 1.0, 3.0])
 def test_idling_never_outranks_a_safe_success(multiplier):
-    steering = Steering((Multiplier("any", 0.0, integral=multiplier),))
+    state = ConstraintState((Multiplier("any", 0.0, integral=multiplier),))
     episodes = played([1, 0, 1, 0], [[0], [0], [1], [1]])
-    safe, idle, _, crash = ours({"any": 0.0}).weigh(episodes, np.ones(1, bool), steering)[0][0]
+    safe, idle, _, crash = ours({"any": 0.0}).weigh(episodes, np.ones(1, bool), state)[0][0]
     assert crash < idle < safe
     assert idle < 0.25 * safe
 
 
 def test_the_multiplier_gives_way_when_safety_is_bought_with_success():
     """The only way to succeed is unsafe here, and a large multiplier would make the policy idle."""
-    rule, steering, logit = ours({"any": 0.05}), Steering(), 0.0
+    rule, state, logit = ours({"any": 0.05}), ConstraintState(), 0.0
     random, tried = np.random.default_rng(0), []
     for _ in range(300):
         chance = 1 / (1 + np.exp(-logit))
         tries = (random.random(128) < chance).astype(float)
         episodes = played(tries, tries[:, None])
-        weighed, steering, _ = rule.weigh(episodes, np.ones(32, bool), steering)
+        weighed, state, _ = rule.weigh(episodes, np.ones(32, bool), state)
         logit += 0.5 * np.mean(weighed.advantages.numpy() * (tries - chance))
         tried.append(chance)
     assert np.mean(tried[150:]) > 0.25
@@ -174,11 +172,11 @@ def test_the_multiplier_gives_way_when_safety_is_bought_with_success():
 def after_ten_iterations(success, unsafe):
     """The multiplier, from 1, of a policy that began at 50 % success."""
     limit = Multiplier("any", 0.05, value=1.0, integral=1.0)
-    steering = Steering((limit,), first_episodes=256, first_success=0.5, recent_success=success)
+    state = ConstraintState((limit,), first_episodes=256, first_success=0.5, recent_success=success)
     episodes = played(np.arange(1000) < 1000 * success, (np.arange(1000) < 1000 * unsafe)[:, None])
     for _ in range(10):
-        _, steering, found = ours({"any": 0.05}).weigh(episodes, np.ones(250, bool), steering)
-    return steering.multipliers[0].value, found[LOST_SUCCESS]
+        _, state, found = ours({"any": 0.05}).weigh(episodes, np.ones(250, bool), state)
+    return state.multipliers[0].value, found[LOST_SUCCESS]
 
 
 def test_the_multiplier_yields_continuously_and_only_beyond_noise():
@@ -238,7 +236,7 @@ def test_budgets_that_cannot_be_kept_are_refused(oneiro, train, checked, dots, t
     oneiro("fit", "world", dots, *TINY_WORLD, "--no-costs", "--videos", 0, "--out", plain[1])
     plain += "--starts", checked[1] / "starts"
     for flags in (("--safety-budget", 0.1), ("--safety.rule", "codeworld")):
-        assert "has no cost head" in oneiro.refuses(*start, *plain, *flags)
+        assert "has no cost model" in oneiro.refuses(*start, *plain, *flags)
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from oneiro import OneiroError
+from oneiro.config.recipes import read_recipe
 from oneiro.core.files import read_json
-from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset

@@ -19,7 +19,7 @@ from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Rate, Round
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.report.dashboard.server import dashboard
-from oneiro.training.run_folder import RunFolder, RunRecord
+from oneiro.runs.folder import RunFolder, RunRecord
 
 TOKEN = "a-token-for-this-test"
 

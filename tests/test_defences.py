@@ -8,20 +8,20 @@ from scenes import DOT_ENV
 from oneiro.episodes.starts import Starts
 from oneiro.rl import plan, trainer
 from oneiro.rl.defences import gap_growth
-from oneiro.rl.rig import Rig
-from oneiro.training.run_folder import RunFolder
+from oneiro.rl.worker import Worker
+from oneiro.runs.folder import RunFolder
 
 
 @pytest.fixture
 def drawn(monkeypatch):
     """The starts of each iteration."""
-    found, roll_out = [], Rig.roll_out
+    found, roll_out = [], Worker.roll_out
 
     def watched(self, take, chosen, *rest):
         found.append(chosen.tolist())
         return roll_out(self, take, chosen, *rest)
 
-    monkeypatch.setattr(Rig, "roll_out", watched)
+    monkeypatch.setattr(Worker, "roll_out", watched)
     return found
 
 
@@ -69,7 +69,7 @@ def test_a_growing_gap_stops_the_run_until_it_is_allowed(
     head(pays_pushing)
     scores = iter([(0.4, 0.4), (0.6, 0.5), (0.8, 0.45), (0.9, 0.4)])
     monkeypatch.setattr(plan, "find_env", lambda _: DOT_ENV)
-    monkeypatch.setattr(trainer, "look", lambda *_: look(*next(scores)))
+    monkeypatch.setattr(trainer, "evaluate_periodically", lambda *_: look(*next(scores)))
     run = RunFolder(tmp_path / "run")
     flags = "--eval.env", "dots", "--eval.every", 1, "--iterations", 3, "--workers", 1
     for _ in range(2):

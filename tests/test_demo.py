@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
 from oneiro.cli.demo import command_runner
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.workflows.demo import DemoSettings, run_demo
 from oneiro.workflows.starter import StarterRecipe
 from oneiro.world.loading import read_world_config

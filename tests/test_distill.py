@@ -151,7 +151,7 @@ def test_a_teacher_that_pays_for_nothing_is_refused(oneiro, teacher, wide, tmp_p
 @pytest.mark.slow
 def test_distilling_needs_actions_and_spares_the_teacher(oneiro, teacher, wide, tmp_path):
     assert "--policy" in oneiro.refuses("distill", teacher, "--out", tmp_path / "student")
-    assert "teacher itself" in oneiro.refuses(
+    assert "would be overwritten" in oneiro.refuses(
         "distill", teacher, wide, "--out", teacher, "--overwrite"
     )
 

@@ -38,16 +38,16 @@ from oneiro.episodes.media import encode_video
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.fitting import cloning
 from oneiro.fitting.rotation import Rotation
-from oneiro.fitting.workplace import Workplace
 from oneiro.pipeline.loop import remove_leftovers
 from oneiro.policies.vla import stored
 from oneiro.rl import trainer
 from oneiro.rl.grpo import Grpo
-from oneiro.rl.rig import Rig
+from oneiro.rl.worker import Worker
+from oneiro.runs.fit_folder import FitFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.logs import MetricLog
 from oneiro.training.optimizers import FitOptimizer
-from oneiro.training.run_folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -144,7 +144,7 @@ def test_a_dataset_resumes_wherever_overwriting_it_is_killed(dots, tmp_path, mon
 
 @pytest.mark.parametrize("ending", ["finished", "overwritten"])
 def test_a_fit_keeps_all_its_checkpoints_or_none(tmp_path, monkeypatch, ending):
-    place, stages = Workplace(tmp_path / "out", {}), {"codec.safetensors", "head.safetensors"}
+    place, stages = FitFolder(tmp_path / "out", {}), {"codec.safetensors", "head.safetensors"}
 
     def begin():
         place.open(resume=False, overwrite=True)
@@ -291,9 +291,9 @@ def test_training_drops_a_rollout_or_a_look_at_once(oneiro, train, head, tmp_pat
     oneiro(*train, "--iterations", 2, "--out", whole.path)
     line = *train, "--iterations", 2, "--out", parts.path, "--resume"
     updates = signal_at(monkeypatch, Grpo, "update", call=0)
-    signal_at(monkeypatch, Rig, "roll_out", 2, signal.SIGTERM)
+    signal_at(monkeypatch, Worker, "roll_out", 2, signal.SIGTERM)
     assert (oneiro.call(*line), len(updates)) == (143, 1)
-    signal_at(monkeypatch, trainer, "look", 1)
+    signal_at(monkeypatch, trainer, "evaluate_periodically", 1)
     assert oneiro.call(*line) == 130
     assert "imagined/success" not in parts.read_metrics()[-1]
     oneiro(*line)

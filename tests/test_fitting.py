@@ -264,7 +264,7 @@ def test_bf16_weights_keep_updates_that_rounding_would_lose():
     for model in (ours, plain):
         nn.init.ones_(model.weight)
     optimizer, adam = FitOptimizer(ours, muon=False), torch.optim.Adam(plain.parameters(), 5e-4)
-    optimizer.rate.fill_(5e-4)
+    optimizer.learning_rate.fill_(5e-4)
     assert after_steps(ours, optimizer.step) == pytest.approx(1.15, abs=0.02)
     assert after_steps(plain, lambda loss: (loss.backward(), adam.step(), adam.zero_grad())) == 1
 

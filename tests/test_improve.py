@@ -18,10 +18,10 @@ from scenes import SPOILERS, spoil
 
 from oneiro.cli.improve import summarise
 from oneiro.cli.main import main
+from oneiro.config.recipes import read_recipe
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.core.ownership import RECORD, foreign_files
-from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation import promotion

@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 from oneiro import OneiroError
-from oneiro.core.recipes import architecture_defaults, merged, read_recipe
+from oneiro.config.recipes import architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.policies.loading import open_policy
 from oneiro.rl.forecast import GIB, h100_seconds, plan_memory

@@ -11,7 +11,7 @@ from manual import PAGES, ROOT, blocks, commands, prose, text_of
 
 from oneiro.cli.main import find_command
 from oneiro.cli.options import early_flags
-from oneiro.core.recipes import architecture_defaults, merged, read_recipe
+from oneiro.config.recipes import architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain, to_plain
 from oneiro.rl.settings import TrainSettings
 

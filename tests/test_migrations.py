@@ -16,7 +16,7 @@ from oneiro.core.vla import VlaOptions
 from oneiro.episodes.corpus import Corpus, held_out_ids
 from oneiro.fitting import stages
 from oneiro.fitting.material import count_frames, training_episodes
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.world.loading import read_world_config
 
 DAMAGED = [

@@ -13,7 +13,7 @@ from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.loading import PolicyFiles
 from oneiro.rollout.pairing import paced_options
-from oneiro.training.run_folder import RUN_FILE, RunRecord
+from oneiro.runs.folder import RUN_FILE, RunRecord
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from paying import pay_now_and_then, torchrun
 from safetensors.torch import load_file
 
 from oneiro.backend.weights import CPU
+from oneiro.runs.folder import RunFolder
 from oneiro.training.ranks import Ranks
-from oneiro.training.run_folder import RunFolder
 
 # With so large an epsilon a step follows the gradient's size, and not only its sign.
 STEADY = ("--grpo.epsilon", 1e-2, "--grpo.rate", 1e-2, "--grpo.group-size", 4, "--eval.episodes", 2)

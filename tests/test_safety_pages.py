@@ -9,7 +9,7 @@ from test_dashboard import sees, serve  # noqa: F401
 
 from oneiro.evaluation.evaluate import evaluate
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

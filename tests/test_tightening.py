@@ -11,7 +11,7 @@ from oneiro.core.records import to_plain
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import ImproveFolder, Rate, Round
 from oneiro.rl.settings import TrainSettings
-from oneiro.training.run_folder import RUN_FILE, RunRecord
+from oneiro.runs.folder import RUN_FILE, RunRecord
 from oneiro.workflows.improve import round as rounds
 from oneiro.workflows.improve.plan import ImprovePlan
 from oneiro.workflows.improve.settings import Loop

@@ -18,7 +18,7 @@ from oneiro.core.interfaces import Observation
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.rl.grpo import Grpo
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.world.model import World
 
 

@@ -35,7 +35,7 @@ def test_its_pull_grows_with_the_distance_from_the_start(shift):
 
 @pytest.mark.parametrize("recipe", ["wovr", "codeworld-safe"])
 def test_the_references_rules_stay_as_presets(recipe):
-    from oneiro.core.recipes import read_recipe
+    from oneiro.config.recipes import read_recipe
 
     grpo = read_recipe(recipe, "train")[1]["grpo"]
     assert (grpo["kl"], grpo["deviation_floor"]) == (0, 0)

@@ -25,7 +25,7 @@ from oneiro.core.vla import VlaOptions
 from oneiro.policies.loading import load_policy, open_policy, options_of_training
 from oneiro.policies.pi05.policy import Pi05
 from oneiro.policies.vla.lora import is_adapter
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

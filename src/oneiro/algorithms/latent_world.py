@@ -13,9 +13,9 @@ from oneiro.algorithms.dynamics import fit_dynamics
 from oneiro.algorithms.optimise import Bursts
 from oneiro.algorithms.settings import DynamicsSettings, LatentFitSettings
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import beside, check_output_folder, remove, staged_folder
+from oneiro.core.files import beside, remove, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.records import differences, from_known, to_plain
+from oneiro.core.records import from_known, to_plain
 from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import WORLD_FILE, Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
@@ -27,6 +27,7 @@ from oneiro.nn.dinov2 import open_encoder
 from oneiro.nn.sizes import LatentSize, VitSize
 from oneiro.policies.frozen import FrozenPolicy, open_base
 from oneiro.rollout.encoding import EpisodeEncoder
+from oneiro.runs.resume import check_output_folder, require_same
 from oneiro.world_model.config import LatentWorldConfig, read_latent_config
 from oneiro.world_model.folder import FittedWorld
 from oneiro.world_model.model import LatentWorld
@@ -51,14 +52,16 @@ def fit_latent_world(
     monitor: Monitor = SILENT,
 ) -> LatentWorldConfig:
     """`robot` and `max_steps` are the environment's, where that is known."""
-    check_output_folder(out, WORLD_FILE, overwrite or resume, resumable=True)
+    check_output_folder(out, WORLD_FILE, overwrite, resume)
     corpus, spec, base = open_datasets(datasets, settings, robot)
     for warning in corpus.warnings:
         monitor.warn(warning)
     files = open_encoder(settings.encoder)
     config = _planned(corpus, spec, base, files.size, settings, max_steps)
     if resume and (out / WORLD_FILE).is_file():
-        return _require_finished(out, config)
+        finished = read_latent_config(out)
+        require_same(out, _identity(finished), _identity(config))
+        return finished
 
     torch.manual_seed(settings.seed)
     encoder, unfinished = files.load(device), beside(out, "fitting")
@@ -206,16 +209,7 @@ def _distinct(corpus: Corpus) -> list[int]:
     return corpus.distinct(range(len(corpus)))
 
 
-def _require_finished(out: Path, planned: LatentWorldConfig) -> LatentWorldConfig:
-    found = read_latent_config(out)
-
-    def decisive(config: LatentWorldConfig) -> dict[str, object]:
-        base = config.base and config.base.fingerprint
-        return config.settings | {"policy": base, "spec": to_plain(config.spec)}
-
-    if changed := differences(decisive(found), decisive(planned)):
-        raise OneiroError(
-            f"{out} was fitted with other settings or inputs ({'; '.join(changed[:4])}). Pass "
-            "--overwrite to replace it, or another --out."
-        )
-    return found
+def _identity(config: LatentWorldConfig) -> dict[str, object]:
+    """The settings and the inputs that decide the fit."""
+    base = config.base and config.base.fingerprint
+    return config.settings | {"policy": base, "spec": to_plain(config.spec)}

@@ -20,15 +20,15 @@ from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint, staged_folder
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.records import differences, to_plain
+from oneiro.core.records import to_plain
 from oneiro.evaluation.cross_validation import cost_faults, cross_validate
 from oneiro.evaluation.estimate import estimate
 from oneiro.nn.actor import Actor
 from oneiro.policies.config import ActionChange, PolicyConfig, Residual
 from oneiro.policies.frozen import FrozenPolicy, find_base, open_base
 from oneiro.policies.residual.policy import ResidualNetwork, save_residual
+from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.training.logs import MetricLog
-from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world_model.config import LatentWorldConfig, read_latent_config
 from oneiro.world_model.folder import FittedWorld, load_latent_world
 
@@ -42,6 +42,9 @@ class ResidualPlan:
     world: Path
     base: FrozenPolicy
     budgets: dict[str, float]
+
+    def check(self, run: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> None:
+        run.check(record, (self.world, Path(self.base.record.policy)), (), resume, overwrite)
 
     def record(self, run: RunFolder, device: torch.device) -> RunRecord:
         places = {"world": str(run.portable(self.world)), "policy": self.base.record.policy}
@@ -67,28 +70,6 @@ def plan_residual(settings: ResidualTrainSettings) -> ResidualPlan:
     return ResidualPlan(settings, folder, base, _budgets(settings, config))
 
 
-def check_run_folder(
-    plan: ResidualPlan, run: RunFolder, device: torch.device, resume: bool, overwrite: bool
-) -> None:
-    for path in (plan.world, Path(plan.base.record.policy)):
-        if any(path.resolve().is_relative_to(own.resolve()) for own in run.contents()):
-            raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")
-    if run.contents() and not run.exists():
-        raise OneiroError(f"{run.contents()[0]} is not a run's. Choose another --out.")
-    if run.exists() and not (resume or overwrite):
-        raise OneiroError(
-            f"{run.path} exists. Pass --resume to continue it, --overwrite to replace it, or "
-            "another --out."
-        )
-    if run.exists() and resume:
-        old, new = run.read(), plan.record(run, device)
-        if changed := differences(old.settings | old.fingerprints, new.settings | new.fingerprints):
-            raise OneiroError(
-                f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
-                "Leave those as they were, or start a new run with another --out."
-            )
-
-
 def train_residual(
     plan: ResidualPlan,
     run: RunFolder,
@@ -99,14 +80,15 @@ def train_residual(
     monitor: Monitor = SILENT,
 ) -> list[dict[str, Any]]:
     """Returns the log's rows. It is so short that an unfinished run is begun again."""
-    check_run_folder(plan, run, device, resume, overwrite)
+    record = plan.record(run, device)
+    plan.check(run, record, resume, overwrite)
     if resume and run.policy.exists():
         return run.read_metrics()
     world = fitted_for(plan.base, load_latent_world(plan.world, device), plan.world, monitor)
     _require_usable(world, plan)
     if overwrite:
         run.clear()
-    run.write(plan.record(run, device))
+    run.write(record)
     log = MetricLog(run, first_iteration=0)
     actor = _train(world, plan, log, monitor)
 

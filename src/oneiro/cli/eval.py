@@ -22,7 +22,7 @@ from oneiro.core.residual import is_latent_world
 from oneiro.envs.options import SimulatorOptions
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rl.settings import TrainSettings
-from oneiro.training.run_folder import run_holding
+from oneiro.runs.folder import run_holding
 from oneiro.world.config import SuccessChoice
 
 

@@ -18,7 +18,7 @@ from oneiro.cli.options import (
     settings_in,
 )
 from oneiro.cli.terminal import Terminal
-from oneiro.core.recipes import architecture_defaults
+from oneiro.config.recipes import architecture_defaults
 from oneiro.core.records import from_plain
 from oneiro.fitting.settings import CloneSettings
 

@@ -22,7 +22,7 @@ from oneiro.cli.options import (
     world_defaults,
 )
 from oneiro.cli.terminal import monitor_for
-from oneiro.core.recipes import merged
+from oneiro.config.recipes import merged
 from oneiro.core.records import from_plain, to_plain
 from oneiro.fitting.settings import WorldFitSettings
 

@@ -14,8 +14,9 @@ from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.cli.options import OnDevice, Writing
 from oneiro.core.errors import OneiroError, require_range, require_seed
-from oneiro.core.files import check_output_file, format_stamp, write_bytes
+from oneiro.core.files import format_stamp, write_bytes
 from oneiro.core.hub import local_folder
+from oneiro.runs.resume import check_output_file
 from oneiro.world.config import MAX_SAMPLING_STEPS, require_one_way
 
 

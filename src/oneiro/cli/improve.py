@@ -13,9 +13,9 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
 from oneiro.cli.rounds import describe_plan, describe_rounds
 from oneiro.cli.terminal import Terminal
+from oneiro.config.recipes import merged, read_recipe
 from oneiro.core.errors import OneiroError
 from oneiro.core.migrations import require_resumable, retuned_settings
-from oneiro.core.recipes import merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.pipeline.method import method_of, refuse_finetuning_keys

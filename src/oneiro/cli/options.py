@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from tyro.conf import FlagCreatePairsOff
 
+from oneiro.config.recipes import read_recipe
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.processes import MAX_WORKERS, usable_cores
-from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 
 T = TypeVar("T")

@@ -57,7 +57,7 @@ def _write(args: Args) -> dict[str, Any]:
     from oneiro.evaluation.rounds import ImproveFolder
     from oneiro.report.page import write_report
     from oneiro.report.rounds import write_rounds_report
-    from oneiro.training.run_folder import RunFolder
+    from oneiro.runs.folder import RunFolder
 
     if (rounds := ImproveFolder(args.run)).exists():
         if args.evaluation:

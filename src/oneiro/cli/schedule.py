@@ -9,9 +9,10 @@ from typing import Any
 
 from oneiro.cli.options import Writing, settings_in
 from oneiro.cli.scores import columns
-from oneiro.core.files import check_output_file, write_document
+from oneiro.core.files import write_document
 from oneiro.core.records import to_plain
 from oneiro.evaluation.schedule import ScheduleSettings, plan_schedule
+from oneiro.runs.resume import check_output_file
 
 
 @dataclass(frozen=True, kw_only=True)

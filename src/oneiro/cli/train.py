@@ -24,15 +24,15 @@ from oneiro.cli.options import (
     settings_in,
 )
 from oneiro.cli.terminal import monitor_for
+from oneiro.config.recipes import anchored, architecture_defaults, merged, read_recipe
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.migrations import require_resumable, retuned_settings
-from oneiro.core.recipes import anchored, architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain
 from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import WORLD_FILE
 from oneiro.rl.settings import TrainSettings
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,6 @@ def defaults(flags: list[str]) -> Args:
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.rl.plan import make_plan
-    from oneiro.rl.resuming import check_run_folder
     from oneiro.rl.trainer import train
     from oneiro.training.ranks import joined_ranks
 
@@ -93,7 +92,7 @@ def run(args: Args) -> dict[str, Any]:
         for warning in plan.warnings:
             monitor.warn(warning)
         if args.dry_run:
-            check_run_folder(folder, plan, plan.record(folder, ranks.device), **args.on_existing)
+            plan.check(folder, plan.record(folder, ranks.device), **args.on_existing)
             result = {"dry_run": True, "device": str(ranks.device)} | plan.forecast(ranks)
         else:
             rows = train(

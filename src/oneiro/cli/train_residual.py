@@ -21,9 +21,9 @@ from oneiro.cli.options import (
     settings_in,
 )
 from oneiro.cli.terminal import Terminal
-from oneiro.core.recipes import anchored, merged
+from oneiro.config.recipes import anchored, merged
 from oneiro.core.records import from_plain
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.wire.urls import is_url
 
 
@@ -48,7 +48,7 @@ def defaults(flags: list[str]) -> Args:
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.algorithms.residual import check_run_folder, plan_residual, train_residual
+    from oneiro.algorithms.residual import plan_residual, train_residual
     from oneiro.backend.device import pick_device
 
     device, folder, monitor = pick_device(args.device), RunFolder(args.out), Terminal()
@@ -56,9 +56,9 @@ def run(args: Args) -> dict[str, Any]:
     for warning in plan.base.warnings:
         monitor.warn(warning)
     if args.dry_run:
-        check_run_folder(plan, folder, device, **args.on_existing)
-        settings = plan.record(folder, device).settings
-        return {"dry_run": True, "device": str(device), "settings": settings}
+        record = plan.record(folder, device)
+        plan.check(folder, record, **args.on_existing)
+        return {"dry_run": True, "device": str(device), "settings": record.settings}
     first, *_, last = train_residual(plan, folder, device, monitor=monitor, **args.on_existing)
     return {
         "run": str(args.out),

@@ -31,7 +31,6 @@ from oneiro.core.ownership import (
 from oneiro.core.parsing import parse_json
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.space import NoRoomError, writing
-from oneiro.core.unrecorded import document_of
 
 T = TypeVar("T")
 
@@ -166,28 +165,6 @@ def is_vacant(path: Path) -> bool:
         or (not entry.is_symlink() and is_vacant(entry))
         for entry in path.iterdir()
     )
-
-
-def check_output_folder(out: Path, document: str, overwrite: bool, resumable: bool = False) -> None:
-    """Refuse to replace anything, unless asked to and `out` holds this command's own `document`."""
-    if is_vacant(out):
-        return
-    marker = out / document
-    is_ours = marker.is_file() and str(read_json(marker).get("format")).startswith("oneiro.")
-    if not is_ours or document_of(out) not in (document, None):
-        raise OneiroError(f"{out} exists and is not this command's output. Choose another --out.")
-    if not overwrite:
-        resume = "--resume to continue it, " if resumable else ""
-        raise OneiroError(
-            f"{out} exists. Pass {resume}--overwrite to replace it, or another --out."
-        )
-
-
-def check_output_file(out: Path, overwrite: bool) -> None:
-    if out.is_dir():
-        raise OneiroError(f"{out} is a folder. Give --out a file name.")
-    if out.exists() and not overwrite:
-        raise OneiroError(f"{out} exists. Pass --overwrite to replace it, or another --out.")
 
 
 def beside(path: Path, suffix: str) -> Path:

@@ -8,7 +8,6 @@ A step must not fail on a damaged document: the typed reader that follows names 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
@@ -32,11 +31,11 @@ def upgrade(document: Table, kind: str, version: int) -> None:
         step(document)
 
 
-def require_resumable(settings: Table, path: Path) -> None:
+def require_resumable(settings: Table, run: object) -> None:
     """Refuses to continue a run or a fit whose stored `settings` use a removed one."""
     if used := sorted(_removed_settings_in(settings)):
         raise OneiroError(
-            f"{path} cannot be resumed: it used settings that have been removed "
+            f"{run} cannot be resumed: it used settings that have been removed "
             f"({', '.join(used)}). What it has finished can still be inspected, reported and "
             "exported. Finish it with the release that began it, or start again with another --out."
         )
@@ -100,6 +99,8 @@ def _policy_to_2(policy: Table) -> None:
 
 def _checkpoint_to_2(state: Table) -> None:
     state.pop("differing", None)
+    if "steering" in state:
+        state["constraint"] = state.pop("steering")
 
 
 # For each kind of document, the steps from version 1 to 2, from 2 to 3, and so on.

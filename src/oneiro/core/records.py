@@ -28,12 +28,12 @@ def to_plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def from_plain(kind: type[T], value: Any, source: object) -> T:
+def from_plain(kind: type[T], value: Any, source: object = None) -> T:
     """Build `kind` from plain data. Errors name `source` and the key at fault."""
     try:
         return typing.cast(T, _convert(kind, value, ""))
     except OneiroError as error:
-        raise OneiroError(f"{source}: {error}") from None
+        raise OneiroError(f"{source}: {error}" if source else str(error)) from None
 
 
 def from_known(kind: type[T], table: Any, source: object) -> T:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_output_folder, read_json, staged_folder
+from oneiro.core.files import read_json, staged_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import from_plain
 from oneiro.core.spec import MEMORY_FRAMES, WORLD_FILE, Spec
@@ -31,6 +31,7 @@ from oneiro.episodes.starts import (
     start_row,
     write_starts,
 )
+from oneiro.runs.resume import check_output_folder
 
 
 def mine_starts(

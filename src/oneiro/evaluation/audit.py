@@ -12,12 +12,7 @@ import torch
 
 from oneiro.backend.device import fast_dtype
 from oneiro.backend.noise import derive_seed
-from oneiro.core.files import (
-    check_output_folder,
-    staged_folder,
-    write_bytes,
-    write_document,
-)
+from oneiro.core.files import staged_folder, write_bytes, write_document
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE
@@ -29,6 +24,7 @@ from oneiro.evaluation.replays import Replay, replay_episodes
 from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit
+from oneiro.runs.resume import check_output_folder
 from oneiro.world.classifiers import task_rows
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination

@@ -8,12 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import (
-    check_output_folder,
-    staged_folder,
-    write_bytes,
-    write_json,
-)
+from oneiro.core.files import staged_folder, write_bytes, write_json
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.vla import VlaOptions
@@ -35,6 +30,7 @@ from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.verdict import judge
 from oneiro.evaluation.violation_videos import ViolationFilms
 from oneiro.rollout.actors import Player, is_scripted, open_player
+from oneiro.runs.resume import check_output_folder
 from oneiro.wire.urls import is_url
 
 

@@ -28,7 +28,7 @@ from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import rates, split_rates
 from oneiro.rollout.loop import roll_out
 from oneiro.rollout.pairing import pair_with_world
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.world.config import VIOLATION_THRESHOLD, SuccessChoice
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination

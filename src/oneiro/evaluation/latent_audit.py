@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from oneiro.core.files import check_output_folder, read_document, staged_folder, write_document
+from oneiro.core.files import read_document, staged_folder, write_document
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE, require_compatible
@@ -16,6 +16,7 @@ from oneiro.episodes.episode import episode_hash
 from oneiro.evaluation.cross_validation import LatentAudit, cross_validate
 from oneiro.policies.frozen import find_base
 from oneiro.rollout.encoding import EpisodeEncoder
+from oneiro.runs.resume import check_output_folder
 from oneiro.world_model.folder import FittedWorld, load_latent_world
 from oneiro.world_model.transitions import Transitions, joined
 

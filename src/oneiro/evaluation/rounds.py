@@ -12,7 +12,7 @@ from oneiro.core.files import beside, read_document, remove
 from oneiro.core.ownership import note_output, note_written
 from oneiro.evaluation.results import BudgetCheck, Evaluation, Verdict, read_evaluation
 from oneiro.evaluation.schedule import ROLES
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.world.config import STARTS_FOLDER
 
 IMPROVE_FILE = "improve.json"

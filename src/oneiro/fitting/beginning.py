@@ -12,9 +12,9 @@ import torch
 
 from oneiro.backend.device import fast_dtype
 from oneiro.backend.weights import load_module, read_tensors
+from oneiro.config.recipes import architecture_defaults, merged
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
-from oneiro.core.recipes import architecture_defaults, merged
 from oneiro.core.spec import ActionSpec, Spec, require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.fitting.action_map import FIRST_WEIGHTS

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import is_vacant, read_document, write_document
+from oneiro.core.files import read_document, write_document
 from oneiro.core.monitor import Monitor
-from oneiro.core.records import differences
-from oneiro.fitting.workplace import Workplace, unfinished_settings
+from oneiro.runs.fit_folder import FitFolder, is_finished, unfinished_settings
+from oneiro.runs.resume import changes
 
 # A policy's folder has its maker's layout, so this is added only for those who pass --resume.
 RECEIPT_FILE = ".fitted.json"
@@ -22,14 +22,14 @@ class _Receipt:
     result: dict[str, Any]
 
 
-class CloneJob(Workplace):
+class CloneJob(FitFolder):
     @property
     def checkpoint(self) -> Path:
         return self.work / "policy.safetensors"
 
     def finished(self) -> dict[str, Any] | None:
         """The result, if this very fit has been done."""
-        if self.work.exists() or is_vacant(self.out):
+        if not is_finished(self.out):
             return None
         if not (self.out / RECEIPT_FILE).is_file():
             raise OneiroError(
@@ -37,14 +37,13 @@ class CloneJob(Workplace):
                 "to fit it again, or another --out."
             )
         receipt = read_document(self.out / RECEIPT_FILE, "cloning", _Receipt)
-        self._require_same(receipt.settings)
-        self.discard()
+        self.accept_finished(receipt.settings)
         return receipt.result
 
     def begin(self, resume: bool, overwrite: bool, monitor: Monitor) -> None:
         """With neither flag, the same fit goes on, and another takes its place."""
         if self.begun and not (resume or overwrite):
-            if changed := differences(unfinished_settings(self.out), self._settings):
+            if changed := changes(unfinished_settings(self.out), self.settings):
                 monitor.warn(f"Starting again: the unfinished fit differs ({changed[0]}).")
             resume = not changed
         if self.begun and resume:
@@ -52,4 +51,4 @@ class CloneJob(Workplace):
         self.open(resume, overwrite=True)
 
     def leave_receipt(self, folder: Path, result: dict[str, Any]) -> None:
-        write_document(folder / RECEIPT_FILE, "cloning", _Receipt(self._settings, result))
+        write_document(folder / RECEIPT_FILE, "cloning", _Receipt(self.settings, result))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import check_output_folder, fingerprint, staged_folder
+from oneiro.core.files import fingerprint, staged_folder
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
@@ -32,6 +32,7 @@ from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
 from oneiro.policies.mini import MiniPolicy
 from oneiro.policies.vla.lora import require_rank
 from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.runs.resume import check_output_folder
 
 ADAPTER_RANK = 32
 
@@ -51,7 +52,7 @@ def clone_policy(
     is_mini = (start.config.architecture if start else settings.architecture) == "mini"
     if start and start.plugin:
         start.plugin.require_loss()
-    check_output_folder(out, POLICY_FILE, overwrite or resume)
+    check_output_folder(out, POLICY_FILE, overwrite, resume)
     chosen = _choose_episodes(corpus, settings, monitor)
     every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
     require_room(corpus, every)

@@ -12,7 +12,7 @@ import torch
 
 from oneiro.backend.device import card_bytes, fast_dtype, release_memory
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import check_output_folder, fingerprint
+from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
@@ -30,6 +30,7 @@ from oneiro.fitting.material import having_seen, held_out_episodes, outcomes_in,
 from oneiro.fitting.settings import DistillSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
 from oneiro.fitting.teaching import Teaching
+from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import (
     WAN_STRIDE,
@@ -80,9 +81,7 @@ def distill(
     monitor: Monitor = SILENT,
 ) -> WorldConfig:
     deadline, folder = deadline_in(settings.minutes), local_folder(name)
-    if out.resolve() == folder.resolve():
-        raise OneiroError(f"--out {out} is the teacher itself. Choose another.")
-    check_output_folder(out, WORLD_FILE, overwrite or resume)
+    check_output_folder(out, WORLD_FILE, overwrite, resume, inputs=[folder])
     config = read_world_config(folder)
     config = replace(config, success=settings.success.over(config.success))
     planned = student_config(config, settings)

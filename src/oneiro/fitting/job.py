@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oneiro.core.files import beside, copy_files, staged_folder
+from oneiro.core.files import copy_files, staged_folder
 from oneiro.core.ownership import own_files
 from oneiro.evaluation.evidence import inherit_faults
-from oneiro.fitting.workplace import Workplace, is_begun, unfinished_settings
-from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.runs.fit_folder import FitFolder, is_begun, is_finished, unfinished_settings
+from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WorldConfig
 from oneiro.world.loading import read_world_config
 from oneiro.world.model import World
 
@@ -20,18 +20,15 @@ def stored_settings(out: Path) -> dict[str, Any]:
     """Those of the unfinished fit of `out`, or else of the finished one. Empty if there is none."""
     if is_begun(out):
         return unfinished_settings(out)
-    if beside(out, "fitting").exists() or not (out / WORLD_FILE).is_file():
-        return {}
-    return dict(read_world_config(out).fit.get("settings", {}))
+    return dict(read_world_config(out).fit.get("settings", {})) if is_finished(out) else {}
 
 
-class Job(Workplace):
+class Job(FitFolder):
     def finished(self) -> WorldConfig | None:
-        if self.work.exists() or not (self.out / WORLD_FILE).is_file():
+        if not is_finished(self.out):
             return None
         config = read_world_config(self.out)
-        self._require_same(config.fit.get("settings", {}))
-        self.discard()  # What a kill left of it.
+        self.accept_finished(config.fit.get("settings", {}))
         return config
 
     def finish(
@@ -42,7 +39,7 @@ class Job(Workplace):
         add_videos: Callable[[Path], None] | None = None,
         teacher: Path | None = None,
     ) -> WorldConfig:
-        world.config = replace(world.config, fit=record | {"settings": self._settings})
+        world.config = replace(world.config, fit=record | {"settings": self.settings})
         with staged_folder(self.out) as folder:
             world.save(folder)
             if teacher:

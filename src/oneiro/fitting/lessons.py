@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.noise import RowNoise
+from oneiro.config.recipes import architecture_defaults
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Observation
-from oneiro.core.recipes import architecture_defaults
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.metadata import HELD_OUT_EVERY
 from oneiro.episodes.starts import StartBatch, StartPool

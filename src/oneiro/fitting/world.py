@@ -11,7 +11,7 @@ import torch
 
 from oneiro.backend.device import card_bytes
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import check_output_folder, fingerprint
+from oneiro.core.files import fingerprint
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
@@ -30,12 +30,13 @@ from oneiro.fitting.material import (
 from oneiro.fitting.robot import require_whole_block
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
+from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import WorldConfig
 from oneiro.world.model import World
 
 # These change nothing that is learned.
-FREE_ON_RESUME = ("cache", "recompute", "videos")
+MAY_CHANGE_ON_RESUME = ("cache", "recompute", "videos")
 
 
 def fit_world(
@@ -51,7 +52,7 @@ def fit_world(
 ) -> WorldConfig:
     """Only the first rank's result is whole."""
     deadline, device = deadline_in(settings.minutes), ranks.device
-    check_output_folder(out, WORLD_FILE, overwrite or resume)
+    check_output_folder(out, WORLD_FILE, overwrite, resume)
     start = Beginning(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, start, ranks)
     corpus.require_success_labels()
@@ -61,13 +62,12 @@ def fit_world(
     _require_both_outcomes(corpus, training_episodes(corpus, split.test))
     training = training_episodes(corpus, split.validation + split.test)
     config = having_seen(config, corpus, config, split.test)
-    decisive = {k: v for k, v in to_plain(settings).items() if k not in FREE_ON_RESUME}
     # The starting world may move, so it is known by its weights.
     given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
     given |= {"channel_mask": to_plain(config.costs)["masks"]}
     given |= {"data": corpus.digest(), "frames": count_frames(corpus, training)}
     given |= {"split": to_plain(split)}
-    job = Job(out, decisive | given)
+    job = Job(out, to_plain(settings) | given, MAY_CHANGE_ON_RESUME)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return finished

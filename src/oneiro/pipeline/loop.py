@@ -9,14 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import (
-    check_output_folder,
-    copy_folder,
-    fingerprint,
-    is_vacant,
-    remove,
-    write_document,
-)
+from oneiro.core.files import copy_folder, fingerprint, is_vacant, remove, write_document
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.ownership import begin_record, require_own
 from oneiro.core.records import to_plain
@@ -26,6 +19,7 @@ from oneiro.pipeline.final import measure_finally
 from oneiro.pipeline.outset import prepare
 from oneiro.pipeline.plan import Plan
 from oneiro.report.rounds import write_rounds_report
+from oneiro.runs.resume import check_output_folder
 
 PlanT = TypeVar("PlanT", bound=Plan)
 
@@ -33,7 +27,7 @@ PlanT = TypeVar("PlanT", bound=Plan)
 def check_improve_folder(
     plan: Plan, run: ImproveFolder, device: torch.device, resume: bool, overwrite: bool
 ) -> None:
-    check_output_folder(run.path, run.record.name, resume or overwrite, resumable=True)
+    check_output_folder(run.path, run.record.name, overwrite, resume)
     for path in plan.input_paths():
         if any(path.resolve().is_relative_to(own.resolve()) for own in run.entries()):
             raise OneiroError(f"The input {path} would be overwritten. Choose another --out.")

@@ -12,10 +12,10 @@ import torch
 from oneiro.algorithms.latent_world import open_datasets
 from oneiro.algorithms.settings import LatentFitSettings
 from oneiro.backend.device import describe_device
+from oneiro.config.recipes import merged
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.core.protocol import version_differences
-from oneiro.core.recipes import merged
 from oneiro.core.records import differences, to_plain
 from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec, require_compatible

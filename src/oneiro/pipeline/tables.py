@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from oneiro.config.recipes import merged
 from oneiro.core.errors import OneiroError
-from oneiro.core.recipes import merged
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
 from oneiro.envs.registry import EnvKind, find_env

@@ -17,7 +17,7 @@ from oneiro.report.clips import Clip, before_and_after, real_and_imagined
 from oneiro.report.rendering import flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.safety import safety_facts
-from oneiro.training.run_folder import RunFolder, RunRecord
+from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.world.config import SuccessRule
 from oneiro.world.loading import read_world_config
 

@@ -1,4 +1,7 @@
-"""From rewards to advantages. B episodes lie in consecutive groups that share a start."""
+"""From rewards to advantages.
+
+B episodes lie in consecutive groups that share an initial state.
+"""
 
 from __future__ import annotations
 
@@ -31,8 +34,8 @@ def group_advantages(scores: Tensor, group_size: int, deviation_floor: float = 0
     if group_size < 2:
         raise OneiroError("group_size must be at least 2: GRPO compares rollouts from one start.")
     groups = scores.view(-1, group_size)
-    deviation = (groups.std(dim=1, keepdim=True) + 1e-6).clamp(min=deviation_floor)
-    return ((groups - groups.mean(dim=1, keepdim=True)) / deviation).flatten()
+    std = (groups.std(dim=1, keepdim=True) + 1e-6).clamp(min=deviation_floor)
+    return ((groups - groups.mean(dim=1, keepdim=True)) / std).flatten()
 
 
 def kept_episodes(scores: Tensor, group_size: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Whether a world can hold a policy to the budgets that are asked for."""
+"""Whether a world model can hold a policy to the budgets that are asked for."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def checked_budgets(
     named = f"The world {settings.world}"
     if settings.constrained and not world.spec.cost_channels:
         raise OneiroError(
-            f"{named} has no cost head, so it cannot imagine violations or keep a safety budget. "
+            f"{named} has no cost model, so it cannot imagine violations or keep a safety budget. "
             f"Refit it on episodes that record them: `oneiro fit world DATASET --init "
             f"{settings.world} --costs`."
         )
@@ -36,8 +36,8 @@ def checked_budgets(
     for channel in filter(known.__contains__, budgets):
         _require_resolvable(budgets[channel], known[channel], settings)
     unchecked = (
-        f"{named} has a cost head that was never checked on real episodes, so it may be unable to "
-        f"resolve the budget. Run `oneiro audit {settings.world} DATASET`.",
+        f"{named} has a cost model that was never checked on real episodes, so it may be unable "
+        f"to resolve the budget. Run `oneiro audit {settings.world} DATASET`.",
     )
     return budgets, unchecked if budgets.keys() - known.keys() else ()
 
@@ -64,16 +64,16 @@ def _known_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
 
 def _require_resolvable(budget: float, errors: CostErrors, settings: TrainSettings) -> None:
     what = "violations" if errors.channel == ANY else f"violations of {errors.channel}"
-    head = f"The cost head of {settings.world}"
+    named = f"The cost model of {settings.world}"
     if budget < least_budget(errors):
         raise OneiroError(
-            f"{head} imagines {what} in {errors.false} of {errors.clean} real episodes that had "
+            f"{named} imagines {what} in {errors.false} of {errors.clean} real episodes that had "
             f"none. The least budget that it can resolve is {least_budget(errors):g}, not "
             f"{budget:g}. Raise the budget, or refit the world on more episodes."
         )
     if errors.missed > MOST_MISSED * errors.unsafe and not settings.ignore_audit:
         raise OneiroError(
-            f"{head} misses {what} in {errors.missed} of the {errors.unsafe} real episodes that "
+            f"{named} misses {what} in {errors.missed} of the {errors.unsafe} real episodes that "
             "had some, so a budget would be met only in imagination. Refit the world on more "
             "episodes, recorded with `oneiro collect --detours 2`, or pass --ignore-audit."
         )

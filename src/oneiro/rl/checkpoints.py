@@ -23,12 +23,12 @@ from oneiro.policies.config import CHANGES_FILE, POLICY_WEIGHTS
 from oneiro.policies.loading import AnyPolicy
 from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.vla.policy import VlaPolicy
-from oneiro.rl.constraint import Steering
-from oneiro.rl.rig import Rig
+from oneiro.rl.constraint import ConstraintState
+from oneiro.rl.worker import Worker
+from oneiro.runs.folder import RunFolder
 from oneiro.training.optimizers import load_optimizer_tensors, optimizer_tensors
 from oneiro.training.parallel import is_sharded, placed_like, whole
 from oneiro.training.ranks import Ranks
-from oneiro.training.run_folder import RunFolder
 from oneiro.training.shards import read_shards, write_shards
 
 STATE_FILE, OPTIMIZER_FILE = "trainer/state.json", "trainer/optimizer.safetensors"
@@ -44,7 +44,7 @@ class TrainerState:
     """Iterations that are finished."""
     seconds: float = 0.0
     empty_streak: int = 0
-    steering: Steering = field(default_factory=Steering)
+    constraint: ConstraintState = field(default_factory=ConstraintState)
 
 
 @contextmanager
@@ -54,9 +54,9 @@ def staged_by_all(out: Path, ranks: Ranks) -> Iterator[Path]:
         ranks.wait()
 
 
-def save_policy(rig: Rig, folder: Path) -> None:
+def save_policy(worker: Worker, folder: Path) -> None:
     """Tensors go to the host one by one, so that the GPU never holds a second copy."""
-    policy, leads = rig.policy, rig.ranks.leads
+    policy, leads = worker.policy, worker.ranks.leads
     if isinstance(policy, VlaPolicy):
         gathered = ((name, whole(weight.detach())) for name, weight in policy.changes().items())
         changes = {name: tensor.cpu() for name, tensor in gathered if leads}
@@ -66,43 +66,45 @@ def save_policy(rig: Rig, folder: Path) -> None:
         policy.save(folder)
 
 
-def save_checkpoint(run: RunFolder, rig: Rig, state: TrainerState, keep: int) -> None:
-    tensors = optimizer_tensors(rig.grpo.optimizer)
+def save_checkpoint(run: RunFolder, worker: Worker, state: TrainerState, keep: int) -> None:
+    tensors = optimizer_tensors(worker.grpo.optimizer)
     shards = {name: tensors.pop(name) for name in list(tensors) if is_sharded(tensors[name])}
-    with staged_by_all(run.checkpoints / f"{state.iteration:06d}", rig.ranks) as folder:
-        save_policy(rig, folder)
-        if rig.ranks.leads:
-            if isinstance(rig.policy, PluginPolicy):
-                write_tensors(folder / EXACT_WEIGHTS_FILE, rig.policy.changes())
+    with staged_by_all(run.checkpoints / f"{state.iteration:06d}", worker.ranks) as folder:
+        save_policy(worker, folder)
+        if worker.ranks.leads:
+            if isinstance(worker.policy, PluginPolicy):
+                write_tensors(folder / EXACT_WEIGHTS_FILE, worker.policy.changes())
             write_tensors(folder / OPTIMIZER_FILE, tensors)
             write_document(folder / STATE_FILE, "checkpoint", state)
         if shards:
             write_shards(folder / SHARDS_FOLDER, shards)
     reached = [folder for folder in run.saved_checkpoints() if int(folder.name) <= state.iteration]
-    for folder in reached[:-keep] if rig.ranks.leads else ():
+    for folder in reached[:-keep] if worker.ranks.leads else ():
         remove(folder)
 
 
 @torch.no_grad()
-def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> TrainerState | None:
-    for folder in run.checkpoints.glob(".*.partial") if rig.ranks.leads else ():
+def restore_latest_checkpoint(
+    run: RunFolder, worker: Worker, monitor: Monitor
+) -> TrainerState | None:
+    for folder in run.checkpoints.glob(".*.partial") if worker.ranks.leads else ():
         if not folder.match("*.removed.partial"):
             monitor.warn(f"Skipping the incomplete checkpoint {folder}.")
         shutil.rmtree(folder)
-    file, weights = _resumed_weights(rig.policy)
+    file, weights = _resumed_weights(worker.policy)
     for folder in reversed(run.saved_checkpoints()):
         try:
             state = read_document(folder / STATE_FILE, "checkpoint", TrainerState)
             stored = _read_weights(folder / file, weights)
-            moments, fault = _read_optimizer(folder, rig.grpo.parameters), None
+            moments, fault = _read_optimizer(folder, worker.grpo.parameters), None
         except OneiroError as error:
             fault = str(error)
-        if fault := next(filter(None, rig.ranks.gather(fault)), None):
+        if fault := next(filter(None, worker.ranks.gather(fault)), None):
             monitor.warn(f"Skipping the incomplete checkpoint {folder}: {fault}")
             continue
         for name, weight in weights.items():
             weight.copy_(placed_like(stored[name], weight))
-        load_optimizer_tensors(rig.grpo.optimizer, moments)
+        load_optimizer_tensors(worker.grpo.optimizer, moments)
         return state
     return None
 

@@ -1,6 +1,6 @@
 """The safety constraint: from an iteration's rewards and costs to its advantages.
 
-Shapes: B episodes on this rank, in consecutive groups; L limits, one for each budget.
+Shapes: B episodes on this rank, in consecutive groups; L Lagrange multipliers, one for each budget.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ LOST_SUCCESS = "train/lost_success"
 # before the multipliers give way.
 KEPT_SUCCESS, NOISE_ERRORS = 0.9, 3.0
 # What is taken off a cost's excess once all success is lost. No excess is more than 1.
-YIELD = 2.0
+BACK_OFF = 2.0
 # The first rates are taken over this many whole episodes, where one iteration has fewer.
 FIRST_EPISODES = 256
 # A policy that is less safe than it began is not promoted. A cost model misses some violations,
@@ -44,7 +44,7 @@ OWN_RATE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Steering:
+class ConstraintState:
     """All that the constraint remembers. Checkpoints hold it."""
 
     multipliers: tuple[Multiplier, ...] = ()
@@ -78,11 +78,12 @@ class Constraint:
         self._safety, self._grpo, self._ranks = safety, grpo, ranks
 
     def weigh(
-        self, experience: Experience, whole: np.ndarray, steering: Steering
-    ) -> tuple[Weighed, Steering, dict[str, float]]:
+        self, experience: Experience, whole: np.ndarray, state: ConstraintState
+    ) -> tuple[Weighed, ConstraintState, dict[str, float]]:
         """`whole` marks the groups, of all ranks, that are a fair sample of whole episodes.
 
-        Only those steer: keyframes lie before violations, and would overstate how common they are.
+        Only those move the multipliers: keyframes lie before violations, and would overstate how
+        common they are.
         """
         scores = episode_scores(experience.rewards, valid_steps(experience.dones))
         violated = _with_any(experience.costs.amax(dim=(1, 2)) > VIOLATION_THRESHOLD)
@@ -92,22 +93,22 @@ class Constraint:
             for column, name in enumerate(self._names)
             if (episodes := fair.counted[:, column].sum().item())
         }
-        steering = self._with_first_rates(steering, rates, len(fair.succeeded))
-        steering = _with_successes(steering, fair.succeeded)
-        lost = lost_success(steering, len(fair.succeeded))
-        steering = self._steered(steering, rates, lost)
-        columns = [self._names.index(limit.channel) for limit in steering.multipliers]
+        state = self._with_first_rates(state, rates, len(fair.succeeded))
+        state = _with_successes(state, fair.succeeded)
+        lost = lost_success(state, len(fair.succeeded))
+        state = self._with_stepped_multipliers(state, rates, lost)
+        columns = [self._names.index(multiplier.channel) for multiplier in state.multipliers]
         costs = violated[:, columns].float()
         # Otherwise the surest way to meet a budget would be to do nothing.
         idle = _with_any(experience.counted)[:, columns] & ~experience.succeeded[:, None]
         costs = costs.maximum(self._safety.failure_cost * idle)
-        weights = costs.new_tensor([limit.value for limit in steering.multipliers])
+        weights = costs.new_tensor([multiplier.value for multiplier in state.multipliers])
         weighed = separate_advantages(scores, costs, weights, self._grpo)
-        found = {
+        metrics = {
             "imagined/rollouts_unsafe" if name == ANY else f"unsafe/{name}": rate
             for name, rate in rates.items()
         }
-        return weighed, steering, found | _values(steering) | {LOST_SUCCESS: lost}
+        return weighed, state, metrics | _values(state) | {LOST_SUCCESS: lost}
 
     def _pooled(self, experience: Experience, violated: Tensor, whole: np.ndarray) -> _Outcomes:
         own = experience.succeeded, violated, _with_any(experience.counted)
@@ -117,38 +118,42 @@ class Constraint:
         return _Outcomes(*(torch.cat(parts)[fair] for parts in by_rank))
 
     def _with_first_rates(
-        self, steering: Steering, rates: dict[str, float], episodes: int
-    ) -> Steering:
+        self, state: ConstraintState, rates: dict[str, float], episodes: int
+    ) -> ConstraintState:
         """With no budget, each channel's follows its mean rate over the first episodes."""
         if self._budgets:
             given = tuple(Multiplier(*pair) for pair in self._budgets.items())
-            return replace(steering, multipliers=steering.multipliers or given)
-        if steering.first_episodes >= FIRST_EPISODES:
-            return steering
-        limits = {limit.channel: limit for limit in steering.multipliers}
+            return replace(state, multipliers=state.multipliers or given)
+        if state.first_episodes >= FIRST_EPISODES:
+            return state
+        by_channel = {multiplier.channel: multiplier for multiplier in state.multipliers}
         for channel, rate in rates.items():
             if channel != ANY and channel in self._least:
                 wanted = max(self._least[channel], OWN_RATE_SHARE * rate)
-                limit = limits.get(channel, Multiplier(channel, wanted))
-                share = episodes / (steering.first_episodes + episodes)
-                budget = limit.budget + share * (wanted - limit.budget)
-                limits[channel] = replace(limit, budget=budget)
-        return replace(steering, multipliers=tuple(limits.values()))
+                multiplier = by_channel.get(channel, Multiplier(channel, wanted))
+                share = episodes / (state.first_episodes + episodes)
+                budget = multiplier.budget + share * (wanted - multiplier.budget)
+                by_channel[channel] = replace(multiplier, budget=budget)
+        return replace(state, multipliers=tuple(by_channel.values()))
 
-    def _steered(self, steering: Steering, rates: dict[str, float], lost: float) -> Steering:
+    def _with_stepped_multipliers(
+        self, state: ConstraintState, rates: dict[str, float], lost: float
+    ) -> ConstraintState:
         """Safety is not bought with the success that the policy had."""
         gains = self._safety.gains(OUR_GAINS)
         stepped = tuple(
-            limit.stepped(rates[limit.channel] - limit.budget - YIELD * lost, gains)
-            if limit.channel in rates
-            else limit
-            for limit in steering.multipliers
+            multiplier.stepped(
+                rates[multiplier.channel] - multiplier.budget - BACK_OFF * lost, gains
+            )
+            if multiplier.channel in rates
+            else multiplier
+            for multiplier in state.multipliers
         )
-        return replace(steering, multipliers=stepped)
+        return replace(state, multipliers=stepped)
 
 
 class CodeWorldConstraint:
-    """CodeWorld-Safe's: one multiplier takes a soft cost off the reward. All groups steer it."""
+    """CodeWorld-Safe's: one multiplier, which all groups move, takes a soft cost off the reward."""
 
     def __init__(
         self, budget: float | None, safety: SafetySettings, grpo: GrpoSettings, ranks: Ranks
@@ -156,20 +161,25 @@ class CodeWorldConstraint:
         self._budget, self._safety, self._grpo, self._ranks = budget, safety, grpo, ranks
 
     def weigh(
-        self, experience: Experience, whole: np.ndarray, steering: Steering
-    ) -> tuple[Weighed, Steering, dict[str, float]]:
+        self, experience: Experience, whole: np.ndarray, state: ConstraintState
+    ) -> tuple[Weighed, ConstraintState, dict[str, float]]:
         costs = top_costs(experience.costs, valid_steps(experience.dones))
         mean = torch.cat(self._ranks.gather(experience.to_pool(costs))).mean().item()
         budget = CODEWORLD_BUDGET_SHARE * mean if self._budget is None else self._budget
-        (limit,) = steering.multipliers or (Multiplier(ANY, budget),)
-        scores, size = experience.succeeded.float() - limit.value * costs, self._grpo.group_size
+        (multiplier,) = state.multipliers or (Multiplier(ANY, budget),)
+        scores, size = (
+            experience.succeeded.float() - multiplier.value * costs,
+            self._grpo.group_size,
+        )
         weighed = Weighed(
             group_advantages(scores, size, self._grpo.deviation_floor),
             torch.ones_like(experience.succeeded),
         )
-        limit = limit.stepped(mean - limit.budget, self._safety.gains(CODEWORLD_GAINS))
-        steering = Steering((limit,))
-        return weighed, steering, {"imagined/cost": mean} | _values(steering)
+        multiplier = multiplier.stepped(
+            mean - multiplier.budget, self._safety.gains(CODEWORLD_GAINS)
+        )
+        state = ConstraintState((multiplier,))
+        return weighed, state, {"imagined/cost": mean} | _values(state)
 
 
 def separate_advantages(
@@ -191,30 +201,30 @@ def top_costs(costs: Tensor, valid: Tensor) -> Tensor:
     return largest.sum(dim=1) / valid.sum(dim=(1, 2)).clamp(max=CODEWORLD_STEPS)
 
 
-def lost_success(steering: Steering, episodes: int) -> float:
+def lost_success(state: ConstraintState, episodes: int) -> float:
     """From 0 where success is within noise of what must be kept, to 1 where none is left.
 
     `episodes` are the whole ones of an iteration.
     """
     if not episodes:
         return 0.0
-    first = steering.first_success
+    first = state.first_success
     # The variance of a smoothed rate is that of a mean over this many episodes.
     recent_episodes = episodes * (1 + SMOOTHING) / (1 - SMOOTHING)
-    variance = first * (1 - first) * (1 / steering.first_episodes + 1 / recent_episodes)
+    variance = first * (1 - first) * (1 / state.first_episodes + 1 / recent_episodes)
     floor = KEPT_SUCCESS * first - NOISE_ERRORS * math.sqrt(variance)
-    return max(0.0, 1 - steering.recent_success / floor) if floor > 0 else 0.0
+    return max(0.0, 1 - state.recent_success / floor) if floor > 0 else 0.0
 
 
-def _with_successes(steering: Steering, succeeded: Tensor) -> Steering:
+def _with_successes(state: ConstraintState, succeeded: Tensor) -> ConstraintState:
     if not len(succeeded):
-        return steering
-    rate, earlier = succeeded.float().mean().item(), steering.first_episodes
+        return state
+    rate, earlier = succeeded.float().mean().item(), state.first_episodes
     if earlier >= FIRST_EPISODES:
-        return replace(steering, recent_success=smoothed(steering.recent_success, rate))
+        return replace(state, recent_success=smoothed(state.recent_success, rate))
     episodes = earlier + len(succeeded)
-    first = (steering.first_success * earlier + rate * len(succeeded)) / episodes
-    return replace(steering, first_episodes=episodes, first_success=first, recent_success=first)
+    first = (state.first_success * earlier + rate * len(succeeded)) / episodes
+    return replace(state, first_episodes=episodes, first_success=first, recent_success=first)
 
 
 def _with_any(flags: Tensor) -> Tensor:
@@ -222,5 +232,7 @@ def _with_any(flags: Tensor) -> Tensor:
     return torch.cat([flags.any(dim=1, keepdim=True), flags], dim=1)
 
 
-def _values(steering: Steering) -> dict[str, float]:
-    return {f"multiplier/{limit.channel}": limit.value for limit in steering.multipliers}
+def _values(state: ConstraintState) -> dict[str, float]:
+    return {
+        f"multiplier/{multiplier.channel}": multiplier.value for multiplier in state.multipliers
+    }

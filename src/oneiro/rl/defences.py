@@ -1,4 +1,4 @@
-"""Keeping training on starts that can teach, and stopping it when it only learns to fool."""
+"""Dropping keyframes that teach nothing, and noticing a policy that exploits the world model."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[
 
 
 def gap_growth(rows: Sequence[dict[str, Any]]) -> float:
-    """By how much more than at first imagined success leads measured success, at the last look.
+    """How much the lead of imagined over measured success has grown since the first evaluation.
 
     It is 0 while the two scores' intervals overlap, so that a few episodes stop nothing.
     """
-    looks = [row for row in rows if "measured/success" in row]
-    if len(looks) < 2:
+    evaluations = [row for row in rows if "measured/success" in row]
+    if len(evaluations) < 2:
         return 0.0
-    first, last = looks[0], looks[-1]
+    first, last = evaluations[0], evaluations[-1]
     if _interval(last, "imagined")[0] <= _interval(last, "measured")[1]:
         return 0.0
     return max(0.0, _gap(last) - max(0.0, _gap(first)))

@@ -30,7 +30,7 @@ from oneiro.rl.settings import GrpoSettings
 from oneiro.training.parallel import Alone, own_part, whole
 from oneiro.training.ranks import Ranks
 
-FINAL_RATE_SHARE = 0.05
+FINAL_LEARNING_RATE_SHARE = 0.05
 MAX_GRADIENT_NORM = 1.0
 MEANS = ("loss", "ratio", "approx_kl", "clip_fraction", "kl_to_start", "ratio_drift")
 
@@ -66,11 +66,11 @@ class Grpo:
             self.parameters, settings.rate, (first, second), settings.epsilon,
             settings.weight_decay, fused=True,
         )  # fmt: skip
-        self._start = self._on_the_host() if settings.kl else []
+        self._initial_weights = self._on_the_host() if settings.kl else []
 
-    def rate(self, iteration: int) -> float:
+    def learning_rate(self, iteration: int) -> float:
         decay = self.settings.decay
-        share = float(np.interp(iteration, decay, (1, FINAL_RATE_SHARE))) if decay else 1.0
+        share = float(np.interp(iteration, decay, (1, FINAL_LEARNING_RATE_SHARE))) if decay else 1.0
         return self.settings.rate * share
 
     def update(
@@ -90,7 +90,8 @@ class Grpo:
         own = experience.to_pool(scores), experience.to_pool(kept), experience.order[useful]
         scores_by_rank, kept_by_rank, orders = zip(*self._ranks.gather(own), strict=True)
         everyone = torch.cat(scores_by_rank)
-        for rollout in (~everyone.isfinite()).nonzero().flatten().tolist():
+        if not_finite := (~everyone.isfinite()).nonzero().flatten().tolist():
+            rollout = not_finite[0]
             raise OneiroError(
                 f"Rollout {rollout} (group {rollout // size}) of iteration {iteration} has the "
                 f"reward {everyone[rollout].item()}, so the world or the policy is producing NaN. "
@@ -115,8 +116,10 @@ class Grpo:
                 trace=chunks.trace | {"at_start": self._at_start(chunks, useful)}
             )
         for group in self.optimizer.param_groups:
-            group["lr"] = self.rate(iteration)
-        return metrics | self._optimise(chunks, rows, seed) | {"rate": self.rate(iteration)}
+            group["lr"] = self.learning_rate(iteration)
+        return (
+            metrics | self._optimise(chunks, rows, seed) | {"rate": self.learning_rate(iteration)}
+        )
 
     def _optimise(self, chunks: _Chunks, rows: Tensor, seed: int) -> dict[str, float]:
         random, parts = np.random.default_rng(seed), min(self.settings.minibatches, len(rows))
@@ -130,15 +133,20 @@ class Grpo:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
         totals = torch.stack(self._ranks.gather(torch.stack(history).cpu())).sum(dim=0)
-        found = dict(zip(MEANS, totals.mean(dim=0).tolist(), strict=True))
-        found |= {
+        metrics = dict(zip(MEANS, totals.mean(dim=0).tolist(), strict=True))
+        metrics |= {
             "ratio_drift": totals[0, -1].item(),
             "gradient_norm": torch.stack(norms).mean().item(),
         }
-        if not np.isfinite(list(found.values())).all():
-            raise OneiroError("The policy's gradient became NaN. Start again with a lower rate.")
+        if not np.isfinite(list(metrics.values())).all():
+            raise OneiroError(
+                "The policy's gradient became NaN. Start again with a lower learning rate "
+                "(--grpo.rate)."
+            )
         return {
-            name: value for name, value in found.items() if self.settings.kl or "start" not in name
+            name: value
+            for name, value in metrics.items()
+            if self.settings.kl or "start" not in name
         }
 
     def _gradient(self, chunks: _Chunks, minibatch: Tensor, first: bool) -> Tensor:
@@ -194,16 +202,16 @@ class Grpo:
     @torch.no_grad()
     def _at_start(self, chunks: _Chunks, useful: Tensor) -> Tensor:
         """The starting policy's log-probabilities. The device never holds both policies."""
-        found = chunks.trace["log_prob"].to(chunks.advantages.device, copy=True)
+        log_prob = chunks.trace["log_prob"].to(chunks.advantages.device, copy=True)
         with self._starting_weights(), self._parallel.acting():
             for rows in self._pieces(useful):
-                found[rows] = self.policy.log_prob(chunks.part(rows))
-        return found
+                log_prob[rows] = self.policy.log_prob(chunks.part(rows))
+        return log_prob
 
     @contextmanager
     def _starting_weights(self) -> Iterator[None]:
         present = self._on_the_host()
-        self._put(self._start)
+        self._put(self._initial_weights)
         yield
         self._put(present)
 

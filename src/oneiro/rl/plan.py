@@ -28,10 +28,10 @@ from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
-from oneiro.rl.settings import BundlePaths, TrainSettings
+from oneiro.rl.settings import MAY_CHANGE_ON_RESUME, BundlePaths, TrainSettings
 from oneiro.rollout.pairing import pair_with_world
+from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.training.ranks import Ranks
-from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.codeworld.downloads import gather
 from oneiro.world.config import SuccessChoice, SuccessRule, WorldConfig
 from oneiro.world.imagination import require_reference_world
@@ -71,6 +71,10 @@ class Plan:
             "memory": to_plain(self.memory),
             "h100_hours": hours and min(hours, self.settings.hours or hours),
         }
+
+    def check(self, run: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> None:
+        inputs = self.policy.folder, self.world, self.starts.folder
+        run.check(record, inputs, MAY_CHANGE_ON_RESUME, resume, overwrite)
 
     def record(self, run: RunFolder, device: torch.device) -> RunRecord:
         paths = {"policy": self.policy.folder, "world": self.world, "starts": self.starts.folder}

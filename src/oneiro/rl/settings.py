@@ -12,7 +12,13 @@ from oneiro.core.errors import OneiroError, require_positive, require_range, req
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessChoice, require_one_way
 
-PATH_SETTINGS = ("policy", "world", "starts")
+MAY_CHANGE_ON_RESUME = (
+    # These decide when a run stops and what it keeps, but never what it learns.
+    "iterations", "hours", "patience", "checkpoint_every", "keep_checkpoints", "eval", "memory",
+    "protocol", "ignore_audit",
+    # The policy's fingerprints cover what these decide.
+    "vla.tokenizer", "vla.statistics", "vla.relative",
+)  # fmt: skip
 
 Offload = Literal["never", "update", "always"]
 
@@ -40,22 +46,22 @@ class GrpoSettings:
     """How the policy learns."""
 
     groups: int = 16
-    """Starts drawn in an iteration."""
+    """Initial states drawn in an iteration."""
     group_size: int = 8
-    """Rollouts from each start."""
+    """Rollouts from each initial state."""
     exploration: float = 0.08
-    """The built-in policy: the deviation of the noise on a chunk, where an action spans -1 to 1.
-    OpenVLA-OFT: the temperature. pi0.5: the level of Flow-SDE's noise."""
+    """The built-in policy: the standard deviation of the noise on a chunk, where an action spans
+    -1 to 1. OpenVLA-OFT: the temperature. pi0.5: the level of Flow-SDE's noise."""
     shared_noise: bool = False
     """pi0.5: one draw for all of a chunk's actions. Separate draws mostly cancel over a chunk."""
     rate: float = 3e-4
     """Adam's learning rate."""
     betas: tuple[float, ...] = (0.9, 0.999)
-    """Adam's two."""
+    """Adam's beta1 and beta2."""
     epsilon: float = 1e-8
-    """Adam's."""
+    """Adam's epsilon."""
     weight_decay: float = 0.0
-    """AdamW's."""
+    """AdamW's weight decay."""
     kl: float = 0.02
     """The trust region: the weight of a penalty on the KL divergence of a whole chunk from the
     starting policy's, averaged over the action dimensions."""
@@ -63,7 +69,7 @@ class GrpoSettings:
     """Penalise each step's KL divergence instead, which is far weaker. A stored run of format
     version 1 resumes with this."""
     decay: tuple[int, ...] = ()
-    """Two iterations, between which the rate falls to a twentieth. It does not follow
+    """Two iterations, between which the learning rate falls to a twentieth. It does not follow
     --iterations, so that a run can be extended without changing its past."""
     epochs: int = 2
     """Passes over an iteration's chunks."""
@@ -75,15 +81,15 @@ class GrpoSettings:
     train_vision: bool = True
     """Train the policy's image encoder too."""
     pixel_noise: float = 8.0
-    """The deviation, in levels, of noise on the frames that the policy sees while it explores.
-    It hides the fine detail in which imagined frames differ from real ones."""
+    """The standard deviation, in levels, of noise on the frames that the policy sees while it
+    explores. It hides the fine detail in which imagined frames differ from real ones."""
     loss: LossSettings = LossSettings()
 
     def __post_init__(self) -> None:
         if self.group_size < 2:
             raise OneiroError(
                 f"group_size is {self.group_size}, but must be at least 2: "
-                "GRPO learns by comparing rollouts from one start."
+                "GRPO learns by comparing rollouts from one initial state."
             )
         require_range(self, "groups", "group_size", "epochs", "minibatches", low=1, high=4096)
         require_positive(self, "exploration", "rate", "epsilon")
@@ -102,11 +108,11 @@ class SafetySettings:
     """`codeworld` is CodeWorld-Safe's exact rule, for success too. Its budget is a mean cost, by
     default half of the first iteration's."""
     proportional: float | None = None
-    """How far a multiplier follows the present excess over its budget: 2, or 0 for `codeworld`."""
+    """The proportional gain of the Lagrange multipliers' controller: 2, or 0 for `codeworld`."""
     integral: float | None = None
-    """How far each iteration's excess moves it for good: 0.2, or 2 for `codeworld`."""
+    """The controller's integral gain: 0.2, or 2 for `codeworld`."""
     cap: float | None = None
-    """The most that it may be: 3, or 5 for `codeworld`."""
+    """The most that a Lagrange multiplier may be: 3, or 5 for `codeworld`."""
     failure_cost: float = 0.5
     """The share of a violation that a clean failure is charged, so that idling does not pay."""
 
@@ -121,14 +127,14 @@ class SafetySettings:
 
 @dataclass(frozen=True)
 class ValidationSettings:
-    """Real episodes during training. They are only watched: nothing is learned from them."""
+    """The periodic evaluation during training. Nothing is learned from its episodes."""
 
     env: str | None = None
     """The real environment. Without one, training needs no simulator."""
     every: int = 50
-    """Iterations between looks. Each look also imagines episodes without exploration."""
+    """Iterations between evaluations. Each also imagines episodes without exploration."""
     episodes: int = 100
-    """Episodes in a look."""
+    """Episodes in an evaluation."""
     seed: int = 500_000
     """Chooses the scenes. Keep another seed for the final `eval`."""
     stop_gap: float = 0.2
@@ -195,24 +201,25 @@ class TrainSettings:
     policy: Path | None = None
     """The policy's folder or Hugging Face id. Required, here or in the recipe."""
     world: Path | None = None
-    """The world to train in. Required, here or in the recipe."""
+    """The world model to train in. Required, here or in the recipe."""
     starts: Path | None = None
-    """Starts from `oneiro keyframes`, or CodeWorld-Safe's keyframes; by default the world's own."""
+    """Initial states from `oneiro keyframes`, or CodeWorld-Safe's keyframes; by default the world
+    model's own."""
     iterations: int = 200
     """Stop after this many iterations in all."""
     hours: float | None = None
     """Stop once training has taken this long in all."""
     seed: int = 0
-    """Chooses the starts, the exploration and the world's noise."""
+    """Chooses the initial states, the exploration and the world model's noise."""
     safety_budget: float | None = None
-    """The share of episodes that may have a violation, such as 0.05. It needs a cost head.
-    With a cost head and no budget, each channel is held to half of its rate at the start."""
+    """The share of episodes that may have a violation, such as 0.05. It needs a cost model.
+    With a cost model and no budget, each channel is held to half of its rate at the start."""
     channel_budgets: tuple[str, ...] = ()
     """Likewise for single channels, each as NAME=SHARE."""
     keyframe_share: float = 0.0
     """The share of groups that begin at a keyframe instead of an episode's start."""
     even_starts: bool = False
-    """In place of that share, draw every start equally often, as WoVR does."""
+    """In place of that share, draw every initial state equally often, as WoVR does."""
     drop_decided: bool = True
     """Never draw a keyframe at which the world would pay for holding still."""
     adapter_rank: int = 32

@@ -32,14 +32,13 @@ from oneiro.rl.checkpoints import (
 )
 from oneiro.rl.constraint import LOST_SUCCESS, CodeWorldConstraint, Constraint
 from oneiro.rl.defences import decided_keyframes, gap_growth
+from oneiro.rl.evaluation import evaluate_periodically
 from oneiro.rl.forecast import trains_whole
-from oneiro.rl.looks import look
 from oneiro.rl.plan import Plan
-from oneiro.rl.resuming import check_run_folder
-from oneiro.rl.rig import Rig
+from oneiro.rl.worker import Worker
+from oneiro.runs.folder import RunFolder
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
-from oneiro.training.run_folder import RunFolder
 from oneiro.world.env import CodeWorldEnv, ImaginedEnv, ReferenceEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
@@ -58,10 +57,10 @@ def train(
     """Leaves the trained policy in `run.policy`, and returns the run's metrics."""
     ranks.require_shared(run.path)
     record = plan.record(run, ranks.device)
-    check_run_folder(run, plan, record, resume, overwrite)
+    plan.check(run, record, resume, overwrite)
     env, load = _open_env(plan, ranks.device), partial(_load_policy, plan, ranks.device)
-    rig = Rig(env, load, plan.settings, plan.memory, ranks)
-    restored = restore_latest_checkpoint(run, rig, monitor) if resume else None
+    worker = Worker(env, load, plan.settings, plan.memory, ranks)
+    restored = restore_latest_checkpoint(run, worker, monitor) if resume else None
     if restored:
         monitor.info(f"Resuming after iteration {restored.iteration}.")
     elif resume and run.policy.exists():
@@ -71,14 +70,14 @@ def train(
         )
     elif resume and run.metrics.exists():
         monitor.warn("No checkpoint was finished, so training begins again.")
-    if plan.steps < rig.policy.chunk:
+    if plan.steps < worker.policy.chunk:
         monitor.info(
-            f"The world runs {plan.steps} of the policy's {rig.policy.chunk} actions from each "
+            f"The world runs {plan.steps} of the policy's {worker.policy.chunk} actions from each "
             f"call, and only those are trained. Evaluate with --chunk {plan.steps}."
         )
     settings = plan.settings
     if settings.drop_decided and settings.keyframe_share and not settings.borrows_rules:
-        _drop_decided(plan, rig, monitor)
+        _drop_decided(plan, worker, monitor)
 
     ranks.wait()  # All have checked the folder before it changes.
     with ExitStack() as stack:
@@ -90,11 +89,11 @@ def train(
             first = restored.iteration + 1 if restored else 0
             log = MetricLog(run, first)
         if ranks.leads and plan.real_env:
-            real = RealEnv(plan.real_env, rig.policy.spec.cameras, workers)
+            real = RealEnv(plan.real_env, worker.policy.spec.cameras, workers)
             stack.callback(real.close)
-        _Loop(plan, run, rig, restored or TrainerState(), real, log, monitor).run()
+        _Loop(plan, run, worker, restored or TrainerState(), real, log, monitor).run()
     with staged_by_all(run.policy, ranks) as folder:
-        save_policy(rig, folder)
+        save_policy(worker, folder)
     return log.rows if log else []
 
 
@@ -128,11 +127,11 @@ def _load_policy(plan: Plan, device: torch.device) -> AnyPolicy:
     return policy
 
 
-def _drop_decided(plan: Plan, rig: Rig, monitor: Monitor) -> None:
+def _drop_decided(plan: Plan, worker: Worker, monitor: Monitor) -> None:
     starts = plan.starts
-    with rig.acting():
-        own = decided_keyframes(rig, starts, plan.settings.seed) if rig.ranks.leads else []
-    if decided := rig.ranks.gather(own)[0]:
+    with worker.acting():
+        own = decided_keyframes(worker, starts, plan.settings.seed) if worker.ranks.leads else []
+    if decided := worker.ranks.gather(own)[0]:
         say = monitor.warn if len(decided) == len(starts.keyframes) else monitor.info
         say(
             f"Dropping {len(decided)} of {len(starts.keyframes)} keyframes, where the world pays "
@@ -148,38 +147,40 @@ class _Loop:
         self,
         plan: Plan,
         run: RunFolder,
-        rig: Rig,
+        worker: Worker,
         state: TrainerState,
         real: RealEnv | None,
         log: MetricLog | None,
         monitor: Monitor,
     ) -> None:
-        self._plan, self._settings, self._run, self._rig = plan, plan.settings, run, rig
+        self._plan, self._settings, self._run, self._worker = plan, plan.settings, run, worker
         self._state, self._real, self._log, self._monitor = state, real, log, monitor
-        self._constraint, self._saved = _constraint(plan, rig.ranks), state.iteration
-        self._fooled = self._yielded = False
+        self._constraint, self._saved = _constraint(plan, worker.ranks), state.iteration
+        self._exploits_world = self._warned_of_lost_success = False
         self._interrupted = threading.Event()
 
     def run(self) -> None:
-        ranks, rows = self._rig.ranks, self._log.rows if self._log else []
+        ranks, rows = self._worker.ranks, self._log.rows if self._log else []
         if ranks.gather(not rows)[0]:
-            self._record(self._look())
+            self._record(self._evaluate())
         elif ranks.gather(bool(rows) and "imagined/success" not in rows[-1])[0]:
-            seen = self._look() if self._look_is_due() else {}  # Ctrl-C has cut it short.
-            if seen and self._log:
-                self._log.amend(seen)
-        if self._runs_ahead():
+            metrics = (
+                self._evaluate() if self._evaluation_is_due() else {}
+            )  # Ctrl-C has cut it short.
+            if metrics and self._log:
+                self._log.amend(metrics)
+        if self._gap_stops_run():
             return
         with deferred_interrupt() as interrupted:
             self._interrupted = interrupted
             with suppress(AbandonedError):
                 self._train(interrupted)
             self._save()
-        if self._is_stuck() and not self._fooled:
+        if self._is_stuck() and not self._exploits_world:
             self._give_up()
 
     def _train(self, interrupted: threading.Event) -> None:
-        settings, state, ranks = self._settings, self._state, self._rig.ranks
+        settings, state, ranks = self._settings, self._state, self._worker.ranks
         began = time.monotonic() - state.seconds
         with self._monitor.task("train", 1.0, self._share_done()) as progress:
             while not self._is_over():
@@ -191,15 +192,15 @@ class _Loop:
                 state.empty_streak = 0 if teaches else state.empty_streak + 1
                 metrics["time/total"] = state.seconds
                 try:
-                    metrics |= self._look() if self._look_is_due() else {}
+                    metrics |= self._evaluate() if self._evaluation_is_due() else {}
                 finally:
                     self._record(metrics)
                 progress(min(1.0, self._share_done()), self._describe(metrics))
-                self._fooled = self._look_is_due() and self._runs_ahead()
+                self._exploits_world = self._evaluation_is_due() and self._gap_stops_run()
                 if any(ranks.gather(interrupted.is_set())):
                     interrupted.set()
                     return
-                if self._fooled:
+                if self._exploits_world:
                     return
                 if state.iteration % settings.checkpoint_every == 0:
                     self._save()
@@ -216,19 +217,19 @@ class _Loop:
                 yield
         except AbandonedError:
             abandoned = True
-        if any(self._rig.ranks.gather(abandoned)):
+        if any(self._worker.ranks.gather(abandoned)):
             self._interrupted.set()
             raise AbandonedError
 
     def _save(self) -> None:
         if self._state.iteration > self._saved:
-            save_checkpoint(self._run, self._rig, self._state, self._settings.keep_checkpoints)
+            save_checkpoint(self._run, self._worker, self._state, self._settings.keep_checkpoints)
             self._saved = self._state.iteration
 
     def _is_over(self) -> bool:
         return self._share_done() >= 1 or self._is_stuck()
 
-    def _look_is_due(self) -> bool:
+    def _evaluation_is_due(self) -> bool:
         return self._is_over() or self._state.iteration % self._settings.eval.every == 0
 
     def _record(self, metrics: dict[str, float]) -> None:
@@ -247,26 +248,26 @@ class _Loop:
             for purpose in ("starts", "rollout", "update")
         }
         began = time.monotonic()
-        grpo, rig = settings.grpo, self._rig
+        grpo, worker = settings.grpo, self._worker
         share = settings.keyframe_share if len(plan.starts.keyframes) else 0.0
         chosen = plan.starts.choose(grpo.groups, share, seeds["starts"])
         with self._abandonable():
-            experience = rig.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
-        frames = sum(rig.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
+            experience = worker.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
+        frames = sum(worker.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
         rolled_out = time.monotonic()
         weighed, safety = None, dict[str, float]()
         if self._constraint:
             whole = np.isin(chosen, plan.starts.initial)
-            weighed, self._state.steering, safety = self._constraint.weigh(
-                experience, whole, self._state.steering
+            weighed, self._state.constraint, safety = self._constraint.weigh(
+                experience, whole, self._state.constraint
             )
-            if safety.get(LOST_SUCCESS) and not self._yielded:
-                self._yielded = True
+            if safety.get(LOST_SUCCESS) and not self._warned_of_lost_success:
+                self._warned_of_lost_success = True
                 self._monitor.warn(
                     "Imagined success has fallen below where it began, so the safety constraint "
                     "is giving way. The policy may end above its budget."
                 )
-        learned = rig.grpo.update(experience, iteration, seeds["update"], weighed)
+        learned = worker.grpo.update(experience, iteration, seeds["update"], weighed)
         ended = time.monotonic()
         return (
             safety
@@ -275,7 +276,7 @@ class _Loop:
                 "imagined/rollouts": grpo.groups * grpo.group_size,
                 "imagined/frames": frames,
                 "time/rollout": rolled_out - began,
-                "time/world": rig.world_seconds,
+                "time/world": worker.world_seconds,
                 "time/update": ended - rolled_out,
                 "speed/imagined_frames": frames / (rolled_out - began),
                 "speed/useful_frames": learned.pop("useful_chunks") * plan.steps / (ended - began),
@@ -283,13 +284,13 @@ class _Loop:
             | {f"train/{name}": value for name, value in learned.items()}
         )
 
-    def _runs_ahead(self) -> bool:
-        """Whether the gap stops the run. If so, it says why."""
+    def _gap_stops_run(self) -> bool:
+        """Whether imagined success has run too far ahead of measured success. If so, it warns."""
         rows, limit = self._log.rows if self._log else [], self._settings.eval.stop_gap
-        growth = self._rig.ranks.gather(gap_growth(rows) if self._real else 0.0)[0]
+        growth = self._worker.ranks.gather(gap_growth(rows) if self._real else 0.0)[0]
         if growth > limit and rows:
-            looks = [row for row in rows if "measured/success" in row]
-            best = max(looks, key=lambda row: row["measured/success"])
+            measured = [row for row in rows if "measured/success" in row]
+            best = max(measured, key=lambda row: row["measured/success"])
             self._monitor.warn(
                 f"Stopping, since the lead of imagined over measured success has grown by "
                 f"{100 * growth:.0f} points. Measured success was highest after "
@@ -298,28 +299,32 @@ class _Loop:
             )
         return growth > limit
 
-    def _look(self) -> dict[str, float]:
-        with self._abandonable(), self._rig.acting():
-            if not self._rig.ranks.leads:
+    def _evaluate(self) -> dict[str, float]:
+        with self._abandonable(), self._worker.acting():
+            if not self._worker.ranks.leads:
                 return {}
-            seen = look(self._rig.policy, self._plan, self._rig, self._real)
-        sources = [source for source in ("imagined", "measured") if f"{source}/success" in seen]
-        scores = [f"{by} {seen[f'{by}/success']:.0%} of {seen[f'{by}/episodes']}" for by in sources]
-        told = f"Success after {self._state.iteration} iterations: {', '.join(scores)}."
+            metrics = evaluate_periodically(
+                self._worker.policy, self._plan, self._worker, self._real
+            )
+        sources = [source for source in ("imagined", "measured") if f"{source}/success" in metrics]
+        scores = [
+            f"{by} {metrics[f'{by}/success']:.0%} of {metrics[f'{by}/episodes']}" for by in sources
+        ]
+        message = f"Success after {self._state.iteration} iterations: {', '.join(scores)}."
         if self._settings.constrained:
-            watched = [by for by in sources if seen.get(f"{by}/channels", 1)]
-            rates = [f"{by} {seen[f'{by}/unsafe']:.0%}" for by in watched]
-            told += f" Unsafe: {', '.join(rates)}."
-        self._monitor.info(told)
+            watched = [by for by in sources if metrics.get(f"{by}/channels", 1)]
+            rates = [f"{by} {metrics[f'{by}/unsafe']:.0%}" for by in watched]
+            message += f" Unsafe: {', '.join(rates)}."
+        self._monitor.info(message)
         if (
             self._real
-            and (gap := seen["imagined/success"] - seen["measured/success"]) > WORRYING_GAP
+            and (gap := metrics["imagined/success"] - metrics["measured/success"]) > WORRYING_GAP
         ):
             self._monitor.warn(
                 f"Imagined success is {100 * gap:.0f} points above measured success. "
                 "The policy may be exploiting the world."
             )
-        return seen
+        return metrics
 
     def _describe(self, metrics: dict[str, float]) -> str:
         unsafe = metrics.get("imagined/rollouts_unsafe")
@@ -334,7 +339,7 @@ class _Loop:
         return self._state.empty_streak >= self._settings.patience
 
     def _give_up(self) -> None:
-        rows = self._rig.ranks.gather(self._log.rows if self._log else [])[0]
+        rows = self._worker.ranks.gather(self._log.rows if self._log else [])[0]
         shares = [row["train/useful_groups"] for row in rows if "train/useful_groups" in row]
         facts = (
             f"Stopped after {self._state.empty_streak} iterations in a row with 0% useful groups "

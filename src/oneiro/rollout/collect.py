@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_output_folder, read_document
+from oneiro.core.files import read_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.monitor import SILENT, Monitor, report_success
-from oneiro.core.protocol import version_differences
-from oneiro.core.records import differences, to_plain
+from oneiro.core.records import to_plain
 from oneiro.core.spec import ActionSpec
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
@@ -29,6 +28,7 @@ from oneiro.rollout.actors import open_player
 from oneiro.rollout.recording import CutShortError
 from oneiro.rollout.settings import NOISES, CollectSettings
 from oneiro.rollout.takes import play_families
+from oneiro.runs.resume import check_output_folder, require_same
 
 # Scenes that are played together and stored as one file. An interruption costs only these.
 SCENES_PER_WORKER = 8
@@ -69,7 +69,7 @@ def collect(
     for warning in kind.warnings:
         monitor.warn(warning)
     video = settings.frames != "png" and has_video_support()
-    check_output_folder(out, layout.ORIGIN, overwrite or resume, resumable=True)
+    check_output_folder(out, layout.ORIGIN, overwrite, resume)
     if overwrite:
         _require_unlabelled(out)
     player = open_player(settings.policy, kind, device, settings.chunk, settings.vla, monitor)
@@ -157,20 +157,12 @@ def _done(out: Path, origin: layout.Origin) -> tuple[int, int]:
     if not (out / layout.INFO).is_file():
         return 0, 0
     earlier = read_document(out / layout.ORIGIN, "dataset", layout.Origin)
-    versions = earlier.settings.get("versions", {})
-    action = _as_stored(origin.spec.action, earlier.spec.action)
-    going_on = replace(
-        origin,
-        spec=replace(origin.spec, action=action),
-        settings=origin.settings | {"versions": versions},
-        chunk=earlier.chunk,
+    spec = replace(origin.spec, action=_as_stored(origin.spec.action, earlier.spec.action))
+    stored, current = (
+        to_plain(one) | {"versions": one.settings.get("versions", {})}
+        for one in (earlier, replace(origin, spec=spec))
     )
-    changed = version_differences(versions, origin.settings["versions"])
-    if changed := changed + differences(to_plain(earlier), to_plain(going_on)):
-        raise OneiroError(
-            f"{out} was collected with other settings ({'; '.join(changed)}). "
-            "Repeat those, or choose another --out."
-        )
+    require_same(out, stored, current, may_change=("chunk", "settings.versions"))
     entries = Dataset(out).entries
     return sum(not entry.replay for entry in entries), len(entries)
 

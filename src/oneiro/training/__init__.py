@@ -1,1 +1,1 @@
-"""What every trainer shares: optimisers, the fitting loop, checkpoints and logs."""
+"""What every trainer shares: optimisers, the fitting loop, ranks and logs."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Lets the adapters share a rate with small models, whose weights bear larger steps.
+# Lets the adapters share a learning rate with small models, whose weights bear larger steps.
 SCALE = 0.25
 
 

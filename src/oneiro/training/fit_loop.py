@@ -28,7 +28,7 @@ DECAY_SHARE = 0.6
 # A checkpoint is written this often, unless that would take more than a share of the time.
 SAVE_EVERY_SECONDS, SAVING_SHARE = 60, 0.05
 # Reading the loss waits for the GPU, so it is not read at every step.
-GPU_STEPS_PER_LOOK = 25
+GPU_STEPS_PER_READ = 25
 CHECKS = 10
 ESTIMATE_AFTER_SECONDS = 5
 
@@ -39,10 +39,10 @@ BatchLoss = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Schedule:
-    """Fitting ends at `steps` or after `seconds`, and the rate decays to meet the earlier."""
+    """Fitting ends at `steps` or after `seconds`. The learning rate decays to meet the earlier."""
 
     steps: int
-    rate: float
+    learning_rate: float
     seconds: float = math.inf
     muon: bool = True
     ema: float = 0.0
@@ -121,7 +121,7 @@ class _Fit:
     ) -> None:
         self._name, self._schedule, self._monitor, self._setup = name, schedule, monitor, setup
         self._optimizer = FitOptimizer(model, schedule.muon, schedule.weight_decay)
-        self._ranks = ranks = setup.ranks or Ranks(self._optimizer.rate.device)
+        self._ranks = ranks = setup.ranks or Ranks(self._optimizer.learning_rate.device)
         self._loss = Replicated(batch_loss, model).forward if ranks.count > 1 else batch_loss
         self._weights = _changing(model)
         choices = (schedule.ema, setup.held_out_loss) if ranks.leads else (0.0, None)
@@ -142,7 +142,7 @@ class _Fit:
         return FitSummary(self._steps, self._seconds, tuple(self._selection.curve))
 
     def _train(self, interrupted: threading.Event) -> None:
-        done_on_device = torch.zeros_like(self._optimizer.rate)
+        done_on_device = torch.zeros_like(self._optimizer.learning_rate)
         self._renew()
         take_step = self._stepper(done_on_device)
         began, first = time.monotonic() - self._seconds, (self._steps, self._seconds)
@@ -189,21 +189,22 @@ class _Fit:
 
         if not (done.is_cuda and self._setup.graphed and self._ranks.count == 1):
             return step
-        self._optimizer.rate.zero_()  # So that capturing moves no weight.
+        self._optimizer.learning_rate.zero_()  # So that capturing moves no weight.
         return capture(step)
 
     def _burst(self, take_step: Callable[[], Tensor], done: float) -> float:
-        """Some steps at one rate. Returns the last one's loss."""
-        schedule, rate = self._schedule, self._optimizer.rate
+        """Some steps at one learning rate. Returns the last one's loss."""
+        schedule, learning_rate = self._schedule, self._optimizer.learning_rate
         warm_up = min(1.0, (done + 1 / schedule.steps) / WARM_UP_SHARE)
-        rate.fill_(schedule.rate * warm_up * min(1.0, (1 - done) / DECAY_SHARE))
-        quick = rate.is_cuda and self._setup.graphed
-        steps = min(GPU_STEPS_PER_LOOK, 1 + schedule.steps // 200) if quick else 1
+        learning_rate.fill_(schedule.learning_rate * warm_up * min(1.0, (1 - done) / DECAY_SHARE))
+        quick = learning_rate.is_cuda and self._setup.graphed
+        steps = min(GPU_STEPS_PER_READ, 1 + schedule.steps // 200) if quick else 1
         for _ in range(min(steps, schedule.steps - self._steps)):
             loss, self._steps = take_step(), self._steps + 1
         if not math.isfinite(value := loss.item()):
             raise OneiroError(
-                f"The {self._name} loss became {value} at step {self._steps}. Lower its rate."
+                f"The {self._name} loss became {value} at step {self._steps}. Lower its learning "
+                "rate."
             )
         return float(value)
 

@@ -9,7 +9,7 @@ from typing import Any
 from oneiro.core.files import format_stamp, write_bytes
 from oneiro.core.ownership import note_written
 from oneiro.core.space import writing
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 
 class MetricLog:

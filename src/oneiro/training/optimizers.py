@@ -32,7 +32,7 @@ class FitOptimizer:
         self._weight_decay = weight_decay
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         device = self._parameters[0].device
-        self.rate = torch.zeros((), device=device)
+        self.learning_rate = torch.zeros((), device=device)
         self._matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for layer in model.modules() if muon else ():
             kinds = nn.Linear, nn.Conv2d, nn.Conv3d
@@ -49,7 +49,7 @@ class FitOptimizer:
         whole = [w for w in self._parameters if id(w) not in taken and _learns_in_fp32(w)]
         self.adam = torch.optim.AdamW(
             whole + self._remainders,
-            lr=self.rate,
+            lr=self.learning_rate,
             betas=(0.9, 0.99),
             weight_decay=0.0,
             fused=True,
@@ -73,10 +73,10 @@ class FitOptimizer:
                 gradients = torch.stack([w.grad for w in weights if w.grad is not None])
                 momentum = self._momenta[shape].lerp_(gradients, 1 - MOMENTUM)
                 direction = orthogonalise(gradients.lerp(momentum, MOMENTUM).flatten(2))
-                # This gives updates the size of AdamW's, so that both can share one rate.
+                # This gives updates the size of AdamW's, so that both can share a learning rate.
                 size = 0.2 * max(direction.shape[1:]) ** 0.5
                 update = direction.reshape(gradients.shape) * size
-                update = (update + self._weight_decay * torch.stack(weights)) * self.rate
+                update = (update + self._weight_decay * torch.stack(weights)) * self.learning_rate
                 torch._foreach_sub_(weights, list(update.unbind()))
 
     def state_tensors(self) -> dict[str, Tensor]:
@@ -86,7 +86,7 @@ class FitOptimizer:
         for name, tensor in self._own_tensors().items():
             tensor.copy_(tensors[name])
         load_optimizer_tensors(self.adam, tensors)
-        self.adam.param_groups[0]["lr"] = self.rate  # Loading replaced it with a copy.
+        self.adam.param_groups[0]["lr"] = self.learning_rate  # Loading made a copy of it.
 
     def _own_tensors(self) -> dict[str, Tensor]:
         kinds = {"muon": list(self._momenta.values()), "remainder": self._remainders}

@@ -36,7 +36,7 @@ class Selection:
             self._averaged_at = steps
 
     def check(self, steps: int) -> None:
-        """Judge the weights that the fit would end with now, and keep them if they are the best."""
+        """Score the weights that the fit would end with now, and keep them if they are the best."""
         if self._held_out_loss is None:
             return
         self.follow(steps, now=True)

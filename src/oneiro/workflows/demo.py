@@ -6,19 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oneiro.core.errors import OneiroError, require_range
-from oneiro.core.files import (
-    beside,
-    check_output_folder,
-    copy_folder,
-    read_document,
-    remove,
-    write_document,
-)
-from oneiro.core.ownership import begin_record, require_own
-from oneiro.core.records import differences, to_plain
+from oneiro.core.errors import require_range
+from oneiro.core.files import beside, copy_folder, read_document, remove, write_document
+from oneiro.core.ownership import begin_record
+from oneiro.core.records import to_plain
 from oneiro.rollout.settings import MAX_EPISODES
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
+from oneiro.runs.resume import check_output_folder, require_same
 from oneiro.workflows.starter import ENV, SAFE_STARTER, Command, StarterRecipe, build_starter
 
 STARTER = Path(__file__).parents[1] / "starter"
@@ -66,19 +60,14 @@ def run_demo(
 ) -> dict[str, Any]:
     """Returns the final evaluation."""
     run, baseline, world = RunFolder(out), out / "baseline", out / "world"
-    check_output_folder(out, DEMO_FILE, resume or overwrite, resumable=True)
+    entries = baseline, world, beside(world, "fitting"), out / "scratch"
+    check_output_folder(out, DEMO_FILE, overwrite, resume, entries=entries)
     if resume and (out / DEMO_FILE).is_file():
         earlier = read_document(out / DEMO_FILE, "demo", DemoSettings)
-        if changed := differences(to_plain(earlier), to_plain(settings)):
-            raise OneiroError(
-                f"{out} holds a demo with other settings ({'; '.join(changed)}). "
-                "Choose another --out."
-            )
+        require_same(out, to_plain(earlier), to_plain(settings))
     elif overwrite:
-        inputs = baseline, world, beside(world, "fitting"), out / "scratch"
-        require_own(inputs)
         run.clear()
-        for folder in inputs:
+        for folder in entries:
             remove(folder)
     begin_record(out)
     write_document(out / DEMO_FILE, "demo", settings)

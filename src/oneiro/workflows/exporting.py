@@ -9,7 +9,7 @@ from typing import Any
 
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import check_output_folder, read_document, staged_folder, write_document
+from oneiro.core.files import read_document, staged_folder, write_document
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec
@@ -27,7 +27,8 @@ from oneiro.policies.pi05.statistics import STATISTICS_FILE
 from oneiro.policies.plugins.saved import copy_saved, read_saved
 from oneiro.policies.residual.naming import named_base, naming_base
 from oneiro.policies.residual.policy import load_network
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
+from oneiro.runs.resume import check_output_folder
 from oneiro.wire.urls import is_url
 
 BASE_FOLDER = "base"

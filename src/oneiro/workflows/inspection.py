@@ -33,7 +33,7 @@ from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.folders import find_architecture, own_config, weight_files
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
-from oneiro.training.run_folder import RUN_FILE, RunFolder
+from oneiro.runs.folder import RUN_FILE, RunFolder
 from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
 from oneiro.world.config import WORLD_FILE
 from oneiro.world.released import BUNDLE_FILES

@@ -20,7 +20,7 @@ from oneiro.evaluation.statistics import rate_interval
 from oneiro.policies.folders import own_config
 from oneiro.policies.frozen import find_base, open_base
 from oneiro.policies.residual.policy import load_network
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 from oneiro.wire.urls import is_url
 from oneiro.world_model.folder import FittedWorld, load_latent_world
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.noise import SceneNoise
+from oneiro.config.recipes import architecture_defaults
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Trace
-from oneiro.core.recipes import architecture_defaults
 from oneiro.policies.plugins.policy import PluginPolicy
 
 ROWS = 4

@@ -24,7 +24,7 @@ from oneiro.evaluation.safety import (
 from oneiro.evaluation.verdict import describe_p, explain
 from oneiro.report.dashboard.status import status
 from oneiro.report.dashboard.watched import Watched, changed
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 EPISODES_PER_PAGE = 50
 RATES = ("success", "unsafe", "safe_success")

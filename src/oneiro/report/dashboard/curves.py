@@ -10,7 +10,7 @@ import numpy as np
 from oneiro.evaluation.results import WORRYING_GAP
 from oneiro.evaluation.safety import budgets_of_training
 from oneiro.evaluation.statistics import rate_interval
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 MAX_POINTS = 400
 SOURCES = ("imagined", "measured")

@@ -11,7 +11,7 @@ from oneiro.core.records import to_plain
 from oneiro.episodes.steps.folder import EPISODE_FILE, RECORDS_FILE, STEPS_FILE
 from oneiro.evaluation.results import RESULT_FILE
 from oneiro.report.dashboard.watched import Watched, changed
-from oneiro.training.run_folder import RUN_FILE, RunFolder
+from oneiro.runs.folder import RUN_FILE, RunFolder
 
 # A writer on another machine shows only in what it writes. It counts as running for this long.
 SECONDS_OF_SILENCE = 120

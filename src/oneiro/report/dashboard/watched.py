@@ -8,7 +8,7 @@ from pathlib import Path
 from oneiro.episodes.steps.folder import RECORDS_FOLDER, RecordsFolder, unfinished_records
 from oneiro.evaluation.results import RESULT_FILE
 from oneiro.evaluation.rounds import ImproveFolder, RoundFolder
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 
 def changed(file: Path) -> float:

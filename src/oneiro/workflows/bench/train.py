@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.device import card_bytes, describe_device, fast_dtype, synchronize
+from oneiro.config.recipes import architecture_defaults
 from oneiro.core.monitor import Monitor
-from oneiro.core.recipes import architecture_defaults
 from oneiro.core.records import from_plain, to_plain
 from oneiro.episodes.starts import StartBatch
 from oneiro.fitting.distill import student_config
@@ -24,8 +24,8 @@ from oneiro.policies.creating import create_policy
 from oneiro.policies.loading import PolicyFiles, weight_dtypes
 from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.rl.forecast import plan_memory, trains_whole
-from oneiro.rl.rig import Rig
 from oneiro.rl.settings import TrainSettings
+from oneiro.rl.worker import Worker
 from oneiro.training.ranks import Ranks
 from oneiro.workflows.bench.inputs import random_starts, random_world
 from oneiro.workflows.bench.settings import INSTRUCTIONS, TrainBenchSettings, sized_config
@@ -58,7 +58,9 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
             Imagination(world, graphs=memory.offload == "never"),
             settings.success.over(config.success),
         )
-        rig = Rig(env, lambda: _random_policy(files, settings, device), settings, memory, ranks)
+        worker = Worker(
+            env, lambda: _random_policy(files, settings, device), settings, memory, ranks
+        )
     starts = random_starts(config, groups)
 
     def take(chosen: np.ndarray) -> StartBatch:
@@ -68,15 +70,15 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
         )
 
     def iterate(steps: int) -> tuple[dict[str, float], dict[str, float]]:
-        env.max_steps = rig.max_steps = steps
+        env.max_steps = worker.max_steps = steps
         began = time.perf_counter()
-        experience = rig.roll_out(take, np.arange(groups), CHUNK, seed=steps)
+        experience = worker.roll_out(take, np.arange(groups), CHUNK, seed=steps)
         experience.rewards[::2, -1, -1] = 1
         rolled_out = time.perf_counter()
-        learned = rig.grpo.update(experience, 1, seed=0)
+        learned = worker.grpo.update(experience, 1, seed=0)
         synchronize(device)
-        policy, update = rolled_out - began - rig.world_seconds, time.perf_counter() - rolled_out
-        return {"world": rig.world_seconds, "policy": policy, "update": update}, learned
+        policy, update = rolled_out - began - worker.world_seconds, time.perf_counter() - rolled_out
+        return {"world": worker.world_seconds, "policy": policy, "update": update}, learned
 
     if on_gpu := device.type == "cuda":
         torch.cuda.empty_cache()  # Random weights were made in fp32.
@@ -96,8 +98,8 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
         "phase_seconds": phases,
         "warm_up_seconds": warm_up,
         "peak_gpu_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else None,
-        "memory": to_plain(replace(memory, micro_batch=rig.grpo.micro_batch)),
-        "trained_weights": sum(weight.numel() for weight in rig.grpo.parameters),
+        "memory": to_plain(replace(memory, micro_batch=worker.grpo.micro_batch)),
+        "trained_weights": sum(weight.numel() for weight in worker.grpo.parameters),
         "ratio_drift": learned["ratio_drift"],
     }
 

@@ -27,7 +27,6 @@ from oneiro.evaluation.safety import budgets_of_training, describe_channel
 from oneiro.evaluation.trust import Audit
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.distill import distill
-from oneiro.fitting.workplace import OtherFitError
 from oneiro.fitting.world import fit_world
 from oneiro.pipeline.judging import (
     after_a_failed_audit,
@@ -41,6 +40,7 @@ from oneiro.rl.plan import make_plan
 from oneiro.rl.settings import TrainSettings
 from oneiro.rl.trainer import train
 from oneiro.rollout.collect import collect
+from oneiro.runs.resume import OtherRunError
 from oneiro.training.ranks import Ranks
 from oneiro.workflows.improve.plan import ImprovePlan
 from oneiro.workflows.improve.tightening import as_begun, tightened
@@ -168,7 +168,7 @@ class RoundRunner:
             try:
                 try:
                     fit(resume=True)
-                except OtherFitError:  # Labels were corrected while it stood still.
+                except OtherRunError:  # Labels were corrected while it stood still.
                     fit(overwrite=True)
             except NothingToLearnError as error:
                 self._set_back(f"No world was fitted. {error}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from oneiro.core.recipes import architecture_defaults, merged
+from oneiro.config.recipes import architecture_defaults, merged
 from oneiro.core.records import from_plain, to_plain
 from oneiro.envs.registry import EnvKind
 from oneiro.episodes.settings import KeyframeSettings

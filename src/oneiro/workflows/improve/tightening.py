@@ -8,7 +8,7 @@ from dataclasses import replace
 from oneiro.core.budgets import ANY
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.rl.settings import TrainSettings
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 
 def tightened(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -19,6 +19,7 @@ from oneiro.core.files import (
 )
 from oneiro.core.ownership import RECORD, begin_record, own_files, require_own
 from oneiro.core.parsing import parse_json
+from oneiro.runs.resume import check_own_output, foreign_output, require_same
 
 RUN_FILE = "run.json"
 
@@ -54,6 +55,24 @@ class RunFolder:
         """What is here that a run would write. Other files may share the folder."""
         ours = (self.policy, self.checkpoints, self.metrics, self.tensorboard, self.evaluations)
         return [path for path in (*ours, self.report, self.path / RUN_FILE) if path.exists()]
+
+    def check(
+        self,
+        record: RunRecord,
+        inputs: Iterable[Path],
+        may_change: Sequence[str],
+        resume: bool,
+        overwrite: bool,
+    ) -> None:
+        """Refuses unless the run of `record` may be written here. It changes nothing."""
+        if not self.exists():
+            if taken := [self.path] if self.path.is_file() else self.contents():
+                raise foreign_output(taken[0])
+            return
+        check_own_output(self.path, overwrite, resume, inputs=inputs, entries=self.contents())
+        if resume:
+            stored, current = (run.settings | run.fingerprints for run in (self.read(), record))
+            require_same(self.path, stored, current, may_change)
 
     def clear(self) -> None:
         """In an order that leaves a run which can be resumed, wherever a kill stops it."""

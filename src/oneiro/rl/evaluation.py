@@ -1,4 +1,4 @@
-"""Looking at the policy without exploration: in imagination, and if asked in real episodes."""
+"""The periodic evaluation, without exploration: in imagination, and if asked in real episodes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from oneiro.rl.plan import Plan
 from oneiro.rollout.actors import Player
 
 
-def look(
+def evaluate_periodically(
     policy: Policy, plan: Plan, imagined: Env[Any, Any], real: RealEnv | None
 ) -> dict[str, float]:
     settings = plan.settings.eval

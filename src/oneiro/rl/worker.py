@@ -1,4 +1,4 @@
-"""A world and a policy on one rank's device, taking turns as its memory needs."""
+"""One rank's world model and policy, which take turns on the device if its memory is short."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ from oneiro.training.ranks import Ranks
 from oneiro.world.env import ImaginedEnv
 
 
-class Rig:
-    """It is itself the environment, so that it can fetch the world for each call."""
+class Worker:
+    """It is itself the environment, so that it can fetch the world model for each call."""
 
     def __init__(
         self,
@@ -88,13 +88,15 @@ class Rig:
         self.world_seconds = 0.0
         with self.acting():
             starts = take(chosen[groups.start : groups.stop])
-            found = gather_experience(self.policy, self, starts, grpo, steps, seed, place)
+            experience = gather_experience(self.policy, self, starts, grpo, steps, seed, place)
         masks = self._env.world.config.counted_channels(starts.tasks).repeat(
             grpo.group_size, axis=0
         )
-        found = replace(found, counted=torch.as_tensor(masks, device=found.counted.device))
+        experience = replace(
+            experience, counted=torch.as_tensor(masks, device=experience.counted.device)
+        )
         synchronize(self.ranks.device)
-        return found if share else found.discarded()
+        return experience if share else experience.discarded()
 
     @contextmanager
     def _worlds_turn(self) -> Iterator[None]:

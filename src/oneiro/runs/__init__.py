@@ -1,0 +1,1 @@
+"""Output folders, and the one rule for when a command may resume or replace one."""
