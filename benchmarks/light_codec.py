@@ -50,7 +50,7 @@ def main(steps: int = 2500, batch: int = 4, scenes: int = 60, held_out: int = 10
     codec = LightCodec(config.codec.light, config.spec.height, config.spec.width).to(device)
     pool = ClipPool([record(scene, cameras) for scene in range(scenes)], device)
     schedule = Schedule(steps, settings.codec_fit.rate)
-    summary = fit("codec", codec(codec, pool, batch), schedule, Terminal())
+    summary = fit("codec", codec, codec.loss(pool, batch), schedule, Terminal())
     print(f"{summary.steps} steps in {summary.seconds:.0f} s on {describe_device(device)}")
 
     fresh = np.stack([record(scenes + scene, cameras).frames for scene in range(held_out)])

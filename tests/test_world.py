@@ -234,7 +234,7 @@ def test_the_light_codec_can_be_fitted_to_another_codecs_latents():
     episodes = [dot_episode(0, 12, push_at=n, counted=False) for n in range(8)]
     pool = ClipPool(episodes, CPU)
     teacher, student = (LightCodec(LightConfig(8, 4, (w,), (w,)), 16, 16) for w in (48, 32))
-    fit("teacher", teacher(teacher, pool, 16), Schedule(200, 3e-3), SILENT)
+    fit("teacher", teacher, teacher.loss(pool, 16), Schedule(200, 3e-3), SILENT)
     frozen = {name: tensor.clone() for name, tensor in teacher.state_dict().items()}
     fit(
         "student",
