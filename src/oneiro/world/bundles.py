@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -33,7 +33,7 @@ class Bundle:
     """The numerics of its own environment, which `--reference` reproduces."""
     cost_model: ClassVar[type[CostModel]]
     """Needed only where its config sets `cost_model`."""
-    state_regressor: ClassVar[Callable[[WorldConfig], nn.Module]]
+    state_regressor: ClassVar[type[nn.Module]]
     """Needed only where its config sets `state_regressor`."""
 
     @staticmethod
