@@ -2,8 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image
+
+from oneiro.core.spec import Spec
+
+
+def fitted_views(pictures: Sequence[np.ndarray], spec: Spec, resizes: bool) -> np.ndarray:
+    """[V, H, W, 3]. A policy that `resizes` pictures itself gets smaller ones as they are."""
+    height, width = pictures[0].shape[:2]
+    alike = len({picture.shape for picture in pictures}) == 1
+    if resizes and alike and height == width <= min(spec.height, spec.width):
+        return np.stack(pictures)
+    return np.stack([letterboxed(picture, spec.height, spec.width) for picture in pictures])
 
 
 def letterboxed(picture: np.ndarray, height: int, width: int) -> np.ndarray:

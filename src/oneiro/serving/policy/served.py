@@ -18,7 +18,7 @@ from oneiro.core.spec import require_compatible
 from oneiro.core.vla import VlaOptions
 from oneiro.envs.registry import find_env
 from oneiro.policies.frozen import open_frozen
-from oneiro.policies.pictures import letterboxed
+from oneiro.policies.pictures import fitted_views
 from oneiro.policies.remote.link import Description
 from oneiro.wire.urls import is_url
 
@@ -45,11 +45,7 @@ class Served:
 
     def fitted(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
         """[V, H, W, 3]"""
-        spec, (height, width) = self.policy.spec, pictures[0].shape[:2]
-        alike = len({picture.shape for picture in pictures}) == 1
-        if self.resizes and alike and height == width <= min(spec.height, spec.width):
-            return np.stack(pictures)
-        return np.stack([letterboxed(picture, spec.height, spec.width) for picture in pictures])
+        return fitted_views(pictures, self.policy.spec, self.resizes)
 
     def answer(self, requests: Sequence[Request], noises: Sequence[SceneNoise]) -> list[Answer]:
         """`noises` are left as they are, so that a pass that fails changes nothing."""
