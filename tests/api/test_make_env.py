@@ -21,15 +21,9 @@ from oneiro import OneiroError, make_env
 from oneiro.backend.noise import RowNoise
 from oneiro.backend.weights import CPU
 from oneiro.episodes.starts import StartBatch
-from oneiro.world import released
-from oneiro.world.config import (
-    CodecConfig,
-    HeadConfig,
-    SamplerConfig,
-    SuccessRule,
-    WanConfig,
-    WorldConfig,
-)
+from oneiro.integrations.wovr import released
+from oneiro.world.codecs.config import CodecConfig, WanConfig
+from oneiro.world.config import RewardModelConfig, SamplerConfig, SuccessRule, WorldConfig
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
@@ -144,7 +138,9 @@ def test_a_restarted_row_is_a_new_episode_and_the_others_go_on(codec, dot_world,
     else:
         torch.manual_seed(0)
         parts = CodecConfig("wan", wan=WanConfig(8, 4, 4)), released.dynamics_config(32, 2, 1, 32)
-        world = World.untrained(WorldConfig(WIDE_SPEC, 24, *parts, SamplerConfig(1), HeadConfig(8)))
+        world = World.untrained(
+            WorldConfig(WIDE_SPEC, 24, *parts, SamplerConfig(1), RewardModelConfig(8))
+        )
         for parameter in world.requires_grad_(False).parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
         episodes = list(map(widened, episodes))

@@ -17,9 +17,9 @@ from oneiro.backend.device import fast_dtype, pick_device
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.residual import is_latent_world
-from oneiro.episodes.start_files import open_starts
 from oneiro.evaluation.cross_validation import cross_validate
 from oneiro.evaluation.evidence import read_evidence
+from oneiro.integrations.initial_states import open_starts
 from oneiro.world.config import FRAMES_PER_LATENT
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
