@@ -290,8 +290,8 @@ def test_masks_with_a_bom_are_read_and_faulty_ones_refused(oneiro, downloads, co
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"instruction": np.array(["dance"] * COUNT)}, "cannot judge the instruction 'dance'"),
-        ({"task_id": np.full(COUNT, 3)}, "task_id 3, but the cost head knows only 0 to 2"),
+        ({"instruction": np.array(["dance"] * COUNT)}, "cannot score the instruction 'dance'"),
+        ({"task_id": np.full(COUNT, 3)}, "task_id 3, but the cost model knows only 0 to 2"),
     ],
 )
 def test_keyframes_that_the_heads_do_not_know_are_refused(oneiro, copy, change, message):

@@ -12,7 +12,7 @@ from oneiro.core.libero import with_controller
 from oneiro.envs import registry
 from oneiro.envs.options import SimulatorOptions
 from oneiro.episodes.layout import Origin
-from oneiro.fitting.teaching import _kept
+from oneiro.fitting.distillation_data import _kept
 from oneiro.world.loading import read_world_config
 
 STOCK = {"output_max": [0.05, 0.05, 0.05, 0.5, 0.5, 0.5], "kp": 150}

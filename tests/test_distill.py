@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.evaluation.fidelity import agreement, judge_fidelity
-from oneiro.fitting import distill, stages, teaching
+from oneiro.fitting import distill, distillation_data, stages
 from oneiro.integrations.wovr import released
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
@@ -123,7 +123,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
         patch.setattr(stages, "dynamics_loss", interrupt)
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
-    monkeypatch.setattr(teaching, "imagine_episodes", interrupt)
+    monkeypatch.setattr(distillation_data, "imagine_episodes", interrupt)
     assert oneiro(*flags, *going_on)["episodes"] == 11
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
 
@@ -132,7 +132,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
 def test_imagining_stops_where_fitting_would_run_out_of_memory(
     oneiro, teacher, wide, dot_world, coin, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(teaching, "CPU_GROUPS", 3)
+    monkeypatch.setattr(distillation_data, "CPU_GROUPS", 3)
     monkeypatch.setattr(distill, "MAX_LATENT_BYTES", 28 * 16 * 2 * (8 * 4 * 2))
     student = shutil.copytree(dot_world, tmp_path / "student")
     flags = "--out", student, *QUICK, "--rollouts", 10_000, "--overwrite"
@@ -143,7 +143,7 @@ def test_imagining_stops_where_fitting_would_run_out_of_memory(
 @pytest.mark.slow
 def test_a_teacher_that_pays_for_nothing_is_refused(oneiro, teacher, wide, tmp_path, monkeypatch):
     monkeypatch.setattr(World, "success", lambda self, window, *_: torch.zeros(len(window), 8))
-    monkeypatch.setattr(teaching, "HOPELESS_ROLLOUTS", 50)
+    monkeypatch.setattr(distillation_data, "HOPELESS_ROLLOUTS", 50)
     flags = "--out", tmp_path / "student", *QUICK, "--rollouts", 10_000
     assert "None of the teacher's 64 rollouts" in oneiro.refuses("distill", teacher, wide, *flags)
 

@@ -45,7 +45,7 @@ class Cell(NamedTuple):
 
     name: str
     row: int
-    """Of the task in a cost head's table."""
+    """Of the task in a cost model's table."""
 
 
 @dataclass(frozen=True)

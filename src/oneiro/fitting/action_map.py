@@ -1,4 +1,4 @@
-"""Teaching a world another robot's actions in terms of those that it knows.
+"""Fitting a map from another robot's actions to those that a world model knows.
 
 New action layers must learn what every action does from the new episodes alone. A linear map
 from the new actions to the old has a few dozen weights, and keeps what the old layers know.
@@ -19,12 +19,12 @@ from oneiro.world.dit import DiT
 
 # Those that see the actions themselves: one action each, and a latent's four.
 FIRST_WEIGHTS = ("action_mlp1.0.weight", "action_mlp2.0.weight")
-MOST_STEPS, SHARE_OF_STEPS, RATE = 200, 0.1, 0.05
+MOST_STEPS, SHARE_OF_STEPS, LEARNING_RATE = 200, 0.1, 0.05
 
 
 def map_stage(dynamics_fit: Stage) -> Stage:
     steps = min(MOST_STEPS, max(1, round(SHARE_OF_STEPS * dynamics_fit.steps)))
-    return Stage(steps, dynamics_fit.batch, RATE)
+    return Stage(steps, dynamics_fit.batch, LEARNING_RATE)
 
 
 class _Mapped(nn.Module):

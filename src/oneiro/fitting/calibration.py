@@ -1,4 +1,4 @@
-"""Making the heads' outputs mean what they say, on replays of held-out episodes."""
+"""Calibrating the reward and cost models on replays of held-out episodes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from oneiro.core.budgets import ANY
 from oneiro.world.config import CostErrors
 
 FEWEST_OF_EACH = 10
-# The head is stored in half precision.
+# The cost model is stored in half precision.
 ROUNDING_MARGIN = 0.01
 
 

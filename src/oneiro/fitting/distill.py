@@ -20,15 +20,19 @@ from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus, held_out_ids
 from oneiro.episodes.starts import StartPool, copy_starts
 from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
+from oneiro.fitting.distillation_data import (
+    ActionSource,
+    DatasetSource,
+    DistillationData,
+    PolicySource,
+)
 from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
 from oneiro.fitting.job import Job
-from oneiro.fitting.lessons import DatasetLessons, Lessons, PolicyLessons
 from oneiro.fitting.material import having_seen, held_out_episodes, outcomes_in, training_episodes
 from oneiro.fitting.pretrained import adapter_rank, needs_recompute
 from oneiro.fitting.settings import DistillSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
-from oneiro.fitting.teaching import Teaching
 from oneiro.integrations.initial_states import open_starts
 from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
@@ -81,7 +85,7 @@ def distill(
     where = settings.starts or own_starts(folder)
     wanted = settings.policy or settings.starts or where.exists()
     starts = open_starts(where, config.spec, f"The world {name}") if wanted else None
-    lessons = _lessons(config, datasets, starts, settings, device)
+    sources = _sources(config, datasets, starts, settings, device)
     identity: dict[str, object] = {
         "teacher": fingerprint(folder),
         "seed": settings.seed,
@@ -89,7 +93,7 @@ def distill(
     }
     if config.success != SuccessRule():
         identity["rule"] = to_plain(config.success)
-    identity |= {key: value for source in lessons for key, value in source.identity.items()}
+    identity |= {key: value for source in sources for key, value in source.identity.items()}
     # Inputs may move, so they are known by their contents.
     data = Corpus(datasets, config.spec.cameras).digest() if datasets else None
     job = Job(out, to_plain(settings) | {"policy": None, "starts": None, "data": data} | identity)
@@ -99,8 +103,8 @@ def distill(
     job.open(resume, overwrite)
 
     most_frames = int(MAX_LATENT_BYTES / latent_bytes(planned))
-    teaching = Teaching(config, device, lessons, settings, identity, most_frames)
-    corpus = teaching.imagine(_teacher(folder, teaching), job.work, deadline, workers, monitor)
+    rollouts = DistillationData(config, device, sources, settings, identity, most_frames)
+    corpus = rollouts.imagine(_teacher(folder, rollouts), job.work, deadline, workers, monitor)
     release_memory()
     training = training_episodes(corpus, held_out_ids(corpus.entries))
     if len(outcomes := outcomes_in(corpus, training)) < 2:
@@ -110,7 +114,7 @@ def distill(
             "both outcomes, or change --exploration, and pass --overwrite."
         )
     tasks = (*config.instructions, *corpus.datasets[0].tasks)
-    scenes = set(config.seen_scenes).union(*(one.seen_scenes for one in lessons))
+    scenes = set(config.seen_scenes).union(*(one.seen_scenes for one in sources))
     planned = replace(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
@@ -131,25 +135,27 @@ def distill(
     record["adapter_rank"] = rank
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
-    student.config = replace(planned, fidelity=_fidelity(folder, student, teaching, monitor))
+    student.config = replace(planned, fidelity=_fidelity(folder, student, rollouts, monitor))
     add_starts = partial(copy_starts, starts) if starts else None
     return job.finish(student, record, add_starts, teacher=folder)
 
 
-def _teacher(folder: Path, teaching: Teaching) -> Imagination:
-    world = load_world(folder, teaching.device, fast_dtype(teaching.device))
-    world.config = replace(world.config, success=teaching.config.success)
+def _teacher(folder: Path, rollouts: DistillationData) -> Imagination:
+    world = load_world(folder, rollouts.device, fast_dtype(rollouts.device))
+    world.config = replace(world.config, success=rollouts.config.success)
     return Imagination(world)
 
 
-def _fidelity(folder: Path, student: World, teaching: Teaching, monitor: Monitor) -> Fidelity:
+def _fidelity(
+    folder: Path, student: World, rollouts: DistillationData, monitor: Monitor
+) -> Fidelity:
     """A 24 GB card has room for only one copy of large dynamics."""
-    device, settings, dynamics = teaching.device, teaching.settings, student.dynamics
+    device, settings, dynamics = rollouts.device, rollouts.settings, student.dynamics
     dynamics.cpu()
     release_memory()
     with monitor.task("fidelity", settings.fidelity_groups) as progress:
-        batches = teaching.held_out_batches(progress)
-        trials = teacher_trials(_teacher(folder, teaching), batches, settings.seed)
+        batches = rollouts.held_out_batches(progress)
+        trials = teacher_trials(_teacher(folder, rollouts), batches, settings.seed)
     release_memory()
     dynamics.to(device)
     # Imagining rounds a world's weights on a GPU, so it gets a copy of those that would change.
@@ -158,21 +164,21 @@ def _fidelity(folder: Path, student: World, teaching: Teaching, monitor: Monitor
     return measure_fidelity(Imagination(copy), trials, settings.seed)
 
 
-def _lessons(
+def _sources(
     config: WorldConfig,
     datasets: Sequence[Path],
     starts: StartPool | None,
     settings: DistillSettings,
     device: torch.device,
-) -> list[Lessons]:
-    lessons: list[Lessons] = []
+) -> list[ActionSource]:
+    sources: list[ActionSource] = []
     if datasets:
-        lessons.append(DatasetLessons(datasets, config, settings.exploration))
+        sources.append(DatasetSource(datasets, config, settings.exploration))
     if settings.policy and starts is not None:
-        lessons.append(PolicyLessons(settings.policy, starts, config, settings, device))
-    if not lessons:
+        sources.append(PolicySource(settings.policy, starts, config, settings, device))
+    if not sources:
         raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
-    return lessons
+    return sources
 
 
 def _first_student(

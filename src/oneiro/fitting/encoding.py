@@ -33,7 +33,7 @@ MOST_BLOCKS = 1024
 WINDOW_STRIDE = 2
 
 Encoded = dict[str, Tensor]
-"""Some episodes, end to end: all that the dynamics and the head learn from."""
+"""Some episodes, end to end: all that the dynamics and the reward model learn from."""
 
 
 def latent_bytes(config: WorldConfig) -> float:

@@ -41,25 +41,25 @@ def check_held_out(
     episodes = torch.arange(0, len(store), -(-len(store) // most), device=world.device)
     parts = [_scores(world, store, part) for part in episodes.split(episodes_per_pass(world))]
     scores, costs, violated = map(torch.cat, zip(*parts, strict=True))
-    real, found = store.succeeded[episodes].cpu(), dict[str, Any]()
+    real, metrics = store.succeeded[episodes].cpu(), dict[str, Any]()
     if calibrate and (line := platt_scaling(scores, real)):
         layer, (slope, offset) = world.reward_model.output_layer, line
         layer.weight.mul_(slope)
         layer.bias.mul_(slope).add_(offset)
-        scores, found = slope * scores + offset, {"calibration": list(line)}
+        scores, metrics = slope * scores + offset, {"calibration": list(line)}
     if isinstance(world.cost_model, LatentCostModel):
         offsets = matching_offsets(costs, violated)
         if most_false is not None:
-            found["cost_leniency"] = leniency(costs + offsets, violated, most_false)
-            offsets -= found["cost_leniency"]
+            metrics["cost_leniency"] = leniency(costs + offsets, violated, most_false)
+            offsets -= metrics["cost_leniency"]
         world.cost_model.shift(offsets)
         errors = cost_errors(world.config.spec.cost_channels, costs + offsets > 0, violated)
         world.config = replace(world.config, costs=replace(world.config.costs, errors=errors))
-        found["cost_offsets"] = offsets.tolist()
+        metrics["cost_offsets"] = offsets.tolist()
     if isinstance(world.state_reader, StateReader) and not store.states.isnan().all():
-        found["state_errors"] = state_errors(world.state_reader, store, STATE_FRAMES)
+        metrics["state_errors"] = state_errors(world.state_reader, store, STATE_FRAMES)
     imagined = scores.sigmoid() > world.config.success.threshold
-    return found | {
+    return metrics | {
         "successes": int(real.sum()),
         "failures": int((~real).sum()),
         "false_successes": int((imagined & ~real).sum()),
@@ -83,10 +83,10 @@ def _scores(world: World, store: LatentStore, episodes: Tensor) -> tuple[Tensor,
             windows.latents[:, :, 1:], windows.text
         )
         if world.cost_model:
-            found = world.cost_model(windows.latents, windows.actions[:, -CHUNK:], windows.text)
+            flagged = world.cost_model(windows.latents, windows.actions[:, -CHUNK:], windows.text)
             labels = windows.violations.float()
-            found = found.masked_fill(labels.isnan(), -math.inf).amax(dim=1)
-            costs[running] = costs[running].maximum(found)
+            flagged = flagged.masked_fill(labels.isnan(), -math.inf).amax(dim=1)
+            costs[running] = costs[running].maximum(flagged)
             violated[running] = reduce(torch.fmax, labels.unbind(dim=1), violated[running])
     frames = min(world.config.success.frames, steps)
     beyond = torch.arange(steps, device=world.device) >= lengths.clamp(min=frames)[:, None]

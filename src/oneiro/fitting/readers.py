@@ -1,4 +1,4 @@
-"""Training the cost head and the state reader."""
+"""Training the cost model and the state reader."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from oneiro.world.readers import LatentCostModel, StateReader
 
 # Violations are rare, so this share of the real examples is taken around them.
 EVENT_SHARE = 0.3
-LEAST_DEVIATION = 1e-6
+LEAST_STD = 1e-6
 
 
 def cost_loss(
-    head: LatentCostModel, store: LatentStore, imagined: Blocks, batch: int, noise: float
+    model: LatentCostModel, store: LatentStore, imagined: Blocks, batch: int, noise: float
 ) -> BatchLoss:
-    """Half of a batch is imagined under real labels, so the head allows for the world's errors."""
+    """Half of a batch is imagined under real labels, so the model allows for the world's errors."""
     half, device = -(-batch // 2), store.lengths.device
     events = (store.violations == 1).any(dim=1).nonzero().flatten()
     near = int(EVENT_SHARE * half) if len(events) else 0
@@ -32,11 +32,11 @@ def cost_loss(
             rows[:near] = events[torch.randint(len(events), (near,), device=device)]
         earlier = torch.randint(FRAMES_PER_LATENT, (half,), device=device)
         real = block_of(store.windows(*store.places_of(rows, earlier)), 0)
-        dreamt = torch.randint(len(imagined.latents), (half,), device=device)
-        both = Blocks(*(torch.cat([a, b[dreamt]]) for a, b in zip(real, imagined, strict=True)))
+        drawn = torch.randint(len(imagined.latents), (half,), device=device)
+        both = Blocks(*(torch.cat([a, b[drawn]]) for a, b in zip(real, imagined, strict=True)))
         latents = both.latents + noise * torch.randn_like(both.latents)
         with mixed_precision(device):
-            logits = head.block(latents, both.actions, both.text)
+            logits = model.block(latents, both.actions, both.text)
         labels = both.violations.float()
         errors = F.binary_cross_entropy_with_logits(
             logits.float(), labels.nan_to_num(), reduction="none"
@@ -49,10 +49,10 @@ def cost_loss(
 @torch.no_grad()
 def standardise(reader: StateReader, store: LatentStore) -> None:
     mean = store.states.nanmean(dim=0)
-    deviation = (store.states - mean).square().nanmean(dim=0).sqrt()
+    std = (store.states - mean).square().nanmean(dim=0).sqrt()
     # As they will be stored, in half precision.
     reader.mean.copy_(mean.half())
-    reader.deviation.copy_(deviation.clamp(min=LEAST_DEVIATION).half())
+    reader.deviation.copy_(std.clamp(min=LEAST_STD).half())
 
 
 def state_loss(reader: StateReader, store: LatentStore, batch: int, noise: float) -> BatchLoss:
@@ -62,9 +62,9 @@ def state_loss(reader: StateReader, store: LatentStore, batch: int, noise: float
     def loss(_done: Tensor) -> Tensor:
         latents, states = store.moments(torch.randint(len(store.states), (batch,), device=device))
         with mixed_precision(device):
-            found = reader.standardised(latents + noise * torch.randn_like(latents))
+            predicted = reader.standardised(latents + noise * torch.randn_like(latents))
         wanted = (states - reader.mean) / reader.deviation
-        errors = F.smooth_l1_loss(found, wanted.nan_to_num(), reduction="none", beta=0.1)
+        errors = F.smooth_l1_loss(predicted, wanted.nan_to_num(), reduction="none", beta=0.1)
         return _mean_where_known(errors, wanted)
 
     return loss

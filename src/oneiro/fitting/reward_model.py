@@ -1,4 +1,4 @@
-"""Training the success head on real and on imagined latents."""
+"""Training the reward model on real and on imagined latents."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from oneiro.world.model import World
 
 
 class Blocks(NamedTuple):
-    """What a head reads for four frames, and their labels."""
+    """What the reward and cost models read for four frames, and their labels."""
 
     latents: Tensor  # [B, C, 2, h, w]: the block before, and this one
     success: Tensor  # [B, 4]
@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
 
 
 def imagined_blocks(world: World, store: LatentStore, episodes: int) -> Blocks:
-    """Imagined latents under real labels: they teach the head what the world's errors look like."""
+    """Imagined latents under real labels: they show what the world model's errors look like."""
     chosen = torch.randperm(len(store), device=world.device)[:episodes]
     parts = [
         block_of(windows._replace(latents=windows.latents.half()), number)
@@ -57,7 +57,7 @@ def reward_model_loss(
     def loss(_done: Tensor) -> Tensor:
         rows = torch.randint(len(imagined.latents), (half,), device=world.device)
         pairs = zip(real_blocks(store, half)[:3], imagined[:3], strict=True)
-        latents, success, text = (torch.cat([real, dreamt[rows]]) for real, dreamt in pairs)
+        latents, success, text = (torch.cat([real, other[rows]]) for real, other in pairs)
         weights = None
         if rivals:
             latents, success, text, weights = _with_rivals(rivals, latents, success, text)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from oneiro.fitting.latents import LatentStore
 
-# With fewer, a head would learn a task's episodes by heart, and no look at them would tell much.
+# With fewer, a reward model would memorise a task's episodes, and comparing them would say little.
 FEWEST_SUCCESSES, MOST_COMPARED = 5, 64
 # How often a success must look more like its own task's than one of the other task does.
 LEAST_SEPARATION = 0.75

@@ -93,7 +93,7 @@ class WorldTraining:
     """Errors of the dynamics beyond this count linearly, not squared. Of two outcomes the world
     then imagines the likelier, not their mean."""
     head_noise: float = 0.15
-    """The deviation of noise on the latents that the success head learns from."""
+    """The standard deviation of noise on the latents that the reward model learns from."""
     muon: bool = True
     """Train hidden matrices with Muon instead of AdamW."""
     weight_decay: float = 0.02
@@ -136,18 +136,18 @@ class WorldFitSettings(WorldTraining):
     """With --init: keep those layers, and first fit a linear map to the old actions from the new
     ones and their changes. For a like robot with other conventions, as targets for deltas."""
     new_head: bool = False
-    """With --init: begin the success head afresh, as tasks that the world has not seen need."""
+    """With --init: begin the reward model afresh, as --head.kind says. New tasks need that."""
     adapter_rank: int | None = None
     """With --init: train only adapters of this rank in the dynamics, and merge them. 0 trains
     every weight. By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
     ema: float = 0.0
     """End with a moving average of the dynamics' weights, which keeps this share at each step."""
     calibrate: bool = True
-    """Scale the success head to the outcomes of held-out episodes."""
+    """Calibrate the reward model on the outcomes of held-out episodes."""
     costs: bool = True
-    """Fit a cost head too, where the datasets record violations. It trains as --head-fit says."""
+    """Fit a cost model too, where the datasets record violations. It trains as --head-fit says."""
     most_false_violations: float | None = None
-    """Make the cost head flag at most this share of the clean held-out episodes, so that it can
+    """Make the cost model flag at most this share of the clean held-out episodes, so that it can
     resolve a low budget. It then misses more."""
     channel_mask: Path | None = None
     """A JSON file that lists, under each instruction, the cost channels that count in that task.
@@ -196,7 +196,7 @@ class DistillSettings(WorldTraining):
     rollouts: int = 4000
     """Episodes that the teacher imagines for the student."""
     exploration: float = 0.08
-    """The deviation of the noise on each chunk of actions, where an action spans -1 to 1.
+    """The standard deviation of the noise on each chunk of actions, where an action spans -1 to 1.
     OpenVLA-OFT and pi0.5 explore as in `train` at the default, and otherwise in proportion."""
     fidelity_groups: int = 64
     """Held-out starts of the fidelity report. Each is played eight times."""

@@ -1,4 +1,4 @@
-"""Training a world's parts in turn: the codec, the dynamics, then the heads."""
+"""Training a world's parts in turn: the codec, the dynamics, then what reads its latents."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ from oneiro.world.readers import LatentCostModel, StateReader
 CODEC_POOL_FRAMES, CODEC_POOL_BYTES = 20_000, (2**30, 4 * 2**30)
 MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
-# Each stage's share of the time that is left when it begins. The head leaves some for the checks.
+# Each stage's share of the time that is left when it begins. Some is left for the checks.
 TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
 TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1}
 TITLES = {"head": "reward model", "cost_head": "cost model"}
@@ -66,7 +66,7 @@ class Learners:
     ema: float = 0.0
     recompute: bool = False
     real: bool = False
-    """The episodes are real: some are held out, and they teach the cost head and state reader."""
+    """The episodes are real: some are held out, and they train the cost model and state reader."""
     old_action_weights: tuple[torch.Tensor, ...] = ()
     """With them, a map to the actions that they read is fitted first."""
 
@@ -79,7 +79,7 @@ class Stages:
     corpus: Corpus
     training: list[int]
     held_out: list[int]
-    """The validation episodes, which choose the weights to keep and calibrate the heads."""
+    """The validation episodes, which choose the weights to keep and calibrate the probabilities."""
     how: WorldTraining
     work: Path
     """Where checkpoints go, and are resumed from."""
@@ -158,10 +158,10 @@ class Stages:
         """How the world does on the held-out episodes."""
         if self._held_out_store is None:
             return None
-        found = check_held_out(
+        metrics = check_held_out(
             self.world, self._held_out_store, self._affordable_replays(), calibrate, most_false
         )
-        return found | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
+        return metrics | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
 
     def _fit_codec(self, teacher: Codec | None, decoder_only: bool) -> None:
         corpus, codec, frame_bytes = self.corpus, self.world.codec, 3 * self.corpus.spec.pixels
@@ -234,8 +234,8 @@ class Stages:
         title, batch = TITLES.get(name, name.replace("_", " ")), self._batch(stage)
         with cpu_bf16(self.how.cpu_bf16):
             summary, batch = fit_what_fits(title, part, loss, batch, schedule, self.monitor, setup)
-        found = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}
-        self.record[name] = found | _validation(summary)
+        record = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}
+        self.record[name] = record | _validation(summary)
 
 
 def _validation(summary: FitSummary) -> dict[str, Any]:

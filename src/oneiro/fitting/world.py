@@ -53,8 +53,8 @@ def fit_world(
     """Only the first rank's result is whole."""
     deadline, device = deadline_in(settings.minutes), ranks.device
     check_output_folder(out, WORLD_FILE, overwrite, resume)
-    start = PretrainedInit(settings.init) if settings.init else None
-    corpus, config, learners = _plan(datasets, settings, start, ranks)
+    init = PretrainedInit(settings.init) if settings.init else None
+    corpus, config, learners = _plan(datasets, settings, init, ranks)
     corpus.require_success_labels()
     for warning in corpus.warnings:
         monitor.warn(warning)
@@ -63,7 +63,7 @@ def fit_world(
     training = training_episodes(corpus, split.validation + split.test)
     config = having_seen(config, corpus, config, split.test)
     # The starting world may move, so it is known by its weights.
-    given = {"init": start and fingerprint(start.folder), "episodes": len(corpus)}
+    given = {"init": init and fingerprint(init.folder), "episodes": len(corpus)}
     given |= {"channel_mask": to_plain(config.costs)["masks"]}
     given |= {"data": corpus.digest(), "frames": count_frames(corpus, training)}
     given |= {"split": to_plain(split)}
@@ -81,24 +81,24 @@ def fit_world(
     validation = [number for number in split.validation if corpus.entries[number].length > 1]
     if device.type == "cpu" and settings.minutes is None:
         monitor.info("On a CPU, a fit can take hours. --minutes sets a limit.")
-    if start:
+    if init:
         kind = "mapped" if settings.map_actions else "new" if learners.new_actions else "its own"
         monitor.info(f"Starting from {settings.init}, with {kind} action layers.")
 
     torch.manual_seed(settings.seed)
     world = (
-        start.load(config, learners.new_actions, learners.adapter_rank, device, settings.new_head)
-        if start
+        init.load(config, learners.new_actions, learners.adapter_rank, device, settings.new_head)
+        if init
         else World.untrained(config).to(device)
     )
     stages = Stages(
         world, corpus, training, validation, settings, job.work, deadline, ranks, workers,
         monitor, settings.cache,
     )  # fmt: skip
-    if not start or settings.train_codec or settings.train_decoder:
+    if not init or settings.train_codec or settings.train_decoder:
         stages.fit_codec(decoder_only=settings.train_decoder)
-    if start and settings.map_actions:
-        learners = replace(learners, old_action_weights=start.first_action_weights())
+    if init and settings.map_actions:
+        learners = replace(learners, old_action_weights=init.first_action_weights())
     record = stages.fit_after_codec(learners)
     if not ranks.leads:
         return config
@@ -113,12 +113,12 @@ def fit_world(
 
 
 def _plan(
-    datasets: Sequence[Path], settings: WorldFitSettings, start: PretrainedInit | None, ranks: Ranks
+    datasets: Sequence[Path], settings: WorldFitSettings, init: PretrainedInit | None, ranks: Ranks
 ) -> tuple[Corpus, WorldConfig, Learners]:
-    if start:
-        corpus = start.corpus(datasets, settings)
-        new_actions = start.needs_new_actions(corpus.spec.action, settings)
-        config = start.planned(corpus, settings, new_actions)
+    if init:
+        corpus = init.corpus(datasets, settings)
+        new_actions = init.needs_new_actions(corpus.spec.action, settings)
+        config = init.planned(corpus, settings, new_actions)
         rank = adapter_rank(config, settings.adapter_rank)
     else:
         corpus = Corpus(datasets, settings.cameras)
@@ -128,7 +128,7 @@ def _plan(
         new_actions, rank = False, 0
     config = replace(config, robot_chunk=settings.robot.chunk or config.robot_chunk)
     require_whole_block(config.robot_chunk, config.spec.frame_stride)
-    if start and settings.train_codec and is_large(config):
+    if init and settings.train_codec and is_large(config):
         raise OneiroError(f"The codec of {settings.init} is too large. Leave out --train-codec.")
     recompute = settings.recompute
     if recompute is None:

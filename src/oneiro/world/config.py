@@ -175,7 +175,7 @@ class CostErrors:
 
 @dataclass(frozen=True)
 class CostConfig:
-    """What goes with the cost head. A world has one where its spec names cost channels."""
+    """What goes with the cost model. A world has one where its spec names cost channels."""
 
     masks: tuple[TaskMask, ...] = ()
     """None at all lets every channel count in every task. Otherwise each task needs its own."""
@@ -220,7 +220,7 @@ class Fidelity:
 @dataclass(frozen=True)
 class WorldConfig:
     spec: Spec
-    """With a state, the world has a state reader. With cost channels, it has a cost head."""
+    """With a state, the world has a state reader. With cost channels, it has a cost model."""
     max_steps: int
     """Control steps of the robot, whatever the frame stride."""
     codec: CodecConfig

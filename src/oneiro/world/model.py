@@ -105,7 +105,7 @@ class World(nn.Module):
         return self
 
     def without_costs(self) -> World:
-        """The same networks, for a task that the cost head need not know."""
+        """The same networks, for a task that the cost model need not know."""
         parts = self.codec, self.dynamics, self.reward_model, None, self.state_reader
         return World(self.config.without_costs(), *parts).to(self.device)
 

@@ -1,4 +1,4 @@
-"""CodeWorld-Safe's bundle, read as it is. Sizes come from the tensors and the heads' configs."""
+"""CodeWorld-Safe's bundle, read as it is. Sizes come from the tensors and their configs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The pickles that hold CodeWorld-Safe's three heads, read without running them."""
+"""The pickles that hold CodeWorld-Safe's three small networks, read without running them."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class UsualCell:
 
 @dataclass(frozen=True)
 class CostModelConfig:
-    """CodeWorld-Safe's cost head. The defaults are those of its code."""
+    """CodeWorld-Safe's cost model. The defaults are those of its code."""
 
     latents: int = CLEAN_LATENTS + NEW_LATENTS
     """How many of the window's it reads, from the first."""
@@ -50,14 +50,14 @@ class CostModelConfig:
         remedy = "Leave that task out" if self.cells else "Download keyframes_v1/meta.npz"
         raise OneiroError(
             f"None of the world's keyframes has the instruction {instruction!r:.200}, so its cost "
-            f"head cannot tell which cell is meant. {remedy}."
+            f"model cannot tell which cell is meant. {remedy}."
         )
 
     def row_of(self, cell: str, row: int) -> int:
         if not 0 <= row < self.tasks:
             raise OneiroError(
-                f"The cell {cell!r:.200} has the task_id {row}, but the cost head knows only 0 to "
-                f"{self.tasks - 1}. Take the keyframes and the head from one download."
+                f"The cell {cell!r:.200} has the task_id {row}, but the cost model knows only 0 to "
+                f"{self.tasks - 1}. Take the keyframes and it from one download."
             )
         return row
 

@@ -1,4 +1,4 @@
-"""CodeWorld-Safe's cost head, a Transformer over actions and latents, with its tensor names."""
+"""CodeWorld-Safe's cost model, a Transformer over actions and latents, with its tensor names."""
 
 from __future__ import annotations
 

@@ -19,8 +19,8 @@ SOURCES = {
 
 
 def needed(folder: Path, name: str) -> Path:
-    if found := find(folder, name):
-        return found
+    if path := find(folder, name):
+        return path
     source, flag = SOURCES[name]
     raise OneiroError(
         f"CodeWorld-Safe's {name} is missing from {folder} and the folders below it. Download it "
@@ -31,7 +31,7 @@ def needed(folder: Path, name: str) -> Path:
 def gather(world: Path, vae: Path | None, data: Path | None, cache: Path) -> Path:
     """A folder in `cache` of links to each file, which is then a bundle like any other.
 
-    The VAE's download and that of the keyframes and heads default to `world`.
+    The VAE's download and that of the keyframes and small networks default to `world`.
     """
     vae, data = local_folder(vae, [VAE_FILE]) if vae else world, data or world
     for path in (world, vae, data):

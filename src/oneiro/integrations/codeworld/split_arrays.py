@@ -110,8 +110,8 @@ class SplitArray:
 
 
 def _parts_of(path: Path) -> list[Path]:
-    found = path.parent.glob(f"{path.name}{PART_MARK}*")
-    parts = sorted(part for part in found if PART_SUFFIX.fullmatch(_suffix(part)))
+    named = path.parent.glob(f"{path.name}{PART_MARK}*")
+    parts = sorted(part for part in named if PART_SUFFIX.fullmatch(_suffix(part)))
     if len(parts) > MOST_PARTS:
         raise OneiroError(f"{path} has more than the limit of {MOST_PARTS} parts. Join them.")
     return parts
@@ -162,6 +162,6 @@ def _numbered(like: Path, number: int) -> Path:
 def _listed_sum(path: Path) -> str:
     sums = path.with_name(SUMS_FILE)
     for line in read_text(sums).splitlines():
-        if (found := SUM_LINE.fullmatch(line.strip())) and Path(found[2]).name == path.name:
-            return found[1].casefold()
+        if (match := SUM_LINE.fullmatch(line.strip())) and Path(match[2]).name == path.name:
+            return match[1].casefold()
     raise OneiroError(f"{sums} lists no checksum of {path.name}. Download it again.")

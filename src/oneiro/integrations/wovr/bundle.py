@@ -71,14 +71,13 @@ class WovrBundle(Bundle):
         reward = Part(path, read_pickled_tensors(path, "model_state_dict"))
 
         given = from_known(_Overrides, extras, folder / CONFIG_FILE)
-        if knows_tasks and (rows := reward.size("task_embedding.weight", 0)) != len(
-            given.instructions
-        ):
+        tasks = given.instructions if knows_tasks else ()
+        if knows_tasks and (rows := reward.size("task_embedding.weight", 0)) != len(tasks):
             raise OneiroError(
-                f"{path} knows {rows} tasks, not {len(given.instructions)}. List them in order under "
+                f"{path} knows {rows} tasks, not {len(tasks)}. List them in order under "
                 f"'instructions' in {folder / CONFIG_FILE}."
             )
-        config = config_of(folder, dit, vae, given.instructions if knows_tasks else ())
+        config = config_of(folder, dit, vae, tasks)
         config = replace(config, spec=replace(config.spec, fps=given.fps))
         return config, {"codec": vae, "dynamics": dit, "reward_model": reward}
 

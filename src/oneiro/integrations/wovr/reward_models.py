@@ -93,7 +93,7 @@ def _task_rows(known: Sequence[str], instructions: Sequence[str], source: str) -
     for text in instructions:
         if text.strip().casefold() not in rows:
             raise OneiroError(
-                f"This world cannot judge the instruction {text!r:.200} of {source}. "
+                f"This world cannot score the instruction {text!r:.200} of {source}. "
                 f"Use one of: {'; '.join(known)}."
             )
     return [rows[text.strip().casefold()] for text in instructions]

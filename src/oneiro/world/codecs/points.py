@@ -125,10 +125,10 @@ class PointCodec(BlockCodec):
             clips = pool.draw(batch)
             frames = clips[:, 3]
             with mixed_precision(clips.device):
-                found, log_weights = self.find(
+                places, log_weights = self.find(
                     torch.cat([frames, *clips[:watched, 2::2].unbind(1)])
                 )
-                points, before, after = found.split([batch, watched, watched])
+                points, before, after = places.split([batch, watched, watched])
                 drawn = self.draw(with_noise(points, MAX_POINT_NOISE))
             self._track_statistics(points.detach().flatten(1))
             error = drawn.float() - from_pixels(frames)
