@@ -46,7 +46,7 @@ def test_flags_beat_the_recipe_which_beats_the_defaults(oneiro, dry_run, tmp_pat
         ("grops = 3", "unknown key 'grpo.grops'. Did you mean 'groups'?"),
         ('rate = "high"', "'grpo.rate' is 'high', but must be a number"),
         ("epochs = true", "must be a whole number"),
-        ("rate = nan", "rate is nan"),
+        ("rate = nan", "grpo.rate is nan"),
         ("decay = [9, 3]", "two rising iterations"),
         ("Group_Size = 8", "given twice"),
         ("rate = = 1", "line 7"),

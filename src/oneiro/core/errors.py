@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -15,6 +15,10 @@ class OneiroError(Exception):
 
 class NothingToLearnError(OneiroError):
     """The episodes, real or imagined, all end alike."""
+
+
+class SettingError(OneiroError):
+    """A value is out of range. The message begins with its key, so a table's name can go first."""
 
 
 def install_command(extra: str) -> str:
@@ -34,21 +38,26 @@ def needing_extra(purpose: str, package: str, extra: str) -> Iterator[None]:
 
 
 def require_range(owner: object, *fields: str, low: float, high: float = math.inf) -> None:
-    """Refuse numeric settings outside [low, high]. Unset (None) settings pass."""
-    for field in fields:
-        value = getattr(owner, field)
-        if value is not None and not (math.isfinite(value) and low <= value <= high):
-            allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:.10g}"
-            raise OneiroError(f"{field} is {value}, but must be {allowed}.")
+    """For a settings dataclass's `__post_init__`, as are the next two. The range has its ends."""
+    allowed = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:.10g}"
+    _require_numbers(owner, fields, lambda number: low <= number <= high, allowed)
 
 
 def require_positive(owner: object, *fields: str) -> None:
-    """Refuse numeric settings that are not above zero. Unset (None) settings pass."""
-    for field in fields:
-        value = getattr(owner, field)
-        if value is not None and not (math.isfinite(value) and value > 0):
-            raise OneiroError(f"{field} is {value}, but must be above 0.")
+    _require_numbers(owner, fields, lambda number: number > 0, "above 0")
 
 
 def require_seed(owner: object, *fields: str) -> None:
     require_range(owner, *fields, low=0, high=2**32 - 1)
+
+
+def _require_numbers(
+    owner: object, fields: Iterable[str], is_allowed: Callable[[float], bool], allowed: str
+) -> None:
+    """Each field holds a number, a tuple of them, or None, which passes."""
+    for field in fields:
+        value = getattr(owner, field)
+        for number in value if isinstance(value, tuple) else [value]:
+            if number is not None and not (math.isfinite(number) and is_allowed(number)):
+                verb = "holds" if isinstance(value, tuple) else "is"
+                raise SettingError(f"{field} {verb} {number}, but must be {allowed}.")

@@ -1,4 +1,8 @@
-"""Turn parsed JSON or TOML into typed dataclasses, strictly."""
+"""Turn parsed JSON, TOML or keyword arguments into typed dataclasses, strictly.
+
+This is the one way in which settings and stored files are validated. `from_plain` checks keys and
+types against the fields, and each dataclass checks its own values in `__post_init__`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import typing
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import OneiroError, SettingError
 
 T = TypeVar("T")
 
@@ -118,4 +122,7 @@ def _convert_table(kind: Any, table: dict[str, Any], key: str) -> Any:
             raise OneiroError(f"the key '{prefix}{name}' is missing.")
     hints = typing.get_type_hints(kind)
     values = {name: _convert(hints[name], item, prefix + name) for name, item in table.items()}
-    return kind(**values)
+    try:
+        return kind(**values)
+    except SettingError as error:
+        raise OneiroError(f"{prefix}{error}") from None

@@ -8,7 +8,13 @@ from typing import Literal
 
 from oneiro.algorithms.lagrangian import Gains
 from oneiro.core.budgets import parse_budgets
-from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
+from oneiro.core.errors import (
+    OneiroError,
+    SettingError,
+    require_positive,
+    require_range,
+    require_seed,
+)
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessChoice, require_one_way
 
@@ -87,7 +93,7 @@ class GrpoSettings:
 
     def __post_init__(self) -> None:
         if self.group_size < 2:
-            raise OneiroError(
+            raise SettingError(
                 f"group_size is {self.group_size}, but must be at least 2: "
                 "GRPO learns by comparing rollouts from one initial state."
             )
@@ -95,9 +101,9 @@ class GrpoSettings:
         require_positive(self, "exploration", "rate", "epsilon")
         require_range(self, "deviation_floor", "pixel_noise", "weight_decay", "kl", low=0)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
-            raise OneiroError(f"betas is {list(self.betas)}, but must be two numbers in [0, 1).")
+            raise SettingError(f"betas is {list(self.betas)}, but must be two numbers in [0, 1).")
         if self.decay and not (len(self.decay) == 2 and 0 <= self.decay[0] < self.decay[1]):
-            raise OneiroError(f"decay is {list(self.decay)}, but must be two rising iterations.")
+            raise SettingError(f"decay is {list(self.decay)}, but must be two rising iterations.")
 
 
 @dataclass(frozen=True)
@@ -192,8 +198,9 @@ class FinalProtocol:
     """Others' measured success under it: of the starting policy, and of their trained one."""
 
     def __post_init__(self) -> None:
-        if len(self.published) not in (0, 2) or not all(0 <= rate <= 1 for rate in self.published):
-            raise OneiroError("published must be two rates from 0 to 1: before and after.")
+        require_range(self, "published", low=0, high=1)
+        if len(self.published) not in (0, 2):
+            raise SettingError("published must be two success rates: before and after.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,13 +258,8 @@ class TrainSettings:
     protocol: FinalProtocol = FinalProtocol()
 
     def __post_init__(self) -> None:
-        counts = (
-            "iterations",
-            "patience",
-            "checkpoint_every",
-            "keep_checkpoints",
-        )
-        require_positive(self, "hours", "horizon", *counts)
+        require_positive(self, "iterations", "hours", "horizon", "patience")
+        require_positive(self, "checkpoint_every", "keep_checkpoints")
         require_range(self, "keyframe_share", low=0, high=1)
         require_range(self, "adapter_rank", low=0, high=1024)
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
