@@ -128,7 +128,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     starts = open_starts(folder, world.spec, f"The world {settings.world}", settings.reference)
     require_known_tasks(world, starts)
     if not len(starts.initial):
-        raise OneiroError(f"{folder} holds only keyframes. Add the starts of whole episodes.")
+        raise OneiroError(f"{folder} holds only keyframes. Add whole episodes' initial states.")
     if not settings.borrows_rules:
         starts.drop_keyframes_from(world.frames_within(settings.horizon))
     if settings.even_starts:

@@ -348,8 +348,10 @@ class _Loop:
         )
         if rows[-1].get("imagined/return") == 0:
             raise NothingToLearnError(
-                f"{facts} The policy never succeeds in this world. Use later starts: mine "
-                "keyframes from successful episodes and raise --keyframe-share. Or raise "
+                f"{facts} The policy never succeeds in this world. Use later initial states: "
+                "mine keyframes from successful episodes and raise --keyframe-share. Or raise "
                 "--grpo.exploration, or begin with a stronger policy."
             )
-        self._monitor.warn(f"{facts} Measure the policy with `oneiro eval`, or add harder starts.")
+        self._monitor.warn(
+            f"{facts} Measure the policy with `oneiro eval`, or add harder initial states."
+        )

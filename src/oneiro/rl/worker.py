@@ -78,7 +78,7 @@ class Worker:
     def roll_out(
         self, take: Callable[[np.ndarray], StartBatch], chosen: np.ndarray, steps: int, seed: int
     ) -> Experience:
-        """This rank's share of the groups that begin at the `chosen` starts."""
+        """This rank's share of the groups that begin at the `chosen` initial states."""
         grpo, share = self._settings.grpo, self.ranks.share(len(chosen))
         # A rank with no share would only wait. A group to discard gives it something to pass on.
         groups = share or range(1)
