@@ -27,7 +27,7 @@ from oneiro.fitting.dynamics import dynamics_loss
 from oneiro.fitting.encoding import encode_episodes
 from oneiro.fitting.latents import LatentStore
 from oneiro.fitting.settings import WorldFitSettings
-from oneiro.training.adapters import adapted
+from oneiro.nn.lora import adapted
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.ranks import Ranks

@@ -37,7 +37,8 @@ from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation import results, tally
 from oneiro.evaluation.schedule import Schedule
 from oneiro.fitting.settings import WorldFitSettings
-from oneiro.policies.folders import architecture_of, own_config
+from oneiro.policies.detection import architecture_of
+from oneiro.policies.folders import own_config
 from oneiro.rl.settings import TrainSettings
 from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.wire import binary, openpi, tagged_json, values

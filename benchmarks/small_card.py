@@ -58,9 +58,10 @@ def make_inputs(out: Path, size: str) -> None:
 
     from oneiro.backend.device import fast_dtype, pick_device
     from oneiro.core.vla import VlaOptions
+    from oneiro.policies.base import NewPolicy
     from oneiro.policies.config import VlaSize
-    from oneiro.policies.creating import create_policy
-    from oneiro.policies.export import write_new
+    from oneiro.policies.loading import create_policy
+    from oneiro.policies.vla.export import write_new
     from oneiro.workflows.bench.inputs import random_world
     from oneiro.workflows.bench.settings import sized_config
 
@@ -70,11 +71,12 @@ def make_inputs(out: Path, size: str) -> None:
     options = VlaOptions(chunk=48, horizon=50, flow_steps=10)
     small = None if size == "released" else VlaSize()
     (out / "policy").mkdir()
-    files = create_policy(out / "policy", "pi05", small, options, robot, [TASK], examples)
-    assert files.blueprint is not None
+    files = create_policy(
+        out / "policy", "pi05", NewPolicy(robot, [TASK], examples, options, small)
+    )
     with device:
-        network = files.blueprint.make(files.config).network.to(torch.bfloat16)
-    write_new(files.blueprint, files.config, network.state_dict())
+        network = files.build().network.to(torch.bfloat16)
+    write_new(files.checkpoint_spec, files.config, network.state_dict())
 
 
 def capped(gib: float, *words: object) -> dict[str, Any]:

@@ -178,8 +178,7 @@ def downloads(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vlas(oneiro, dots, tmp_path_factory):
     """A barely cloned policy of the dot scene in each architecture."""
-    for package in ("peft", "sentencepiece"):
-        pytest.importorskip(package, reason="needs the extra `vla`")
+    pytest.importorskip("sentencepiece", reason="needs the extra `vla`")
     folder = tmp_path_factory.mktemp("vlas")
     size = "--vla-size.side", 16, "--vla-size.width", 16, "--vla-size.vision-width", 16
     for architecture in ("mini", "openvla_oft", "pi05"):

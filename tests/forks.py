@@ -15,7 +15,7 @@ import torch
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        *("torch._dynamo", "torch.distributed.run", "torch.utils.tensorboard", "peft"),
+        *("torch._dynamo", "torch.distributed.run", "torch.utils.tensorboard"),
         *("oneiro.cli.train", "oneiro.rl.trainer", "oneiro.workflows.improve.finetuning"),
     ]
 )

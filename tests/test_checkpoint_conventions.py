@@ -76,7 +76,7 @@ def test_offsets_are_added_to_the_state_and_the_answer_is_remembered(tmp_path):
 
 def test_statistics_that_are_the_states_own_show_absolute_targets(tmp_path):
     files = open_policy(openpi_checkpoint(tmp_path, POSES, POSES), TOLD, ARM)
-    assert files.blueprint.relative is None
+    assert files.checkpoint_spec.relative is None
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_grpo_says_which_method_takes_a_server(oneiro, dot_world, tmp_path):
 )
 def test_a_small_update_is_measured_as_the_makers_loader_rounds_it(oneiro, tmp_path, layout, kept):
     policy = open_policy(openpi_checkpoint(tmp_path / "base", layout=layout)).load(CPU)
-    policy.choose_learners(0)
+    policy.select_trainable(0)
     with torch.no_grad():
         for weight in policy.changes().values():
             weight.mul_(1.001)

@@ -132,7 +132,7 @@ def test_only_the_wrist_view_is_shrunk_without_antialiasing(pi05):
     for options in (VlaOptions(), VlaOptions(unsmoothed=("wrist_image",))):
         policy = open_policy(pi05, options).load(CPU)
         policy.network.prefix.register_forward_pre_hook(lambda _, given: seen.append(given[0][0]))
-        policy.prefix(policy.read(TASKS[:1], None) | {"frames": frames.to(torch.uint8)})
+        policy.prefix(policy.encode_inputs(TASKS[:1], None) | {"frames": frames.to(torch.uint8)})
     wrist = F.interpolate(frames[:, 1].permute(0, 3, 1, 2).float(), 24, mode="bilinear").round()
     assert torch.equal(seen[1], torch.stack([seen[0][0], wrist[0] / 127.5 - 1]))
     assert not torch.equal(seen[0][1], seen[1][1])

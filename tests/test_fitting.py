@@ -21,8 +21,8 @@ from oneiro.core.monitor import SILENT
 from oneiro.fitting import latent_cache, rotation
 from oneiro.fitting.beginning import needs_recompute
 from oneiro.fitting.calibration import platt_scaling
+from oneiro.nn.lora import adapted
 from oneiro.training import fit_loop
-from oneiro.training.adapters import adapted
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.optimizers import FitOptimizer
 from oneiro.training.selection import UPDATES_PER_HORIZON

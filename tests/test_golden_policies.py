@@ -81,7 +81,7 @@ def oft(golden):
 def test_openvla_reads_its_inputs_as_the_reference_does(oft):
     policy, seen, case = oft
     assert policy.config.vla.statistics == "libero_spatial_no_noops"
-    inputs = policy.read(seen.instructions, None)
+    inputs = policy.encode_inputs(seen.instructions, None)
     assert torch.equal(inputs["mask"], case["attention_mask"])
     assert torch.equal(inputs["tokens"], case["input_ids"] * case["attention_mask"])
     close(policy.resized(torch.tensor(seen.frames[:, 0])), case["resized"], 1)
@@ -94,7 +94,7 @@ def test_openvla_reads_its_inputs_as_the_reference_does(oft):
 def test_openvla_gives_the_references_logits_with_one_image_or_two(oft, golden):
     policy, seen, case = oft
     inputs = policy._inputs(seen)
-    for padded in (inputs, policy.trimmed(inputs)):
+    for padded in (inputs, policy.trim_padding(inputs)):
         close(policy.logits(padded), case["action_logits"], 1e-4)
     both = policy._inputs(observation(golden, "openvla_oft", ("main", "wrist")))
     close(policy.logits(both), case["action_logits_two_images"], 1e-4)
@@ -102,7 +102,7 @@ def test_openvla_gives_the_references_logits_with_one_image_or_two(oft, golden):
 
 def test_openvla_decodes_as_the_reference_does(oft):
     policy, seen, case = oft
-    statistics = policy.blueprint.statistics
+    statistics = policy.checkpoint_spec.statistics
     close(decoding_table(statistics, 256, False), case["decode_table"], 1e-6)
     close(decoding_table(statistics, 256, True), case["decode_table_env"], 1e-6)
     close(policy.act(seen), case["greedy_env_actions"], 1e-6)
@@ -120,7 +120,7 @@ def test_openvla_decodes_as_the_reference_does(oft):
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_cloning_targets_decode_to_their_actions(oft, flip):
-    coding = oft[0].blueprint.statistics, 256, flip
+    coding = oft[0].checkpoint_spec.statistics, 256, flip
     table = decoding_table(*coding)
     np.testing.assert_allclose(table[nearest_tokens(table, *coding), np.arange(7)], table)
 
@@ -163,7 +163,7 @@ def pi05(golden, tmp_path_factory):
                 VlaOptions(str(statistics), prompt="plain", horizon=10, flow_steps=5)
             )
         policy = open_policy(golden / f"policies/pi05_tiny_{layout}", given).load(CPU)
-        assert policy.blueprint.layout == layout
+        assert policy.checkpoint_spec.layout == layout
         policy.exploration = 0.5
         seen = observation(golden, "pi05", ("main", "wrist"), case["state"].numpy())
         if layout == "lerobot":  # It resizes in another way, which the vectors do not cover.
@@ -180,7 +180,7 @@ def test_pi05_reads_its_inputs_as_the_reference_does(pi05, golden):
         inputs = policy._inputs(seen)
         assert torch.equal(inputs["tokens"], case[f"{prefix}tokens"])
         assert torch.equal(inputs["mask"], case[f"{prefix}token_mask"])
-    state = policy.blueprint.state.normalise(seen.state)
+    state = policy.checkpoint_spec.state.normalise(seen.state)
     close(state, case["state_normalized"][:, :8], 1e-6)
     prompts = json.loads((golden / "policies/prompts.json").read_text())["pi05"]["state_prompts"]
     assert list(map(state_prompt, seen.instructions, state)) == prompts

@@ -17,11 +17,11 @@ from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation
 from oneiro.core.vla import VlaOptions
+from oneiro.policies.base import NewPolicy
 from oneiro.policies.config import VlaSize
-from oneiro.policies.creating import create_policy
-from oneiro.policies.export import write_new
 from oneiro.policies.lerobot.processors import Relative
-from oneiro.policies.loading import load_policy, open_policy
+from oneiro.policies.loading import create_policy, load_policy, open_policy
+from oneiro.policies.vla.export import write_new
 
 ROBOT = replace(SPEC, state=("push", "grip"))
 BEFORE, AFTER, ADAPTER = (
@@ -72,10 +72,11 @@ def original(tmp_path_factory):
     pytest.importorskip("sentencepiece", reason="needs the extra `vla`")
     folder, size = tmp_path_factory.mktemp("lerobot_pi05"), VlaSize(16, 8, 8, 1, 8, 1)
     torch.manual_seed(0)
-    files = create_policy(folder, "pi05", size, VlaOptions(), ROBOT, ["go"], {"actions": np.eye(2)})
-    network = files.blueprint.make(files.config).network
+    new = NewPolicy(ROBOT, ["go"], {"actions": np.eye(2)}, vla_size=size)
+    files = create_policy(folder, "pi05", new)
+    network = files.build().network
     weights = {name: 0.3 * torch.randn_like(w) for name, w in network.state_dict().items()}
-    write_new(files.blueprint, files.config, weights)
+    write_new(files.checkpoint_spec, files.config, weights)
     (folder / "policy.json").unlink()
     shutil.rmtree(folder / "assets")
     save_file({name: torch.tensor(v) for name, v in STATISTICS.items()}, folder / "n.safetensors")
@@ -144,7 +145,7 @@ def test_cloning_fits_the_offsets_from_the_state(whole, mode):
         write_steps(whole, relative, mode)
         policy = opened(whole).load(CPU)
         torch.manual_seed(0)
-        return policy.cloning_loss(policy._inputs(seen()), policy.targets(actions)).item()
+        return policy.cloning_loss(policy._inputs(seen()), policy.cloning_targets(actions)).item()
 
     assert loss(True, offsets + STATE[:, None]) == pytest.approx(loss(False, offsets), rel=1e-5)
 
@@ -162,13 +163,15 @@ def test_only_named_joints_can_be_excluded(names, size, data):
 
 
 def test_a_state_that_never_varied_reads_as_its_mean(whole):
-    np.testing.assert_allclose(opened(whole).blueprint.state.normalise(STATE), [[1, 0], [-0.5, 0]])
+    np.testing.assert_allclose(
+        opened(whole).checkpoint_spec.state.normalise(STATE), [[1, 0], [-0.5, 0]]
+    )
 
 
 def test_what_was_trained_before_steps_were_applied_still_opens(whole):
     """A trained policy stores this hash, and is refused if it changes."""
     write_steps(whole, relative=False, action="MEAN_STD")
-    assert opened(whole).blueprint.statistics_hash == "383c81e5e8106094"
+    assert opened(whole).checkpoint_spec.statistics_hash == "383c81e5e8106094"
 
 
 def test_a_call_gives_eight_actions_unless_told_and_only_a_choice_is_exported(
@@ -188,7 +191,7 @@ def test_a_call_gives_eight_actions_unless_told_and_only_a_choice_is_exported(
 def test_the_relative_step_is_known_by_its_earlier_name(whole):
     text = (whole / BEFORE).read_text().replace("relative_actions", "delta_actions")
     (whole / BEFORE).write_text("\ufeff" + text, encoding="utf-8")
-    assert opened(whole).blueprint.relative.tolist() == [True, False]
+    assert opened(whole).checkpoint_spec.relative.tolist() == [True, False]
 
 
 def changed(name, **values):
@@ -301,12 +304,12 @@ def test_an_adapters_base_is_fetched_at_its_revision(whole, adapter, monkeypatch
     )
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["model.safetensors"])
     changed(ADAPTER, base_model_name_or_path="maker/base", revision="v2")(adapter)
-    assert opened(adapter).blueprint.weights_folder == whole
+    assert opened(adapter).checkpoint_spec.weights_folder == whole
 
 
 def trained(source, out, size, **options):
     policy = opened(source, **options).load(CPU)
-    policy.choose_learners(0)
+    policy.select_trainable(0)
     with torch.no_grad():
         for weight in policy.changes().values():
             weight.add_(size)

@@ -70,7 +70,7 @@ def test_each_recipe_names_its_inputs_its_protocol_and_the_published_scores(suit
     [(79, "never", False), (47, "update", False), (39, "update", False), (23, "always", True)],
 )
 def test_a_smaller_card_offloads_and_recomputes(full_size, gib, offload, recompute):
-    plan = plan_memory(open_policy(full_size).blueprint, WORLD, recipe("libero-goal"), gib * GIB, 1)
+    plan = plan_memory(open_policy(full_size).footprint, WORLD, recipe("libero-goal"), gib * GIB, 1)
     assert (plan.offload, plan.recompute) == (offload, recompute)
     assert plan.micro_batch >= 1
     assert plan.peak_bytes < gib * GIB
@@ -78,7 +78,7 @@ def test_a_smaller_card_offloads_and_recomputes(full_size, gib, offload, recompu
 
 @pytest.mark.slow
 def test_training_every_weight_needs_several_gpus(full_size):
-    inputs = open_policy(full_size).blueprint, WORLD, recipe("libero-goal-wovr"), 79 * GIB
+    inputs = open_policy(full_size).footprint, WORLD, recipe("libero-goal-wovr"), 79 * GIB
     with pytest.raises(OneiroError, match="--adapter-rank 32"):
         plan_memory(*inputs, 1)
     plan = plan_memory(*inputs, 8)
@@ -88,10 +88,10 @@ def test_training_every_weight_needs_several_gpus(full_size):
 @pytest.mark.slow
 def test_the_calculated_time_is_near_the_measured_one(full_size):
     """`bench train --size released` took 24.2 s."""
-    settings, blueprint = recipe("libero-goal"), open_policy(full_size).blueprint
+    settings, footprint = recipe("libero-goal"), open_policy(full_size).footprint
     settings = replace(settings, horizon=32, grpo=replace(settings.grpo, groups=8))
-    memory = plan_memory(blueprint, WORLD, settings, 79 * GIB, 1)
-    assert h100_seconds(blueprint, WORLD, settings, memory) == pytest.approx(24.2, rel=0.05)
+    memory = plan_memory(footprint, WORLD, settings, 79 * GIB, 1)
+    assert h100_seconds(footprint, WORLD, settings, memory) == pytest.approx(24.2, rel=0.05)
 
 
 @pytest.mark.slow

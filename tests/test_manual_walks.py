@@ -100,7 +100,7 @@ def test_the_example_env_is_recorded_cloned_and_measured(walk):
 
 def test_wovrs_downloads_pass_a_dry_run(walk, golden, bundle):
     """To imagine at 256 x 256 takes too long for this file."""
-    pytest.importorskip("peft", reason="needs the extra `vla`")
+    pytest.importorskip("sentencepiece", reason="needs the extra `vla`")
     shutil.copytree(bundle, "wovr/world")
     shutil.copytree(golden / "policies/openvla_oft_tiny", "wovr/policy")
     checks = [words for words in commands("wovr.md") if {"inspect", "--dry-run"} & set(words)]

@@ -49,7 +49,7 @@ def test_its_actions_are_those_of_transformers_llama_under_the_head(tmp_path):
     assert policy.spec.cameras == ("image", "wrist_image")
     stored, prefix = load_file(folder / "model.safetensors"), "language_model.model."
     config = transformers.LlamaConfig(
-        vocab_size=policy.blueprint.vocabulary, hidden_size=WIDTH, intermediate_size=3 * WIDTH,
+        vocab_size=policy.checkpoint_spec.vocabulary, hidden_size=WIDTH, intermediate_size=3 * WIDTH,
         num_hidden_layers=1, num_attention_heads=2,
     )  # fmt: skip
     llama = transformers.LlamaModel(config).eval()

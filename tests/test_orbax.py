@@ -27,9 +27,9 @@ from orbax_trees import (
 from torch.nn import functional as F
 
 from oneiro.core.errors import OneiroError
-from oneiro.policies.pi05 import orbax_files
-from oneiro.policies.pi05.orbax_files import find_params, read_shapes, read_tensors, write_tensors
-from oneiro.policies.pi05.orbax_names import Layout
+from oneiro.policies.orbax import files as orbax_files
+from oneiro.policies.orbax.files import find_params, read_shapes, read_tensors, write_tensors
+from oneiro.policies.orbax.names import Layout
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 pytest.importorskip("orbax.checkpoint", reason="needs orbax-checkpoint to write test checkpoints")
@@ -227,7 +227,7 @@ trees.save_tree(jax.tree.map(spread, trees.random_tree(trees.TINY)), sys.argv[1]
 def test_imports_wait_until_they_are_needed_and_jax_never_is(params):
     script = """
 import pathlib, sys
-from oneiro.policies.pi05 import orbax_files
+from oneiro.policies.orbax import files as orbax_files
 params = orbax_files.find_params(pathlib.Path(sys.argv[1]))
 assert not {"torch", "tensorstore"} & set(sys.modules)
 orbax_files.read_tensors(params)

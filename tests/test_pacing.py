@@ -1,7 +1,6 @@
 """What a policy is trained with is what it keeps: its chunk, and a begun run's safety budget."""
 
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,6 @@ from oneiro.cli.train import defaults
 from oneiro.core.files import write_document
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.loading import PolicyFiles
 from oneiro.rollout.pairing import paced_options
 from oneiro.training.run_folder import RUN_FILE, RunRecord
 
@@ -33,7 +31,7 @@ def test_a_flow_policy_takes_the_chunk_that_the_world_runs(
 ):
     config = PolicyConfig(architecture, SPEC, vla=VlaOptions(chunk=own, horizon=50))
     world = SimpleNamespace(spec=replace(SPEC, frame_stride=stride), robot_chunk=robot_chunk)
-    found = paced_options(PolicyFiles(Path(), config), VlaOptions(chunk=given), world, "It")
+    found = paced_options(SimpleNamespace(config=config), VlaOptions(chunk=given), world, "It")
     assert found.chunk == expected
 
 

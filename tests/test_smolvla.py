@@ -16,8 +16,8 @@ from scenes import TINY_WORLD
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.policies.plugins.smolvla.checkpoint import read_checkpoint, text_folder
-from oneiro.policies.plugins.smolvla.saving import rounded_fairly
+from oneiro.policies.smolvla.saving import rounded_fairly
+from oneiro.policies.smolvla.spec import read_spec, text_folder
 
 BEFORE, AFTER = "policy_preprocessor.json", "policy_postprocessor.json"
 IMAGES = "observation.images."
@@ -115,10 +115,10 @@ def test_the_language_models_files_may_name_no_code(tmp_path, file, content, wor
 
 def test_cameras_keep_the_places_that_training_gave_them(described):
     def keys(*cameras):
-        found = read_checkpoint(described(), VlaOptions(cameras=cameras)).camera_keys
+        found = read_spec(described(), VlaOptions(cameras=cameras)).camera_keys
         return [key.removeprefix(IMAGES) for key in found]
 
-    assert read_checkpoint(described(), NO_OPTIONS).options.cameras == ("a", "top", "c")
+    assert read_spec(described(), NO_OPTIONS).options.cameras == ("a", "top", "c")
     assert keys("C", "top") == ["c", "top"]
     assert keys("side", "a", "wrist") == ["top", "a", "c"]
     for cameras in ("a", "A"), ("1", "2", "3", "4"):

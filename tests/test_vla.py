@@ -24,7 +24,7 @@ from oneiro.core.libero import LIBERO
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.loading import load_policy, open_policy, options_of_training
 from oneiro.policies.pi05.policy import Pi05
-from oneiro.policies.vla.lora import is_adapter
+from oneiro.policies.vla.adapters import is_adapter
 from oneiro.training.run_folder import RunFolder
 
 pytestmark = pytest.mark.slow
@@ -172,7 +172,7 @@ def nudged(source, options, out, size):
     """As after training: a folder of changes to the checkpoint `source`."""
     policy = open_policy(source, options).load(CPU)
     torch.manual_seed(0)
-    policy.choose_learners(4)
+    policy.select_trainable(4)
     with torch.no_grad():
         for weight in policy.changes().values():
             weight.add_(size * torch.randn_like(weight))
@@ -228,7 +228,7 @@ def test_merging_adapters_never_rounds_them_away_in_silence(
         assert (tmp_path / "out" / name).read_bytes() == (source / name).read_bytes()
     frames = torch.zeros(1, 1, 256, 256, 3)
     trained, exported, base = (
-        one.logits(one.read(["pick up the cup"], None) | {"frames": frames})
+        one.logits(one.encode_inputs(["pick up the cup"], None) | {"frames": frames})
         for one in (policy, open_policy(tmp_path / "out").load(CPU), load_policy(source, CPU))
     )
     assert (exported - trained).norm() < 0.1 * (trained - base).norm()
@@ -285,7 +285,9 @@ def test_lerobots_own_statistics_and_config_are_followed(oneiro, vlas, golden, t
     found = oneiro("inspect", folder)
     assert (found["cameras"], found["action_dim"], found["state_dim"]) == (["top"], 2, 1)
     assert (found["options"]["horizon"], found["options"]["flow_steps"]) == (12, 10)
-    assert open_policy(folder).blueprint.actions.restore(torch.tensor([-1.0, 2])).tolist() == [
+    assert open_policy(folder).checkpoint_spec.actions.restore(
+        torch.tensor([-1.0, 2])
+    ).tolist() == [
         0.5,
         10,
     ]
@@ -414,7 +416,7 @@ def test_inspect_only_warns_of_a_missing_tokenizer(oneiro, golden):
 
 
 def test_a_missing_extra_is_named(oneiro, vlas, dot_world, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "peft", None)
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
     words = "--policy", vlas / "openvla_oft", "--world", dot_world, "--out", tmp_path / "run"
     assert "oneiro[vla]" in oneiro.refuses("train", *words, "--dry-run")
 
@@ -486,7 +488,10 @@ def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train
     for trained in (run.policy, out):
         baseline = open_policy(vlas / "pi05", options_of_training(trained, vlas / "pi05"))
         assert baseline.config.vla.flow_steps == 2
-        assert baseline.blueprint.fingerprints() == open_policy(trained).blueprint.fingerprints()
+        assert (
+            baseline.checkpoint_spec.fingerprints()
+            == open_policy(trained).checkpoint_spec.fingerprints()
+        )
     (out / "notes.txt").write_text("mine")
     (out / ".oneiro-files").unlink()  # As the first release wrote it.
     oneiro("export", run.path, "--out", out, "--overwrite")

@@ -21,6 +21,7 @@ from oneiro.cli.terminal import Terminal
 from oneiro.core.recipes import architecture_defaults
 from oneiro.core.records import from_plain
 from oneiro.fitting.settings import CloneSettings
+from oneiro.policies.registry import BUILT_IN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ def defaults(flags: list[str]) -> Args:
     architecture = (
         architecture_at(known.init) if known.init and not known.help else known.architecture
     )
-    table = architecture_defaults(architecture or "mini", "tune" if known.init else "clone")
+    table = architecture_defaults(architecture or BUILT_IN, "tune" if known.init else "clone")
     settings = from_plain(CloneSettings, table, "the defaults")
     return Args(**vars(settings), datasets=tyro.MISSING, out=tyro.MISSING)
 

@@ -14,6 +14,7 @@ from oneiro.core.hub import local_folder
 from oneiro.core.processes import MAX_WORKERS, usable_cores
 from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
+from oneiro.policies.registry import BUILT_IN
 
 T = TypeVar("T")
 
@@ -94,9 +95,9 @@ def early_flags(flags: list[str]) -> argparse.Namespace:
 
 def architecture_at(policy: Path | str | None) -> str:
     """Anything that is no policy passes for the built-in one here, and is refused later."""
-    from oneiro.policies.folders import find_architecture
+    from oneiro.policies.detection import find_architecture
 
-    return (policy and find_architecture(local_folder(Path(policy)))) or "mini"
+    return (policy and find_architecture(local_folder(Path(policy)))) or BUILT_IN
 
 
 def world_defaults(init: object, adapter_rank: object) -> dict[str, Any]:

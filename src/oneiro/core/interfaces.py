@@ -6,7 +6,7 @@ Real environments speak NumPy; imagined ones speak tensors that stay on their de
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -17,7 +17,6 @@ from oneiro.core.spec import Spec
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.nn import Parameter
 
 Array = TypeVar("Array")
 StartsT = TypeVar("StartsT", contravariant=True)
@@ -135,26 +134,6 @@ Trace = dict[str, "Tensor"]
 
 Under `log_prob` it holds the score that the sample had when it was drawn.
 """
-
-
-class TrainablePolicy(Policy, Protocol):
-    exploration: float
-    """How widely `sample` explores: a deviation, a temperature or a noise level."""
-
-    def sample(
-        self, observation: Observation[Any], steps: int, noise: Noise
-    ) -> tuple[Tensor, Trace]:
-        """[B, steps, D] exploring actions. Only these `steps` are run, and only they are scored."""
-
-    def log_prob(self, trace: Trace) -> Tensor:
-        """[B, steps, D] under the current weights."""
-
-    def freeze_vision(self) -> None:
-        """Stop the image encoder from learning."""
-
-    def parameters(self) -> Iterator[Parameter]: ...
-
-    def save(self, folder: Path) -> None: ...
 
 
 class Plugin(Protocol):

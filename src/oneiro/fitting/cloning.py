@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from oneiro.backend.weights import CPU
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import check_output_folder, fingerprint, staged_folder
 from oneiro.core.hub import local_folder
@@ -24,14 +25,10 @@ from oneiro.fitting.clone_job import CloneJob
 from oneiro.fitting.imitation import imitate, read_every, require_room
 from oneiro.fitting.material import successes_in
 from oneiro.fitting.settings import CloneSettings
-from oneiro.policies.config import POLICY_FILE, PolicyConfig
-from oneiro.policies.creating import create_policy
-from oneiro.policies.export import write_changed, write_new
-from oneiro.policies.inventory import require_tokens
-from oneiro.policies.loading import AnyPolicy, PolicyFiles, open_policy
-from oneiro.policies.mini import MiniPolicy
-from oneiro.policies.vla.lora import require_rank
-from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
+from oneiro.policies.config import POLICY_FILE
+from oneiro.policies.loading import create_policy, open_policy, require_log_probs
+from oneiro.policies.registry import BUILT_IN
 
 ADAPTER_RANK = 32
 
@@ -48,9 +45,8 @@ def clone_policy(
     monitor: Monitor = SILENT,
 ) -> dict[str, Any]:
     corpus, start = _plan(datasets, settings, monitor)
-    is_mini = (start.config.architecture if start else settings.architecture) == "mini"
-    if start and start.plugin:
-        start.plugin.require_loss()
+    if start:
+        start.require_cloning_loss()
     check_output_folder(out, POLICY_FILE, overwrite or resume)
     chosen = _choose_episodes(corpus, settings, monitor)
     every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
@@ -73,23 +69,16 @@ def clone_policy(
 
     with staged_folder(out) as folder:
         torch.manual_seed(settings.seed)
-        policy = (
-            _continued(start, settings, device)
-            if start
-            else _new(corpus, episodes, settings, folder)
-        )
-        if isinstance(policy, MiniPolicy):
-            policy.adopt_actions(np.concatenate([e.actions for e in episodes]), new=not start)
-        policy.to(device)
+        policy = _prepared(start, corpus, episodes, settings, folder, device)
         scenes = tuple(sorted({*policy.config.seen_scenes, *corpus.seen_scenes}))
         policy.config = replace(policy.config, seen_scenes=scenes)
         # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
-        muon = not is_mini and not start
+        muon = policy.suits_muon and not start
         job.begin(resume, overwrite, monitor)
         summary = imitate(
             policy, episodes, list(every.values()), settings, device, muon, monitor, job.checkpoint
         )
-        _write(policy, folder, not start, monitor)
+        policy.export(folder, monitor)
         result = {
             "episodes": len(episodes),
             "frames": sum(len(episode.frames) for episode in episodes),
@@ -104,16 +93,16 @@ def clone_policy(
 
 def _plan(
     datasets: Sequence[Path], settings: CloneSettings, monitor: Monitor
-) -> tuple[Corpus, PolicyFiles | None]:
+) -> tuple[Corpus, PolicyCheckpoint | None]:
     if not settings.init:
         cameras = settings.cameras or settings.vla.cameras or ()
         corpus = Corpus(datasets, cameras, settings.state, settings.every or 0)
         corpus = corpus.seen_as(_stated(corpus.spec, settings))
         return corpus, None
-    require_tokens(local_folder(settings.init))
+    require_log_probs(local_folder(settings.init))
     robot = _stated(Dataset(datasets[0]).spec, settings)
     start = open_policy(settings.init, settings.vla, robot)
-    if settings.architecture not in ("mini", start.config.architecture):
+    if settings.architecture not in (BUILT_IN, start.config.architecture):
         raise OneiroError(
             f"--init {settings.init} is {start.config.architecture}. Leave out --architecture."
         )
@@ -135,45 +124,34 @@ def _stated(spec: Spec, settings: CloneSettings) -> Spec:
     return replace(spec, action=spec.action.stated_as(settings.actions))
 
 
-def _new(
-    corpus: Corpus, episodes: list[Episode], settings: CloneSettings, folder: Path
-) -> AnyPolicy:
-    seen = {"actions": np.concatenate([episode.actions for episode in episodes])}
+def _prepared(
+    start: PolicyCheckpoint | None,
+    corpus: Corpus,
+    episodes: list[Episode],
+    settings: CloneSettings,
+    folder: Path,
+    device: torch.device,
+) -> TrainablePolicy:
+    """The policy to train: `start`, or a new one whose files go into `folder`."""
+    examples = {"actions": np.concatenate([episode.actions for episode in episodes])}
     if corpus.spec.state:
-        seen["state"] = np.concatenate([episode.states for episode in episodes])
-    if settings.architecture == "mini":
-        mini = MiniPolicy(PolicyConfig("mini", corpus.spec, settings.size))
-        if "state" in seen:
-            mini.adopt_states(torch.from_numpy(seen["state"]))
-        return mini
-    instructions = sorted({episode.instruction for episode in episodes})
-    chosen = settings.architecture, settings.vla_size, settings.vla
-    files = create_policy(folder, *chosen, corpus.spec, instructions, seen)
-    assert files.blueprint is not None
-    policy = files.blueprint.make(files.config)
-    policy.choose_learners(0, whole=True)
-    return policy
-
-
-def _continued(start: PolicyFiles, settings: CloneSettings, device: torch.device) -> AnyPolicy:
-    large = bool(start.blueprint and start.blueprint.is_large)
-    rank = ADAPTER_RANK * large if settings.adapter_rank is None else settings.adapter_rank
-    require_rank(start.changes(), rank, start.folder)
-    policy = start.load(device, whole=not rank)
-    if isinstance(policy, VlaPolicy):
-        policy.choose_learners(rank, whole=not rank)
-        policy.recompute(large)
-    return policy
-
-
-def _write(policy: AnyPolicy, folder: Path, new: bool, monitor: Monitor) -> None:
-    if not isinstance(policy, VlaPolicy):
-        policy.save(folder)
-    elif new:
-        write_new(policy.blueprint, policy.config, policy.network.state_dict())
+        examples["state"] = np.concatenate([episode.states for episode in episodes])
+    if start:
+        is_large = bool(start.footprint and start.footprint.is_large)
+        if (rank := settings.adapter_rank) is None:
+            rank = ADAPTER_RANK if is_large else 0
+        start.require_trainable(rank)
+        policy = start.load(device, whole=not rank)
+        policy.recompute(is_large)
     else:
-        changes = {name: weight.detach().cpu() for name, weight in policy.changes().items()}
-        write_changed(policy.blueprint, policy.config, changes, folder, monitor=monitor)
+        texts = sorted({episode.instruction for episode in episodes})
+        new = NewPolicy(
+            corpus.spec, texts, examples, settings.vla, settings.vla_size, settings.size
+        )
+        policy, rank = create_policy(folder, settings.architecture, new).random_policy(CPU), 0
+    policy.select_trainable(rank, whole=not rank)
+    policy.fit_statistics(examples, new=not start)
+    return policy.to(device)
 
 
 def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) -> list[int]:
@@ -187,7 +165,7 @@ def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) 
     return numbers
 
 
-def _chunk_of(dataset: Dataset, start: PolicyFiles | None) -> int:
+def _chunk_of(dataset: Dataset, start: PolicyCheckpoint | None) -> int:
     """That of the policy that played its episodes, or 1 if a person or a script did."""
     if not (origin := dataset.origin):
         return 1

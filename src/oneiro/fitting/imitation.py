@@ -16,8 +16,7 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import Episode
 from oneiro.fitting.settings import CloneSettings
-from oneiro.policies.loading import AnyPolicy
-from oneiro.policies.plugins.policy import PluginPolicy
+from oneiro.policies.base import TrainablePolicy
 from oneiro.training.fit_loop import BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 
 MAX_FRAME_BYTES = 8 * 2**30
@@ -44,7 +43,7 @@ def read_every(corpus: Corpus, every: dict[int, int], workers: int) -> list[Epis
 
 
 def imitate(
-    policy: AnyPolicy,
+    policy: TrainablePolicy,
     episodes: list[Episode],
     every: Sequence[int],
     settings: CloneSettings,
@@ -56,8 +55,7 @@ def imitate(
     examples = examples_of(episodes, policy, every, device)
     loss = partial(imitation_loss, policy, examples, settings)
     schedule = Schedule(settings.steps, settings.rate, muon=muon)
-    # A plug-in's loss may wait for the GPU.
-    setup = Setup(checkpoint, graphed=not isinstance(policy, PluginPolicy))
+    setup = Setup(checkpoint, graphed=policy.suits_cuda_graphs)
     return fit_what_fits("policy", policy, loss, settings.batch, schedule, monitor, setup)[0]
 
 
@@ -67,7 +65,7 @@ def _taken_frames(episode: Episode, every: int) -> np.ndarray:
 
 
 def examples_of(
-    episodes: list[Episode], policy: AnyPolicy, every: Sequence[int], device: torch.device
+    episodes: list[Episode], policy: TrainablePolicy, every: Sequence[int], device: torch.device
 ) -> dict[str, Tensor]:
     """For each frame taken, the policy's inputs and its targets for the actions that followed."""
     action, horizon = policy.spec.action, policy.horizon
@@ -79,14 +77,14 @@ def examples_of(
     ]
     instructions = [episode.instruction for episode, steps in taken for _ in steps]
     states = np.concatenate([e.states[steps] for e, steps in taken]) if policy.spec.state else None
-    examples = policy.trimmed(policy.read(instructions, states))
+    examples = policy.trim_padding(policy.encode_inputs(instructions, states))
     examples["frames"] = torch.from_numpy(np.concatenate([_taken_frames(*pair) for pair in spaced]))
-    examples["targets"] = policy.targets(np.concatenate(following))
+    examples["targets"] = policy.cloning_targets(np.concatenate(following))
     return {name: values.to(device) for name, values in examples.items()}
 
 
 def imitation_loss(
-    policy: AnyPolicy, examples: dict[str, Tensor], settings: CloneSettings, batch: int
+    policy: TrainablePolicy, examples: dict[str, Tensor], settings: CloneSettings, batch: int
 ) -> BatchLoss:
     def loss(done: Tensor) -> Tensor:
         rows = torch.randint(len(examples["frames"]), (batch,), device=done.device)

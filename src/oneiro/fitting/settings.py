@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
 from oneiro.core.spec import Kind
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.fitting.robot import RobotSettings
 from oneiro.policies.config import MiniSize, VlaSize
+from oneiro.policies.registry import BUILT_IN, require_creatable
 from oneiro.world.config import (
     CodecConfig,
     DynamicsConfig,
@@ -25,8 +25,9 @@ class CloneSettings:
     init: Path | None = None
     """A policy's folder or Hugging Face id to start from. It keeps its own architecture, cameras,
     state, statistics and size."""
-    architecture: Literal["mini", "openvla_oft", "pi05"] = "mini"
-    """Of a new policy. `mini` is the built-in one. The others have defaults of their own."""
+    architecture: str = BUILT_IN
+    """The architecture of a new policy: the built-in `mini`, or `openvla_oft` or `pi05`, which have
+    defaults of their own."""
     adapter_rank: int | None = None
     """With --init: OpenVLA-OFT learns adapters of this rank, and pi0.5 only its expert. 0 trains
     every weight. By default 32 for a policy of more than 0.5 B weights, and otherwise 0."""
@@ -60,8 +61,7 @@ class CloneSettings:
     def __post_init__(self) -> None:
         require_positive(self, "every", "steps", "batch", "rate")
         require_range(self, "shift", "pixel_noise", "adapter_rank", low=0)
-        if self.state and self.architecture == "openvla_oft":
-            raise OneiroError("This OpenVLA-OFT reads no state. Leave out --state.")
+        require_creatable(self.architecture, self.state)
         require_seed(self, "seed")
 
 

@@ -33,7 +33,7 @@ from oneiro.fitting.material import count_frames
 from oneiro.fitting.readers import cost_loss, standardise, state_loss
 from oneiro.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.fitting.settings import Stage, WorldTraining
-from oneiro.training.adapters import adapted
+from oneiro.nn.lora import adapted
 from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 from oneiro.training.ranks import Ranks
 from oneiro.world.codecs.base import Codec

@@ -1,4 +1,4 @@
-"""Playing a batch of episodes with any policy, without exploration."""
+"""Playing a batch of episodes with any policy."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import EpisodicPolicy, Observation, Policy, Scene
 
 
@@ -20,3 +21,17 @@ def episode_actor(
 
     noise = SceneNoise(scenes)
     return lambda observation: policy.act(observation, noise)[:, :chunk]
+
+
+def exploring_actor(
+    policy: Policy, name: str, scenes: Sequence[Scene], chunk: int, exploration: float
+) -> Callable[[Observation[Any]], np.ndarray]:
+    from oneiro.backend.noise import SceneNoise
+    from oneiro.policies.base import TrainablePolicy
+
+    if not isinstance(policy, TrainablePolicy):
+        raise OneiroError(
+            f"--exploration needs a local policy that samples, and {name} is not one."
+        )
+    policy.exploration, noise = exploration, SceneNoise(scenes)
+    return lambda observation: policy.sample(observation, chunk, noise)[0].cpu().numpy()

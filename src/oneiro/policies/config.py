@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
 from oneiro.nn.sizes import LatentSize
+from oneiro.policies.registry import ARCHITECTURES, BUILT_IN, RESIDUAL
 
 POLICY_FILE = "policy.json"
 POLICY_WEIGHTS = "model.safetensors"
 CHANGES_FILE = "changes.safetensors"
-PLUGINS = ("plugin", "smolvla")
-ARCHITECTURES = ("mini", "openvla_oft", "pi05", "residual", *PLUGINS)
+
+Precision = Literal["auto", "same", "fp32"]
 
 
 @dataclass(frozen=True)
@@ -123,12 +125,15 @@ class PolicyConfig:
     residual: Residual | None = None
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
+        if self.architecture not in (*ARCHITECTURES, RESIDUAL):
             raise OneiroError(f"the architecture '{self.architecture}' is unknown. Upgrade Oneiro.")
-        key, needed = {"mini": ("size", self.size), "residual": ("residual", self.residual)}.get(
-            self.architecture, ("vla.chunk", self.vla and self.vla.chunk)
-        )
-        if needed is None:
+        if self.architecture == BUILT_IN:
+            key, is_given = "size", self.size is not None
+        elif self.architecture == RESIDUAL:
+            key, is_given = "residual", self.residual is not None
+        else:
+            key, is_given = "vla.chunk", bool(self.vla and self.vla.chunk)
+        if not is_given:
             raise OneiroError(f"the key '{key}' is missing.")
         if unknown := sorted({*self.still} - {*self.spec.action.names}):
             raise OneiroError(f"'still' names {unknown[0]!r:.80}, which is no action. Remove it.")

@@ -1,117 +1,95 @@
-"""Writing a policy in the layout that it came in."""
+"""Writing any policy as one self-contained folder, in the layout that it came in."""
 
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-import torch
-from torch import Tensor
+from oneiro.backend.weights import CPU
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import (
+    PLUGIN_FILE,
+    check_output_folder,
+    read_document,
+    staged_folder,
+    write_document,
+)
+from oneiro.core.monitor import Monitor
+from oneiro.core.spec import Spec
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.nn.image_encoder import ENCODER_FILE
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
+from oneiro.policies.detection import architecture_of
+from oneiro.policies.frozen import find_base, open_frozen
+from oneiro.policies.loading import open_policy
+from oneiro.policies.plugins.saved import copy_saved, read_saved
+from oneiro.policies.registry import RESIDUAL
+from oneiro.policies.residual.naming import named_base, naming_base
+from oneiro.policies.residual.policy import load_network
+from oneiro.wire.urls import is_url
 
-from oneiro.backend.weights import VERSION_KEY, write_safetensors
-from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
-from oneiro.core.monitor import SILENT, Monitor
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
-from oneiro.policies.folders import RLINF_SHARDED, weight_files
-from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
-from oneiro.policies.pi05.statistics import STATISTICS_FILE
-from oneiro.policies.vla.blueprint import Blueprint
-from oneiro.policies.vla.merging import BEARABLE_ROUNDING, merged, survey
-from oneiro.policies.vla.stored import rewrite
-
-Precision = Literal["auto", "same", "fp32"]
-
-LEFT_BEHIND = ("train_state", *RLINF_SHARDED)
+BASE_FOLDER = "base"
 
 
-@dataclass(frozen=True)
-class Exported:
-    changed_tensors: int
-    rounding: float
-    """What the maker's loader does to the change, as a share of its size."""
-    widened: bool
-
-
-def write_changed(
-    blueprint: Blueprint,
-    config: PolicyConfig,
-    changes: Mapping[str, Tensor],
+def export_policy(
+    source: Path,
     out: Path,
-    precision: Precision = "auto",
-    monitor: Monitor = SILENT,
-) -> Exported:
-    """The checkpoint with any adapter and `changes` merged in. The rest of its folder is copied."""
-    files = weight_files(blueprint.weights_folder)
-    count, rounding = survey(blueprint, changes)
-    needs_fp32 = rounding > BEARABLE_ROUNDING or blueprint.layout == "orbax"  # Its writer widens.
-    widened = precision == "fp32" or (precision == "auto" and needs_fp32)
-    wider: list[str] = []
-
-    def change(name: str, old: Tensor) -> Tensor | None:
-        if (new := merged(blueprint, changes, name, old)[1]) is old:
-            return None
-        is_held_whole = precision == "auto" and blueprint.loaded_as(name) == torch.float32
-        if not (widened or is_held_whole):
-            return new.to(old.dtype)
-        if new.dtype != old.dtype:
-            wider.append(name)
-        return new
-
-    adapter = [blueprint.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
-    _copy_the_rest(blueprint.folder, adapter if blueprint.adapter else files, out)
-    rewrite(blueprint.weights_folder, files, out, change)
-    blueprint.write_settings(out, config.spec.cameras, widened and bool(count))
-    _write_config(blueprint, config, out)
-    if rounding > BEARABLE_ROUNDING:
-        monitor.warn(_of_rounding(blueprint, rounding, widened))
-    elif wider:
-        monitor.info(f"{len(wider)} changed tensors are now stored in fp32, as they are run.")
-    return Exported(count, rounding, widened)
+    precision: Precision,
+    overwrite: bool,
+    monitor: Monitor,
+    options: VlaOptions = NO_OPTIONS,
+    robot: Spec | None = None,
+) -> dict[str, Any]:
+    _require_apart(source, out)
+    if (architecture := architecture_of(source)) == RESIDUAL:
+        return _export_residual(source, out, precision, overwrite, monitor)
+    result = {"policy": str(out), "architecture": architecture}
+    if (source / POLICY_FILE).is_file() and (source / PLUGIN_FILE).is_file():
+        # A plug-in that Oneiro saved is in its own layout already, so its code is not needed.
+        check_output_folder(out, POLICY_FILE, overwrite)
+        with staged_folder(out) as folder:
+            copy_saved(source, folder)
+        return result | {"layout": read_saved(source).layout}
+    checkpoint = open_policy(source, options, robot)
+    for other in checkpoint.other_folders():
+        _require_apart(other, out)
+    check_output_folder(out, POLICY_FILE, overwrite)
+    with staged_folder(out) as folder:
+        return result | checkpoint.export(folder, precision, monitor)
 
 
-def _of_rounding(blueprint: Blueprint, rounding: float, widened: bool) -> str:
-    text = f"What training changed is so small that bf16 rounds it by {rounding:.0%}."
-    if not blueprint.loads_fp32_if_told:
-        stored = "It is stored in fp32, but the" if widened else "The"
-        return (
-            f"{text} {stored} maker's code loads it in bf16, so `eval` measures it in bf16 too. "
-            "Train for longer, or at a higher learning rate, to keep more of it."
-        )
-    if widened:
-        return f"{text} It is stored in fp32, and config.json has LeRobot load it in fp32."
-    return f"{text} Pass --precision fp32."
+def _export_residual(
+    source: Path, out: Path, precision: Precision, overwrite: bool, monitor: Monitor
+) -> dict[str, Any]:
+    """Its base goes into a folder inside it, unless the base is behind a server."""
+    config = read_document(source / POLICY_FILE, "policy", PolicyConfig)
+    assert config.residual is not None
+    base = config.residual.base
+    if not is_url(named_base() or base.policy):
+        base = find_base(base, source, config.spec).record
+        _require_apart(Path(base.policy), out)
+    load_network(config, source, CPU)
+    check_output_folder(out, POLICY_FILE, overwrite)
+    with staged_folder(out) as folder:
+        if not is_url(base.policy) and not is_url(named_base()):
+            inner = folder / BASE_FOLDER
+            export_policy(
+                Path(base.policy), inner, precision, False, monitor, base.vla, config.spec
+            )
+            # Merging a base's changes alters its fingerprint, and its options are now its own.
+            with naming_base(None):
+                base = open_frozen(str(inner), offered=config.spec).record
+            base = replace(base, policy=BASE_FOLDER, vla=NO_OPTIONS)
+        for name in (POLICY_WEIGHTS, ENCODER_FILE):
+            shutil.copyfile(source / name, folder / name)
+        config = replace(config, residual=replace(config.residual, base=base))
+        write_document(folder / POLICY_FILE, "policy", config)
+    return {"policy": str(out), "architecture": RESIDUAL, "layout": "oneiro", "base": base.policy}
 
 
-def write_new(blueprint: Blueprint, config: PolicyConfig, weights: Mapping[str, Tensor]) -> None:
-    """Completes the folder of a checkpoint that has no weights yet. Unused tensors are zeros."""
-    stored = {name: torch.zeros(shape) for name, shape in blueprint.shapes.items()}
-    for name, tensor in stored.items():
-        for ours, view in blueprint.views(name, tensor).items():
-            view.copy_(weights[ours].detach())
-    stamp = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
-    write_safetensors(blueprint.folder / POLICY_WEIGHTS, stored, stamp)
-    _write_config(blueprint, config, blueprint.folder)
-
-
-def _copy_the_rest(folder: Path, weights: list[Path], out: Path) -> None:
-    def skipped(place: str, names: list[str]) -> list[str]:
-        return [n for n in names if n[0] == "." or n in LEFT_BEHIND or Path(place, n) in weights]
-
-    # Contents only: files in a cache may be links, and read-only.
-    shutil.copytree(folder, out, ignore=skipped, copy_function=shutil.copyfile, dirs_exist_ok=True)
-    for place in (out, *out.rglob("*/")):
-        place.chmod(place.stat().st_mode | 0o200)
-
-
-def _write_config(blueprint: Blueprint, config: PolicyConfig, out: Path) -> None:
-    # The maker's code reads the checkpoint's own statistics, so those must be the ones in use.
-    for path in list(out.rglob(STATISTICS_FILE)) if blueprint.outside_statistics else ():
-        write_bytes(path, blueprint.outside_statistics or b"")
-    options = blueprint.standing_alone(out, relative=True)
-    origin = config.base.fingerprint if config.base else None
-    write_document(
-        out / POLICY_FILE, "policy", replace(config, vla=options, base=None, trained_from=origin)
-    )
+def _require_apart(source: Path, out: Path) -> None:
+    first, second = source.resolve(), out.resolve()
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise OneiroError(f"--out {out} would overwrite its source, {source}. Choose another.")

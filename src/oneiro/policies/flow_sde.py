@@ -23,7 +23,7 @@ def chosen_steps(draws: Tensor, steps: int) -> Tensor:
 def random_step(
     x: Tensor, velocity: Tensor, time: Tensor, steps: int, level: float, shared: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The next state's mean and deviation.
+    """The next state's mean and standard deviation.
 
     The mean is drawn inwards to make room for the noise. With noise that the rows share, that is
     done only to what they share.
@@ -35,13 +35,13 @@ def random_step(
     return x - length * velocity - inwards, variance.sqrt()
 
 
-def step_log_prob(after: Tensor, mean: Tensor, deviation: Tensor, shared: bool = False) -> Tensor:
+def step_log_prob(after: Tensor, mean: Tensor, std: Tensor, shared: bool = False) -> Tensor:
     """For each number of `after`, which may hold only the first rows and numbers: those that ran.
 
     A shared draw's density is spread evenly over the rows.
     """
     mean = mean[:, : after.shape[1], : after.shape[2]]
-    draw, rows = (after - mean) / deviation.clamp(min=1e-30), after.shape[1] if shared else 1
+    draw, rows = (after - mean) / std.clamp(min=1e-30), after.shape[1] if shared else 1
     draw = draw.mean(dim=1, keepdim=True) if shared else draw
-    density = -draw.square() / 2 - deviation.clamp(min=1e-30).log() - math.log(2 * math.pi) / 2
-    return torch.where(deviation > 0, density / rows, 0).expand_as(after)
+    density = -draw.square() / 2 - std.clamp(min=1e-30).log() - math.log(2 * math.pi) / 2
+    return torch.where(std > 0, density / rows, 0).expand_as(after)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
@@ -26,14 +26,14 @@ MOST_STACKED = 8
 
 @dataclass(frozen=True)
 class FrozenPolicy:
-    """It has been checked, but its weights are not loaded."""
+    """A policy that has been checked, but whose weights are not loaded."""
 
     title: str
-    """How a message begins that is about it."""
+    """How messages name it."""
     spec: Spec
     record: BaseRecord
     load: Callable[[str], Policy]
-    """Onto the device of that name."""
+    """Loads it onto the device of that name."""
     seen_scenes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     resizes: bool = False
@@ -64,7 +64,7 @@ def open_frozen(
 
 
 def open_base(name: str, options: VlaOptions, robot: Spec, named: object) -> FrozenPolicy:
-    """One that a residual is to be trained over, on the robot that is `named`."""
+    """The policy that a residual is to be trained over, on the robot that is `named`."""
     if name.casefold() == "expert":
         raise OneiroError(
             "The scripted expert reads the simulator and no frame, so it cannot be a base policy. "
@@ -122,24 +122,17 @@ def _local(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -
     from oneiro.backend.device import pick_device
     from oneiro.policies.loading import open_policy
 
-    files = open_policy(Path(name), options, offered)
-    files = files.watching(offered) if offered and not own_config(folder) else files
-    config, blueprint = files.config, files.blueprint
-    record = BaseRecord(
-        factory_in(folder) or str(folder.resolve()), files.fingerprint, config.chunk
-    )
-    if blueprint:
-        record = replace(record, vla=blueprint.options, statistics=blueprint.statistics_hash)
-    elif config.architecture == "smolvla" and config.vla:
-        record = replace(record, vla=config.vla)
+    checkpoint = open_policy(Path(name), options, offered)
+    if offered and not own_config(folder):
+        checkpoint = checkpoint.with_state_of(offered)
     return FrozenPolicy(
         f"The policy {name}",
-        config.spec,
-        record,
-        lambda device: files.deploy(pick_device(device)),
-        config.seen_scenes,
-        tuple(files.warnings),
-        resizes=blueprint is not None,
+        checkpoint.config.spec,
+        checkpoint.as_base(factory_in(folder) or str(folder.resolve())),
+        lambda device: checkpoint.deploy(pick_device(device)),
+        checkpoint.config.seen_scenes,
+        tuple(checkpoint.warnings),
+        resizes=checkpoint.resizes,
     )
 
 

@@ -1,4 +1,4 @@
-"""Accounting for every file of weights in another's checkpoint. None is passed over unknown."""
+"""Accounting for every file of weights in a third party's checkpoint, so that none is ignored."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import WEIGHT_FILES, fingerprint
 from oneiro.policies.folders import (
     OFT_ADAPTER,
-    RESIDUAL_REMEDY,
     RLINF_SHARDED,
     own_config,
     weight_files,
@@ -21,8 +20,6 @@ from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import listed_steps
 
 HEAD, PROJECTOR = "action_head", "proprio_projector"
-# The parts of OpenVLA-OFT's other variants.
-UNSUPPORTED_PARTS = {"noisy_action_projector": "a diffusion head", "vision_backbone": "FiLM"}
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".distcp")
 ORBAX_MANIFEST = "manifest.ocdbt"
 # What only training reads, and the statistics of processor steps that are no longer listed.
@@ -41,42 +38,19 @@ def oft_part(folder: Path, part: str) -> Path | None:
     """OpenVLA-OFT keeps each added network in a file such as action_head--150000_checkpoint.pt."""
     if (own := own_config(folder)) and own.vla and own.vla.center_crop is None:
         return None  # Oneiro trained its action tokens, and only copied those files along.
-    found = sorted(folder.glob(f"{part}*checkpoint*.pt"))
-    if len(found) > 1:
+    paths = sorted(folder.glob(f"{part}*checkpoint*.pt"))
+    if len(paths) > 1:
         raise OneiroError(
-            f"{folder} holds {found[0].name} and {found[1].name}. Keep only the one from the same "
+            f"{folder} holds {paths[0].name} and {paths[1].name}. Keep only the one from the same "
             "step as the other weights."
         )
-    return found[0] if found else None
+    return paths[0] if paths else None
 
 
-def require_tokens(folder: Path) -> None:
-    """Before GRPO or cloning."""
-    if head := oft_part(folder, HEAD):
-        raise OneiroError(
-            f"{folder} is OpenVLA-OFT with a regression head ({head.name}), which gives no "
-            "log-probabilities and cannot be fine-tuned here. The residual method takes it: "
-            "`oneiro improve` with no recipe, or `oneiro train` in a latent world model."
-        )
-
-
-def require_known_variant(folder: Path) -> None:
-    for part, variant in UNSUPPORTED_PARTS.items():
-        if path := oft_part(folder, part):
-            raise OneiroError(
-                f"{folder} is OpenVLA-OFT with {variant} ({path.name}), which Oneiro does not "
-                f"run. {RESIDUAL_REMEDY}"
-            )
-    if (path := oft_part(folder, PROJECTOR)) and not oft_part(folder, HEAD):
-        raise OneiroError(
-            f"{folder} has {path.name} and no {HEAD} file, and Oneiro gives the state only to "
-            f"OpenVLA-OFT's regression head. Restore that file if it had one. {RESIDUAL_REMEDY}"
-        )
-
-
-def require_accounted(folder: Path, architecture: str) -> None:
+def require_accounted(folder: Path, further: list[Path]) -> None:
+    """`further` are the files that are read besides the main weights."""
     used = weight_files(folder)
-    read = {*used, *(_oft_parts(folder) if architecture == "openvla_oft" else _states(folder))}
+    read = {*used, *further}
     if unread := [path for path in _weights_under(folder) if path not in read]:
         names = ", ".join(path.relative_to(folder).as_posix() for path in unread[:4])
         raise OneiroError(
@@ -89,16 +63,16 @@ def require_accounted(folder: Path, architecture: str) -> None:
 def checkpoint_fingerprint(folder: Path) -> str:
     """It also covers the files that are run but lie outside the usual patterns."""
     usual = {path for pattern in WEIGHT_FILES for path in folder.glob(pattern)}
-    further = [p for p in weight_files(folder) + _oft_parts(folder) if p.is_file()]
+    further = [p for p in weight_files(folder) + oft_parts(folder) if p.is_file()]
     names = [glob.escape(str(p.relative_to(folder))) for p in further if p not in usual]
     return fingerprint(folder, (*WEIGHT_FILES, *names))
 
 
-def _oft_parts(folder: Path) -> list[Path]:
+def oft_parts(folder: Path) -> list[Path]:
     return [path for part in (HEAD, PROJECTOR) if (path := oft_part(folder, part))]
 
 
-def _states(folder: Path) -> list[Path]:
+def processor_states(folder: Path) -> list[Path]:
     """The statistics of LeRobot's processor steps."""
     pipelines = [folder / name for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)]
     steps = [step for path in pipelines if path.is_file() for step, _ in listed_steps(path)]

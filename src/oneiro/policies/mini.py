@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -15,11 +16,14 @@ from torch import Tensor, nn
 
 from oneiro.backend.graphs import bucket_size
 from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
-from oneiro.backend.weights import save_weights
-from oneiro.core.files import write_document
+from oneiro.backend.weights import CPU, load_module
+from oneiro.core.files import read_document
 from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, MiniSize, PolicyConfig
+from oneiro.core.vla import VlaOptions
+from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, MiniSize, PolicyConfig, Precision
 
 TEXT_WIDTH = 16
 KEYPOINT_SHARPNESS = 8.0
@@ -44,7 +48,7 @@ class Keypoints(nn.Module):
         self.maps.append(nn.Conv2d(size.channels, size.keypoints, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        """[B, H, W, 3] to [B, 4 * keypoints] means and deviations, where a side spans -1 to 1."""
+        """[B, H, W, 3] to [B, 4 * keypoints] means and spreads, where a side spans -1 to 1."""
         # Without the mean colour, the background starts near zero and objects stand out.
         images = images - images.mean(dim=(1, 2), keepdim=True)
         rows = len(images)
@@ -58,11 +62,11 @@ class Keypoints(nn.Module):
         )
         places = torch.stack(torch.meshgrid(*sides, indexing="ij"), dim=-1).flatten(0, 1)
         mean, square = (weights @ torch.cat([places, places.square()], dim=1)).split(2, dim=2)
-        deviation = ((square - mean.square()).clamp(min=0) + 1e-4).sqrt()
-        return torch.cat([mean, deviation], dim=2).flatten(1)
+        std = ((square - mean.square()).clamp(min=0) + 1e-4).sqrt()
+        return torch.cat([mean, std], dim=2).flatten(1)
 
 
-class MiniPolicy(nn.Module):
+class MiniPolicy(TrainablePolicy):
     """Explores with one Gaussian draw per chunk, shared by its actions.
 
     Independent draws mostly cancel over a chunk, and so teach far less. An arm's targets are
@@ -78,10 +82,9 @@ class MiniPolicy(nn.Module):
     pose_of_state: Tensor
 
     def __init__(self, config: PolicyConfig) -> None:
-        super().__init__()
+        super().__init__(config)
         assert config.size is not None
-        self.config, self.spec, self.chunk = config, config.spec, config.chunk
-        self.horizon, self.exploration = config.chunk, 0.1
+        self.exploration = 0.1
         spec, size = config.spec, config.size
         self.eyes = nn.ModuleList(Keypoints(size) for _ in spec.cameras)
         self.text = nn.Linear(TEXT_FEATURES, TEXT_WIDTH)
@@ -148,23 +151,24 @@ class MiniPolicy(nn.Module):
 
     def _density(self, sampled: Tensor, mean: Tensor) -> Tensor:
         """That of the shared draw, spread evenly over the steps that were run."""
-        steps, deviation = sampled.shape[1], self.noise_shape * self.exploration
-        draw = (sampled - mean).mean(dim=1, keepdim=True) / deviation
-        density = -draw.square() / 2 - deviation.log() - math.log(2 * math.pi) / 2
+        steps, std = sampled.shape[1], self.noise_shape * self.exploration
+        draw = (sampled - mean).mean(dim=1, keepdim=True) / std
+        density = -draw.square() / 2 - std.log() - math.log(2 * math.pi) / 2
         return (density * self.moving / steps).expand_as(sampled)
 
     def freeze_vision(self) -> None:
         self.eyes.requires_grad_(False)
 
-    def save(self, folder: Path) -> None:
-        save_weights(self, folder / POLICY_WEIGHTS)
-        write_document(folder / POLICY_FILE, "policy", self.config)
+    def fit_statistics(self, examples: dict[str, np.ndarray], new: bool) -> None:
+        if new and "state" in examples:
+            self.adopt_states(torch.from_numpy(examples["state"]))
+        self.adopt_actions(examples["actions"], new)
 
     def adopt_states(self, states: Tensor) -> None:
         """Standardise the state as these [N, S] examples need."""
-        deviation = states.std(dim=0, correction=0)
+        std = states.std(dim=0, correction=0)
         self.state_mean.copy_(states.mean(dim=0))
-        self.state_scale.copy_(torch.where(deviation > 1e-6, deviation, 1))
+        self.state_scale.copy_(torch.where(std > 1e-6, std, 1))
 
     def adopt_actions(self, actions: np.ndarray, new: bool) -> None:
         """Keep still the deltas that none of these [N, D] examples moves, nor any earlier one.
@@ -174,22 +178,19 @@ class MiniPolicy(nn.Module):
         """
         action = self.spec.action
         moving = actions.any(axis=0) | action.is_absolute | (not actions.any())
-        moving |= False if new else self.moving.cpu().numpy()
+        if not new:
+            moving |= self.moving.cpu().numpy()
         self.moving.copy_(torch.from_numpy(moving))
         self.config = replace(self.config, still=tuple(compress(action.names, ~moving)))
 
-    def read(self, instructions: Sequence[str], state: Any) -> dict[str, Tensor]:
-        """The inputs beside the frames."""
+    def encode_inputs(self, instructions: Sequence[str], state: Any) -> dict[str, Tensor]:
         device = self.action_center.device
         inputs = {"text": text_features(instructions, device)}
-        return inputs | (
-            {"state": torch.as_tensor(state, device=device)} if self.spec.state else {}
-        )
-
-    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.spec.state:
+            inputs["state"] = torch.as_tensor(state, device=device)
         return inputs
 
-    def targets(self, actions: np.ndarray) -> Tensor:
+    def cloning_targets(self, actions: np.ndarray) -> Tensor:
         return torch.from_numpy((actions - self.spec.action.center) / self.spec.action.scale)
 
     def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
@@ -197,11 +198,36 @@ class MiniPolicy(nn.Module):
 
     def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
         frames = torch.as_tensor(observation.frames, device=self.action_center.device)
-        return {"frames": frames} | self.read(observation.instructions, observation.state)
+        return {"frames": frames} | self.encode_inputs(observation.instructions, observation.state)
 
     def _to_actions(self, normalised: Tensor) -> Tensor:
         actions = normalised.clamp(-1, 1) * self.action_scale + self.action_center
         return actions.where(self.moving, 0)
+
+
+class MiniCheckpoint(PolicyCheckpoint):
+    @classmethod
+    def open(
+        cls, folder: Path, architecture: str, options: VlaOptions, robot: Spec | None
+    ) -> MiniCheckpoint:
+        return cls(folder, read_document(folder / POLICY_FILE, "policy", PolicyConfig))
+
+    @classmethod
+    def create(cls, folder: Path, architecture: str, new: NewPolicy) -> MiniCheckpoint:
+        return cls(folder, PolicyConfig(architecture, new.robot, new.size))
+
+    def random_policy(self, device: torch.device, whole: bool = True) -> MiniPolicy:
+        return MiniPolicy(self.config).to(device)
+
+    def load(self, device: torch.device, whole: bool = False) -> MiniPolicy:
+        return load_module(lambda: MiniPolicy(self.config), self.folder / POLICY_WEIGHTS, device)
+
+    def export(self, out: Path, precision: Precision, monitor: Monitor) -> dict[str, Any]:
+        """The files are copied, so that the export has the same fingerprint."""
+        self.load(CPU)
+        for name in (POLICY_FILE, POLICY_WEIGHTS):
+            shutil.copyfile(self.folder / name, out / name)
+        return {"layout": "oneiro"}
 
 
 def _pose_of_state(spec: Spec) -> np.ndarray:

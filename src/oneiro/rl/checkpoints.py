@@ -19,10 +19,6 @@ from oneiro.backend.weights import non_finite, read_tensors, refuse_faults, writ
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, remove, staged_folder, write_document
 from oneiro.core.monitor import Monitor
-from oneiro.policies.config import CHANGES_FILE, POLICY_WEIGHTS
-from oneiro.policies.loading import AnyPolicy
-from oneiro.policies.plugins.policy import PluginPolicy
-from oneiro.policies.vla.policy import VlaPolicy
 from oneiro.rl.constraint import Steering
 from oneiro.rl.rig import Rig
 from oneiro.training.optimizers import load_optimizer_tensors, optimizer_tensors
@@ -32,8 +28,6 @@ from oneiro.training.run_folder import RunFolder
 from oneiro.training.shards import read_shards, write_shards
 
 STATE_FILE, OPTIMIZER_FILE = "trainer/state.json", "trainer/optimizer.safetensors"
-# A plug-in's own files may round its weights, or merge its adapters.
-EXACT_WEIGHTS_FILE = "trainer/weights.safetensors"
 SHARDS_FOLDER = "trainer/shards"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -57,13 +51,10 @@ def staged_by_all(out: Path, ranks: Ranks) -> Iterator[Path]:
 def save_policy(rig: Rig, folder: Path) -> None:
     """Tensors go to the host one by one, so that the GPU never holds a second copy."""
     policy, leads = rig.policy, rig.ranks.leads
-    if isinstance(policy, VlaPolicy):
-        gathered = ((name, whole(weight.detach())) for name, weight in policy.changes().items())
-        changes = {name: tensor.cpu() for name, tensor in gathered if leads}
-        if leads:
-            policy.save(folder, changes)
-    elif leads:
-        policy.save(folder)
+    gathered = ((name, whole(weight.detach())) for name, weight in policy.changes().items())
+    changes = {name: tensor.cpu() for name, tensor in gathered if leads}
+    if leads:
+        policy.save(folder, changes)
 
 
 def save_checkpoint(run: RunFolder, rig: Rig, state: TrainerState, keep: int) -> None:
@@ -72,8 +63,8 @@ def save_checkpoint(run: RunFolder, rig: Rig, state: TrainerState, keep: int) ->
     with staged_by_all(run.checkpoints / f"{state.iteration:06d}", rig.ranks) as folder:
         save_policy(rig, folder)
         if rig.ranks.leads:
-            if isinstance(rig.policy, PluginPolicy):
-                write_tensors(folder / EXACT_WEIGHTS_FILE, rig.policy.changes())
+            if not (exact_weights := folder / rig.policy.changes_file).exists():
+                write_tensors(exact_weights, rig.policy.changes())
             write_tensors(folder / OPTIMIZER_FILE, tensors)
             write_document(folder / STATE_FILE, "checkpoint", state)
         if shards:
@@ -89,7 +80,7 @@ def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> Tra
         if not folder.match("*.removed.partial"):
             monitor.warn(f"Skipping the incomplete checkpoint {folder}.")
         shutil.rmtree(folder)
-    file, weights = _resumed_weights(rig.policy)
+    file, weights = rig.policy.changes_file, rig.policy.changes()
     for folder in reversed(run.saved_checkpoints()):
         try:
             state = read_document(folder / STATE_FILE, "checkpoint", TrainerState)
@@ -105,15 +96,6 @@ def restore_latest_checkpoint(run: RunFolder, rig: Rig, monitor: Monitor) -> Tra
         load_optimizer_tensors(rig.grpo.optimizer, moments)
         return state
     return None
-
-
-def _resumed_weights(policy: AnyPolicy) -> tuple[str, dict[str, Tensor]]:
-    """Their file in a checkpoint, and the tensors to fill from it."""
-    if isinstance(policy, PluginPolicy):
-        return EXACT_WEIGHTS_FILE, policy.changes()
-    if isinstance(policy, VlaPolicy):
-        return CHANGES_FILE, policy.changes()
-    return POLICY_WEIGHTS, policy.state_dict()
 
 
 def _read_weights(path: Path, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from oneiro.backend.device import sent_to
 from oneiro.backend.noise import Place, RowNoise, derive_seed
-from oneiro.core.interfaces import Observation, Trace, TrainablePolicy
+from oneiro.core.interfaces import Observation, Trace
+from oneiro.policies.base import TrainablePolicy
 from oneiro.rl.settings import GrpoSettings
 from oneiro.rollout.loop import roll_out
 

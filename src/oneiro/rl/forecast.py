@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError
-from oneiro.policies.vla.blueprint import Blueprint
+from oneiro.policies.footprint import Footprint
 from oneiro.rl.settings import Offload, TrainSettings
 from oneiro.world.config import CHUNK, WorldConfig
 from oneiro.world.model import count_weights
@@ -35,12 +35,12 @@ class MemoryPlan:
     """A calculation."""
 
 
-def trains_whole(blueprint: Blueprint, settings: TrainSettings) -> bool:
-    return bool(blueprint.cost.adapter_weights_per_rank) and not settings.adapter_rank
+def trains_whole(footprint: Footprint | None, settings: TrainSettings) -> bool:
+    return bool(footprint and footprint.adapter_weights_per_rank) and not settings.adapter_rank
 
 
 def plan_memory(
-    blueprint: Blueprint | None,
+    footprint: Footprint | None,
     world: WorldConfig,
     settings: TrainSettings,
     card_bytes: int | None,
@@ -48,20 +48,24 @@ def plan_memory(
 ) -> MemoryPlan:
     """For each of `ranks` GPUs of that size, or for a CPU. What the user has set, stands."""
     given, world_bytes = settings.memory, _world_bytes(world, settings.fp8)
-    if blueprint is None:
+    if footprint is None:
         return MemoryPlan(given.offload or "never", given.micro_batch, peak_bytes=2 * world_bytes)
-    cost, whole = blueprint.cost, trains_whole(blueprint, settings)
+    whole = trains_whole(footprint, settings)
     sharded = ranks > 1 and (whole if given.sharded is None else given.sharded)
-    if sharded and cost.adapter_weights_per_rank and not whole:
+    if sharded and footprint.adapter_weights_per_rank and not whole:
         raise OneiroError(
             "Adapters are too small to be worth sharding. Leave out --memory.sharded."
         )
-    trained = cost.adapter_weights_per_rank * settings.adapter_rank or cost.trained_weights
+    trained = (
+        footprint.adapter_weights_per_rank * settings.adapter_rank or footprint.trained_weights
+    )
     # A trained weight is four numbers in fp32: itself, its gradient and Adam's two moments.
-    policy = 2 * cost.weights * (sharded or not whole) + 16 * trained // (ranks if sharded else 1)
-    row = KEPT_MARGIN * 2 * cost.kept_numbers
+    policy = 2 * footprint.weights * (sharded or not whole) + 16 * trained // (
+        ranks if sharded else 1
+    )
+    row = KEPT_MARGIN * 2 * footprint.kept_numbers
     if card_bytes is None:
-        rows = given.micro_batch or (1 if blueprint.is_large else CPU_ROWS)
+        rows = given.micro_batch or (1 if footprint.is_large else CPU_ROWS)
         offload, peak = given.offload or "never", int(2 * (policy + world_bytes + rows * row))
         return MemoryPlan(offload, rows, bool(given.recompute), GIB, sharded, peak)
 
@@ -69,19 +73,23 @@ def plan_memory(
     if policy + RECOMPUTED_SHARE * row > card_bytes:
         remedy = "Train adapters (--adapter-rank 32), or run" if whole else "Run"
         raise OneiroError(
-            f"Training {blueprint.folder} needs {policy / GIB:.0f} GiB on each GPU before any "
+            f"Training this policy needs {policy / GIB:.0f} GiB on each GPU before any "
             f"activations, and this one has {card_bytes / GIB:.0f}. {remedy} on more or larger "
             "GPUs, with torchrun."
         )
     working = min(world_bytes, 12 * GIB)
     offload = given.offload or _offload(usable - policy - world_bytes, working, row)
     beside = working / 2 + (world_bytes if offload == "never" else 0)
-    cache = 0 if cost.adapter_weights_per_rank else CACHE_SHARE * max(0, usable - policy - beside)
+    cache = (
+        0 if footprint.adapter_weights_per_rank else CACHE_SHARE * max(0, usable - policy - beside)
+    )
     room = usable - policy - beside - cache
     recompute = room < FEWEST_ROWS * row if given.recompute is None else given.recompute
     row *= RECOMPUTED_SHARE if recompute else 1
     most = (
-        min(MOST_ROWS, MOST_TOKENS // cost.scored_tokens) if blueprint.is_large else 4 * MOST_ROWS
+        min(MOST_ROWS, MOST_TOKENS // footprint.scored_tokens)
+        if footprint.is_large
+        else 4 * MOST_ROWS
     )
     rows = given.micro_batch or max(1, min(most, int(room // row)))
     rollout = max(policy, world_bytes) if offload == "always" else policy + world_bytes
@@ -96,22 +104,22 @@ def _offload(spare: float, working: float, row: float) -> Offload:
 
 
 def h100_seconds(
-    blueprint: Blueprint | None, world: WorldConfig, settings: TrainSettings, memory: MemoryPlan
+    footprint: Footprint | None, world: WorldConfig, settings: TrainSettings, memory: MemoryPlan
 ) -> float | None:
     """An iteration on one H100, if every episode ran to its limit and every group were useful.
 
     None for small models, whose time is not their arithmetic.
     """
-    if blueprint is None or not blueprint.is_large:
+    if footprint is None or not footprint.is_large:
         return None
-    grpo, cost = settings.grpo, blueprint.cost
+    grpo = settings.grpo
     per_call = world.robot_chunk or CHUNK * world.spec.frame_stride
     calls = math.ceil(world.steps_within(settings.horizon) / per_call)
     chunks = math.ceil(world.frames_within(settings.horizon) / CHUNK)
-    passes = grpo.epochs * (2 + trains_whole(blueprint, settings) + memory.recompute) + bool(
+    passes = grpo.epochs * (2 + trains_whole(footprint, settings) + memory.recompute) + bool(
         grpo.kl
     )
-    policy = (cost.acting_flop + passes * cost.scoring_flop) / POLICY_FLOP_PER_SECOND
+    policy = (footprint.acting_flop + passes * footprint.scoring_flop) / POLICY_FLOP_PER_SECOND
     imagining = _world_flop(world) / WORLD_FLOP_PER_SECOND
     imagining *= REFERENCE_SLOWDOWN if settings.reference else 1
     return grpo.groups * grpo.group_size * (calls * policy + chunks * imagining)

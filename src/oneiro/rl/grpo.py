@@ -16,7 +16,8 @@ from torch import Tensor
 
 from oneiro.backend.device import sent_to
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Trace, TrainablePolicy
+from oneiro.core.interfaces import Trace
+from oneiro.policies.base import TrainablePolicy
 from oneiro.rl.advantages import (
     Weighed,
     episode_scores,

@@ -23,9 +23,8 @@ from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
 from oneiro.evaluation.evidence import read_evidence, stored_audit
-from oneiro.policies.inventory import require_tokens
-from oneiro.policies.loading import PolicyFiles
-from oneiro.policies.vla.lora import require_peft, require_rank
+from oneiro.policies.base import PolicyCheckpoint
+from oneiro.policies.loading import require_log_probs
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
 from oneiro.rl.settings import BundlePaths, TrainSettings
@@ -42,7 +41,7 @@ from oneiro.world.tuned.linear import require_fp8
 @dataclass(frozen=True)
 class Plan:
     settings: TrainSettings
-    policy: PolicyFiles
+    policy: PolicyCheckpoint
     world: Path
     world_config: WorldConfig
     memory: MemoryPlan
@@ -59,7 +58,7 @@ class Plan:
         return self.settings.success.over(self.world_config.success)
 
     def forecast(self, ranks: Ranks) -> dict[str, Any]:
-        seconds = h100_seconds(self.policy.blueprint, self.world_config, self.settings, self.memory)
+        seconds = h100_seconds(self.policy.footprint, self.world_config, self.settings, self.memory)
         busiest = len(Ranks(ranks.device, 0, ranks.count).share(self.settings.grpo.groups))
         hours = (
             seconds
@@ -81,7 +80,7 @@ class Plan:
                 "world": fingerprint(self.world),
                 "starts": fingerprint(self.starts.folder, [self.starts.files]),
             }
-            | (self.policy.blueprint.fingerprints() if self.policy.blueprint else {}),
+            | self.policy.further_fingerprints(),
             device=describe_device(device),
             versions={
                 "oneiro": __version__,
@@ -95,20 +94,16 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     settings = _gathered(settings)
     if settings.policy is None or settings.world is None:
         raise OneiroError("Give both --policy and --world, or a --recipe that names them.")
-    require_tokens(local_folder(settings.policy))
+    require_log_probs(local_folder(settings.policy))
     world_folder, device = local_folder(settings.world), ranks.device
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
     files, steps, mistimed = pair_with_world(settings.policy, settings.vla, world, named_world)
-    policy, blueprint, rule = files.config, files.blueprint, settings.success.over(world.success)
+    policy, rule = files.config, settings.success.over(world.success)
     settings = replace(settings, success=SuccessChoice(rule.frames, rule.threshold))
-    if blueprint:
-        blueprint.tokenizer()
-        settings = replace(settings, vla=blueprint.options)
-    if policy.architecture == "openvla_oft" and settings.adapter_rank:
-        require_peft()
-        require_rank(files.changes(), settings.adapter_rank, files.folder)
-    memory = plan_memory(blueprint, world, settings, card_bytes(device), ranks.count)
+    settings = replace(settings, vla=files.resolved_options(settings.vla))
+    files.require_trainable(settings.adapter_rank)
+    memory = plan_memory(files.footprint, world, settings, card_bytes(device), ranks.count)
 
     if settings.reference:
         require_reference_world(world, named_world)

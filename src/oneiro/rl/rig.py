@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +17,7 @@ from oneiro.backend.offload import Parkable
 from oneiro.backend.recompute import Layers
 from oneiro.core.interfaces import Observation, Step
 from oneiro.episodes.starts import StartBatch
-from oneiro.policies.loading import AnyPolicy
-from oneiro.policies.pi05.policy import Pi05
-from oneiro.policies.plugins.policy import PluginPolicy
-from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.policies.base import TrainablePolicy
 from oneiro.rl.experience import Experience, gather_experience
 from oneiro.rl.forecast import MemoryPlan, trains_whole
 from oneiro.rl.grpo import Grpo
@@ -37,7 +33,7 @@ class Rig:
     def __init__(
         self,
         env: ImaginedEnv,
-        load_policy: Callable[[], AnyPolicy],
+        load_policy: Callable[[], TrainablePolicy],
         settings: TrainSettings,
         memory: MemoryPlan,
         ranks: Ranks,
@@ -83,8 +79,7 @@ class Rig:
         # A rank with no share would only wait. A group to discard gives it something to pass on.
         groups = share or range(1)
         place = Place(groups.start * grpo.group_size, len(chosen) * grpo.group_size)
-        if isinstance(self.policy, VlaPolicy):
-            self.policy.begin_rollouts(self._memory.cache_bytes)
+        self.policy.begin_rollouts(self._memory.cache_bytes)
         self.world_seconds = 0.0
         with self.acting():
             starts = take(chosen[groups.start : groups.stop])
@@ -112,30 +107,28 @@ class Rig:
 
     def _release_memory(self) -> None:
         """The phases use blocks of other sizes, which would otherwise all stay reserved."""
-        large = isinstance(self.policy, VlaPolicy) and self.policy.blueprint.is_large
-        if large and self.ranks.device.type == "cuda":
+        footprint = self.policy.footprint
+        if footprint and footprint.is_large and self.ranks.device.type == "cuda":
             torch.cuda.empty_cache()
 
 
-def _prepare(policy: AnyPolicy, settings: TrainSettings, memory: MemoryPlan) -> None:
-    if isinstance(policy, VlaPolicy):
-        torch.manual_seed(derive_seed(settings.seed, "adapters"))
-        policy.choose_learners(settings.adapter_rank)
-        policy.recompute(memory.recompute)
-    if isinstance(policy, Pi05):
-        policy.shared_noise = settings.grpo.shared_noise
-    if isinstance(policy, PluginPolicy):
-        policy.share_noise(settings.grpo.shared_noise)
+def _prepare(policy: TrainablePolicy, settings: TrainSettings, memory: MemoryPlan) -> None:
+    torch.manual_seed(derive_seed(settings.seed, "adapters"))
+    policy.select_trainable(settings.adapter_rank)
+    policy.recompute(memory.recompute)
+    policy.shared_noise = settings.grpo.shared_noise
     if not settings.grpo.train_vision:
         policy.freeze_vision()
 
 
-def _parallel(policy: Any, settings: TrainSettings, memory: MemoryPlan, ranks: Ranks) -> Alone:
+def _parallel(
+    policy: TrainablePolicy, settings: TrainSettings, memory: MemoryPlan, ranks: Ranks
+) -> Alone:
     if ranks.count == 1:
         return Alone(policy.log_prob)
     if not memory.sharded:
         return Replicated(policy.log_prob, policy)
-    stacks = [part for part in policy.learner.modules() if isinstance(part, Layers)]
-    dtype = fast_dtype(ranks.device) if trains_whole(policy.blueprint, settings) else torch.float32
+    stacks = [part for part in policy.trained_module.modules() if isinstance(part, Layers)]
+    dtype = fast_dtype(ranks.device) if trains_whole(policy.footprint, settings) else torch.float32
     blocks = [block for stack in stacks for block in stack]
-    return Sharded(policy.log_prob, policy.learner, blocks, ranks, dtype)
+    return Sharded(policy.log_prob, policy.trained_module, blocks, ranks, dtype)

@@ -21,7 +21,7 @@ from oneiro.core.interrupts import AbandonedError, abandoned_at, deferred_interr
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
-from oneiro.policies.loading import AnyPolicy
+from oneiro.policies.base import TrainablePolicy
 from oneiro.rl.budgeting import least_budgets
 from oneiro.rl.checkpoints import (
     TrainerState,
@@ -119,11 +119,8 @@ def _constraint(plan: Plan, ranks: Ranks) -> Constraint | CodeWorldConstraint | 
     return None
 
 
-def _load_policy(plan: Plan, device: torch.device) -> AnyPolicy:
-    blueprint = plan.policy.blueprint
-    policy = plan.policy.load(
-        device, blueprint is not None and trains_whole(blueprint, plan.settings)
-    )
+def _load_policy(plan: Plan, device: torch.device) -> TrainablePolicy:
+    policy = plan.policy.load(device, trains_whole(plan.policy.footprint, plan.settings))
     policy.config = replace(policy.config, seen_scenes=plan.seen_scenes)
     return policy
 

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Observation, Policy, Scene, TrainablePolicy
+from oneiro.core.interfaces import Observation, Policy, Scene
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import ActionSpec, require_compatible
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import EnvKind
-from oneiro.policies.acting import episode_actor
+from oneiro.policies.acting import episode_actor, exploring_actor
 from oneiro.policies.folders import own_config
 from oneiro.policies.frozen import open_frozen
 from oneiro.rollout.instructions import asking_for_instruction
@@ -54,20 +54,12 @@ class Player:
             return random_actor(env.spec, scenes, chunk)
         if policy is None:
             return lambda observation: env.expert_actions(chunk)
-        act = self._explorer(scenes) if self.exploration else episode_actor(policy, scenes, chunk)
+        if self.exploration:
+            act = exploring_actor(policy, self.name, scenes, chunk, self.exploration)
+        else:
+            act = episode_actor(policy, scenes, chunk)
         asking = asking_for_instruction(act, self.name, self.seen_scenes, env.kind.name)
         return lambda observation: asking(observation.narrowed(env.spec, policy.spec))
-
-    def _explorer(self, scenes: Sequence[Scene]) -> Actor:
-        if not hasattr(self.policy, "sample"):
-            raise OneiroError(
-                f"--exploration needs a local policy that samples, and {self.name} is not one."
-            )
-        from oneiro.backend.noise import SceneNoise
-
-        explorer, noise = cast(TrainablePolicy, self.policy), SceneNoise(scenes)
-        explorer.exploration = self.exploration
-        return lambda observation: explorer.sample(observation, self.chunk, noise)[0].cpu().numpy()
 
 
 def is_scripted(name: str) -> bool:

@@ -11,7 +11,8 @@ import torch
 from oneiro.core.interfaces import Observation
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.vla import VlaOptions
-from oneiro.policies.loading import PolicyFiles, open_policy
+from oneiro.policies.base import PolicyCheckpoint
+from oneiro.policies.loading import open_policy
 from oneiro.rollout.loop import Actor
 from oneiro.world.config import WorldConfig
 from oneiro.world.imagination import steps_per_call
@@ -19,7 +20,7 @@ from oneiro.world.robot import mean_actions, robot_frames
 
 
 class Pairing(NamedTuple):
-    files: PolicyFiles
+    files: PolicyCheckpoint
     steps: int
     """Actions that are run from each call."""
     warnings: tuple[str, ...]
@@ -46,7 +47,7 @@ def pair_with_world(
 
 
 def paced_options(
-    files: PolicyFiles, options: VlaOptions, world: WorldConfig, title: str
+    files: PolicyCheckpoint, options: VlaOptions, world: WorldConfig, title: str
 ) -> VlaOptions:
     """Unless a chunk was given, the world's. `eval` and an export then run what was trained."""
     config, has_pace = files.config, world.robot_chunk or world.spec.frame_stride > 1

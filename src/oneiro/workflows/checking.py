@@ -18,10 +18,8 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
 from oneiro.episodes.corpus import Corpus
-from oneiro.policies.config import PLUGINS
-from oneiro.policies.folders import architecture_of
+from oneiro.policies.loading import load_plugin
 from oneiro.policies.plugins.conformance import ROWS, run_checks
-from oneiro.policies.plugins.opening import build_plugin
 from oneiro.policies.plugins.policy import PluginPolicy
 
 
@@ -31,13 +29,11 @@ def check_policy(
     if env and dataset:
         raise OneiroError("Pass --env or --dataset, not both.")
     folder, source = local_folder(name), str(dataset or env or "tabletop")
-    if architecture_of(folder) not in PLUGINS:
-        raise OneiroError(f"{name} is no plug-in, but one of Oneiro's own. Use `oneiro inspect`.")
     kind = None if dataset else find_env(source)
     robot = kind.spec if kind else Corpus([Path(source)], ()).datasets[0].spec
 
     def build(saved: Path | None) -> PluginPolicy:
-        return build_plugin(saved or folder, options, robot).to(device)
+        return load_plugin(saved or folder, options, robot).to(device)
 
     policy = build(None)
     require_compatible(policy.spec, f"The policy {name}", robot, source)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +30,8 @@ from oneiro.evaluation.evidence import stored_audit
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
-from oneiro.policies.folders import find_architecture, own_config, weight_files
+from oneiro.policies.detection import find_architecture
+from oneiro.policies.folders import own_config
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.training.run_folder import RUN_FILE, RunFolder
 from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
@@ -116,37 +116,16 @@ def _spec(spec: Spec) -> dict[str, Any]:
 
 
 def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
-    from oneiro.backend.weights import CPU
     from oneiro.policies.loading import open_policy
-    from oneiro.policies.vla.stored import require_finite
 
     if (own := own_config(path)) and own.residual:
         return inspect_residual(path, own, options) | _spec(own.spec)
     if saved := unnamed_plugin(path):
         return _unopened_plugin(path, saved)
-    files = open_policy(path, options)
-    config, blueprint, warnings = files.config, files.blueprint, list(files.warnings)
-    found = {"kind": "policy", "architecture": config.architecture}
-    if blueprint is None:
-        details: dict[str, Any] = {
-            "parameters": sum(weight.numel() for weight in files.load(CPU).parameters())
-        }
-    else:
-        files.changes()
-        if blueprint.folder == files.folder:
-            require_finite(weight_files(path))
-        try:
-            blueprint.tokenizer()
-        except OneiroError as error:
-            warnings.append(str(error))
-        details = {
-            "layout": blueprint.layout,
-            "parameters": sum(map(math.prod, blueprint.shapes.values())),
-            "base": None if blueprint.folder == files.folder else str(blueprint.folder),
-            "options": {k: v for k, v in to_plain(config.vla).items() if v is not None},
-        }
-    last = {"fingerprint": files.fingerprint, "chunk": config.chunk} | _spec(config.spec)
-    return found | details | last | ({"warnings": warnings} if warnings else {})
+    checkpoint = open_policy(path, options)
+    config, facts = checkpoint.config, checkpoint.describe()
+    facts |= {"fingerprint": checkpoint.fingerprint, "chunk": config.chunk}
+    return {"kind": "policy", "architecture": config.architecture} | facts | _spec(config.spec)
 
 
 def _unopened_plugin(path: Path, saved: Saved) -> dict[str, Any]:

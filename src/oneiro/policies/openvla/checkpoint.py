@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json, write_json
@@ -18,8 +16,10 @@ from oneiro.core.records import from_known, to_plain
 from oneiro.core.vla import VlaOptions
 from oneiro.nn.sizes import VitSize
 from oneiro.nn.vit import vision_heads
-from oneiro.policies.config import PolicyConfig, VlaSize
-from oneiro.policies.inventory import require_known_variant
+from oneiro.policies.base import NewPolicy
+from oneiro.policies.config import VlaSize
+from oneiro.policies.folders import RESIDUAL_REMEDY
+from oneiro.policies.inventory import HEAD, PROJECTOR, oft_part, oft_parts
 from oneiro.policies.lerobot.names import plain_name
 from oneiro.policies.openvla import tensors
 from oneiro.policies.openvla.actions import (
@@ -28,22 +28,25 @@ from oneiro.policies.openvla.actions import (
     choose_statistics,
     restored_actions,
 )
-from oneiro.policies.openvla.network import OpenVlaNetwork, OpenVlaSize
+from oneiro.policies.openvla.network import RELEASED, OpenVlaSize
 from oneiro.policies.openvla.policy import BOS, PROMPT, OpenVla
 from oneiro.policies.openvla.regression import (
     Parts,
-    RegressionNetwork,
     RegressionOpenVla,
+    RegressionSpec,
     read_parts,
 )
-from oneiro.policies.vla.blueprint import CLONED, DEFAULT_CHUNK, Blueprint, Cost, short_hash
+from oneiro.policies.openvla.spec import Normalisation, OpenVlaSpec
+from oneiro.policies.vla.checkpoint import VlaCheckpoint
 from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.decoder import DecoderSize
+from oneiro.policies.vla.spec import CLONED, DEFAULT_CHUNK, short_hash
 from oneiro.policies.vla.stored import Shapes, Sizes
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 
 CONFIG_FILE, IMAGE_FILE = "config.json", "preprocessor_config.json"
-USUAL_PROMPT_TOKENS = 36
+# The parts of OpenVLA-OFT's other variants.
+UNSUPPORTED_PARTS = {"noisy_action_projector": "a diffusion head", "vision_backbone": "FiLM"}
 QUESTIONS = {
     "chunk": "--vla.chunk, its NUM_ACTIONS_CHUNK",
     "flip_gripper": "--vla.flip-gripper, True only if a last number of 0 or 1 must become +1 or -1",
@@ -69,73 +72,12 @@ class _Tokens:
     pad_to_multiple_of: int = 64
 
 
-@dataclass(frozen=True)
-class Normalisation:
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        if not len(self.mean) == len(self.std) == 3 or min(self.std) <= 0:
-            raise OneiroError("each tower needs 3 means and 3 positive deviations.")
-
-
-@dataclass(kw_only=True)
-class OpenVlaBlueprint(Blueprint):
-    size: OpenVlaSize
-    first_action: int
-    statistics: ActionStatistics
-    normalisations: list[Normalisation]
-
-    @property
-    def cost(self) -> Cost:
-        size, views = self.size, len(self.options.cameras or ())
-        towers, patches = (size.dino, size.siglip), views * size.dino.grid**2
-        tokens = patches + USUAL_PROMPT_TOKENS + (self.options.chunk or 0) * self.action_size
-        seeing = sum(tower.block_weights for tower in towers) + size.projector * size.llama.width
-        flop = 2.0 * (tokens * size.llama.weights + patches * seeing)
-        kept = tokens * size.llama.kept_numbers + views * sum(t.kept_numbers for t in towers)
-        matrices = [s for n, s in self.shapes.items() if len(s) == 2 and s[0] != size.vocabulary]
-        weights = sum(map(math.prod, self.shapes.values()))
-        return Cost(weights, weights, sum(map(sum, matrices)), flop, flop, kept, tokens)
-
-    def network(self) -> OpenVlaNetwork:
-        return OpenVlaNetwork(self.size)
-
-    def make(self, config: PolicyConfig) -> OpenVla:
-        return OpenVla(self, config)
-
-    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        return tensors.views(self.size, self.first_action, plain_name(name), tensor)
-
-
-@dataclass(kw_only=True)
-class RegressionBlueprint(OpenVlaBlueprint):
-    parts: Parts
-    state_statistics: ActionStatistics | None
-
-    def network(self) -> OpenVlaNetwork:
-        return RegressionNetwork(self.size, self.action_size, self.state_size)
-
-    def make(self, config: PolicyConfig) -> OpenVla:
-        return RegressionOpenVla(self, config)
-
-    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        return {} if plain_name(name) == tensors.HEAD else super().views(name, tensor)
-
-    def further_weights(self) -> dict[str, Tensor]:
-        return {name: weight.bfloat16() for name, weight in self.parts.weights.items()}
-
-
-def describe(
-    folder: Path,
-    shapes: Shapes,
-    options: VlaOptions,
-    action_size: int | None,
-    trained_tokens: bool = False,
-) -> OpenVlaBlueprint:
-    """With `trained_tokens` it is the base of a run, which taught it tokens whatever it had."""
-    if not trained_tokens:
-        require_known_variant(folder)
+def _read_spec(
+    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None, is_base: bool
+) -> OpenVlaSpec:
+    # A run trains the action tokens, whatever other parts its base has.
+    if not is_base:
+        _require_known_variant(folder)
     if missing := [name for name in (CONFIG_FILE, IMAGE_FILE) if not (folder / name).exists()]:
         raise OneiroError(
             f"{folder} holds OpenVLA-OFT's weights, but no {missing[0]}. Copy into it all but the "
@@ -157,7 +99,7 @@ def describe(
     first_action = size.vocabulary - vocabulary.pad_to_multiple_of - size.bins
     if not (size.bins > 2 and 0 < first_action <= size.vocabulary - size.bins):
         raise OneiroError(f"{folder / CONFIG_FILE}: n_action_bins do not fit the vocabulary.")
-    parts = None if trained_tokens else read_parts(folder, size.llama.width)
+    parts = None if is_base else read_parts(folder, size.llama.width)
     key, statistics, state = choose_statistics(folder, config, options, action_size)
     state = state if parts and parts.state_size else None
     if parts:
@@ -178,9 +120,9 @@ def describe(
         is_libero=is_libero,
         unstated=_unstated(options, is_libero, parts),
     )
-    make: Callable[..., OpenVlaBlueprint] = OpenVlaBlueprint
+    make: Callable[..., OpenVlaSpec] = OpenVlaSpec
     if parts:
-        make = partial(RegressionBlueprint, parts=parts, state_statistics=state)
+        make = partial(RegressionSpec, parts=parts, state_statistics=state)
     return make(
         folder=folder,
         layout="openvla",
@@ -215,12 +157,12 @@ def _unstated(options: VlaOptions, is_libero: bool, parts: Parts | None) -> tupl
 def _require_statistics(
     folder: Path, key: str, parts: Parts, actions: ActionStatistics, state: ActionStatistics | None
 ) -> None:
-    found = len(actions.q01), len(state.q01) if state else 0
-    if found != (parts.action_size, parts.state_size):
+    sizes = len(actions.q01), len(state.q01) if state else 0
+    if sizes != (parts.action_size, parts.state_size):
         raise OneiroError(
             f"The regression head of {folder} is for {parts.action_size} numbers of `action` and "
-            f"{parts.state_size} of `proprio`, and its statistics '{key}' have {found[0]} and "
-            f"{found[1]}. Restore the {STATISTICS_FILE} of its training, or give --vla.statistics."
+            f"{parts.state_size} of `proprio`, and its statistics '{key}' have {sizes[0]} and "
+            f"{sizes[1]}. Restore the {STATISTICS_FILE} of its training, or give --vla.statistics."
         )
 
 
@@ -240,9 +182,9 @@ def _llama_size(sizes: Sizes, llama: _Llama, folder: Path) -> DecoderSize:
 def _normalisations(path: Path) -> list[Normalisation]:
     content = read_json(path)
     tables = content.get("tvf_normalize_params")
-    means, deviations = content.get("means"), content.get("stds")
-    if tables is None and isinstance(means, list) and isinstance(deviations, list):
-        tables = [{"mean": m, "std": s} for m, s in zip(means, deviations, strict=False)]
+    means, stds = content.get("means"), content.get("stds")
+    if tables is None and isinstance(means, list) and isinstance(stds, list):
+        tables = [{"mean": m, "std": s} for m, s in zip(means, stds, strict=False)]
     if not isinstance(tables, list) or len(tables) != 2:
         raise OneiroError(
             f"{path} does not say how to normalise for two towers. Download it again."
@@ -261,21 +203,52 @@ def network_size(size: VlaSize) -> OpenVlaSize:
     return OpenVlaSize(replace(tower, registers=1), tower, 2 * size.width, llama, vocabulary)
 
 
-def create(
-    folder: Path,
-    size: OpenVlaSize,
-    options: VlaOptions,
-    instructions: Sequence[str],
-    ranges: dict[str, np.ndarray],
-) -> OpenVlaBlueprint:
-    """Writes all but the weights. `ranges` has the [2, D] quantiles of the `actions`."""
+def _write_spec(folder: Path, new: NewPolicy, ranges: dict[str, np.ndarray]) -> OpenVlaSpec:
+    size = network_size(new.vla_size) if new.vla_size else RELEASED
     llama = to_plain(_Llama(size.llama.heads, size.epsilon))
     write_json(folder / CONFIG_FILE, {"model_type": "openvla", "text_config": llama})
     halves = to_plain(Normalisation((0.5,) * 3, (0.5,) * 3))
     write_json(folder / IMAGE_FILE, {"tvf_normalize_params": [halves, halves]})
     low, high = ranges["actions"].tolist()
     write_json(folder / STATISTICS_FILE, {CLONED: {"action": {"q01": low, "q99": high}}})
-    prompts = [PROMPT.format(text.lower()) for text in instructions]
+    prompts = [PROMPT.format(text.lower()) for text in new.instructions]
     write_tokenizer(folder / "tokenizer.model", prompts, bos=BOS, pad=0)
-    options = options.over(VlaOptions(vision_heads=size.dino.heads, flip_gripper=False))
-    return describe(folder, tensors.stored_shapes(size), options, None)
+    options = new.options.over(VlaOptions(vision_heads=size.dino.heads, flip_gripper=False))
+    return _read_spec(folder, tensors.stored_shapes(size), options, None, is_base=False)
+
+
+def _require_known_variant(folder: Path) -> None:
+    for part, variant in UNSUPPORTED_PARTS.items():
+        if path := oft_part(folder, part):
+            raise OneiroError(
+                f"{folder} is OpenVLA-OFT with {variant} ({path.name}), which Oneiro does not "
+                f"run. {RESIDUAL_REMEDY}"
+            )
+    if (path := oft_part(folder, PROJECTOR)) and not oft_part(folder, HEAD):
+        raise OneiroError(
+            f"{folder} has {path.name} and no {HEAD} file, and Oneiro gives the state only to "
+            f"OpenVLA-OFT's regression head. Restore that file if it had one. {RESIDUAL_REMEDY}"
+        )
+
+
+class OpenVlaCheckpoint(VlaCheckpoint):
+    checkpoint_spec: OpenVlaSpec
+    file_options = ("tokenizer",)
+
+    read_spec = staticmethod(_read_spec)
+    write_spec = staticmethod(_write_spec)
+    further_files = staticmethod(oft_parts)
+
+    def build(self) -> OpenVla:
+        if isinstance(self.checkpoint_spec, RegressionSpec):
+            return RegressionOpenVla(self.checkpoint_spec, self.config)
+        return OpenVla(self.checkpoint_spec, self.config)
+
+    @classmethod
+    def require_log_probs(cls, folder: Path) -> None:
+        if head := oft_part(folder, HEAD):
+            raise OneiroError(
+                f"{folder} is OpenVLA-OFT with a regression head ({head.name}), which gives no "
+                "log-probabilities and cannot be fine-tuned here. The residual method takes it: "
+                "`oneiro improve` with no recipe, or `oneiro train` in a latent world model."
+            )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +15,14 @@ from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
 from oneiro.policies.openvla.network import OpenVlaNetwork
+from oneiro.policies.openvla.spec import OpenVlaSpec
 from oneiro.policies.openvla.tokens import token_log_prob
-from oneiro.policies.vla import lora
+from oneiro.policies.vla import adapters
 from oneiro.policies.vla.policy import VlaPolicy
-
-if TYPE_CHECKING:
-    from oneiro.policies.openvla.checkpoint import OpenVlaBlueprint
 
 PROMPT = "In: What action should the robot take to {}?\nOut: "
 BOS, PROMPT_TOKENS = 1, 128
-# Cloning spreads each target over about this many bins, so that neighbours learn from each other.
+# Behaviour cloning spreads a target over about this many bins, so that neighbours learn together.
 TARGET_SPREAD = 3.0
 
 
@@ -32,25 +30,25 @@ class OpenVla(VlaPolicy):
     network: OpenVlaNetwork
     table: Tensor
     image_mean: Tensor
-    image_deviation: Tensor
+    image_std: Tensor
 
-    def __init__(self, blueprint: OpenVlaBlueprint, config: PolicyConfig) -> None:
-        super().__init__(blueprint, config)
-        self.network = blueprint.network()
-        self._coding = (
-            blueprint.statistics,
-            blueprint.size.bins,
-            bool(blueprint.options.flip_gripper),
-        )
+    def __init__(self, checkpoint_spec: OpenVlaSpec, config: PolicyConfig) -> None:
+        super().__init__(checkpoint_spec, config)
+        self.network = checkpoint_spec.network()
+        flip = bool(self.options.flip_gripper)
+        self._coding = checkpoint_spec.statistics, checkpoint_spec.size.bins, flip
+        towers = checkpoint_spec.normalisations
         for name, values in (
             ("table", decoding_table(*self._coding)),
-            ("image_mean", [value for part in blueprint.normalisations for value in part.mean]),
-            ("image_deviation", [value for part in blueprint.normalisations for value in part.std]),
+            ("image_mean", [value for part in towers for value in part.mean]),
+            ("image_std", [value for part in towers for value in part.std]),
         ):
             constant = torch.tensor(values, dtype=torch.float32, device="cpu")
             self.register_buffer(name, constant, persistent=False)
 
-    def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
+    def encode_inputs(
+        self, instructions: Sequence[str], state: np.ndarray | None
+    ) -> dict[str, Tensor]:
         tokens = np.zeros((len(instructions), PROMPT_TOKENS), np.int64)
         mask = np.zeros(tokens.shape, bool)
         prompts = {text: self._tokenizer(PROMPT.format(text.lower())) for text in set(instructions)}
@@ -64,7 +62,7 @@ class OpenVla(VlaPolicy):
         tokens[:, 0], mask[:, 0] = BOS, True
         return {"tokens": torch.from_numpy(tokens), "mask": torch.from_numpy(mask)}
 
-    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def trim_padding(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         used = inputs["mask"].any(dim=0)
         return inputs | {name: inputs[name][:, used] for name in ("tokens", "mask")}
 
@@ -76,8 +74,8 @@ class OpenVla(VlaPolicy):
         return images.clamp(0, 255).round()
 
     def normalised(self, resized: Tensor) -> Tensor:
-        mean, deviation = self.image_mean[:, None, None], self.image_deviation[:, None, None]
-        return (resized.repeat(1, 2, 1, 1) / 255 - mean) / deviation
+        mean, std = self.image_mean[:, None, None], self.image_std[:, None, None]
+        return (resized.repeat(1, 2, 1, 1) / 255 - mean) / std
 
     def images(self, inputs: dict[str, Tensor]) -> Tensor:
         """[B, V, 6, side, side]"""
@@ -116,7 +114,7 @@ class OpenVla(VlaPolicy):
         logits = self.logits(placed)[:, : placed["sampled"].shape[1]]
         return token_log_prob(logits, placed["sampled"], self.exploration)[0]
 
-    def targets(self, actions: np.ndarray) -> Tensor:
+    def cloning_targets(self, actions: np.ndarray) -> Tensor:
         return torch.from_numpy(nearest_tokens(actions, *self._coding))
 
     def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
@@ -125,10 +123,10 @@ class OpenVla(VlaPolicy):
         wanted = (-((distance / TARGET_SPREAD) ** 2) / 2).softmax(dim=3)
         return -(wanted * logits.log_softmax(dim=3)).sum(dim=3).mean()
 
-    def choose_learners(self, adapter_rank: int, whole: bool = False) -> None:
-        has_adapters = any(map(lora.is_adapter, self.changed))
+    def select_trainable(self, adapter_rank: int, whole: bool = False) -> None:
+        has_adapters = any(map(adapters.is_adapter, self.changed))
         if adapter_rank and not has_adapters:
-            lora.add_adapters(self.network, adapter_rank)
+            adapters.add_adapters(self.network, adapter_rank)
 
     def freeze_vision(self) -> None:
         self.network.dino.requires_grad_(False)

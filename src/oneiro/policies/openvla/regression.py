@@ -6,7 +6,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,13 +20,12 @@ from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.nn.layers import computing
 from oneiro.policies.inventory import HEAD, PROJECTOR, oft_part
 from oneiro.policies.lerobot.names import plain_name
-from oneiro.policies.openvla.actions import normalised_state, restored_actions
+from oneiro.policies.openvla import tensors
+from oneiro.policies.openvla.actions import ActionStatistics, normalised_state, restored_actions
 from oneiro.policies.openvla.network import OpenVlaNetwork, OpenVlaSize
 from oneiro.policies.openvla.policy import OpenVla
+from oneiro.policies.openvla.spec import OpenVlaSpec
 from oneiro.policies.vla.stored import Sizes
-
-if TYPE_CHECKING:
-    from oneiro.policies.openvla.checkpoint import RegressionBlueprint
 
 STOP_TOKEN, HEAD_BLOCKS = 2, 2
 JPEG_QUALITY, CROP_AREA = 95, 0.9
@@ -85,8 +84,8 @@ def read_parts(folder: Path, width: int) -> Parts | None:
 def _read_part(
     path: Path, ours: str, build: type[nn.Module], width: int, sized_by: tuple[str, int]
 ) -> tuple[dict[str, Tensor], int]:
-    tensors = {plain_name(name): t for name, t in read_pickled_tensors(path, "").items()}
-    sizes = Sizes({name: tuple(tensor.shape) for name, tensor in tensors.items()}, path)
+    stored = {plain_name(name): t for name, t in read_pickled_tensors(path, "").items()}
+    sizes = Sizes({name: tuple(tensor.shape) for name, tensor in stored.items()}, path)
     try:
         size = sizes(*sized_by)
         with torch.device("meta"):
@@ -96,7 +95,7 @@ def _read_part(
             f"{path.parent} is OpenVLA-OFT with a regression head, and cannot run without its "
             f"{ours}. {error}"
         ) from None
-    return {f"{ours}.{name}": tensor for name, tensor in tensors.items()}, size
+    return {f"{ours}.{name}": tensor for name, tensor in stored.items()}, size
 
 
 class RegressionNetwork(OpenVlaNetwork):
@@ -134,13 +133,30 @@ def centre_cropped(images: Tensor) -> Tensor:
     return (F.grid_sample(images, grid, align_corners=True) * (255.5 / 255)).floor()
 
 
+@dataclass(kw_only=True)
+class RegressionSpec(OpenVlaSpec):
+    parts: Parts
+    state_statistics: ActionStatistics | None
+
+    def network(self) -> OpenVlaNetwork:
+        return RegressionNetwork(self.size, self.action_size, self.state_size)
+
+    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        return {} if plain_name(name) == tensors.HEAD else super().views(name, tensor)
+
+    def further_weights(self) -> dict[str, Tensor]:
+        return {name: weight.bfloat16() for name, weight in self.parts.weights.items()}
+
+
 class RegressionOpenVla(OpenVla):
     network: RegressionNetwork
-    blueprint: RegressionBlueprint
+    checkpoint_spec: RegressionSpec
 
-    def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
-        inputs = super().read(instructions, state)
-        if state is not None and (statistics := self.blueprint.state_statistics):
+    def encode_inputs(
+        self, instructions: Sequence[str], state: np.ndarray | None
+    ) -> dict[str, Tensor]:
+        inputs = super().encode_inputs(instructions, state)
+        if state is not None and (statistics := self.checkpoint_spec.state_statistics):
             inputs["state"] = torch.from_numpy(normalised_state(state, statistics)).float()
         return inputs
 
@@ -148,7 +164,7 @@ class RegressionOpenVla(OpenVla):
         pictures = frames.clamp(0, 255).to("cpu", torch.uint8).numpy()
         smaller = np.stack([shrunk(one, self.network.size.dino.side) for one in pictures])
         images = torch.from_numpy(smaller).to(frames.device).permute(0, 3, 1, 2).float()
-        return centre_cropped(images) if self.blueprint.options.center_crop else images
+        return centre_cropped(images) if self.options.center_crop else images
 
     @torch.no_grad()
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
@@ -156,14 +172,14 @@ class RegressionOpenVla(OpenVla):
             lambda part: (self.network.regress(self.images(part), part, self.chunk),),
             self._inputs(observation),
         )
-        flip = bool(self.blueprint.options.flip_gripper)
-        actions = restored_actions(normalised.cpu().numpy(), self.blueprint.statistics, flip)
+        flip = bool(self.options.flip_gripper)
+        actions = restored_actions(normalised.cpu().numpy(), self.checkpoint_spec.statistics, flip)
         return actions.astype(np.float32)
 
     def sample(
         self, observation: Observation[Any], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:
         raise OneiroError(
-            f"{self.blueprint.folder} is OpenVLA-OFT with a regression head, which does not "
+            f"{self.checkpoint_spec.folder} is OpenVLA-OFT with a regression head, which does not "
             "sample. Pass --exploration 0."
         )

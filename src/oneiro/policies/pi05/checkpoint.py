@@ -2,56 +2,46 @@
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, write_json
 from oneiro.core.vla import VlaOptions
 from oneiro.nn.sizes import VitSize
 from oneiro.nn.vit import vision_heads
-from oneiro.policies.config import PolicyConfig, VlaSize
-from oneiro.policies.folders import RESIDUAL_REMEDY, weight_files
-from oneiro.policies.lerobot.adapter import Adapter, find_adapter
+from oneiro.policies.base import NewPolicy
+from oneiro.policies.config import VlaSize
+from oneiro.policies.folders import NORM_STATS_FILE, RESIDUAL_REMEDY, weight_files
+from oneiro.policies.inventory import processor_states
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import Processors, read_processors
-from oneiro.policies.lerobot.settings import Settings, read_settings, update_settings
+from oneiro.policies.lerobot.settings import Settings, read_settings
 from oneiro.policies.pi05 import from_lerobot, from_openpi, tensors
-from oneiro.policies.pi05.network import Pi05Size
+from oneiro.policies.pi05.network import RELEASED, Pi05Size
 from oneiro.policies.pi05.policy import BOS, PAD, Pi05, cleaned
+from oneiro.policies.pi05.spec import Pi05Spec
 from oneiro.policies.pi05.statistics import (
-    STATISTICS_FILE,
     Range,
     as_openpi,
     find_statistics,
     read_ranges,
 )
-from oneiro.policies.vla.blueprint import (
+from oneiro.policies.vla.checkpoint import VlaCheckpoint
+from oneiro.policies.vla.conventions import Conventions
+from oneiro.policies.vla.decoder import DecoderSize
+from oneiro.policies.vla.peft_adapter import Adapter, find_adapter
+from oneiro.policies.vla.spec import (
     CLONED,
     DEFAULT_CHUNK,
-    Blueprint,
-    Cost,
     lies_inside,
     short_hash,
 )
-from oneiro.policies.vla.conventions import Conventions
-from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.stored import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 
-USUAL_PROMPT_TOKENS = 24
-# What openpi rounds to bf16 as it loads, and RLinf under its own names. JAX rounds everything.
-ROUNDED = re.compile(
-    r"paligemma_with_expert\.(?!.*(\.embeddings\.|input_layernorm|attention_layernorm|model\.norm))"
-    r"|llm\.(?!.*norms\.)|img\.(?!stem|pos_embedding)"
-)
-FP32_WEIGHTS = re.compile(r"expert\.|prefix\.(siglip\.(patches|positions)|(layers\.\d+\.)?norm)")
 TOKENIZER_REMEDY = (
     "It needs PaliGemma's. Give --vla.tokenizer google/paligemma-3b-pt-224 once "
     "you have accepted its licence on Hugging Face, or the path of openpi's "
@@ -59,74 +49,9 @@ TOKENIZER_REMEDY = (
 )
 
 
-@dataclass(kw_only=True)
-class Pi05Blueprint(Blueprint):
-    size: Pi05Size
-    actions: Range
-    state: Range | None
-    settings: Settings
-    steps: Processors
-    """In other layouts than LeRobot's, these two hold only defaults."""
-    relative: np.ndarray | None
-    """[D] flags for the numbers that count from the state at the start of their chunk."""
-    chosen_chunk: int | None
-    """By a flag, a world or a policy that Oneiro wrote. A default does not go into an export."""
-
-    @property
-    def cost(self) -> Cost:
-        size, options = self.size, self.options
-        patches, rows = len(options.cameras or ()) * size.siglip.grid**2, options.horizon or 0
-        prefix = patches * size.siglip.block_weights
-        prefix += (patches + USUAL_PROMPT_TOKENS) * size.gemma.weights
-        trained = size.expert.weights + (2 * size.expert.layers + 1) * 3 * size.expert.width**2
-        step = 2.0 * rows * size.expert.weights
-        memory = 4 * size.gemma.layers * size.gemma.head_size * (patches + USUAL_PROMPT_TOKENS)
-        weights = sum(math.prod(s) for n, s in self.shapes.items() if "expert.lm_head" not in n)
-        acting, kept = (
-            2.0 * prefix + (options.flow_steps or 0) * step,
-            2 * rows * size.expert.kept_numbers,
-        )
-        return Cost(weights, trained, 0, acting, step, kept + memory, rows)
-
-    def make(self, config: PolicyConfig) -> Pi05:
-        return Pi05(self, config)
-
-    def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        return tensors.views(name, tensor)
-
-    def _given_files(self) -> dict[str, Path]:
-        given = self.options.statistics
-        return super()._given_files() | ({"statistics": Path(given)} if given else {})
-
-    def keeps_fp32(self, name: str) -> bool:
-        return bool(FP32_WEIGHTS.match(name))
-
-    def is_rounded(self, name: str) -> bool:
-        if self.layout == "lerobot":
-            return self.settings.rounds(tensors.plain_name(name))
-        return self.layout == "orbax" or bool(ROUNDED.match(tensors.plain_name(name)))
-
-    @property
-    def loads_fp32_if_told(self) -> bool:
-        return self.layout == "lerobot"
-
-    def write_settings(self, out: Path, cameras: Sequence[str], widened: bool) -> None:
-        if self.layout == "lerobot":
-            own_chunk = min(self.settings.n_action_steps or 1, self.options.horizon or 1)
-            update_settings(
-                out,
-                input_features=from_lerobot.features(self.settings, self.steps, cameras),
-                chunk_size=self.options.horizon,
-                n_action_steps=self.chosen_chunk or own_chunk,
-                num_inference_steps=self.options.flow_steps,
-                dtype="float32" if widened else self.settings.dtype,
-                use_peft=False,
-            )
-
-
-def describe(
-    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None
-) -> Pi05Blueprint:
+def _read_spec(
+    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None, is_base: bool
+) -> Pi05Spec:
     if any(tensors.plain_name(name).startswith("state_proj.") for name in shapes):
         raise OneiroError(f"{folder} holds pi0, not pi0.5. {RESIDUAL_REMEDY}")
     adapter = find_adapter(folder)
@@ -180,7 +105,7 @@ def describe(
     tokenizer = find_tokenizer(folder, options.tokenizer)
     if not tokenizer and (saved := steps.tokenizer(folder)):
         tokenizer = find_tokenizer(saved, None)
-    return Pi05Blueprint(
+    return Pi05Spec(
         folder=folder,
         layout=layout,
         shapes=shapes,
@@ -192,7 +117,7 @@ def describe(
         tokenizer_remedy=TOKENIZER_REMEDY,
         statistics_hash=_statistics_hash(actions, state, relative, adapter),
         conventions=conventions,
-        is_cloned=(folder / "assets" / CLONED / STATISTICS_FILE).is_file(),
+        is_cloned=(folder / "assets" / CLONED / NORM_STATS_FILE).is_file(),
         outside_statistics=None
         if lies_inside(statistics, folder)
         else as_openpi(statistics, actions, state),
@@ -266,19 +191,27 @@ def network_size(size: VlaSize, action_size: int) -> Pi05Size:
     return Pi05Size(tower, stream, stream, NEW_VOCABULARY, action_size)
 
 
-def create(
-    folder: Path,
-    size: Pi05Size,
-    options: VlaOptions,
-    instructions: Sequence[str],
-    ranges: dict[str, np.ndarray],
-) -> Pi05Blueprint:
-    """Writes all but the weights. `ranges` has the [2, D] quantiles of `actions` and `state`."""
+def _write_spec(folder: Path, new: NewPolicy, ranges: dict[str, np.ndarray]) -> Pi05Spec:
+    size = network_size(new.vla_size, new.robot.action.size) if new.vla_size else RELEASED
     tables = {
         name: {"q01": low.tolist(), "q99": high.tolist()} for name, (low, high) in ranges.items()
     }
-    write_json(folder / "assets" / CLONED / STATISTICS_FILE, {"norm_stats": tables})
-    texts = [*map(cleaned, instructions), "Task: , State: 0 1 2 3 4 5 6 7 8 9; Action: "]
+    write_json(folder / "assets" / CLONED / NORM_STATS_FILE, {"norm_stats": tables})
+    texts = [*map(cleaned, new.instructions), "Task: , State: 0 1 2 3 4 5 6 7 8 9; Action: "]
     write_tokenizer(folder / "paligemma_tokenizer.model", texts, bos=BOS, pad=PAD)
+    options = replace(new.options, prompt="state" if "state" in ranges else "plain")
     options = options.over(replace(from_openpi.LIBERO_DEFAULTS, vision_heads=size.siglip.heads))
-    return describe(folder, tensors.openpi_shapes(size), options, ranges["actions"].shape[1])
+    shapes, action_size = tensors.openpi_shapes(size), ranges["actions"].shape[1]
+    return _read_spec(folder, shapes, options, action_size, is_base=False)
+
+
+class Pi05Checkpoint(VlaCheckpoint):
+    checkpoint_spec: Pi05Spec
+    file_options = ("tokenizer", "statistics")
+
+    read_spec = staticmethod(_read_spec)
+    write_spec = staticmethod(_write_spec)
+    further_files = staticmethod(processor_states)
+
+    def build(self) -> Pi05:
+        return Pi05(self.checkpoint_spec, self.config)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,8 @@ from oneiro.policies.config import PolicyConfig
 from oneiro.policies.flow_sde import chosen_steps, random_step, step_log_prob, step_times
 from oneiro.policies.pi05.network import Pi05Network, Prefix
 from oneiro.policies.pi05.prefix_cache import PrefixCache
+from oneiro.policies.pi05.spec import Pi05Spec
 from oneiro.policies.vla.policy import VlaPolicy
-
-if TYPE_CHECKING:
-    from oneiro.policies.pi05.checkpoint import Pi05Blueprint
 
 BOS, PAD, STATE_BINS = 2, 0, 256
 SEEN = ("frames", "tokens", "mask")
@@ -38,54 +36,51 @@ def cleaned(instruction: str) -> str:
 
 class Pi05(VlaPolicy):
     network: Pi05Network
-    blueprint: Pi05Blueprint
+    checkpoint_spec: Pi05Spec
 
-    def __init__(self, blueprint: Pi05Blueprint, config: PolicyConfig) -> None:
-        super().__init__(blueprint, config)
-        self.network = Pi05Network(
-            blueprint.size, "none" if blueprint.options.exact_gelu else "tanh"
-        )
-        self.shared_noise = False
-        self._steps, self._cache = blueprint.options.flow_steps or 1, PrefixCache(0)
-
-    @property
-    def horizon(self) -> int:
-        return self.blueprint.options.horizon or self.chunk
+    def __init__(self, checkpoint_spec: Pi05Spec, config: PolicyConfig) -> None:
+        super().__init__(checkpoint_spec, config)
+        gelu = "none" if self.options.exact_gelu else "tanh"
+        self.network = Pi05Network(checkpoint_spec.size, gelu)
+        self.horizon = self.options.horizon or self.chunk
+        self._steps, self._cache = self.options.flow_steps or 1, PrefixCache(0)
 
     @property
-    def learner(self) -> nn.Module:
+    def trained_module(self) -> nn.Module:
         return self.network.expert
 
-    def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
-        if state is None or self.blueprint.options.prompt != "state":
+    def encode_inputs(
+        self, instructions: Sequence[str], state: np.ndarray | None
+    ) -> dict[str, Tensor]:
+        if state is None or self.options.prompt != "state":
             newline = self._tokenizer("\n")
             known = {text: self._tokenizer(cleaned(text)) + newline for text in set(instructions)}
             prompts = [known[text] for text in instructions]
         else:
-            assert self.blueprint.state is not None
-            pairs = zip(instructions, self.blueprint.state.normalise(state), strict=True)
+            assert self.checkpoint_spec.state is not None
+            pairs = zip(instructions, self.checkpoint_spec.state.normalise(state), strict=True)
             prompts = [self._tokenizer(state_prompt(*pair)) for pair in pairs]
-        length = self.blueprint.steps.tokenizing.max_length
+        length = self.checkpoint_spec.steps.tokenizing.max_length
         tokens = np.full((len(prompts), length), PAD, np.int64)
         for row, ids in enumerate(prompts):
             tokens[row, : 1 + len(ids)] = [BOS, *ids][:length]
         mask = np.arange(length) <= np.array([len(ids) for ids in prompts])[:, None]
         inputs = {"tokens": torch.from_numpy(tokens), "mask": torch.from_numpy(mask)}
-        if state is not None and (relative := self.blueprint.relative) is not None:
+        if state is not None and (relative := self.checkpoint_spec.relative) is not None:
             # [B, 1, D] what the state adds to a chunk, in the network's units. It stays in fp64,
             # because a joint's place can be vast beside the span of its moves.
             pose = np.pad(state, ((0, 0), (0, len(relative))))[:, None, : len(relative)]
-            origin = pose * relative / self.blueprint.actions.span * 2
+            origin = pose * relative / self.checkpoint_spec.actions.span * 2
             inputs["origin"] = torch.from_numpy(origin)
         return inputs
 
-    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def trim_padding(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         used = int(inputs["mask"].sum(dim=1).max())
         return inputs | {name: inputs[name][:, :used] for name in ("tokens", "mask")}
 
     def resized(self, frames: Tensor, smooth: bool = True) -> Tensor:
         """[N, H, W, 3] to [N, 3, side, side] levels, in proportion and centred on black."""
-        side, is_lerobot = self.network.size.siglip.side, self.blueprint.layout == "lerobot"
+        side, is_lerobot = self.network.size.siglip.side, self.checkpoint_spec.layout == "lerobot"
         smooth, ratio = smooth and not is_lerobot, max(frames.shape[1:3]) / side
         height, width = (max(1, int(n / ratio)) for n in frames.shape[1:3])
         if smooth and frames.shape[1:3] != (height, width) and frames.is_cpu:
@@ -101,7 +96,7 @@ class Pi05(VlaPolicy):
         return F.pad(images, (left, side - width - left, top, side - height - top))
 
     def prefix(self, inputs: dict[str, Tensor]) -> Prefix:
-        rough = {name.casefold() for name in self.blueprint.options.unsmoothed or ()}
+        rough = {name.casefold() for name in self.options.unsmoothed or ()}
         views = zip(self.spec.cameras, self._pictures(inputs["frames"]), strict=True)
         levels = [self.resized(view, name.casefold() not in rough) for name, view in views]
         images = torch.stack(levels, dim=1) / 127.5 - 1
@@ -120,8 +115,8 @@ class Pi05(VlaPolicy):
             velocity = self.network.expert(x, time.expand(len(x)), *prefix)
             mean = x = x - velocity / self._steps
             if chosen is not None and draw is not None:
-                mean, deviation = self._random_step(states[-1], velocity, time.expand(len(x)))
-                x = torch.where((chosen == number)[:, None, None], mean + deviation * draw, x)
+                mean, std = self._random_step(states[-1], velocity, time.expand(len(x)))
+                x = torch.where((chosen == number)[:, None, None], mean + std * draw, x)
             states.append(x)
             means.append(mean)
         return torch.stack(states, dim=1), torch.stack(means, dim=1)
@@ -130,7 +125,7 @@ class Pi05(VlaPolicy):
         actions = final[:, :steps, : self.spec.action.size].double()
         if origin is not None:
             actions = actions + origin.to(actions.device)
-        return self.blueprint.actions.restore(actions).float()
+        return self.checkpoint_spec.actions.restore(actions).float()
 
     @torch.no_grad()
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
@@ -178,9 +173,11 @@ class Pi05(VlaPolicy):
         velocity = self.network.expert(before, time, *prefix)
         return self._log_prob(after, *self._random_step(before, velocity, time))
 
-    def targets(self, actions: np.ndarray) -> Tensor:
-        normalised = torch.from_numpy(self.blueprint.actions.normalise(actions))
-        return self._padded(normalised.float() if self.blueprint.relative is None else normalised)
+    def cloning_targets(self, actions: np.ndarray) -> Tensor:
+        normalised = torch.from_numpy(self.checkpoint_spec.actions.normalise(actions))
+        return self._padded(
+            normalised.float() if self.checkpoint_spec.relative is None else normalised
+        )
 
     def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
         if "origin" in inputs:
@@ -190,7 +187,7 @@ class Pi05(VlaPolicy):
         noisy = targets.lerp(noise, time[:, None, None])
         return F.mse_loss(self.network.expert(noisy, time, *self.prefix(inputs)), noise - targets)
 
-    def choose_learners(self, adapter_rank: int, whole: bool = False) -> None:
+    def select_trainable(self, adapter_rank: int, whole: bool = False) -> None:
         prefix = self.network.prefix.requires_grad_(whole)
         for part in prefix.idle_parts():
             part.requires_grad_(False)
@@ -210,5 +207,5 @@ class Pi05(VlaPolicy):
     def _random_step(self, x: Tensor, velocity: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         return random_step(x, velocity, time, self._steps, self.exploration, self.shared_noise)
 
-    def _log_prob(self, after: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-        return step_log_prob(after, mean, deviation, self.shared_noise)
+    def _log_prob(self, after: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        return step_log_prob(after, mean, std, self.shared_noise)

@@ -13,10 +13,10 @@ from torch import Tensor
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
 from oneiro.episodes.layout import ACTION, STATE
+from oneiro.policies.folders import NORM_STATS_FILE
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import Normalising, read_processors
 
-STATISTICS_FILE = "norm_stats.json"
 OPENPI_EPSILON = 1e-6
 LEROBOT_MODES = {
     "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90"), "MIN_MAX": ("min", "max"),
@@ -60,10 +60,10 @@ class StandardScore(Range):
 
 def find_statistics(folder: Path, given: str | None) -> Path:
     if given and not Path(given).is_file():
-        raise OneiroError(f"--vla.statistics {given} is not a file. Give a {STATISTICS_FILE}.")
+        raise OneiroError(f"--vla.statistics {given} is not a file. Give a {NORM_STATS_FILE}.")
     if given or (folder / PROCESSOR_FILE).is_file():
         return Path(given or folder / PROCESSOR_FILE)
-    found = sorted(folder.rglob(STATISTICS_FILE))
+    found = sorted(folder.rglob(NORM_STATS_FILE))
     if len({path.read_bytes() for path in found}) == 1:
         return found[0]
     if found:
@@ -72,7 +72,7 @@ def find_statistics(folder: Path, given: str | None) -> Path:
             f"{', '.join(map(str, found))}."
         )
     raise OneiroError(
-        f"{folder} has no action statistics, in a {STATISTICS_FILE} or a {PROCESSOR_FILE}, so its "
+        f"{folder} has no action statistics, in a {NORM_STATS_FILE} or a {PROCESSOR_FILE}, so its "
         "output cannot become actions. Give those of its training with --vla.statistics."
     )
 

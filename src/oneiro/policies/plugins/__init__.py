@@ -1,1 +1,1 @@
-"""Policies whose code is not ours: the user's `module:factory`, and LeRobot's SmolVLA."""
+"""Policies whose code is not ours, such as the user's `module:factory`."""

@@ -184,7 +184,9 @@ def _gradients(trial: _Trial) -> None:
 
 def _loss(trial: _Trial) -> None:
     policy, seen = trial.policy, trial.seen
-    inputs = policy.read(seen.instructions, seen.state) | {"frames": torch.from_numpy(seen.frames)}
+    inputs = policy.encode_inputs(seen.instructions, seen.state) | {
+        "frames": torch.from_numpy(seen.frames)
+    }
     action = policy.spec.action
     targets = np.tile(action.center + action.scale / 2, (ROWS, policy.horizon, 1))
     _require_gradients(policy, policy.cloning_loss(inputs, torch.from_numpy(targets)), "loss")

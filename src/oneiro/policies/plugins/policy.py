@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from oneiro.backend.noise import RowNoise
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import PLUGIN_FILE, write_document
 from oneiro.core.interfaces import Noise, Observation, Plugin, Trace
+from oneiro.policies.base import TrainablePolicy
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.plugins.saved import OUR_NAMES, Saved
 
@@ -29,12 +30,14 @@ class _NoiseOn(NamedTuple):
         return self.noise.normal(rows, *shape).to(self.device)
 
 
-class PluginPolicy(nn.Module):
+class PluginPolicy(TrainablePolicy):
+    # A plug-in's own files may round its weights, and its loss may wait for the GPU.
+    changes_file, suits_cuda_graphs = "trainer/weights.safetensors", False
+
     def __init__(self, plugin: Plugin, config: PolicyConfig, factory: str | None) -> None:
-        super().__init__()
-        self.plugin, self.config, self.factory = plugin, config, factory
-        self.spec, self.chunk = config.spec, config.chunk
-        self.horizon: int = getattr(plugin, "horizon", config.chunk)
+        super().__init__(config)
+        self.plugin, self.factory = plugin, factory
+        self.horizon = getattr(plugin, "horizon", config.chunk)
         self.name = factory or config.architecture
         self._instructions: list[str] = []
         self.eval()  # With dropout, no sample could be scored again.
@@ -48,8 +51,13 @@ class PluginPolicy(nn.Module):
         self.plugin.exploration = value
 
     @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
+    def shared_noise(self) -> bool:
+        return getattr(self.plugin, "shared_noise", False)
+
+    @shared_noise.setter
+    def shared_noise(self, wanted: bool) -> None:
+        if hasattr(self.plugin, "shared_noise"):
+            self.plugin.shared_noise = wanted
 
     @torch.no_grad()
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
@@ -61,15 +69,15 @@ class PluginPolicy(nn.Module):
     def sample(
         self, observation: Observation[Any], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:
-        found = self.plugin.sample(self._placed(observation), steps, _NoiseOn(noise, self.device))
-        if not (isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], dict)):
-            raise self._fault(f"sample gave {_told(found)}. Return the actions and a dict.")
-        (actions, trace), rows = found, len(observation.rows)
+        answer = self.plugin.sample(self._placed(observation), steps, _NoiseOn(noise, self.device))
+        if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
+            raise self._fault(f"sample gave {_described(answer)}. Return the actions and a dict.")
+        (actions, trace), rows = answer, len(observation.rows)
         for key, values in trace.items():
             if not (isinstance(values, Tensor) and values.shape[:1] == (rows,)):
                 raise self._fault(
-                    f"the trace's '{key}' is {_told(values)}. Keep only tensors there, each with "
-                    f"one entry for each of the {rows} rows."
+                    f"the trace's '{key}' is {_described(values)}. Keep only tensors there, each "
+                    f"with one entry for each of the {rows} rows."
                 )
         if "log_prob" not in trace:
             raise self._fault("the trace has no 'log_prob'. Put the sample's score there.")
@@ -86,10 +94,6 @@ class PluginPolicy(nn.Module):
             raise self._fault("there is no freeze_vision. Add it, or pass --grpo.train-vision.")
         self.plugin.freeze_vision()
 
-    def share_noise(self, wanted: bool) -> None:
-        if hasattr(self.plugin, "shared_noise"):
-            self.plugin.shared_noise = wanted
-
     def changes(self) -> dict[str, Tensor]:
         """All that training can change. `save` may round it, or leave some of it out."""
         weights = {n: weight for n, weight in self.named_parameters() if weight.requires_grad}
@@ -103,14 +107,14 @@ class PluginPolicy(nn.Module):
             digest.update(some.float().cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, changes: dict[str, Tensor] | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.plugin.save(folder)
         files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
         if not files:
             raise self._fault("save wrote nothing. Write the weights into the given folder.")
-        for name in (path.parts[0] for path in files if path.parts[0].casefold() in OUR_NAMES):
-            raise self._fault(f"save wrote '{name}', which Oneiro needs. Use another name.")
+        if taken := [path.parts[0] for path in files if path.parts[0].casefold() in OUR_NAMES]:
+            raise self._fault(f"save wrote '{taken[0]}', which Oneiro needs. Use another name.")
         size = sum(weight.numel() for weight in self.parameters())
         names = tuple(path.as_posix() for path in files)
         saved = Saved(self.factory, self.weights_hash(), size, names)
@@ -121,18 +125,14 @@ class PluginPolicy(nn.Module):
         if not hasattr(self.plugin, "loss"):
             raise self._fault("there is no loss to clone with. Add loss(observation, actions).")
 
-    def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
-        """For cloning, which draws its batches from tensors. So instructions become numbers."""
+    def encode_inputs(
+        self, instructions: Sequence[str], state: np.ndarray | None
+    ) -> dict[str, Tensor]:
+        """Behaviour cloning draws its batches from tensors, so instructions become numbers."""
         self._instructions = sorted(set(instructions))
         numbers = {text: number for number, text in enumerate(self._instructions)}
         inputs = {"instruction": torch.tensor([numbers[text] for text in instructions])}
         return inputs | ({} if state is None else {"state": torch.as_tensor(state)})
-
-    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        return inputs
-
-    def targets(self, actions: np.ndarray) -> Tensor:
-        return torch.from_numpy(actions)
 
     def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
         frames = inputs["frames"].float().round().clamp(0, 255).to(torch.uint8)
@@ -140,7 +140,9 @@ class PluginPolicy(nn.Module):
         seen = Observation(np.arange(len(frames)), frames, inputs.get("state"), texts)
         loss = self.plugin.loss(self._placed(seen), targets.to(self.device))  # type: ignore[attr-defined]
         if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
-            raise self._fault(f"loss gave {_told(loss)}. Return one number, with its gradient.")
+            raise self._fault(
+                f"loss gave {_described(loss)}. Return one number, with its gradient."
+            )
         return loss
 
     def _placed(self, observation: Observation[Any]) -> Observation[Tensor]:
@@ -157,8 +159,8 @@ class PluginPolicy(nn.Module):
             isinstance(values, Tensor) and values.is_floating_point() and [*values.shape] == shape
         ):
             raise self._fault(
-                f"{source} gave {_told(values)}. Make it a tensor of floats, of the shape {shape}: "
-                "rows, steps and an action's numbers."
+                f"{source} gave {_described(values)}. Make it a tensor of floats, of the shape "
+                f"{shape}: rows, steps and an action's numbers."
             )
         if not values.isfinite().all():
             raise self._fault(
@@ -171,7 +173,7 @@ class PluginPolicy(nn.Module):
         return OneiroError(f"In the plug-in {self.name}, {message}")
 
 
-def _told(value: object) -> str:
+def _described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} of the shape {list(value.shape)}"
     return "None" if value is None else f"a {type(value).__name__}"

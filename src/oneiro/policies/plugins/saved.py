@@ -32,6 +32,10 @@ class Saved:
             if path.is_absolute() or ".." in path.parts or not path.parts:
                 raise OneiroError(f"'{path}' lies outside the folder. Restore the file.")
 
+    @property
+    def layout(self) -> str:
+        return self.factory or "lerobot"
+
 
 def read_saved(folder: Path) -> Saved:
     saved = read_document(folder / PLUGIN_FILE, "plugin", Saved)

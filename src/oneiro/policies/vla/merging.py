@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from oneiro.policies.folders import weight_files
-from oneiro.policies.vla import lora
-from oneiro.policies.vla.blueprint import Blueprint
+from oneiro.policies.vla import adapters
+from oneiro.policies.vla.spec import CheckpointSpec
 from oneiro.policies.vla.stored import read_file
 
 # A checkpoint keeps its precision unless the rounding is more than this share of a change.
@@ -24,51 +24,49 @@ class Survey(NamedTuple):
 
 
 def merged(
-    blueprint: Blueprint, changes: Mapping[str, Tensor], name: str, old: Tensor
+    spec: CheckpointSpec, changes: Mapping[str, Tensor], name: str, old: Tensor
 ) -> tuple[Tensor, Tensor]:
     """With the adapter, and then with `changes` too. What changes nothing makes no copy."""
-    if name not in blueprint.shapes:  # A critic's.
+    if name not in spec.shapes:  # A critic's.
         return old, old
-    adapted = blueprint.adapter.applied(name, old) if blueprint.adapter else old
-    found = {
+    adapted = spec.adapter.applied(name, old) if spec.adapter else old
+    changed = {
         ours: weight
-        for ours, view in blueprint.views(name, adapted).items()
-        if (weight := lora.changed_weight(changes, ours, view)) is not None
+        for ours, view in spec.views(name, adapted).items()
+        if (weight := adapters.changed_weight(changes, ours, view)) is not None
     }
-    if not found:
+    if not changed:
         return adapted, adapted
     new = adapted.to(torch.float32, copy=True)
-    for ours, view in blueprint.views(name, new).items():
-        if ours in found:
-            view.copy_(found[ours])
+    for ours, view in spec.views(name, new).items():
+        if ours in changed:
+            view.copy_(changed[ours])
     return adapted, new
 
 
-def survey(blueprint: Blueprint, changes: Mapping[str, Tensor]) -> Survey:
+def survey(spec: CheckpointSpec, changes: Mapping[str, Tensor]) -> Survey:
     count, moved, lost = 0, 0.0, 0.0
-    for name, old in _stored(blueprint):
-        adapted, new = merged(blueprint, changes, name, old)
+    for name, old in _stored(spec):
+        adapted, new = merged(spec, changes, name, old)
         if new is not old:
             count += 1
             # A large adapter must not hide that training's own change is rounded away.
             moved += float((new - (adapted if changes else old)).square().sum())
-            lost += float((new - new.to(blueprint.loaded_as(name))).square().sum())
+            lost += float((new - new.to(spec.loaded_as(name))).square().sum())
     return Survey(count, (lost / moved) ** 0.5 if moved else 0.0)
 
 
-def deployed_weights(blueprint: Blueprint, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def deployed_weights(spec: CheckpointSpec, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Under our names, the values that the maker's loader will hold of an export."""
-    is_exact = bool(changes) and blueprint.loads_fp32_if_told
-    is_exact = is_exact and survey(blueprint, changes).rounding > BEARABLE_ROUNDING
+    is_exact = bool(changes) and spec.loads_fp32_if_told
+    is_exact = is_exact and survey(spec, changes).rounding > BEARABLE_ROUNDING
     weights: dict[str, Tensor] = {}
-    for name, old in _stored(blueprint):
-        new, dtype = merged(blueprint, changes, name, old)[1], blueprint.loaded_as(name)
-        weights |= blueprint.views(
-            name, new if is_exact or dtype == torch.float32 else new.to(dtype)
-        )
+    for name, old in _stored(spec):
+        new, dtype = merged(spec, changes, name, old)[1], spec.loaded_as(name)
+        weights |= spec.views(name, new if is_exact or dtype == torch.float32 else new.to(dtype))
     return weights
 
 
-def _stored(blueprint: Blueprint) -> Iterator[tuple[str, Tensor]]:
-    for path in weight_files(blueprint.weights_folder):
-        yield from (pair for pair in read_file(path).items() if pair[0] in blueprint.shapes)
+def _stored(spec: CheckpointSpec) -> Iterator[tuple[str, Tensor]]:
+    for path in weight_files(spec.weights_folder):
+        yield from (pair for pair in read_file(path).items() if pair[0] in spec.shapes)

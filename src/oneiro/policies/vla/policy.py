@@ -1,8 +1,8 @@
-"""What OpenVLA-OFT and pi0.5 do alike: what learns, and saving only that."""
+"""What OpenVLA-OFT and pi0.5 share: running in passes, and saving only what has changed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,106 +12,65 @@ import torch
 from torch import Tensor, nn
 
 from oneiro.backend.passes import InPasses
-from oneiro.backend.recompute import Layers
 from oneiro.backend.weights import write_tensors
 from oneiro.core.files import write_document
-from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.core.interfaces import Observation, Trace
+from oneiro.core.monitor import Monitor
+from oneiro.policies.base import TrainablePolicy
 from oneiro.policies.config import CHANGES_FILE, POLICY_FILE, PolicyConfig
-from oneiro.policies.vla import lora
-from oneiro.policies.vla.blueprint import Blueprint
+from oneiro.policies.footprint import Footprint
+from oneiro.policies.vla.adapters import stored_parameters
 from oneiro.policies.vla.conventions import require_familiar
+from oneiro.policies.vla.export import write_changed, write_new
+from oneiro.policies.vla.spec import CheckpointSpec
 
 # Acting gets no faster with more rows at once.
 GPU_PASS_ROWS, CPU_PASS_ROWS, SMALL_GPU_PASS_ROWS = 64, 32, 1024
 
 
-class VlaPolicy(nn.Module):
+class VlaPolicy(TrainablePolicy):
     network: nn.Module
+    footprint: Footprint
+    changes_file, suits_muon = CHANGES_FILE, True
 
-    def __init__(self, blueprint: Blueprint, config: PolicyConfig) -> None:
-        super().__init__()
-        self.blueprint, self.config, self.spec, self.chunk = (
-            blueprint, config, config.spec, config.chunk,
-        )  # fmt: skip
-        self.exploration = 1.0
+    def __init__(self, checkpoint_spec: CheckpointSpec, config: PolicyConfig) -> None:
+        super().__init__(config)
+        self.checkpoint_spec, self.options = checkpoint_spec, checkpoint_spec.options
+        self.footprint, self.exploration = checkpoint_spec.footprint, 1.0
         self.changed: set[str] = set()
         """Weights that differ from the base's, whether or not they still learn."""
-        self._tokenizer, self._has_met_robot = blueprint.tokenizer(), False
-
-    def read(self, instructions: Sequence[str], state: np.ndarray | None) -> dict[str, Tensor]:
-        """The inputs beside the frames, on the host, padded to the longest that there can be."""
-        raise NotImplementedError
-
-    def trimmed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Without the padding that all rows share."""
-        raise NotImplementedError
-
-    def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
-        raise NotImplementedError
-
-    def sample(
-        self, observation: Observation[Any], steps: int, noise: Noise
-    ) -> tuple[Tensor, Trace]:
-        raise NotImplementedError
-
-    def log_prob(self, trace: Trace) -> Tensor:
-        raise NotImplementedError
+        self._tokenizer, self._has_checked_state = checkpoint_spec.tokenizer(), False
 
     @property
-    def horizon(self) -> int:
-        """Actions that cloning fits for each frame."""
-        return self.chunk
-
-    def targets(self, actions: np.ndarray) -> Tensor:
-        """What `cloning_loss` needs of [N, horizon, D] actions."""
-        raise NotImplementedError
-
-    def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def choose_learners(self, adapter_rank: int, whole: bool = False) -> None:
-        """Freeze what is not to learn. A rank of 0 means no adapters, and `whole` all weights."""
-        raise NotImplementedError
-
-    def freeze_vision(self) -> None:
-        raise NotImplementedError
-
-    @property
-    def learner(self) -> nn.Module:
-        """The module that holds all that RL trains, and through whose `forward` that runs."""
+    def trained_module(self) -> nn.Module:
         return self.network
 
-    def begin_rollouts(self, cache_bytes: int) -> None:
-        """No earlier trace will be scored again. Later ones may keep this much of their work."""
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    def recompute(self, wanted: bool) -> None:
-        for module in self.modules():
-            if isinstance(module, Layers):
-                module.recompute = wanted
-
     def changes(self) -> dict[str, Tensor]:
-        """What differs from the base, under the names of a network without adapters."""
-        weights = {n.replace(lora.BASE, ""): w for n, w in self.network.named_parameters()}
+        weights = stored_parameters(self.network)
         return {n: w for n, w in weights.items() if w.requires_grad or n in self.changed}
 
     def save(self, folder: Path, changes: dict[str, Tensor] | None = None) -> None:
         write_tensors(folder / CHANGES_FILE, self.changes() if changes is None else changes)
-        config = replace(self.config, vla=self.blueprint.standing_alone(folder))
+        config = replace(self.config, vla=self.checkpoint_spec.copy_given_files(folder))
         write_document(folder / POLICY_FILE, "policy", config)
+
+    def export(self, folder: Path, monitor: Monitor) -> None:
+        if self.config.base is None:  # It was created in `folder`, which lacks only the weights.
+            write_new(self.checkpoint_spec, self.config, self.network.state_dict())
+        else:
+            changes = {name: weight.detach().cpu() for name, weight in self.changes().items()}
+            write_changed(self.checkpoint_spec, self.config, changes, folder, monitor=monitor)
 
     def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
         state = observation.state if self.spec.state else None
         if isinstance(state, Tensor):  # In imagination it lies on the world's device.
             state = state.cpu()
-        elif state is not None and not self._has_met_robot:
-            require_familiar(self.blueprint.conventions, state, self.blueprint.folder)
-            self._has_met_robot = True
-        read = self.read(observation.instructions, None if state is None else np.asarray(state))
-        return read | {"frames": torch.as_tensor(observation.frames)}
+        elif state is not None and not self._has_checked_state:
+            require_familiar(self.checkpoint_spec.conventions, state, self.checkpoint_spec.folder)
+            self._has_checked_state = True
+        state = None if state is None else np.asarray(state)
+        inputs = self.encode_inputs(observation.instructions, state)
+        return inputs | {"frames": torch.as_tensor(observation.frames)}
 
     def _pictures(self, frames: Tensor) -> list[Tensor]:
         """[B, V, H, W, 3] to each camera's picture, without the black that gave all one size."""
@@ -122,7 +81,7 @@ class VlaPolicy(nn.Module):
         return pictures
 
     def _placed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: values.to(self.device) for name, values in self.trimmed(inputs).items()}
+        return {name: values.to(self.device) for name, values in self.trim_padding(inputs).items()}
 
     def _in_passes(
         self, work: Callable[[dict[str, Tensor]], tuple[Tensor, ...]], inputs: dict[str, Tensor]
@@ -130,11 +89,11 @@ class VlaPolicy(nn.Module):
         def run(*parts: Tensor) -> tuple[Tensor, ...]:
             return work(self._placed(dict(zip(inputs, parts, strict=True))))
 
-        on_gpu = GPU_PASS_ROWS if self.blueprint.is_large else SMALL_GPU_PASS_ROWS
+        on_gpu = GPU_PASS_ROWS if self.footprint.is_large else SMALL_GPU_PASS_ROWS
         rows = on_gpu if self.device.type == "cuda" else CPU_PASS_ROWS
         return InPasses(run, rows, "run the policy on")(*inputs.values())
 
     def _kept(self, trace: Trace) -> Trace:
         """A large policy's iteration has too many frames for the GPU."""
-        place = "cpu" if self.blueprint.is_large else self.device
+        place = "cpu" if self.footprint.is_large else self.device
         return {name: values.to(place) for name, values in trace.items()}

@@ -11,11 +11,11 @@ from torch import Tensor
 from oneiro.backend.weights import read_pickle, refuse_faults
 from oneiro.core.errors import OneiroError
 from oneiro.policies.lerobot.names import plain_name
+from oneiro.policies.vla.adapters import DOWN, UP
 
 WRAPPER_KEYS = ("fsdp_checkpoint", "model", "state_dict", "model_state_dict", "module")
 # Critics, and the network that sizes exploration. Acting runs none of them.
 TRAINING_ONLY = re.compile(r"(value_head|q_head|noise_head)\.")
-DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 PEFT_WRAPPERS = re.compile(r"base_model\.model\.|base_layer\.")
 
 

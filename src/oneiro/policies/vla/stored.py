@@ -18,9 +18,9 @@ from oneiro.backend.weights import (
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json, write_json
 from oneiro.policies.folders import INDEX_FILE
-from oneiro.policies.lerobot.adapter import read_adapter
 from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS
-from oneiro.policies.pi05 import orbax_files
+from oneiro.policies.orbax import files as orbax_files
+from oneiro.policies.vla.peft_adapter import read_adapter
 from oneiro.policies.vla.rlinf_results import is_training_only, read_result
 
 Shapes = dict[str, tuple[int, ...]]

@@ -19,10 +19,9 @@ from oneiro.core.records import from_plain, to_plain
 from oneiro.episodes.starts import StartBatch
 from oneiro.fitting.distill import student_config
 from oneiro.fitting.settings import DistillSettings
+from oneiro.policies.base import NewPolicy, PolicyCheckpoint
 from oneiro.policies.config import VlaSize
-from oneiro.policies.creating import create_policy
-from oneiro.policies.loading import PolicyFiles, weight_dtypes
-from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.policies.loading import create_policy
 from oneiro.rl.forecast import plan_memory, trains_whole
 from oneiro.rl.rig import Rig
 from oneiro.rl.settings import TrainSettings
@@ -52,13 +51,15 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
     config = student_config(config, DistillSettings()) if bench.path == "fast" else config
     with tempfile.TemporaryDirectory() as folder:
         files = _random_checkpoint(Path(folder), bench, config)
-        memory = plan_memory(files.blueprint, config, settings, card_bytes(device), ranks.count)
+        memory = plan_memory(files.footprint, config, settings, card_bytes(device), ranks.count)
         world = random_world(config, device, fast_dtype(device))
         env = _Endless(
             Imagination(world, graphs=memory.offload == "never"),
             settings.success.over(config.success),
         )
-        rig = Rig(env, lambda: _random_policy(files, settings, device), settings, memory, ranks)
+        torch.manual_seed(0)
+        whole = trains_whole(files.footprint, settings)
+        rig = Rig(env, lambda: files.random_policy(device, whole), settings, memory, ranks)
     starts = random_starts(config, groups)
 
     def take(chosen: np.ndarray) -> StartBatch:
@@ -102,19 +103,10 @@ def bench_train(bench: TrainBenchSettings, ranks: Ranks, monitor: Monitor) -> di
     }
 
 
-def _random_checkpoint(folder: Path, bench: TrainBenchSettings, world: WorldConfig) -> PolicyFiles:
+def _random_checkpoint(
+    folder: Path, bench: TrainBenchSettings, world: WorldConfig
+) -> PolicyCheckpoint:
     size = None if bench.size == "released" else VlaSize()
     actions = np.random.default_rng(0).uniform(-1, 1, (100, world.spec.action.size))
-    options, examples = TrainSettings().vla, {"actions": actions}
-    return create_policy(folder, bench.policy, size, options, world.spec, INSTRUCTIONS, examples)
-
-
-def _random_policy(files: PolicyFiles, settings: TrainSettings, device: torch.device) -> VlaPolicy:
-    assert files.blueprint is not None
-    torch.manual_seed(0)
-    with device:
-        policy = files.blueprint.make(files.config)
-    dtype_of = weight_dtypes(files.blueprint, device, trains_whole(files.blueprint, settings))
-    for name, weight in policy.named_parameters():
-        weight.data = weight.data.to(dtype_of(name))
-    return policy.to(device)
+    new = NewPolicy(world.spec, INSTRUCTIONS, {"actions": actions}, vla_size=size)
+    return create_policy(folder, bench.policy, new)

@@ -26,10 +26,9 @@ from oneiro.evaluation.statistics import paired_power
 from oneiro.fitting.beginning import Beginning
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, recorded_tables
-from oneiro.policies.config import PolicyConfig
-from oneiro.policies.inventory import require_tokens
-from oneiro.policies.loading import PolicyFiles, open_policy
-from oneiro.policies.vla.lora import require_peft
+from oneiro.policies.base import NewPolicy
+from oneiro.policies.loading import create_policy, open_policy, require_log_probs
+from oneiro.policies.registry import ARCHITECTURES, BUILT_IN
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
@@ -84,7 +83,7 @@ class ImprovePlan(Plan):
 
     def acts_on(self, device: torch.device) -> str:
         """The built-in policy acts sooner on the CPU than its frames would reach a GPU."""
-        return "cpu" if self.architecture == "mini" else str(device)
+        return "cpu" if ARCHITECTURES[self.architecture].tiny else str(device)
 
     def judging(self, settings: EvalSettings) -> EvalSettings:
         """With the run's policy options and safety budgets."""
@@ -145,11 +144,10 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     start = Beginning(Path(init)) if isinstance(init := recipe.fit.get("init"), str) else None
     name = recipe.policy or run.baseline
     if baseline:
-        policy = PolicyFiles(
-            name, PolicyConfig("mini", baseline_spec(baseline, env), baseline.size)
-        )
+        new = NewPolicy(baseline_spec(baseline, env), size=baseline.size)
+        policy = create_policy(name, BUILT_IN, new)
     else:
-        require_tokens(local_folder(name))
+        require_log_probs(local_folder(name))
         policy = open_policy(name, recipe.vla, env.spec)
     named = f"The policy {name}"
     require_compatible(policy.config.spec, named, env.spec, env.name)
@@ -179,10 +177,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
     recorded = env.spec.with_cameras(stages.collect.cameras, env.name)
     imagined = recorded.with_cameras(stages.fit.cameras, "The recording")
     require_compatible(policy.config.spec, named, imagined, "a world")
-    if policy.config.architecture == "openvla_oft" and stages.train.adapter_rank:
-        require_peft()
-    if policy.blueprint:
-        policy.blueprint.tokenizer()
+    policy.require_trainable()
     if stages.train.eval.env:
         watched = find_env(stages.train.eval.env)
         require_compatible(policy.config.spec, named, watched.spec, "train.eval.env")

@@ -36,6 +36,7 @@ from oneiro.pipeline.judging import (
     judged,
     measure_candidate,
 )
+from oneiro.policies.registry import ARCHITECTURES
 from oneiro.rl.budgeting import checked_budgets, least_budgets
 from oneiro.rl.plan import make_plan
 from oneiro.rl.settings import TrainSettings
@@ -198,7 +199,7 @@ class RoundRunner:
         assert self._stages.distill is not None
         self._mine_starts()
         # A large policy would not fit on one card with a large teacher. Its recordings stand in.
-        player = policy if self.plan.architecture == "mini" else None
+        player = policy if ARCHITECTURES[self.plan.architecture].tiny else None
         settings = replace(self._stages.distill, policy=player, seed=self._seed("distill"))
         if self._begins("distilling the world", out := self._folder.student):
             try:

@@ -14,7 +14,7 @@ from oneiro.fitting.beginning import Beginning
 from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.pipeline.settings import FinalSettings
 from oneiro.pipeline.tables import if_given, resolved
-from oneiro.policies.loading import PolicyFiles
+from oneiro.policies.base import PolicyCheckpoint
 from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import EXPERT
 from oneiro.rollout.settings import CollectSettings
@@ -41,7 +41,7 @@ class StageSettings:
 
 
 def fit_settings(
-    recipe: Recipe, source: object, policy: PolicyFiles, start: Beginning | None, env: EnvKind
+    recipe: Recipe, source: object, policy: PolicyCheckpoint, start: Beginning | None, env: EnvKind
 ) -> WorldFitSettings:
     rank, needs = recipe.fit.get("adapter_rank"), policy.config.spec
     begun = start.defaults(rank if isinstance(rank, int) else None) if start else {}
@@ -58,7 +58,7 @@ def fit_settings(
 def stage_settings(
     recipe: Recipe,
     source: object,
-    policy: PolicyFiles,
+    policy: PolicyCheckpoint,
     fit: WorldFitSettings,
     steps: int,
     robot_steps: int | None,

@@ -99,7 +99,7 @@ class _Checkpoint:
     """A folder whose arrays are opened and checked, but not yet read."""
 
     def __init__(self, folder: Path) -> None:
-        from oneiro.policies.pi05.orbax_names import Layout
+        from oneiro.policies.orbax.names import Layout
 
         tensorstore = _tensorstore()
         refuse_placeholder(folder / TREE_FILE)

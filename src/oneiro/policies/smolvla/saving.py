@@ -12,11 +12,11 @@ from torch import Tensor
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
 from oneiro.policies.lerobot.settings import update_settings
 from oneiro.policies.plugins.saved import OUR_NAMES
-from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint
+from oneiro.policies.smolvla.spec import SmolVlaSpec
 from oneiro.policies.vla.stored import rewrite
 
 
-def write_checkpoint(source: Checkpoint, trained: Mapping[str, Tensor], out: Path) -> None:
+def write_checkpoint(source: SmolVlaSpec, trained: Mapping[str, Tensor], out: Path) -> None:
     """An adapter is merged in, so the result needs no base."""
     adapter, left_out = source.adapter, (*OUR_NAMES, ADAPTER_FILE, ADAPTER_WEIGHTS)
     for path in source.folder.rglob("*"):

@@ -1,4 +1,4 @@
-"""A large policy's checkpoint, checked and described, with no weight loaded."""
+"""What a large policy's files say: its sizes, its statistics and where its weights lie."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,19 +17,14 @@ from torch import Tensor
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_bytes
 from oneiro.core.vla import VlaOptions
-from oneiro.policies.config import PolicyConfig
-from oneiro.policies.lerobot.adapter import Adapter
-from oneiro.policies.pi05.statistics import STATISTICS_FILE
+from oneiro.policies.folders import NORM_STATS_FILE
+from oneiro.policies.footprint import Footprint
 from oneiro.policies.vla.conventions import Conventions
+from oneiro.policies.vla.peft_adapter import Adapter
 from oneiro.policies.vla.stored import Shapes, shapes_of_views
 from oneiro.policies.vla.text import Tokenizer
 
-if TYPE_CHECKING:
-    from oneiro.policies.vla.policy import VlaPolicy
-
 DEFAULT_CHUNK = 8
-# Up to this many weights, a policy is held in fp32 and cloned whole.
-LARGEST_SMALL = 500_000_000
 # What a policy that was cloned from nothing calls its statistics.
 CLONED = "cloned"
 
@@ -43,28 +38,12 @@ def lies_inside(path: Path, folder: Path) -> bool:
     return Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))
 
 
-@dataclass(frozen=True)
-class Cost:
-    """Of one call on one row. Enough to plan memory and time by."""
-
-    weights: int
-    trained_weights: int
-    """Without adapters."""
-    adapter_weights_per_rank: int
-    acting_flop: float
-    scoring_flop: float
-    """The forward pass of an update."""
-    kept_numbers: int
-    """What the backward pass needs of that."""
-    scored_tokens: int
-
-
 @dataclass(kw_only=True)
-class Blueprint(ABC):
+class CheckpointSpec(ABC):
     folder: Path
     layout: str
     shapes: Shapes
-    """Under the maker's names."""
+    """By the names that the tensors are stored under."""
     options: VlaOptions
     """With every default filled in."""
     action_size: int
@@ -84,11 +63,7 @@ class Blueprint(ABC):
 
     @property
     @abstractmethod
-    def cost(self) -> Cost: ...
-
-    @abstractmethod
-    def make(self, config: PolicyConfig) -> VlaPolicy:
-        """With random weights."""
+    def footprint(self) -> Footprint: ...
 
     @abstractmethod
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -101,7 +76,7 @@ class Blueprint(ABC):
         return False
 
     def further_weights(self) -> dict[str, Tensor]:
-        """Ours that lie in other files than the main ones, as the maker's code holds them."""
+        """Our weights that lie outside the main files, as the maker's code holds them."""
         return {}
 
     def is_rounded(self, name: str) -> bool:
@@ -123,11 +98,7 @@ class Blueprint(ABC):
     def weights_folder(self) -> Path:
         return self.adapter.base if self.adapter else self.folder
 
-    @property
-    def is_large(self) -> bool:
-        return self.cost.weights > LARGEST_SMALL
-
-    def standing_alone(self, out: Path, relative: bool = False) -> VlaOptions:
+    def copy_given_files(self, out: Path, relative: bool = False) -> VlaOptions:
         """Copies the files that were given from outside into `out`, and names them there.
 
         Those inside the checkpoint are named in full, or as in a copy of it if `relative`.
@@ -139,7 +110,7 @@ class Blueprint(ABC):
                 places[key] = Path(inside).as_posix() if relative else os.path.abspath(path)
                 continue
             is_text = key == "tokenizer"
-            places[key] = f"given_tokenizer{path.suffix}" if is_text else STATISTICS_FILE
+            places[key] = f"given_tokenizer{path.suffix}" if is_text else NORM_STATS_FILE
             write_bytes(
                 out / places[key],
                 self._tokenizer_bytes if is_text else self.outside_statistics or b"",
@@ -155,7 +126,7 @@ class Blueprint(ABC):
         return self.tokenizer_file.read_bytes() if self.tokenizer_file else b""
 
     def fingerprints(self) -> dict[str, str]:
-        """Of what decides the actions beside the weights."""
+        """Those of whatever decides the actions besides the weights."""
         return {"statistics": self.statistics_hash, "tokenizer": short_hash(self._tokenizer_bytes)}
 
     def tokenizer(self) -> Tokenizer:

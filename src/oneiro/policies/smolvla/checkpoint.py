@@ -5,24 +5,56 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from oneiro.backend.weights import misfits, non_finite, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, install_command, needing_extra
-from oneiro.core.files import read_json
+from oneiro.core.files import fingerprint, read_json
+from oneiro.core.interfaces import Plugin
+from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
+from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.policies.config import PolicyConfig
+from oneiro.policies.folders import own_config
+from oneiro.policies.inventory import processor_states, require_accounted
 from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import TOKENIZE
-from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint, text_folder
-from oneiro.policies.plugins.smolvla.policy import TRAINED, SmolVla
+from oneiro.policies.plugins.checkpoint import PluginCheckpoint, checked_plugin
+from oneiro.policies.plugins.saved import read_saved
+from oneiro.policies.smolvla.policy import TRAINED, SmolVla
+from oneiro.policies.smolvla.spec import SmolVlaSpec, read_spec, text_folder
+from oneiro.policies.vla.peft_adapter import find_adapter
 
 DEVICE_STEP = "device_processor"
 
 
-def build_smolvla(checkpoint: Checkpoint, robot: Spec) -> SmolVla:
-    folder = checkpoint.folder
+class SmolVlaCheckpoint(PluginCheckpoint):
+    @staticmethod
+    def build_plugin(
+        folder: Path, architecture: str, options: VlaOptions, robot: Spec
+    ) -> tuple[str | None, Plugin, PolicyConfig]:
+        if own := own_config(folder):
+            read_saved(folder)
+        else:
+            require_accounted(folder, processor_states(folder))
+        spec = read_spec(folder, options.over(own.vla) if own and own.vla else options)
+        plugin = checked_plugin(lambda: _build(spec, robot), architecture)
+        base = own.trained_from if own else fingerprint(folder)
+        return None, plugin, PolicyConfig(architecture, robot, vla=spec.options, trained_from=base)
+
+    def as_base(self, place: str) -> BaseRecord:
+        return replace(super().as_base(place), vla=self.config.vla or NO_OPTIONS)
+
+    def other_folders(self) -> list[Path]:
+        return [adapter.base] if (adapter := find_adapter(self.folder)) else []
+
+
+def _build(spec: SmolVlaSpec, robot: Spec) -> SmolVla:
+    folder = spec.folder
     package = "lerobot" if sys.version_info >= (3, 12) else "lerobot, and so Python 3.12 or later"
     with needing_extra(f"{folder} is a SmolVLA, which", package, "smolvla"):
         import draccus
@@ -33,7 +65,7 @@ def build_smolvla(checkpoint: Checkpoint, robot: Spec) -> SmolVla:
         from transformers.initialization import no_init_weights
 
     table = {k: v for k, v in read_json(folder / CONFIG_FILE).items() if k != "type"} | {
-        "vlm_model_name": str(text_folder(checkpoint.backbone, folder, "smolvlm")),
+        "vlm_model_name": str(text_folder(spec.backbone, folder, "smolvlm")),
         "load_vlm_weights": False,  # The checkpoint holds them all.
         "device": "cpu",
         "trust_remote_code": False,
@@ -43,13 +75,13 @@ def build_smolvla(checkpoint: Checkpoint, robot: Spec) -> SmolVla:
         "rtc_config": None,
     }
     before, after = (
-        {DEVICE_STEP: {"device": "cpu"}} if DEVICE_STEP in checkpoint.steps[name] else {}
+        {DEVICE_STEP: {"device": "cpu"}} if DEVICE_STEP in spec.steps[name] else {}
         for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)
     )
     # Padding is masked, and gives all traces one size.
-    tokenizer = str(text_folder(checkpoint.tokenizer, folder))
+    tokenizer = str(text_folder(spec.tokenizer, folder))
     before[TOKENIZE] = {"tokenizer_name": tokenizer, "padding": "max_length"}
-    with _explained(checkpoint):
+    with _explained(spec):
         config = draccus.decode(SmolVLAConfig, table)
         with no_init_weights():
             network = SmolVLAPolicy(config)
@@ -59,32 +91,32 @@ def build_smolvla(checkpoint: Checkpoint, robot: Spec) -> SmolVla:
         )
     for pipeline in pipelines:  # The other steps follow their tensors, which we place.
         pipeline.steps = [s for s in pipeline.steps if not isinstance(s, DeviceProcessorStep)]
-    _fill(network, checkpoint)
-    return SmolVla(network, pipelines[0], pipelines[1], checkpoint, robot)
+    _fill(network, spec)
+    return SmolVla(network, pipelines[0], pipelines[1], spec, robot)
 
 
 @contextmanager
-def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+def _explained(spec: SmolVlaSpec) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # LeRobot and transformers raise whatever a bad file leads to.
         raise OneiroError(
-            f"LeRobot could not read {checkpoint.folder} ({type(error).__name__}: {error!s:.400}). "
+            f"LeRobot could not read {spec.folder} ({type(error).__name__}: {error!s:.400}). "
             f"Restore its files, and run `{install_command('smolvla')}` for the right packages."
         ) from None
 
 
-def _fill(network: nn.Module, checkpoint: Checkpoint) -> None:
+def _fill(network: nn.Module, spec: SmolVlaSpec) -> None:
     """Each weight keeps its stored precision. LeRobot's loader only logs those that it missed."""
-    stored = {n: t for path in checkpoint.weights for n, t in read_tensors(path).items()}
+    stored = {n: t for path in spec.weights for n, t in read_tensors(path).items()}
     expected: dict[str, Any] = network.state_dict(keep_vars=True)
     filled = {id(expected[name]) for name in stored if name in expected}  # Some may be tied.
     faults = [f"{name} is missing" for name, weight in expected.items() if id(weight) not in filled]
     faults += misfits(stored, expected)
     faults += non_finite(stored)
-    refuse_faults(checkpoint.folder, faults)
+    refuse_faults(spec.folder, faults)
     for name, tensor in stored.items():
-        merged = checkpoint.adapter.applied(name, tensor) if checkpoint.adapter else tensor
+        merged = spec.adapter.applied(name, tensor) if spec.adapter else tensor
         # What learns is held in fp32, so an adapter's change to it need not be rounded.
         dtype = merged.dtype if name.startswith(TRAINED) else tensor.dtype
         expected[name].data = merged.to(dtype, copy=True)

@@ -17,9 +17,9 @@ from oneiro.episodes.layout import ACTION, STATE
 from oneiro.policies.config import POLICY_WEIGHTS
 from oneiro.policies.folders import weight_files
 from oneiro.policies.lerobot import processors as steps
-from oneiro.policies.lerobot.adapter import Adapter, find_adapter
 from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
 from oneiro.policies.lerobot.settings import Settings, known_part
+from oneiro.policies.vla.peft_adapter import Adapter, find_adapter
 
 # Those that LeRobot writes for SmolVLA, and its pair for relative actions.
 KNOWN_STEPS = (
@@ -49,7 +49,7 @@ class _Feature:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SmolVlaSpec:
     folder: Path
     adapter: Adapter | None
     weights: list[Path]
@@ -68,7 +68,7 @@ class Checkpoint:
     """The names in each processor's file."""
 
 
-def read_checkpoint(folder: Path, options: VlaOptions) -> Checkpoint:
+def read_spec(folder: Path, options: VlaOptions) -> SmolVlaSpec:
     table = read_json(path := folder / CONFIG_FILE)
     config, settings = known_part(_Config, table, path), known_part(Settings, table, path)
     before, after = _read_steps(folder / PROCESSOR_FILE), _read_steps(folder / POSTPROCESSOR_FILE)
@@ -89,7 +89,7 @@ def read_checkpoint(folder: Path, options: VlaOptions) -> Checkpoint:
     # After fine-tuning, the config may still give the size of the base model's state.
     seen_state = max(map(np.size, normalising.statistics.get(STATE, {}).values()), default=0)
     adapter = find_adapter(folder)
-    return Checkpoint(
+    return SmolVlaSpec(
         folder,
         adapter,
         _weights(adapter.base if adapter else folder),

@@ -14,7 +14,7 @@ from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
 from oneiro.core.hub import is_hub_id, local_folder
-from oneiro.policies.folders import is_smolvla, weight_files
+from oneiro.policies.folders import lerobot_type, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, plain_name
 from oneiro.policies.lerobot.settings import known_part, read_settings
 
@@ -26,7 +26,7 @@ VARIANTS = (
     "kasa_config", "monteclora_config",
 )  # fmt: skip
 # The others, such as PiSSA, begin by changing the base.
-HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def find_adapter(folder: Path) -> Adapter | None:
 
 
 def read_adapter(folder: Path) -> Adapter:
-    if not is_smolvla(folder):
+    if lerobot_type(folder) != "smolvla":
         read_settings(folder)  # An adapter of another policy is refused before its base is fetched.
     settings = _read_adapter_settings(folder / ADAPTER_FILE)
     base = _find_base(folder, settings)
@@ -131,8 +131,10 @@ def _read_adapter_settings(path: Path) -> AdapterSettings:
     table = read_json(path)
     settings = known_part(AdapterSettings, table, path)
     unknown = [key for key in VARIANTS if table.get(key)]
-    unknown += ["peft_type"] * (settings.peft_type.upper() != "LORA")
-    unknown += ["init_lora_weights"] * (settings.init_lora_weights not in HARMLESS_STARTS)
+    if settings.peft_type.upper() != "LORA":
+        unknown.append("peft_type")
+    if settings.init_lora_weights not in HARMLESS_INITS:
+        unknown.append("init_lora_weights")
     if unknown:
         raise OneiroError(
             f"{path} has '{unknown[0]}' {table[unknown[0]]!r:.60}, and Oneiro applies only plain "

@@ -14,8 +14,8 @@ from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.core.spec import Spec
 from oneiro.episodes.layout import ACTION
 from oneiro.policies.flow_sde import chosen_steps, random_step, step_log_prob, step_times
-from oneiro.policies.plugins.smolvla.checkpoint import Checkpoint
-from oneiro.policies.plugins.smolvla.saving import write_checkpoint
+from oneiro.policies.smolvla.saving import write_checkpoint
+from oneiro.policies.smolvla.spec import SmolVlaSpec
 
 TRAINED = ("model.vlm_with_expert.lm_expert.", "model.action_")
 TOKENS, TOKEN_MASK = "observation.language.tokens", "observation.language.attention_mask"
@@ -31,7 +31,7 @@ class SmolVla(nn.Module):
     """
 
     def __init__(
-        self, network: Any, before: Processor, after: Processor, source: Checkpoint, robot: Spec
+        self, network: Any, before: Processor, after: Processor, source: SmolVlaSpec, robot: Spec
     ) -> None:
         super().__init__()
         options = source.options
@@ -71,10 +71,10 @@ class SmolVla(nn.Module):
             before, after, score = (torch.zeros_like(x) for _ in range(3))
             for number, time in enumerate(times[:, None].expand(-1, len(x))):
                 velocity, random = self._velocity(prefix, x, time), chosen[rows] == number
-                mean, deviation = self._random_step(x, velocity, time)
-                drawn = mean + deviation * draw
+                mean, std = self._random_step(x, velocity, time)
+                drawn = mean + std * draw
                 before[random], after[random] = x[random], drawn[random]
-                score[random, :steps] = self._score(drawn[:, :steps], mean, deviation)[random]
+                score[random, :steps] = self._score(drawn[:, :steps], mean, std)[random]
                 x = torch.where(random[:, None, None], drawn, x - velocity / self._steps)
             after, score = (part[:, :steps, : self.action_size] for part in (after, score))
             return self._decoded(x, steps), before, after, score, *(p.cpu() for p in prefix)
@@ -150,8 +150,8 @@ class SmolVla(nn.Module):
     def _random_step(self, x: Tensor, velocity: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         return random_step(x, velocity, time, self._steps, self.exploration, self.shared_noise)
 
-    def _score(self, after: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-        return step_log_prob(after, mean, deviation, self.shared_noise)
+    def _score(self, after: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        return step_log_prob(after, mean, std, self.shared_noise)
 
     def _in_passes(
         self, work: Callable[..., tuple[Tensor, ...]], *draws: Tensor

@@ -1,0 +1,1 @@
+"""openpi's JAX checkpoints, read and written without JAX."""

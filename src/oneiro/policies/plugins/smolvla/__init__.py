@@ -1,1 +1,0 @@
-"""SmolVLA, run by the real `lerobot`. Only `building` imports that."""

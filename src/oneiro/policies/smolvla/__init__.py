@@ -1,0 +1,1 @@
+"""SmolVLA, a plug-in that comes with Oneiro. The real `lerobot` runs it."""
