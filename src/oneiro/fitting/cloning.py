@@ -13,7 +13,7 @@ import torch
 
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import check_output_folder, fingerprint, staged_folder
+from oneiro.core.files import fingerprint, staged_folder
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
@@ -29,6 +29,7 @@ from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
 from oneiro.policies.config import POLICY_FILE
 from oneiro.policies.loading import create_policy, open_policy, require_log_probs
 from oneiro.policies.registry import BUILT_IN
+from oneiro.runs.resume import check_output_folder
 
 ADAPTER_RANK = 32
 
@@ -47,10 +48,10 @@ def clone_policy(
     corpus, start = _plan(datasets, settings, monitor)
     if start:
         start.require_cloning_loss()
-    check_output_folder(out, POLICY_FILE, overwrite or resume)
+    check_output_folder(out, POLICY_FILE, overwrite, resume)
     chosen = _choose_episodes(corpus, settings, monitor)
     every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
-    require_room(corpus, every, "Raise --every, or use fewer episodes or fewer --cameras.")
+    require_room(corpus, every)
     # Inputs may move, so they are known by their contents.
     given: dict[str, object] = {
         "init": start and fingerprint(start.folder),

@@ -9,13 +9,7 @@ from typing import Any
 
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import (
-    PLUGIN_FILE,
-    check_output_folder,
-    read_document,
-    staged_folder,
-    write_document,
-)
+from oneiro.core.files import PLUGIN_FILE, read_document, staged_folder, write_document
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
@@ -28,6 +22,7 @@ from oneiro.policies.plugins.saved import copy_saved, read_saved
 from oneiro.policies.registry import RESIDUAL
 from oneiro.policies.residual.naming import named_base, naming_base
 from oneiro.policies.residual.policy import load_network
+from oneiro.runs.resume import check_output_folder
 from oneiro.wire.urls import is_url
 
 BASE_FOLDER = "base"

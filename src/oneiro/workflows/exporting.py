@@ -11,7 +11,7 @@ from oneiro.core.monitor import Monitor
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.policies.config import Precision
 from oneiro.policies.export import export_policy
-from oneiro.training.run_folder import RunFolder
+from oneiro.runs.folder import RunFolder
 
 
 def export(
