@@ -36,11 +36,9 @@ from oneiro.evaluation import results, tally
 from oneiro.evaluation.schedule import Schedule
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
-from oneiro.integrations.initial_states import open_starts
-from oneiro.integrations.initial_states import read_actions
-from oneiro.integrations.initial_states import read_start
-from oneiro.policies.folders import own_config
+from oneiro.integrations.initial_states import open_starts, read_actions, read_start
 from oneiro.policies.detection import architecture_of
+from oneiro.policies.folders import own_config
 from oneiro.rl.settings import TrainSettings
 from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.wire import binary, openpi, tagged_json, values

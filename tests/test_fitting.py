@@ -21,8 +21,7 @@ from oneiro.core.monitor import SILENT
 from oneiro.fitting import latent_cache, rotation
 from oneiro.fitting.calibration import platt_scaling
 from oneiro.fitting.pretrained import needs_recompute
-from oneiro.integrations.wovr.released import DIT_FILE
-from oneiro.integrations.wovr.released import VAE_FILE
+from oneiro.integrations.wovr.released import DIT_FILE, VAE_FILE
 from oneiro.nn.lora import adapted
 from oneiro.training import fit_loop
 from oneiro.training.fit_loop import Schedule, Setup, fit

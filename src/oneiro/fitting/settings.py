@@ -10,13 +10,9 @@ from oneiro.core.spec import Kind
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.fitting.robot import RobotSettings
 from oneiro.policies.config import MiniSize, VlaSize
+from oneiro.policies.registry import BUILT_IN, require_creatable
 from oneiro.world.codecs.config import CodecConfig
-from oneiro.world.config import DynamicsConfig
-from oneiro.world.config import RewardModelConfig
-from oneiro.world.config import SamplerConfig
-from oneiro.world.config import SuccessChoice
-from oneiro.policies.registry import BUILT_IN
-from oneiro.policies.registry import require_creatable
+from oneiro.world.config import DynamicsConfig, RewardModelConfig, SamplerConfig, SuccessChoice
 
 
 @dataclass(frozen=True, kw_only=True)
