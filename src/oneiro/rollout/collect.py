@@ -13,6 +13,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.interrupts import deferred_interrupt
+from oneiro.core.migrations import with_assumptions_stated
 from oneiro.core.monitor import SILENT, Monitor, report_success
 from oneiro.core.records import to_plain
 from oneiro.core.spec import ActionSpec
@@ -78,14 +79,9 @@ def collect(
     fixed = to_plain(settings) | {
         "policy": player.fingerprint,
         "frames": "video" if video else "png",
+        "chunk": None if player.whole_chunk else settings.chunk,
     }
     del fixed["episodes"], fixed["limit"], fixed["observe"]
-    if not settings.detours:  # Datasets that name neither can then be resumed.
-        del fixed["detours"], fixed["detour_noise"]
-    if not settings.vary_noise:
-        del fixed["vary_noise"]
-    if player.whole_chunk:
-        del fixed["chunk"]
     fixed["versions"] = kind.versions
     origin = layout.Origin(
         kind.name, spec, kind.max_steps, fixed, settings.every(player.chunk),
@@ -157,6 +153,9 @@ def _done(out: Path, origin: layout.Origin) -> tuple[int, int]:
     if not (out / layout.INFO).is_file():
         return 0, 0
     earlier = read_document(out / layout.ORIGIN, "dataset", layout.Origin)
+    if isinstance(vla := earlier.settings.get("vla"), dict):
+        vla = with_assumptions_stated(vla, origin.settings["vla"])
+        earlier = replace(earlier, settings=earlier.settings | {"vla": vla})
     spec = replace(origin.spec, action=_as_stored(origin.spec.action, earlier.spec.action))
     stored, current = (
         to_plain(one) | {"versions": one.settings.get("versions", {})}
