@@ -57,7 +57,9 @@ grpo = { groups = 3, group_size = 4, exploration = 0.5 }
 """
 COACHED = """
 extends = "rounds.toml"
-coach = { steps = 60, batch = 16, teach = { steps = 2, batch = 4 } }
+budget = 80
+eval = { episodes = 32 }
+coach = { steps = 60, batch = 16, teach = { steps = 2, batch = 4, rate = 1e-4 } }
 train = { revisit_share = 0.5 }
 """
 # Long enough that the imagined outcome depends on the actions, which GRPO needs.

@@ -17,7 +17,7 @@ class Slider(gymnasium.Env):
         return self.observe(), {"instruction": "slide to the right"}
 
     def step(self, action):
-        self.position = np.clip(self.position + SPEED * action, -1, 1)
+        self.position = np.clip(self.position + SPEED * np.clip(action, -1, 1), -1, 1)
         success = bool(self.position[0] > GOAL)
         info = {"success": success, "cost": {"wall": float(self.position[1] > WALL)}}
         return self.observe(), float(success), False, False, info

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.slow
 
 PINNED = stored.HERE / "losses.json"
 MODE = os.environ.get("ONEIRO_PINNED")
+# Another CPU's kernels sum in another order, which moves an fp32 loss by about 1e-7 at each step.
+# A few steps of Adam, and latents stored in fp16, magnify that.
 TOLERANCE = {"rel": 1e-4, "abs": 1e-5}
 
 BUILT_IN = f"train --policy mini {GRPO} --iterations 3"
