@@ -5,7 +5,6 @@
 
 import json
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 import first_release as stored
@@ -20,11 +19,6 @@ DATASETS = "demos", "labelled", "rollouts", "rollouts-unfinished"
 RUNS = (
     *("run", "run-unfinished", "safe-run", "openvla_oft-run", "pi05-run"),
     *("rounds", "rounds-unfinished", "coached", "coached-unfinished"),
-)
-names_mujoco = pytest.mark.xfail(
-    find_spec("mujoco") is not None,
-    reason="a Gymnasium env now records MuJoCo's version, which the first release did not",
-    strict=True,
 )
 
 
@@ -135,7 +129,6 @@ def test_a_result_can_be_compared(oneiro):
     assert (new["comparison"]["paired"], new["comparison"]["gain"]) == (True, 0)
 
 
-@names_mujoco
 @pytest.mark.usefixtures("same_simulator")
 def test_collect_resumes(oneiro, resume):
     first = Path("rollouts-unfinished/data/chunk-000/file-000.parquet")
@@ -145,7 +138,6 @@ def test_collect_resumes(oneiro, resume):
     assert oneiro("inspect", "rollouts-unfinished") == oneiro("inspect", "rollouts")
 
 
-@names_mujoco
 @pytest.mark.usefixtures("same_simulator")
 def test_eval_resumes_with_the_outcomes_that_it_had(resume):
     journal = Path(".result-unfinished.unfinished.json")
@@ -161,6 +153,8 @@ def test_eval_resumes_with_the_outcomes_that_it_had(resume):
 def test_fit_world_resumes_to_the_weights_of_an_unbroken_fit(resume):
     resume("points")
     assert_same_weights("points-unfinished", "points")
+    split = read("points-unfinished/world.json")["fit"]["settings"]["split"]
+    assert split == {"validation": [9, 19, 29], "test": []}
 
 
 def test_train_resumes_to_the_weights_of_an_unbroken_run(resume):
@@ -179,3 +173,13 @@ def test_improve_resumes_in_the_middle_of_a_fit(oneiro, resume):
     fields = "recorded_episodes", "real_episodes", "candidate", "measured_before"
     assert_holds(new, {key: old[key] for key in fields})
     assert oneiro("inspect", "rounds-unfinished")["rounds"] == 1
+
+
+def test_what_used_a_removed_setting_says_why_it_cannot_resume(oneiro):
+    lines = {
+        "coach, revisit_share": f"{stored.RESUMABLE['coached']} --out coached-unfinished",
+        "revisit_share": "train --out coached-unfinished/rounds/1/train",
+        "match_policy": "fit world rollouts --out matched",
+    }
+    for names, line in lines.items():
+        assert f"have been removed ({names})" in oneiro.refuses(*line.split(), "--resume")

@@ -144,6 +144,14 @@ def with_assumptions_stated(stored: Table, given: Table) -> Table:
     }
 
 
+def hashed_vla_options(options: Table) -> Table:
+    """An unfinished evaluation is found by a hash, which version 1 took without these options."""
+    added = "bounds", "center_crop", "relative"
+    return {
+        name: value for name, value in options.items() if name not in added or value is not None
+    }
+
+
 def _table(parent: Table, name: str) -> Table:
     """The table of that name, or a throwaway one if there is none."""
     table = parent.get(name)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import staged_folder, write_bytes, write_json
+from oneiro.core.migrations import hashed_vla_options
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.vla import VlaOptions
@@ -79,7 +80,8 @@ def evaluate(
                 for role, player in players.items():
                     protocol = to_plain(protocol_of([kind], player, settings.seed))
                     del protocol["whole_chunk"]  # The policy and its chunk already say so.
-                    page = journal.page(role, player.fingerprint, settings.vla, protocol)
+                    options = hashed_vla_options(to_plain(settings.vla))
+                    page = journal.page(role, player.fingerprint, options, protocol)
                     outcomes, episodes = play_scenes(
                         env, player, settings.seed, settings.episodes, page,
                         filmed=filmed if kind is kinds[0] else 0, after_batch=journal.save,
