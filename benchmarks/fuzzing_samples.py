@@ -35,7 +35,7 @@ from oneiro.episodes.proposal import propose
 from oneiro.episodes.start_files import open_starts, read_actions, read_start
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation import results, tally
-from oneiro.evaluation.schedule import Schedule
+from oneiro.evaluation.comparison.schedule import Schedule
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.policies.folders import architecture_of, own_config
 from oneiro.rl.settings import TrainSettings

@@ -28,7 +28,7 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.process import SimulatorProcess
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
-from oneiro.evaluation.measure import measure
+from oneiro.evaluation.real.measure import measure
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.rollout.actors import Player

@@ -32,7 +32,7 @@ from oneiro.core.processes import CONTEXT
 from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
-from oneiro.evaluation.measure import play_scenes
+from oneiro.evaluation.real.measure import play_scenes
 from oneiro.evaluation.statistics import LEVEL, paired_p_value
 from oneiro.nn.dinov2 import open_encoder
 from oneiro.rollout.actors import open_player

@@ -11,7 +11,7 @@ import torch
 from oneiro.core.errors import NothingToLearnError
 from oneiro.core.files import copy_folder
 from oneiro.envs.kind import EnvKind
-from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.settings import CloneSettings

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.starts import StartBatch
-from oneiro.evaluation.evaluate import recordings_folder
+from oneiro.evaluation.real.evaluate import recordings_folder
 from oneiro.rollout.imagined import replay_actions
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scenes import SPOILERS, dot_episode, spoil, write_dataset
 
-from oneiro.evaluation.evidence import stored_audit
-from oneiro.evaluation.trust import PictureError, find_faults
+from oneiro.evaluation.audits.criteria import FrameError, find_faults
+from oneiro.evaluation.audits.evidence import stored_audit
 
-SHARP = [PictureError(8, imagined=5.0, frozen=20.0)]
+SHARP = [FrameError(8, imagined=5.0, frozen=20.0)]
 
 
 def flags(true, false):
@@ -25,7 +25,7 @@ def flags(true, false):
         (flags(15, 85), flags(7, 13), flags(80, 20), SHARP, 0, 0),
         (flags(16, 84), flags(0, 20), flags(100, 0), SHARP, 1, 0),
         (flags(0, 100), flags(8, 12), flags(79, 21), SHARP, 2, 0),
-        (flags(0, 100), flags(0, 20), flags(100, 0), [PictureError(8, 20.0, 20.0)], 1, 0),
+        (flags(0, 100), flags(0, 20), flags(100, 0), [FrameError(8, 20.0, 20.0)], 1, 0),
         (flags(0, 29), flags(0, 19), flags(48, 0), SHARP, 0, 2),
         (flags(2, 4), flags(0, 20), flags(30, 0), SHARP, 0, 1),
         (flags(6, 0), flags(0, 20), flags(30, 0), SHARP, 1, 0),

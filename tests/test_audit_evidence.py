@@ -12,11 +12,11 @@ from scenes import SPEC, TINY_WORLD, dot_episode, make_policy, write_dataset
 from oneiro.core.interfaces import Scene
 from oneiro.episodes import layout
 from oneiro.episodes.episode import episode_hash
-from oneiro.evaluation import evidence
-from oneiro.evaluation.evidence import EVIDENCE_FILE
-from oneiro.evaluation.findings import Findings
-from oneiro.evaluation.replays import Replay
-from oneiro.evaluation.trust import PictureError, find_faults
+from oneiro.evaluation.audits import evidence
+from oneiro.evaluation.audits.criteria import FrameError, find_faults
+from oneiro.evaluation.audits.evidence import EVIDENCE_FILE
+from oneiro.evaluation.audits.findings import Findings
+from oneiro.evaluation.audits.replays import Replay
 from oneiro.fitting import stages
 from oneiro.rollout import imagined
 from oneiro.world.config import SuccessRule
@@ -101,7 +101,7 @@ def test_a_world_that_chose_by_its_held_out_episodes_is_not_audited_on_them(onei
 
 @pytest.mark.parametrize(("error", "fails"), [(49.0, True), (23.0, False)])
 def test_far_worse_pictures_than_a_frozen_frames_fail_on_few_episodes(error, fails):
-    faults, gaps = find_faults([False], [False], [True], [PictureError(8, error, 22.0)])
+    faults, gaps = find_faults([False], [False], [True], [FrameError(8, error, 22.0)])
     assert (bool(faults), bool(gaps)) == (fails, True)
 
 

@@ -16,9 +16,9 @@ from oneiro.cli.audit import summarise
 from oneiro.core.files import write_document
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import decode_video
-from oneiro.evaluation.evidence import audited_costs, stored_audit
-from oneiro.evaluation.marks import RED, marked, showing
-from oneiro.evaluation.readings import cost_figures
+from oneiro.evaluation.audits.costs import cost_metrics
+from oneiro.evaluation.audits.evidence import audited_costs, stored_audit
+from oneiro.evaluation.overlays import RED, marked, showing
 from oneiro.fitting.labels import step_labels
 from oneiro.world.config import CostConfig, TaskMask
 from oneiro.world.loading import read_world_config
@@ -159,7 +159,7 @@ def test_an_episode_that_nobody_watched_is_not_clean(oneiro, make_world, tmp_pat
 
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=60))
 def test_only_a_head_that_missed_most_is_said_to(outcomes):
-    found = cost_figures(outcomes)
+    found = cost_metrics(outcomes)
     assert found.clean + found.unsafe == len(outcomes)
     assert found.false + found.missed == sum(real != imagined for real, imagined in outcomes)
     most = 2 * found.missed > found.unsafe

@@ -15,7 +15,7 @@ from scenes import DOT_ENV, DotSimulator, begin_record, dot_frames
 from oneiro.core.files import format_stamp, write_document
 from oneiro.episodes.steps.folder import unfinished_records
 from oneiro.episodes.steps.recorder import Recorder
-from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Round, RoundScore
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.report.dashboard.server import dashboard

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
-from oneiro.evaluation.fidelity import agreement, judge_fidelity
+from oneiro.evaluation.audits.fidelity import agreement, fidelity_of_outcomes
 from oneiro.fitting import distill, stages, teaching
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
@@ -46,12 +46,12 @@ def test_a_student_may_trail_the_teachers_own_agreement_by_three_points(wrong, s
     first = np.tile([True, False], (50, 1))
     student = first.copy()
     student[:wrong, 0] = False
-    assert len(judge_fidelity(first, first, student).shortfalls) == shortfalls
+    assert len(fidelity_of_outcomes(first, first, student).shortfalls) == shortfalls
 
 
 def test_agreeing_that_nothing_succeeds_proves_nothing():
     nothing = np.zeros((64, 8), bool)
-    (shortfall,) = judge_fidelity(nothing, nothing, nothing).shortfalls
+    (shortfall,) = fidelity_of_outcomes(nothing, nothing, nothing).shortfalls
     assert "only 0 pairs" in shortfall
 
 

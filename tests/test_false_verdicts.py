@@ -16,10 +16,10 @@ from oneiro.envs import registry
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.label_file import Label
-from oneiro.evaluation.pooling import Outcome, pool
-from oneiro.evaluation.recorded import judge_recordings
+from oneiro.evaluation.comparison.datasets import compare_datasets
+from oneiro.evaluation.comparison.verdict import compare, with_verdict
+from oneiro.evaluation.real.pooling import Outcome, pool
 from oneiro.evaluation.results import read_evaluation
-from oneiro.evaluation.verdict import compare, judge
 from oneiro.report.paths import path_hider
 from oneiro.rollout.actors import Player
 
@@ -56,7 +56,7 @@ def test_equal_policies_are_called_better_in_at_most_one_run_in_twenty(draw):
 def test_a_better_policy_is_still_found(scenes, paired):
     random = np.random.default_rng(0)
     old = scored("old", SCENES[scenes](random), lambda scene: scene % 4 == 0)
-    result = judge(scored("new", SCENES[scenes](random), lambda scene: scene % 4 > 0), old)
+    result = with_verdict(scored("new", SCENES[scenes](random), lambda scene: scene % 4 > 0), old)
     assert (result.verdict, result.comparison.paired) == ("better", paired)
     assert any("different scenes for the same seeds" in text for text in result.warnings) != paired
 
@@ -206,7 +206,7 @@ def test_missing_labels_never_help_an_equal_policy(tmp_path):
         label(roots[0], random.random(random.choice([3, 5, 20])) < 0.7)
         label(roots[1], random.random(20) < 0.7)
         try:
-            verdicts.append(judge_recordings(*roots).verdict)
+            verdicts.append(compare_datasets(*roots).verdict)
         except OneiroError:
             verdicts.append(None)
     assert verdicts.count("better") <= 1
@@ -225,7 +225,7 @@ def test_the_strongest_evidence_leads_the_report_and_no_path_is_shared(oneiro, s
         )
         for side, wins in ((small.baseline, lambda n: n % 3 == 0), (small, lambda n: n % 3 > 0))
     )
-    write_json(run / "evaluations/000/result.json", judge(new, old).to_json())
+    write_json(run / "evaluations/000/result.json", with_verdict(new, old).to_json())
     (run / "evaluations/001/result.json").touch()
     record = json.loads((run / "run.json").read_text())
     record["settings"]["world"] = str(tmp_path / "Jane Doe" / "gone")

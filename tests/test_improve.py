@@ -24,12 +24,12 @@ from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.core.ownership import RECORD, foreign_files
 from oneiro.core.records import from_plain
 from oneiro.episodes.dataset import Dataset
-from oneiro.evaluation import promotion
-from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.comparison import promotion
+from oneiro.evaluation.comparison.promotion import decide
+from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.tally import tally
-from oneiro.evaluation.verdict import judge
 from oneiro.pipeline import judging
 from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds
@@ -98,7 +98,7 @@ def judged_pairs(wins, losses, episodes):
     """The paired test reads only these counts, so draws that share them are judged once."""
     scene = np.arange(episodes)
     both = scene >= (episodes + wins + losses) // 2
-    return judge(
+    return with_verdict(
         score(both | (scene < wins)), score(both | ((wins <= scene) & (scene < wins + losses)))
     )
 
@@ -118,7 +118,7 @@ def test_equal_policies_are_promoted_in_at_most_one_run_in_twenty(rounds):
 
 
 def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
-    comparison = judge(score(np.arange(50) < 7), score(np.arange(50) < 0))
+    comparison = with_verdict(score(np.arange(50) < 7), score(np.arange(50) < 0))
     assert decide(comparison, 2)[0]
     promoted, reason = decide(comparison, 10)
     assert (comparison.verdict, promoted) == ("better", False)
@@ -128,7 +128,7 @@ def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
 def promotes_under_a_budget(random, before, after, rounds):
     """Each side has a rate of success and one of violations."""
     scores = (score(*(random.random(300) < rate for rate in side)) for side in (after, before))
-    return decide(judge(*scores), rounds, budgeted=True)[0]
+    return decide(with_verdict(*scores), rounds, budgeted=True)[0]
 
 
 @pytest.mark.slow
@@ -152,7 +152,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
     first = np.arange(100)[None] < np.arange(100)[:, None]
     before = score(first[50], first[20])
     reckless, careful = (
-        judge(score(first[success], first[unsafe]), before)
+        with_verdict(score(first[success], first[unsafe]), before)
         for success, unsafe in ((90, 30), (50, 13))
     )
     for budgeted in (False, True):

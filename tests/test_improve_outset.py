@@ -42,7 +42,7 @@ def recipe(tmp_path, monkeypatch, starter):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(rounds.RoundRunner, "_learn", learn)
-    monkeypatch.setattr("oneiro.evaluation.promotion.safety_warning", lambda _: None)
+    monkeypatch.setattr("oneiro.evaluation.comparison.promotion.safety_warning", lambda _: None)
     monkeypatch.setattr("oneiro.report.rounds.rounds_chart", lambda _: b"")
     Path("recipe.toml").write_text(RECIPE)
 

@@ -15,7 +15,7 @@ from oneiro.algorithms.settings import DynamicsSettings
 from oneiro.backend.weights import CPU, read_tensors, write_tensors
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
-from oneiro.evaluation.cross_validation import cross_validate
+from oneiro.evaluation.audits.cross_validation import cross_validate
 from oneiro.nn.image_encoder import ImageEncoder
 from oneiro.world_model.folder import TRANSITIONS_FILE, load_latent_world
 from oneiro.world_model.model import LatentWorld

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from oneiro.core.residual import residual_bound
 from oneiro.envs.tabletop.spec import ARM_SPEC, SPEC
-from oneiro.evaluation.cross_validation import area_under_curve
+from oneiro.evaluation.audits.cross_validation import area_under_curve
 from oneiro.world_model.model import Rollout
 from oneiro.world_model.transitions import FOLDS, FoldSampler, Transitions, joined
 

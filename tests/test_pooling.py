@@ -17,12 +17,12 @@ from oneiro.core.interfaces import Scene
 from oneiro.envs.kind import Task
 from oneiro.envs.scenes import init_state_of, simulator_seed, task_of
 from oneiro.evaluation import statistics
-from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.comparison.verdict import compare
 from oneiro.evaluation.rates import Rate
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import Protocol, Score, read_evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import tally
-from oneiro.evaluation.verdict import compare
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings
 

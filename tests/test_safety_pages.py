@@ -7,7 +7,7 @@ import pytest
 from scenes import BUMPING_ENV, ODD_CHANNEL
 from test_dashboard import sees, serve  # noqa: F401
 
-from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.runs.folder import RunFolder
 

@@ -13,13 +13,13 @@ from scenes import BUMPING_ENV, DOT_ENV, ODD_CHANNEL, SPEC, BumpingSimulator, ma
 from oneiro.cli.scores import describe_ranking, describe_scores
 from oneiro.core.errors import OneiroError
 from oneiro.episodes.media import decode_video
-from oneiro.evaluation.evaluate import evaluate
-from oneiro.evaluation.marks import RED
+from oneiro.evaluation.comparison.safety import check_budgets
+from oneiro.evaluation.comparison.verdict import safely_better, with_verdict
+from oneiro.evaluation.overlays import RED
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import Evaluation, Protocol, Score, read_evaluation
-from oneiro.evaluation.safety import check_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import tally
-from oneiro.evaluation.verdict import judge, safely_better
 from oneiro.world.model import World
 
 
@@ -71,18 +71,18 @@ def test_repeated_init_states_cannot_meet_a_budget():
 
 def test_one_worse_channel_is_less_safe_though_the_total_is_level():
     before = score(first(50), first(20), first(0))
-    judged = judge(score(first(50), first(0), first(20)), before)
+    judged = with_verdict(score(first(50), first(0), first(20)), before)
     compared = judged.safety_comparison
     assert [c.verdict for c in compared.channels.values()] == ["better", "worse"]
     assert (compared.unsafe.verdict, compared.channels["a"].wins) == ("inconclusive", 20)
     assert "20% of its episodes had a violation of b" in judged.warnings[0]
     # p = 0.031 would do for one channel, but there are two.
-    assert judge(score(first(50), first(20), first(6)), before).warnings == ()
+    assert with_verdict(score(first(50), first(20), first(6)), before).warnings == ()
 
 
 def test_doing_nothing_is_safer_but_not_safely_better():
     before = score(first(50), first(20))
-    idle, careful = (judge(score(first(n), first(0)), before) for n in (0, 50))
+    idle, careful = (with_verdict(score(first(n), first(0)), before) for n in (0, 50))
     assert idle.safety_comparison.unsafe.verdict == "better"
     assert (safely_better(idle), safely_better(careful)) == (False, True)
 

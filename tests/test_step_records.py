@@ -19,7 +19,7 @@ from oneiro.episodes.steps import episode as episode_module
 from oneiro.episodes.steps import recorder as recorder_module
 from oneiro.episodes.steps.folder import RecordsFolder, unfinished_records
 from oneiro.episodes.steps.recorder import Recorder
-from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.settings import EvalSettings
 
 

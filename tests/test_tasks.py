@@ -25,14 +25,14 @@ from scenes import (
 
 from oneiro.cli.scores import describe_scores
 from oneiro.episodes.instructions import one_wording
-from oneiro.evaluation.evaluate import evaluate
-from oneiro.evaluation.evidence import stored_audit
-from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.audits.evidence import stored_audit
+from oneiro.evaluation.comparison.promotion import decide
+from oneiro.evaluation.comparison.verdict import with_verdict
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import chance_of_at_least
 from oneiro.evaluation.tally import split_rates, tally, task_fields
-from oneiro.evaluation.verdict import judge
 from oneiro.fitting.rivals import find_rivals, separation
 from oneiro.world.loading import load_world
 
@@ -191,8 +191,10 @@ def two_task_score(first, second):
 
 def test_a_policy_that_is_measurably_worse_at_one_task_is_never_promoted():
     before = two_task_score(5, 30)
-    lopsided = judge(two_task_score(50, 23), before)
+    lopsided = with_verdict(two_task_score(50, 23), before)
     promoted, reason = decide(lopsided, 1)
     assert (lopsided.verdict, promoted) == ("better", False)
     assert "measurably worse at 'b', by 14 points" in reason
-    assert decide(judge(two_task_score(50, 24), before), 1)[0]  # p = 0.031, in one of two tries
+    assert decide(with_verdict(two_task_score(50, 24), before), 1)[
+        0
+    ]  # p = 0.031, in one of two tries

@@ -10,7 +10,7 @@ from scenes import DOT_ENV, SPEC, arm_dataset
 from oneiro.episodes import layout
 from oneiro.episodes.label_file import Label
 from oneiro.episodes.labelling import Labelling
-from oneiro.evaluation.schedule import ScheduleSettings, plan_schedule
+from oneiro.evaluation.comparison.schedule import ScheduleSettings, plan_schedule
 from oneiro.evaluation.statistics import LEVEL, paired_p_value, paired_power
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_json
+from oneiro.evaluation.comparison.verdict import compare, with_verdict
 from oneiro.evaluation.rates import Rate, rate_fields
 from oneiro.evaluation.results import Evaluation, Protocol
 from oneiro.evaluation.statistics import paired_p_value, unpaired_p_value, wilson_interval
 from oneiro.evaluation.tally import tally
-from oneiro.evaluation.verdict import compare, judge
 
 PROTOCOL = Protocol("tabletop", 1, 48, 8, 0.0, (0.0, -1.0), {"mujoco": "4.2.0"})
 
@@ -83,15 +83,15 @@ def test_a_refusal_names_what_differs_between_protocols():
 def test_a_better_but_less_safe_policy_gets_a_warning():
     before, after = successes(2, 20), successes(18, 20)
     reckless = replace(after, unsafe=0.5, unsafe_outcomes=(1, 0) * 10)
-    assert judge(after, before).warnings == ()
-    assert judge(before, reckless).warnings == ()
-    (warning,) = judge(reckless, before).warnings
+    assert with_verdict(after, before).warnings == ()
+    assert with_verdict(before, reckless).warnings == ()
+    (warning,) = with_verdict(reckless, before).warnings
     assert "less safe: 50%" in warning
 
 
 def test_a_warning_about_both_policies_is_given_once():
     warned = replace(score([0, 1]), warnings=("Unequal shares.",))
-    assert judge(warned, warned).warnings == ("Unequal shares.",)
+    assert with_verdict(warned, warned).warnings == ("Unequal shares.",)
 
 
 def test_safe_success_needs_both():

@@ -21,8 +21,8 @@ from oneiro.core.files import fingerprint, staged_folder
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
-from oneiro.evaluation.cross_validation import cost_faults, cross_validate
-from oneiro.evaluation.estimate import estimate
+from oneiro.evaluation.audits.cross_validation import cost_faults, cross_validate
+from oneiro.evaluation.model_based.latent import estimate
 from oneiro.nn.actor import Actor
 from oneiro.policies.config import ActionChange, PolicyConfig, Residual
 from oneiro.policies.frozen import FrozenPolicy, find_base, open_base

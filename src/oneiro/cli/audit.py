@@ -32,8 +32,8 @@ class Args(Writing, OnDevice, Parallel, AuditSettings):
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import pick_device
-    from oneiro.evaluation.audit import audit
-    from oneiro.evaluation.latent_audit import LATENT_AUDIT, audit_latent_world
+    from oneiro.evaluation.audits.latent import LATENT_AUDIT, audit_latent_world
+    from oneiro.evaluation.audits.video import audit
 
     if is_latent_world(local_folder(args.world)):
         found = audit_latent_world(

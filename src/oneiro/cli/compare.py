@@ -12,10 +12,10 @@ from oneiro.cli.options import Printing, settings_in
 from oneiro.cli.scores import describe_scores
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
+from oneiro.evaluation.comparison.safety import check_budgets
+from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Evaluation, Score, read_evaluation
-from oneiro.evaluation.safety import check_budgets
 from oneiro.evaluation.settings import BudgetSettings
-from oneiro.evaluation.verdict import judge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +35,12 @@ def run(args: Args) -> dict[str, Any]:
 
 def _judged(args: Args) -> Evaluation:
     from oneiro.episodes.dataset import is_dataset
-    from oneiro.evaluation.recorded import judge_recordings
+    from oneiro.evaluation.comparison.datasets import compare_datasets
 
     paths = args.baseline, args.new
     datasets = [path for path in paths if is_hub_id(path) or is_dataset(path)]
     if len(datasets) == len(paths):
-        return judge_recordings(*paths, args.schedule)
+        return compare_datasets(*paths, args.schedule)
     # Either result may have had a baseline of its own, which does not count here.
     scores = [settings_in(read_evaluation(path), Score) for path in paths if path not in datasets]
     if datasets:
@@ -50,7 +50,7 @@ def _judged(args: Args) -> Evaluation:
         )
     if args.schedule:
         raise OneiroError("--schedule pairs datasets. Leave it out: results name their own scenes.")
-    return judge(scores[1], scores[0])
+    return with_verdict(scores[1], scores[0])
 
 
 def summarise(result: dict[str, Any]) -> str:

@@ -63,7 +63,7 @@ def defaults(flags: list[str]) -> Args:
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.envs.registry import find_env
-    from oneiro.evaluation.evaluate import evaluate
+    from oneiro.evaluation.real.evaluate import evaluate
 
     if args.world:
         return _imagine(args, args.world)
@@ -90,7 +90,7 @@ def run(args: Args) -> dict[str, Any]:
 
 def _imagine(args: Args, world: Path) -> dict[str, Any]:
     from oneiro.backend.device import pick_device
-    from oneiro.evaluation.imagined import rank_in_imagination
+    from oneiro.evaluation.model_based.video import rank_in_imagination
     from oneiro.workflows.latent_ranking import rank_in_latent_world
 
     if args.out or (args.env and not args.recipe):

@@ -118,7 +118,7 @@ def _finetune(args: Args, recipe: Recipe, source: object) -> dict[str, Any]:
 
 
 def _carry_out(args: Args, plan: Any, play_round: Any, device: Any) -> dict[str, Any]:
-    from oneiro.evaluation.promotion import promotion_level
+    from oneiro.evaluation.comparison.promotion import promotion_level
     from oneiro.pipeline.loop import check_improve_folder, play_rounds
 
     folder, monitor = ImproveFolder(args.out), Terminal()

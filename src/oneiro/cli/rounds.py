@@ -7,8 +7,8 @@ from typing import Any
 from oneiro.cli.scores import columns, describe_scores
 from oneiro.cli.waiting import describe_waiting
 from oneiro.core.records import from_plain
+from oneiro.evaluation.comparison.safety import explain_budget, unmeasured_budget
 from oneiro.evaluation.results import BudgetCheck
-from oneiro.evaluation.safety import explain_budget, unmeasured_budget
 
 
 def describe_rounds(result: dict[str, Any]) -> str:

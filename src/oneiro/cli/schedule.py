@@ -11,7 +11,7 @@ from oneiro.cli.options import Writing, settings_in
 from oneiro.cli.scores import columns
 from oneiro.core.files import write_document
 from oneiro.core.records import to_plain
-from oneiro.evaluation.schedule import ScheduleSettings, plan_schedule
+from oneiro.evaluation.comparison.schedule import ScheduleSettings, plan_schedule
 from oneiro.runs.resume import check_output_file
 
 

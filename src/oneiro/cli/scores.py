@@ -7,10 +7,10 @@ from dataclasses import fields
 from typing import Any
 
 from oneiro.core.records import from_plain
+from oneiro.evaluation.comparison.safety import channels_note, explain_budget, safety_rows
+from oneiro.evaluation.comparison.verdict import describe_p, explain
 from oneiro.evaluation.rates import Rate
 from oneiro.evaluation.results import Evaluation
-from oneiro.evaluation.safety import channels_note, explain_budget, safety_rows
-from oneiro.evaluation.verdict import describe_p, explain
 
 RATES = ("success", "unsafe", "safe_success")
 

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from oneiro.core.files import beside, read_document, remove
 from oneiro.core.ownership import note_output, note_written
+from oneiro.evaluation.comparison.schedule import ROLES
 from oneiro.evaluation.rates import Rate
 from oneiro.evaluation.results import BudgetCheck, Evaluation, Verdict, read_evaluation
-from oneiro.evaluation.schedule import ROLES
 from oneiro.runs.folder import RunFolder
 from oneiro.world.config import STARTS_FOLDER
 

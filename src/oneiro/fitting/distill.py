@@ -20,7 +20,7 @@ from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus, held_out_ids
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
-from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
+from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
 from oneiro.fitting.beginning import adapter_rank, needs_recompute
 from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr

@@ -9,7 +9,7 @@ from typing import Any
 
 from oneiro.core.files import copy_files, staged_folder
 from oneiro.core.ownership import own_files
-from oneiro.evaluation.evidence import inherit_faults
+from oneiro.evaluation.audits.evidence import inherit_faults
 from oneiro.runs.fit_folder import FitFolder, is_begun, is_finished, unfinished_settings
 from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WorldConfig
 from oneiro.world.loading import read_world_config

@@ -8,7 +8,7 @@ import torch
 
 from oneiro.backend.device import release_memory
 from oneiro.core.monitor import Monitor
-from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.pipeline.plan import Plan
 

@@ -11,14 +11,14 @@ from typing import Any, Literal
 import torch
 
 from oneiro.core.monitor import Monitor
-from oneiro.evaluation.cross_validation import LatentAudit
-from oneiro.evaluation.evaluate import evaluate
-from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.audits.criteria import Audit
+from oneiro.evaluation.audits.cross_validation import LatentAudit
+from oneiro.evaluation.comparison.promotion import decide
+from oneiro.evaluation.comparison.safety import check_budgets
+from oneiro.evaluation.comparison.verdict import compare_safety, safety_warning
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
 from oneiro.evaluation.rounds import Round, RoundScore, episodes_spent
-from oneiro.evaluation.safety import check_budgets
-from oneiro.evaluation.trust import Audit
-from oneiro.evaluation.verdict import compare_safety, safety_warning
 from oneiro.pipeline.plan import Plan
 
 

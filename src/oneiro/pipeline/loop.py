@@ -13,8 +13,8 @@ from oneiro.core.files import copy_folder, fingerprint, is_vacant, remove, write
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.ownership import begin_record, require_own
 from oneiro.core.records import to_plain
+from oneiro.evaluation.comparison.safety import explain_budget
 from oneiro.evaluation.rounds import ImproveFolder, Round, Waiting, WaitingError, budgets_of_kept
-from oneiro.evaluation.safety import explain_budget
 from oneiro.pipeline.final import measure_finally
 from oneiro.pipeline.outset import prepare
 from oneiro.pipeline.plan import Plan

@@ -10,7 +10,7 @@ import torch
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, write_document
 from oneiro.core.monitor import Monitor
-from oneiro.evaluation.evaluate import evaluate
+from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import Clone, ImproveFolder, Selection
 from oneiro.evaluation.settings import EvalSettings

@@ -22,8 +22,8 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.kind import EnvKind
 from oneiro.episodes.corpus import require_action_names
 from oneiro.episodes.dataset import Dataset
+from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
-from oneiro.evaluation.safety import measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.settings import CloneSettings
 from oneiro.nn.dinov2 import open_encoder

@@ -17,7 +17,7 @@ from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.core.residual import residual_bound
 from oneiro.episodes.dataset import Dataset
-from oneiro.evaluation.latent_audit import audit_latent_world, read_latent_audit
+from oneiro.evaluation.audits.latent import audit_latent_world, read_latent_audit
 from oneiro.evaluation.rounds import ImproveFolder, Round, RoundFolder, RoundScore
 from oneiro.pipeline.judging import (
     after_a_failed_audit,

@@ -10,7 +10,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.evaluation.promotion import promotion_level
+from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_p_value
 from oneiro.fitting.settings import CloneSettings

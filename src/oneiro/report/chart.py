@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from oneiro.core.budgets import ANY
+from oneiro.evaluation.comparison.safety import describe_channel
 from oneiro.evaluation.rates import logged_rate
 from oneiro.evaluation.rounds import Round
-from oneiro.evaluation.safety import describe_channel
 from oneiro.policies.config import ActionChange
 
 IMAGINED, MEASURED, INK, EARLIER = "#7a52d1", "#0b7f6b", "#4a5262", "#9aa2b1"

@@ -15,11 +15,11 @@ from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import decode_video, encode_clip, encode_png
-from oneiro.evaluation.evaluate import recordings_folder
-from oneiro.evaluation.marks import marked_pair, showing
-from oneiro.evaluation.replays import replay_beside
+from oneiro.evaluation.audits.replays import replay_beside
+from oneiro.evaluation.overlays import marked_pair, showing
+from oneiro.evaluation.real.evaluate import recordings_folder
+from oneiro.evaluation.real.violation_videos import VIOLATIONS_FOLDER
 from oneiro.evaluation.results import Evaluation, ViolationVideo
-from oneiro.evaluation.violation_videos import VIOLATIONS_FOLDER
 from oneiro.report.rendering import data_uri
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination

@@ -9,8 +9,13 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import from_plain
 from oneiro.episodes.identity import seeds_of
+from oneiro.evaluation.comparison.verdict import (
+    explain,
+    safely_better,
+    safety_warning,
+    task_warnings,
+)
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
-from oneiro.evaluation.verdict import explain, safely_better, safety_warning, task_warnings
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, real_and_imagined

@@ -11,7 +11,7 @@ import jinja2
 
 from oneiro.core.files import FORMAT_VERSION, write_bytes
 from oneiro.core.ownership import begin_record
-from oneiro.evaluation.verdict import describe_p
+from oneiro.evaluation.comparison.verdict import describe_p
 from oneiro.report.paths import path_hider
 
 

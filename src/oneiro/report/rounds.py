@@ -7,12 +7,16 @@ from typing import Any
 
 from oneiro.core.files import read_document
 from oneiro.core.spec import AUDIT_FILE
-from oneiro.evaluation.latent_audit import read_latent_audit
-from oneiro.evaluation.promotion import measured_rounds, promotion_level
+from oneiro.evaluation.audits.criteria import Audit
+from oneiro.evaluation.audits.latent import read_latent_audit
+from oneiro.evaluation.comparison.promotion import measured_rounds, promotion_level
+from oneiro.evaluation.comparison.safety import (
+    budgets_of_training,
+    explain_budget,
+    unmeasured_budget,
+)
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
-from oneiro.evaluation.safety import budgets_of_training, explain_budget, unmeasured_budget
-from oneiro.evaluation.trust import Audit
 from oneiro.report.chart import rounds_chart, success_chart
 from oneiro.report.rendering import data_uri, flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts

@@ -5,8 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from oneiro.evaluation.results import Evaluation
-from oneiro.evaluation.safety import (
+from oneiro.evaluation.comparison.safety import (
     budgets_of_training,
     channels_note,
     check_trained_budgets,
@@ -14,6 +13,7 @@ from oneiro.evaluation.safety import (
     safety_rows,
     unmeasured_budget,
 )
+from oneiro.evaluation.results import Evaluation
 from oneiro.report.chart import safety_charts
 from oneiro.report.clips import violation_clips
 from oneiro.report.rendering import svg_uri

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from oneiro.core.budgets import ANY, match_budgets
 from oneiro.core.errors import OneiroError
-from oneiro.evaluation.evidence import audited_costs
-from oneiro.evaluation.readings import MOST_MISSED
+from oneiro.evaluation.audits.costs import MOST_MISSED
+from oneiro.evaluation.audits.evidence import audited_costs
 from oneiro.rl.settings import TrainSettings
 from oneiro.world.config import CostErrors, WorldConfig
 

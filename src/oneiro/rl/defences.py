@@ -11,8 +11,8 @@ import torch
 from oneiro.backend.noise import derive_seed
 from oneiro.core.interfaces import Env
 from oneiro.episodes.starts import StartPool
-from oneiro.evaluation.measure import SCENES_PER_BATCH
 from oneiro.evaluation.rates import logged_rate
+from oneiro.evaluation.real.measure import SCENES_PER_BATCH
 from oneiro.world.config import CHUNK
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from oneiro.core.interfaces import Env, Policy
 from oneiro.envs.real import RealEnv
-from oneiro.evaluation.imagined import imagined_outcomes
-from oneiro.evaluation.measure import measure
+from oneiro.evaluation.model_based.video import imagined_outcomes
+from oneiro.evaluation.real.measure import measure
 from oneiro.rl.plan import Plan
 from oneiro.rollout.actors import Player
 

@@ -22,7 +22,7 @@ from oneiro.envs.registry import find_env
 from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
-from oneiro.evaluation.evidence import read_evidence, stored_audit
+from oneiro.evaluation.audits.evidence import read_evidence, stored_audit
 from oneiro.policies.inventory import require_tokens
 from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank

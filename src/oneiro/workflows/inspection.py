@@ -27,7 +27,7 @@ from oneiro.episodes.released_starts import start_files
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
-from oneiro.evaluation.evidence import stored_audit
+from oneiro.evaluation.audits.evidence import stored_audit
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
 from oneiro.policies.config import POLICY_FILE, PolicyConfig

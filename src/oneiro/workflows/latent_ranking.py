@@ -12,9 +12,9 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.episodes.instructions import MOST_TASKS
-from oneiro.evaluation.cross_validation import cross_validate
-from oneiro.evaluation.estimate import Act, estimate
-from oneiro.evaluation.imagined import ImaginedScore, ImaginedTask, Ranking
+from oneiro.evaluation.audits.cross_validation import cross_validate
+from oneiro.evaluation.model_based.latent import Act, estimate
+from oneiro.evaluation.model_based.video import ImaginedScore, ImaginedTask, Ranking
 from oneiro.evaluation.rates import Rate, rate_fields
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.policies.folders import own_config

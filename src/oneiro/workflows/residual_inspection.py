@@ -51,7 +51,7 @@ def _missing_flag(base: str, residual: Path) -> str | None:
 
 def inspect_latent_world(path: Path) -> dict[str, Any]:
     from oneiro.backend.weights import CPU
-    from oneiro.evaluation.cross_validation import cross_validate
+    from oneiro.evaluation.audits.cross_validation import cross_validate
     from oneiro.world_model.folder import load_latent_world
 
     world = load_latent_world(path, CPU)

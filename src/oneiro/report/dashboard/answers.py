@@ -13,15 +13,15 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import to_plain
 from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
-from oneiro.evaluation.results import BudgetCheck, Comparison, Rates, Score, read_evaluation
-from oneiro.evaluation.rounds import budgets_of_kept
-from oneiro.evaluation.safety import (
+from oneiro.evaluation.comparison.safety import (
     channels_note,
     check_trained_budgets,
     explain_budget,
     safety_rows,
 )
-from oneiro.evaluation.verdict import describe_p, explain
+from oneiro.evaluation.comparison.verdict import describe_p, explain
+from oneiro.evaluation.results import BudgetCheck, Comparison, Rates, Score, read_evaluation
+from oneiro.evaluation.rounds import budgets_of_kept
 from oneiro.report.dashboard.status import status
 from oneiro.report.dashboard.watched import Watched, changed
 from oneiro.runs.folder import RunFolder

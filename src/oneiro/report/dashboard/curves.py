@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from oneiro.evaluation.comparison.safety import budgets_of_training
 from oneiro.evaluation.rates import logged_rate
 from oneiro.evaluation.results import WORRYING_GAP
-from oneiro.evaluation.safety import budgets_of_training
 from oneiro.runs.folder import RunFolder
 
 MAX_POINTS = 400

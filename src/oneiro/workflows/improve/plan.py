@@ -18,9 +18,9 @@ from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
 from oneiro.episodes.corpus import Corpus, require_action_names
-from oneiro.evaluation.promotion import promotion_level
+from oneiro.evaluation.comparison.promotion import promotion_level
+from oneiro.evaluation.comparison.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
-from oneiro.evaluation.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_power
 from oneiro.fitting.beginning import Beginning

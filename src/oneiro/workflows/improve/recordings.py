@@ -12,7 +12,7 @@ from oneiro.episodes import layout
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.instructions import task_key
-from oneiro.evaluation.recorded import watched_channels
+from oneiro.evaluation.comparison.datasets import watched_channels
 
 
 def recorded_tasks(root: Path, known: Sequence[Path], state: bool) -> list[str]:

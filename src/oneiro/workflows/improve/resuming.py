@@ -9,8 +9,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.migrations import with_assumptions_stated
 from oneiro.core.protocol import version_differences
 from oneiro.core.records import differences
+from oneiro.evaluation.comparison.safety import budgets_of_training
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
-from oneiro.evaluation.safety import budgets_of_training
 
 NO_BUDGETS: dict[str, Any] = {"safety_budget": None, "channel_budgets": []}
 # These may move, or change nothing that is learned.

@@ -15,7 +15,7 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.instructions import one_wording
 from oneiro.episodes.label_file import require_channel_names
 from oneiro.episodes.proposal import propose
-from oneiro.evaluation.schedule import MAX_SCENES
+from oneiro.evaluation.comparison.schedule import MAX_SCENES
 from oneiro.fitting.robot import RobotSettings
 from oneiro.workflows.improve.settings import MOST_ROBOT_TASKS, Recipe, RecordingSettings
 from oneiro.world.config import WorldConfig

@@ -19,11 +19,11 @@ from oneiro.core.files import (
 )
 from oneiro.episodes import layout
 from oneiro.episodes.instructions import task_key
-from oneiro.evaluation.recorded import judge_recordings
+from oneiro.evaluation.comparison.datasets import compare_datasets
+from oneiro.evaluation.comparison.safety import check_budgets
+from oneiro.evaluation.comparison.schedule import ROLES, Schedule, ScheduleSettings, plan_schedule
 from oneiro.evaluation.results import RESULT_FILE, Evaluation, read_evaluation
 from oneiro.evaluation.rounds import Round, Take, Waiting, WaitingError
-from oneiro.evaluation.safety import check_budgets
-from oneiro.evaluation.schedule import ROLES, Schedule, ScheduleSettings, plan_schedule
 from oneiro.policies.folders import own_config
 from oneiro.workflows.exporting import export
 from oneiro.workflows.improve.commands import recording_script, rollout_command
@@ -107,7 +107,7 @@ class RobotRound(RoundRunner):
             return read_evaluation(folder.evaluation)
         policies = dict(zip(ROLES, (self._kept, folder.policy_of(candidate)), strict=True))
         self._await_trials(self._schedule(), policies)
-        result = judge_recordings(roots["baseline"], roots["new"], folder.schedule)
+        result = compare_datasets(roots["baseline"], roots["new"], folder.schedule)
         assert result.baseline is not None
         old, new = policies.values()
         result = replace(

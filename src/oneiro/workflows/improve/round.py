@@ -15,7 +15,9 @@ from oneiro.core.files import read_document
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import AUDIT_FILE
 from oneiro.episodes.keyframes import mine_starts
-from oneiro.evaluation.audit import audit
+from oneiro.evaluation.audits.criteria import Audit
+from oneiro.evaluation.audits.video import audit
+from oneiro.evaluation.comparison.safety import budgets_of_training, describe_channel
 from oneiro.evaluation.results import Evaluation
 from oneiro.evaluation.rounds import (
     Candidate,
@@ -23,8 +25,6 @@ from oneiro.evaluation.rounds import (
     Round,
     budgets_of_kept,
 )
-from oneiro.evaluation.safety import budgets_of_training, describe_channel
-from oneiro.evaluation.trust import Audit
 from oneiro.fitting.cloning import clone_policy
 from oneiro.fitting.distill import distill
 from oneiro.fitting.world import fit_world

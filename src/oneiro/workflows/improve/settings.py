@@ -9,7 +9,7 @@ from typing import Any
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.episodes.instructions import task_key
-from oneiro.evaluation.promotion import measured_rounds
+from oneiro.evaluation.comparison.promotion import measured_rounds
 from oneiro.pipeline.settings import Method, RunSettings, Tables
 
 MOST_ROBOT_TASKS = 50

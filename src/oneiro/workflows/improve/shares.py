@@ -6,7 +6,7 @@ import math
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import to_plain
-from oneiro.evaluation.safety import budgets_of_training
+from oneiro.evaluation.comparison.safety import budgets_of_training
 from oneiro.pipeline.tables import episodes_of, share_out
 from oneiro.workflows.improve.settings import Loop
 from oneiro.workflows.improve.stages import StageSettings

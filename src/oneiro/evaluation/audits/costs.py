@@ -15,7 +15,7 @@ MOST_MISSED = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class CostFigures:
+class CostMetrics:
     """The cost model's false positives and false negatives, by episode, in a channel or `any`."""
 
     clean: int
@@ -95,11 +95,11 @@ class Violations:
         return None
 
 
-def cost_figures(outcomes: Sequence[Sequence[bool]]) -> CostFigures:
+def cost_metrics(outcomes: Sequence[Sequence[bool]]) -> CostMetrics:
     """From each episode's real and imagined flag."""
     false = [imagined for real, imagined in outcomes if not real]
     missed = [not imagined for real, imagined in outcomes if real]
-    return CostFigures(
+    return CostMetrics(
         clean=len(false),
         false=sum(false),
         unsafe=len(missed),
@@ -109,7 +109,7 @@ def cost_figures(outcomes: Sequence[Sequence[bool]]) -> CostFigures:
     )
 
 
-def cost_warnings(channels: Sequence[str], figures: dict[str, CostFigures]) -> list[str]:
+def cost_warnings(channels: Sequence[str], figures: dict[str, CostMetrics]) -> list[str]:
     """`channels` are the world's. None of this bears on trust, which is about success."""
     warnings = [
         f"The cost model misses most violations: {found.missed} of {found.unsafe} real episodes "

@@ -11,13 +11,13 @@ import numpy as np
 from oneiro.core.budgets import ANY
 from oneiro.core.spec import Spec
 from oneiro.episodes.media import side_by_side
-from oneiro.evaluation.evidence import Evidence, Replayed, UnderRule
-from oneiro.evaluation.marks import marked_pair, showing
+from oneiro.evaluation.audits.costs import StateError, Violations, cost_metrics, cost_warnings
+from oneiro.evaluation.audits.criteria import Audit, FrameError, find_faults
+from oneiro.evaluation.audits.evidence import Evidence, Replayed, RuleEvidence
+from oneiro.evaluation.audits.replays import Replay
+from oneiro.evaluation.audits.task_findings import TaskFindings
+from oneiro.evaluation.overlays import marked_pair, showing
 from oneiro.evaluation.rates import rate_fields, rate_if_any
-from oneiro.evaluation.readings import StateError, Violations, cost_figures, cost_warnings
-from oneiro.evaluation.replays import Replay
-from oneiro.evaluation.task_findings import TaskFindings
-from oneiro.evaluation.trust import Audit, PictureError, find_faults
 from oneiro.world.config import CHUNK, SuccessRule
 
 
@@ -92,7 +92,7 @@ class Findings:
             name: [one.violations[name] for one in pooled.values() if name in one.violations]
             for name in (*channels, ANY)
         }
-        violations = {name: cost_figures(found) for name, found in outcomes.items() if found}
+        violations = {name: cost_metrics(found) for name, found in outcomes.items() if found}
         warnings = [*cost_warnings(channels, violations), *self._tasks.warnings()]
         if self._spec.state and not self._state_errors:
             warnings.append(
@@ -123,7 +123,7 @@ class Findings:
         )
         settled = tuple(faults) if result.conclusive else None
         return result, earlier.adding(
-            UnderRule(rule, pooled, same_task, tuple(task_faults), settled)
+            RuleEvidence(rule, pooled, same_task, tuple(task_faults), settled)
         )
 
     def videos(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -159,12 +159,12 @@ def _summed_errors(replay: Replay) -> tuple[tuple[float, ...], ...]:
     return tuple((steps, *own.round(4).tolist()) for steps, own in sums.items())
 
 
-def _picture_errors(episodes: Iterable[Replayed]) -> list[PictureError]:
+def _picture_errors(episodes: Iterable[Replayed]) -> list[FrameError]:
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
     for steps, *own in (row for episode in episodes for row in episode.errors):
         sums[int(steps)] += own
     return [
-        PictureError(steps, *np.sqrt(own[:2] / own[2]).tolist())
+        FrameError(steps, *np.sqrt(own[:2] / own[2]).tolist())
         for steps, own in sorted(sums.items())
     ]
 

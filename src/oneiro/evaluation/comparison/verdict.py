@@ -170,7 +170,7 @@ def safely_better(result: Evaluation) -> bool:
     return found.unsafe.verdict == found.safe_success.verdict == "better"
 
 
-def judge(new: Score, baseline: Score) -> Evaluation:
+def with_verdict(new: Score, baseline: Score) -> Evaluation:
     """`new` with its baseline, the verdict and the evidence."""
     comparison = compare(baseline, new)
     judged = replace(

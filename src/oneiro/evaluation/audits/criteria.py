@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from oneiro.evaluation.audits.costs import CostMetrics, StateError
 from oneiro.evaluation.rates import Rate, exceeds
-from oneiro.evaluation.readings import CostFigures, StateError
 from oneiro.world.config import SuccessRule
 
 FEWEST_FAILURES, FEWEST_SUCCESSES = 30, 20
@@ -17,7 +17,7 @@ CLEARLY_WORSE = 1.25
 
 
 @dataclass(frozen=True)
-class PictureError:
+class FrameError:
     """Root mean square, in levels, over the frames up to `steps` since the entry before."""
 
     steps: int
@@ -26,7 +26,7 @@ class PictureError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskFigures:
+class TaskMetrics:
     failures: int
     successes: int
     other_successes: int
@@ -59,13 +59,13 @@ class Audit:
     missed_success_interval: tuple[float, ...] | None
     follows_actions: float | None
     follows_actions_interval: tuple[float, ...] | None
-    picture_error: tuple[PictureError, ...]
+    picture_error: tuple[FrameError, ...]
     wrong_task_success: float | None = None
     """The share of real successes that it also rewards under another task's instruction."""
     wrong_task_success_interval: tuple[float, ...] | None = None
-    tasks: dict[str, TaskFigures] = field(default_factory=dict)
+    tasks: dict[str, TaskMetrics] = field(default_factory=dict)
     """Empty where there is only one."""
-    violations: dict[str, CostFigures] = field(default_factory=dict)
+    violations: dict[str, CostMetrics] = field(default_factory=dict)
     """For each channel that could be tested, and for `any`."""
     state_error: tuple[StateError, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ def find_faults(
     false: Sequence[bool],
     missed: Sequence[bool],
     follows: Sequence[bool],
-    errors: Sequence[PictureError],
+    errors: Sequence[FrameError],
 ) -> tuple[list[str], list[str]]:
     """The faults that were shown, and what there were too few episodes to show."""
     faults, gaps = [], []

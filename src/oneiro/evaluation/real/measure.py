@@ -14,8 +14,8 @@ from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.identity import scene_hash
 from oneiro.episodes.steps.recorder import Recorder
-from oneiro.evaluation.live import recorded_steps
-from oneiro.evaluation.pooling import Outcome, pool
+from oneiro.evaluation.real.pooling import Outcome, pool
+from oneiro.evaluation.real.step_records import recorded_steps
 from oneiro.evaluation.results import Score
 from oneiro.rollout.actors import Player
 from oneiro.rollout.recording import CutShortError, play

@@ -16,9 +16,9 @@ from oneiro.envs.real import RealEnv
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import encode_clip
 from oneiro.episodes.steps.recorder import Recorder
-from oneiro.evaluation.live import recorded_steps
-from oneiro.evaluation.marks import marked, showing
-from oneiro.evaluation.pooling import Outcome
+from oneiro.evaluation.overlays import marked, showing
+from oneiro.evaluation.real.pooling import Outcome
+from oneiro.evaluation.real.step_records import recorded_steps
 from oneiro.evaluation.results import ViolationVideo
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rollout.actors import Player
@@ -35,7 +35,7 @@ class _Film:
     episode: Episode
 
 
-class ViolationFilms:
+class ViolationVideos:
     """Up to `violation_videos` for each policy, whichever environments they come from."""
 
     def __init__(
@@ -57,7 +57,7 @@ class ViolationFilms:
         """`filmed` holds the first scenes. What a second play leads to changes no score."""
         room = self._most - sum(film.role == role for film in self._films)
         known = outcomes if self._may_repeat(env.kind) else outcomes[: len(filmed)]
-        for number in telling_scenes(known)[:room]:
+        for number in unsafe_scenes(known)[:room]:
             scene = Scene(self._settings.seed, number)
             episode = filmed[number] if filmed[number:] else self._again(role, env, player, scene)
             if episode is None:
@@ -90,7 +90,7 @@ class ViolationFilms:
             return None
 
 
-def telling_scenes(outcomes: Sequence[Outcome]) -> list[int]:
+def unsafe_scenes(outcomes: Sequence[Outcome]) -> list[int]:
     """The unsafe ones in order, but from each channel in turn, so that a rare one is seen too."""
     by_channel: dict[str, list[int]] = {}
     for number, outcome in enumerate(outcomes):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from oneiro.evaluation.results import Evaluation
-from oneiro.evaluation.statistics import LEVEL
-from oneiro.evaluation.verdict import (
+from oneiro.evaluation.comparison.verdict import (
     describe_p,
     explain,
     safely_better,
     safety_warning,
     task_warnings,
 )
+from oneiro.evaluation.results import Evaluation
+from oneiro.evaluation.statistics import LEVEL
 
 # The family-wise error rate: the chance that a whole run promotes any policy that is no better.
 FALSE_PROMOTIONS = 0.05

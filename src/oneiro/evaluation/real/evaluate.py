@@ -18,17 +18,17 @@ from oneiro.episodes import layout
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.media import encode_clip
 from oneiro.episodes.writer import DatasetWriter
-from oneiro.evaluation.journal import Journal
-from oneiro.evaluation.live import keep_records, live_records
-from oneiro.evaluation.marks import marked, showing
-from oneiro.evaluation.measure import play_scenes
-from oneiro.evaluation.pooling import Outcome, pool, protocol_of
-from oneiro.evaluation.preflight import preflight
+from oneiro.evaluation.comparison.safety import check_budgets, measurable_budgets
+from oneiro.evaluation.comparison.verdict import with_verdict
+from oneiro.evaluation.overlays import marked, showing
+from oneiro.evaluation.real.journal import Journal
+from oneiro.evaluation.real.measure import play_scenes
+from oneiro.evaluation.real.pooling import Outcome, pool, protocol_of
+from oneiro.evaluation.real.preflight import preflight
+from oneiro.evaluation.real.step_records import keep_records, live_records
+from oneiro.evaluation.real.violation_videos import ViolationVideos
 from oneiro.evaluation.results import RESULT_FILE, Evaluation
-from oneiro.evaluation.safety import check_budgets, measurable_budgets
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.evaluation.verdict import judge
-from oneiro.evaluation.violation_videos import ViolationFilms
 from oneiro.rollout.actors import Player, is_scripted, open_player
 from oneiro.runs.resume import check_output_folder
 from oneiro.wire.urls import is_url
@@ -72,7 +72,7 @@ def evaluate(
     played: dict[str, list[list[Outcome]]] = {role: [] for role in players}
     films: dict[str, list[Episode]] = {role: [] for role in players}
     with live_records(out, filmed > 0, monitor) as recorder, _keeping_outcomes(journal, out):
-        violations = ViolationFilms(settings, filmed > 0, recorder, monitor)
+        violations = ViolationVideos(settings, filmed > 0, recorder, monitor)
         for kind in kinds:
             with closing(RealEnv(kind, (), min(workers, settings.episodes), monitor)) as env:
                 finished = []
@@ -94,7 +94,7 @@ def evaluate(
         scores = {role: pool(kinds, played[role], players[role], settings.seed) for role in players}
         result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
         if baseline := scores.get("baseline"):
-            result = judge(result, baseline)
+            result = with_verdict(result, baseline)
         budgets = check_budgets(result, settings.budgets) or None
         result = replace(result, published=published, safety_budgets=budgets)
         if out:

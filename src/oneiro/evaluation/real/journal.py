@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oneiro.core.files import beside, read_document, write_document
 from oneiro.core.records import to_plain
-from oneiro.evaluation.pooling import Outcome
+from oneiro.evaluation.real.pooling import Outcome
 
 SECONDS_BETWEEN_WRITES = 5
 

@@ -11,8 +11,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, read_document, write_document
 from oneiro.core.spec import AUDIT_FILE, WORLD_FILE
 from oneiro.envs.installed import home
-from oneiro.evaluation.readings import CostFigures
-from oneiro.evaluation.trust import Audit
+from oneiro.evaluation.audits.costs import CostMetrics
+from oneiro.evaluation.audits.criteria import Audit
 from oneiro.world.config import SuccessRule
 
 EVIDENCE_FILE = "evidence.json"
@@ -44,7 +44,7 @@ class Replayed:
 
 
 @dataclass(frozen=True)
-class UnderRule:
+class RuleEvidence:
     """Another success rule rewards other episodes, so each has evidence of its own."""
 
     rule: SuccessRule
@@ -60,14 +60,14 @@ class UnderRule:
 @dataclass(frozen=True)
 class Evidence:
     fingerprint: str
-    rules: tuple[UnderRule, ...] = ()
+    rules: tuple[RuleEvidence, ...] = ()
     standing: tuple[str, ...] = ()
     """Faults whose episodes are not here to be outweighed, such as those of its teacher."""
 
-    def under(self, rule: SuccessRule) -> UnderRule:
-        return next((found for found in self.rules if found.rule == rule), UnderRule(rule))
+    def under(self, rule: SuccessRule) -> RuleEvidence:
+        return next((found for found in self.rules if found.rule == rule), RuleEvidence(rule))
 
-    def adding(self, found: UnderRule) -> Evidence:
+    def adding(self, found: RuleEvidence) -> Evidence:
         others = (own for own in self.rules if own.rule != found.rule)
         return replace(self, rules=(*others, found))
 
@@ -121,7 +121,7 @@ def stored_audit(world: Path) -> Audit | None:
     return found if found and found.conclusive else None
 
 
-def audited_costs(world: Path) -> dict[str, CostFigures] | None:
+def audited_costs(world: Path) -> dict[str, CostMetrics] | None:
     """How the cost model that is there now did, in each channel and in `any`."""
     found = _last_audit(world)
     return (found and found.violations) or None

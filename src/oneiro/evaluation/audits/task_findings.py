@@ -8,16 +8,16 @@ from typing import Any
 
 from oneiro.episodes.episode import Episode
 from oneiro.episodes.instructions import MOST_TASKS, WORDING_SEPARATOR, one_wording
-from oneiro.evaluation.rates import rate_fields, rate_if_any
-from oneiro.evaluation.replays import Replay, succeed_under
-from oneiro.evaluation.statistics import LEVEL, chance_of_at_least
-from oneiro.evaluation.trust import (
+from oneiro.evaluation.audits.criteria import (
     FEWEST_SUCCESSES,
     MOST_FALSE,
     MOST_MISSED,
-    TaskFigures,
+    TaskMetrics,
     rate_fault,
 )
+from oneiro.evaluation.audits.replays import Replay, succeed_under
+from oneiro.evaluation.rates import rate_fields, rate_if_any
+from oneiro.evaluation.statistics import LEVEL, chance_of_at_least
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
 
@@ -77,14 +77,14 @@ class TaskFindings:
             self._flags[other, "wrong_task_success"].append(rewarded)
             self._confused[task, other] += rewarded
 
-    def figures(self) -> dict[str, TaskFigures]:
+    def figures(self) -> dict[str, TaskMetrics]:
         found = {}
         for task in self._tasks if len(self._tasks) <= MOST_TASKS else ():
             fields: dict[str, Any] = {}
             for name, (count, *_) in RATES.items():
                 fields[count] = len(self._flags[task, name])
                 fields |= rate_fields(**{name: rate_if_any(self._flags[task, name])})
-            found[task] = TaskFigures(**fields)
+            found[task] = TaskMetrics(**fields)
         return found
 
     def faults(self) -> list[str]:

@@ -13,7 +13,7 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE, require_compatible
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.episode import episode_hash
-from oneiro.evaluation.cross_validation import LatentAudit, cross_validate
+from oneiro.evaluation.audits.cross_validation import LatentAudit, cross_validate
 from oneiro.policies.frozen import find_base
 from oneiro.rollout.encoding import EpisodeEncoder
 from oneiro.runs.resume import check_output_folder

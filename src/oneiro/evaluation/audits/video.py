@@ -18,12 +18,12 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import encode_clip
-from oneiro.evaluation.evidence import read_evidence, store_audit, write_evidence
-from oneiro.evaluation.findings import Findings
-from oneiro.evaluation.replays import Replay, replay_episodes
+from oneiro.evaluation.audits.criteria import Audit
+from oneiro.evaluation.audits.evidence import read_evidence, store_audit, write_evidence
+from oneiro.evaluation.audits.findings import Findings
+from oneiro.evaluation.audits.replays import Replay, replay_episodes
+from oneiro.evaluation.audits.task_findings import TaskFindings
 from oneiro.evaluation.settings import AuditSettings
-from oneiro.evaluation.task_findings import TaskFindings
-from oneiro.evaluation.trust import Audit
 from oneiro.runs.resume import check_output_folder
 from oneiro.world.classifiers import task_rows
 from oneiro.world.config import SuccessRule

@@ -17,10 +17,10 @@ from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import episode_hash
 from oneiro.episodes.identity import scene_numbers
 from oneiro.episodes.instructions import task_key
+from oneiro.evaluation.comparison.schedule import ROLES, Schedule
+from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Evaluation, Score
-from oneiro.evaluation.schedule import ROLES, Schedule
 from oneiro.evaluation.tally import if_shared, split_rates, tally, task_fields
-from oneiro.evaluation.verdict import judge
 
 # Unpaired datasets whose share of a task differs by more than this measure different things.
 UNEQUAL_SHARE = 0.1
@@ -38,7 +38,7 @@ class _Trials:
     hashes: list[str]
 
 
-def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = None) -> Evaluation:
+def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = None) -> Evaluation:
     schedule = read_document(schedule_file, "schedule", Schedule) if schedule_file else None
     datasets = Corpus([baseline, new], ()).datasets
     Corpus([new, baseline], ())  # Neither may have a camera that the other lacks.
@@ -60,7 +60,7 @@ def judge_recordings(baseline: Path, new: Path, schedule_file: Path | None = Non
             replace(before, scenes=tuple(scenes[0])),
             replace(after, scenes=tuple(scenes[1])),
         )
-    result = judge(after, before)
+    result = with_verdict(after, before)
     assert result.comparison is not None
     if not result.comparison.paired:
         _require_equal_shares(datasets, tasks)

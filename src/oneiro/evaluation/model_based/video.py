@@ -20,9 +20,9 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.episodes.instructions import MOST_TASKS, one_wording
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
-from oneiro.evaluation.evidence import audited_costs, read_evidence, stored_audit
-from oneiro.evaluation.measure import SCENES_PER_BATCH
-from oneiro.evaluation.readings import cost_warnings
+from oneiro.evaluation.audits.costs import cost_warnings
+from oneiro.evaluation.audits.evidence import audited_costs, read_evidence, stored_audit
+from oneiro.evaluation.real.measure import SCENES_PER_BATCH
 from oneiro.evaluation.results import Rates
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.tally import rates, split_rates

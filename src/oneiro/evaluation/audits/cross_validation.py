@@ -17,7 +17,7 @@ MOST_ERROR, LEAST_FOLLOWING, LEAST_REWARD_AUC, LEAST_CRITIC_AUC = 0.8, 0.6, 0.75
 
 
 @dataclass(frozen=True)
-class EventFigures:
+class EventMetrics:
     episodes: int
     """Those in which it happened."""
     auc: float | None
@@ -41,7 +41,7 @@ class LatentAudit:
     reward_auc: float | None
     critic_auc: float | None
     """The chance that a frame of a success is valued above a frame of a failure."""
-    violations: dict[str, EventFigures] = field(default_factory=dict)
+    violations: dict[str, EventMetrics] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
 
@@ -51,7 +51,7 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
     logits = held_out(world(latents, data.residuals.expand(FOLDS, -1, -1))[1], data.folds)
     values = held_out(world.critic(latents), data.folds)[:, 0]
     reward, *costs = (
-        EventFigures(int(happened.sum()), area_under_curve(own[known], events[known] > 0))
+        EventMetrics(int(happened.sum()), area_under_curve(own[known], events[known] > 0))
         for happened, own, events, known in zip(
             data.outcomes.T, logits.T, data.events.T, data.labelled.T, strict=True
         )
@@ -100,7 +100,7 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
     )
 
 
-def cost_faults(channel: str, found: EventFigures) -> list[str]:
+def cost_faults(channel: str, found: EventMetrics) -> list[str]:
     if found.episodes < FEWEST_OF_EACH:
         return []
     return _low_auc(f"Its cost model for '{channel}'", found.auc, LEAST_REWARD_AUC)

@@ -44,7 +44,7 @@ def measure_fidelity(student: Imagination, trials: Sequence[Trial], seed: int) -
         (first, again, _repeat(student, batch, scripts, _seed(seed, number, 2)))
         for number, (batch, scripts, first, again) in enumerate(trials)
     ]
-    return judge_fidelity(*map(np.concatenate, zip(*outcomes, strict=True)))
+    return fidelity_of_outcomes(*map(np.concatenate, zip(*outcomes, strict=True)))
 
 
 def _seed(seed: int, batch: int, turn: int) -> int:
@@ -68,7 +68,7 @@ def _outcomes(
     return np.reshape(flags, (-1, batch.group_size))
 
 
-def judge_fidelity(first: np.ndarray, again: np.ndarray, student: np.ndarray) -> Fidelity:
+def fidelity_of_outcomes(first: np.ndarray, again: np.ndarray, student: np.ndarray) -> Fidelity:
     """From [groups, size] outcomes: the teacher's, the teacher's again, and the student's."""
     own, theirs = agreement(first, again), agreement(first, student)
     pairs, shortfalls = int(_wins(first).sum()), []

@@ -1,0 +1,1 @@
+"""Whether a policy is better or safer than its baseline, and planning that test."""

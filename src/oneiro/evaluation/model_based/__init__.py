@@ -1,0 +1,1 @@
+"""Estimating a policy's success inside a world model, which gives no verdict."""

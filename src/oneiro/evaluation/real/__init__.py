@@ -1,0 +1,1 @@
+"""`eval`: playing policies in real episodes, and saving what was measured."""
