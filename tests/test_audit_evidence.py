@@ -12,13 +12,13 @@ from scenes import SPEC, TINY_WORLD, dot_episode, make_policy, write_dataset
 from oneiro.core.interfaces import Scene
 from oneiro.episodes import layout
 from oneiro.episodes.episode import episode_hash
-from oneiro.evaluation import evidence
-from oneiro.evaluation.evidence import EVIDENCE_FILE
-from oneiro.evaluation.findings import Findings
-from oneiro.evaluation.replays import Replay
-from oneiro.evaluation.trust import PictureError, find_faults
+from oneiro.evaluation.audits import evidence
+from oneiro.evaluation.audits.criteria import FrameError, find_faults
+from oneiro.evaluation.audits.evidence import EVIDENCE_FILE
+from oneiro.evaluation.audits.findings import Findings
+from oneiro.evaluation.audits.replays import Replay
 from oneiro.fitting import stages
-from oneiro.rollout import dreams
+from oneiro.rollout import imagined
 from oneiro.world.config import SuccessRule
 from oneiro.world.loading import read_world_config
 
@@ -101,7 +101,7 @@ def test_a_world_that_chose_by_its_held_out_episodes_is_not_audited_on_them(onei
 
 @pytest.mark.parametrize(("error", "fails"), [(49.0, True), (23.0, False)])
 def test_far_worse_pictures_than_a_frozen_frames_fail_on_few_episodes(error, fails):
-    faults, gaps = find_faults([False], [False], [True], [PictureError(8, error, 22.0)])
+    faults, gaps = find_faults([False], [False], [True], [FrameError(8, error, 22.0)])
     assert (bool(faults), bool(gaps)) == (fails, True)
 
 
@@ -131,7 +131,7 @@ def test_a_few_clean_episodes_or_another_seed_do_not_end_a_failure():
             real, errors = dot_episode(0, 2), (np.ones(1), np.full(1, 9.0))
             replay = Replay(real, real.frames[1:], name in imagined, *errors, True, {}, np.zeros(0))
             findings.add(0, str(name), replay, ())
-        return findings.judged(earlier, SuccessRule(), (), 0)
+        return findings.summarise(earlier, SuccessRule(), (), 0)
 
     first, kept = audited(evidence.Evidence(""), range(10), imagined=range(4))
     again, kept = audited(kept, range(12), imagined=())
@@ -155,10 +155,10 @@ def test_the_failure_of_a_read_only_world_model_is_kept_too(oneiro, home, world,
 
 @pytest.mark.slow
 def test_one_rule_of_success_serves_every_command(oneiro, home, world, tmp_path, monkeypatch):
-    rule, used, lasted = {"frames": 3, "threshold": 0.6}, set(), dreams.lasted
+    rule, used, succeeds = {"frames": 3, "threshold": 0.6}, set(), imagined.succeeds
     assert oneiro(*training(home, world))["settings"]["success"] == rule
     assert oneiro("audit", world, home / "fresh", *ONE)["rule"] == rule
-    monkeypatch.setattr(dreams, "lasted", lambda flags, by: used.add(by) or lasted(flags, by))
+    monkeypatch.setattr(imagined, "succeeds", lambda seen, by: used.add(by) or succeeds(seen, by))
     pay_now_and_then(monkeypatch.setattr)
     oneiro("distill", world, home / "fitted", *DISTILLING, "--out", tmp_path / "student")
     assert used == {read_world_config(tmp_path / "student").success} == {SuccessRule(**rule)}

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +13,8 @@ from hypothesis.extra.numpy import arrays
 from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
-from oneiro.evaluation.fidelity import agreement, judge_fidelity
-from oneiro.fitting import beginning, distill, stages, teaching
+from oneiro.evaluation.audits.fidelity import agreement, fidelity_of_outcomes
+from oneiro.fitting import distill, stages, teaching
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.world import released
@@ -47,12 +46,12 @@ def test_a_student_may_trail_the_teachers_own_agreement_by_three_points(wrong, s
     first = np.tile([True, False], (50, 1))
     student = first.copy()
     student[:wrong, 0] = False
-    assert len(judge_fidelity(first, first, student).shortfalls) == shortfalls
+    assert len(fidelity_of_outcomes(first, first, student).shortfalls) == shortfalls
 
 
 def test_agreeing_that_nothing_succeeds_proves_nothing():
     nothing = np.zeros((64, 8), bool)
-    (shortfall,) = judge_fidelity(nothing, nothing, nothing).shortfalls
+    (shortfall,) = fidelity_of_outcomes(nothing, nothing, nothing).shortfalls
     assert "only 0 pairs" in shortfall
 
 
@@ -124,7 +123,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
         patch.setattr(stages, "dynamics_loss", interrupt)
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
-    monkeypatch.setattr(teaching, "dream", interrupt)
+    monkeypatch.setattr(teaching, "imagine_episodes", interrupt)
     assert oneiro(*flags, *going_on)["episodes"] == 11
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
 
@@ -152,7 +151,7 @@ def test_a_teacher_that_pays_for_nothing_is_refused(oneiro, teacher, wide, tmp_p
 @pytest.mark.slow
 def test_distilling_needs_actions_and_spares_the_teacher(oneiro, teacher, wide, tmp_path):
     assert "--policy" in oneiro.refuses("distill", teacher, "--out", tmp_path / "student")
-    assert "teacher itself" in oneiro.refuses(
+    assert "would be overwritten" in oneiro.refuses(
         "distill", teacher, wide, "--out", teacher, "--overwrite"
     )
 
@@ -198,18 +197,3 @@ def test_a_batch_is_halved_until_it_fits(oneiro, dots, tmp_path, monkeypatch):
     monkeypatch.setattr(stages, "dynamics_loss", greedy)
     found = oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_WORLD)
     assert found["dynamics"]["batch"] == 4
-
-
-@pytest.mark.slow
-def test_a_job_from_before_adapters_goes_on_training_every_weight(
-    oneiro, teacher, wide, coin, tmp_path, monkeypatch
-):
-    flags = "distill", teacher, wide, "--out", tmp_path / "student", *QUICK
-    with monkeypatch.context() as patch:
-        patch.setattr(stages, "imagined_blocks", lambda *_: signal.raise_signal(signal.SIGINT))
-        assert oneiro.call(*flags) == 130
-    job = json.loads((path := tmp_path / ".student.fitting/job.json").read_text())
-    del job["settings"]["adapter_rank"], job["settings"]["vla"]
-    path.write_text(json.dumps(job))
-    monkeypatch.setattr(beginning, "LARGEST_TRAINED_WHOLE", 1)
-    assert oneiro(*flags, "--resume")["adapter_rank"] == 0

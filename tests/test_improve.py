@@ -18,22 +18,21 @@ from scenes import SPOILERS, spoil
 
 from oneiro.cli.improve import summarise
 from oneiro.cli.main import main
+from oneiro.config.recipes import read_recipe
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import copy_folder, fingerprint, write_document, write_json
+from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.core.ownership import RECORD, foreign_files
-from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 from oneiro.episodes.dataset import Dataset
-from oneiro.evaluation import promotion
-from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.comparison import promotion
+from oneiro.evaluation.comparison.promotion import decide
+from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.tally import tally
-from oneiro.evaluation.verdict import judge
 from oneiro.pipeline import judging
 from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds
-from oneiro.workflows.improve.plan import plan_rounds
 from oneiro.workflows.improve.settings import Recipe
 from oneiro.world.loading import read_world_config
 
@@ -99,7 +98,7 @@ def judged_pairs(wins, losses, episodes):
     """The paired test reads only these counts, so draws that share them are judged once."""
     scene = np.arange(episodes)
     both = scene >= (episodes + wins + losses) // 2
-    return judge(
+    return with_verdict(
         score(both | (scene < wins)), score(both | ((wins <= scene) & (scene < wins + losses)))
     )
 
@@ -119,7 +118,7 @@ def test_equal_policies_are_promoted_in_at_most_one_run_in_twenty(rounds):
 
 
 def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
-    comparison = judge(score(np.arange(50) < 7), score(np.arange(50) < 0))
+    comparison = with_verdict(score(np.arange(50) < 7), score(np.arange(50) < 0))
     assert decide(comparison, 2)[0]
     promoted, reason = decide(comparison, 10)
     assert (comparison.verdict, promoted) == ("better", False)
@@ -129,7 +128,7 @@ def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
 def promotes_under_a_budget(random, before, after, rounds):
     """Each side has a rate of success and one of violations."""
     scores = (score(*(random.random(300) < rate for rate in side)) for side in (after, before))
-    return decide(judge(*scores), rounds, budgeted=True)[0]
+    return decide(with_verdict(*scores), rounds, budgeted=True)[0]
 
 
 @pytest.mark.slow
@@ -153,7 +152,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
     first = np.arange(100)[None] < np.arange(100)[:, None]
     before = score(first[50], first[20])
     reckless, careful = (
-        judge(score(first[success], first[unsafe]), before)
+        with_verdict(score(first[success], first[unsafe]), before)
         for success, unsafe in ((90, 30), (50, 13))
     )
     for budgeted in (False, True):
@@ -162,7 +161,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
         assert "measurably less safe" in reason
     assert (decide(careful, 3, False)[0], decide(careful, 3, True)[0]) == (False, True)
     promoted, reason = decide(careful, 4, True)  # p = 0.016
-    assert (promoted, "With 8 tries" in reason) == (False, True)
+    assert (promoted, "With 8 tests" in reason) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -218,11 +217,7 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
     line = "improve", recipe, "--out", "run", "--dry-run"
     settings = oneiro(*line)["settings"]
     settings["collect"]["replays"], settings["fit"]["huber"], settings["rounds"] = 2, 0.5, 4
-    del settings["fit"]["weight_decay"], settings["eval"]["repeat_unsafe"]
-    del settings["scouting_rounds"]
     settings["budget"] = 8000
-    for table in (settings, settings["train"]):
-        del table["safety_budget"], table["channel_budgets"]
     inputs = {"policy": fingerprint(Path(settings["policy"])), "world": None, "episodes": 0}
     record = ImproveRecord(settings | {"policy": "/moved/since"}, inputs, "CPU")
     write_document(ImproveFolder(Path("run")).record, "improve", record)
@@ -233,7 +228,6 @@ def test_a_run_resumes_with_its_own_settings_after_a_shipped_recipe_was_retuned(
         0.5,
         4,
     )
-    assert (resumed["scouting_rounds"], resumed["safety_budget"]) == ([], None)
     assert "rounds: 4 against 2" in oneiro.refuses(*line, "--resume", "--rounds", 2)
     assert "other settings" in oneiro.refuses(*line, "--resume", "--safety-budget", 0.1)
 
@@ -350,15 +344,6 @@ def test_a_policy_that_never_succeeds_in_imagination_gets_no_real_episode(
     assert "never succeeds even in imagination" in found["warnings"][0]
 
 
-def test_a_stored_runs_kl_weight_is_converted(oneiro, improve, tmp_path):
-    line = *improve("train.grpo.kl = 32.0"), "--dry-run"
-    settings = oneiro(*line)["settings"]
-    inputs = plan_rounds(*recipe_of(line[1]), ImproveFolder(tmp_path / "run")).inputs
-    record = {"format": "oneiro.improve", "format_version": 1, "device": "", "inputs": inputs}
-    write_json(tmp_path / "run/improve.json", record | {"settings": settings})
-    assert oneiro(*line, "--resume")["settings"]["train"]["grpo"]["kl"] == 32 / 8**2
-
-
 def recipe_of(path):
     source, table = read_recipe(str(path), "improve")
     return from_plain(Recipe, table, source), source
@@ -447,14 +432,13 @@ def test_cloning_alone_gets_the_same_episodes_and_scenes(
         eval = { episodes = 20, videos = 0 }
         final = { episodes = 2, videos = 1 }
         train = { ignore_audit = true }
-        coach = { steps = 50, teach = { steps = 2, batch = 4 } }
     """
     found, out = oneiro(*improve(changes)), tmp_path / "cloning"
     import_module("libero_gain").main(tmp_path / "run", out=out, workers=1, device="cpu")
 
     assert len(Dataset(out / "episodes-2")) == found["rounds"][1]["recorded_episodes"]
     printed = capsys.readouterr().out
-    for name, policy in (("cloning", "clone-2"), ("untrained-coach", "taught")):
+    for name, policy in [("cloning", "clone-2")]:
         alone = json.loads((out / f"final-{name}/result.json").read_text())
         assert alone["protocol"] == found["final"]["protocol"]
         assert alone["fingerprint"] == fingerprint(out / policy)

@@ -13,13 +13,14 @@ from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.loading import PolicyFiles
 from oneiro.rollout.pairing import paced_options
-from oneiro.training.run_folder import RUN_FILE, RunRecord
+from oneiro.runs.folder import RUN_FILE, RunRecord
 
 
 @pytest.mark.parametrize(
     ("architecture", "own", "stride", "robot_chunk", "given", "expected"),
     [
-        ("pi05", 10, 1, None, None, None),
+        ("pi05", 8, 1, None, None, None),
+        ("pi05", 10, 1, None, None, 8),
         ("smolvla", 50, 1, None, None, 8),
         ("pi05", 8, 3, None, None, 24),
         ("pi05", 8, 3, 50, None, 48),

@@ -18,8 +18,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.residual import is_latent_world
 from oneiro.episodes.start_files import open_starts
-from oneiro.evaluation.cross_validation import cross_validate
-from oneiro.evaluation.evidence import read_evidence
+from oneiro.evaluation.audits.cross_validation import cross_validate
+from oneiro.evaluation.audits.evidence import read_evidence
 from oneiro.world.config import FRAMES_PER_LATENT
 from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination

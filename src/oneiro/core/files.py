@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from oneiro.core.codeworld import NESTED_WEIGHTS
 from oneiro.core.errors import OneiroError
+from oneiro.core.migrations import latest_version, upgrade
 from oneiro.core.ownership import (
     RECORD,
     SCRATCH,
@@ -30,13 +31,10 @@ from oneiro.core.ownership import (
 from oneiro.core.parsing import parse_json
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.space import NoRoomError, writing
-from oneiro.core.unrecorded import document_of
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-# The kinds of file whose meaning has changed since. Their earlier versions are still read.
-LATER_VERSIONS = {"run": 2, "improve": 2}
 MAX_TEXT_BYTES = 64 * 2**20
 # It holds a hash of a plug-in's weights, whose own files may have any names.
 PLUGIN_FILE = "oneiro_plugin.json"
@@ -53,14 +51,14 @@ FINGERPRINT_BLOCK, FINGERPRINT_BLOCKS = 2**20, 256
 
 
 def format_stamp(kind: str) -> dict[str, Any]:
-    return {"format": f"oneiro.{kind}", "format_version": LATER_VERSIONS.get(kind, FORMAT_VERSION)}
+    return {"format": f"oneiro.{kind}", "format_version": latest_version(kind)}
 
 
 def check_stamp(stamp: dict[str, Any], kind: str, path: Path) -> None:
     """Refuse a file of another kind, or one from a newer release."""
     if stamp.get("format") != f"oneiro.{kind}":
         raise OneiroError(f"{path} is not an Oneiro {kind} file. Check the path.")
-    latest = format_stamp(kind)["format_version"]
+    latest = latest_version(kind)
     if str(stamp.get("format_version")).removesuffix(".0") not in map(str, range(1, latest + 1)):
         raise OneiroError(
             f"{path} has format version {stamp.get('format_version')}, and this release reads "
@@ -106,6 +104,7 @@ def read_document(path: Path, kind: str, record: type[T]) -> T:
     content = read_json(path)
     check_stamp(content, kind, path)
     body = {key: value for key, value in content.items() if key not in format_stamp(kind)}
+    upgrade(body, kind, int(float(content["format_version"])))
     return from_plain(record, body, path)
 
 
@@ -166,28 +165,6 @@ def is_vacant(path: Path) -> bool:
         or (not entry.is_symlink() and is_vacant(entry))
         for entry in path.iterdir()
     )
-
-
-def check_output_folder(out: Path, document: str, overwrite: bool, resumable: bool = False) -> None:
-    """Refuse to replace anything, unless asked to and `out` holds this command's own `document`."""
-    if is_vacant(out):
-        return
-    marker = out / document
-    is_ours = marker.is_file() and str(read_json(marker).get("format")).startswith("oneiro.")
-    if not is_ours or document_of(out) not in (document, None):
-        raise OneiroError(f"{out} exists and is not this command's output. Choose another --out.")
-    if not overwrite:
-        resume = "--resume to continue it, " if resumable else ""
-        raise OneiroError(
-            f"{out} exists. Pass {resume}--overwrite to replace it, or another --out."
-        )
-
-
-def check_output_file(out: Path, overwrite: bool) -> None:
-    if out.is_dir():
-        raise OneiroError(f"{out} is a folder. Give --out a file name.")
-    if out.exists() and not overwrite:
-        raise OneiroError(f"{out} exists. Pass --overwrite to replace it, or another --out.")
 
 
 def beside(path: Path, suffix: str) -> Path:

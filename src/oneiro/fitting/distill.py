@@ -12,15 +12,15 @@ import torch
 
 from oneiro.backend.device import card_bytes, fast_dtype, release_memory
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import check_output_folder, fingerprint
+from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
-from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.corpus import Corpus, held_out_ids
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
-from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
+from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
 from oneiro.fitting.beginning import adapter_rank, needs_recompute
 from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
@@ -30,6 +30,7 @@ from oneiro.fitting.material import having_seen, held_out_episodes, outcomes_in,
 from oneiro.fitting.settings import DistillSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
 from oneiro.fitting.teaching import Teaching
+from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
 from oneiro.world.config import (
     WAN_STRIDE,
@@ -80,9 +81,7 @@ def distill(
     monitor: Monitor = SILENT,
 ) -> WorldConfig:
     deadline, folder = deadline_in(settings.minutes), local_folder(name)
-    if out.resolve() == folder.resolve():
-        raise OneiroError(f"--out {out} is the teacher itself. Choose another.")
-    check_output_folder(out, WORLD_FILE, overwrite or resume)
+    check_output_folder(out, WORLD_FILE, overwrite, resume, inputs=[folder])
     config = read_world_config(folder)
     config = replace(config, success=settings.success.over(config.success))
     planned = student_config(config, settings)
@@ -110,7 +109,7 @@ def distill(
     teaching = Teaching(config, device, lessons, settings, identity, most_frames)
     corpus = teaching.imagine(_teacher(folder, teaching), job.work, deadline, workers, monitor)
     release_memory()
-    training = training_episodes(corpus)
+    training = training_episodes(corpus, held_out_ids(corpus.entries))
     if len(outcomes := outcomes_in(corpus, training)) < 2:
         raise NothingToLearnError(
             f"{'All' if True in outcomes else 'None'} of the teacher's {len(corpus)} rollouts "
@@ -123,11 +122,10 @@ def distill(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
     if datasets:
-        planned = having_seen(
-            planned, Corpus.of_world(datasets, config.spec, "The teacher"), config
-        )
+        recorded = Corpus.of_world(datasets, config.spec, "The teacher")
+        planned = having_seen(planned, recorded, config, held_out_ids(recorded.entries))
     torch.manual_seed(settings.seed)
-    rank = 0 if job.began_before("adapter_rank") else adapter_rank(config, settings.adapter_rank)
+    rank = adapter_rank(config, settings.adapter_rank)
     student = _first_student(folder, config, planned, bool(rank), device)
     stages = Stages(
         student, corpus, training, held_out_episodes(corpus), settings, job.work, deadline,

@@ -9,28 +9,26 @@ from typing import Any
 
 from oneiro.core.files import copy_files, staged_folder
 from oneiro.core.ownership import own_files
-from oneiro.evaluation.evidence import inherit_faults
-from oneiro.fitting.workplace import Workplace
-from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.evaluation.audits.evidence import inherit_faults
+from oneiro.runs.fit_folder import FitFolder, is_begun, is_finished, unfinished_settings
+from oneiro.world.config import STARTS_FOLDER, VIDEOS_FOLDER, WorldConfig
 from oneiro.world.loading import read_world_config
 from oneiro.world.model import World
 
-OPTIONAL_SETTINGS = (
-    "adapter_rank", "new_actions", "ema", "calibrate", "weight_decay", "costs", "state",
-    "channel_mask", "most_false_violations", "robot", "train_codec", "train_decoder",
-    "map_actions", "new_head", "match_policy", "match_fit", "success", "data",
-)  # fmt: skip
+
+def stored_settings(out: Path) -> dict[str, Any]:
+    """Those of the unfinished fit of `out`, or else of the finished one. Empty if there is none."""
+    if is_begun(out):
+        return unfinished_settings(out)
+    return dict(read_world_config(out).fit.get("settings", {})) if is_finished(out) else {}
 
 
-class Job(Workplace):
-    optional = OPTIONAL_SETTINGS
-
+class Job(FitFolder):
     def finished(self) -> WorldConfig | None:
-        if self.work.exists() or not (self.out / WORLD_FILE).is_file():
+        if not is_finished(self.out):
             return None
         config = read_world_config(self.out)
-        self._require_same(config.fit.get("settings", {}))
-        self.discard()  # What a kill left of it.
+        self.accept_finished(config.fit.get("settings", {}))
         return config
 
     def finish(
@@ -41,7 +39,7 @@ class Job(Workplace):
         add_videos: Callable[[Path], None] | None = None,
         teacher: Path | None = None,
     ) -> WorldConfig:
-        world.config = replace(world.config, fit=record | {"settings": self._settings})
+        world.config = replace(world.config, fit=record | {"settings": self.settings})
         with staged_folder(self.out) as folder:
             world.save(folder)
             if teacher:

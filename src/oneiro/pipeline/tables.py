@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from oneiro.config.recipes import merged
 from oneiro.core.errors import OneiroError
-from oneiro.core.recipes import merged
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.evaluation.promotion import promotion_level
+from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_p_value
 from oneiro.fitting.settings import CloneSettings
@@ -24,7 +24,6 @@ FEWEST_RECORDED = 10
 DECIDED = {
     "collect": ("policy", "episodes", "limit", "observe", "chunk"),
     "clone": ("init", "successes_only"),
-    "fit": ("match_policy",),
     "distill": ("policy", "starts"),
     "train": ("policy", "world", "starts"),
     "eval": ("policy", "baseline", "safety_budget", "channel_budgets"),

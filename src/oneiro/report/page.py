@@ -9,15 +9,20 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import from_plain
 from oneiro.episodes.identity import seeds_of
+from oneiro.evaluation.comparison.verdict import (
+    explain,
+    safely_better,
+    safety_warning,
+    task_warnings,
+)
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
-from oneiro.evaluation.verdict import explain, safely_better, safety_warning, task_warnings
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, real_and_imagined
 from oneiro.report.rendering import flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.safety import safety_facts
-from oneiro.training.run_folder import RunFolder, RunRecord
+from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.world.config import SuccessRule
 from oneiro.world.loading import read_world_config
 

@@ -22,16 +22,16 @@ from oneiro.envs.registry import find_env
 from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
-from oneiro.evaluation.evidence import read_evidence, stored_audit
+from oneiro.evaluation.audits.evidence import read_evidence, stored_audit
 from oneiro.policies.inventory import require_tokens
 from oneiro.policies.loading import PolicyFiles
 from oneiro.policies.vla.lora import require_peft, require_rank
 from oneiro.rl.budgeting import checked_budgets
 from oneiro.rl.forecast import MemoryPlan, h100_seconds, plan_memory
-from oneiro.rl.settings import BundlePaths, TrainSettings
-from oneiro.rollout.pairing import pair_coach, pair_with_world
+from oneiro.rl.settings import MAY_CHANGE_ON_RESUME, BundlePaths, TrainSettings
+from oneiro.rollout.pairing import pair_with_world
+from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.training.ranks import Ranks
-from oneiro.training.run_folder import RunFolder, RunRecord
 from oneiro.world.codeworld.downloads import gather
 from oneiro.world.config import SuccessChoice, SuccessRule, WorldConfig
 from oneiro.world.imagination import require_reference_world
@@ -72,6 +72,10 @@ class Plan:
             "h100_hours": hours and min(hours, self.settings.hours or hours),
         }
 
+    def check(self, run: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> None:
+        inputs = self.policy.folder, self.world, self.starts.folder
+        run.check(record, inputs, MAY_CHANGE_ON_RESUME, resume, overwrite)
+
     def record(self, run: RunFolder, device: torch.device) -> RunRecord:
         paths = {"policy": self.policy.folder, "world": self.world, "starts": self.starts.folder}
         return RunRecord(
@@ -99,9 +103,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     world_folder, device = local_folder(settings.world), ranks.device
     world = read_world_config(world_folder).with_sampling_steps(settings.sampling_steps)
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
-    files, steps, mistimed = pair_coach(settings.policy, world_folder, world) or pair_with_world(
-        settings.policy, settings.vla, world, named_world
-    )
+    files, steps, mistimed = pair_with_world(settings.policy, settings.vla, world, named_world)
     policy, blueprint, rule = files.config, files.blueprint, settings.success.over(world.success)
     settings = replace(settings, success=SuccessChoice(rule.frames, rule.threshold))
     if blueprint:
