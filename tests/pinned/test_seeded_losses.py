@@ -19,9 +19,11 @@ pytestmark = pytest.mark.slow
 
 PINNED = stored.HERE / "losses.json"
 MODE = os.environ.get("ONEIRO_PINNED")
-# Another CPU's kernels sum in another order, which moves an fp32 loss by about 1e-7 at each step.
-# A few steps of Adam, and latents stored in fp16, magnify that.
-TOLERANCE = {"rel": 1e-4, "abs": 1e-5}
+# Another CPU's kernels sum in another order, and an optimiser that normalises gradients magnifies
+# that. With PyTorch held to its oldest kernels, cloning and the point codec's world stayed within
+# 1e-4, and the light codec's world within 1.2e-2. Only the exact mode sees less than these.
+TOLERANCE = 1e-3
+LOOSER = dict.fromkeys(("world-light", "world-wan", "distillation"), 5e-2)
 
 BUILT_IN = f"train --policy mini {GRPO} --iterations 3"
 LATENT = (
@@ -123,7 +125,8 @@ def check(name, **numbers):
         pytest.skip("recorded")
     assert numbers.keys() == pinned[name].keys()
     for key, values in pinned[name].items():
-        expected = values if MODE == "exact" else pytest.approx(values, **TOLERANCE)
+        near = pytest.approx(values, rel=LOOSER.get(name, TOLERANCE), abs=1e-4)
+        expected = values if MODE == "exact" else near
         assert numbers[key] == expected, key
 
 
