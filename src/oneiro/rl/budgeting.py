@@ -7,8 +7,8 @@ from pathlib import Path
 
 from oneiro.core.budgets import ANY, match_budgets
 from oneiro.core.errors import OneiroError
-from oneiro.evaluation.evidence import audited_costs
-from oneiro.evaluation.readings import MOST_MISSED
+from oneiro.evaluation.audits.costs import MOST_MISSED
+from oneiro.evaluation.audits.evidence import audited_costs
 from oneiro.rl.settings import TrainSettings
 from oneiro.world.config import CostErrors, WorldConfig
 
@@ -57,7 +57,7 @@ def _known_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
     audited = [
         CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
         for channel, found in (audited_costs(folder) or {}).items()
-        if found.telling
+        if found.conclusive
     ]
     return {errors.channel: errors for errors in [*world.costs.errors, *audited] if errors.clean}
 

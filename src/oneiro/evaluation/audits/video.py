@@ -1,4 +1,4 @@
-"""`audit`: can this world be trusted? It is tried on real episodes that it has never seen."""
+"""`audit`: testing a video world model on held-out real episodes."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import encode_clip
-from oneiro.evaluation.evidence import read_evidence, store_audit, write_evidence
-from oneiro.evaluation.findings import Findings
-from oneiro.evaluation.replays import Replay, replay_episodes
+from oneiro.evaluation.audits.criteria import Audit
+from oneiro.evaluation.audits.evidence import read_evidence, store_audit, write_evidence
+from oneiro.evaluation.audits.findings import Findings
+from oneiro.evaluation.audits.replays import Replay, replay_episodes
+from oneiro.evaluation.audits.task_findings import TaskFindings
 from oneiro.evaluation.settings import AuditSettings
-from oneiro.evaluation.task_findings import TaskFindings
-from oneiro.evaluation.trust import Audit
 from oneiro.runs.resume import check_output_folder
 from oneiro.world.classifiers import task_rows
 from oneiro.world.config import SuccessRule
@@ -48,7 +48,7 @@ def audit(
         check_output_folder(out, AUDIT_FILE, overwrite)
     folder = local_folder(name)
     config = read_world_config(folder)
-    # Replays need no state, so a dataset without one leaves only the state reader untried.
+    # Replays need no state, so a dataset without one leaves only the state reader untested.
     corpus = Corpus.of_world(datasets, config.spec, f"The world {name}")
     corpus.require_success_labels()
     for dataset in corpus.datasets if config.judge == "frames_and_task" else ():
@@ -68,7 +68,7 @@ def audit(
             for done, (number, replay) in enumerate(zip(numbers, replays, strict=True), start=1):
                 findings.add(number, corpus.hashes[number], replay, corpus.watched_in(number))
                 progress(done)
-    result, evidence = findings.judged(
+    result, evidence = findings.summarise(
         read_evidence(folder), rule, settings.same_task, trained_on=len(corpus) - len(unseen)
     )
     write_evidence(folder, evidence)
