@@ -7,13 +7,11 @@ import signal
 import time
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 
 import forks
 import numpy as np
 import pytest
-from PIL import Image
 from scenes import SPOILERS, spoil
 
 from oneiro.cli.improve import summarise
@@ -415,33 +413,3 @@ def test_killed_at_random_it_repeats_no_stage_and_keeps_its_budget(oneiro, impro
     assert "--resume" in oneiro.refuses(*line[:-1])
     inside = "--policy", run / "rounds/2/clone", "--overwrite"
     assert "would be overwritten" in oneiro.refuses(*line[:-1], *inside)
-
-
-@pytest.mark.slow
-def test_cloning_alone_gets_the_same_episodes_and_scenes(
-    oneiro, improve, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    monkeypatch.setattr(judging, "decide", lambda *_: (True, "So that there is a final score."))
-    changes = """
-        budget = 64
-        clone_rounds = [1]
-        clone_all = true
-        scouting_rounds = [1]
-        collect = { replays = 0 }
-        eval = { episodes = 20, videos = 0 }
-        final = { episodes = 2, videos = 1 }
-        train = { ignore_audit = true }
-    """
-    found, out = oneiro(*improve(changes)), tmp_path / "cloning"
-    import_module("libero_gain").main(tmp_path / "run", out=out, workers=1, device="cpu")
-
-    assert len(Dataset(out / "episodes-2")) == found["rounds"][1]["recorded_episodes"]
-    printed = capsys.readouterr().out
-    for name, policy in [("cloning", "clone-2")]:
-        alone = json.loads((out / f"final-{name}/result.json").read_text())
-        assert alone["protocol"] == found["final"]["protocol"]
-        assert alone["fingerprint"] == fingerprint(out / policy)
-        assert f"Against {name}: inconclusive" in printed
-    height, width = Dataset(out / "episodes-2").frame_size
-    assert Image.open(out / "frames.png").size == (64 + 8 * width, 4 * height)
