@@ -33,7 +33,7 @@ from oneiro.episodes.label_file import Label
 from oneiro.episodes.proposal import propose
 from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation import results, tally
-from oneiro.evaluation.schedule import Schedule
+from oneiro.evaluation.comparison.schedule import Schedule
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
 from oneiro.integrations.initial_states import open_starts, read_actions, read_start

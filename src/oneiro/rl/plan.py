@@ -20,7 +20,7 @@ from oneiro.envs.installed import home
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.registry import find_env
 from oneiro.episodes.starts import StartPool
-from oneiro.evaluation.evidence import read_evidence, stored_audit
+from oneiro.evaluation.audits.evidence import read_evidence, stored_audit
 from oneiro.integrations.codeworld.downloads import gather
 from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
 from oneiro.integrations.initial_states import open_starts
