@@ -94,7 +94,7 @@ class TrainablePolicy(nn.Module, ABC):
         return inputs
 
     def fit_statistics(self, examples: dict[str, np.ndarray], new: bool) -> None:
-        """Is shown the [N, D] `actions`, and perhaps the [N, S] `state`, that will be cloned."""
+        """Adapts to the [N, D] `actions`, and any [N, S] `state`, before behaviour cloning."""
 
     def select_trainable(self, adapter_rank: int, whole: bool = False) -> None:
         """Freezes what is not to learn. A rank of 0 means no LoRA, and `whole` all weights."""
@@ -170,11 +170,11 @@ class PolicyCheckpoint(ABC):
 
     @classmethod
     def create(cls, folder: Path, architecture: str, new: NewPolicy) -> PolicyCheckpoint:
-        """For a creatable architecture. It may write all of the folder but the weights."""
+        """A creatable architecture needs this. It may write all of the folder but the weights."""
         raise NotImplementedError
 
     def random_policy(self, device: torch.device, whole: bool = True) -> TrainablePolicy:
-        """For a creatable architecture: the policy with random weights."""
+        """A creatable architecture needs this too. It gives the policy with random weights."""
         raise NotImplementedError
 
     def deploy(self, device: torch.device) -> TrainablePolicy:
@@ -205,7 +205,7 @@ class PolicyCheckpoint(ABC):
         return fingerprint(self.folder)
 
     def further_fingerprints(self) -> dict[str, str]:
-        """Those of whatever decides the actions besides the weights."""
+        """Hashes of whatever decides the actions besides the weights."""
         return {}
 
     def as_base(self, place: str) -> BaseRecord:

@@ -40,10 +40,11 @@ def find_architecture(folder: Path) -> str | None:
     if (kind := lerobot_type(folder)) == "smolvla":
         return "smolvla"
     files = weight_files(folder)
-    if files and kind not in (None, "pi05"):
+    known = sorted(name for name, entry in ARCHITECTURES.items() if entry.in_lerobot)
+    if files and kind not in (None, *known):
         raise OneiroError(
-            f"{folder} is a LeRobot policy of the type {kind!r:.40}, and Oneiro loads only pi05 "
-            f"and smolvla itself. {RESIDUAL_REMEDY}"
+            f"{folder} is a LeRobot policy of the type {kind!r:.40}, and Oneiro loads only "
+            f"{' and '.join(known)} itself. {RESIDUAL_REMEDY}"
         )
     for path in files:
         if architecture := _architecture_in(path):

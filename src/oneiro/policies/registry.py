@@ -15,6 +15,8 @@ class Architecture:
     """Its subclass of `PolicyCheckpoint`, as `module:Class`."""
     tensor: str | None = None
     """Part of a tensor's name, by which a checkpoint that Oneiro did not write is recognised."""
+    in_lerobot: bool = False
+    """Whether LeRobot has a type of policy with the same name, whose checkpoints it reads."""
     creatable: bool = False
     """Whether `fit policy --architecture` can make a new one."""
     reads_state: bool = True
@@ -34,10 +36,15 @@ ARCHITECTURES = {
         reads_state=False,
     ),
     "smolvla": Architecture(
-        "oneiro.policies.smolvla.checkpoint:SmolVlaCheckpoint", tensor="vlm_with_expert."
+        "oneiro.policies.smolvla.checkpoint:SmolVlaCheckpoint",
+        tensor="vlm_with_expert.",
+        in_lerobot=True,
     ),
     "pi05": Architecture(
-        "oneiro.policies.pi05.checkpoint:Pi05Checkpoint", tensor="action_in_proj.", creatable=True
+        "oneiro.policies.pi05.checkpoint:Pi05Checkpoint",
+        tensor="action_in_proj.",
+        in_lerobot=True,
+        creatable=True,
     ),
     PLUGIN: Architecture("oneiro.policies.plugins.checkpoint:PluginCheckpoint"),
 }

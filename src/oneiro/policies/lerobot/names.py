@@ -9,6 +9,6 @@ WRAPPERS = re.compile(r"^((model|module)\.)+|(_(fsdp|checkpoint)_wrapped_module|
 
 
 def plain_name(name: str) -> str:
-    """Of a tensor, without what a wrapper or a later release added."""
+    """A tensor's name, without what a wrapper or a later release added."""
     name = WRAPPERS.sub("", name).replace("action_time_mlp", "time_mlp")
     return re.sub(r"vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)

@@ -64,12 +64,12 @@ class Normalising:
 
     @cached_property
     def statistics(self) -> dict[str, dict[str, Any]]:
-        """By feature, then by `mean`, `q01` and so on."""
-        found: dict[str, dict[str, Any]] = {}
+        """The statistics by feature, then by `mean`, `q01` and so on."""
+        tables: dict[str, dict[str, Any]] = {}
         for key, values in (read_tensors(self.state_file) if self.state_file else {}).items():
             feature, _, part = key.rpartition(".")
-            found.setdefault(feature, {})[part] = values.tolist()
-        return found
+            tables.setdefault(feature, {})[part] = values.tolist()
+        return tables
 
     def mode(self, feature: str, kind: str) -> Mode:
         lists = () if kind == "ACTION" else (self.features, self.normalize_observation_keys)
@@ -165,7 +165,7 @@ def listed_steps(path: Path) -> list[tuple[Step, dict[str, Any]]]:
 
 def _read_steps(path: Path, order: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Each step's settings, with its `state_file` among them."""
-    found: dict[str, dict[str, Any]] = {}
+    tables: dict[str, dict[str, Any]] = {}
     for step, entry in listed_steps(path):
         name = EARLIER_NAMES.get(step.registry_name, step.registry_name)
         if name in WITHOUT_EFFECT:
@@ -176,11 +176,11 @@ def _read_steps(path: Path, order: Sequence[str]) -> dict[str, dict[str, Any]]:
                 f"apply. Use a checkpoint with no others than {', '.join(order)}, "
                 f"{' and '.join(WITHOUT_EFFECT)}."
             )
-        if late := [other for other in found if order.index(other) >= order.index(name)]:
+        if late := [other for other in tables if order.index(other) >= order.index(name)]:
             raise OneiroError(
                 f"{path} runs {name} after {late[0]}. Oneiro applies each step once, in this "
                 f"order: {', '.join(order)}. Use a checkpoint that was trained so."
             )
         state_file = str(path.parent / Path(step.state_file).name) if step.state_file else None
-        found[name] = step.config | {"state_file": state_file}
-    return found
+        tables[name] = step.config | {"state_file": state_file}
+    return tables

@@ -115,7 +115,7 @@ def normalised_state(state: np.ndarray, statistics: ActionStatistics) -> np.ndar
 def nearest_tokens(
     actions: np.ndarray, statistics: ActionStatistics, bins: int, flip_gripper: bool
 ) -> np.ndarray:
-    """For [..., D] actions. Those beyond the statistics' range get the outermost token."""
+    """The tokens of [..., D] actions. Any beyond the statistics' range get the outermost."""
     if flip_gripper:
         actions = np.concatenate([actions[..., :-1], actions[..., -1:] < 0], axis=-1)
     low, high = np.array(statistics.q01), np.array(statistics.q99)

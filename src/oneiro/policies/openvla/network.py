@@ -20,7 +20,7 @@ from oneiro.policies.vla.decoder import DecoderLayer, DecoderSize, RmsNorm, rota
 class OpenVlaSize:
     dino: VitSize
     siglip: VitSize
-    """Both without their last block, which is stored but never run."""
+    """Both towers leave out their last block, which is stored but never run."""
     projector: int
     llama: DecoderSize
     vocabulary: int

@@ -33,10 +33,10 @@ CHUNK_ELEMENTS = 2**24
 
 def find_params(folder: Path) -> Path | None:
     """The one Orbax folder of weights at or below `folder`."""
-    found = []
+    places = []
     for place, inner, files in os.walk(folder, followlinks=True):
         if TREE_FILE in files or MANIFEST_FILE in files:
-            found.append(Path(place))
+            places.append(Path(place))
             inner.clear()
         elif len(Path(place).relative_to(folder).parts) == SEARCH_DEPTH:
             inner.clear()
@@ -45,10 +45,10 @@ def find_params(folder: Path) -> Path | None:
             for name in inner
             if name != "train_state" and name[0] != "." and ".orbax-checkpoint-tmp" not in name
         ]
-    if len(found) > 1:
-        listed = ", ".join(sorted(path.relative_to(folder).as_posix() for path in found))
+    if len(places) > 1:
+        listed = ", ".join(sorted(path.relative_to(folder).as_posix() for path in places))
         raise OneiroError(f"{folder} holds several checkpoints: {listed}. Give the path of one.")
-    return found[0] if found else None
+    return places[0] if places else None
 
 
 def read_shapes(params: Path) -> dict[str, tuple[int, ...]]:

@@ -45,25 +45,25 @@ def differences(
     folder: Path, settings: Settings, steps: Processors, options: VlaOptions
 ) -> list[str]:
     """Warnings of where LeRobot runs this checkpoint otherwise than we are told to."""
-    found = []
+    warnings = []
     theirs = [name.casefold() for name in steps.cameras(settings.cameras)]
     ours = [name.casefold() for name in options.cameras or ()]
     if [name for name in theirs if name in ours] != [name for name in ours if name in theirs]:
-        found.append(
+        warnings.append(
             f"LeRobot shows {folder} its cameras in the order {', '.join(theirs)}. Give "
             "--vla.cameras in that order."
         )
     if steps.writes_state and options.prompt == "plain":
-        found.append(
+        warnings.append(
             f"LeRobot writes the state into the prompt of {folder}, so with --vla.prompt plain it "
             "acts otherwise here than there."
         )
     if (source := steps.renaming.source(STATE)) not in STATE_KEYS:
-        found.append(
+        warnings.append(
             f"{folder} was trained with {source} as its state, and Oneiro reads a dataset's "
             f"{STATE}. Make sure that they hold the same numbers."
         )
-    return found
+    return warnings
 
 
 def other_chunk(folder: Path, settings: Settings, chunk: int | None) -> list[str]:
@@ -72,7 +72,7 @@ def other_chunk(folder: Path, settings: Settings, chunk: int | None) -> list[str
         f"LeRobot runs {settings.n_action_steps} actions from each call of {folder}, and Oneiro "
         f"{chunk} unless --vla.chunk or a world's --robot.chunk says otherwise."
     )
-    return [text] * (settings.n_action_steps not in (None, chunk))
+    return [] if settings.n_action_steps in (None, chunk) else [text]
 
 
 def relative_mask(

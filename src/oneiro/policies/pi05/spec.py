@@ -39,7 +39,7 @@ class Pi05Spec(CheckpointSpec):
     relative: np.ndarray | None
     """[D] flags for the numbers that count from the state at the start of their chunk."""
     chosen_chunk: int | None
-    """By a flag, a world or a policy that Oneiro wrote. A default does not go into an export."""
+    """The chunk that a flag, a world model or a saved policy chose. No default is exported."""
 
     @property
     def footprint(self) -> Footprint:

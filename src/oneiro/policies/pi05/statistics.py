@@ -49,13 +49,13 @@ class Range:
 
 @dataclass(frozen=True)
 class StandardScore(Range):
-    """A state by its mean and deviation. A number that never varied reads 0, not -1."""
+    """Standardises a state. A number that never varied reads 0, not -1."""
 
     mean: np.ndarray
-    deviation: np.ndarray
+    std: np.ndarray
 
     def normalise(self, values: np.ndarray) -> np.ndarray:
-        return np.asarray((values - self.mean) / self.deviation)
+        return np.asarray((values - self.mean) / self.std)
 
 
 def find_statistics(folder: Path, given: str | None) -> Path:
@@ -63,13 +63,13 @@ def find_statistics(folder: Path, given: str | None) -> Path:
         raise OneiroError(f"--vla.statistics {given} is not a file. Give a {NORM_STATS_FILE}.")
     if given or (folder / PROCESSOR_FILE).is_file():
         return Path(given or folder / PROCESSOR_FILE)
-    found = sorted(folder.rglob(NORM_STATS_FILE))
-    if len({path.read_bytes() for path in found}) == 1:
-        return found[0]
-    if found:
+    paths = sorted(folder.rglob(NORM_STATS_FILE))
+    if len({path.read_bytes() for path in paths}) == 1:
+        return paths[0]
+    if paths:
         raise OneiroError(
             f"{folder} has several statistics. Give --vla.statistics, one of: "
-            f"{', '.join(map(str, found))}."
+            f"{', '.join(map(str, paths))}."
         )
     raise OneiroError(
         f"{folder} has no action statistics, in a {NORM_STATS_FILE} or a {PROCESSOR_FILE}, so its "
@@ -78,7 +78,7 @@ def find_statistics(folder: Path, given: str | None) -> Path:
 
 
 def read_ranges(path: Path, action_size: int | None) -> tuple[Range, Range | None]:
-    """Those of the actions and, if it has them, of the state."""
+    """The ranges of the actions and, if it has them, of the state."""
     content = read_json(path)
     try:
         if "steps" in content:

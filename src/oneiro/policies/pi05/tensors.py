@@ -58,15 +58,15 @@ def views(name: str, tensor: Tensor) -> dict[str, Tensor]:
 
 
 def _vision_views(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    found = {name: tensor}
+    named = {name: tensor}
     if name == "pos_embedding":
-        found = {"positions": tensor[0]}
+        named = {"positions": tensor[0]}
     elif "in_proj_" in name:
         parts = zip("qkv", tensor.chunk(3), strict=True)
-        found = {name.replace("in_proj_", f"{part}."): view for part, view in parts}
+        named = {name.replace("in_proj_", f"{part}."): view for part, view in parts}
     for theirs, ours in VISION_NAMES.items():
-        found = {key.replace(theirs, ours): view for key, view in found.items()}
-    return {f"prefix.siglip.{key}": view for key, view in found.items()}
+        named = {key.replace(theirs, ours): view for key, view in named.items()}
+    return {f"prefix.siglip.{key}": view for key, view in named.items()}
 
 
 def _rlinf_views(name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -199,16 +199,16 @@ def _require_gradients(policy: PluginPolicy, value: Tensor, method: str) -> None
             f"{method} has no gradient. Run the network in it, without no_grad or detach, and let "
             "the weights that are to learn require a gradient."
         )
-    found = torch.autograd.grad(value, list(weights.values()), allow_unused=True)
-    if idle := [name for name, gradient in zip(weights, found, strict=True) if gradient is None]:
+    grads = torch.autograd.grad(value, list(weights.values()), allow_unused=True)
+    if idle := [name for name, gradient in zip(weights, grads, strict=True) if gradient is None]:
         more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
         raise OneiroError(
             f"No gradient of {method} reaches {', '.join(idle[:3])}{more}. Use those weights in "
             "it, or freeze them with requires_grad_(False)."
         )
-    if not all(gradient.isfinite().all() for gradient in found):
+    if not all(gradient.isfinite().all() for gradient in grads):
         raise OneiroError(f"{method} has a NaN gradient. Look for a root or logarithm of zero.")
-    if max(float(gradient.abs().max()) for gradient in found) < 1e-12:
+    if max(float(gradient.abs().max()) for gradient in grads) < 1e-12:
         raise OneiroError(
             f"The gradient of {method} is zero. Keep what was drawn fixed in the trace: do not "
             "work it out again from the noise."
@@ -239,7 +239,7 @@ def _factory(trial: _Trial) -> None:
 
 @torch.no_grad()
 def _save(trial: _Trial) -> None:
-    """With changed weights, so that a factory which ignores its folder is found."""
+    """The weights are changed first, to catch a factory that ignores its folder."""
     before, generator = trial.act(), torch.Generator().manual_seed(0)
     for nudge in NUDGES:
         for weight in _trained(trial.policy).values():

@@ -35,16 +35,16 @@ def read_description(told: Any, url: str) -> Description:
     return from_plain(Description, told, url)
 
 
-class Sight(NamedTuple):
+class PolicyInput(NamedTuple):
     frames: np.ndarray  # [T, V, H, W, 3], one moment for each of the link's `history`
     state: np.ndarray | None  # [S]
     instruction: str
 
 
-class Conversation(Protocol):
+class Session(Protocol):
     """One episode's session with the server."""
 
-    def ask(self, sight: Sight) -> np.ndarray:
+    def ask(self, inputs: PolicyInput) -> np.ndarray:
         """[K, D] actions"""
 
     def close(self) -> None: ...
@@ -59,4 +59,4 @@ class Link(Protocol):
 
     def usual_cameras(self, offered: Spec) -> Sequence[str]: ...
 
-    def begin(self, spec: Spec, scene: Scene) -> Conversation: ...
+    def begin(self, spec: Spec, scene: Scene) -> Session: ...

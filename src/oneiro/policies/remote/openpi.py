@@ -14,7 +14,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.spec import Spec
 from oneiro.policies.pictures import letterboxed
-from oneiro.policies.remote.link import SECONDS_TO_ANSWER, Sight, read_description
+from oneiro.policies.remote.link import SECONDS_TO_ANSWER, PolicyInput, read_description
 from oneiro.wire import openpi, values
 from oneiro.wire.arrays import MIB
 from oneiro.wire.roles import camera_roles
@@ -39,23 +39,23 @@ class OpenpiLink:
         roles = camera_roles(offered.cameras)
         return [roles[role] for role in ("main", "wrist") if role in roles]
 
-    def begin(self, spec: Spec, scene: Scene) -> _Conversation:
+    def begin(self, spec: Spec, scene: Scene) -> _Session:
         # openpi's server greets nobody while its policy is at work.
         socket = _Socket(self._url, SECONDS_TO_ANSWER)
-        return _Conversation(socket, spec, scene if self.description else None)
+        return _Session(socket, spec, scene if self.description else None)
 
 
-class _Conversation:
+class _Session:
     """`scene` is given only for our own server, which then draws that scene's noise."""
 
     def __init__(self, socket: _Socket, spec: Spec, scene: Scene | None) -> None:
         self._socket, self._spec, self._scene = socket, spec, scene
 
-    def ask(self, sight: Sight) -> np.ndarray:
-        views = dict(zip(self._spec.cameras, sight.frames[-1], strict=True))
-        request: dict[str, Any] = {openpi.PROMPT: sight.instruction}
-        if sight.state is not None:
-            request[openpi.STATE] = sight.state
+    def ask(self, inputs: PolicyInput) -> np.ndarray:
+        views = dict(zip(self._spec.cameras, inputs.frames[-1], strict=True))
+        request: dict[str, Any] = {openpi.PROMPT: inputs.instruction}
+        if inputs.state is not None:
+            request[openpi.STATE] = inputs.state
         if self._scene is None:
             for role, camera in camera_roles(self._spec.cameras).items():
                 request[openpi.IMAGES[role]] = letterboxed(views[camera], SIDE, SIDE)

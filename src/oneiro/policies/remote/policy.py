@@ -17,7 +17,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Scene
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.policies.remote.link import Conversation, Link, Sight
+from oneiro.policies.remote.link import Link, PolicyInput, Session
 from oneiro.wire.arrays import MessageError
 from oneiro.wire.urls import split_url
 
@@ -106,7 +106,7 @@ class _Row:
         self._pieces_back = [-step // piece for step in policy.link.history]
         self._frames: deque[np.ndarray] = deque(maxlen=max(self._pieces_back) + 1)
         self._planned = np.empty((0, 0), np.float32)
-        self._conversation: Conversation | None = None
+        self._session: Session | None = None
         self._closed = False
 
     def act(self, frames: np.ndarray, state: np.ndarray | None, instruction: str) -> np.ndarray:
@@ -114,24 +114,24 @@ class _Row:
         if not len(self._planned):
             # The first frame stands for those before it.
             past = [self._frames[min(back, len(self._frames) - 1)] for back in self._pieces_back]
-            self._planned = self._ask(Sight(np.stack(past), state, instruction))
+            self._planned = self._ask(PolicyInput(np.stack(past), state, instruction))
         piece, self._planned = np.split(self._planned, [self._piece])
         return piece
 
     def close(self) -> None:
         self._closed = True
-        if self._conversation:
-            self._conversation.close()
+        if self._session:
+            self._session.close()
 
-    def _ask(self, sight: Sight) -> np.ndarray:
+    def _ask(self, inputs: PolicyInput) -> np.ndarray:
         policy = self._policy
-        if self._conversation is None:
-            self._conversation = policy.link.begin(policy.spec, self._scene)
+        if self._session is None:
+            self._session = policy.link.begin(policy.spec, self._scene)
             if self._closed:  # Another row failed meanwhile.
                 self.close()
                 raise OneiroError("The episode was given up.")
         try:
-            actions = self._conversation.ask(sight)
+            actions = self._session.ask(inputs)
         except MessageError as error:
             raise OneiroError(
                 f"{policy.url} gave a bad reply in episode {self._scene.number}: {error} "

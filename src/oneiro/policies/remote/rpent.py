@@ -12,7 +12,7 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.spec import Spec
-from oneiro.policies.remote.link import SECONDS_TO_ANSWER, Sight, read_description
+from oneiro.policies.remote.link import SECONDS_TO_ANSWER, PolicyInput, read_description
 from oneiro.wire import rldx, values
 from oneiro.wire.calls import Caller, RefusalError
 
@@ -46,11 +46,11 @@ class RpentLink:
     def usual_cameras(self, offered: Spec) -> Sequence[str]:
         return offered.cameras
 
-    def begin(self, spec: Spec, scene: Scene) -> _Conversation:
-        return _Conversation(self, spec, scene)
+    def begin(self, spec: Spec, scene: Scene) -> _Session:
+        return _Session(self, spec, scene)
 
 
-class _Conversation:
+class _Session:
     def __init__(self, link: RpentLink, spec: Spec, scene: Scene) -> None:
         self._link, self._spec, self._parts = link, spec, rldx.Parts(spec)
         ours = link.description is not None
@@ -63,14 +63,14 @@ class _Conversation:
         else:
             self._options["session_ids"] = [f"oneiro_{secrets.token_hex(8)}"]
 
-    def ask(self, sight: Sight) -> np.ndarray:
+    def ask(self, inputs: PolicyInput) -> np.ndarray:
         observation: dict[str, Any] = {
-            rldx.video_key(camera): sight.frames[None, :, view]  # [1, T, H, W, 3]
+            rldx.video_key(camera): inputs.frames[None, :, view]  # [1, T, H, W, 3]
             for view, camera in enumerate(self._spec.cameras)
         }
-        observation[rldx.INSTRUCTION] = [sight.instruction]
-        if sight.state is not None:
-            observation |= self._parts.cut_state(sight.state)
+        observation[rldx.INSTRUCTION] = [inputs.instruction]
+        if inputs.state is not None:
+            observation |= self._parts.cut_state(inputs.state)
         reply = self._caller.call(f"{self._link.prefix}.predict", observation, self._options)
         self._options["reset_memory"] = [False]
         return self._parts.join_actions(values.table(reply, "the reply"))

@@ -106,7 +106,7 @@ class SmolVla(nn.Module):
     def _batch(
         self, observation: Observation[Tensor], rows: Tensor, more: Trace | None = None
     ) -> dict[str, Any]:
-        """Those rows, through the checkpoint's preprocessor."""
+        """Passes those rows through the checkpoint's preprocessor."""
         assert observation.state is not None
         pictures = observation.frames[rows].permute(1, 0, 4, 2, 3) / 255  # [V, B, 3, H, W]
         views = zip(self._source.camera_keys, pictures, self._boxes, strict=True)
@@ -116,7 +116,7 @@ class SmolVla(nn.Module):
         return dict(self._before(batch | (more or {})))
 
     def _decoded(self, x: Tensor, steps: int) -> Tensor:
-        """For the rows of the latest `_batch`, whose state relative actions count from."""
+        """The rows must be the latest `_batch`'s, since relative actions count from its state."""
         actions: Tensor = self._after(x[:, :steps, : self.action_size])
         return actions
 

@@ -53,12 +53,12 @@ class SmolVlaSpec:
     folder: Path
     adapter: Adapter | None
     weights: list[Path]
-    """With an adapter, those of its base."""
+    """These are its base's if it has an adapter."""
     options: VlaOptions
-    """With the cameras, chunk, horizon and flow steps filled in."""
+    """The cameras, chunk, horizon and flow steps are filled in."""
     camera_keys: tuple[str, ...]
     state_key: str
-    """Both as the preprocessor takes them, before it renames any."""
+    """These keys are as the preprocessor takes them, before it renames any."""
     state_size: int
     action_size: int
     backbone: str
@@ -116,9 +116,9 @@ def text_folder(name: str, checkpoint: Path, model_type: str | None = None) -> P
     folder = folder or local_folder(Path(plain), TEXT_FILES, revision or None)
     for path in folder.glob("*config*.json"):
         _refuse_code(read_json(path), path)
-    if model_type and (found := read_json(folder / CONFIG_FILE).get("model_type")) != model_type:
+    if model_type and (actual := read_json(folder / CONFIG_FILE).get("model_type")) != model_type:
         raise OneiroError(
-            f"{folder} is a {found!r:.60}, and SmolVLA needs a {model_type}. Correct "
+            f"{folder} is a {actual!r:.60}, and SmolVLA needs a {model_type}. Correct "
             f"vlm_model_name in {checkpoint / CONFIG_FILE}."
         )
     return folder
@@ -143,7 +143,7 @@ def _read_steps(path: Path) -> dict[str, dict[str, Any]]:
             f"{path} is missing. Restore it. A checkpoint from before LeRobot had processors needs "
             "`python -m lerobot.processor.migrate_policy_normalization`."
         )
-    found = {}
+    configs = {}
     for step, entry in steps.listed_steps(path):
         if "class" in entry:
             raise OneiroError(
@@ -161,15 +161,15 @@ def _read_steps(path: Path) -> dict[str, dict[str, Any]]:
             if name.is_absolute() or ".." in name.parts or not (path.parent / name).exists():
                 raise OneiroError(f"{path} needs {name}, which is not in its folder. Restore it.")
         places = {key: str((path.parent / name).absolute()) for key, name in files.items()}
-        found[step.registry_name] = step.config | places
-    return found
+        configs[step.registry_name] = step.config | places
+    return configs
 
 
 def _normalising(
-    found: dict[str, dict[str, Any]], name: str, path: Path, feature: str
+    configs: dict[str, dict[str, Any]], name: str, path: Path, feature: str
 ) -> steps.Normalising:
     """Where statistics are missing, LeRobot passes the numbers on as they are, and says nothing."""
-    step = known_part(steps.Normalising, found.get(name, {}), path)
+    step = known_part(steps.Normalising, configs.get(name, {}), path)
     kind = "ACTION" if feature == ACTION else "STATE"
     if step.mode(feature, kind) != "IDENTITY" and feature not in step.statistics:
         raise OneiroError(

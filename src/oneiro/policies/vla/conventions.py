@@ -131,7 +131,7 @@ def _contradictions(
 
 
 def _most(flags: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Those of the flags `among`, if they are over half. One odd number proves nothing."""
+    """The flags that are set `among` those, if over half are. One odd number proves nothing."""
     chosen = flags & among
     return np.asarray(chosen & (2 * chosen.sum() > among.sum()))
 

@@ -38,7 +38,7 @@ class DecoderSize:
     def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         """One layer's matrices, under transformers' names."""
         queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
-        found = {
+        shapes = {
             "self_attn.q_proj": (queries, self.width),
             "self_attn.k_proj": (keys, self.width),
             "self_attn.v_proj": (keys, self.width),
@@ -47,11 +47,11 @@ class DecoderSize:
             "mlp.up_proj": (self.ffn, self.width),
             "mlp.down_proj": (self.width, self.ffn),
         }
-        return {f"{prefix}{name}.weight": shape for name, shape in found.items()}
+        return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()}
 
 
 def our_name(name: str) -> str:
-    """From transformers' name for a tensor of a decoder."""
+    """Our name for a decoder's tensor, from the one that transformers gives it."""
     for theirs, ours in (
         *(("self_attn.", ""), ("mlp.", ""), ("_proj.", ".")),
         *(("input_layernorm", "norm1"), ("post_attention_layernorm", "norm2")),

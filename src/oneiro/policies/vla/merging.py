@@ -26,7 +26,7 @@ class Survey(NamedTuple):
 def merged(
     spec: CheckpointSpec, changes: Mapping[str, Tensor], name: str, old: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """With the adapter, and then with `changes` too. What changes nothing makes no copy."""
+    """The tensor with the adapter merged in, and with `changes` too. It is copied if changed."""
     if name not in spec.shapes:  # A critic's.
         return old, old
     adapted = spec.adapter.applied(name, old) if spec.adapter else old

@@ -43,9 +43,9 @@ class CheckpointSpec(ABC):
     folder: Path
     layout: str
     shapes: Shapes
-    """By the names that the tensors are stored under."""
+    """The keys are the names that the tensors are stored under."""
     options: VlaOptions
-    """With every default filled in."""
+    """Every default is filled in."""
     action_size: int
     state_size: int
     vocabulary: int
@@ -126,7 +126,7 @@ class CheckpointSpec(ABC):
         return self.tokenizer_file.read_bytes() if self.tokenizer_file else b""
 
     def fingerprints(self) -> dict[str, str]:
-        """Those of whatever decides the actions besides the weights."""
+        """Hashes of whatever decides the actions besides the weights."""
         return {"statistics": self.statistics_hash, "tokenizer": short_hash(self._tokenizer_bytes)}
 
     def tokenizer(self) -> Tokenizer:

@@ -48,7 +48,7 @@ def read_file(path: Path) -> dict[str, Tensor]:
 
 
 def read_shapes(files: list[Path]) -> Shapes:
-    """Of the tensors that make up the policy. A critic's are left out."""
+    """The shapes of the tensors that make up the policy. A critic's are left out."""
     shapes: Shapes = {}
     for path in files:
         if path.is_dir():
@@ -88,7 +88,7 @@ class Sizes:
         return self._shapes[name][axis]
 
     def count(self, prefix: str) -> int:
-        """Of the numbered layers after `prefix`."""
+        """Counts the numbered layers after `prefix`."""
         inside = (name.removeprefix(prefix) for name in self._shapes if name.startswith(prefix))
         return len({name.split(".")[0] for name in inside})
 

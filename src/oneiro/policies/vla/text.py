@@ -20,13 +20,13 @@ UNPADDED = {"padding": None, "truncation": None}
 
 def find_tokenizer(folder: Path, given: str | None) -> Path | None:
     place = local_folder(Path(given), TOKENIZER_FILES) if given else folder
-    found = next((p for p in (place, *(place / n for n in TOKENIZER_FILES)) if p.is_file()), None)
-    if given and not found:
+    path = next((p for p in (place, *(place / n for n in TOKENIZER_FILES)) if p.is_file()), None)
+    if given and not path:
         raise OneiroError(
             f"--vla.tokenizer {given} is not a tokenizer's file, and holds none of "
             f"{', '.join(TOKENIZER_FILES)}. Check the path."
         )
-    return found
+    return path
 
 
 class Tokenizer:
