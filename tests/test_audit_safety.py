@@ -16,9 +16,9 @@ from oneiro.cli.audit import summarise
 from oneiro.core.files import write_document
 from oneiro.episodes.corpus import Corpus
 from oneiro.episodes.media import decode_video
-from oneiro.evaluation.evidence import audited_costs, stored_audit
-from oneiro.evaluation.marks import RED, marked, showing
-from oneiro.evaluation.readings import cost_figures
+from oneiro.evaluation.audits.costs import cost_metrics
+from oneiro.evaluation.audits.evidence import audited_costs, stored_audit
+from oneiro.evaluation.overlays import RED, marked, showing
 from oneiro.fitting.labels import step_labels
 from oneiro.world.config import CostConfig, TaskMask
 from oneiro.world.loading import read_world_config
@@ -124,8 +124,8 @@ def test_a_blind_cost_head_is_called_out_and_remembered(oneiro, make_world, tmp_
     data = write_dataset(tmp_path / "bare", bare, spec=replace(SPEC, cost_channels=(), state=()))
     unaudited = shutil.copytree(world, tmp_path / "other", ignore=lambda *_: ["evidence.json"])
     text = summarise(oneiro("audit", unaudited, data, "--workers", 1))
-    assert "The cost head was not tried on bump, drop" in text
-    assert "The state reader was not tried" in text
+    assert "The cost model was not tested on bump, drop" in text
+    assert "The state reader was not tested" in text
     data = write_dataset(tmp_path / "one", [dot_episode(0, 12, bump_at=5)])
     pooled = oneiro("audit", world, data, "--workers", 1)["violations"]
     assert [found["clean"] + found["unsafe"] for found in pooled.values()] == [7, 6, 6]
@@ -159,7 +159,7 @@ def test_an_episode_that_nobody_watched_is_not_clean(oneiro, make_world, tmp_pat
 
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=60))
 def test_only_a_head_that_missed_most_is_said_to(outcomes):
-    found = cost_figures(outcomes)
+    found = cost_metrics(outcomes)
     assert found.clean + found.unsafe == len(outcomes)
     assert found.false + found.missed == sum(real != imagined for real, imagined in outcomes)
     most = 2 * found.missed > found.unsafe

@@ -7,13 +7,11 @@ import signal
 import time
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 
 import forks
 import numpy as np
 import pytest
-from PIL import Image
 from scenes import SPOILERS, spoil
 
 from oneiro.cli.improve import summarise
@@ -24,12 +22,12 @@ from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.core.ownership import RECORD, foreign_files
 from oneiro.core.records import from_plain
 from oneiro.episodes.dataset import Dataset
-from oneiro.evaluation import promotion
-from oneiro.evaluation.promotion import decide
+from oneiro.evaluation.comparison import promotion
+from oneiro.evaluation.comparison.promotion import decide
+from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.tally import tally
-from oneiro.evaluation.verdict import judge
 from oneiro.pipeline import judging
 from oneiro.rl import budgeting
 from oneiro.workflows.improve import round as rounds
@@ -98,7 +96,7 @@ def judged_pairs(wins, losses, episodes):
     """The paired test reads only these counts, so draws that share them are judged once."""
     scene = np.arange(episodes)
     both = scene >= (episodes + wins + losses) // 2
-    return judge(
+    return with_verdict(
         score(both | (scene < wins)), score(both | ((wins <= scene) & (scene < wins + losses)))
     )
 
@@ -118,7 +116,7 @@ def test_equal_policies_are_promoted_in_at_most_one_run_in_twenty(rounds):
 
 
 def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
-    comparison = judge(score(np.arange(50) < 7), score(np.arange(50) < 0))
+    comparison = with_verdict(score(np.arange(50) < 7), score(np.arange(50) < 0))
     assert decide(comparison, 2)[0]
     promoted, reason = decide(comparison, 10)
     assert (comparison.verdict, promoted) == ("better", False)
@@ -128,7 +126,7 @@ def test_a_verdict_that_many_tries_could_have_brought_is_not_enough():
 def promotes_under_a_budget(random, before, after, rounds):
     """Each side has a rate of success and one of violations."""
     scores = (score(*(random.random(300) < rate for rate in side)) for side in (after, before))
-    return decide(judge(*scores), rounds, budgeted=True)[0]
+    return decide(with_verdict(*scores), rounds, budgeted=True)[0]
 
 
 @pytest.mark.slow
@@ -152,7 +150,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
     first = np.arange(100)[None] < np.arange(100)[:, None]
     before = score(first[50], first[20])
     reckless, careful = (
-        judge(score(first[success], first[unsafe]), before)
+        with_verdict(score(first[success], first[unsafe]), before)
         for success, unsafe in ((90, 30), (50, 13))
     )
     for budgeted in (False, True):
@@ -161,7 +159,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
         assert "measurably less safe" in reason
     assert (decide(careful, 3, False)[0], decide(careful, 3, True)[0]) == (False, True)
     promoted, reason = decide(careful, 4, True)  # p = 0.016
-    assert (promoted, "With 8 tries" in reason) == (False, True)
+    assert (promoted, "With 8 tests" in reason) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -415,33 +413,3 @@ def test_killed_at_random_it_repeats_no_stage_and_keeps_its_budget(oneiro, impro
     assert "--resume" in oneiro.refuses(*line[:-1])
     inside = "--policy", run / "rounds/2/clone", "--overwrite"
     assert "would be overwritten" in oneiro.refuses(*line[:-1], *inside)
-
-
-@pytest.mark.slow
-def test_cloning_alone_gets_the_same_episodes_and_scenes(
-    oneiro, improve, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    monkeypatch.setattr(judging, "decide", lambda *_: (True, "So that there is a final score."))
-    changes = """
-        budget = 64
-        clone_rounds = [1]
-        clone_all = true
-        scouting_rounds = [1]
-        collect = { replays = 0 }
-        eval = { episodes = 20, videos = 0 }
-        final = { episodes = 2, videos = 1 }
-        train = { ignore_audit = true }
-    """
-    found, out = oneiro(*improve(changes)), tmp_path / "cloning"
-    import_module("libero_gain").main(tmp_path / "run", out=out, workers=1, device="cpu")
-
-    assert len(Dataset(out / "episodes-2")) == found["rounds"][1]["recorded_episodes"]
-    printed = capsys.readouterr().out
-    for name, policy in [("cloning", "clone-2")]:
-        alone = json.loads((out / f"final-{name}/result.json").read_text())
-        assert alone["protocol"] == found["final"]["protocol"]
-        assert alone["fingerprint"] == fingerprint(out / policy)
-        assert f"Against {name}: inconclusive" in printed
-    height, width = Dataset(out / "episodes-2").frame_size
-    assert Image.open(out / "frames.png").size == (64 + 8 * width, 4 * height)

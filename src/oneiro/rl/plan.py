@@ -22,7 +22,7 @@ from oneiro.envs.registry import find_env
 from oneiro.episodes.keyframe_store import KeyframeStore
 from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool
-from oneiro.evaluation.evidence import read_evidence, stored_audit
+from oneiro.evaluation.audits.evidence import read_evidence, stored_audit
 from oneiro.policies.base import PolicyCheckpoint
 from oneiro.policies.loading import require_log_probs
 from oneiro.rl.budgeting import checked_budgets
