@@ -21,7 +21,7 @@ from oneiro.core.files import fingerprint, format_stamp, read_document, remove, 
 from oneiro.core.interfaces import Observation
 from oneiro.core.monitor import Monitor, Progress
 from oneiro.episodes import layout
-from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.corpus import Corpus, held_out_ids
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.metadata import HELD_OUT_EVERY
 from oneiro.episodes.starts import StartBatch, StartPool
@@ -108,7 +108,9 @@ class DatasetSource(ActionSource):
 
     def __init__(self, datasets: Sequence[Path], world: WorldConfig, exploration: float) -> None:
         self._corpus = corpus = Corpus.of_world(datasets, world.spec, "The teacher")
-        super().__init__(corpus, [entry.held_out for entry in corpus.entries])
+        # Where no task has ten episodes, every tenth of the dataset is held out.
+        entries = corpus.entries if held_out_ids(corpus.entries) else corpus.listed_entries
+        super().__init__(corpus, [entry.held_out for entry in entries])
         self._world, self._exploration = world, exploration
         frames = sum(entry.length for entry in corpus.entries)
         self.identity = {"episodes": len(corpus), "frames": frames}
