@@ -158,6 +158,15 @@ def test_a_model_is_fitted_again_for_a_policy_that_it_does_not_know(oneiro, home
     assert "is gone" in oneiro.refuses(*line, tmp_path / "other", "--policy", home / "base")
 
 
+def test_a_residual_over_a_still_base_is_known_to_its_world(oneiro, home, fit, tmp_path):
+    oneiro(*fit(home / "episodes"))
+    still, world = write_base(tmp_path / "still", drift=0.0), ("--world", tmp_path / "world")
+    training = "--policy", still, "--iterations", 1, "--ignore-audit", "--out", tmp_path / "run"
+    oneiro("train", *world, *training)
+    oneiro("eval", *world, "--policy", tmp_path / "run")
+    assert f"again, for {still}" in oneiro.err
+
+
 def test_features_are_computed_once_whatever_the_policy(oneiro, home, fit, tmp_path, monkeypatch):
     line = *fit(home / "shown"), "--cache", tmp_path / "cache", "--overwrite", "--policy"
     oneiro(*line, home / "base")

@@ -124,6 +124,11 @@ class Projection(nn.Module):
         """[..., SEGMENTS, D], where an action's range spans -1 to 1."""
         return latents[..., : SEGMENTS * len(self.action_scale)].unflatten(-1, (SEGMENTS, -1))
 
+    def gives_same_states(self, other: Projection) -> bool:
+        """`free` is of the base policy, and plays no part in a latent state."""
+        ours, theirs = self.state_dict(), other.state_dict()
+        return all(torch.equal(ours[name], theirs[name]) for name in ours if name != "free")
+
     def fit(self, inputs: Inputs) -> None:
         """It reads no outcome, so held-out episodes may take part."""
         chosen = torch.randperm(len(inputs.features))[:MOST_FITTED_ROWS]

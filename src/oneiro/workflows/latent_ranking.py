@@ -60,20 +60,20 @@ def _as_residual(
     config = place and own_config(place)
     if place and config and config.residual:
         network = load_network(config, place, device)
-        if _same_weights(network.projection, world.model.projection):
+        if network.projection.gives_same_states(world.model.projection):
             known = world.model.config.base
             if not (known and known.is_same(config.residual.base)):
                 base = find_base(config.residual.base, place, spec, settings.vla)
                 world = fitted_for(base, world, folder, monitor)
             return world, network.actor
     base = open_base(policy, settings.vla, spec, f"the world model {folder}")
-    return fitted_for(base, world, folder, monitor), lambda latents: latents.new_zeros(
-        *latents.shape[:-1], spec.action.size
-    )
-
-
-def _same_weights(first: torch.nn.Module, second: torch.nn.Module) -> bool:
-    return all(map(torch.equal, first.buffers(), second.buffers()))
+    world = fitted_for(base, world, folder, monitor)
+    if (chunk := world.model.config.chunk) < base.chunk:
+        monitor.warn(
+            f"{policy} is imagined as running only {chunk} of its {base.chunk} actions from each "
+            f"call. To measure it alike, pass --chunk {chunk}."
+        )
+    return world, lambda latents: latents.new_zeros(*latents.shape[:-1], spec.action.size)
 
 
 def _score(policy: str, world: FittedWorld, act: Act) -> tuple[ImaginedScore, int]:
