@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,18 @@ def with_adapter_shapes(
     return expected
 
 
+def factors_fit(shape: Sequence[int], up: Tensor, down: Tensor) -> bool:
+    """Whether they adapt a weight of that shape. A convolution's `up` has a kernel of 1."""
+    if len(shape) < 2 or down.shape[1:] != tuple(shape[1:]) or not len(down):
+        return False
+    return up.shape == (shape[0], len(down), *[1] * (len(shape) - 2))
+
+
+def merged_weight(old: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """The weight plus the product of its factors, in fp32."""
+    return old.float() + (up.flatten(1).float() @ down.flatten(1).float()).view(old.shape)
+
+
 def is_adapter(name: str) -> bool:
     return name.endswith((DOWN, UP))
 
@@ -76,4 +88,4 @@ def changed_weight(changes: Mapping[str, Tensor], name: str, old: Tensor) -> Ten
     new, layer = changes.get(name), name.removesuffix(".weight")
     if layer + DOWN not in changes:
         return new
-    return (old if new is None else new).float() + changes[layer + UP] @ changes[layer + DOWN]
+    return merged_weight(old if new is None else new, changes[layer + UP], changes[layer + DOWN])

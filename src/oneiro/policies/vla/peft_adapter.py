@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
@@ -17,6 +18,7 @@ from oneiro.core.hub import is_hub_id, local_folder
 from oneiro.policies.folders import lerobot_type, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, plain_name
 from oneiro.policies.lerobot.settings import known_part, read_settings
+from oneiro.policies.vla.adapters import factors_fit, merged_weight
 
 DOWN, UP, PEFT_PREFIX = ".lora_A.weight", ".lora_B.weight", "base_model."
 # With any of these, a layer is no longer its base plus a scaled product.
@@ -64,11 +66,10 @@ class Adapter:
         name = _weight_name(name)
         if name not in self.replaced and name not in self.factors:
             return old
-        new = self.replaced.get(name, old).float().clone()
+        new = self.replaced.get(name, old)
         if name in self.factors:
-            up, down = self.factors[name]
-            new += (up @ down).view(new.shape)
-        return new
+            return merged_weight(new, *self.factors[name])
+        return new.to(torch.float32, copy=True)
 
     def base_tensors(self) -> dict[str, Tensor]:
         return _read_base(self.base)
@@ -119,10 +120,7 @@ def _factors(
     stored: Mapping[str, Tensor], layer: str, shape: tuple[int, ...] | None
 ) -> tuple[Tensor, Tensor] | None:
     up, down = stored.get(layer + UP), stored.get(layer + DOWN)
-    if up is None or down is None or shape is None or down.ndim < 2 or not len(down):
-        return None
-    # A convolution's second factor has a kernel of 1.
-    if down.shape[1:] != shape[1:] or up.shape != (shape[0], len(down), *[1] * (len(shape) - 2)):
+    if up is None or down is None or shape is None or not factors_fit(shape, up, down):
         return None
     return up.flatten(1).float(), down.flatten(1).float()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from oneiro.backend.weights import read_pickle, refuse_faults
 from oneiro.core.errors import OneiroError
 from oneiro.policies.lerobot.names import plain_name
-from oneiro.policies.vla.adapters import DOWN, UP
+from oneiro.policies.vla.adapters import DOWN, UP, factors_fit, merged_weight
 
 WRAPPER_KEYS = ("fsdp_checkpoint", "model", "state_dict", "model_state_dict", "module")
 # Critics, and the network that sizes exploration. Acting runs none of them.
@@ -39,16 +39,8 @@ def read_result(path: Path, shapes_only: bool = False) -> dict[str, Tensor]:
     for layer in [name.removesuffix(DOWN) for name in tensors if name.endswith(DOWN)]:
         down, up = tensors.pop(layer + DOWN), tensors.pop(layer + UP, None)
         old = tensors.get(f"{layer}.weight")
-        if old is None or up is None or not _fit(old, up, down):
+        if old is None or up is None or not factors_fit(old.shape, up, down):
             refuse_faults(path, [f"{layer + DOWN} does not fit its layer"])
         else:  # RLinf sets alpha to the rank, so the product has no scale.
-            change = up.flatten(1).float() @ down.flatten(1).float()
-            tensors[f"{layer}.weight"] = old.float() + change.view(old.shape)
+            tensors[f"{layer}.weight"] = merged_weight(old, up, down)
     return tensors
-
-
-def _fit(old: Tensor, up: Tensor, down: Tensor) -> bool:
-    """A convolution's second factor has a kernel of 1."""
-    if old.ndim < 2 or down.shape[1:] != old.shape[1:]:
-        return False
-    return up.shape == (len(old), len(down), *[1] * (old.ndim - 2))
