@@ -18,28 +18,26 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus, held_out_ids
-from oneiro.episodes.start_files import open_starts
 from oneiro.episodes.starts import StartPool, copy_starts
 from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
-from oneiro.fitting.beginning import adapter_rank, needs_recompute
+from oneiro.fitting.distillation_data import (
+    ActionSource,
+    DatasetSource,
+    DistillationData,
+    PolicySource,
+)
 from oneiro.fitting.encoding import latent_bytes
 from oneiro.fitting.held_out import codec_psnr
 from oneiro.fitting.job import Job
-from oneiro.fitting.lessons import DatasetLessons, Lessons, PolicyLessons
 from oneiro.fitting.material import having_seen, held_out_episodes, outcomes_in, training_episodes
+from oneiro.fitting.pretrained import adapter_rank, needs_recompute
 from oneiro.fitting.settings import DistillSettings
 from oneiro.fitting.stages import Learners, Stages, deadline_in
-from oneiro.fitting.teaching import Teaching
+from oneiro.integrations.initial_states import open_starts
 from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
-from oneiro.world.config import (
-    WAN_STRIDE,
-    CodecConfig,
-    Fidelity,
-    LightConfig,
-    SuccessRule,
-    WorldConfig,
-)
+from oneiro.world.codecs.config import PATCH, CodecConfig, LightConfig
+from oneiro.world.config import Fidelity, SuccessRule, WorldConfig
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import READERS, load_parts, load_world, own_starts, read_world_config
 from oneiro.world.model import World, part_builders
@@ -48,21 +46,20 @@ MAX_LATENT_BYTES = 16 * 2**30
 
 
 def student_config(teacher: WorldConfig, settings: DistillSettings) -> WorldConfig:
-    """The same dynamics. The Wan VAE gives way to a light codec, and a classifier to a head."""
+    """The same dynamics. A causal codec becomes a light one, and the reward model reads latents."""
     codec = teacher.codec
-    if codec.kind == "wan":
+    if codec.settings.causal:
         widths = settings.encoder_widths, settings.decoder_widths
-        fold = WAN_STRIDE >> max(0, len(settings.encoder_widths) - 1)
-        codec = CodecConfig("light", LightConfig(codec.wan.channels, fold, *widths))
+        fold = codec.settings.side_multiple // PATCH >> max(0, len(settings.encoder_widths) - 1)
+        codec = CodecConfig("light", LightConfig(teacher.latent_shape[0], fold, *widths))
     rounded = teacher.sampler.bf16_timestep or settings.sampler.bf16_timestep
     sampler = replace(settings.sampler, bf16_timestep=rounded)
-    head = teacher.head if teacher.judge == "latents" else settings.head
+    head = settings.head if teacher.head.model.reads_frames else teacher.head
     return replace(
         teacher,
         codec=codec,
         sampler=sampler,
         head=head,
-        judge="latents",
         one_step_only=settings.pure_noise_share == 1,
         costs=replace(teacher.costs, errors=()),  # They were the teacher's. An audit finds these.
     )
@@ -88,7 +85,7 @@ def distill(
     where = settings.starts or own_starts(folder)
     wanted = settings.policy or settings.starts or where.exists()
     starts = open_starts(where, config.spec, f"The world {name}") if wanted else None
-    lessons = _lessons(config, datasets, starts, settings, device)
+    sources = _sources(config, datasets, starts, settings, device)
     identity: dict[str, object] = {
         "teacher": fingerprint(folder),
         "seed": settings.seed,
@@ -96,7 +93,7 @@ def distill(
     }
     if config.success != SuccessRule():
         identity["rule"] = to_plain(config.success)
-    identity |= {key: value for source in lessons for key, value in source.identity.items()}
+    identity |= {key: value for source in sources for key, value in source.identity.items()}
     # Inputs may move, so they are known by their contents.
     data = Corpus(datasets, config.spec.cameras).digest() if datasets else None
     job = Job(out, to_plain(settings) | {"policy": None, "starts": None, "data": data} | identity)
@@ -106,8 +103,8 @@ def distill(
     job.open(resume, overwrite)
 
     most_frames = int(MAX_LATENT_BYTES / latent_bytes(planned))
-    teaching = Teaching(config, device, lessons, settings, identity, most_frames)
-    corpus = teaching.imagine(_teacher(folder, teaching), job.work, deadline, workers, monitor)
+    rollouts = DistillationData(config, device, sources, settings, identity, most_frames)
+    corpus = rollouts.imagine(_teacher(folder, rollouts), job.work, deadline, workers, monitor)
     release_memory()
     training = training_episodes(corpus, held_out_ids(corpus.entries))
     if len(outcomes := outcomes_in(corpus, training)) < 2:
@@ -117,7 +114,7 @@ def distill(
             "both outcomes, or change --exploration, and pass --overwrite."
         )
     tasks = (*config.instructions, *corpus.datasets[0].tasks)
-    scenes = set(config.seen_scenes).union(*(one.seen_scenes for one in lessons))
+    scenes = set(config.seen_scenes).union(*(one.seen_scenes for one in sources))
     planned = replace(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
@@ -134,29 +131,31 @@ def distill(
     if planned.codec != config.codec:
         stages.fit_codec(load_parts(folder, {"codec": fast_dtype(device)}, device)[1]["codec"])
     recompute = needs_recompute(planned, rank, settings.dynamics_fit.batch, card_bytes(device))
-    record = stages.fit_dynamics_and_head(Learners(rank, recompute=recompute))
+    record = stages.fit_after_codec(Learners(rank, recompute=recompute))
     record["adapter_rank"] = rank
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
-    student.config = replace(planned, fidelity=_fidelity(folder, student, teaching, monitor))
+    student.config = replace(planned, fidelity=_fidelity(folder, student, rollouts, monitor))
     add_starts = partial(copy_starts, starts) if starts else None
     return job.finish(student, record, add_starts, teacher=folder)
 
 
-def _teacher(folder: Path, teaching: Teaching) -> Imagination:
-    world = load_world(folder, teaching.device, fast_dtype(teaching.device))
-    world.config = replace(world.config, success=teaching.config.success)
+def _teacher(folder: Path, rollouts: DistillationData) -> Imagination:
+    world = load_world(folder, rollouts.device, fast_dtype(rollouts.device))
+    world.config = replace(world.config, success=rollouts.config.success)
     return Imagination(world)
 
 
-def _fidelity(folder: Path, student: World, teaching: Teaching, monitor: Monitor) -> Fidelity:
+def _fidelity(
+    folder: Path, student: World, rollouts: DistillationData, monitor: Monitor
+) -> Fidelity:
     """A 24 GB card has room for only one copy of large dynamics."""
-    device, settings, dynamics = teaching.device, teaching.settings, student.dynamics
+    device, settings, dynamics = rollouts.device, rollouts.settings, student.dynamics
     dynamics.cpu()
     release_memory()
     with monitor.task("fidelity", settings.fidelity_groups) as progress:
-        batches = teaching.held_out_batches(progress)
-        trials = teacher_trials(_teacher(folder, teaching), batches, settings.seed)
+        batches = rollouts.held_out_batches(progress)
+        trials = teacher_trials(_teacher(folder, rollouts), batches, settings.seed)
     release_memory()
     dynamics.to(device)
     # Imagining rounds a world's weights on a GPU, so it gets a copy of those that would change.
@@ -165,21 +164,21 @@ def _fidelity(folder: Path, student: World, teaching: Teaching, monitor: Monitor
     return measure_fidelity(Imagination(copy), trials, settings.seed)
 
 
-def _lessons(
+def _sources(
     config: WorldConfig,
     datasets: Sequence[Path],
     starts: StartPool | None,
     settings: DistillSettings,
     device: torch.device,
-) -> list[Lessons]:
-    lessons: list[Lessons] = []
+) -> list[ActionSource]:
+    sources: list[ActionSource] = []
     if datasets:
-        lessons.append(DatasetLessons(datasets, config, settings.exploration))
+        sources.append(DatasetSource(datasets, config, settings.exploration))
     if settings.policy and starts is not None:
-        lessons.append(PolicyLessons(settings.policy, starts, config, settings, device))
-    if not lessons:
+        sources.append(PolicySource(settings.policy, starts, config, settings, device))
+    if not sources:
         raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
-    return lessons
+    return sources
 
 
 def _first_student(
@@ -190,8 +189,8 @@ def _first_student(
     copied |= dict.fromkeys(READERS, torch.float32)  # The student's latents are the teacher's.
     if planned.codec == teacher.codec:
         copied["codec"] = torch.float32
-    if teacher.judge == "latents":
-        copied["head"] = torch.float32
+    if planned.head == teacher.head:
+        copied["reward_model"] = torch.float32
     parts = load_parts(folder, copied, device)[1]
     parts |= {name: build() for name, build in part_builders(planned).items() if name not in parts}
     return World(planned, **parts).to(device)

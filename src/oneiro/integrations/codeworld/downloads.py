@@ -11,7 +11,6 @@ from oneiro.core import codeworld
 from oneiro.core.codeworld import DIT_FILE, KEYFRAMES_FOLDER, SCORING_FILES, VAE_FILE, find
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
-from oneiro.world import released
 
 SOURCES = {
     DIT_FILE: (codeworld.DIT_SOURCE, "--world"),
@@ -19,17 +18,9 @@ SOURCES = {
 } | dict.fromkeys(SCORING_FILES, (codeworld.DATA_SOURCE, "--bundle.data"))
 
 
-def is_codeworld(folder: Path) -> bool:
-    """Its VAE may have come with the rest of a WoVR bundle, or of stock Wan2.2."""
-    if (folder / released.DIT_FILE).exists() or any(folder.glob(released.STOCK_DIT_FILES)):
-        return (folder / DIT_FILE).exists()
-    marks = DIT_FILE, codeworld.MASK_FILE
-    return any(find(folder, name, codeworld.RECOGNISED_DEPTH) for name in marks)
-
-
 def needed(folder: Path, name: str) -> Path:
-    if found := find(folder, name):
-        return found
+    if path := find(folder, name):
+        return path
     source, flag = SOURCES[name]
     raise OneiroError(
         f"CodeWorld-Safe's {name} is missing from {folder} and the folders below it. Download it "
@@ -40,7 +31,7 @@ def needed(folder: Path, name: str) -> Path:
 def gather(world: Path, vae: Path | None, data: Path | None, cache: Path) -> Path:
     """A folder in `cache` of links to each file, which is then a bundle like any other.
 
-    The VAE's download and that of the keyframes and heads default to `world`.
+    The VAE's download and that of the keyframes and small networks default to `world`.
     """
     vae, data = local_folder(vae, [VAE_FILE]) if vae else world, data or world
     for path in (world, vae, data):

@@ -1,4 +1,4 @@
-"""The pickles that hold CodeWorld-Safe's three heads, read without running them."""
+"""The pickles that hold CodeWorld-Safe's three small networks, read without running them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from oneiro.backend.weights import read_pickle
 from oneiro.core.errors import OneiroError
 from oneiro.core.pickled import plain
 from oneiro.core.records import from_known
-from oneiro.world.bundle import Part
+from oneiro.world.bundles import Part
 
 T = TypeVar("T")
 

@@ -1,14 +1,12 @@
-"""Training the success head on real and on imagined latents."""
+"""Training the reward model on real and on imagined latents."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.backend.device import mixed_precision
 from oneiro.fitting.dynamics import episodes_per_pass, replay
 from oneiro.fitting.latents import LatentStore, Windows
 from oneiro.fitting.rivals import Rivals, find_rivals
@@ -18,7 +16,7 @@ from oneiro.world.model import World
 
 
 class Blocks(NamedTuple):
-    """What a head reads for four frames, and their labels."""
+    """What the reward and cost models read for four frames, and their labels."""
 
     latents: Tensor  # [B, C, 2, h, w]: the block before, and this one
     success: Tensor  # [B, 4]
@@ -28,7 +26,7 @@ class Blocks(NamedTuple):
 
 
 def imagined_blocks(world: World, store: LatentStore, episodes: int) -> Blocks:
-    """Imagined latents under real labels: they teach the head what the world's errors look like."""
+    """Imagined latents under real labels: they show what the world model's errors look like."""
     chosen = torch.randperm(len(store), device=world.device)[:episodes]
     parts = [
         block_of(windows._replace(latents=windows.latents.half()), number)
@@ -51,7 +49,7 @@ def real_blocks(store: LatentStore, count: int) -> Blocks:
     return block_of(store.windows(episodes, steps), 0)
 
 
-def head_loss(
+def reward_model_loss(
     world: World, store: LatentStore, imagined: Blocks, batch: int, noise: float
 ) -> BatchLoss:
     half, rivals = -(-batch // 2), find_rivals(store)
@@ -59,13 +57,12 @@ def head_loss(
     def loss(_done: Tensor) -> Tensor:
         rows = torch.randint(len(imagined.latents), (half,), device=world.device)
         pairs = zip(real_blocks(store, half)[:3], imagined[:3], strict=True)
-        latents, success, text = (torch.cat([real, dreamt[rows]]) for real, dreamt in pairs)
+        latents, success, text = (torch.cat([real, other[rows]]) for real, other in pairs)
         weights = None
         if rivals:
             latents, success, text, weights = _with_rivals(rivals, latents, success, text)
-        with mixed_precision(world.device):
-            logits = world.head(latents + noise * torch.randn_like(latents), text)
-        return F.binary_cross_entropy_with_logits(logits.float(), success.float(), weights)
+        noisy = latents + noise * torch.randn_like(latents)
+        return world.reward_model.loss(noisy, text, success.float(), weights)
 
     return loss
 
