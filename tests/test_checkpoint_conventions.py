@@ -98,6 +98,18 @@ def test_statistics_that_contradict_the_robot_are_refused(
     assert expected in refusal(folder, replace(TOLD, relative=relative), robot)
 
 
+@pytest.mark.parametrize("joint", [0, 5])
+def test_offsets_of_a_joint_that_sags_are_still_offsets(joint):
+    actions, state = np.array(OFFSETS), np.array(POSES)
+    actions[:, joint], state[:, joint] = (0.003, 0.009), POSE[joint] + np.array([0, 0.005])
+    require_plausible(Conventions(actions, state, np.array(JOINTS_ONLY)), ARM, "it")
+    (asked,) = questions(Conventions(actions, state, may_be_relative=True), ARM)
+    assert "True True True True True True False" in asked
+    sent_as_target = np.array(JOINTS_ONLY) & (np.arange(7) != 0)
+    with pytest.raises(OneiroError, match="as an offset would"):
+        require_plausible(Conventions(actions, state, sent_as_target), ARM, "it")
+
+
 def test_no_action_is_given_for_a_state_in_other_units(tmp_path):
     policy = open_frozen(str(openpi_checkpoint(tmp_path, POSES, POSES)), TOLD, ARM).load("cpu")
     with pytest.raises(OneiroError, match="No action was sent"):

@@ -1,6 +1,9 @@
 """What the actions of other people's datasets are, and in which units."""
 
+import json
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +12,13 @@ from scenes import SPEC, TINY_WORLD, dot_episode, write_dataset
 
 from oneiro import OneiroError
 from oneiro.core.spec import ActionSpec
+from oneiro.core.units import require_same_units, require_units_of_robot
 from oneiro.episodes.action_kinds import recognise_actions
-from oneiro.episodes.corpus import Corpus
+from oneiro.episodes.corpus import Corpus, require_actions_of
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.starts import Starts
+from oneiro.episodes.units import Ranges, require_one_unit
+from oneiro.policies.frozen import open_frozen
 from oneiro.world.loading import read_world_config
 
 LENGTH = 40
@@ -53,6 +59,40 @@ def with_a_gripper(chance):
     return np.hstack([deltas, grip]), states
 
 
+def point_mass(chance, command, gain=0.5, order=1):
+    """Its velocity follows the action. The state holds its position too."""
+    place, speed, rows = chance.uniform(-0.3, 0.3, 2), np.zeros(2), []
+    for step in range(LENGTH):
+        action = command(step, place)
+        rows.append((action, np.concatenate([place, speed][::order])))
+        speed = speed + gain * (action - speed)
+        place = place + 0.1 * speed
+    return tuple(map(np.array, zip(*rows, strict=True)))
+
+
+def at_random(chance):
+    return lambda step, place: chance.uniform(-1, 1, 2)
+
+
+def homing(chance):
+    return lambda step, place: -3 * place + chance.normal(0, 0.3, 2)
+
+
+def on_a_spring(targets):
+    places, speeds = [targets[0]], [np.zeros(2)]
+    for target in targets[:-1]:
+        speeds.append(0.4 * speeds[-1] + 3 * (target - places[-1]))
+        places.append(places[-1] + 0.1 * speeds[-1])
+    return targets, np.hstack([places, speeds])
+
+
+def in_circles(chance):
+    """Each coordinate is in proportion to the other's change."""
+    angles = chance.uniform(0, 7) + 0.1 * np.arange(LENGTH)
+    targets = np.stack([np.sin(angles), np.cos(angles)], axis=1)
+    return targets, following(targets, 0.7)
+
+
 def with_a_still_joint(chance):
     targets = np.hstack([path(chance, 3), 1e-4 * chance.normal(size=(LENGTH, 1))])
     return targets, following(targets, 0.5) * [1, 1, 1, 0]
@@ -73,6 +113,11 @@ ROBOTS = {
     "scaled deltas, and no state": (lambda c: (path(c), NO_STATE), DELTAS),
     "deltas towards a goal": (towards_a_goal, DELTAS),
     "a state with velocities": (with_velocities, DELTAS),
+    "random velocities": (lambda c: point_mass(c, at_random(c)), DELTAS),
+    "velocities towards a goal": (lambda c: point_mass(c, homing(c)), DELTAS),
+    "velocities first in the state": (lambda c: point_mass(c, at_random(c), 0.9, -1), DELTAS),
+    "an arm with velocities": (lambda c: on_a_spring(path(c)), TARGETS),
+    "an arm that draws circles": (in_circles, TARGETS),
     "deltas and a gripper": (with_a_gripper, ("delta", "delta", "delta", "absolute")),
 }
 
@@ -155,6 +200,84 @@ def test_targets_that_an_environment_did_not_state_are_recognised_too(tmp_path):
     write_dataset(tmp_path, [episode], spec=replace(SPEC, action=unstated, state=("x", "y")))
     action = Dataset(tmp_path).spec.action
     assert (action.kinds, action.low) == (TARGETS, unstated.low)
+
+
+def recorded(root, actions, states=None, **settings):
+    """In an env that declares -1 to 1, and no kinds."""
+    states = np.zeros_like(actions) if states is None else states
+    episode = replace(dot_episode(0, LENGTH), actions=actions, states=states)
+    state = tuple("wxyz"[: states.shape[1]])
+    write_dataset(root, [episode], spec=replace(SPEC, action=box(1), state=state))
+    origin = json.loads((path := root / "meta/oneiro.json").read_text())
+    path.write_text(json.dumps(origin | {"settings": settings}))
+    return root
+
+
+def box(reach, kinds=None, size=2):
+    names, limits = tuple(map(str, range(size))), ((-reach,) * size, (reach,) * size)
+    return ActionSpec(names, kinds or ("delta",) * size, (0.0,) * size, *limits, assumed=not kinds)
+
+
+def test_our_own_velocity_commands_stay_deltas_and_are_asked_about_if_unclear(tmp_path):
+    chance = np.random.default_rng(0)
+    actions, states = point_mass(chance, at_random(chance))
+    corpus = Corpus([recorded(tmp_path / "clear", actions, states)], ())
+    corpus.require_known_actions("--actions")
+    assert corpus.spec.action.kinds == DELTAS
+    states[:, :2] += chance.normal(0, 0.01, (LENGTH, 2))
+    corpus = Corpus([recorded(tmp_path / "unclear", actions, states)], ())
+    with pytest.raises(OneiroError, match="both absolute targets and velocity commands"):
+        corpus.require_known_actions("--actions")
+
+
+@pytest.mark.parametrize("others", [(100, 1), (1, 20), (100, 20)])
+def test_a_number_that_is_large_on_both_sides_hides_no_other_units(others):
+    def ranges(joints, other):
+        high = np.array([[reach] * 6 + [other] for reach in joints], float)
+        return Ranges(-high, high)
+
+    names, (gripper, force) = tuple("abcdefg"), others
+    for joints in ([60, 2.1], [90, 1.5, 70, 1.2]):
+        with pytest.raises(OneiroError, match="cannot be in one unit"):
+            require_one_unit(Path(), names, ranges(joints, gripper), ranges(joints, force))
+    require_one_unit(Path(), names, ranges([60, 5.5], gripper), ranges([60, 5.5], force))
+    with pytest.raises(OneiroError, match="cannot be in one unit"):
+        require_same_units(names, *(ranges([one], gripper).extent(one) for one in (60, 2.1)))
+
+
+@pytest.mark.parametrize("played", [{"policy": "random"}, {"noise": [0.5]}])
+def test_a_declared_range_and_noise_within_it_show_no_units(tmp_path, played):
+    chance = np.random.default_rng(0)
+    small = recorded(tmp_path / "demos", 0.02 * path(chance))
+    (small / "meta/oneiro.json").unlink()
+    wide = chance.uniform(-1, 1, (LENGTH, 2))
+    assert len(Corpus([small, recorded(tmp_path / "noisy", wide, **played)], ())) == 2
+    assert len(Corpus.of_world([small], Dataset(tmp_path / "noisy").spec, "The world")) == 1
+    with pytest.raises(OneiroError, match="cannot be in one unit"):
+        Corpus([small, recorded(tmp_path / "meant", wide, policy="expert")], ())
+
+
+@pytest.mark.parametrize(
+    ("reach", "limit", "fits"),
+    [(90, np.pi, False), (30, 2 * np.pi, False), (1.5, 180, False), (3, 1, True), (0.05, 3, True)],
+)
+def test_a_dataset_and_a_policy_are_held_against_an_envs_range(tmp_path, reach, limit, fits):
+    dataset, robot = Dataset(arm(tmp_path, [reach] * 2)), box(limit, TARGETS)
+    robot = replace(robot, names=dataset.spec.action.names)
+    with nullcontext() if fits else pytest.raises(OneiroError, match="correct its action space"):
+        require_actions_of(dataset, robot, "the env")
+    with nullcontext() if fits else pytest.raises(OneiroError, match="in the policy clone"):
+        require_units_of_robot(dataset.spec.action, "clone", robot)
+
+
+@pytest.mark.slow
+def test_a_clone_in_degrees_does_not_open_on_an_arm_in_radians(oneiro, tmp_path):
+    data, clone = arm(tmp_path / "data", [90] * 2), tmp_path / "clone"
+    oneiro("fit", "policy", data, "--steps", 1, "--workers", 1, "--out", clone)
+    spec = Dataset(data).spec
+    assert open_frozen(str(clone), offered=spec).spec.action == spec.action
+    with pytest.raises(OneiroError, match="cannot be in one unit"):
+        open_frozen(str(clone), offered=replace(spec, action=box(np.pi, TARGETS)))
 
 
 @pytest.mark.parametrize(

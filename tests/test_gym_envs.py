@@ -1,5 +1,6 @@
 """Gymnasium envs as they come: ids, ranges, kinds of action, rewards and instructions."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -25,7 +26,7 @@ from oneiro.envs.gym.simulator import GymEnv
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.registry import find_env
 from oneiro.episodes.dataset import Dataset
-from oneiro.rollout.actors import is_scripted
+from oneiro.rollout.actors import is_scripted, open_player
 from oneiro.rollout.collect import collect
 from oneiro.rollout.random_policy import random_actor
 from oneiro.rollout.settings import CollectSettings
@@ -51,7 +52,8 @@ def in_this_process(name):
     """As `find_env` would give it, but quickly."""
     told = GymEnv(name, []).describe()
     spec, simulator = from_plain(Spec, told["spec"], name), (name, [], None, told["spec"])
-    return EnvKind(name, spec, told["max_steps"], lambda: GymEnv(*simulator), {}, imported=True)
+    kind = EnvKind(name, spec, told["max_steps"], lambda: GymEnv(*simulator), {}, imported=True)
+    return replace(kind, has_pose=told["has_pose"])
 
 
 def record(kind, out, resume=False, **settings):
@@ -170,6 +172,33 @@ def test_learning_an_arms_form_does_not_move_it(start, steps, monkeypatch):
     GymEnv("joints:pixels", []).describe()
     assert env.steps == steps
     assert env.pose.min() >= start
+
+
+@pytest.mark.parametrize(
+    ("metadata", "steps"),
+    [
+        ({}, 0),
+        ({"state_names": ["x", "y", "lift", "other"]}, 0),
+        ({"state_names": ["x", "y", "lift", "elbow"]}, 1),
+        ({"rest_action": [0, 0]}, 1),
+    ],
+)
+def test_an_arm_whose_pose_is_unknown_is_neither_probed_nor_moved_at_random(
+    metadata, steps, monkeypatch
+):
+    import gymnasium
+    import joints
+
+    named = {"action_kinds": ["absolute"] * 2, "action_names": ["lift", "elbow"]}
+    env = joints.make(start=0, **named, **metadata)
+    with_hand = gymnasium.wrappers.TransformObservation(
+        env, lambda pose: {"hand": np.ones(2), "joints": pose}, None
+    )
+    monkeypatch.setattr(joints, "pixels", lambda: with_hand)
+    kind = in_this_process("joints:pixels")
+    assert (env.steps, env.pose.any()) == (steps, False)
+    with nullcontext() if steps else pytest.raises(OneiroError, match="`rest_action`"):
+        open_player("random", kind, "cpu")
 
 
 @pytest.mark.slow

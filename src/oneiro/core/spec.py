@@ -87,13 +87,16 @@ class ActionSpec:
     def holding(self, state: Sequence[str], values: np.ndarray) -> np.ndarray | None:
         """[D] the action that holds still at these [S] values. None if they show no arm's pose.
 
-        Where no names match, a pose usually comes first in the state.
+        Where no names match, only a state of the action's own size is taken for the pose.
         """
         places = self.measured_by(state) if self.rests_at_pose else [None] * self.size
-        if self.rests_at_pose and all(place is None for place in places):
-            pose = np.asarray(values[: self.size], np.float32)
+        unnamed = np.array([place is None for place in places])
+        if self.rests_at_pose and unnamed.all():
+            pose = np.asarray(values, np.float32)
             fits = len(pose) == self.size and (abs(pose - self.center) <= 2 * self.scale).all()
             return np.where(self.is_absolute, pose, 0) if fits else None
+        if (unnamed & self.is_absolute & ~self.is_gripper).any():
+            return None
         pairs = zip(self.rest, places, strict=True)
         return np.array([rest if at is None else values[at] for rest, at in pairs], np.float32)
 

@@ -49,6 +49,8 @@ class EnvKind:
     warnings: tuple[str, ...] = ()
     imported: bool = False
     """Its code is the user's, or a package's that the user named."""
+    has_pose: bool = True
+    """Whether its state or its rest action says how to hold it still at first."""
 
     @property
     def built_in(self) -> bool:

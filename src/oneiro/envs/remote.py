@@ -46,12 +46,13 @@ class Description:
     meta: dict[str, Any]
     warnings: tuple[str, ...]
     protocol: int = PROTOCOL
+    has_pose: bool = True
 
     @classmethod
     def of(cls, kind: EnvKind) -> Description:
         return cls(
             kind.name, kind.spec, kind.max_steps, kind.versions, kind.tasks, kind.has_expert,
-            kind.for_training is not None, kind.table, kind.meta, kind.warnings,
+            kind.for_training is not None, kind.table, kind.meta, kind.warnings, kind.has_pose,
         )  # fmt: skip
 
 
@@ -75,6 +76,7 @@ def remote_env(
         connect=partial(RemoteHandle, url, told.spec, options.simulator_timeout, training),
         tasks=told.tasks,
         has_expert=told.has_expert,
+        has_pose=told.has_pose,
         table=told.table,
         meta=told.meta,
         warnings=told.warnings,

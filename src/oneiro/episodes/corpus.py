@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.spec import Spec, require_compatible
+from oneiro.core.spec import ActionSpec, Spec, require_compatible
+from oneiro.core.units import Extent, require_same_units
 from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.episode import Episode, episode_hash
@@ -21,7 +22,6 @@ from oneiro.episodes.identity import labelled_digest, seeds_of
 from oneiro.episodes.metadata import HELD_OUT_EVERY, Entry
 from oneiro.episodes.rows import Steps
 from oneiro.episodes.timing import first_pose, thinned
-from oneiro.episodes.units import Ranges, require_same_units
 
 
 class Corpus:
@@ -89,16 +89,24 @@ class Corpus:
         require_compatible(needs.robot if is_raw else needs, named, self.spec, self)
         for dataset in self.datasets:
             if world.action.rests_at_pose:
-                require_action_names(dataset, world.action.names, named)
+                _require_action_names(dataset, world.action.names, named)
             if not dataset.origin and dataset.spec.action.assumed:
-                known = Ranges.of([np.array([world.action.low, world.action.high])])
-                names, own = world.action.names, dataset.ranges[0]
-                require_same_units(names, known, named, own, dataset.root, least=1)
+                _require_units_of(dataset, world.action, named)
 
     def require_known_actions(self, flag: str) -> None:
         """`flag` is how the user states their kinds."""
         first = self.datasets[0]
-        if self.spec.action.assumed and not first.origin and first.recognition.in_doubt:
+        if not self.spec.action.assumed or (first.origin and first.origin.spec.action.rests_at_pose):
+            return
+        if first.recognition.may_be_velocities:
+            in_env = " Or state `action_kinds` in the env's metadata." if first.origin else ""
+            raise OneiroError(
+                f"{first.root} does not say what its actions are, and its state fits both "
+                "absolute targets and velocity commands. If a repeated action holds the robot "
+                f"still, pass {flag} absolute; if 0 does, {flag} delta. You may give one kind for "
+                f"each number.{in_env}"
+            )
+        if not first.origin and first.recognition.in_doubt:
             raise OneiroError(
                 f"{first.root} does not say what its actions are. They move like absolute "
                 "targets, but no state shows whether they are. If a repeated action holds the "
@@ -237,7 +245,7 @@ def _split_by_task(dataset: Dataset) -> Iterator[Entry]:
 def _require_same_action_names(datasets: Sequence[Dataset]) -> None:
     """Joints in another order would be learned as one robot's, and nothing else would show it."""
     for first, second in pairwise(dataset for dataset in datasets if dataset.action_names):
-        require_action_names(second, first.action_names or (), first.root)
+        _require_action_names(second, first.action_names or (), first.root)
 
 
 def _require_same_numbers(first: Dataset, second: Dataset, state: bool) -> None:
@@ -253,12 +261,39 @@ def _require_same_numbers(first: Dataset, second: Dataset, state: bool) -> None:
     one, another = first.spec.action, second.spec.action
     if first.origin and second.origin and (one.low, one.high) == (another.low, another.high):
         return
-    require_same_units(one.names, first.ranges[0], first.root, second.ranges[0], second.root, 1)
+    extents = _meant_actions(first), _meant_actions(second)
+    if first.origin and second.origin:  # Two envs that declare different ranges are two robots.
+        extents = replace(extents[0], loose=False), replace(extents[1], loose=False)
+    require_same_units(one.names, *extents)
     if state:  # One number of a state, such as a force, may well be large in only one dataset.
-        require_same_units(states[0], first.ranges[1], first.root, second.ranges[1], second.root, 2)
+        extents = first.ranges[1].extent(first.root), second.ranges[1].extent(second.root)
+        require_same_units(states[0], *extents, least=2)
 
 
-def require_action_names(dataset: Dataset, expected: Sequence[str], owner: object) -> None:
+def _meant_actions(dataset: Dataset) -> Extent:
+    """Random actions and noise fill the range that an env declares, whatever its units."""
+    extent = dataset.ranges[0].extent(dataset.root)
+    played = dataset.origin.settings if dataset.origin else {}
+    noisy = any(np.any(played.get(key)) for key in ("noise", "step_noise", "replays", "detours"))
+    if noisy or played.get("policy") == "random":
+        return replace(extent, loose=Extent.of(dataset.spec.action, dataset.root).loose)
+    return extent
+
+
+def require_actions_of(dataset: Dataset, robot: ActionSpec, owner: str) -> None:
+    """Refuses other names or units than an env's, before any episode is recorded beside it."""
+    _require_action_names(dataset, robot.names, owner)
+    if not (dataset.origin and dataset.origin.env == owner):
+        _require_units_of(dataset, robot, owner)
+
+
+def _require_units_of(dataset: Dataset, robot: ActionSpec, owner: object) -> None:
+    if robot.assumed and dataset.spec.action.rests_at_pose:
+        robot = replace(robot, kinds=dataset.spec.action.kinds)
+    require_same_units(robot.names, Extent.of(robot, owner), _meant_actions(dataset))
+
+
+def _require_action_names(dataset: Dataset, expected: Sequence[str], owner: object) -> None:
     names = dataset.action_names
     if names and not layout.is_made_up(expected) and _folded(names) != _folded(expected):
         raise OneiroError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.units import REMEDY, SUSPECT_RATIO, TURN, Extent, beyond_radians
 from oneiro.episodes.faults import name_episodes
-
-# Degrees are 57 times radians. A joint may also move less in one recording than in the other.
-SUSPECT_RATIO, SURE_RATIO = 12, 30
-_REMEDY = (
-    "They cannot be in one unit: think of degrees and radians, millimetres and metres, or scaled "
-    "and raw numbers. Convert one side's columns, or leave it out."
-)
 
 
 @dataclass(frozen=True)
@@ -43,46 +36,41 @@ class Ranges:
     def among(self, episodes: np.ndarray) -> Ranges:
         return Ranges(self.low[episodes], self.high[episodes])
 
-    def span(self, number: int) -> str:
-        return f"{self.low[:, number].min():.3g} to {self.high[:, number].max():.3g}"
-
-
-def require_same_units(
-    names: Sequence[str], first: Ranges, owner: object, second: Ranges, other: object, least: int
-) -> None:
-    """At `least` so many numbers must be too large for radians, or most be far too large."""
-    reaches = first.reach.max(axis=0), second.reach.max(axis=0)
-    for small, large in (reaches, reaches[::-1]):
-        moving = (small > 0) & (large > 0)
-        far = moving & (large > SURE_RATIO * small)
-        beyond = _beyond_radians(small, large)
-        if beyond.sum() >= least or far.sum() > max(moving.sum() / 2, 1):
-            number = int(np.argmax(large * (beyond | far)))
-            raise OneiroError(
-                f"'{names[number]}' runs from {first.span(number)} in {owner}, and from "
-                f"{second.span(number)} in {other}. {_REMEDY}"
-            )
+    def extent(self, owner: object) -> Extent:
+        return Extent(owner, self.low.min(axis=0), self.high.max(axis=0))
 
 
 def require_one_unit(root: Path, names: Sequence[str], actions: Ranges, states: Ranges) -> None:
     """Within one dataset the state must show it too, since an episode may just have been idle."""
-    small = actions.reach.max(axis=1) <= math.tau
-    if small.all() or not small.any() or not states.low.size:
+    if not states.low.size:
         return
-    for ranges in (states, actions):
-        beyond = _beyond_radians(ranges.reach[small].max(axis=0), ranges.reach[~small].max(axis=0))
-        sizes = ranges.reach.max(axis=1)
-        if not beyond.any() or sizes[~small].min() < SUSPECT_RATIO * sizes[small].max():
-            return
-    number = int(np.argmax(beyond))
-    sides = [
-        f"from {actions.among(side).span(number)} in {name_episodes(np.flatnonzero(side).tolist())}"
-        for side in (small, ~small)
-    ]
-    raise OneiroError(f"{root}: '{names[number]}' runs {', and '.join(sides)}. {_REMEDY}")
+    large_numbers = (actions.reach > TURN).sum(axis=1)
+    # An episode in radians may still have a few large numbers, such as grippers of 0 to 100.
+    for allowed in np.unique(large_numbers)[:-1]:
+        small = large_numbers <= allowed
+        in_actions, in_states = _grown(actions, small), _grown(states, small)
+        radians = actions.reach[small].max(axis=0) <= TURN
+        if (
+            in_actions.any()
+            and in_states.any()
+            and _lie_apart(actions.reach[:, radians], small)
+            and _lie_apart(states.reach[:, in_states], small)
+        ):
+            number = int(np.argmax(in_actions))
+            sides = [
+                actions.among(side).extent(name_episodes(np.flatnonzero(side).tolist()))
+                for side in (small, ~small)
+            ]
+            spans = ", and ".join(side.span(number) for side in sides)
+            raise OneiroError(f"{root}: '{names[number]}' runs {spans}. {REMEDY}")
 
 
-def _beyond_radians(small: np.ndarray, large: np.ndarray) -> np.ndarray:
-    """[D] where all of `small` could be radians or metres, the numbers of `large` that cannot."""
-    grown = (small > 0) & (large > math.tau) & (large > SUSPECT_RATIO * small)
-    return np.asarray(grown & (small.max() <= math.tau))
+def _grown(ranges: Ranges, small: np.ndarray) -> np.ndarray:
+    """[D] the numbers that could be radians only in the `small` episodes."""
+    return beyond_radians(ranges.reach[small].max(axis=0), ranges.reach[~small].max(axis=0))
+
+
+def _lie_apart(reach: np.ndarray, small: np.ndarray) -> bool:
+    """Whether each of the other episodes goes much further than all the `small` ones."""
+    sizes = reach.max(axis=1)
+    return bool(sizes[~small].min() >= SUSPECT_RATIO * sizes[small].max())

@@ -20,7 +20,7 @@ from oneiro.core.records import differences, to_plain
 from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.kind import EnvKind
-from oneiro.episodes.corpus import require_action_names
+from oneiro.episodes.corpus import require_actions_of
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
@@ -151,7 +151,7 @@ def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder
         reading = LatentFitSettings(cameras=seen.cameras)
         for dataset in open_datasets(recipe.datasets, reading, env.spec)[0].datasets:
             dataset.require_observed(chunk)
-            require_action_names(dataset, env.spec.action.names, env.name)
+            require_actions_of(dataset, env.spec.action, env.name)
     open_encoder(recipe.encoder).load(torch.device("cpu"))
 
     stages = _stages(recipe, source, baseline)

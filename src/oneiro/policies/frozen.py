@@ -13,6 +13,7 @@ from oneiro.core.interfaces import Policy
 from oneiro.core.naming import require_named
 from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec, require_compatible
+from oneiro.core.units import require_units_of_robot
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.folders import checkpoint_of, own_config
@@ -59,6 +60,8 @@ def open_frozen(
     folder = checkpoint_of(local_folder(Path(name)))
     own = own_config(folder)
     if own and own.residual:
+        if offered:
+            require_units_of_robot(own.spec.action, name, offered.action)
         return _residual(name, folder, own, options, depth)
     return _local(name, folder, options, offered)
 
@@ -106,6 +109,7 @@ def find_base(
 def _served(url: str, options: VlaOptions, offered: Spec) -> FrozenPolicy:
     require_named(url, "contact", "--policy, --baseline or --base")
     policy = RemotePolicy(url, offered, options)
+    require_units_of_robot(policy.spec.action, url, offered.action)
     ours = policy.description
     return FrozenPolicy(
         f"The policy at {url}",

@@ -10,6 +10,7 @@ import torch
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.spec import Spec
+from oneiro.core.units import require_units_of_robot
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
 from oneiro.policies.detection import architecture_of, find_architecture
@@ -30,7 +31,10 @@ def open_policy(
             f"{name} is a residual over a frozen base, so it cannot be fine-tuned or cloned into. "
             "Give its base, or improve it further with the residual method."
         )
-    return _checkpoint_class(architecture).open(folder, architecture, options, offered)
+    checkpoint = _checkpoint_class(architecture).open(folder, architecture, options, offered)
+    if offered:
+        require_units_of_robot(checkpoint.config.spec.action, name, offered.action)
+    return checkpoint
 
 
 def create_policy(folder: Path, architecture: str, new: NewPolicy) -> PolicyCheckpoint:

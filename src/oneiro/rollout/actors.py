@@ -83,6 +83,12 @@ def open_player(
                 f"{kind.name} has no scripted expert. tabletop, metaworld, libero/spatial and "
                 "libero/object have one. Give --policy a policy, or `random`."
             )
+        if script == RANDOM and not kind.has_pose:
+            raise OneiroError(
+                f"Nothing says which numbers of the state of {kind.name} are its pose, so random "
+                "targets would make it jump. In its metadata, give each target the same name in "
+                "`action_names` and `state_names`, or give its first pose as `rest_action`."
+            )
         whole = chunk in (None, EXPERT_CHUNK)
         return Player(script, script, None, chunk or EXPERT_CHUNK, whole_chunk=whole)
     found = open_frozen(name, options, kind.spec)

@@ -37,6 +37,7 @@ def find_gym(name: str, options: SimulatorOptions) -> EnvKind:
         found["versions"] | ({"instruction": instruction} if instruction else {}),
         launch,
         has_expert=found["has_expert"],
+        has_pose=found["has_pose"],
         imported=True,
         meta={"suite": name, "task": 0},
         warnings=(*warnings, *found["warnings"]),

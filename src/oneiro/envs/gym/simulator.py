@@ -58,10 +58,10 @@ class GymEnv:
         if len(sizes := {picture.shape[:2] for picture in pictures.values()}) > 1:
             raise OneiroError(f"The cameras of {self._name} differ in size. Give them one size.")
         state = reading.state_names(self._sight, self._metadata, self._name)
+        still = action.holding(state, self._numbers())
+        if still is None and "rest_action" in self._metadata:
+            still = np.array(action.rest)
         if (channels := self._metadata.get("cost_channels")) is None:
-            still = action.holding(state, self._numbers())
-            if still is None and "rest_action" in self._metadata:
-                still = np.array(action.rest)
             # It may be a real arm, so it is not sent to a target that is only guessed.
             channels = () if still is None else reading.read_costs(self._advance(still))
         fps, (height, width) = self._metadata.get("render_fps"), sizes.pop()
@@ -81,6 +81,7 @@ class GymEnv:
             "max_steps": int(self._max_steps or USUAL_MAX_STEPS),
             "versions": versions,
             "has_expert": callable(self._attribute("expert_action")),
+            "has_pose": still is not None,
             "warnings": [
                 f"{self._name} has no {key} in its metadata, so it is taken to be {usual}."
                 for key, (given, usual) in assumed.items()

@@ -13,6 +13,9 @@ from oneiro.core.spec import ActionSpec, Spec
 FARTHEST_REACH = 10
 # Of the union of two ranges, the share that both cover if they are of the same quantity.
 SAME_RANGE = 0.7
+# A joint that sags stays this near its target: in halves of the robot's range, and as a share of
+# the widest range in the state.
+SAG_OF_ROBOT, SAG_OF_STATE = 0.02, 0.1
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def questions(known: Conventions, robot: Spec | None) -> list[str]:
     if not known.may_be_relative or not (takes_targets or is_unknown) or _are_poses(known).all():
         return list(known.unstated)
     assert known.actions is not None
-    likely = " ".join(map(str, _is_centred(known.actions) & ~_are_poses(known)))
+    likely = " ".join(map(str, _could_be_offsets(known, robot) & ~_are_poses(known)))
     relative = (
         "--vla.relative, for whether each number is an offset from the state, as with openpi's "
         f"DeltaActions (if it was trained with any, its statistics suggest {likely}; otherwise "
@@ -99,7 +102,7 @@ def _contradictions(
     targets, deltas = targets_of(action) & direct, ~action.is_absolute & (not action.assumed)
     reach = np.abs(ends - action.center).max(axis=0) / action.scale
     moves_one_way = np.maximum(low, -high) > 0
-    like_offsets = _is_centred(ends) & _misses_state(known, robot)
+    like_offsets = _could_be_offsets(known, robot) & _misses_state(known, robot)
     paired = np.array([place is not None for place in action.measured_by(robot.state)])
     return [
         (
@@ -113,7 +116,7 @@ def _contradictions(
             "If a pi0.5 was trained on offsets from the state, say which with --vla.relative.",
         ),
         (
-            offsets & (np.maximum(low, -high) > (high - low) / 4),
+            offsets & (np.maximum(low, -high) > np.maximum((high - low) / 4, _sag(known, robot))),
             "which an offset from the state would not",
             "Give False for it in --vla.relative.",
         ),
@@ -136,8 +139,23 @@ def _most(flags: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.asarray(chosen & (2 * chosen.sum() > among.sum()))
 
 
-def _is_centred(ends: np.ndarray) -> np.ndarray:
-    return np.asarray(np.abs(ends.mean(axis=0)) < (ends[1] - ends[0]) / 4)
+def _could_be_offsets(known: Conventions, robot: Spec | None) -> np.ndarray:
+    """[D] flags for the ranges that are centred on 0, or that stay very near it."""
+    ends = known.actions
+    assert ends is not None
+    centred = np.abs(ends.mean(axis=0)) < (ends[1] - ends[0]) / 4
+    return np.asarray(centred | (np.abs(ends).max(axis=0) <= _sag(known, robot)))
+
+
+def _sag(known: Conventions, robot: Spec | None) -> np.ndarray:
+    """[D] how far to one side of 0 the offsets of a joint may lie, as under gravity."""
+    assert known.actions is not None
+    size, limits = known.actions.shape[1], []
+    if robot and robot.action.size == size:
+        limits.append(SAG_OF_ROBOT * robot.action.scale)
+    if known.state is not None:
+        limits.append(np.full(size, SAG_OF_STATE * np.ptp(known.state[:, :size], axis=0).max()))
+    return np.asarray(np.min(limits, axis=0)) if limits else np.zeros(size)
 
 
 def _are_poses(known: Conventions) -> np.ndarray:

@@ -17,7 +17,7 @@ from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.episodes.corpus import Corpus, require_action_names
+from oneiro.episodes.corpus import Corpus, require_actions_of
 from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.comparison.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
@@ -193,7 +193,7 @@ def plan_rounds(recipe: Recipe, source: object, run: ImproveFolder) -> ImprovePl
         require_compatible(corpus.spec, corpus, env.spec, env.name)
         imitates = baseline or (recipe.clone_all and recipe.clone_rounds)
         for dataset in corpus.datasets:
-            require_action_names(dataset, env.spec.action.names, env.name)
+            require_actions_of(dataset, env.spec.action, env.name)
             if imitates:
                 needs = replace(dataset.spec, state=policy.config.spec.state)
                 require_compatible(needs, named, dataset.spec, dataset.root)
