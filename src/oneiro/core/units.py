@@ -18,10 +18,12 @@ SUSPECT_RATIO, SURE_RATIO = 12, 30
 DECLARED_RATIO = 4
 # No joint in radians is declared to go further.
 MOST_DECLARED_RADIANS = 4 * TURN
-REMEDY = (
+MISMATCH = (
     "They cannot be in one unit: think of degrees and radians, millimetres and metres, or scaled "
-    "and raw numbers. Convert one side's columns, or leave it out."
+    "and raw numbers."
 )
+DATASET_REMEDY = "Convert one side's columns, or leave it out."
+_POLICY_REMEDY = "Fit the policy to episodes in the robot's units, or convert them in the env."
 _ENV_REMEDY = " If an env declares another range than it takes, correct its action space."
 
 
@@ -53,7 +55,13 @@ class Extent:
         return f"from {self.low[number]:.3g} to {self.high[number]:.3g} in {self.owner}"
 
 
-def require_same_units(names: Sequence[str], first: Extent, second: Extent, least: int = 1) -> None:
+def require_same_units(
+    names: Sequence[str],
+    first: Extent,
+    second: Extent,
+    least: int = 1,
+    remedy: str = DATASET_REMEDY,
+) -> None:
     """At `least` so many numbers must be too large for radians, or most be far too large."""
     for small, large in ((first, second), (second, first)):
         shown = np.where(large.loose, 0, large.reach)
@@ -63,9 +71,10 @@ def require_same_units(names: Sequence[str], first: Extent, second: Extent, leas
         beyond = beyond_radians(small.reach, shown, ratio)
         if beyond.sum() >= least or far.sum() > max(moving.sum() / 2, 1):
             number = int(np.argmax(shown * (beyond | far)))
-            remedy = REMEDY + (_ENV_REMEDY if np.any(first.declared | second.declared) else "")
+            hint = _ENV_REMEDY if np.any(first.declared | second.declared) else ""
             raise OneiroError(
-                f"'{names[number]}' runs {first.span(number)}, and {second.span(number)}. {remedy}"
+                f"'{names[number]}' runs {first.span(number)}, and {second.span(number)}. "
+                f"{MISMATCH} {remedy}{hint}"
             )
 
 
@@ -78,7 +87,7 @@ def require_units_of_robot(own: ActionSpec, policy: object, robot: ActionSpec) -
     taken = Extent.of(replace(robot, kinds=kinds), "the robot's actions")
     # A policy may use all of its range, so against a robot's limit all of it counts.
     fitted = replace(fitted, loose=fitted.loose & np.logical_not(taken.declared))
-    require_same_units(robot.names, fitted, taken)
+    require_same_units(robot.names, fitted, taken, remedy=_POLICY_REMEDY)
 
 
 def beyond_radians(

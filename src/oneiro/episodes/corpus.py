@@ -96,7 +96,9 @@ class Corpus:
     def require_known_actions(self, flag: str) -> None:
         """`flag` is how the user states their kinds."""
         first = self.datasets[0]
-        if not self.spec.action.assumed or (first.origin and first.origin.spec.action.rests_at_pose):
+        if not self.spec.action.assumed or (
+            first.origin and first.origin.spec.action.rests_at_pose
+        ):
             return
         if first.recognition.may_be_velocities:
             in_env = " Or state `action_kinds` in the env's metadata." if first.origin else ""

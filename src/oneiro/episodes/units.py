@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.units import REMEDY, SUSPECT_RATIO, TURN, Extent, beyond_radians
+from oneiro.core.units import DATASET_REMEDY, MISMATCH, SUSPECT_RATIO, TURN, Extent, beyond_radians
 from oneiro.episodes.faults import name_episodes
 
 
@@ -62,7 +62,9 @@ def require_one_unit(root: Path, names: Sequence[str], actions: Ranges, states: 
                 for side in (small, ~small)
             ]
             spans = ", and ".join(side.span(number) for side in sides)
-            raise OneiroError(f"{root}: '{names[number]}' runs {spans}. {REMEDY}")
+            raise OneiroError(
+                f"{root}: '{names[number]}' runs {spans}. {MISMATCH} {DATASET_REMEDY}"
+            )
 
 
 def _grown(ranges: Ranges, small: np.ndarray) -> np.ndarray:
