@@ -52,7 +52,8 @@ class Description:
     def of(cls, kind: EnvKind) -> Description:
         return cls(
             kind.name, kind.spec, kind.max_steps, kind.versions, kind.tasks, kind.has_expert,
-            kind.for_training is not None, kind.table, kind.meta, kind.warnings, kind.has_pose,
+            kind.for_training is not None, kind.table, kind.meta, kind.warnings,
+            has_pose=kind.has_pose,
         )  # fmt: skip
 
 
