@@ -18,10 +18,10 @@ from scenes import SPOILERS, spoil
 
 from oneiro.cli.improve import summarise
 from oneiro.cli.main import main
+from oneiro.config.recipes import read_recipe
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, fingerprint, write_document
 from oneiro.core.ownership import RECORD, foreign_files
-from oneiro.core.recipes import read_recipe
 from oneiro.core.records import from_plain
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation import promotion
@@ -161,7 +161,7 @@ def test_safety_can_always_forbid_a_promotion_and_with_a_budget_earn_one():
         assert "measurably less safe" in reason
     assert (decide(careful, 3, False)[0], decide(careful, 3, True)[0]) == (False, True)
     promoted, reason = decide(careful, 4, True)  # p = 0.016
-    assert (promoted, "With 8 tries" in reason) == (False, True)
+    assert (promoted, "With 8 tests" in reason) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`audit`: can this world be trusted? It is tried on real episodes that it has never seen."""
+"""`audit`: testing a video world model on held-out real episodes."""
 
 from __future__ import annotations
 
@@ -12,12 +12,7 @@ import torch
 
 from oneiro.backend.device import fast_dtype
 from oneiro.backend.noise import derive_seed
-from oneiro.core.files import (
-    check_output_folder,
-    staged_folder,
-    write_bytes,
-    write_document,
-)
+from oneiro.core.files import staged_folder, write_bytes, write_document
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE
@@ -29,6 +24,7 @@ from oneiro.evaluation.replays import Replay, replay_episodes
 from oneiro.evaluation.settings import AuditSettings
 from oneiro.evaluation.task_findings import TaskFindings
 from oneiro.evaluation.trust import Audit
+from oneiro.runs.resume import check_output_folder
 from oneiro.world.classifiers import task_rows
 from oneiro.world.config import SuccessRule
 from oneiro.world.imagination import Imagination
@@ -52,7 +48,7 @@ def audit(
         check_output_folder(out, AUDIT_FILE, overwrite)
     folder = local_folder(name)
     config = read_world_config(folder)
-    # Replays need no state, so a dataset without one leaves only the state reader untried.
+    # Replays need no state, so a dataset without one leaves only the state reader untested.
     corpus = Corpus.of_world(datasets, config.spec, f"The world {name}")
     corpus.require_success_labels()
     for dataset in corpus.datasets if config.judge == "frames_and_task" else ():
@@ -72,7 +68,7 @@ def audit(
             for done, (number, replay) in enumerate(zip(numbers, replays, strict=True), start=1):
                 findings.add(number, corpus.hashes[number], replay, corpus.watched_in(number))
                 progress(done)
-    result, evidence = findings.judged(
+    result, evidence = findings.summarise(
         read_evidence(folder), rule, settings.same_task, trained_on=len(corpus) - len(unseen)
     )
     write_evidence(folder, evidence)
