@@ -14,6 +14,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.processes import MAX_WORKERS, usable_cores
 from oneiro.core.records import from_plain
+from oneiro.policies.registry import BUILT_IN
 
 T = TypeVar("T")
 
@@ -94,19 +95,19 @@ def early_flags(flags: list[str]) -> argparse.Namespace:
 
 def architecture_at(policy: Path | str | None) -> str:
     """Anything that is no policy passes for the built-in one here, and is refused later."""
-    from oneiro.policies.folders import find_architecture
+    from oneiro.policies.detection import find_architecture
 
-    return (policy and find_architecture(local_folder(Path(policy)))) or "mini"
+    return (policy and find_architecture(local_folder(Path(policy)))) or BUILT_IN
 
 
 def world_defaults(init: object, adapter_rank: object) -> dict[str, Any]:
     """Those of a fit that begins from `init`. Values of the wrong kind are refused later."""
     if not isinstance(init, (str, Path)):
         return {}
-    from oneiro.fitting.beginning import Beginning
+    from oneiro.fitting.pretrained import PretrainedInit
 
     rank = int(str(adapter_rank)) if str(adapter_rank).isdecimal() else None
-    return Beginning(Path(init)).defaults(rank)
+    return PretrainedInit(Path(init)).defaults(rank)
 
 
 def recipe_table(flags: list[str], command: str) -> tuple[object, dict[str, Any]]:

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
 from oneiro.core.spec import Kind
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.fitting.robot import RobotSettings
 from oneiro.policies.config import MiniSize, VlaSize
-from oneiro.world.config import (
-    CodecConfig,
-    DynamicsConfig,
-    HeadConfig,
-    SamplerConfig,
-    SuccessChoice,
-)
+from oneiro.policies.registry import BUILT_IN, require_creatable
+from oneiro.world.codecs.config import CodecConfig
+from oneiro.world.config import DynamicsConfig, RewardModelConfig, SamplerConfig, SuccessChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +20,9 @@ class CloneSettings:
     init: Path | None = None
     """A policy's folder or Hugging Face id to start from. It keeps its own architecture, cameras,
     state, statistics and size."""
-    architecture: Literal["mini", "openvla_oft", "pi05"] = "mini"
-    """Of a new policy. `mini` is the built-in one. The others have defaults of their own."""
+    architecture: str = BUILT_IN
+    """The architecture of a new policy: the built-in `mini`, or `openvla_oft` or `pi05`, which have
+    defaults of their own."""
     adapter_rank: int | None = None
     """With --init: OpenVLA-OFT learns adapters of this rank, and pi0.5 only its expert. 0 trains
     every weight. By default 32 for a policy of more than 0.5 B weights, and otherwise 0."""
@@ -60,8 +56,7 @@ class CloneSettings:
     def __post_init__(self) -> None:
         require_positive(self, "every", "steps", "batch", "rate")
         require_range(self, "shift", "pixel_noise", "adapter_rank", low=0)
-        if self.state and self.architecture == "openvla_oft":
-            raise OneiroError("This OpenVLA-OFT reads no state. Leave out --state.")
+        require_creatable(self.architecture, self.state)
         require_seed(self, "seed")
 
 
@@ -98,7 +93,7 @@ class WorldTraining:
     """Errors of the dynamics beyond this count linearly, not squared. Of two outcomes the world
     then imagines the likelier, not their mean."""
     head_noise: float = 0.15
-    """The deviation of noise on the latents that the success head learns from."""
+    """The standard deviation of noise on the latents that the reward model learns from."""
     muon: bool = True
     """Train hidden matrices with Muon instead of AdamW."""
     weight_decay: float = 0.02
@@ -107,7 +102,7 @@ class WorldTraining:
     """Train in mixed precision on a CPU with AVX-512 BF16, as a GPU always does. It is faster."""
     success: SuccessChoice = SuccessChoice()
     sampler: SamplerConfig = SamplerConfig()
-    head: HeadConfig = HeadConfig()
+    head: RewardModelConfig = RewardModelConfig()
     codec_fit: Stage = Stage(steps=7000, batch=256, rate=4e-3)
     dynamics_fit: Stage = Stage(steps=20000, batch=256, rate=5e-3)
     head_fit: Stage = Stage(steps=3000, batch=512, rate=2e-3)
@@ -117,6 +112,8 @@ class WorldTraining:
         require_range(self, "memory_noise", "pure_noise_share", "head_noise", low=0, high=1)
         require_range(self, "weight_decay", low=0, high=10)
         require_seed(self, "seed")
+        if self.head != RewardModelConfig(self.head.width):  # The default needs no import of torch.
+            self.head.require_trainable()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,18 +136,18 @@ class WorldFitSettings(WorldTraining):
     """With --init: keep those layers, and first fit a linear map to the old actions from the new
     ones and their changes. For a like robot with other conventions, as targets for deltas."""
     new_head: bool = False
-    """With --init: begin the success head afresh, as tasks that the world has not seen need."""
+    """With --init: begin the reward model afresh, as --head.kind says. New tasks need that."""
     adapter_rank: int | None = None
     """With --init: train only adapters of this rank in the dynamics, and merge them. 0 trains
     every weight. By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
     ema: float = 0.0
     """End with a moving average of the dynamics' weights, which keeps this share at each step."""
     calibrate: bool = True
-    """Scale the success head to the outcomes of held-out episodes."""
+    """Calibrate the reward model on the outcomes of held-out episodes."""
     costs: bool = True
-    """Fit a cost head too, where the datasets record violations. It trains as --head-fit says."""
+    """Fit a cost model too, where the datasets record violations. It trains as --head-fit says."""
     most_false_violations: float | None = None
-    """Make the cost head flag at most this share of the clean held-out episodes, so that it can
+    """Make the cost model flag at most this share of the clean held-out episodes, so that it can
     resolve a low budget. It then misses more."""
     channel_mask: Path | None = None
     """A JSON file that lists, under each instruction, the cost channels that count in that task.
@@ -199,7 +196,7 @@ class DistillSettings(WorldTraining):
     rollouts: int = 4000
     """Episodes that the teacher imagines for the student."""
     exploration: float = 0.08
-    """The deviation of the noise on each chunk of actions, where an action spans -1 to 1.
+    """The standard deviation of the noise on each chunk of actions, where an action spans -1 to 1.
     OpenVLA-OFT and pi0.5 explore as in `train` at the default, and otherwise in proportion."""
     fidelity_groups: int = 64
     """Held-out starts of the fidelity report. Each is played eight times."""

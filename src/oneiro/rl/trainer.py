@@ -21,7 +21,9 @@ from oneiro.core.interrupts import AbandonedError, abandoned_at, deferred_interr
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.results import WORRYING_GAP
-from oneiro.policies.loading import AnyPolicy
+from oneiro.integrations.codeworld.rules import CodeWorldEnv
+from oneiro.integrations.wovr.reference import ReferenceEnv
+from oneiro.policies.base import TrainablePolicy
 from oneiro.rl.budgeting import least_budgets
 from oneiro.rl.checkpoints import (
     TrainerState,
@@ -39,7 +41,7 @@ from oneiro.rl.worker import Worker
 from oneiro.runs.folder import RunFolder
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
-from oneiro.world.env import CodeWorldEnv, ImaginedEnv, ReferenceEnv
+from oneiro.world.env import ImaginedEnv
 from oneiro.world.imagination import Imagination
 from oneiro.world.loading import load_world
 
@@ -118,11 +120,8 @@ def _constraint(plan: Plan, ranks: Ranks) -> Constraint | CodeWorldConstraint | 
     return None
 
 
-def _load_policy(plan: Plan, device: torch.device) -> AnyPolicy:
-    blueprint = plan.policy.blueprint
-    policy = plan.policy.load(
-        device, blueprint is not None and trains_whole(blueprint, plan.settings)
-    )
+def _load_policy(plan: Plan, device: torch.device) -> TrainablePolicy:
+    policy = plan.policy.load(device, trains_whole(plan.policy.footprint, plan.settings))
     policy.config = replace(policy.config, seen_scenes=plan.seen_scenes)
     return policy
 
