@@ -19,7 +19,7 @@ from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.episodes.corpus import Corpus, held_out_ids
 from oneiro.episodes.starts import StartPool, copy_starts
-from oneiro.evaluation.fidelity import measure_fidelity, teacher_trials
+from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
 from oneiro.fitting.distillation_data import (
     ActionSource,
     DatasetSource,

@@ -23,7 +23,7 @@ from oneiro.episodes.dataset import Dataset, is_dataset
 from oneiro.episodes.proposal import as_flags, propose
 from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
 from oneiro.episodes.summary import summarise_dataset
-from oneiro.evaluation.evidence import stored_audit
+from oneiro.evaluation.audits.evidence import stored_audit
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
 from oneiro.integrations.codeworld.keyframe_store import KeyframeStore, find_keyframe_store
