@@ -37,13 +37,13 @@ from oneiro.evaluation.comparison.schedule import Schedule
 from oneiro.fitting.settings import WorldFitSettings
 from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
 from oneiro.integrations.initial_states import open_starts, read_actions, read_start
+from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.policies.detection import architecture_of
 from oneiro.policies.folders import own_config
 from oneiro.rl.settings import TrainSettings
 from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.wire import binary, openpi, tagged_json, values
 from oneiro.wire.calls import Caller
-from oneiro.workflows.improve.settings import Recipe
 from oneiro.workflows.inspection import inspect
 from oneiro.world.config import WORLD_FILE, WorldConfig
 
@@ -269,7 +269,7 @@ def _read_init_states(folder: Path) -> Any:
 RECIPES = {
     "train": (TrainSettings, "libero-safety"),
     "world": (WorldFitSettings, "tabletop-safe"),
-    "improve": (Recipe, "tabletop"),
+    "improve": (FinetuneRecipe, "tabletop"),
 }
 
 

@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tyro
 
@@ -26,10 +26,7 @@ from oneiro.core.files import write_document
 from oneiro.core.processes import CONTEXT
 from oneiro.core.records import from_plain
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.workflows.improve.settings import Recipe
-
-if TYPE_CHECKING:
-    from oneiro.workflows.improve.plan import ImprovePlan
+from oneiro.pipeline.finetune.settings import FinetuneRecipe
 
 METHODS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 # The first seed, and the first of the seeds of the scenes that are measured.
@@ -68,33 +65,28 @@ class Trial:
     def twin(self) -> Trial | None:
         return replace(self, method="full") if self.method in SHARED else None
 
-    def plan(self) -> ImprovePlan:
-        from oneiro.workflows.improve.plan import plan_rounds
-
+    def recipe(self) -> FinetuneRecipe:
         source, shipped = read_recipe(RECIPES[self.recorded], "improve")
-        recipe = from_plain(Recipe, merged(merged(shipped, UNFILMED), self.settings()), source)
+        table = merged(merged(shipped, UNFILMED), self.settings())
+        recipe = from_plain(FinetuneRecipe, table, source)
         budget = self.recorded + 2 * recipe.verdicts * recipe.eval["episodes"]
-        recipe = replace(recipe, budget=budget, seed=self.seed)
-        plan = plan_rounds(recipe, source, ImproveFolder(Path()))  # Only a [baseline] needs one.
-        assert sum(plan.recorded) == self.recorded
-        return plan
+        return replace(recipe, budget=budget, seed=self.seed)
 
 
 def in_imagination(trial: Trial, out: Path, device: str, workers: int) -> Path:
     """Promotion's episodes come on top. They choose among candidates, and teach none of them."""
     from oneiro.backend.device import pick_device
     from oneiro.cli.terminal import Terminal
-    from oneiro.pipeline.loop import play_rounds
-    from oneiro.workflows.improve.finetuning import play_finetuning_round
+    from oneiro.pipeline.finetune.plan import plan_finetuning
+    from oneiro.pipeline.improve import improve
 
-    plan, run = trial.plan(), ImproveFolder(trial.folder(out) / "run")
-    where = pick_device(device)
+    recipe, run = trial.recipe(), ImproveFolder(trial.folder(out) / "run")
+    plan, where = plan_finetuning(recipe, trial.method, run), pick_device(device)
+    assert sum(plan.recorded) == trial.recorded
     if (twin := trial.twin()) and twin.folder(out).exists() and not run.exists():
         _take_stages(twin.folder(out), run, *SHARED[trial.method])
         write_document(run.record, "improve", plan.record(where))
-    found = play_rounds(
-        plan, play_finetuning_round, run, where, workers=workers, resume=True, monitor=Terminal()
-    )
+    found = improve(recipe, run.path, where, workers=workers, resume=True, monitor=Terminal())
     return Path(found["policy"])
 
 

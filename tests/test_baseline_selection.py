@@ -9,7 +9,7 @@ from reaching import write_recipe
 
 from oneiro.core.files import fingerprint
 from oneiro.episodes.dataset import Dataset
-from oneiro.pipeline import outset
+from oneiro.pipeline import bootstrap
 
 pytestmark = pytest.mark.usefixtures("reach")
 
@@ -39,9 +39,9 @@ def recipe(tiny_encoder, tmp_path, monkeypatch):
 
 def measuring(monkeypatch, *rates):
     """Makes the clones' validation give these rates in turn."""
-    read = outset.read_evaluation
+    read = bootstrap.read_evaluation
     monkeypatch.setattr(
-        outset,
+        bootstrap,
         "read_evaluation",
         lambda folder: replace(read(folder), success=rates[int(folder.parent.name) - 1]),
     )

@@ -30,10 +30,10 @@ from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Protocol, Score
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.tally import tally
-from oneiro.pipeline import judging
+from oneiro.pipeline import outcomes
+from oneiro.pipeline.finetune import stages
+from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.rl import budgeting
-from oneiro.workflows.improve import round as rounds
-from oneiro.workflows.improve.settings import Recipe
 from oneiro.world.loading import read_world_config
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
@@ -258,16 +258,16 @@ def test_only_a_policy_that_is_measurably_better_is_handed_back(
             raise NothingToLearnError("It never succeeds.")
         copy_folder(policy, run.policy)
         if run.path.parent.name == "2":  # The weak one barely moves, so no other is as safe.
-            for module in (promotion, judging):
+            for module in (promotion, outcomes):
                 monkeypatch.setattr(module, "safety_warning", lambda _: None)
 
-    monkeypatch.setattr(rounds, "train", train)
+    monkeypatch.setattr(stages, "train", train)
     oneiro("collect", "tabletop", "--policy", "expert", "--episodes", 2, "--out", tmp_path / "d")
     changes = "datasets = ['d']\neval = { episodes = 40 }\ntrain = { ignore_audit = true }"
     found = oneiro(*improve(changes), "--policy", weak, "--rounds", 4, "--budget", 360)
-    outcomes = [(r["verdict"], r["promoted"]) for r in found["rounds"]]
+    verdicts = [(r["verdict"], r["promoted"]) for r in found["rounds"]]
     assert [r["less_safe"] for r in found["rounds"]] == [True, False, False, False]
-    assert outcomes == [("better", False), ("better", True), ("worse", False), (None, False)]
+    assert verdicts == [("better", False), ("better", True), ("worse", False), (None, False)]
     assert (found["policy"], found["real_episodes"]) == (str(run / "policy"), 280)
     oneiro("export", run, "--out", tmp_path / "exported")
     assert fingerprint(tmp_path / "exported") == fingerprint(starter / "baseline")
@@ -302,10 +302,10 @@ def test_training_in_a_spoilt_world_is_not_promoted(oneiro, improve, starter, tm
 
 @pytest.mark.slow
 def test_a_failed_audit_stops_training_and_the_clone_is_measured(oneiro, improve, monkeypatch):
-    judged = rounds.read_document
+    judged = stages.read_document
     failing = {"trusted": False, "failed": True, "reasons": ("It pays for all.",)}
-    monkeypatch.setattr(rounds, "read_document", lambda *a: replace(judged(*a), **failing))
-    monkeypatch.setattr(rounds, "train", None)
+    monkeypatch.setattr(stages, "read_document", lambda *a: replace(judged(*a), **failing))
+    monkeypatch.setattr(stages, "train", None)
     (found,) = oneiro(*improve("clone_rounds = [1]"), "--rounds", 1, "--budget", 60)["rounds"]
     assert (found["audit"], found["candidate"], found["imagined"]) == ("failed", "clone", None)
     assert "It pays for all." in found["warnings"][0]
@@ -346,7 +346,7 @@ def test_a_policy_that_never_succeeds_in_imagination_gets_no_real_episode(
 
 def recipe_of(path):
     source, table = read_recipe(str(path), "improve")
-    return from_plain(Recipe, table, source), source
+    return from_plain(FinetuneRecipe, table, source), source
 
 
 @pytest.mark.slow
@@ -354,7 +354,7 @@ def test_a_budget_is_judged_in_real_episodes_for_the_policy_that_is_kept(
     oneiro, improve, tmp_path, monkeypatch
 ):
     """The cost head is refused in the first round, and let pass in the second."""
-    checked, run = rounds.checked_budgets, tmp_path / "run"
+    checked, run = stages.checked_budgets, tmp_path / "run"
 
     def refusing(settings, config, world):
         assert config.spec.cost_channels
@@ -362,7 +362,7 @@ def test_a_budget_is_judged_in_real_episodes_for_the_policy_that_is_kept(
             raise OneiroError("It cannot resolve that.")
         return checked(settings, config, world)
 
-    monkeypatch.setattr(rounds, "checked_budgets", refusing)
+    monkeypatch.setattr(stages, "checked_budgets", refusing)
     monkeypatch.setattr(budgeting, "_known_errors", lambda *_: {})
     changes = "eval = { repeat_unsafe = true, violation_videos = 1 }\ntrain.ignore_audit = true"
     found = oneiro(*improve(changes), "--safety-budget", 0.001)
@@ -422,7 +422,7 @@ def test_cloning_alone_gets_the_same_episodes_and_scenes(
     oneiro, improve, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    monkeypatch.setattr(judging, "decide", lambda *_: (True, "So that there is a final score."))
+    monkeypatch.setattr(outcomes, "decide", lambda *_: (True, "So that there is a final score."))
     changes = """
         budget = 64
         clone_rounds = [1]

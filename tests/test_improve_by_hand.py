@@ -15,11 +15,10 @@ from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.label_file import Label
 from oneiro.episodes.labelling import Labelling
-from oneiro.evaluation.rounds import Round
+from oneiro.pipeline.finetune import stages
+from oneiro.pipeline.robot.commands import rollout_command
+from oneiro.pipeline.robot.settings import RecordingSettings
 from oneiro.report import clips
-from oneiro.workflows.improve import round as rounds
-from oneiro.workflows.improve.commands import rollout_command
-from oneiro.workflows.improve.settings import RecordingSettings
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +31,6 @@ rounds = 1
 eval = { episodes = 8 }
 fit = {}
 """
-LEARN = rounds.RoundRunner._learn
 
 
 def contents(folder):
@@ -51,13 +49,11 @@ def in_own_folder(tmp_path, monkeypatch):
 def person(monkeypatch):
     """In the dot scene, where learning is a copy of the policy."""
 
-    def learn(self):
-        recorded = self._collect()
-        copy_folder(self.plan.policy, self._folder.train.policy)
-        counts = {"recorded_episodes": recorded, "real_episodes": recorded}
-        return Round(number=self.number, candidate="train", reason="", **counts)
+    def learn(state):
+        copy_folder(state.plan.policy, state.folder.train.policy)
+        state.update(candidate="train")
 
-    monkeypatch.setattr(rounds.RoundRunner, "_learn", learn)
+    monkeypatch.setattr(stages, "STAGES", [stages.record_episodes, learn])
     found = Person()
     found.hand_over(Path("demos"), [found.episodes("", task, 1, None)[0] for task in TASKS])
     found.played = 2
@@ -132,7 +128,7 @@ def test_each_thing_that_is_missing_is_named_until_the_verdict(oneiro, person, m
 def test_a_scouts_policy_records_the_next_round_and_is_never_tried(oneiro, person):
     Path("recipe.toml").write_text(RECIPE.replace("26\nrounds = 1", "36\nrounds = 2"))
     line, asked = (*LINE, "--scouting-rounds", 1), []
-    assert "rounds begin at 1" in oneiro.refuses(*line, 0)
+    assert "scouting_rounds holds 0" in oneiro.refuses(*line, 0)
     assert oneiro(*line, "--dry-run")["promotion_level"] == 0.05
     while waiting := (found := oneiro(*line))["waiting"]:
         players = {Path(take["policy"]).relative_to(Path.cwd()) for take in waiting["record"]}
@@ -146,7 +142,7 @@ def test_a_scouts_policy_records_the_next_round_and_is_never_tried(oneiro, perso
     ]
     outcomes = [(r["real_episodes"], r["verdict"], r["promoted"]) for r in found["rounds"]]
     assert outcomes == [(10, None, False), (26, "better", True)]
-    assert "scouting round" in Path("run/report.html").read_text()
+    assert "data-collection round" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(("flags", "expected"), [((), []), (("--clone-all",), ["demos"])])
@@ -154,9 +150,8 @@ def test_cloning_takes_the_demonstrations_only_if_asked(
     oneiro, person, monkeypatch, flags, expected
 ):
     cloned = []
-    monkeypatch.setattr(rounds, "clone_policy", lambda given, *_, **__: cloned.extend(given))
-    monkeypatch.setattr(rounds.RoundRunner, "_fit", lambda *_: False)
-    monkeypatch.setattr(rounds.RoundRunner, "_learn", LEARN)
+    monkeypatch.setattr(stages, "clone_policy", lambda given, *_, **__: cloned.extend(given))
+    monkeypatch.setattr(stages, "STAGES", [stages.record_episodes, stages.clone_successes])
     line = *LINE, "--clone-rounds", 1, *flags
     person.obey(oneiro, oneiro(*line)["waiting"])
     oneiro(*line)
@@ -219,7 +214,7 @@ def test_trials_that_left_the_schedule_or_were_not_watched_give_no_verdict(oneir
         ("safety_budget = 0.1", "`channels` under [robot]"),
         ("env = 'tabletop'\nrobot = {}", "with no `env`"),
         ("robot = { stride = 3 }", "Move it to [fit.robot]"),
-        ("distill = {}", "too few starts"),
+        ("distill = {}", "too few initial states"),
         ("distill = { policy = 'x' }", "'distill.policy'"),
     ],
 )
@@ -351,7 +346,7 @@ grpo = {{ groups = 2, group_size = 2 }}
 
 def test_a_person_at_tabletop_gets_a_proven_policy(oneiro, starter, monkeypatch):
     pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
-    person, train = TabletopPerson(), rounds.train
+    person, train = TabletopPerson(), stages.train
     person.hand_over(Path("demos"), person.episodes("expert", "", 4, None))
     spoil(shutil.copytree(starter / "baseline", Path("weak")) / "model.safetensors", halved)
     Path("recipe.toml").write_text(ON_TABLETOP.format(world=json.dumps(str(starter / "world"))))
@@ -362,7 +357,7 @@ def test_a_person_at_tabletop_gets_a_proven_policy(oneiro, starter, monkeypatch)
         train(plan, run, *rest, **named)
         copy_folder(starter / "baseline", run.policy)
 
-    monkeypatch.setattr(rounds, "train", teach)
+    monkeypatch.setattr(stages, "train", teach)
     monkeypatch.setattr("oneiro.report.round_clips.SCENES_PER_ROUND", 0)
     for stage in ("rollouts", "trials"):
         asked = oneiro(*LINE)["waiting"]
@@ -406,11 +401,9 @@ def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro
 def test_a_round_that_gave_no_policy_is_played_again_on_the_same_rollouts(
     oneiro, person, monkeypatch
 ):
-    def fruitless(self):
-        counts = dict.fromkeys(("recorded_episodes", "real_episodes"), self._collect())
-        for output in (self._folder.world, self._folder.audit):
+    def fruitless(state):
+        for output in (state.folder.world, state.folder.audit):
             output.mkdir(exist_ok=True)
-        return Round(number=1, reason="", **counts)
 
     def resumed_with(more):
         Path("recipe.toml").write_text(RECIPE + more)
@@ -418,7 +411,7 @@ def test_a_round_that_gave_no_policy_is_played_again_on_the_same_rollouts(
 
     person.obey(oneiro, oneiro(*LINE)["waiting"])
     with monkeypatch.context() as patch:
-        patch.setattr(rounds.RoundRunner, "_learn", fruitless)
+        patch.setattr(stages, "STAGES", [stages.record_episodes, fruitless])
         assert "same rollouts" in oneiro(*LINE)["rounds"][0]["reason"]
         assert resumed_with("audit.same_task = ['a|b']")["status"] == "finished"
     aside = {path.name for path in Path("run/rounds/1/earlier-1").iterdir()}

@@ -12,7 +12,7 @@ from oneiro.algorithms import latent_world, residual
 from oneiro.core.files import fingerprint
 from oneiro.episodes.dataset import Dataset
 from oneiro.pipeline import judging, residual_plan, residual_round
-from oneiro.pipeline.method import method_of
+from oneiro.pipeline.resolve import method_of
 
 pytestmark = pytest.mark.usefixtures("reach")
 

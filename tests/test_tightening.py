@@ -10,12 +10,14 @@ from oneiro.core.files import write_document
 from oneiro.core.records import to_plain
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import ImproveFolder, Round, RoundScore
+from oneiro.pipeline.finetune import stages, tightening
+from oneiro.pipeline.finetune.plan import FinetunePlan
+from oneiro.pipeline.finetune.settings import FinetuneRecipe
+from oneiro.pipeline.finetune.tightening import tightened
+from oneiro.pipeline.simulator import SimulatorSource
+from oneiro.pipeline.stage import RoundState
 from oneiro.rl.settings import TrainSettings
 from oneiro.runs.folder import RUN_FILE, RunRecord
-from oneiro.workflows.improve import round as rounds
-from oneiro.workflows.improve.plan import ImprovePlan
-from oneiro.workflows.improve.settings import Loop
-from oneiro.workflows.improve.tightening import tightened
 
 ASKED = TrainSettings(safety_budget=0.2, channel_budgets=("Bump=0.1",))
 
@@ -47,22 +49,21 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     old = json.loads(run.round(1).record.read_text())
     del old["training_budgets"]
     run.round(1).record.write_text(json.dumps(old))
-    stages = SimpleNamespace(train=ASKED, demonstrations=None)
-    plan = ImprovePlan(
-        loop=Loop(), stages=stages, env=None, policy=tmp_path, architecture="mini", recorded=(1, 1),
-        inputs={"policy": ""},
+    tables = SimpleNamespace(train=ASKED, demonstrations=None)
+    plan = FinetunePlan(
+        settings=FinetuneRecipe(), tables=tables, env=None, policy=tmp_path, policy_is_tiny=True,
+        recorded=(1, 1), inputs={"policy": ""},
     )  # fmt: skip
-    monkeypatch.setattr(rounds.RoundRunner, "_mine_starts", lambda _: None)
-    monkeypatch.setattr(rounds, "checked_budgets", lambda *_: None)
-    monkeypatch.setattr(rounds, "least_budgets", lambda *_: {"any": 0.01})
-    monkeypatch.setattr(rounds, "make_plan", lambda s, _: SimpleNamespace(given=s, warnings=()))
-    monkeypatch.setattr(rounds, "train", lambda p, *_, **__: trained_for.append(p.given.budgets))
+    monkeypatch.setattr(stages, "checked_budgets", lambda *_: None)
+    monkeypatch.setattr(tightening, "least_budgets", lambda *_: {"any": 0.01})
+    monkeypatch.setattr(stages, "make_plan", lambda s, _: SimpleNamespace(given=s, warnings=()))
+    monkeypatch.setattr(stages, "train", lambda p, *_, **__: trained_for.append(p.given.budgets))
     monitor = SimpleNamespace(info=said.append, stage=said.append)
-    runner = rounds.RoundRunner(plan, run, 2, torch.device("cpu"), 1, monitor)
+    state = RoundState(plan, SimulatorSource(), run, 2, torch.device("cpu"), 1, monitor, dot_world)
 
-    runner._train(tmp_path, dot_world)
+    stages.train_policy(state)
     assert "at most 6 % of episodes with any violation" in said[0]
     begun = RunRecord(to_plain(ASKED), {}, "CPU", {})
     write_document(run.round(2).train.path / RUN_FILE, "run", begun)
-    runner._train(tmp_path, dot_world)
+    stages.train_policy(state)
     assert trained_for == [{"any": 0.06, "Bump": 0.1}, ASKED.budgets]

@@ -24,7 +24,7 @@ class Args(Writing, Plugging):
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.workflows.exporting import export
+    from oneiro.pipeline.exporting import export
 
     return export(args.run, args.out, args.precision, args.overwrite, Terminal())
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from oneiro.core.records import from_plain
 from oneiro.evaluation.rounds import Take, Waiting
-from oneiro.workflows.improve.commands import describe_take
+from oneiro.pipeline.robot.commands import describe_take
 
 SHOWN_TRIALS = 2
 

@@ -56,7 +56,7 @@ class Round:
     """Measured in the recorded episodes, which have noise on their actions."""
     audit: Literal["trusted", "failed", "too few episodes"] | None = None
     candidate: Candidate | None = None
-    """The stage whose policy was measured, or went scouting."""
+    """The stage whose policy was measured, or that records the next round's episodes."""
     imagined: RoundScore | None = None
     measured: RoundScore | None = None
     measured_before: RoundScore | None = None
@@ -121,13 +121,6 @@ class Waiting:
     """Commands."""
 
 
-class WaitingError(Exception):
-    """The round can go no further until a person has done this."""
-
-    def __init__(self, waiting: Waiting) -> None:
-        self.waiting = waiting
-
-
 def episodes_spent(evaluation: Evaluation) -> int:
     """By both policies, with those that were played again to be filmed."""
     return 2 * evaluation.episodes + (evaluation.repeated_episodes or 0)
@@ -135,9 +128,9 @@ def episodes_spent(evaluation: Evaluation) -> int:
 
 def budgets_of_kept(rounds: Sequence[Round]) -> dict[str, BudgetCheck]:
     """The latest measurement of the policy that is kept. Taking the best of them would flatter."""
-    for found in reversed(rounds):
-        if found.measured:
-            return found.safety_budgets if found.promoted else found.safety_budgets_before
+    for result in reversed(rounds):
+        if result.measured:
+            return result.safety_budgets if result.promoted else result.safety_budgets_before
     return {}
 
 
@@ -148,9 +141,10 @@ class RoundFolder:
         self.train, self.record = RunFolder(path / "train"), path / "round.json"
         self.student, self.student_audit = path / "student", path / "student-audit"
         self.taught = path / "taught"  # Only stored runs have one.
+        self.extras = path / "extras"  # For the outputs of stages that a user adds.
         self.clips = self.evaluation / "clips.json"
         # These are for a round that a person records.
-        self.accepted, self.learned = path / "rollouts.json", path / "candidate.json"
+        self.accepted, self.settled = path / "rollouts.json", path / "candidate.json"
         self.exported, self.schedule = path / "exported", path / "schedule.json"
 
     @property
@@ -170,13 +164,13 @@ class RoundFolder:
         """What those stages made may have taken a night, so it is only moved aside."""
         # Training gave nothing of use, and rests on all the other stages.
         stale = [path for stage in stages if stage != "train" for path in self.outputs[stage]]
-        stale.append(self.train.path)
+        stale += [self.train.path, self.extras]
         names = (self.record.with_name(f"earlier-{number}") for number in count(1))
         aside = next(path for path in names if not path.exists())
         aside.mkdir()
         if self.student in stale:
             self.discard_unfinished("distill")
-        for path in filter(Path.exists, [*stale, self.learned, self.record]):
+        for path in filter(Path.exists, [*stale, self.settled, self.record]):
             (note_output if path.is_dir() else note_written)(aside / path.name)
             path.rename(aside / path.name)
 
@@ -244,7 +238,7 @@ class ImproveFolder:
     def real_episodes(self) -> int:
         """Those spent on the baseline, the finished rounds and the final evaluation."""
         shown, final = self.read().settings.get("demonstrations"), self.read_final()
-        spent = sum(found.real_episodes for found in self.finished_rounds())
+        spent = sum(result.real_episodes for result in self.finished_rounds())
         if self.selection.exists():
             clones = read_document(self.selection, "selection", Selection).clones
             spent += sum(clone.demonstrations + clone.episodes for clone in clones)
@@ -261,7 +255,7 @@ class ImproveFolder:
             return list(fruitless.outputs)
         number = len(self.finished_rounds()) + 1
         folder = self.round(number)
-        if number > rounds or folder.learned.exists():
+        if number > rounds or folder.settled.exists():
             return []
         return [name for name, paths in folder.outputs.items() if not paths[0].exists()]
 
@@ -282,5 +276,5 @@ class ImproveFolder:
 
     def promoted(self) -> Path | None:
         """The policy of the latest round that was promoted."""
-        rounds = [found for found in self.finished_rounds() if found.promoted]
+        rounds = [result for result in self.finished_rounds() if result.promoted]
         return self.round(rounds[-1].number).policy_of(rounds[-1].candidate) if rounds else None

@@ -1,1 +1,4 @@
-"""`improve`: rounds of recording, learning and measuring, and the residual method's stages."""
+"""`improve`: rounds that record episodes, learn from them and measure the result.
+
+Read `improve.py`, `loop.py` and `stage.py`, and then a method's `stages.py`.
+"""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,81 +15,78 @@ from oneiro.core.monitor import Monitor
 from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.fitting.settings import CloneSettings
-from oneiro.pipeline.settings import FinalSettings, RunSettings, SelectionSettings
-from oneiro.rollout.settings import CollectSettings
-
-
-class SharedStages(Protocol):
-    @property
-    def eval(self) -> EvalSettings: ...
-    @property
-    def demonstrations(self) -> CollectSettings | None: ...
-    @property
-    def baseline(self) -> CloneSettings | None: ...
-    @property
-    def final(self) -> FinalSettings | None: ...
+from oneiro.pipeline.robot.settings import Robot
+from oneiro.pipeline.settings import RunSettings, SelectionSettings
+from oneiro.pipeline.tables import SharedTables
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(ABC):
     """Everything in it has been checked, before any real episode is spent."""
 
-    loop: RunSettings
-    stages: SharedStages
+    why_unmeasured: ClassVar[str]
+    """The reason in the record of a round whose policy is not measured."""
+
+    settings: RunSettings
+    tables: SharedTables
+    """Each stage's own settings, with their defaults filled in."""
     env: EnvKind
     policy: Path | str
+    """The first policy: the user's, or the baseline that the run will clone."""
     recorded: tuple[int, ...]
     """Episodes that each round records."""
     inputs: dict[str, Any]
+    """Fingerprints and versions, by which a resumed run knows that its inputs are the same."""
     warnings: tuple[str, ...] = ()
     final_env: EnvKind | None = None
+    robot: Robot | None = None
+    """Set where a person records the episodes. `env` then has no simulator."""
 
     @property
     @abstractmethod
     def budgets(self) -> dict[str, float]:
         """Shares of episodes that may have a violation."""
 
-    @property
-    @abstractmethod
-    def given_policy(self) -> str:
-        """As the user named it."""
-
     @abstractmethod
     def input_paths(self) -> Sequence[Path]:
         """All that the run reads, and so must not overwrite."""
 
     @abstractmethod
-    def judging(self, settings: EvalSettings) -> EvalSettings:
-        """With the run's policy options and safety budgets."""
+    def eval_settings(self, table: EvalSettings) -> EvalSettings:
+        """`table` with the run's policy options and safety budgets."""
 
     @abstractmethod
     def record(self, device: torch.device) -> ImproveRecord: ...
 
     @abstractmethod
-    def require_same(self, run: ImproveFolder, device: torch.device) -> None:
-        """Refuse to resume a run that began otherwise."""
+    def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
+        """Refuses a run that began otherwise. Returns the tables that have changed, and may."""
+
+    @abstractmethod
+    def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
+        """Sets aside the outputs that those tables have outdated."""
 
     @property
     def selection(self) -> SelectionSettings | None:
         return None
 
-    def reopen(self, run: ImproveFolder, device: torch.device, monitor: Monitor) -> None:
-        """On resuming, set aside what a setting that may change has outdated."""
-        return
-
     def notes(self) -> list[str]:
         """What a user should know before the first episode."""
         return []
 
-    def acts_on(self, device: torch.device) -> str:
+    def forecast(self, device: torch.device) -> dict[str, Any]:
+        """The method's own figures for a dry run."""
+        return {}
+
+    def acting_device(self, device: torch.device) -> str:
         """The device on which policies play real episodes."""
         return str(device)
 
     def seed(self, stage: str, number: int = 0) -> int:
         """A run that goes on from another's policy meets new scenes, even under the same seed."""
-        return derive_seed(self.loop.seed, f"{stage} {self.inputs['policy']}", number) % 2**32
+        return derive_seed(self.settings.seed, f"{stage} {self.inputs['policy']}", number) % 2**32
 
     def given_datasets(self, run: ImproveFolder) -> list[Path]:
         """All that no round records."""
-        return [*self.loop.datasets, *[run.demonstrations] * bool(self.stages.demonstrations)]
+        demonstrations = [run.demonstrations] if self.tables.demonstrations else []
+        return [*self.settings.datasets, *demonstrations]

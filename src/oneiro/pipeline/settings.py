@@ -1,4 +1,4 @@
-"""Settings of `improve` that both methods have, and those of the residual method."""
+"""Settings of `improve` that both methods have."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from oneiro.algorithms.settings import ActorCriticSettings, DynamicsSettings
 from oneiro.core.errors import OneiroError, require_range, require_seed
-from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
 from oneiro.evaluation.settings import BudgetSettings, EvalSettings
@@ -24,6 +22,9 @@ class RunSettings(BudgetSettings):
     env: str | None = None
     """The real environment, as `eval` takes it. Fine-tuning may have none, and then stops whenever
     a person must record episodes."""
+    policy: str | None = None
+    """The policy to improve: a folder or a Hugging Face id. The residual method also takes a
+    plug-in or a server's URL."""
     datasets: tuple[Path, ...] = ()
     """Episodes that you already have, demonstrations included. World models learn from them too,
     and the budget is not charged."""
@@ -50,33 +51,6 @@ class RunSettings(BudgetSettings):
     @property
     def verdicts(self) -> int:
         return len(self.measured_rounds)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResidualFlags(RunSettings):
-    """The residual method's settings that are also flags."""
-
-    policy: str | None = None
-    """The policy to improve: a folder, a Hugging Face id, a plug-in or a server's URL."""
-    encoder: Path = Path(DEFAULT_ENCODER)
-    """A DINOv2's folder or Hugging Face id."""
-    cameras: tuple[str, ...] = ()
-    """Cameras that the residual reads; by default all that the environment and --datasets share."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResidualSettings:
-    """The table [residual]."""
-
-    first_exploration: float = 0.5
-    """The most noise that an episode of the first round has, as a share of the residual's bound."""
-    exploration: float = 0.4
-    """Likewise in later rounds."""
-    fit: DynamicsSettings = DynamicsSettings()
-    train: ActorCriticSettings = ActorCriticSettings()
-
-    def __post_init__(self) -> None:
-        require_range(self, "first_exploration", "exploration", low=0.01, high=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,8 +83,8 @@ class FinalSettings(EvalSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tables:
-    """A recipe's tables that both methods take."""
+class SharedRecipe:
+    """The tables that both methods take, as a recipe gives them."""
 
     eval: dict[str, Any] = field(default_factory=dict)
     demonstrations: dict[str, Any] | None = None
@@ -119,9 +93,3 @@ class Tables:
     """Settings of `fit policy`. With no `policy`, it is cloned from those and the datasets."""
     final: dict[str, Any] | None = None
     """With it, the proven policy is measured once more against the first."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResidualRecipe(ResidualFlags, Tables):
-    residual: ResidualSettings = ResidualSettings()
-    selection: SelectionSettings | None = None

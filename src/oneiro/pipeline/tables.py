@@ -1,8 +1,8 @@
-"""From a recipe's tables to each stage's settings."""
+"""From a recipe's tables to each stage's settings, and its share of the budget."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from oneiro.config.recipes import merged
@@ -14,14 +14,14 @@ from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_p_value
 from oneiro.fitting.settings import CloneSettings
-from oneiro.pipeline.settings import RunSettings, Tables
-from oneiro.rollout.settings import MAX_EPISODES
+from oneiro.pipeline.settings import FinalSettings, RunSettings, SharedRecipe
+from oneiro.rollout.settings import MAX_EPISODES, CollectSettings
 
 T = TypeVar("T")
 
 FEWEST_RECORDED = 10
 # What each round decides for its stages. A recipe may not, beside `seed` and `vla` anywhere.
-DECIDED = {
+SET_BY_ROUND = {
     "collect": ("policy", "episodes", "limit", "observe", "chunk"),
     "clone": ("init", "successes_only"),
     "distill": ("policy", "starts"),
@@ -33,43 +33,55 @@ DECIDED = {
 }
 
 
-def decided(stage: str) -> tuple[str, ...]:
-    return (*DECIDED.get(stage, ()), "seed", "vla")
+@dataclass(frozen=True, kw_only=True)
+class SharedTables:
+    """The tables of `SharedRecipe`, checked and with their defaults filled in."""
+
+    eval: EvalSettings
+    demonstrations: CollectSettings | None
+    baseline: CloneSettings | None
+    final: FinalSettings | None
 
 
-def resolved(
-    recipe: Tables, source: object, name: str, kind: type[T], defaults: dict[str, Any]
+def _set_by_round(stage: str) -> tuple[str, ...]:
+    return (*SET_BY_ROUND.get(stage, ()), "seed", "vla")
+
+
+def resolve_table(
+    recipe: SharedRecipe, source: object, name: str, kind: type[T], defaults: dict[str, Any]
 ) -> T:
     table = getattr(recipe, name)
-    for key in sorted(table.keys() & decided(name)):
-        raise OneiroError(f"{source}: each round chooses '{name}.{key}' itself. Remove it.")
+    if keys := sorted(table.keys() & _set_by_round(name)):
+        raise OneiroError(f"{source}: each round chooses '{name}.{keys[0]}' itself. Remove it.")
     return from_plain(kind, merged(defaults, table), f"{source}, in [{name}]")
 
 
-def if_given(
-    recipe: Tables, source: object, name: str, kind: type[T], defaults: dict[str, Any]
+def resolve_optional_table(
+    recipe: SharedRecipe, source: object, name: str, kind: type[T], defaults: dict[str, Any]
 ) -> T | None:
-    return None if getattr(recipe, name) is None else resolved(recipe, source, name, kind, defaults)
+    if getattr(recipe, name) is None:
+        return None
+    return resolve_table(recipe, source, name, kind, defaults)
 
 
-def recorded_tables(stages: object) -> dict[str, Any]:
+def recorded_tables(tables: SharedTables) -> dict[str, Any]:
     """As a run's record holds them."""
     return {
-        name: {key: table[key] for key in table if key not in decided(name)}
-        for name, table in to_plain(stages).items()
+        name: {key: table[key] for key in table if key not in _set_by_round(name)}
+        for name, table in to_plain(tables).items()
         if table is not None
     }
 
 
 def baseline_settings(
-    recipe: Tables, source: object, has_policy: bool, has_datasets: bool
+    recipe: SharedRecipe, source: object, has_policy: bool, has_datasets: bool
 ) -> CloneSettings | None:
     """A policy that is given takes its place."""
     if has_policy or recipe.baseline is None:
         return None
     if recipe.demonstrations is None and not has_datasets:
         raise OneiroError(f"{source}: [baseline] needs [demonstrations] or `datasets` to clone.")
-    return resolved(recipe, source, "baseline", CloneSettings, {"successes_only": True})
+    return resolve_table(recipe, source, "baseline", CloneSettings, {"successes_only": True})
 
 
 def baseline_spec(baseline: CloneSettings, env: EnvKind) -> Spec:
@@ -78,37 +90,41 @@ def baseline_spec(baseline: CloneSettings, env: EnvKind) -> Spec:
     return replace(seen, state=seen.state if baseline.state else (), cost_channels=())
 
 
-def env_of(loop: RunSettings, init_states: str | None = None) -> EnvKind:
-    assert loop.env is not None
-    options = loop.simulator
-    return find_env(loop.env, replace(options, init_states=init_states or options.init_states))
+def env_of(settings: RunSettings, init_states: str | None = None) -> EnvKind:
+    assert settings.env is not None
+    options = settings.simulator
+    return find_env(settings.env, replace(options, init_states=init_states or options.init_states))
 
 
 def episodes_of(evaluation: EvalSettings | None) -> int:
     """The most that both policies play."""
     if evaluation is None:
         return 0
-    return 2 * (evaluation.episodes + evaluation.violation_videos * bool(evaluation.repeat_unsafe))
+    repeated = evaluation.violation_videos if evaluation.repeat_unsafe else 0
+    return 2 * (evaluation.episodes + repeated)
 
 
-def share_out(
-    loop: RunSettings, judging: EvalSettings, budgeted: bool, shown: int, measured: int
+def divide_budget(
+    settings: RunSettings, evaluation: EvalSettings, budgeted: bool, bootstrap: int, measured: int
 ) -> tuple[int, ...]:
-    """The episodes that each round records. `measured` are those beside the verdicts' own."""
-    if paired_p_value(judging.episodes, 0) >= promotion_level(loop.verdicts, budgeted):
+    """The episodes that each round records.
+
+    `bootstrap` are spent before the first round, and `measured` on other evaluations.
+    """
+    if paired_p_value(evaluation.episodes, 0) >= promotion_level(settings.verdicts, budgeted):
         raise OneiroError(
-            f"eval.episodes is {judging.episodes}, with which no policy could ever be promoted. "
+            f"eval.episodes is {evaluation.episodes}, with which no policy could ever be promoted. "
             "Raise it."
         )
-    measured += loop.verdicts * episodes_of(judging)
-    share, extra = divmod(loop.budget - shown - measured, loop.rounds)
+    measured += settings.verdicts * episodes_of(evaluation)
+    share, extra = divmod(settings.budget - bootstrap - measured, settings.rounds)
     if share < FEWEST_RECORDED:
-        least = shown + measured + loop.rounds * FEWEST_RECORDED
+        least = bootstrap + measured + settings.rounds * FEWEST_RECORDED
         raise OneiroError(
-            f"budget is {loop.budget}, but measuring takes {measured} episodes, and each of "
-            f"{loop.rounds} rounds records at least {FEWEST_RECORDED}. Raise it above "
+            f"budget is {settings.budget}, but measuring takes {measured} episodes, and each of "
+            f"{settings.rounds} rounds records at least {FEWEST_RECORDED}. Raise it above "
             f"{least - 1}, or lower rounds or eval.episodes."
         )
     if share >= MAX_EPISODES:
         raise OneiroError(f"A round records fewer than {MAX_EPISODES:,} episodes. Lower budget.")
-    return tuple(share + (number < extra) for number in range(loop.rounds))
+    return tuple(share + (number < extra) for number in range(settings.rounds))

@@ -1,58 +1,32 @@
-"""Measuring a round's candidate, and writing down what came of it."""
+"""From audits, training logs and evaluations to the entries of a round's record."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
-from oneiro.core.monitor import Monitor
 from oneiro.evaluation.audits.criteria import Audit
 from oneiro.evaluation.audits.cross_validation import LatentAudit
 from oneiro.evaluation.comparison.promotion import decide
 from oneiro.evaluation.comparison.safety import check_budgets
 from oneiro.evaluation.comparison.verdict import compare_safety, safety_warning
-from oneiro.evaluation.real.evaluate import evaluate
-from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score, read_evaluation
+from oneiro.evaluation.results import WORRYING_GAP, Evaluation, Score
 from oneiro.evaluation.rounds import Round, RoundScore, episodes_spent
 from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.stage import RoundState
 
 
-def measure_candidate(
-    plan: Plan,
-    number: int,
-    candidate: Path,
-    kept: Path | str,
-    out: Path,
-    device: torch.device,
-    workers: int,
-    monitor: Monitor,
-) -> Evaluation:
-    """Unless `out` already holds the result."""
-    settings = replace(
-        plan.judging(plan.stages.eval), policy=str(candidate), baseline=str(kept),
-        seed=plan.seed("eval", number),
-    )  # fmt: skip
-    if not out.exists():
-        # A benchmark's own layouts must not choose the policy that they will score.
-        evaluate(
-            plan.env.with_training_layouts(), settings, out, workers=workers,
-            device=plan.acts_on(device), resume=True, monitor=monitor,
-        )  # fmt: skip
-    return read_evaluation(out)
+def audit_outcome(audit: Audit | LatentAudit) -> Literal["trusted", "failed", "too few episodes"]:
+    if audit.trusted:
+        return "trusted"
+    return "failed" if audit.failed else "too few episodes"
 
 
-def audit_outcome(found: Audit | LatentAudit) -> Literal["trusted", "failed", "too few episodes"]:
-    return "trusted" if found.trusted else "failed" if found.failed else "too few episodes"
-
-
-def after_a_failed_audit(recorded: Sequence[Path], table: str, goes_on: bool) -> str:
-    """What a user can do. `recorded` are the run's datasets so far."""
-    later = "The next round's episodes may mend it. " if goes_on else ""
+def audit_remedy(state: RoundState[Any], table: str) -> str:
+    """What a user can do after a failed audit. `table` holds the world model's settings."""
+    recorded, is_last = state.recorded_datasets, state.number == state.plan.settings.rounds
+    later = "" if is_last else "The next round's episodes may mend it. "
     return (
         f"{later}To fit again on the same episodes, change {table} in a recipe, for instance to "
         "more steps, and pass --resume. If the round has measured a policy, begin a run with "
@@ -60,7 +34,7 @@ def after_a_failed_audit(recorded: Sequence[Path], table: str, goes_on: bool) ->
     )
 
 
-def imagined_rate(row: dict[str, Any]) -> RoundScore | None:
+def imagined_score(row: dict[str, Any]) -> RoundScore | None:
     if "imagined/success" not in row:
         return None
     return RoundScore.from_share(row["imagined/success"], row["imagined/episodes"])
@@ -71,12 +45,12 @@ def _measured(score: Score) -> RoundScore:
     return RoundScore(score.success, score.success_interval, score.episodes, *safety)
 
 
-def judged(result: Round, evaluation: Evaluation, plan: Plan) -> Round:
+def with_verdict(result: Round, evaluation: Evaluation, plan: Plan) -> Round:
     baseline = evaluation.baseline
     assert baseline is not None
     if evaluation.safety_comparison is None:  # It may have been saved before there were any.
         evaluation = replace(evaluation, safety_comparison=compare_safety(baseline, evaluation))
-    promoted, reason = decide(evaluation, plan.loop.verdicts, bool(plan.budgets))
+    promoted, reason = decide(evaluation, plan.settings.verdicts, bool(plan.budgets))
     warnings = [*result.warnings, *(text for text in evaluation.warnings if text not in reason)]
     if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
         warnings.append(

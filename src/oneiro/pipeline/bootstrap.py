@@ -20,34 +20,31 @@ from oneiro.pipeline.settings import SelectionSettings
 from oneiro.rollout.collect import collect
 
 
-def prepare(
-    plan: Plan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
-) -> None:
-    if run.baseline.exists() or run.round(1).episodes.exists() or run.finished_rounds():
-        return
-    maker = _BaselineMaker(plan, run, device, workers, monitor)
-    if plan.selection:
-        maker.select(plan.selection)
-        return
-    if plan.stages.demonstrations:
-        maker.demonstrate(plan.stages.demonstrations.episodes, run.demonstrations)
-    if plan.stages.baseline:
-        maker.clone(plan.given_datasets(run), run.baseline)
-
-
 @dataclass(frozen=True)
-class _BaselineMaker:
+class Bootstrap:
     plan: Plan
     run: ImproveFolder
     device: torch.device
     workers: int
     monitor: Monitor
 
-    def demonstrate(self, count: int, out: Path, attempt: int = 0) -> None:
-        assert self.plan.stages.demonstrations is not None
+    def prepare(self) -> None:
+        plan, run = self.plan, self.run
+        if run.baseline.exists() or run.round(1).episodes.exists() or run.finished_rounds():
+            return
+        if plan.selection:
+            self._select(plan.selection)
+            return
+        if plan.tables.demonstrations:
+            self._demonstrate(plan.tables.demonstrations.episodes, run.demonstrations)
+        if plan.tables.baseline:
+            self._clone(plan.given_datasets(run), run.baseline)
+
+    def _demonstrate(self, count: int, out: Path, attempt: int = 0) -> None:
+        assert self.plan.tables.demonstrations is not None
         self.monitor.stage(f"Recording {count} demonstrations.")
         settings = replace(
-            self.plan.stages.demonstrations, episodes=count, limit=count,
+            self.plan.tables.demonstrations, episodes=count, limit=count,
             seed=self.plan.seed("demonstrations", attempt),
         )  # fmt: skip
         collect(
@@ -55,22 +52,22 @@ class _BaselineMaker:
             resume=True, monitor=self.monitor,
         )  # fmt: skip
 
-    def clone(self, datasets: list[Path], out: Path, attempt: int = 0) -> None:
-        assert self.plan.stages.baseline is not None
+    def _clone(self, datasets: list[Path], out: Path, attempt: int = 0) -> None:
+        assert self.plan.tables.baseline is not None
         self.monitor.stage("Cloning a first policy.")
-        settings = replace(self.plan.stages.baseline, seed=self.plan.seed("baseline", attempt))
+        settings = replace(self.plan.tables.baseline, seed=self.plan.seed("baseline", attempt))
         clone_policy(
             datasets, settings, out, self.device, workers=self.workers, resume=True,
             monitor=self.monitor,
         )  # fmt: skip
 
-    def select(self, settings: SelectionSettings) -> None:
+    def _select(self, settings: SelectionSettings) -> None:
         """A weak clone is followed by one of more demonstrations, and a strong one by fewer."""
-        assert self.plan.stages.demonstrations is not None
-        count, (low, high) = self.plan.stages.demonstrations.episodes, settings.success
+        assert self.plan.tables.demonstrations is not None
+        count, (low, high) = self.plan.tables.demonstrations.episodes, settings.success
         clones: list[Clone] = []
         while len(clones) < settings.clones:
-            clones.append(self._try(count, len(clones) + 1, settings.episodes))
+            clones.append(self._clone_and_measure(count, len(clones) + 1, settings.episodes))
             success = clones[-1].success
             if success is not None and low <= success <= high:
                 write_document(self.run.selection, "selection", Selection(tuple(clones)))
@@ -86,13 +83,14 @@ class _BaselineMaker:
             "[demonstrations] or [selection], with another --out."
         )
 
-    def _try(self, count: int, attempt: int, scenes: int) -> Clone:
+    def _clone_and_measure(self, count: int, attempt: int, scenes: int) -> Clone:
         folder = self.run.clones / str(attempt)
-        shown, policy, scores = folder / "demonstrations", folder / "policy", folder / "validation"
+        dataset, policy = folder / "demonstrations", folder / "policy"
+        scores = folder / "validation"
         if not scores.exists():
-            self.demonstrate(count, shown, attempt)
+            self._demonstrate(count, dataset, attempt)
             try:
-                self.clone([*self.plan.loop.datasets, shown], policy, attempt)
+                self._clone([*self.plan.settings.datasets, dataset], policy, attempt)
             except NothingToLearnError:  # The expert failed every time.
                 return Clone(count, None, 0)
             self.monitor.stage(f"Measuring it on {scenes} validation scenes.")
@@ -100,7 +98,7 @@ class _BaselineMaker:
             evaluate(
                 self.plan.env.with_training_layouts(),
                 EvalSettings(policy=str(policy), episodes=scenes, seed=seed, videos=0),
-                scores, workers=self.workers, device=self.plan.acts_on(self.device), resume=True,
-                monitor=self.monitor,
+                scores, workers=self.workers, device=self.plan.acting_device(self.device),
+                resume=True, monitor=self.monitor,
             )  # fmt: skip
         return Clone(count, read_evaluation(scores).success, scenes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -12,11 +13,9 @@ import torch
 from oneiro.algorithms.latent_world import open_datasets
 from oneiro.algorithms.settings import LatentFitSettings
 from oneiro.backend.device import describe_device
-from oneiro.config.recipes import merged
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
-from oneiro.core.protocol import version_differences
-from oneiro.core.records import differences, to_plain
+from oneiro.core.records import to_plain
 from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.kind import EnvKind
@@ -28,106 +27,103 @@ from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.settings import CloneSettings
 from oneiro.nn.dinov2 import open_encoder
 from oneiro.pipeline.plan import Plan
-from oneiro.pipeline.settings import (
-    FinalSettings,
-    ResidualFlags,
-    ResidualRecipe,
-    ResidualSettings,
-    SelectionSettings,
-)
+from oneiro.pipeline.residual.forecast import computing_minutes
+from oneiro.pipeline.residual.settings import ResidualFlags, ResidualRecipe, ResidualSettings
+from oneiro.pipeline.settings import FinalSettings, SelectionSettings
 from oneiro.pipeline.tables import (
+    SharedTables,
     baseline_settings,
     baseline_spec,
+    divide_budget,
     env_of,
     episodes_of,
-    if_given,
     recorded_tables,
-    resolved,
-    share_out,
+    resolve_optional_table,
+    resolve_table,
 )
 from oneiro.policies.frozen import open_base
 from oneiro.rollout.actors import EXPERT, open_player
 from oneiro.rollout.collect import check_collection
 from oneiro.rollout.settings import CollectSettings
+from oneiro.runs.resume import require_same
 
 # The verdict takes this many paired scenes, or this share of a small budget for each policy.
 VERDICT_SCENES, VERDICT_SHARE, FEWEST_VERDICT_SCENES = 150, 3 / 8, 8
 FILMED_SCENES = 3
 # These may move, or change nothing that is learned. A run may be given further datasets, since
 # that is the remedy for a policy that never succeeds.
-FREE_ON_RESUME = "policy", "encoder", "datasets", "vla", "simulator"
-
-
-@dataclass(frozen=True)
-class ResidualStages:
-    residual: ResidualSettings
-    eval: EvalSettings
-    demonstrations: CollectSettings | None
-    baseline: CloneSettings | None
-    selection: SelectionSettings | None
-    final: FinalSettings | None
+MAY_CHANGE = "encoder", "datasets", "vla", "simulator"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResidualRun(Plan):
-    loop: ResidualFlags
-    stages: ResidualStages
+class ResidualTables(SharedTables):
+    residual: ResidualSettings
+    selection: SelectionSettings | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualRunPlan(Plan):
+    why_unmeasured = (
+        "Only the last round's policy is measured. This one records the next round's episodes."
+    )
+
+    settings: ResidualRecipe
+    tables: ResidualTables
     chunk: int
     """Actions that are run from each of the base's chunks, while recording and by the residual."""
 
     @property
     def budgets(self) -> dict[str, float]:
-        return self.loop.budgets
-
-    @property
-    def given_policy(self) -> str:
-        return str(self.policy)
+        return self.settings.budgets
 
     @property
     def selection(self) -> SelectionSettings | None:
-        return self.stages.selection
+        return self.tables.selection
 
     def input_paths(self) -> Sequence[Path]:
-        given = [] if self.stages.baseline else [Path(self.policy)]
-        return [*given, self.loop.encoder, *self.loop.datasets]
+        given = [] if self.tables.baseline else [Path(self.policy)]
+        return [*given, self.settings.encoder, *self.settings.datasets]
 
-    def judging(self, settings: EvalSettings) -> EvalSettings:
-        loop = self.loop
-        budgets = {"safety_budget": loop.safety_budget, "channel_budgets": loop.channel_budgets}
-        return replace(settings, vla=loop.vla, **budgets)  # type: ignore[arg-type]
+    def eval_settings(self, table: EvalSettings) -> EvalSettings:
+        own = self.settings
+        return replace(
+            table, vla=own.vla, safety_budget=own.safety_budget, channel_budgets=own.channel_budgets
+        )
 
     def record(self, device: torch.device) -> ImproveRecord:
-        settings = {f.name: to_plain(getattr(self.loop, f.name)) for f in fields(ResidualFlags)}
-        settings |= recorded_tables(self.stages)
+        settings = {f.name: to_plain(getattr(self.settings, f.name)) for f in fields(ResidualFlags)}
+        settings |= recorded_tables(self.tables)
         return ImproveRecord(settings, self.inputs, describe_device(device))
 
-    def require_same(self, run: ImproveFolder, device: torch.device) -> None:
+    def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
         """After a failed audit, what is learned from the same episodes may change too."""
-        may_refit = run.was_set_back()
+        before, now = (one.settings | one.inputs for one in (run.read(), self.record(device)))
+        refitted = ("residual.fit", "residual.train") if run.was_set_back() else ()
+        require_same(run.path, before, now, may_change=(*MAY_CHANGE, *refitted))
+        return [name for name in ("residual", "datasets") if before.get(name) != now[name]]
 
-        def decisive(record: ImproveRecord) -> dict[str, Any]:
-            kept = {k: v for k, v in record.settings.items() if k not in FREE_ON_RESUME}
-            if may_refit:
-                kept = merged(kept, {"residual": {"fit": None, "train": None}})
-            return kept | record.inputs
-
-        before, after = decisive(run.read()), decisive(self.record(device))
-        changed = version_differences(before.pop("versions"), after.pop("versions"))
-        if changed := changed + differences(before, after):
-            raise OneiroError(
-                f"{run.path} began with other settings or inputs ({'; '.join(changed[:4])}). "
-                "Leave those as they were, or start a new run with another --out."
-            )
-
-    def reopen(self, run: ImproveFolder, device: torch.device, monitor: Monitor) -> None:
-        before, now = run.read().settings, self.record(device).settings
-        changed = any(before.get(key) != now[key] for key in ("residual", "datasets"))
+    def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
         if changed and (fruitless := run.fruitless_round()):
             monitor.info("The last round gave no policy, so it is fitted again on its episodes.")
             fruitless.reopen(["fit"])
 
+    def forecast(self, device: torch.device) -> dict[str, Any]:
+        """Both times suppose that every episode lasts to its limit."""
+        settings, env = self.settings, self.env
+        measured = episodes_of(self.tables.eval) + episodes_of(self.tables.final)
+        # Recorded frames are encoded for the fit, and those that a residual plays also as it acts.
+        encoded = sum(self.recorded) + sum(self.recorded[1:]) + measured / 2
+        pictures = encoded * math.ceil(env.max_steps / self.chunk) * len(settings.cameras)
+        return {
+            "measured_episodes": measured,
+            "computing_minutes": computing_minutes(settings, pictures, device),
+            "robot_minutes": settings.budget * env.max_steps / env.spec.fps / 60,
+        }
 
-def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder) -> ResidualRun:
+
+def plan_residual_run(
+    recipe: ResidualRecipe, source: object, run: ImproveFolder
+) -> ResidualRunPlan:
     baseline = baseline_settings(recipe, source, bool(recipe.policy), bool(recipe.datasets))
     if not recipe.env or not (recipe.policy or baseline):
         raise OneiroError(
@@ -136,15 +132,15 @@ def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder
         )
     env = env_of(recipe)
     measurable_budgets(recipe.budgets, env.spec.cost_channels, env.name)
-    seen = _seen(recipe, env)
+    seen = _shared_spec(recipe, env)
     recipe = replace(recipe, cameras=seen.cameras)
     warnings: tuple[str, ...] = ()
     if baseline:
-        needs, chunk, known_by = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
+        needs, chunk, identity = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
     else:
         base = open_base(str(recipe.policy), recipe.vla, env.spec, env.name)
         needs, chunk, warnings = base.spec, base.chunk, base.warnings
-        known_by = base.record.fingerprint or "served"
+        identity = base.record.fingerprint or "served"
     require_compatible(needs, "The policy", seen, "what --cameras and --datasets leave")
     chunk = min(chunk, MOST_CHUNK)
     if recipe.datasets:
@@ -154,34 +150,36 @@ def plan_residual_run(recipe: ResidualRecipe, source: object, run: ImproveFolder
             require_action_names(dataset, env.spec.action.names, env.name)
     open_encoder(recipe.encoder).load(torch.device("cpu"))
 
-    stages = _stages(recipe, source, baseline)
-    if shown := stages.demonstrations:
-        check_collection(env, shown)
-        open_player(shown.policy, env, "cpu")
-    before_rounds = shown.episodes if shown else 0
-    if stages.selection:
-        if not shown:
+    tables = _resolve_tables(recipe, source, baseline)
+    if demonstrations := tables.demonstrations:
+        check_collection(env, demonstrations)
+        open_player(demonstrations.policy, env, "cpu")
+    before_rounds = demonstrations.episodes if demonstrations else 0
+    if tables.selection:
+        if not demonstrations:
             raise OneiroError(f"{source}: [selection] needs [demonstrations] to clone.")
-        before_rounds = stages.selection.most_episodes(shown.episodes)
-    others = before_rounds, episodes_of(stages.final)
-    return ResidualRun(
-        loop=recipe,
-        stages=stages,
+        before_rounds = tables.selection.most_episodes(demonstrations.episodes)
+    recorded = divide_budget(
+        recipe, tables.eval, bool(recipe.budgets), before_rounds, episodes_of(tables.final)
+    )
+    return ResidualRunPlan(
+        settings=recipe,
+        tables=tables,
         env=env,
         policy=recipe.policy or run.baseline,
         chunk=chunk,
-        recorded=share_out(recipe, stages.eval, bool(recipe.budgets), *others),
+        recorded=recorded,
         inputs={
-            "policy": known_by,
+            "policy": identity,
             "chunk": chunk,
             "versions": env.with_training_layouts().versions,
         },
         warnings=warnings,
-        final_env=env_of(recipe, stages.final.init_states) if stages.final else None,
+        final_env=env_of(recipe, tables.final.init_states) if tables.final else None,
     )
 
 
-def _seen(recipe: ResidualRecipe, env: EnvKind) -> Spec:
+def _shared_spec(recipe: ResidualRecipe, env: EnvKind) -> Spec:
     """The cameras and the state that every episode will have."""
     others = [Dataset(root).spec for root in recipe.datasets]
     shared = [name for name in env.spec.cameras if all(name in spec.cameras for spec in others)]
@@ -189,17 +187,21 @@ def _seen(recipe: ResidualRecipe, env: EnvKind) -> Spec:
     return seen if all(spec.state for spec in others) else replace(seen, state=())
 
 
-def _stages(
+def _resolve_tables(
     recipe: ResidualRecipe, source: object, baseline: CloneSettings | None
-) -> ResidualStages:
-    judging = {"policy": "", "repeat_unsafe": False, "videos": FILMED_SCENES}
+) -> ResidualTables:
+    eval_defaults = {"policy": "", "repeat_unsafe": False, "videos": FILMED_SCENES}
     scenes = max(FEWEST_VERDICT_SCENES, min(VERDICT_SCENES, int(VERDICT_SHARE * recipe.budget)))
-    showing = {"policy": EXPERT, "cameras": recipe.cameras}
-    return ResidualStages(
-        recipe.residual,
-        resolved(recipe, source, "eval", EvalSettings, judging | {"episodes": scenes}),
-        if_given(recipe, source, "demonstrations", CollectSettings, showing),
-        baseline,
-        recipe.selection if baseline else None,
-        if_given(recipe, source, "final", FinalSettings, judging),
+    expert_defaults = {"policy": EXPERT, "cameras": recipe.cameras}
+    return ResidualTables(
+        residual=recipe.residual,
+        eval=resolve_table(
+            recipe, source, "eval", EvalSettings, eval_defaults | {"episodes": scenes}
+        ),
+        demonstrations=resolve_optional_table(
+            recipe, source, "demonstrations", CollectSettings, expert_defaults
+        ),
+        baseline=baseline,
+        selection=recipe.selection if baseline else None,
+        final=resolve_optional_table(recipe, source, "final", FinalSettings, eval_defaults),
     )

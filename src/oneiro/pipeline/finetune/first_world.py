@@ -16,34 +16,34 @@ from oneiro.world.config import WorldConfig
 
 
 def tied_cameras(
-    fit: WorldFitSettings, start: PretrainedInit | None, env: EnvKind
+    fit: WorldFitSettings, pretrained: PretrainedInit | None, env: EnvKind
 ) -> tuple[str, ...]:
     """Those of the world to start from, unless [fit.robot] takes it to a robot that lacks them."""
-    tied = start.cameras if start else ()
+    tied = pretrained.cameras if pretrained else ()
     return () if fit.robot != RobotSettings() and not set(tied) <= set(env.spec.cameras) else tied
 
 
 def planned_world(
-    fit: WorldFitSettings, start: PretrainedInit | None, env: EnvKind, datasets: Sequence[Path]
+    fit: WorldFitSettings, pretrained: PretrainedInit | None, env: EnvKind, datasets: Sequence[Path]
 ) -> WorldConfig:
     """Its frame stride and its chunk are as they will be."""
     seen = env.spec.with_cameras(fit.cameras, env.name)
-    if start is None:
+    if pretrained is None:
         parts = fit.codec, fit.dynamics, fit.sampler, fit.head
         config = WorldConfig(fit.robot.applied_to(seen), env.max_steps, *parts)
     else:
-        own = start.config.spec
-        if start.cameras and fit.robot == RobotSettings():
+        own = pretrained.config.spec
+        if pretrained.cameras and fit.robot == RobotSettings():
             require_compatible(
                 replace(own.robot, state=()), f"The world {fit.init}", seen, env.name
             )
         if datasets:
-            corpus = start.corpus(datasets, fit)
-            new_actions = start.needs_new_actions(corpus.spec.action, fit)
-            config = start.planned(corpus, fit, new_actions)
+            corpus = pretrained.corpus(datasets, fit)
+            new_actions = pretrained.needs_new_actions(corpus.spec.action, fit)
+            config = pretrained.planned(corpus, fit, new_actions)
         else:
             stride = fit.robot.stride or own.frame_stride
-            config = replace(start.config, spec=replace(own, frame_stride=stride))
+            config = replace(pretrained.config, spec=replace(own, frame_stride=stride))
     if datasets and config.spec.action.assumed and env.spec.action.assumed:
         Corpus(datasets, ()).require_known_actions("`actions` under [fit.robot] as")
     return replace(config, robot_chunk=fit.robot.chunk or config.robot_chunk)

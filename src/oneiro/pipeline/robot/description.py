@@ -17,20 +17,22 @@ from oneiro.episodes.label_file import require_channel_names
 from oneiro.episodes.proposal import propose
 from oneiro.evaluation.comparison.schedule import MAX_SCENES
 from oneiro.fitting.robot import RobotSettings
-from oneiro.workflows.improve.settings import MOST_ROBOT_TASKS, Recipe, RecordingSettings
+from oneiro.pipeline.finetune.settings import FinetuneRecipe
+from oneiro.pipeline.robot.settings import RecordingSettings
 from oneiro.world.config import WorldConfig
 
 # A policy is slower than the person who showed it how.
 TIME_ALLOWANCE = 1.5
 USUAL_SCENES = 50
+MOST_ROBOT_TASKS = 50
 # What a person's trials have a use for in [eval].
 TRIAL_SETTINGS = ("episodes",)
 
 
-def describe_robot(recipe: Recipe, source: object) -> tuple[RecordingSettings, EnvKind]:
+def describe_robot(recipe: FinetuneRecipe, source: object) -> tuple[RecordingSettings, EnvKind]:
     """The settings with their defaults filled in, and an env that has no simulator."""
-    for key in sorted(vars(RobotSettings()).keys() & (recipe.robot or {})):
-        raise OneiroError(f"{source}: '{key}' is about the world. Move it to [fit.robot].")
+    if keys := sorted(vars(RobotSettings()).keys() & (recipe.robot or {})):
+        raise OneiroError(f"{source}: '{keys[0]}' is about the world. Move it to [fit.robot].")
     robot = from_plain(RecordingSettings, recipe.robot or {}, f"{source}, in [robot]")
     _refuse_simulated(recipe, source)
     require_channel_names(robot.channels)
@@ -51,7 +53,7 @@ def describe_robot(recipe: Recipe, source: object) -> tuple[RecordingSettings, E
 
 
 def usual_scenes(robot: RecordingSettings) -> int:
-    return -(-USUAL_SCENES // len(robot.tasks)) * len(robot.tasks)
+    return math.ceil(USUAL_SCENES / len(robot.tasks)) * len(robot.tasks)
 
 
 def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
@@ -64,7 +66,7 @@ def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
         raise OneiroError(f"eval.episodes is {scenes}, and a schedule has at most {MAX_SCENES:,}.")
 
 
-def unset_robot_warnings(recipe: Recipe, world: WorldConfig) -> list[str]:
+def unset_robot_warnings(recipe: FinetuneRecipe, world: WorldConfig) -> list[str]:
     if has_robot_settings(world.spec) or world.robot_chunk:
         return []
     table = propose(Dataset(recipe.datasets[0]))
@@ -76,16 +78,17 @@ def unset_robot_warnings(recipe: Recipe, world: WorldConfig) -> list[str]:
     return [text] if table else []
 
 
-def _refuse_simulated(recipe: Recipe, source: object) -> None:
-    looks = recipe.train.get("eval")
-    unusable = [
-        *(name for name in ("demonstrations", "final") if getattr(recipe, name) is not None),
-        *["simulator"] * (recipe.simulator != DEFAULT_OPTIONS),
-        *["baseline"] * (recipe.policy is None),
-        *(f"collect.{key}" for key in recipe.collect),
-        *(f"eval.{key}" for key in recipe.eval if key not in TRIAL_SETTINGS),
-        *["train.eval.env"] * bool(isinstance(looks, dict) and looks.get("env")),
-    ]
+def _refuse_simulated(recipe: FinetuneRecipe, source: object) -> None:
+    unusable = [name for name in ("demonstrations", "final") if getattr(recipe, name) is not None]
+    if recipe.simulator != DEFAULT_OPTIONS:
+        unusable.append("simulator")
+    if recipe.policy is None:
+        unusable.append("baseline")
+    unusable += [f"collect.{key}" for key in recipe.collect]
+    unusable += [f"eval.{key}" for key in recipe.eval if key not in TRIAL_SETTINGS]
+    periodic = recipe.train.get("eval")
+    if isinstance(periodic, dict) and periodic.get("env"):
+        unusable.append("train.eval.env")
     if unusable:
         raise OneiroError(
             f"{source} names no `env`, so a person records each episode, and '{unusable[0]}' has "

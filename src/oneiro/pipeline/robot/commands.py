@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oneiro.core.files import FORMAT_VERSION, read_json
 from oneiro.evaluation.rounds import Take
-from oneiro.workflows.improve.settings import RecordingSettings
+from oneiro.pipeline.robot.settings import RecordingSettings
 
 PREPROCESSOR_FILE = "policy_preprocessor.json"
 COUNT, RESUME = "--dataset.num_episodes=", "--resume=true"
@@ -53,14 +53,16 @@ def rollout_command(
 ) -> tuple[str, ...]:  # fmt: skip
     """For lerobot 0.7, in which `lerobot-record` runs no policy."""
     renamed = _rename_map(policy)
-    has_own = any(flag.startswith("--rename_map") for flag in robot.flags)
+    policy_flags = [f"--policy.path={policy}"]
+    if steps:
+        policy_flags.append(f"--policy.n_action_steps={steps}")
+    # Without this flag, lerobot drops the checkpoint's own renaming.
+    if renamed and not any(flag.startswith("--rename_map") for flag in robot.flags):
+        policy_flags.append(f"--rename_map={json.dumps(renamed)}")
     return (
         "lerobot-rollout",
         "--strategy.type=episodic",
-        f"--policy.path={policy}",
-        *[f"--policy.n_action_steps={steps}"] * bool(steps),
-        # Without this flag, lerobot drops the checkpoint's own renaming.
-        *[f"--rename_map={json.dumps(renamed)}"] * bool(renamed and not has_own),
+        *policy_flags,
         f"--fps={fps:g}",
         f"--dataset.fps={fps:g}",
         f"--dataset.repo_id=local/rollout_{dataset.name}",
@@ -71,7 +73,7 @@ def rollout_command(
         "--dataset.push_to_hub=false",
         *robot.flags,
         f"{COUNT}{episodes}",
-        *[RESUME] * resume,
+        *([RESUME] if resume else []),
     )
 
 

@@ -1,0 +1,1 @@
+"""Fine-tuning: the policy's own weights are trained in a video world model."""

@@ -1,0 +1,242 @@
+"""Checking a recipe of fine-tuning and sharing out its budget, before any real episode is spent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oneiro.backend.device import describe_device
+from oneiro.core.budgets import ANY
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import fingerprint
+from oneiro.core.hub import local_folder
+from oneiro.core.monitor import Monitor
+from oneiro.core.records import to_plain
+from oneiro.core.spec import Spec, require_compatible
+from oneiro.envs.registry import EnvKind, find_env
+from oneiro.episodes.corpus import Corpus, require_action_names
+from oneiro.evaluation.comparison.promotion import promotion_level
+from oneiro.evaluation.comparison.safety import budgets_of_training, measurable_budgets
+from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
+from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.statistics import paired_power
+from oneiro.fitting.pretrained import PretrainedInit
+from oneiro.fitting.settings import CloneSettings
+from oneiro.pipeline.finetune.first_world import planned_world
+from oneiro.pipeline.finetune.resuming import changed_tables
+from oneiro.pipeline.finetune.settings import FinetuneFlags, FinetuneRecipe
+from oneiro.pipeline.finetune.tables import (
+    FinetuneTables,
+    episodes_per_round,
+    fit_settings,
+    resolve_tables,
+)
+from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.robot.description import (
+    TRIAL_SETTINGS,
+    check_shares,
+    describe_robot,
+    unset_robot_warnings,
+    usual_scenes,
+)
+from oneiro.pipeline.robot.settings import Robot
+from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, recorded_tables
+from oneiro.policies.base import NewPolicy, PolicyCheckpoint
+from oneiro.policies.loading import create_policy, open_policy, require_log_probs
+from oneiro.policies.registry import ARCHITECTURES, BUILT_IN
+from oneiro.rl.settings import TrainSettings
+from oneiro.rollout.actors import open_player
+from oneiro.rollout.collect import check_collection
+from oneiro.rollout.pairing import paced_options
+from oneiro.world.imagination import steps_per_call
+
+EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetunePlan(Plan):
+    why_unmeasured = (
+        "It was a data-collection round: its policy is not measured, and records the next one's "
+        "episodes."
+    )
+
+    settings: FinetuneRecipe
+    tables: FinetuneTables
+    policy: Path
+    policy_is_tiny: bool
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        """Shares of episodes, whether the run or its training was given them."""
+        return budgets_of_training(to_plain(self.tables.train))
+
+    def input_paths(self) -> list[Path]:
+        given = None if self.tables.baseline else self.policy
+        return list(filter(None, (given, self.tables.fit.init, *self.settings.datasets)))
+
+    def notes(self) -> list[str]:
+        return [_describe_power(self)] if self.robot else []
+
+    def acting_device(self, device: torch.device) -> str:
+        """A tiny policy acts sooner on the CPU than its frames would reach a GPU."""
+        return "cpu" if self.policy_is_tiny else str(device)
+
+    def eval_settings(self, table: EvalSettings) -> EvalSettings:
+        table, train = replace(table, vla=self.settings.vla), self.tables.train
+        if not self.budgets:
+            return table
+        return replace(
+            table, safety_budget=train.safety_budget, channel_budgets=train.channel_budgets
+        )
+
+    def record(self, device: torch.device) -> ImproveRecord:
+        settings = {f.name: to_plain(getattr(self.settings, f.name)) for f in fields(FinetuneFlags)}
+        settings |= recorded_tables(self.tables)
+        if self.robot:
+            trials = {key: settings["eval"][key] for key in TRIAL_SETTINGS}
+            settings |= {"collect": {}, "eval": trials, "robot": to_plain(self.robot.recording)}
+        return ImproveRecord(settings, self.inputs, describe_device(device))
+
+    def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
+        # Real episodes cost too much to lose to a setting that turns out not to fit.
+        may_change = self.robot or run.was_set_back()
+        free = run.stages_to_come(self.settings.rounds) if may_change else ()
+        return changed_tables(run, self.record(device), free)
+
+    def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
+        if changed and (fruitless := run.fruitless_round()):
+            fruitless.reopen(changed)
+        for table in changed:
+            monitor.info(f"[{table}] has changed, and holds from here on.")
+            run.round(len(run.finished_rounds()) + 1).discard_unfinished(table)
+
+
+def _describe_power(plan: FinetunePlan) -> str:
+    """A person should know this before spending an afternoon on trials."""
+    scenes, (old, *better) = plan.tables.eval.episodes, EXAMPLE_SUCCESSES
+    level = promotion_level(plan.settings.verdicts, bool(plan.budgets))
+    chances = [
+        f"{paired_power(scenes, new * (1 - old), old * (1 - new), level):.0%} at {new:.0%}"
+        for new in better
+    ]
+    return (
+        f"A verdict's trials take {scenes} scenes. Against a baseline at {old:.0%}, a "
+        f"policy is promoted with a chance of {', and '.join(chances)}. eval.episodes sets them."
+    )
+
+
+def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) -> FinetunePlan:
+    baseline = baseline_settings(recipe, source, bool(recipe.policy), bool(recipe.datasets))
+    if not (recipe.policy or baseline) or not (recipe.env or recipe.datasets):
+        raise OneiroError(
+            f"{source} must name `env` and `policy`, or pass --env and --policy. For a robot with "
+            "no simulator, name its demonstrations as `datasets` in place of `env`."
+        )
+    if recipe.env and recipe.robot is not None:
+        raise OneiroError(f"{source}: [robot] is for a run with no `env`. Remove one of the two.")
+    recording, env = (None, env_of(recipe)) if recipe.env else describe_robot(recipe, source)
+    init = recipe.fit.get("init")
+    pretrained = PretrainedInit(Path(init)) if isinstance(init, str) else None
+    name = Path(recipe.policy or run.baseline)
+    policy, subject = _first_policy(name, recipe, baseline, env), f"The policy {name}"
+    require_compatible(policy.config.spec, subject, env.spec, env.name)
+
+    # The world model decides how many of the policy's actions are run from each call.
+    fit = fit_settings(recipe, source, policy, pretrained, env)
+    world = planned_world(fit, pretrained, env, recipe.datasets)
+    if (options := paced_options(policy, recipe.vla, world, subject)) != recipe.vla:
+        policy = open_policy(name, options, env.spec)
+        recipe = replace(recipe, vla=options)
+    chunk = steps_per_call(policy.config.chunk, subject, world)
+    robot = None
+    if recording:
+        recipe = replace(recipe, eval={"episodes": usual_scenes(recording)} | recipe.eval)
+        horizon = policy.config.vla and policy.config.vla.horizon
+        robot = Robot(recording, chunk if world.robot_chunk or horizon else None)
+    robot_chunk = robot.chunk if robot else None
+    tables = resolve_tables(recipe, source, policy, fit, chunk, robot_chunk, baseline)
+
+    if recording and tables.train.constrained and not recording.channels:
+        raise OneiroError(
+            f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
+            "`channels` under [robot]."
+        )
+    _check_budgets(recipe, tables.train, env)
+    if not robot:
+        check_collection(env, tables.collect)
+    if tables.demonstrations:
+        check_collection(env, tables.demonstrations)
+        open_player(tables.demonstrations.policy, env, "cpu")
+    recorded = env.spec.with_cameras(tables.collect.cameras, env.name)
+    imagined = recorded.with_cameras(tables.fit.cameras, "The recording")
+    require_compatible(policy.config.spec, subject, imagined, "a world")
+    policy.require_trainable()
+    if tables.train.eval.env:
+        periodic = find_env(tables.train.eval.env)
+        require_compatible(policy.config.spec, subject, periodic.spec, "train.eval.env")
+
+    inputs: dict[str, Any] = {
+        "policy": "cloned" if baseline else policy.fingerprint,
+        "world": pretrained and fingerprint(pretrained.folder),
+        "episodes": 0,
+        "versions": env.with_training_layouts().versions,
+    }
+    if recipe.datasets:
+        corpus = Corpus(recipe.datasets, imagined.cameras)
+        imitates = baseline or (recipe.clone_all and recipe.clone_rounds)
+        _check_datasets(corpus, env, policy.config.spec if imitates else None, subject)
+        if not robot:  # A person is asked for them instead, with the first rollouts.
+            corpus.require_success_labels()
+        inputs["episodes"] = len(corpus)
+    shares = episodes_per_round(recipe, tables)
+    if recording:
+        check_shares(recording, min(shares), tables.eval.episodes)
+    return FinetunePlan(
+        settings=replace(recipe, policy=recipe.policy and str(name)),
+        tables=tables,
+        env=env,
+        policy=policy.folder,
+        policy_is_tiny=ARCHITECTURES[policy.config.architecture].tiny,
+        recorded=shares,
+        inputs=inputs,
+        robot=robot,
+        warnings=(*policy.warnings, *unset_robot_warnings(recipe, world)) if robot else (),
+        final_env=env_of(recipe, tables.final.init_states) if tables.final else None,
+    )
+
+
+def _first_policy(
+    name: Path, recipe: FinetuneRecipe, baseline: CloneSettings | None, env: EnvKind
+) -> PolicyCheckpoint:
+    if baseline:  # It is not cloned yet, so an untrained one is checked in its place.
+        new = NewPolicy(baseline_spec(baseline, env), size=baseline.size)
+        return create_policy(name, BUILT_IN, new)
+    require_log_probs(local_folder(name))
+    return open_policy(name, recipe.vla, env.spec)
+
+
+def _check_datasets(corpus: Corpus, env: EnvKind, imitator: Spec | None, subject: str) -> None:
+    """`imitator` is what a policy that clones their episodes reads."""
+    require_compatible(corpus.spec, corpus, env.spec, env.name)
+    for dataset in corpus.datasets:
+        require_action_names(dataset, env.spec.action.names, env.name)
+        if imitator:
+            needs = replace(dataset.spec, state=imitator.state)
+            require_compatible(needs, subject, dataset.spec, dataset.root)
+
+
+def _check_budgets(recipe: FinetuneRecipe, train: TrainSettings, env: EnvKind) -> None:
+    """What training would refuse only after a round's episodes had been spent."""
+    if recipe.budgets and train.safety.rule == "codeworld":
+        raise OneiroError(
+            "safety_budget is a share of episodes, which train.safety.rule codeworld does not "
+            "keep. Leave one out."
+        )
+    if train.constrained:
+        measurable_budgets(train.budgets or {ANY: 0}, env.spec.cost_channels, env.name)
+    if train.budgets and train.safety.rule != "codeworld" and train.keyframe_share == 1:
+        raise OneiroError("A safety budget needs whole episodes. Lower train.keyframe_share.")

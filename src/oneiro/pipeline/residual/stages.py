@@ -1,0 +1,114 @@
+"""The stages of a round of the residual method. `STAGES`, at the end, gives their order."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from oneiro.algorithms.latent_world import fit_latent_world
+from oneiro.algorithms.residual import plan_residual, train_residual
+from oneiro.algorithms.settings import LatentFitSettings, ResidualTrainSettings
+from oneiro.core.errors import NothingToLearnError, OneiroError
+from oneiro.core.residual import residual_bound
+from oneiro.episodes.dataset import Dataset
+from oneiro.evaluation.audits.latent import audit_latent_world, read_latent_audit
+from oneiro.evaluation.rounds import RoundScore, Waiting
+from oneiro.pipeline.outcomes import audit_outcome, audit_remedy, imagined_score
+from oneiro.pipeline.residual.plan import ResidualRunPlan
+from oneiro.pipeline.stage import RoundState, Stage
+from oneiro.rollout.settings import CollectSettings
+
+State = RoundState[ResidualRunPlan]
+
+
+def record_episodes(state: State) -> Waiting | None:
+    """The latest residual plays, or else the base policy, with noise on its actions."""
+    plan, table = state.plan, state.plan.tables.residual
+    earlier = (state.run.round(number).train.policy for number in range(state.number - 1, 0, -1))
+    residual = next(filter(Path.exists, earlier), None)
+    exploration = table.exploration if residual else table.first_exploration
+    settings = CollectSettings(
+        policy=str(residual or plan.policy),
+        episodes=state.episodes,
+        seed=state.seed("collect"),
+        chunk=plan.chunk,
+        cameras=plan.settings.cameras,
+        # The base is shown these frames again, and must propose just what it did.
+        frames="png",
+        observe="calls",
+        noise=tuple((exploration * residual_bound(plan.env.spec.action)).tolist()),
+        vary_noise=True,
+        vla=plan.settings.vla,
+    )
+    return state.source.record(state, settings)
+
+
+def score_exploration(state: State) -> None:
+    episodes = Dataset(state.recorded_datasets[-1]).stream(range(state.episodes), cameras=())
+    success = sum(episode.succeeded for episode in episodes) / state.episodes
+    state.update(exploring=RoundScore.from_share(success, state.episodes))
+
+
+def fit_world_model(state: State) -> None:
+    """From scratch, on every episode so far."""
+    plan, out = state.plan, state.folder.world
+    settings = LatentFitSettings(
+        **vars(plan.tables.residual.fit), policy=str(plan.policy), encoder=plan.settings.encoder,
+        cameras=plan.settings.cameras, cache=state.run.latents, seed=state.seed("fit"),
+        vla=plan.settings.vla,
+    )  # fmt: skip
+    if state.begin("fitting a latent world model", out):
+        try:
+            fit_latent_world(
+                [*state.recorded_datasets, *state.given_datasets], settings, out, state.device,
+                robot=plan.env.spec, max_steps=plan.env.max_steps, workers=state.workers,
+                monitor=state.monitor,
+            )  # fmt: skip
+        except NothingToLearnError:
+            raise OneiroError(
+                f"{plan.policy} succeeded in none of its {sum(plan.recorded[: state.number])} "
+                "episodes, so there is no reward to learn from. They are kept. Run this again with "
+                "--resume and --datasets DEMONSTRATIONS, or improve a policy that sometimes "
+                "succeeds."
+            ) from None
+    state.world = out
+
+
+def audit_world_model(state: State) -> None:
+    """For the report. Training itself refuses a world model that fails."""
+    out = state.folder.audit
+    if state.begin("auditing it", out):
+        audit_latent_world(state.folder.world, (), out, state.device)
+    state.update(audit=audit_outcome(read_latent_audit(out)))
+
+
+def train_policy(state: State) -> None:
+    """A new residual over the base policy."""
+    plan, run = state.plan, state.folder.train
+    state.update(training_budgets=plan.budgets)
+    if state.world is None:
+        return
+    settings = ResidualTrainSettings(
+        **vars(plan.tables.residual.train), world=state.world, policy=str(plan.policy),
+        safety_budget=plan.settings.safety_budget, channel_budgets=plan.settings.channel_budgets,
+        seed=state.seed("train"), vla=plan.settings.vla,
+    )  # fmt: skip
+    if state.begin("training a residual in it", run.policy):
+        try:
+            training = plan_residual(settings)
+            train_residual(training, run, state.device, overwrite=True, monitor=state.monitor)
+        except NothingToLearnError as error:  # The next round's episodes may mend it.
+            reason = f"There was no training. {error}"
+            if state.result.audit == "failed":
+                reason += f" {audit_remedy(state, '[residual.fit]')}"
+            state.update(reason=reason)
+            return
+    state.update(candidate="train", imagined=imagined_score(run.read_metrics()[-1]))
+
+
+STAGES: list[Stage] = [
+    record_episodes,
+    score_exploration,
+    fit_world_model,
+    audit_world_model,
+    train_policy,
+]

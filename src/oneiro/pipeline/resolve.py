@@ -1,0 +1,89 @@
+"""Choosing the method of `improve`, and resolving its settings. This imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from oneiro.config.recipes import read_recipe
+from oneiro.config.resolve import override_table, resolve_settings
+from oneiro.core.errors import OneiroError
+from oneiro.core.migrations import require_resumable, retuned_settings
+from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.pipeline.finetune.settings import ROBOT_BUDGET, FinetuneRecipe
+from oneiro.pipeline.residual.settings import ResidualRecipe
+from oneiro.runs.resume import without
+from oneiro.wire.urls import is_url
+
+ImproveSettings = ResidualRecipe | FinetuneRecipe
+
+RECIPES = {"residual": ResidualRecipe, "finetune": FinetuneRecipe}
+TABLES_THAT_IMPLY_FINETUNING = {"fit", "keyframes", "distill", "train"}
+
+
+def resolve_improve(
+    out: Path,
+    *,
+    recipe: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+) -> ImproveSettings:
+    """`overrides` are the flags or keyword arguments that were given."""
+    run, given = ImproveFolder(out), dict(overrides or {})
+    stored = run.read().settings if resume and run.exists() else {}
+    require_resumable(stored, out)
+    source, table = read_recipe(str(recipe), "improve") if recipe else (None, {})
+    method = given["method"] = method_of(table if recipe else stored, given.get("method"))
+    if stored and method_of(stored) != method:
+        raise OneiroError(
+            f"{out} began with the method {method_of(stored)}. Keep to that, or start a new run "
+            "with another --out."
+        )
+    _refuse_other_methods(method, table, source, override_table(None, given))
+
+    if method == "residual":
+        # A stored file may name no code and no server, so those are given again.
+        kept = without(stored, ("policy", "env", "simulator"))
+        return resolve_settings(
+            ResidualRecipe, "improve", recipe=recipe, overrides=given, stored=kept
+        )
+    if is_url(str(given.get("policy"))):
+        raise OneiroError("A served policy cannot be fine-tuned. Pass --method residual.")
+    train = stored.get("train")
+    return resolve_settings(
+        FinetuneRecipe,
+        "improve",
+        recipe=recipe,
+        overrides=given,
+        stored={"train": retuned_settings(train)} if isinstance(train, dict) else None,
+        pinned=without(stored, ["policy"]),  # A shipped policy moves with the installation.
+        defaults=lambda chosen: {} if chosen.get("env") else {"budget": ROBOT_BUDGET},
+    )
+
+
+def method_of(settings: dict[str, Any], flag: str | None = None) -> str:
+    """`settings` are a recipe's or a run's."""
+    implied = "finetune" if settings.keys() & TABLES_THAT_IMPLY_FINETUNING else "residual"
+    method = str(flag or settings.get("method", implied)).casefold()
+    if method not in RECIPES:
+        raise OneiroError(f"method is {method!r:.60}, but must be residual or finetune.")
+    return method
+
+
+def _refuse_other_methods(
+    method: str, table: dict[str, Any], source: object, flags: dict[str, Any]
+) -> None:
+    own = {field.name for field in fields(RECIPES[method])}
+    foreign = {f.name for kind in RECIPES.values() for f in fields(kind)} - own
+    if method == "residual" and (keys := sorted(foreign & table.keys())):
+        raise OneiroError(
+            f"{source}: '{keys[0]}' is a setting of fine-tuning, and the method is residual. "
+            'Remove it, or set method = "finetune".'
+        )
+    if keys := sorted(foreign & flags.keys()):
+        raise OneiroError(
+            f"--{keys[0].replace('_', '-')} is not a flag of the method {method}. Leave it out, or "
+            "pass another --method."
+        )

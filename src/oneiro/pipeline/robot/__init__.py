@@ -1,0 +1,1 @@
+"""A robot with no simulator, whose episodes a person records and labels."""

@@ -1,1 +1,0 @@
-"""`improve` by fine-tuning: rounds of collect, refit, audit, train and eval."""
