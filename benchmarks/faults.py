@@ -42,7 +42,7 @@ FORK = multiprocessing.get_context("fork")
 IMPORTS = (
     "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_svg", "av", "mujoco",
     "tensorboard.summary.writer.record_writer", "oneiro.cli.claims", "oneiro.cli.improve",
-    "oneiro.envs.tabletop.simulator", "oneiro.pipeline.finetune.stages",
+    "oneiro.envs.tabletop.simulator", "oneiro.pipeline.finetune.stages", "oneiro.pipeline.improve",
 )  # fmt: skip
 
 RECIPE = """

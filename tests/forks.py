@@ -16,7 +16,12 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         *("torch._dynamo", "torch.distributed.run", "torch.utils.tensorboard"),
-        *("oneiro.cli.train", "oneiro.rl.trainer", "oneiro.pipeline.finetune.stages"),
+        *(
+            "oneiro.cli.train",
+            "oneiro.rl.trainer",
+            "oneiro.pipeline.finetune.stages",
+            "oneiro.pipeline.improve",
+        ),
     ]
 )
 

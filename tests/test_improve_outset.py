@@ -1,4 +1,4 @@
-"""`improve` from nothing but an environment, to a score on scenes that chose nothing."""
+"""`improve` from nothing but an environment, to a score on held-out scenes."""
 
 import json
 from dataclasses import replace
@@ -11,9 +11,8 @@ from oneiro.core.interfaces import Scene
 from oneiro.envs.kind import EnvKind, Task
 from oneiro.envs.registry import find_env
 from oneiro.envs.scenes import OFFICIAL_THEN_FRESH
-from oneiro.evaluation.rounds import Round
-from oneiro.pipeline import final, outset, tables
-from oneiro.workflows.improve import round as rounds
+from oneiro.pipeline import bootstrap, loop, tables
+from oneiro.pipeline.finetune import stages
 
 pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
@@ -34,14 +33,13 @@ LINE = "improve", "recipe.toml", "--out", "run", "--workers", 1
 def recipe(tmp_path, monkeypatch, starter):
     """Learning gives the starter's policy."""
 
-    def learn(self):
-        assert self._all[0] == self.run.demonstrations
-        copy_folder(starter / "baseline", self._folder.train.policy)
-        counts = {"recorded_episodes": self._share, "real_episodes": self._share}
-        return Round(number=self.number, candidate="train", reason="", **counts)
+    def learn(state):
+        assert state.given_datasets == [state.run.demonstrations]
+        copy_folder(starter / "baseline", state.folder.train.policy)
+        state.update(candidate="train")
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(rounds.RoundRunner, "_learn", learn)
+    monkeypatch.setattr(stages, "STAGES", [learn])
     monkeypatch.setattr("oneiro.evaluation.comparison.promotion.safety_warning", lambda _: None)
     monkeypatch.setattr("oneiro.report.rounds.rounds_chart", lambda _: b"")
     Path("recipe.toml").write_text(RECIPE)
@@ -58,7 +56,7 @@ def test_it_clones_a_first_policy_and_scores_the_last_on_other_layouts(oneiro, m
         raise KeyboardInterrupt
 
     monkeypatch.setattr(tables, "find_env", with_own_layouts)
-    for module, stage in ((outset, "clone_policy"), (final, "evaluate")):
+    for module, stage in ((bootstrap, "clone_policy"), (loop, "evaluate")):
         with monkeypatch.context() as patch:
             patch.setattr(module, stage, stop)
             assert oneiro.call(*LINE, "--resume") == 130
@@ -75,13 +73,13 @@ def test_it_clones_a_first_policy_and_scores_the_last_on_other_layouts(oneiro, m
     assert oneiro("inspect", "run")["real_episodes"] == 100
 
     with monkeypatch.context() as patch:
-        for module, stage in ((outset, "collect"), (final, "evaluate")):
+        for module, stage in ((bootstrap, "collect"), (loop, "evaluate")):
             patch.setattr(module, stage, None)
         assert oneiro.call(*LINE, "--resume") == 0
-    assert "chose nothing" in oneiro.out
+    assert "held-out scenes" in oneiro.out
 
     Path("run/notes.txt").write_text("mine")
-    monkeypatch.setattr(outset, "collect", stop)
+    monkeypatch.setattr(bootstrap, "collect", stop)
     assert oneiro.call(*LINE, "--overwrite") == 130
     left = {path.name for path in Path("run").iterdir()}
     assert left == {"improve.json", "report.html", "notes.txt", ".oneiro-files"}

@@ -11,7 +11,8 @@ from servers import command
 from oneiro.algorithms import latent_world, residual
 from oneiro.core.files import fingerprint
 from oneiro.episodes.dataset import Dataset
-from oneiro.pipeline import judging, residual_plan, residual_round
+from oneiro.pipeline import simulator
+from oneiro.pipeline.residual import plan, stages
 from oneiro.pipeline.resolve import method_of
 
 pytestmark = pytest.mark.usefixtures("reach")
@@ -120,8 +121,10 @@ def test_it_promotes_a_better_policy_and_a_broken_run_ends_the_same(oneiro, line
     def stop(*_, **__):
         raise KeyboardInterrupt
 
-    stages = "collect", "fit_latent_world", "audit_latent_world", "train_residual"
-    for module, stage in (*((residual_round, name) for name in stages), (judging, "evaluate")):
+    learning = [
+        (stages, name) for name in ("fit_latent_world", "audit_latent_world", "train_residual")
+    ]
+    for module, stage in ((simulator, "collect"), *learning, (simulator, "evaluate")):
         with monkeypatch.context() as patch:
             patch.setattr(module, stage, stop)
             assert oneiro.call(*line(recipe, "--resume", out="broken")) == 130
@@ -134,7 +137,7 @@ def test_it_promotes_a_better_policy_and_a_broken_run_ends_the_same(oneiro, line
 
 @pytest.mark.slow
 def test_a_long_chunk_is_cut_short_and_a_still_delta_stays_still(oneiro, line, monkeypatch):
-    for module in (residual_plan, latent_world):
+    for module in (plan, latent_world):
         monkeypatch.setattr(module, "MOST_CHUNK", 2)
     monkeypatch.setattr(residual, "_require_usable", lambda *_: None)
     write_base(Path("long"), drift=0.0, chunk=8)
