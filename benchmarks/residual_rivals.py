@@ -18,7 +18,7 @@ from torch import Tensor
 
 from oneiro.algorithms import actor_critic, critic
 from oneiro.algorithms.optimise import optimise
-from oneiro.algorithms.settings import ActorCriticSettings
+from oneiro.algorithms.settings import AlgorithmSettings
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.residual import residual_bound
 from oneiro.envs.real import RealEnv
@@ -35,7 +35,7 @@ from oneiro.world_model.config import LatentWorldConfig
 from oneiro.world_model.model import RESIDUAL_GAIN, LatentWorld
 from oneiro.world_model.transitions import FOLDS, FoldSampler, Transitions
 
-SETTINGS, EXPLORATION = ActorCriticSettings(), ResidualSettings()
+SETTINGS, EXPLORATION = AlgorithmSettings(), ResidualSettings()
 CLONING_STEPS, CLONING_RATE, CLONING_NOISE, Q_STEPS = 600, 1e-3, 0.3, 1000
 
 Residual = Callable[[Inputs], Tensor]

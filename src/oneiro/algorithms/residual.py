@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from oneiro import __version__
-from oneiro.algorithms.actor_critic import ActorCritic
+from oneiro.algorithms.base import Algorithm
 from oneiro.algorithms.lagrangian import Gains, Multiplier
 from oneiro.algorithms.latent_world import fitted_for
 from oneiro.algorithms.settings import ResidualTrainSettings
@@ -59,6 +59,7 @@ class ResidualPlan:
 def plan_residual(settings: ResidualTrainSettings) -> ResidualPlan:
     if settings.world is None:
         raise OneiroError("Name the world model with --world.")
+    settings.checked_options()
     folder, named = local_folder(settings.world), f"the world model {settings.world}"
     config = read_latent_config(folder)
     if settings.policy:
@@ -108,7 +109,7 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
     torch.manual_seed(settings.seed)
     actor = Actor(model.projection.size, config.size.hidden, config.spec.action.size)
     actor.to(world.data.latents.device)
-    learner = ActorCritic(model, actor, world.data, settings)
+    learner: Algorithm = settings.algorithm_class(model, actor, world.data, settings)
     began, of_base = time.monotonic(), _estimated(world, actor)
     multipliers = [
         _first_multiplier(channel, of_base[f"unsafe/{channel}"], plan.budgets.get(channel, 1.0))

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
-from oneiro.core.errors import require_positive, require_range, require_seed
+from oneiro.algorithms.registry import ALGORITHMS
+from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
+from oneiro.core.records import from_plain
 from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.core.spec import Kind
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.evaluation.settings import BudgetSettings
+from oneiro.world.registry import registered_class, registered_name
 
 MOST_BATCH, MOST_ROLLOUT = 65_536, 64
 
@@ -55,7 +59,11 @@ class LatentFitSettings(DynamicsSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings:
+class AlgorithmSettings:
+    algorithm: str = "actor_critic"
+    """How the residual is trained. An extension may register another way."""
+    options: dict[str, float] = field(default_factory=dict)
+    """Settings of such an extension, as names and numbers."""
     iterations: int = 600
     """Optimiser steps, each on new imagined rollouts."""
     batch: int = 256
@@ -75,9 +83,21 @@ class ActorCriticSettings:
         require_range(self, "rollout", low=1, high=MOST_ROLLOUT)
         require_range(self, "penalty", "imitation", low=0)
 
+    @property
+    def algorithm_class(self) -> Any:
+        name = registered_name(ALGORITHMS, self.algorithm, "algorithm")
+        return registered_class(ALGORITHMS, name)
+
+    def checked_options(self) -> Any:
+        """`options` as the algorithm's own `Settings`. This imports the algorithm."""
+        kind = self.algorithm_class.Settings
+        if self.options and not fields(kind):
+            raise OneiroError(f"The algorithm {self.algorithm} takes no options. Leave them out.")
+        return from_plain(kind, self.options, "options")
+
 
 @dataclass(frozen=True, kw_only=True)
-class ResidualTrainSettings(BudgetSettings, ActorCriticSettings):
+class ResidualTrainSettings(BudgetSettings, AlgorithmSettings):
     world: Path | None = None
     """A latent world model's folder or Hugging Face id."""
     policy: str | None = None

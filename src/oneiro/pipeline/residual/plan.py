@@ -130,6 +130,7 @@ def plan_residual_run(
             "Name the environment with --env and the policy with --policy. A robot that a person "
             "records, with no environment, takes --method finetune."
         )
+    recipe.residual.train.checked_options()
     env = env_of(recipe)
     measurable_budgets(recipe.budgets, env.spec.cost_channels, env.name)
     seen = _shared_spec(recipe, env)

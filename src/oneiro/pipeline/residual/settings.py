@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneiro.algorithms.settings import ActorCriticSettings, DynamicsSettings
+from oneiro.algorithms.settings import AlgorithmSettings, DynamicsSettings
 from oneiro.core.errors import require_range
 from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.pipeline.settings import RunSettings, SelectionSettings, SharedRecipe
@@ -30,7 +30,7 @@ class ResidualSettings:
     exploration: float = 0.4
     """Likewise in later rounds."""
     fit: DynamicsSettings = DynamicsSettings()
-    train: ActorCriticSettings = ActorCriticSettings()
+    train: AlgorithmSettings = AlgorithmSettings()
 
     def __post_init__(self) -> None:
         require_range(self, "first_exploration", "exploration", low=0.01, high=1)
