@@ -70,13 +70,17 @@ def test_no_clone_in_range_stops_the_run(oneiro, recipe, monkeypatch):
     measuring(monkeypatch, 0.8, 1.0, 0.8, 0.0)
     message = oneiro.refuses("improve", recipe, "--out", "run", "--workers", 1)
     assert "80%, 100%, 80%, 0%" in message
+    assert "lower --budget" in message
     assert not Path("run/rounds/1").exists()
+    assert oneiro("inspect", "run")["real_episodes"] == (2 + 1 + 1 + 1) + 4 * 5
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
         ("clones = 4", "success = [0.6, 0.3]", "two rates in order"),
+        ("[eval]", "[eval]\nchunk = 3", "eval.chunk is 3, but the residual runs 2 actions"),
+        ("[final]", "[final]\nchunk = 3", "final.chunk is 3"),
         ("clones = 4", "clones = 5", "budget is 84"),
     ],
 )

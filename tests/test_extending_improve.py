@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 from reaching import write_base
 
 from oneiro.algorithms.registry import ALGORITHMS
@@ -32,6 +33,7 @@ def improve(reach, tiny_encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(stages, "STAGES", list(stages.STAGES))
     monkeypatch.setattr("oneiro.pipeline.loop.write_rounds_report", lambda _: None)
+    torch.manual_seed(0)  # The base policy's fingerprint chooses the scenes.
     write_base(Path("base"))
     Path("recipe.toml").write_text(RECIPE)
     with patch.dict(ALGORITHMS):

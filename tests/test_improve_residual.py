@@ -89,6 +89,21 @@ def test_a_mistake_is_refused_before_any_episode(oneiro, line, recipe, flags, ca
     assert not Path("run").exists()
 
 
+def test_a_long_chunk_is_checked_against_datasets_and_on_resuming(oneiro, line, monkeypatch):
+    monkeypatch.setattr(plan, "MOST_CHUNK", 2)
+    monkeypatch.setattr("oneiro.pipeline.improve.run_rounds", lambda *_: None)
+    write_base(Path("long"), chunk=4)
+    given = "--policy", "long", "--episodes", 1, "--workers", 1, "--observe", "calls"
+    oneiro("collect", "reach", *given, "--out", "sparse")
+    assert "collect --chunk 2" in oneiro.refuses(*line("--datasets", "sparse", policy="long"))
+
+    oneiro(*line(policy="long"))
+    stored = json.loads(Path("run/improve.json").read_text())
+    stored["inputs"]["chunk"] *= 2  # As if a server had since halved its chunk.
+    Path("run/improve.json").write_text(json.dumps(stored))
+    assert "chunk: 8 against 4" in oneiro.refuses(*line("--resume", policy="long"))
+
+
 def test_a_missing_download_is_refused_before_any_episode(oneiro, line, monkeypatch):
     def offline(*_, **__):
         raise OSError("no network")

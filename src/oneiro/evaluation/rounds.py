@@ -84,7 +84,7 @@ class Clone:
 @dataclass(frozen=True)
 class Selection:
     clones: tuple[Clone, ...]
-    """In order. The last one is the baseline."""
+    """In order. The last one is the baseline, once the run has one."""
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,9 @@ class Bootstrap:
         clones: list[Clone] = []
         while len(clones) < settings.clones:
             clones.append(self._clone_and_measure(count, len(clones) + 1, settings.episodes))
+            write_document(self.run.selection, "selection", Selection(tuple(clones)))
             success = clones[-1].success
             if success is not None and low <= success <= high:
-                write_document(self.run.selection, "selection", Selection(tuple(clones)))
                 chosen = self.run.clones / str(len(clones))
                 copy_folder(chosen / "demonstrations", self.run.demonstrations)
                 copy_folder(chosen / "policy", self.run.baseline)
@@ -79,8 +79,9 @@ class Bootstrap:
         rates = ", ".join(f"{clone.success or 0:.0%}" for clone in clones)
         raise OneiroError(
             f"No clone succeeded in {low:.0%} to {high:.0%} of the validation scenes. They "
-            f"measured {rates}, and are kept in {self.run.clones}. Give one as --policy, or change "
-            "[demonstrations] or [selection], with another --out."
+            f"measured {rates}, and are kept in {self.run.clones}. With another --out, change "
+            "[demonstrations] or [selection], or give a clone as --policy. Then lower --budget "
+            "too, since the rounds would otherwise record the episodes that were set aside here."
         )
 
     def _clone_and_measure(self, count: int, attempt: int, scenes: int) -> Clone:

@@ -137,21 +137,24 @@ def plan_residual_run(
     recipe = replace(recipe, cameras=seen.cameras)
     warnings: tuple[str, ...] = ()
     if baseline:
-        needs, chunk, identity = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
+        needs, base_chunk, identity = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
     else:
         base = open_base(str(recipe.policy), recipe.vla, env.spec, env.name)
-        needs, chunk, warnings = base.spec, base.chunk, base.warnings
+        needs, base_chunk, warnings = base.spec, base.chunk, base.warnings
         identity = base.record.fingerprint or "served"
     require_compatible(needs, "The policy", seen, "what --cameras and --datasets leave")
-    chunk = min(chunk, MOST_CHUNK)
+    chunk = min(base_chunk, MOST_CHUNK)
     if recipe.datasets:
-        reading = LatentFitSettings(cameras=seen.cameras)
-        for dataset in open_datasets(recipe.datasets, reading, env.spec)[0].datasets:
-            dataset.require_observed(chunk)
-            require_action_names(dataset, env.spec.action.names, env.name)
+        _check_datasets(recipe, env, chunk)
     open_encoder(recipe.encoder).load(torch.device("cpu"))
 
     tables = _resolve_tables(recipe, source, baseline)
+    for name, table in (("eval", tables.eval), ("final", tables.final)):
+        if table and table.chunk and table.chunk > chunk:
+            raise OneiroError(
+                f"{source}: {name}.chunk is {table.chunk}, but the residual runs {chunk} actions "
+                "from each call. Lower it, or remove it."
+            )
     if demonstrations := tables.demonstrations:
         check_collection(env, demonstrations)
         open_player(demonstrations.policy, env, "cpu")
@@ -172,12 +175,24 @@ def plan_residual_run(
         recorded=recorded,
         inputs={
             "policy": identity,
-            "chunk": chunk,
+            "chunk": base_chunk,
             "versions": env.with_training_layouts().versions,
         },
         warnings=warnings,
         final_env=env_of(recipe, tables.final.init_states) if tables.final else None,
     )
+
+
+def _check_datasets(recipe: ResidualRecipe, env: EnvKind, chunk: int) -> None:
+    corpus, *_ = open_datasets(recipe.datasets, LatentFitSettings(cameras=recipe.cameras), env.spec)
+    for dataset in corpus.datasets:
+        if chunk % dataset.observed_every:
+            raise OneiroError(
+                f"{dataset.root} holds a new frame only every {dataset.observed_every} steps, but "
+                f"the residual runs {chunk} actions from each call. Record it with "
+                f"`oneiro collect --chunk {chunk}`, or with `--observe steps`."
+            )
+        require_action_names(dataset, env.spec.action.names, env.name)
 
 
 def _shared_spec(recipe: ResidualRecipe, env: EnvKind) -> Spec:
