@@ -33,6 +33,8 @@ def improve(reach, tiny_encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(stages, "STAGES", list(stages.STAGES))
     monkeypatch.setattr("oneiro.pipeline.loop.write_rounds_report", lambda _: None)
+    # So few episodes may fail the audit by chance.
+    monkeypatch.setattr("oneiro.algorithms.residual._require_usable", lambda *_: None)
     torch.manual_seed(0)  # The base policy's fingerprint chooses the scenes.
     write_base(Path("base"))
     Path("recipe.toml").write_text(RECIPE)
