@@ -123,7 +123,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
         patch.setattr(stages, "dynamics_loss", interrupt)
         assert oneiro.call(*flags) == 130
     assert "--resume" in oneiro.refuses(*flags)
-    monkeypatch.setattr(teaching, "dream", interrupt)
+    monkeypatch.setattr(teaching, "imagine_episodes", interrupt)
     assert oneiro(*flags, *going_on)["episodes"] == 11
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
 
@@ -151,7 +151,7 @@ def test_a_teacher_that_pays_for_nothing_is_refused(oneiro, teacher, wide, tmp_p
 @pytest.mark.slow
 def test_distilling_needs_actions_and_spares_the_teacher(oneiro, teacher, wide, tmp_path):
     assert "--policy" in oneiro.refuses("distill", teacher, "--out", tmp_path / "student")
-    assert "teacher itself" in oneiro.refuses(
+    assert "would be overwritten" in oneiro.refuses(
         "distill", teacher, wide, "--out", teacher, "--overwrite"
     )
 

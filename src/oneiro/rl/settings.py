@@ -8,11 +8,23 @@ from typing import Literal
 
 from oneiro.algorithms.lagrangian import Gains
 from oneiro.core.budgets import parse_budgets
-from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
+from oneiro.core.errors import (
+    OneiroError,
+    SettingError,
+    require_positive,
+    require_range,
+    require_seed,
+)
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.world.config import MAX_SAMPLING_STEPS, SuccessChoice, require_one_way
 
-PATH_SETTINGS = ("policy", "world", "starts")
+MAY_CHANGE_ON_RESUME = (
+    # These decide when a run stops and what it keeps, but never what it learns.
+    "iterations", "hours", "patience", "checkpoint_every", "keep_checkpoints", "eval", "memory",
+    "protocol", "ignore_audit",
+    # The policy's fingerprints cover what these decide.
+    "vla.tokenizer", "vla.statistics", "vla.relative",
+)  # fmt: skip
 
 Offload = Literal["never", "update", "always"]
 
@@ -40,22 +52,22 @@ class GrpoSettings:
     """How the policy learns."""
 
     groups: int = 16
-    """Starts drawn in an iteration."""
+    """Initial states drawn in an iteration."""
     group_size: int = 8
-    """Rollouts from each start."""
+    """Rollouts from each initial state."""
     exploration: float = 0.08
-    """The built-in policy: the deviation of the noise on a chunk, where an action spans -1 to 1.
-    OpenVLA-OFT: the temperature. pi0.5: the level of Flow-SDE's noise."""
+    """The built-in policy: the standard deviation of the noise on a chunk, where an action spans
+    -1 to 1. OpenVLA-OFT: the temperature. pi0.5: the level of Flow-SDE's noise."""
     shared_noise: bool = False
     """pi0.5: one draw for all of a chunk's actions. Separate draws mostly cancel over a chunk."""
     rate: float = 3e-4
     """Adam's learning rate."""
     betas: tuple[float, ...] = (0.9, 0.999)
-    """Adam's two."""
+    """Adam's beta1 and beta2."""
     epsilon: float = 1e-8
-    """Adam's."""
+    """Adam's epsilon."""
     weight_decay: float = 0.0
-    """AdamW's."""
+    """AdamW's weight decay."""
     kl: float = 0.02
     """The trust region: the weight of a penalty on the KL divergence of a whole chunk from the
     starting policy's, averaged over the action dimensions."""
@@ -63,7 +75,7 @@ class GrpoSettings:
     """Penalise each step's KL divergence instead, which is far weaker. A stored run of format
     version 1 resumes with this."""
     decay: tuple[int, ...] = ()
-    """Two iterations, between which the rate falls to a twentieth. It does not follow
+    """Two iterations, between which the learning rate falls to a twentieth. It does not follow
     --iterations, so that a run can be extended without changing its past."""
     epochs: int = 2
     """Passes over an iteration's chunks."""
@@ -75,23 +87,23 @@ class GrpoSettings:
     train_vision: bool = True
     """Train the policy's image encoder too."""
     pixel_noise: float = 8.0
-    """The deviation, in levels, of noise on the frames that the policy sees while it explores.
-    It hides the fine detail in which imagined frames differ from real ones."""
+    """The standard deviation, in levels, of noise on the frames that the policy sees while it
+    explores. It hides the fine detail in which imagined frames differ from real ones."""
     loss: LossSettings = LossSettings()
 
     def __post_init__(self) -> None:
         if self.group_size < 2:
-            raise OneiroError(
+            raise SettingError(
                 f"group_size is {self.group_size}, but must be at least 2: "
-                "GRPO learns by comparing rollouts from one start."
+                "GRPO learns by comparing rollouts from one initial state."
             )
         require_range(self, "groups", "group_size", "epochs", "minibatches", low=1, high=4096)
         require_positive(self, "exploration", "rate", "epsilon")
         require_range(self, "deviation_floor", "pixel_noise", "weight_decay", "kl", low=0)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
-            raise OneiroError(f"betas is {list(self.betas)}, but must be two numbers in [0, 1).")
+            raise SettingError(f"betas is {list(self.betas)}, but must be two numbers in [0, 1).")
         if self.decay and not (len(self.decay) == 2 and 0 <= self.decay[0] < self.decay[1]):
-            raise OneiroError(f"decay is {list(self.decay)}, but must be two rising iterations.")
+            raise SettingError(f"decay is {list(self.decay)}, but must be two rising iterations.")
 
 
 @dataclass(frozen=True)
@@ -102,11 +114,11 @@ class SafetySettings:
     """`codeworld` is CodeWorld-Safe's exact rule, for success too. Its budget is a mean cost, by
     default half of the first iteration's."""
     proportional: float | None = None
-    """How far a multiplier follows the present excess over its budget: 2, or 0 for `codeworld`."""
+    """The proportional gain of the Lagrange multipliers' controller: 2, or 0 for `codeworld`."""
     integral: float | None = None
-    """How far each iteration's excess moves it for good: 0.2, or 2 for `codeworld`."""
+    """The controller's integral gain: 0.2, or 2 for `codeworld`."""
     cap: float | None = None
-    """The most that it may be: 3, or 5 for `codeworld`."""
+    """The most that a Lagrange multiplier may be: 3, or 5 for `codeworld`."""
     failure_cost: float = 0.5
     """The share of a violation that a clean failure is charged, so that idling does not pay."""
 
@@ -121,14 +133,14 @@ class SafetySettings:
 
 @dataclass(frozen=True)
 class ValidationSettings:
-    """Real episodes during training. They are only watched: nothing is learned from them."""
+    """The periodic evaluation during training. Nothing is learned from its episodes."""
 
     env: str | None = None
     """The real environment. Without one, training needs no simulator."""
     every: int = 50
-    """Iterations between looks. Each look also imagines episodes without exploration."""
+    """Iterations between evaluations. Each also imagines episodes without exploration."""
     episodes: int = 100
-    """Episodes in a look."""
+    """Episodes in an evaluation."""
     seed: int = 500_000
     """Chooses the scenes. Keep another seed for the final `eval`."""
     stop_gap: float = 0.2
@@ -186,8 +198,9 @@ class FinalProtocol:
     """Others' measured success under it: of the starting policy, and of their trained one."""
 
     def __post_init__(self) -> None:
-        if len(self.published) not in (0, 2) or not all(0 <= rate <= 1 for rate in self.published):
-            raise OneiroError("published must be two rates from 0 to 1: before and after.")
+        require_range(self, "published", low=0, high=1)
+        if len(self.published) not in (0, 2):
+            raise SettingError("published must be two success rates: before and after.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,24 +208,25 @@ class TrainSettings:
     policy: Path | None = None
     """The policy's folder or Hugging Face id. Required, here or in the recipe."""
     world: Path | None = None
-    """The world to train in. Required, here or in the recipe."""
+    """The world model to train in. Required, here or in the recipe."""
     starts: Path | None = None
-    """Starts from `oneiro keyframes`, or CodeWorld-Safe's keyframes; by default the world's own."""
+    """Initial states from `oneiro keyframes`, or CodeWorld-Safe's keyframes; by default the world
+    model's own."""
     iterations: int = 200
     """Stop after this many iterations in all."""
     hours: float | None = None
     """Stop once training has taken this long in all."""
     seed: int = 0
-    """Chooses the starts, the exploration and the world's noise."""
+    """Chooses the initial states, the exploration and the world model's noise."""
     safety_budget: float | None = None
-    """The share of episodes that may have a violation, such as 0.05. It needs a cost head.
-    With a cost head and no budget, each channel is held to half of its rate at the start."""
+    """The share of episodes that may have a violation, such as 0.05. It needs a cost model.
+    With a cost model and no budget, each channel is held to half of its rate at the start."""
     channel_budgets: tuple[str, ...] = ()
     """Likewise for single channels, each as NAME=SHARE."""
     keyframe_share: float = 0.0
     """The share of groups that begin at a keyframe instead of an episode's start."""
     even_starts: bool = False
-    """In place of that share, draw every start equally often, as WoVR does."""
+    """In place of that share, draw every initial state equally often, as WoVR does."""
     drop_decided: bool = True
     """Never draw a keyframe at which the world would pay for holding still."""
     adapter_rank: int = 32
@@ -244,13 +258,8 @@ class TrainSettings:
     protocol: FinalProtocol = FinalProtocol()
 
     def __post_init__(self) -> None:
-        counts = (
-            "iterations",
-            "patience",
-            "checkpoint_every",
-            "keep_checkpoints",
-        )
-        require_positive(self, "hours", "horizon", *counts)
+        require_positive(self, "iterations", "hours", "horizon", "patience")
+        require_positive(self, "checkpoint_every", "keep_checkpoints")
         require_range(self, "keyframe_share", low=0, high=1)
         require_range(self, "adapter_rank", low=0, high=1024)
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
