@@ -105,10 +105,7 @@ def paired_power(pairs: int, win: float, loss: float, level: float = LEVEL) -> f
 
 
 def _student_t(freedom: int) -> float:
-    """Its quantile at our level, by the Cornish-Fisher series: within 1 % from 3 degrees on."""
-    terms = (
-        (Z**3 + Z) / 4,
-        (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96,
-        (3 * Z**7 + 19 * Z**5 + 17 * Z**3 - 15 * Z) / 384,
-    )
-    return Z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
+    """Its two-sided quantile at our level."""
+    from scipy.stats import t
+
+    return float(t.ppf(1 - LEVEL / 2, freedom))
