@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import tyro
 
+from oneiro.api.terminal import Terminal
 from oneiro.backend.device import describe_device, pick_device
-from oneiro.cli.terminal import Terminal
 from oneiro.core.interfaces import Scene
 from oneiro.envs.tabletop.camera import RayCamera
 from oneiro.envs.tabletop.physics import load_model

@@ -82,8 +82,8 @@ class Trial:
 
 def in_imagination(trial: Trial, out: Path, device: str, workers: int) -> Path:
     """Promotion's episodes come on top. They choose among candidates, and teach none of them."""
+    from oneiro.api.terminal import Terminal
     from oneiro.backend.device import pick_device
-    from oneiro.cli.terminal import Terminal
     from oneiro.pipeline.loop import play_rounds
     from oneiro.workflows.improve.finetuning import play_finetuning_round
 

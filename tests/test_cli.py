@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from oneiro.cli.claims import claimed
+from oneiro.api.claims import claimed
 from oneiro.cli.main import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -116,7 +116,7 @@ def test_the_docs_name_only_flags_that_exist(oneiro):
 def test_a_folder_has_one_writer_until_that_one_dies(oneiro, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     holding = (
-        "from oneiro.cli.claims import claimed\nwith claimed('out'): print(flush=True); input()"
+        "from oneiro.api.claims import claimed\nwith claimed('out'): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", holding], **pipes) as writer:

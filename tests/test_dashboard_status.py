@@ -15,8 +15,8 @@ from scenes import begin_record
 from test_dashboard import ask, begin_run, log, look, serve  # noqa: F401
 
 from oneiro import OneiroError
-from oneiro.cli.claims import claimed
-from oneiro.cli.terminal import Terminal
+from oneiro.api.claims import claimed
+from oneiro.api.terminal import Terminal
 from oneiro.core.files import write_document
 from oneiro.core.progress import MAX_POINTS, read_progress
 from oneiro.episodes.steps.recorder import Recorder
@@ -26,8 +26,8 @@ from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Round, Waitin
 
 WRITER = """
 import sys
-from oneiro.cli.claims import claimed
-from oneiro.cli.terminal import Terminal
+from oneiro.api.claims import claimed
+from oneiro.api.terminal import Terminal
 with claimed(sys.argv[1]), Terminal().task("train", 4) as progress:
     progress(1)
     print(flush=True)

@@ -19,8 +19,8 @@ from filelock import FileLock
 from paying import pays_pushing
 from scenes import TINY_WORLD, dot_episode
 
+from oneiro.api.claims import claimed
 from oneiro.backend.weights import write_tensors
-from oneiro.cli.claims import claimed
 from oneiro.core.files import (
     beside,
     read_document,
@@ -359,7 +359,7 @@ def test_a_lost_worker_gets_a_message(oneiro, clone, tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["fit policy", "keyframes", "export"])
 def test_every_command_with_an_output_claims_it(oneiro, tmp_path, monkeypatch, command):
     # Each claim then stands for another process.
-    monkeypatch.setattr("oneiro.cli.claims.FileLock", lambda path, **_: FileLock(path, timeout=0))
+    monkeypatch.setattr("oneiro.api.claims.FileLock", lambda path, **_: FileLock(path, timeout=0))
     with claimed(out := tmp_path / "out"):
         assert "still writing" in oneiro.refuses(*command.split(), tmp_path, "--out", out)
 

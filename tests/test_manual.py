@@ -9,8 +9,8 @@ import pytest
 import tyro
 from manual import PAGES, ROOT, blocks, commands, prose, text_of
 
+from oneiro.api.options import early_flags
 from oneiro.cli.main import find_command
-from oneiro.cli.options import early_flags
 from oneiro.config.recipes import architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain, to_plain
 from oneiro.rl.settings import TrainSettings

@@ -9,9 +9,9 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Writing, settings_in
+from oneiro.api.options import OnDevice, Parallel, Writing, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.cli.scores import columns, describe_rate
-from oneiro.cli.terminal import Terminal
 from oneiro.core.files import format_stamp
 from oneiro.core.hub import local_folder
 from oneiro.core.records import to_plain

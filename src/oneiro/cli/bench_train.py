@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from oneiro.cli.options import OnDevice, Printing, settings_in
-from oneiro.cli.terminal import monitor_for
+from oneiro.api.options import OnDevice, Printing, settings_in
+from oneiro.api.terminal import monitor_for
 from oneiro.workflows.bench.settings import TrainBenchSettings
 
 

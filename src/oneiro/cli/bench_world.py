@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from oneiro.cli.options import OnDevice, Printing, settings_in
-from oneiro.cli.terminal import Terminal
+from oneiro.api.options import OnDevice, Printing, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.workflows.bench.settings import BenchSettings
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Printing
+from oneiro.api.options import OnDevice, Printing
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
-from oneiro.cli.terminal import Terminal
+from oneiro.api.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.envs.options import SimulatorOptions
 from oneiro.rollout.settings import CollectSettings
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import Printing, settings_in
+from oneiro.api.options import Printing, settings_in
 from oneiro.cli.scores import describe_scores
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id

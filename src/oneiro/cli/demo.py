@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oneiro.api.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.cli.main import execute
-from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
 from oneiro.cli.scores import describe_scores
-from oneiro.cli.terminal import Terminal
 from oneiro.workflows.demo import DemoSettings, run_demo
 from oneiro.workflows.starter import Command
 

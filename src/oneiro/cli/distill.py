@@ -9,7 +9,7 @@ from typing import Any
 import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.options import (
+from oneiro.api.options import (
     FromRecipe,
     OnDevice,
     Parallel,
@@ -17,7 +17,7 @@ from oneiro.cli.options import (
     recipe_settings,
     settings_in,
 )
-from oneiro.cli.terminal import Terminal
+from oneiro.api.terminal import Terminal
 from oneiro.core.records import to_plain
 from oneiro.fitting.settings import DistillSettings
 

@@ -10,10 +10,10 @@ from typing import Any
 import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.claims import claimed
-from oneiro.cli.options import OnDevice, Parallel, Resumable, recipe_settings, settings_in
+from oneiro.api.claims import claimed
+from oneiro.api.options import OnDevice, Parallel, Resumable, recipe_settings, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.cli.scores import describe_ranking, describe_scores
-from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import format_stamp
 from oneiro.core.hub import local_folder

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import Plugging, Writing
-from oneiro.cli.terminal import Terminal
+from oneiro.api.options import Plugging, Writing
+from oneiro.api.terminal import Terminal
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import tyro
 from tyro.conf import Positional
 
 from oneiro.algorithms.settings import LatentFitSettings
-from oneiro.cli.options import (
+from oneiro.api.options import (
     FromRecipe,
     OnDevice,
     Parallel,
@@ -18,7 +18,7 @@ from oneiro.cli.options import (
     recipe_settings,
     settings_in,
 )
-from oneiro.cli.terminal import Terminal
+from oneiro.api.terminal import Terminal
 
 
 @dataclass(frozen=True, kw_only=True)

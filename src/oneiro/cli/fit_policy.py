@@ -9,7 +9,7 @@ from typing import Any
 import tyro
 from tyro.conf import Positional
 
-from oneiro.cli.options import (
+from oneiro.api.options import (
     OnDevice,
     Parallel,
     Resumable,
@@ -17,7 +17,7 @@ from oneiro.cli.options import (
     early_flags,
     settings_in,
 )
-from oneiro.cli.terminal import Terminal
+from oneiro.api.terminal import Terminal
 from oneiro.config.recipes import architecture_defaults
 from oneiro.core.records import from_plain
 from oneiro.fitting.settings import CloneSettings

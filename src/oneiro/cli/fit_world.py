@@ -10,8 +10,7 @@ from typing import Any, Literal
 import tyro
 from tyro.conf import Positional
 
-from oneiro.cli import fit_latent_world
-from oneiro.cli.options import (
+from oneiro.api.options import (
     FromRecipe,
     OnDevice,
     Parallel,
@@ -21,7 +20,8 @@ from oneiro.cli.options import (
     settings_in,
     world_defaults,
 )
-from oneiro.cli.terminal import monitor_for
+from oneiro.api.terminal import monitor_for
+from oneiro.cli import fit_latent_world
 from oneiro.config.recipes import merged
 from oneiro.core.records import from_plain, to_plain
 from oneiro.fitting.settings import WorldFitSettings

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.cli.options import OnDevice, Writing
+from oneiro.api.options import OnDevice, Writing
 from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.files import format_stamp, write_bytes
 from oneiro.core.hub import local_folder

@@ -10,9 +10,9 @@ from typing import Any
 import tyro
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.api.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.cli.rounds import describe_plan, describe_rounds
-from oneiro.cli.terminal import Terminal
 from oneiro.config.recipes import merged, read_recipe
 from oneiro.core.errors import OneiroError
 from oneiro.core.migrations import require_resumable, retuned_settings

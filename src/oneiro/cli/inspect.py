@@ -9,8 +9,8 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.cli.options import Parallel, Plugging, Printing
-from oneiro.cli.terminal import Terminal
+from oneiro.api.options import Parallel, Plugging, Printing
+from oneiro.api.terminal import Terminal
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 

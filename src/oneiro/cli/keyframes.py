@@ -9,8 +9,8 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import Parallel, Writing, settings_in
-from oneiro.cli.terminal import Terminal
+from oneiro.api.options import Parallel, Writing, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.episodes.settings import KeyframeSettings
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.cli.claims import claimed
-from oneiro.cli.options import Printing
-from oneiro.cli.terminal import Terminal
+from oneiro.api.claims import claimed
+from oneiro.api.options import Printing
+from oneiro.api.terminal import Terminal
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -100,8 +100,8 @@ def execute(words: list[str], **inherited: Any) -> tuple[ModuleType, Any, dict[s
 
     import tyro
 
-    from oneiro.cli.claims import claimed
-    from oneiro.cli.options import early_flags
+    from oneiro.api.claims import claimed
+    from oneiro.api.options import early_flags
     from oneiro.policies.plugins.naming import naming_plugins
     from oneiro.policies.residual.naming import naming_base
 

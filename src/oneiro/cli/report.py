@@ -8,8 +8,8 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.cli.options import OnDevice, Printing
-from oneiro.cli.terminal import Terminal
+from oneiro.api.options import OnDevice, Printing
+from oneiro.api.terminal import Terminal
 from oneiro.core.errors import OneiroError
 
 

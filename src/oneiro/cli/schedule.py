@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oneiro.cli.options import Writing, settings_in
+from oneiro.api.options import Writing, settings_in
 from oneiro.cli.scores import columns
 from oneiro.core.files import write_document
 from oneiro.core.records import to_plain

@@ -8,9 +8,9 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import OnDevice, Printing, settings_in
+from oneiro.api.options import OnDevice, Printing, settings_in
+from oneiro.api.terminal import Terminal
 from oneiro.cli.serving import run_server
-from oneiro.cli.terminal import Terminal
 from oneiro.core.errors import require_range
 from oneiro.serving.settings import PolicyServerSettings
 

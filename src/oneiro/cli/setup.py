@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from oneiro.cli.options import Writing
-from oneiro.cli.terminal import Terminal
+from oneiro.api.options import Writing
+from oneiro.api.terminal import Terminal
 from oneiro.core.records import to_plain
 
 EXAMPLES = {

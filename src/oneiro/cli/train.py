@@ -12,8 +12,7 @@ from typing import Any
 import tyro
 from tyro.conf import FlagCreatePairsOff
 
-from oneiro.cli import train_residual
-from oneiro.cli.options import (
+from oneiro.api.options import (
     FromRecipe,
     OnDevice,
     Parallel,
@@ -23,7 +22,8 @@ from oneiro.cli.options import (
     recipe_table,
     settings_in,
 )
-from oneiro.cli.terminal import monitor_for
+from oneiro.api.terminal import monitor_for
+from oneiro.cli import train_residual
 from oneiro.config.recipes import anchored, architecture_defaults, merged, read_recipe
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder

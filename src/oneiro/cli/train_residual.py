@@ -11,7 +11,7 @@ import tyro
 from tyro.conf import FlagCreatePairsOff
 
 from oneiro.algorithms.settings import ResidualTrainSettings
-from oneiro.cli.options import (
+from oneiro.api.options import (
     FromRecipe,
     OnDevice,
     Parallel,
@@ -20,7 +20,7 @@ from oneiro.cli.options import (
     recipe_table,
     settings_in,
 )
-from oneiro.cli.terminal import Terminal
+from oneiro.api.terminal import Terminal
 from oneiro.config.recipes import anchored, merged
 from oneiro.core.records import from_plain
 from oneiro.runs.folder import RunFolder
