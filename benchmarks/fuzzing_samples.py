@@ -326,7 +326,7 @@ def _write_results(folder: Path) -> None:
 
 
 def _read_results(folder: Path) -> Any:
-    result = compare.run(compare.Args(baseline=folder / "baseline.json", new=folder / "new.json"))
+    result = compare.FUNCTION(folder / "baseline.json", folder / "new.json").to_json()
     for score in (result, result["baseline"]):
         require(abs(score["success"] - np.mean(score["outcomes"])) < 0.01, "a rate of no outcomes")
     schedule = read_document(folder / "schedule.json", "schedule", Schedule)

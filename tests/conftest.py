@@ -122,14 +122,14 @@ def dot_world(oneiro, dots, tmp_path_factory):
 
 def shorten_looks(patch):
     """Each look of the demo's training plays 400 episodes, which change nothing that it learns."""
-    from oneiro.cli import train
+    from oneiro.config import resolve
     from oneiro.config.recipes import merged, read_recipe
 
-    def shortened(*names):
-        path, table = read_recipe(*names)
-        return path, merged(table, {"eval": {"episodes": 8}})
+    def shortened(recipe, command, *rest):
+        path, table = read_recipe(recipe, command, *rest)
+        return path, merged(table, {"eval": {"episodes": 8}}) if command == "train" else table
 
-    patch.setattr(train, "read_recipe", shortened)
+    patch.setattr(resolve, "read_recipe", shortened)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What every command has in common."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from oneiro.api.claims import claimed
-from oneiro.cli.main import COMMANDS
+from oneiro.cli.commands import COMMANDS, find_command
+from oneiro.cli.completion import completions
+from oneiro.cli.flags import accepted_flags
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -27,13 +30,45 @@ PathFinder.find_spec = lambda name, *rest: None if name in {modules!r} else find
 
 def test_help_needs_no_torch():
     code = f"""
-from contextlib import suppress
 from oneiro.cli.main import main
 for command in ["", *{list(COMMANDS)}]:
-    with suppress(SystemExit):
-        main([*command.split(), "--help"])
+    main([*command.split(), "--help"])
 """
     assert python_without(["torch"], code).count("usage:") == 1 + len(COMMANDS)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_fits_one_screen(oneiro, command):
+    assert oneiro.call(*command.split(), "--help") == 0
+    lines = oneiro.out.splitlines()
+    assert len(lines) <= 26
+    assert max(map(len, lines)) <= 100
+    assert "--json" in oneiro.out
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("ex", ["export"]),
+        ("fit ", ["policy", "world"]),
+        ("fit world data --kind ", ["video", "latent"]),
+        ("train --grpo.no-t", ["--grpo.no-train-vision"]),
+        ("improve --train.grpo.ra", ["--train.grpo.rate"]),
+        ("improve --out ", []),
+    ],
+)
+def test_completion_offers_commands_flags_and_choices(line, expected):
+    assert completions(line.split(" ")) == expected
+
+
+def test_bash_completes_through_the_printed_script():
+    if not shutil.which("bash"):
+        pytest.skip("needs bash")
+    script = f"""oneiro() {{ "{sys.executable}" -m oneiro "$@"; }}
+eval "$(oneiro --completion bash)"
+COMP_WORDS=(oneiro fit w --later) COMP_CWORD=2; _oneiro; echo "${{COMPREPLY[@]}}"
+"""
+    assert subprocess.check_output(["bash", "-c", script], text=True) == "world\n"
 
 
 def test_a_simulators_side_needs_only_numpy():
@@ -104,8 +139,12 @@ def test_the_docs_name_only_flags_that_exist(oneiro):
     known = {"--nproc-per-node", "--repo-type", "--local-dir", "--include"}  # Of other programs.
     known |= {"--nnodes", "--rdzv-backend", "--rdzv-endpoint", "--no-deps", "--rm", "--gpus"}
     known |= {"--robot.type", "--robot.port", "--robot.id", "--robot.cameras"}
+    known |= {"--help", "--help-all", "--completion"}
+    improve = find_command(["improve"])[1]
+    tables = accepted_flags(improve, [f"--{table}." for table in improve.TABLES])
+    known |= {spelling for flag in tables.values() for spelling in flag.spellings}
     for command in COMMANDS:
-        oneiro.call(*command.split(), "--help")
+        assert oneiro.call(*command.split(), "--help-all") == 0
         known |= set(re.findall(r"--[a-z][\w.-]*\w", oneiro.out))
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         lines = [line for line in page.read_text("utf-8").splitlines() if "benchmarks/" not in line]

@@ -6,11 +6,10 @@ from functools import reduce
 from operator import getitem
 
 import pytest
-import tyro
 from manual import PAGES, ROOT, blocks, commands, prose, text_of
 
-from oneiro.api.options import early_flags
-from oneiro.cli.main import find_command
+from oneiro.cli.commands import find_command
+from oneiro.cli.flags import parse_flags
 from oneiro.config.recipes import architecture_defaults, merged, read_recipe
 from oneiro.core.records import from_plain, to_plain
 from oneiro.rl.settings import TrainSettings
@@ -21,11 +20,10 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 def parse(words):
-    """Without the defaults that a command takes from its inputs, which are not here."""
     name, module, flags = find_command(words)
-    if recipe := early_flags(flags).recipe:
+    recipe = parse_flags(name, module, flags).get("recipe")
+    if recipe and name in RECIPES_OF:
         read_recipe(recipe, RECIPES_OF[name])
-    tyro.cli(module.Args, args=flags)
 
 
 def links(page):
@@ -40,8 +38,7 @@ def anchors(page):
 
 
 @each_page
-def test_every_command_parses(page, monkeypatch):
-    monkeypatch.setattr("oneiro.cli.train.local_folder", lambda name, only: name)
+def test_every_command_parses(page):
     for words in commands(page):
         parse(words)
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from scenes import SPEC
 
-from oneiro.cli.train import defaults
+from oneiro.api.train import TrainOptions, grpo_settings
 from oneiro.core.files import write_document
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.config import PolicyConfig
@@ -37,5 +37,8 @@ def test_a_flow_policy_takes_the_chunk_that_the_world_runs(
 
 def test_a_run_keeps_its_safety_budget_after_a_shipped_recipe_was_retuned(tmp_path):
     write_document(tmp_path / RUN_FILE, "run", RunRecord({"safety_budget": 0.375}, {}, "CPU", {}))
-    flags = ["--recipe", "demo-safe", "--out", str(tmp_path)]
-    assert defaults([*flags, "--resume"]).safety_budget == 0.375 > defaults(flags).safety_budget
+    resumed, new = (
+        grpo_settings(TrainOptions(recipe="demo-safe", out=tmp_path, resume=resume), {})
+        for resume in (True, False)
+    )
+    assert resumed.safety_budget == 0.375 > new.safety_budget

@@ -241,7 +241,8 @@ def test_the_manuals_programs_run(starter, tmp_path, monkeypatch):
     shutil.copytree(starter / "safe", "demo")
     names = {}
     for program in blocks("python.md", "python"):
-        exec(program, names)
+        if "oneiro.train(" not in program:  # test_commands.py runs that one, smaller.
+            exec(program, names)
     assert names["actions"].shape == (8, 4)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 
 PathLike = str | os.PathLike[str]
+Several = PathLike | Sequence[PathLike]
 
 
 def as_text(value: object, name: str) -> str:

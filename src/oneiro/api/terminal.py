@@ -23,7 +23,9 @@ Display = Callable[[float, str], None]
 class Terminal(Monitor):
     def __init__(self) -> None:
         # Markup is off, so that a user's paths and instructions stay text.
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False
+        )
         self._published = current_progress()
 
     def info(self, message: str) -> None:

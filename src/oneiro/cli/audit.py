@@ -2,51 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tyro.conf import Positional
-
-from oneiro.api.options import OnDevice, Parallel, Writing, settings_in
-from oneiro.api.terminal import Terminal
+from oneiro.api.audit import AuditOptions, audit
 from oneiro.cli.scores import columns, describe_rate
-from oneiro.core.files import format_stamp
-from oneiro.core.hub import local_folder
-from oneiro.core.records import to_plain
-from oneiro.core.residual import is_latent_world
-from oneiro.evaluation.settings import AuditSettings
 
-
-@dataclass(frozen=True, kw_only=True)
-class Args(Writing, OnDevice, Parallel, AuditSettings):
-    world: Positional[Path]
-    """The world's folder or Hugging Face id."""
-    datasets: Positional[tuple[Path, ...]] = ()
-    """Real successes and failures. A video world model leaves out those that it was fitted to. A
-    latent one cross-validates them, and by default takes just those."""
-    out: Path | None = None
-    """A folder for the result and the videos."""
-
-
-def run(args: Args) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
-    from oneiro.evaluation.audits.latent import LATENT_AUDIT, audit_latent_world
-    from oneiro.evaluation.audits.video import audit
-
-    if is_latent_world(local_folder(args.world)):
-        found = audit_latent_world(
-            args.world, args.datasets, args.out, pick_device(args.device),
-            overwrite=args.overwrite, monitor=Terminal(),
-        )  # fmt: skip
-        return format_stamp(LATENT_AUDIT) | to_plain(found)
-    result = audit(
-        args.world, args.datasets, settings_in(args, AuditSettings), args.out,
-        pick_device(args.device), workers=args.worker_count, overwrite=args.overwrite,
-        monitor=Terminal(),
-    )  # fmt: skip
-    return format_stamp("audit") | to_plain(result)
+Args, FUNCTION = AuditOptions, audit
+ESSENTIAL = "out", "episodes", "overwrite", "device"
 
 
 def summarise(result: dict[str, Any]) -> str:

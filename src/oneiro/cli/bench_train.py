@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from oneiro.api.options import OnDevice, Printing, settings_in
+from oneiro.api.options import OnDevice, settings_in
 from oneiro.api.terminal import monitor_for
 from oneiro.workflows.bench.settings import TrainBenchSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing, OnDevice, TrainBenchSettings):
+class Args(OnDevice, TrainBenchSettings):
     pass
+
+
+ESSENTIAL = "policy", "size", "bundle", "path", "episodes", "steps", "device"
 
 
 def run(args: Args) -> dict[str, Any]:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from oneiro.api.options import OnDevice, Printing, settings_in
+from oneiro.api.options import OnDevice, settings_in
 from oneiro.api.terminal import Terminal
 from oneiro.workflows.bench.settings import BenchSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing, OnDevice, BenchSettings):
+class Args(OnDevice, BenchSettings):
     pass
+
+
+ESSENTIAL = "size", "bundle", "world", "rows", "paths", "device"
 
 
 def run(args: Args) -> dict[str, Any]:

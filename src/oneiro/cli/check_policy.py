@@ -8,12 +8,12 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.api.options import OnDevice, Printing
+from oneiro.api.options import OnDevice
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing, OnDevice):
+class Args(OnDevice):
     policy: Positional[Path]
     """A plug-in's module:factory, or its folder."""
     env: str | None = None
@@ -21,6 +21,9 @@ class Args(Printing, OnDevice):
     dataset: Path | None = None
     """A dataset to take them from instead."""
     vla: VlaOptions = NO_OPTIONS
+
+
+ESSENTIAL = "env", "dataset", "plugin", "device"
 
 
 def run(args: Args) -> dict[str, Any]:

@@ -2,55 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from tyro.conf import Positional
-
-from oneiro.api.options import Printing, settings_in
+from oneiro.api.compare import CompareOptions, compare
 from oneiro.cli.scores import describe_scores
-from oneiro.core.errors import OneiroError
-from oneiro.core.hub import is_hub_id
-from oneiro.evaluation.comparison.safety import check_budgets
-from oneiro.evaluation.comparison.verdict import with_verdict
-from oneiro.evaluation.results import Evaluation, Score, read_evaluation
-from oneiro.evaluation.settings import BudgetSettings
 
-
-@dataclass(frozen=True, kw_only=True)
-class Args(Printing, BudgetSettings):
-    baseline: Positional[Path]
-    """A result of `eval`: its folder, or its JSON. Or a labelled dataset of the policy's trials."""
-    new: Positional[Path]
-    """The result or dataset that the verdict is about."""
-    schedule: Path | None = None
-    """The file of `oneiro schedule` by which both datasets were recorded. It pairs them."""
-
-
-def run(args: Args) -> dict[str, Any]:
-    result = _judged(args)
-    return replace(result, safety_budgets=check_budgets(result, args.budgets) or None).to_json()
-
-
-def _judged(args: Args) -> Evaluation:
-    from oneiro.episodes.dataset import is_dataset
-    from oneiro.evaluation.comparison.datasets import compare_datasets
-
-    paths = args.baseline, args.new
-    datasets = [path for path in paths if is_hub_id(path) or is_dataset(path)]
-    if len(datasets) == len(paths):
-        return compare_datasets(*paths, args.schedule)
-    # Either result may have had a baseline of its own, which does not count here.
-    scores = [settings_in(read_evaluation(path), Score) for path in paths if path not in datasets]
-    if datasets:
-        raise OneiroError(
-            f"Only one of the two is a result of `eval`, and {datasets[0]} is not. Give two "
-            "results, or two labelled datasets."
-        )
-    if args.schedule:
-        raise OneiroError("--schedule pairs datasets. Leave it out: results name their own scenes.")
-    return with_verdict(scores[1], scores[0])
+Args, FUNCTION = CompareOptions, compare
 
 
 def summarise(result: dict[str, Any]) -> str:

@@ -22,6 +22,9 @@ class Args(Resumable, OnDevice, Parallel, DemoSettings):
     """Gets baseline, policy, world and report.html."""
 
 
+ESSENTIAL = "out", "safe", "from_scratch", "seed", "resume", "overwrite", "device"
+
+
 def command_runner(device: str, workers: int) -> Command:
     """Runs command lines in this process, showing each as a user would type it."""
     terminal = Terminal()

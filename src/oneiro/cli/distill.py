@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tyro
 from tyro.conf import Positional
 
+from oneiro.api.calls import command
 from oneiro.api.options import (
     FromRecipe,
     OnDevice,
     Parallel,
     Resumable,
-    recipe_settings,
-    settings_in,
 )
+from oneiro.api.results import Result
 from oneiro.api.terminal import Terminal
+from oneiro.config.resolve import resolve_settings
 from oneiro.core.records import to_plain
 from oneiro.fitting.settings import DistillSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(FromRecipe, Resumable, OnDevice, Parallel, DistillSettings):
+class Args(FromRecipe, Resumable, OnDevice, Parallel):
     world: Positional[Path]
     """The teacher's folder or Hugging Face id."""
     datasets: Positional[tuple[Path, ...]] = ()
@@ -32,33 +32,34 @@ class Args(FromRecipe, Resumable, OnDevice, Parallel, DistillSettings):
     """The student's folder."""
 
 
-def defaults(flags: list[str]) -> Args:
-    settings = recipe_settings(flags, "distill", DistillSettings)
-    return Args(**vars(settings), world=tyro.MISSING, out=tyro.MISSING)
-
-
-def run(args: Args) -> dict[str, Any]:
+def distill(**given: Any) -> Result:
     from oneiro.backend.device import pick_device
-    from oneiro.fitting.distill import distill
+    from oneiro.fitting.distill import distill as fit_student
 
-    config = distill(
-        args.world,
-        args.datasets,
-        settings_in(args, DistillSettings),
-        args.out,
-        pick_device(args.device),
-        workers=args.worker_count,
-        monitor=Terminal(),
-        **args.on_existing,
-    )
-    return {"world": str(args.out), "fidelity": to_plain(config.fidelity)} | config.fit
+    with command(Args, given, DistillSettings) as (args, overrides):
+        config = fit_student(
+            args.world,
+            args.datasets,
+            resolve_settings(DistillSettings, "distill", recipe=args.recipe, overrides=overrides),
+            args.out,
+            pick_device(args.device),
+            workers=args.worker_count,
+            monitor=Terminal(),
+            **args.on_existing,
+        )
+    return Result({"world": str(args.out), "fidelity": to_plain(config.fidelity)} | config.fit)
+
+
+FUNCTION = distill
+SETTINGS = {"options": DistillSettings}
+ESSENTIAL = "policy", "recipe", "minutes", "rollouts", "resume", "overwrite", "device"
 
 
 def summarise(result: dict[str, Any]) -> str:
     fidelity = result["fidelity"]
     lines = [
         "Distilled {world} from {episodes} imagined episodes.".format(**result),
-        "Agreement with the teacher on {rollouts} imagined rollouts from held-out starts:".format(
+        "Agreement with the teacher on {rollouts} rollouts from held-out initial states:".format(
             **fidelity
         ),
     ]

@@ -50,6 +50,9 @@ class Args(Writing, OnDevice):
         require_one_way(self.reference, self.fp8)
 
 
+ESSENTIAL = "index", "instruction", "seed", "overwrite", "device"
+
+
 def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import fast_dtype, pick_device
     from oneiro.episodes.media import encode_video, require_video_support, stack_views

@@ -9,18 +9,21 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.api.options import Parallel, Plugging, Printing
+from oneiro.api.options import Parallel, Plugging
 from oneiro.api.terminal import Terminal
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing, Parallel, Plugging):
+class Args(Parallel, Plugging):
     path: Positional[Path]
     """A dataset, policy, world, run or folder of starts."""
     checksums: FlagCreatePairsOff[bool] = False
     """Read all of CodeWorld-Safe's keyframes, and compare them with their SHA256SUMS."""
     vla: VlaOptions = NO_OPTIONS
+
+
+ESSENTIAL = "checksums", "plugin", "base"
 
 
 def run(args: Args) -> dict[str, Any]:

@@ -9,12 +9,11 @@ from typing import Any
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.api.claims import claimed
-from oneiro.api.options import Printing
 from oneiro.api.terminal import Terminal
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing):
+class Args:
     dataset: Positional[Path]
     """Its folder gets oneiro-labels.json. No other file in it is written. The labels of a Hugging
     Face id are kept outside the cache."""

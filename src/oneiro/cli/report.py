@@ -8,13 +8,13 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.api.options import OnDevice, Printing
+from oneiro.api.options import OnDevice
 from oneiro.api.terminal import Terminal
 from oneiro.core.errors import OneiroError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(Printing, OnDevice):
+class Args(OnDevice):
     run: Positional[Path]
     """The run's folder. Its report.html is written afresh. --serve also takes the folder of an
     evaluation, or of a server's records."""

@@ -21,7 +21,11 @@ def describe_rounds(result: dict[str, Any]) -> str:
         else "Nothing was shown to be better, so keep {policy}."
     )
     if final := result.get("final"):
-        lines += ["", "On further scenes, which chose nothing:", describe_scores(final)]
+        lines += [
+            "",
+            "On held-out scenes that were not used for selection:",
+            describe_scores(final),
+        ]
     closing = " It took {real_episodes:,} of {budget:,} real episodes. Open {report} in a browser."
     lines += ["", (outcome + closing).format(**result)]
     return "\n".join(lines + _describe_budgets(result["safety_budgets"]))

@@ -8,8 +8,9 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.api.options import Printing, settings_in
+from oneiro.api.options import settings_in
 from oneiro.api.terminal import Terminal
+from oneiro.cli.flags import Printing
 from oneiro.cli.serving import run_server
 from oneiro.core.progress import publishing_progress
 from oneiro.envs.options import SimulatorOptions
@@ -20,6 +21,9 @@ from oneiro.serving.settings import EnvServerSettings
 class Args(Printing, SimulatorOptions, EnvServerSettings):
     env: Positional[str]
     """The real environment, named as for `eval`."""
+
+
+ESSENTIAL = "host", "port", "max_sessions", "seed", "records"
 
 
 def run(args: Args) -> dict[str, Any]:

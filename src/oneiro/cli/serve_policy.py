@@ -8,8 +8,9 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.api.options import OnDevice, Printing, settings_in
+from oneiro.api.options import OnDevice, settings_in
 from oneiro.api.terminal import Terminal
+from oneiro.cli.flags import Printing
 from oneiro.cli.serving import run_server
 from oneiro.core.errors import require_range
 from oneiro.serving.settings import PolicyServerSettings
@@ -23,6 +24,9 @@ class Args(Printing, OnDevice, PolicyServerSettings):
     """The environment of a maker's checkpoint, which does not name its robot; LIBERO by default."""
     cuda_device: int | None = None
     """Use only this GPU, by setting CUDA_VISIBLE_DEVICES."""
+
+
+ESSENTIAL = "env", "host", "port", "max_batch", "plugin", "base", "device"
 
 
 def run(args: Args) -> dict[str, Any]:

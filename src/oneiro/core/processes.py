@@ -5,12 +5,28 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
 
 MAX_WORKERS = 256
+_STARTING = threading.Lock()
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A spawned process would first run the user's script again, unless that has a guard."""
+    with _STARTING:
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
 
 
 class _Worker(SpawnProcess):
@@ -21,11 +37,13 @@ class _Worker(SpawnProcess):
 
     def start(self) -> None:
         if not hasattr(signal, "pthread_sigmask"):
-            return super().start()
+            with _without_main_module():
+                return super().start()
         resource_tracker.ensure_running()  # Starting it unblocks both.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
-            super().start()
+            with _without_main_module():
+                super().start()
             # A broken pool and the interpreter's exit both terminate workers, and wait for them.
             self._popen.terminate = self._popen.kill  # type: ignore[attr-defined]
         finally:

@@ -1,0 +1,89 @@
+"""What surrounds every command, whether Python or the command line called it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from oneiro.api.claims import claimed
+from oneiro.api.failures import explained_failures
+from oneiro.config.resolve import Table, override_table
+from oneiro.core.errors import OneiroError
+from oneiro.core.records import from_plain, to_plain
+from oneiro.policies.plugins.naming import naming_plugins
+from oneiro.policies.residual.naming import naming_base
+
+T = TypeVar("T")
+
+
+@contextmanager
+def command(kind: type[T], given: Table, *settings: type) -> Iterator[tuple[T, Table]]:
+    """Yields the options `kind`, checked, and the other arguments, which override `settings`.
+
+    Meanwhile the output folder is claimed, and only code and servers that `given` names are used.
+    """
+    table = override_table(kind, _plain(given))
+    known = [name for one in (kind, *settings) for name in _names(one)]
+    for name in table:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"Did you mean '{close[0]}'?" if close else "--help-all lists the options."
+            raise OneiroError(f"unknown key '{name:.60}'. {remedy}")
+    words = [word for flag, value in _leaves(table) for word in (flag, str(value))]
+    options = from_plain(kind, {name: table.pop(name) for name in _names(kind) if name in table})
+    with (
+        explained_failures(),
+        naming_plugins(words, getattr(options, "plugin", None)),
+        naming_base(getattr(options, "base", None)),
+        claimed(getattr(options, "out", None)),
+    ):
+        yield options, table
+
+
+def require_flags_of(kind: type, overrides: Table, whose: str) -> None:
+    """For a command whose settings depend on the kind of world model."""
+    others = {key: value for key, value in overrides.items() if key not in _names(kind)}
+    if flags := [flag for flag, _ in _leaves(others)]:
+        raise OneiroError(f"{flags[0]} is not a flag of {whose}. Leave it out.")
+
+
+def with_several(name: str, positional: tuple[Any, ...], options: Table) -> Table:
+    """Several values may be given one by one, in a list, or by keyword."""
+    values = []
+    for value in (*positional, options.get(name, ())):
+        values += value if isinstance(value, (list, tuple)) else [value]
+    return options | {name: values}
+
+
+def stated(**arguments: Any) -> Table:
+    """Those that are not None, so that the others are left to a recipe or a resumed run."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _names(kind: type) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def _plain(value: Any) -> Any:
+    """As a recipe would give it. `~` is expanded, as a shell would have done."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    value = value.tolist() if hasattr(value, "tolist") else value  # A NumPy number or array.
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return [_plain(item) for item in value]
+    return os.path.expanduser(value) if isinstance(value, str) else to_plain(value)
+
+
+def _leaves(table: Table, prefix: str = "--") -> Iterator[tuple[str, Any]]:
+    """Each value with its flag."""
+    for key, value in table.items():
+        flag = prefix + key.replace("_", "-")
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{flag}.")
+        else:
+            yield from ((flag, item) for item in (value if isinstance(value, list) else [value]))
