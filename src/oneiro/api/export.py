@@ -36,7 +36,7 @@ def export(run: PathLike, *, out: PathLike, **options: Any) -> ExportResult:
 
     `options` are the flags of `oneiro export`, such as `precision` and `base`.
     """
-    from oneiro.workflows.exporting import export as write
+    from oneiro.pipeline.exporting import export as write
 
     with command(ExportOptions, options | {"run": run, "out": out}) as (args, _):
         return ExportResult(write(args.run, args.out, args.precision, args.overwrite, Terminal()))
