@@ -75,8 +75,8 @@ class Trial:
 
 def in_imagination(trial: Trial, out: Path, device: str, workers: int) -> Path:
     """Promotion's episodes come on top. They choose among candidates, and teach none of them."""
-    from oneiro.backend.device import pick_device
     from oneiro.api.terminal import Terminal
+    from oneiro.backend.device import pick_device
     from oneiro.pipeline.finetune.plan import plan_finetuning
     from oneiro.pipeline.improve import improve
 

@@ -152,8 +152,8 @@ def test_a_script_without_a_main_guard_runs_once():
 
 @pytest.mark.slow
 def test_the_example_runs_the_whole_loop(tiny_encoder, monkeypatch):
-    small = "--episodes", 80, "--steps", 100, "--encoder", tiny_encoder, "--workers", 1
-    words = "example", "reach/open", write_base(Path("base")), *small
+    small = "--episodes", 150, "--steps", 150, "--encoder", tiny_encoder, "--workers", 1
+    words = "example", "reach", write_base(Path("base")), *small
     monkeypatch.setattr(sys, "argv", list(map(str, words)))
     names = runpy.run_path(str(ROOT / "examples/whole_loop.py"))
     assert names["measured"].verdict == "better"

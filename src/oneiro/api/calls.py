@@ -53,7 +53,7 @@ def require_flags_of(kind: type, overrides: Table, whose: str) -> None:
 
 def with_several(name: str, positional: tuple[Any, ...], options: Table) -> Table:
     """Several values may be given one by one, in a list, or by keyword."""
-    values = []
+    values: list[Any] = []
     for value in (*positional, options.get(name, ())):
         values += value if isinstance(value, (list, tuple)) else [value]
     return options | {name: values}

@@ -92,6 +92,8 @@ def parse_flags(name: str, module: ModuleType, words: Sequence[str]) -> dict[str
     for key, flag in accepted_flags(module, words).items():
         several = flag.positional and typing.get_origin(flag.type) is tuple  # It may be empty.
         hints[key] = Required[flag.hint] if several or flag.default is MISSING else flag.hint
+        if typing.get_origin(flag.type) is dict:  # tyro can omit one only if it may be None.
+            hints[key] |= None
         if flag.type is bool:  # tyro wants a value for one that has no default.
             for spelling, value in zip(flag.spellings, (True, False), strict=False):
                 switches[spelling] = f"{flag.spellings[0]}={value}"

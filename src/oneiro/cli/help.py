@@ -37,11 +37,11 @@ def describe_command(name: str, purpose: str, module: ModuleType, everything: bo
                 lines += _entry(flag, _docstring(flag), [flag.default])
         return "\n".join([*lines, *getattr(module, "NOTES", ())])
     lines.append("")
+    short_help: dict[str, str] = getattr(module, "SHORT_HELP", {})
     for key in (*(flag.key for flag in needed), *module.ESSENTIAL, "json"):
         alike = [flag for flag in flags if flag.key == key]  # Each method may have a default.
         sentence = re.split(r"(?<=\.) (?=[A-Z`])", _docstring(alike[0]))[0]
-        sentence = getattr(module, "SHORT_HELP", {}).get(key, sentence)
-        lines += _entry(alike[0], sentence, [flag.default for flag in alike])
+        lines += _entry(alike[0], short_help.get(key, sentence), [flag.default for flag in alike])
     return "\n".join([*lines, "", f"`oneiro {name} --help-all` describes every option in full."])
 
 

@@ -17,7 +17,7 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 @dataclass(frozen=True, kw_only=True)
 class Args(Parallel, Plugging):
     path: Positional[Path]
-    """A dataset, policy, world, run or folder of starts."""
+    """A dataset, policy, world model, run or folder of initial states."""
     checksums: FlagCreatePairsOff[bool] = False
     """Read all of CodeWorld-Safe's keyframes, and compare them with their SHA256SUMS."""
     vla: VlaOptions = NO_OPTIONS

@@ -19,10 +19,10 @@ class Args(Writing, Parallel, KeyframeSettings):
     datasets: Positional[tuple[Path, ...]]
     """LeRobot datasets, best those of the policy to be trained."""
     out: Path
-    """The folder of starts. `train` looks in WORLD/starts by default."""
+    """The folder of initial states. `train` looks in WORLD/starts by default."""
     world: Path | None = None
-    """The world whose frame stride, frame size and kinds of action they take; by default the one
-    whose folder holds --out, if any."""
+    """The world model whose frame stride, frame size and kinds of action they take; by default the
+    one whose folder holds --out, if any."""
 
 
 def run(args: Args) -> dict[str, Any]:

@@ -81,5 +81,6 @@ def describe_plan(result: dict[str, Any]) -> str:
     rows[2:] = [(name, text.format(**result)) for name, text in rows[2:]]
     if for_baseline := settings["budget"] - sum(recorded) - result["measured_episodes"]:
         rows.insert(1, ("Baseline", f"at most {for_baseline} episodes"))
-    closing = f"The inputs fit together. The run would take {settings['budget']} real episodes."
+    total = f"at most {settings['budget']}" if for_baseline else settings["budget"]
+    closing = f"The inputs fit together. The run would take {total} real episodes."
     return "\n".join([*columns(rows), closing])

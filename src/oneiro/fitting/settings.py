@@ -29,7 +29,8 @@ class CloneSettings:
     cameras: tuple[str, ...] = ()
     """Cameras that the policy sees; all by default."""
     state: bool = False
-    """Let the policy read the robot's state. `train` then needs a world with a state reader."""
+    """Let the policy read the robot's state. `train` then needs a world model with a state
+    reader."""
     actions: tuple[Kind, ...] = ()
     """What the actions are, where the datasets do not say: one kind, or one for each number."""
     successes_only: bool = False
@@ -46,7 +47,8 @@ class CloneSettings:
     shift: int = 4
     """Frames are shifted at random by up to this many pixels, so that few episodes go further."""
     pixel_noise: float = 8.0
-    """The deviation of noise on each pixel, in levels. A world's frames are never exact either."""
+    """The standard deviation of noise on each pixel, in levels. A world model's frames are never
+    exact either."""
     seed: int = 0
     """Chooses the first weights and the batches."""
     size: MiniSize = MiniSize()
@@ -87,11 +89,11 @@ class WorldTraining:
     memory_noise: float = 0.15
     """The most noise that training mixes into the memory, so that errors do not build up."""
     pure_noise_share: float = 0.9
-    """The share of training that starts from pure noise, as one-step sampling does. At 1, the
-    world can never take more steps."""
+    """The share of training that starts from pure noise, as one-step sampling does. At 1, the world
+    model can never take more steps."""
     huber: float | None = None
     """Errors of the dynamics beyond this count linearly, not squared. Of two outcomes the world
-    then imagines the likelier, not their mean."""
+    model then imagines the likelier, not their mean."""
     head_noise: float = 0.15
     """The standard deviation of noise on the latents that the reward model learns from."""
     muon: bool = True
@@ -119,14 +121,14 @@ class WorldTraining:
 @dataclass(frozen=True, kw_only=True)
 class WorldFitSettings(WorldTraining):
     init: Path | None = None
-    """The folder or Hugging Face id of a world, a WoVR bundle or Wan2.2-TI2V-5B to start from. It
-    keeps its sizes, sampler and codec, and the rest trains on. A world also keeps its cameras
-    and its --robot settings. Given new ones, it may be another robot's."""
+    """The folder or Hugging Face id of a world model, a WoVR bundle or Wan2.2-TI2V-5B to start
+    from. It keeps its sizes, sampler and codec, and the rest trains on. A world model also keeps
+    its cameras and its --robot settings. Given new ones, it may be another robot's."""
     cameras: tuple[str, ...] = ()
-    """Cameras that the world imagines; all by default."""
+    """Cameras that the world model imagines; all by default."""
     robot: RobotSettings = RobotSettings()
     train_codec: bool = False
-    """With --init: the codec trains on too, as other cameras need. Not for a large world."""
+    """With --init: the codec trains on too, as other cameras need. Not for a large world model."""
     train_decoder: bool = False
     """Likewise, but its latents stay as they are, so that what the dynamics know still holds.
     Not for the Wan VAE."""
@@ -192,14 +194,14 @@ class DistillSettings(WorldTraining):
     policy: Path | None = None
     """A policy whose rollouts in the teacher are learned from."""
     starts: Path | None = None
-    """Where those rollouts begin; by default the teacher's own starts."""
+    """Where those rollouts begin; by default the teacher's own initial states."""
     rollouts: int = 4000
     """Episodes that the teacher imagines for the student."""
     exploration: float = 0.08
     """The standard deviation of the noise on each chunk of actions, where an action spans -1 to 1.
     OpenVLA-OFT and pi0.5 explore as in `train` at the default, and otherwise in proportion."""
     fidelity_groups: int = 64
-    """Held-out starts of the fidelity report. Each is played eight times."""
+    """Held-out initial states of the fidelity report. Each is played eight times."""
     encoder_widths: tuple[int, ...] = (64, 96, 128)
     """The light codec's, which replaces the Wan VAE: one width for each of 1 to 5 resolutions."""
     decoder_widths: tuple[int, ...] = (48, 96, 128)
