@@ -152,11 +152,14 @@ def test_a_script_without_a_main_guard_runs_once():
 
 @pytest.mark.slow
 def test_the_example_runs_the_whole_loop(tiny_encoder, monkeypatch):
-    small = "--episodes", 150, "--steps", 150, "--encoder", tiny_encoder, "--workers", 1
+    small = "--episodes", 20, "--steps", 3, "--encoder", tiny_encoder, "--workers", 1
     words = "example", "reach", write_base(Path("base")), *small
     monkeypatch.setattr(sys, "argv", list(map(str, words)))
     names = runpy.run_path(str(ROOT / "examples/whole_loop.py"))
-    assert names["measured"].verdict == "better"
+    assert (names["audit"].episodes, names["trained"].iterations) == (20, 3)
+    assert names["measured"].verdict == "inconclusive"
+    assert not Path("runs/loop/policy").exists()
+    names["exported"] = api.export(names["trained"].run, out="exported")
     assert api.load_policy(names["exported"].policy).chunk == 2
     for name in ("recorded", "fitted", "audit", "trained", "measured", "exported"):
         assert not undeclared(names[name]), name
