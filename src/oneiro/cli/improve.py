@@ -3,63 +3,42 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
-import tyro
-from tyro.conf import FlagCreatePairsOff, Positional
-
-from oneiro.cli.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.api.improve import ImproveOptions, improve
 from oneiro.cli.rounds import describe_plan, describe_rounds
-from oneiro.cli.terminal import Terminal
-from oneiro.pipeline.finetune.settings import FinetuneFlags, FinetuneOnlyFlags
-from oneiro.pipeline.residual.settings import ResidualFlags
-from oneiro.pipeline.resolve import resolve_improve
-from oneiro.pipeline.settings import Method
+from oneiro.episodes.settings import KeyframeSettings
+from oneiro.evaluation.settings import AuditSettings, EvalSettings
+from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
+from oneiro.pipeline.finetune.settings import FinetuneOnlyFlags
+from oneiro.pipeline.residual.settings import ResidualRecipe
+from oneiro.pipeline.robot.settings import RecordingSettings
+from oneiro.pipeline.settings import FinalSettings
+from oneiro.rl.settings import TrainSettings
+from oneiro.rollout.settings import CollectSettings
 
-
-@dataclass(frozen=True, kw_only=True)
-class Args(Resumable, OnDevice, Parallel, FinetuneOnlyFlags, ResidualFlags):
-    recipe: Positional[str | None] = None
-    """A TOML file of settings, or the name of a shipped one, such as tabletop. Flags win. None is
-    needed with --env and --policy."""
-    out: Path
-    """The run's folder. A policy that was shown to be better is left in RUN/policy."""
-    method: Method | None = None  # type: ignore[assignment]
-    """`residual` learns a bounded correction to a frozen policy, in a latent world model.
-    `finetune` trains the policy's own weights in a video world model. The default is `residual`,
-    unless the recipe has [fit], [keyframes], [distill] or [train]."""
-    dry_run: FlagCreatePairsOff[bool] = False
-    """Check the inputs and print the plan, without spending an episode or writing anything."""
-
-
-def defaults_under(args: Args) -> Args:
-    """The recipe's settings, for the flags to be read over again."""
-    given = {"method": args.method} | ({"env": args.env} if args.env else {})
-    recipe = resolve_improve(args.out, recipe=args.recipe, overrides=given, resume=args.resume)
-    flags = FinetuneFlags if recipe.method == "finetune" else ResidualFlags
-    return Args(**vars(settings_in(recipe, flags)), out=tyro.MISSING)
-
-
-def run(args: Args) -> dict[str, Any]:
-    from oneiro.backend.device import pick_device
-    from oneiro.pipeline.improve import improve
-
-    own = {
-        field.name
-        for field in fields(FinetuneFlags if args.method == "finetune" else ResidualFlags)
-    }
-    given = {
-        field.name: getattr(args, field.name)
-        for field in (*fields(ResidualFlags), *fields(FinetuneOnlyFlags))
-        if field.name in own or getattr(args, field.name) != field.default
-    }
-    settings = resolve_improve(args.out, recipe=args.recipe, overrides=given, resume=args.resume)
-    return improve(
-        settings, args.out, pick_device(args.device), source=args.recipe or "the flags",
-        workers=args.worker_count, dry_run=args.dry_run, monitor=Terminal(), **args.on_existing,
-    )  # fmt: skip
+Args, FUNCTION = ImproveOptions, improve
+SETTINGS = {"options": ResidualRecipe, "with --method finetune": FinetuneOnlyFlags}
+ESSENTIAL = "env", "policy", "budget", "method", "datasets", "safety_budget", "dry_run", "resume"
+TABLES = {
+    "demonstrations": CollectSettings,
+    "baseline": CloneSettings,
+    "eval": EvalSettings,
+    "final": FinalSettings,
+    "collect": CollectSettings,
+    "clone": CloneSettings,
+    "fit": WorldFitSettings,
+    "keyframes": KeyframeSettings,
+    "audit": AuditSettings,
+    "distill": DistillSettings,
+    "train": TrainSettings,
+    "robot": RecordingSettings,
+}
+NOTES = (
+    "\nEvery key of a recipe's other tables is a flag too, as in --eval.episodes 200 or",
+    "--train.grpo.rate 1e-4. Their keys are the options of the command that they are for. They are",
+    f"{', '.join(TABLES)}.",
+)
 
 
 def summarise(result: dict[str, Any]) -> str:

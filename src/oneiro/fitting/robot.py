@@ -16,8 +16,8 @@ class RobotSettings:
     """The world keeps these, and every later command follows them. `inspect` proposes them."""
 
     stride: int | None = None
-    """The world sees one frame in this many, and the mean of the actions between two. The policy
-    still acts at the robot's rate. By default 1."""
+    """The world model sees one frame in this many, and the mean of the actions between two. The
+    policy still acts at the robot's rate. By default 1."""
     size: tuple[int, ...] = ()
     """The height and width to which whole frames are scaled, with no crop. The policy gets them
     scaled back. By default the robot's own."""
@@ -26,7 +26,7 @@ class RobotSettings:
     default they are recognised from the data."""
     chunk: int | None = None
     """Actions that the robot runs from one call of its policy: LeRobot's n_action_steps. A world
-    runs whole multiples of 4 x stride. By default at most 8 x stride."""
+    model runs whole multiples of 4 x stride. By default at most 8 x stride."""
 
     def __post_init__(self) -> None:
         require_range(self, "stride", low=1, high=MAX_STRIDE)

@@ -163,8 +163,8 @@ class MemorySettings:
     recompute: bool | None = None
     """Gradient checkpointing."""
     offload: Offload | None = None
-    """`update` moves the world to the host during the update. `always` also swaps the world and
-    the policy for every chunk."""
+    """`update` moves the world model to the host during the update. `always` also swaps the world
+    model and the policy for every chunk."""
     sharded: bool | None = None
     """Under torchrun: FSDP2, as for training all of OpenVLA-OFT, and not DDP."""
 
@@ -228,20 +228,21 @@ class TrainSettings:
     even_starts: bool = False
     """In place of that share, draw every initial state equally often, as WoVR does."""
     drop_decided: bool = True
-    """Never draw a keyframe at which the world would pay for holding still."""
+    """Never draw a keyframe at which the world model would pay for holding still."""
     adapter_rank: int = 32
     """OpenVLA-OFT: the rank of its LoRA adapters. 0 trains every weight."""
     horizon: int | None = None
-    """Steps that an imagined episode may last; by default as many as a real one. A world's errors
-    build up, so its latest successes are its least true."""
+    """Steps that an imagined episode may last; by default as many as a real one. A world model's
+    errors build up, so its latest successes are its least true."""
     sampling_steps: int | None = None
-    """Denoising steps for each chunk; by default the world's own. Fewer are faster."""
+    """Denoising steps for each chunk; by default the world model's own. Fewer are faster."""
     fp8: bool = False
-    """Round the dynamics' matrix products to fp8: faster for a large world, and less exact."""
+    """Round the dynamics' matrix products to fp8: faster for a large world model, and less
+    exact."""
     reference: bool = False
     """Imagine and pay exactly as WoVR's environment does, with all its quirks."""
     ignore_audit: bool = False
-    """Train even in a world that failed its audit."""
+    """Train even in a world model that failed its audit."""
     patience: int = 8
     """Stop after this many iterations in a row with nothing to learn from."""
     checkpoint_every: int = 25

@@ -34,14 +34,14 @@ class CollectSettings:
     """Take the frames and the state at every step, or only at each call of the policy. That is
     several times faster, and is all that a latent world model reads."""
     noise: tuple[float, ...] = (0.0,)
-    """Exploration: the deviation of one draw shared by a chunk, where an action spans -1 to 1.
-    One number, or one for each number in an action."""
+    """Exploration: the standard deviation of one draw shared by a chunk, where an action spans -1
+    to 1. One number, or one for each number in an action."""
     vary_noise: bool = False
     """Scale --noise by a factor from 0 to 1 that is drawn for each episode. Some episodes then show
     the policy nearly as it is, however little noise it can bear. A delta gets none until the
     policy itself has moved it."""
     step_noise: float = 0.0
-    """The deviation of a further draw for every single action, in replays too."""
+    """The standard deviation of a further draw for every single action, in replays too."""
     replays: int = 0
     """Times to replay each success open-loop with perturbed actions, which yields near misses."""
     replay_noise: tuple[float, ...] = (0.1,)
@@ -51,7 +51,8 @@ class CollectSettings:
     stages are as common as those of its first."""
     detours: int = 0
     """Times to play each unsafe episode again: the same up to shortly before its first violation,
-    and from there the policy with --detour-noise. This shows a world how violations are avoided."""
+    and from there the policy with --detour-noise. This shows a world model how violations are
+    avoided."""
     detour_noise: tuple[float, ...] = (0.3,)
     """Like --noise, for the two chunks that lead to the violation."""
     vla: VlaOptions = NO_OPTIONS
