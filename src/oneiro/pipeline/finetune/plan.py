@@ -18,7 +18,7 @@ from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.episodes.corpus import Corpus, require_action_names
+from oneiro.episodes.corpus import Corpus, require_actions_of
 from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.comparison.safety import budgets_of_training, measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
@@ -223,7 +223,7 @@ def _check_datasets(corpus: Corpus, env: EnvKind, imitator: Spec | None, subject
     """`imitator` is what a policy that clones their episodes reads."""
     require_compatible(corpus.spec, corpus, env.spec, env.name)
     for dataset in corpus.datasets:
-        require_action_names(dataset, env.spec.action.names, env.name)
+        require_actions_of(dataset, env.spec.action, env.name)
         if imitator:
             needs = replace(dataset.spec, state=imitator.state)
             require_compatible(needs, subject, dataset.spec, dataset.root)

@@ -19,7 +19,7 @@ from oneiro.core.records import to_plain
 from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.kind import EnvKind
-from oneiro.episodes.corpus import require_action_names
+from oneiro.episodes.corpus import require_actions_of
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
@@ -192,7 +192,7 @@ def _check_datasets(recipe: ResidualRecipe, env: EnvKind, chunk: int) -> None:
                 f"the residual runs {chunk} actions from each call. Record it with "
                 f"`oneiro collect --chunk {chunk}`, or with `--observe steps`."
             )
-        require_action_names(dataset, env.spec.action.names, env.name)
+        require_actions_of(dataset, env.spec.action, env.name)
 
 
 def _shared_spec(recipe: ResidualRecipe, env: EnvKind) -> Spec:
