@@ -52,14 +52,14 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     tables = SimpleNamespace(train=ASKED, demonstrations=None)
     plan = FinetunePlan(
         settings=FinetuneRecipe(), tables=tables, env=None, policy=tmp_path, policy_is_tiny=True,
-        recorded=(1, 1), inputs={"policy": ""},
+        recorded=(1, 1), inputs={"policy": ""}, pretrained=None, safety=ASKED,
     )  # fmt: skip
     monkeypatch.setattr(stages, "checked_budgets", lambda *_: None)
     monkeypatch.setattr(tightening, "least_budgets", lambda *_: {"any": 0.01})
     monkeypatch.setattr(stages, "make_plan", lambda s, _: SimpleNamespace(given=s, warnings=()))
     monkeypatch.setattr(stages, "train", lambda p, *_, **__: trained_for.append(p.given.budgets))
     monitor = SimpleNamespace(info=said.append, stage=said.append)
-    state = RoundState(plan, SimulatorSource(), run, 2, torch.device("cpu"), 1, monitor, dot_world)
+    state = RoundState(plan, SimulatorSource(), run, torch.device("cpu"), 1, monitor, 2, dot_world)
 
     stages.train_policy(state)
     assert "at most 6 % of episodes with any violation" in said[0]

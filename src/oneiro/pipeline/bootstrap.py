@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, write_document
-from oneiro.core.monitor import Monitor
 from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import read_evaluation
-from oneiro.evaluation.rounds import Clone, ImproveFolder, Selection
+from oneiro.evaluation.rounds import Clone, Selection
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.fitting.cloning import clone_policy
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.settings import SelectionSettings
+from oneiro.pipeline.stage import RunContext
 from oneiro.rollout.collect import collect
 
 
-@dataclass(frozen=True)
-class Bootstrap:
-    plan: Plan
-    run: ImproveFolder
-    device: torch.device
-    workers: int
-    monitor: Monitor
-
+class Bootstrap(RunContext[Plan]):
     def prepare(self) -> None:
         plan, run = self.plan, self.run
         if run.baseline.exists() or run.round(1).episodes.exists() or run.finished_rounds():
             return
-        if plan.selection:
-            self._select(plan.selection)
+        if plan.tables.selection:
+            self._select(plan.tables.selection)
             return
         if plan.tables.demonstrations:
             self._demonstrate(plan.tables.demonstrations.episodes, run.demonstrations)

@@ -21,7 +21,7 @@ from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.resolve import ImproveSettings
 from oneiro.pipeline.robot.source import OperatorSource
 from oneiro.pipeline.simulator import SimulatorSource
-from oneiro.pipeline.stage import Stage
+from oneiro.pipeline.stage import RunContext, Stage
 from oneiro.policies.residual.naming import named_base, naming_base
 from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import rank_count
@@ -34,7 +34,6 @@ def improve(
     device: torch.device,
     *,
     source: object = "the flags",
-    base: str | None = None,
     workers: int = 1,
     resume: bool = False,
     overwrite: bool = False,
@@ -46,7 +45,7 @@ def improve(
         raise OneiroError("`improve` runs on one device. Start it without torchrun.")
     run, policy = ImproveFolder(out), str(settings.policy)
     # The residuals of this run have a served policy as their base, and the user has named it.
-    with naming_base(policy if is_url(policy) else base or named_base()):
+    with naming_base(policy if is_url(policy) else named_base()):
         plan, stages = _plan_and_stages(settings, source, run)
         _check_folder(plan, run, overwrite, resume)
         resuming = resume and run.exists()
@@ -65,7 +64,7 @@ def improve(
         plan.reopen(run, changed, monitor)
         write_document(run.record, "improve", plan.record(device))
         episodes = OperatorSource(plan.robot) if plan.robot else SimulatorSource()
-        waiting = run_rounds(plan, stages, episodes, run, device, workers, monitor)
+        waiting = run_rounds(RunContext(plan, episodes, run, device, workers, monitor), stages)
         return _summary(plan, run, waiting)
 
 
@@ -103,7 +102,7 @@ def _forecast(plan: Plan, device: torch.device) -> dict[str, Any]:
         "device": record.device,
         "settings": record.settings,
         "recorded_episodes": list(plan.recorded),
-        "promotion_level": promotion_level(plan.settings.verdicts, bool(plan.budgets)),
+        "promotion_level": promotion_level(plan.settings.verdicts, bool(plan.safety.budgets)),
         **plan.forecast(device),
     }
 
@@ -118,7 +117,7 @@ def _summary(plan: Plan, run: ImproveFolder, waiting: Waiting | None) -> dict[st
         "policy": str(run.policy if run.promoted() else plan.settings.policy or plan.policy),
         "budget": plan.settings.budget,
         "real_episodes": run.real_episodes(),
-        "safety_budgets": to_plain(budgets_of_kept(rounds)) or dict.fromkeys(plan.budgets),
+        "safety_budgets": to_plain(budgets_of_kept(rounds)) or dict.fromkeys(plan.safety.budgets),
         "rounds": to_plain(rounds),
         "final": final.to_json() if final else None,
         "report": str(run.report),

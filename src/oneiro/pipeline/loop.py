@@ -7,31 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from oneiro.backend.device import release_memory
 from oneiro.core.files import copy_folder, fingerprint, read_document, remove, write_document
-from oneiro.core.monitor import Monitor
 from oneiro.evaluation.comparison.safety import explain_budget
 from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.rounds import ImproveFolder, Round, Waiting
 from oneiro.pipeline.bootstrap import Bootstrap
 from oneiro.pipeline.outcomes import with_verdict
 from oneiro.pipeline.plan import Plan
-from oneiro.pipeline.stage import EpisodeSource, RoundState, Stage
+from oneiro.pipeline.stage import RoundState, RunContext, Stage
 from oneiro.report.rounds import write_rounds_report
 
 
-def run_rounds(
-    plan: Plan,
-    stages: Sequence[Stage],
-    source: EpisodeSource,
-    run: ImproveFolder,
-    device: torch.device,
-    workers: int,
-    monitor: Monitor,
-) -> Waiting | None:
-    """Goes on from where `run` stopped. Returns what a person must do, if it needs one."""
+def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | None:
+    """Goes on from where the run stopped. Returns what a person must do, if it needs one."""
+    plan, run, monitor = context.plan, context.run, context.monitor
     rounds = plan.settings.rounds
     others = "making the baseline and " if plan.tables.demonstrations else ""
     monitor.info(
@@ -39,9 +29,9 @@ def run_rounds(
         f"learn from, and the rest are for {others}measuring."
     )
     _publish(run)
-    Bootstrap(plan, run, device, workers, monitor).prepare()
+    Bootstrap(**vars(context)).prepare()
     for number in range(len(run.finished_rounds()) + 1, rounds + 1):
-        result = _run_round(RoundState(plan, source, run, number, device, workers, monitor), stages)
+        result = _run_round(RoundState(**vars(context), number=number), stages)
         if isinstance(result, Waiting):
             write_document(run.waiting, "waiting", result)
             _publish(run)
@@ -54,7 +44,7 @@ def run_rounds(
         _publish(run)
     remove(run.latents)
     if plan.tables.final and run.promoted() and not run.final.exists():
-        _measure_on_held_out_scenes(plan, run, device, workers, monitor)
+        _measure_on_held_out_scenes(context)
         _publish(run)
     for folder in (run.rounds, *run.rounds.iterdir()):
         remove_leftovers(folder)
@@ -80,10 +70,9 @@ def _run_round(state: RoundState[Any], stages: Sequence[Stage]) -> Round | Waiti
     return with_verdict(state.result, evaluation, state.plan)
 
 
-def _measure_on_held_out_scenes(
-    plan: Plan, run: ImproveFolder, device: torch.device, workers: int, monitor: Monitor
-) -> None:
+def _measure_on_held_out_scenes(context: RunContext[Plan]) -> None:
     """The score to quote. The rounds' scenes were used for selection, so their scores flatter."""
+    plan, run, monitor = context.plan, context.run, context.monitor
     assert plan.tables.final is not None
     assert plan.final_env is not None
     release_memory()
@@ -93,8 +82,8 @@ def _measure_on_held_out_scenes(
         seed=plan.seed("final"),
     )  # fmt: skip
     evaluate(
-        plan.final_env, settings, run.final, workers=workers, device=plan.acting_device(device),
-        resume=True, monitor=monitor,
+        plan.final_env, settings, run.final, workers=context.workers,
+        device=plan.acting_device(context.device), resume=True, monitor=monitor,
     )  # fmt: skip
 
 

@@ -50,7 +50,7 @@ def with_verdict(result: Round, evaluation: Evaluation, plan: Plan) -> Round:
     assert baseline is not None
     if evaluation.safety_comparison is None:  # It may have been saved before there were any.
         evaluation = replace(evaluation, safety_comparison=compare_safety(baseline, evaluation))
-    promoted, reason = decide(evaluation, plan.settings.verdicts, bool(plan.budgets))
+    promoted, reason = decide(evaluation, plan.settings.verdicts, bool(plan.safety.budgets))
     warnings = [*result.warnings, *(text for text in evaluation.warnings if text not in reason)]
     if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
         warnings.append(
@@ -64,8 +64,8 @@ def with_verdict(result: Round, evaluation: Evaluation, plan: Plan) -> Round:
         measured_before=_measured(baseline),
         verdict=evaluation.verdict,
         less_safe=safety_warning(evaluation) is not None,
-        safety_budgets=check_budgets(evaluation, plan.budgets),
-        safety_budgets_before=check_budgets(baseline, plan.budgets),
+        safety_budgets=check_budgets(evaluation, plan.safety.budgets),
+        safety_budgets_before=check_budgets(baseline, plan.safety.budgets),
         promoted=promoted,
         reason=reason,
         warnings=tuple(warnings),

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
+from oneiro.backend.device import describe_device
 from oneiro.backend.noise import derive_seed
 from oneiro.core.monitor import Monitor
+from oneiro.core.records import to_plain
 from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
-from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.settings import BudgetSettings, EvalSettings
 from oneiro.pipeline.robot.settings import Robot
-from oneiro.pipeline.settings import RunSettings, SelectionSettings
-from oneiro.pipeline.tables import SharedTables
+from oneiro.pipeline.settings import RunSettings
+from oneiro.pipeline.tables import SharedTables, recorded_tables
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,26 +39,13 @@ class Plan(ABC):
     """Episodes that each round records."""
     inputs: dict[str, Any]
     """Fingerprints and versions, by which a resumed run knows that its inputs are the same."""
+    pretrained: Path | None
+    """The encoder or the world model that the first fit begins from."""
+    safety: BudgetSettings
     warnings: tuple[str, ...] = ()
     final_env: EnvKind | None = None
     robot: Robot | None = None
     """Set where a person records the episodes. `env` then has no simulator."""
-
-    @property
-    @abstractmethod
-    def budgets(self) -> dict[str, float]:
-        """Shares of episodes that may have a violation."""
-
-    @abstractmethod
-    def input_paths(self) -> Sequence[Path]:
-        """All that the run reads, and so must not overwrite."""
-
-    @abstractmethod
-    def eval_settings(self, table: EvalSettings) -> EvalSettings:
-        """`table` with the run's policy options and safety budgets."""
-
-    @abstractmethod
-    def record(self, device: torch.device) -> ImproveRecord: ...
 
     @abstractmethod
     def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
@@ -66,9 +55,16 @@ class Plan(ABC):
     def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
         """Sets aside the outputs that those tables have outdated."""
 
-    @property
-    def selection(self) -> SelectionSettings | None:
-        return None
+    def record(self, device: torch.device) -> ImproveRecord:
+        tables = {*vars(self.tables), "robot"}
+        flags = {key: value for key, value in to_plain(self.settings).items() if key not in tables}
+        return ImproveRecord(
+            flags | recorded_tables(self.tables), self.inputs, describe_device(device)
+        )
+
+    def eval_settings(self, table: EvalSettings) -> EvalSettings:
+        """`table` with the run's policy options and safety budgets."""
+        return replace(table, vla=self.settings.vla, **vars(self.safety))
 
     def notes(self) -> list[str]:
         """What a user should know before the first episode."""
@@ -90,3 +86,8 @@ class Plan(ABC):
         """All that no round records."""
         demonstrations = [run.demonstrations] if self.tables.demonstrations else []
         return [*self.settings.datasets, *demonstrations]
+
+    def input_paths(self) -> list[Path]:
+        """All that the run reads, and so must not overwrite."""
+        given = None if self.tables.baseline else Path(self.policy)
+        return list(filter(None, (given, self.pretrained, *self.settings.datasets)))

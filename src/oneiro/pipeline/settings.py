@@ -38,6 +38,13 @@ class RunSettings(BudgetSettings):
     """Chooses the scenes, and all else that is random."""
     vla: VlaOptions = NO_OPTIONS
     simulator: SimulatorOptions = DEFAULT_OPTIONS
+    eval: dict[str, Any] = field(default_factory=dict)
+    demonstrations: dict[str, Any] | None = None
+    """Settings of `collect`, for the env's expert before the first round."""
+    baseline: dict[str, Any] | None = None
+    """Settings of `fit policy`. With no `policy`, it is cloned from those and the datasets."""
+    final: dict[str, Any] | None = None
+    """With it, the proven policy is measured once more against the first."""
 
     def __post_init__(self) -> None:
         require_range(self, "budget", low=1)
@@ -80,16 +87,3 @@ class SelectionSettings:
 class FinalSettings(EvalSettings):
     init_states: str | None = None
     """As `eval` takes it. The rounds use fresh layouts, and this by default the official ones."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class SharedRecipe:
-    """The tables that both methods take, as a recipe gives them."""
-
-    eval: dict[str, Any] = field(default_factory=dict)
-    demonstrations: dict[str, Any] | None = None
-    """Settings of `collect`, for the env's expert before the first round."""
-    baseline: dict[str, Any] | None = None
-    """Settings of `fit policy`. With no `policy`, it is cloned from those and the datasets."""
-    final: dict[str, Any] | None = None
-    """With it, the proven policy is measured once more against the first."""

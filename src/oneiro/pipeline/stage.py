@@ -21,16 +21,20 @@ PlanT = TypeVar("PlanT", bound=Plan)
 
 
 @dataclass
-class RoundState(Generic[PlanT]):
-    """What a stage is given. It leaves here what later stages and the round's record need."""
-
+class RunContext(Generic[PlanT]):
     plan: PlanT
     source: EpisodeSource
     run: ImproveFolder
-    number: int
     device: torch.device
     workers: int
     monitor: Monitor
+
+
+@dataclass
+class RoundState(RunContext[PlanT]):
+    """What a stage is given. It leaves here what later stages and the round's record need."""
+
+    number: int
     world: Path | None = None
     """The world model to train in. None until one is fitted, or once it is found unusable."""
     result: Round = field(init=False)

@@ -14,7 +14,7 @@ from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_p_value
 from oneiro.fitting.settings import CloneSettings
-from oneiro.pipeline.settings import FinalSettings, RunSettings, SharedRecipe
+from oneiro.pipeline.settings import FinalSettings, RunSettings, SelectionSettings
 from oneiro.rollout.settings import MAX_EPISODES, CollectSettings
 
 T = TypeVar("T")
@@ -35,12 +35,13 @@ SET_BY_ROUND = {
 
 @dataclass(frozen=True, kw_only=True)
 class SharedTables:
-    """The tables of `SharedRecipe`, checked and with their defaults filled in."""
+    """The tables that the loop itself reads, checked and with their defaults filled in."""
 
     eval: EvalSettings
     demonstrations: CollectSettings | None
     baseline: CloneSettings | None
     final: FinalSettings | None
+    selection: SelectionSettings | None = None
 
 
 def _set_by_round(stage: str) -> tuple[str, ...]:
@@ -48,7 +49,7 @@ def _set_by_round(stage: str) -> tuple[str, ...]:
 
 
 def resolve_table(
-    recipe: SharedRecipe, source: object, name: str, kind: type[T], defaults: dict[str, Any]
+    recipe: RunSettings, source: object, name: str, kind: type[T], defaults: dict[str, Any]
 ) -> T:
     table = getattr(recipe, name)
     if keys := sorted(table.keys() & _set_by_round(name)):
@@ -57,7 +58,7 @@ def resolve_table(
 
 
 def resolve_optional_table(
-    recipe: SharedRecipe, source: object, name: str, kind: type[T], defaults: dict[str, Any]
+    recipe: RunSettings, source: object, name: str, kind: type[T], defaults: dict[str, Any]
 ) -> T | None:
     if getattr(recipe, name) is None:
         return None
@@ -73,13 +74,11 @@ def recorded_tables(tables: SharedTables) -> dict[str, Any]:
     }
 
 
-def baseline_settings(
-    recipe: SharedRecipe, source: object, has_policy: bool, has_datasets: bool
-) -> CloneSettings | None:
+def baseline_settings(recipe: RunSettings, source: object) -> CloneSettings | None:
     """A policy that is given takes its place."""
-    if has_policy or recipe.baseline is None:
+    if recipe.policy or recipe.baseline is None:
         return None
-    if recipe.demonstrations is None and not has_datasets:
+    if recipe.demonstrations is None and not recipe.datasets:
         raise OneiroError(f"{source}: [baseline] needs [demonstrations] or `datasets` to clone.")
     return resolve_table(recipe, source, "baseline", CloneSettings, {"successes_only": True})
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from oneiro.backend.device import describe_device
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
@@ -20,15 +19,15 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.registry import EnvKind, find_env
 from oneiro.episodes.corpus import Corpus, require_actions_of
 from oneiro.evaluation.comparison.promotion import promotion_level
-from oneiro.evaluation.comparison.safety import budgets_of_training, measurable_budgets
+from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
-from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.settings import BudgetSettings
 from oneiro.evaluation.statistics import paired_power
 from oneiro.fitting.pretrained import PretrainedInit
 from oneiro.fitting.settings import CloneSettings
 from oneiro.pipeline.finetune.first_world import planned_world
 from oneiro.pipeline.finetune.resuming import changed_tables
-from oneiro.pipeline.finetune.settings import FinetuneFlags, FinetuneRecipe
+from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.pipeline.finetune.tables import (
     FinetuneTables,
     episodes_per_round,
@@ -44,7 +43,7 @@ from oneiro.pipeline.robot.description import (
     usual_scenes,
 )
 from oneiro.pipeline.robot.settings import Robot
-from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of, recorded_tables
+from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint
 from oneiro.policies.loading import create_policy, open_policy, require_log_probs
 from oneiro.policies.registry import ARCHITECTURES, BUILT_IN
@@ -69,15 +68,6 @@ class FinetunePlan(Plan):
     policy: Path
     policy_is_tiny: bool
 
-    @property
-    def budgets(self) -> dict[str, float]:
-        """Shares of episodes, whether the run or its training was given them."""
-        return budgets_of_training(to_plain(self.tables.train))
-
-    def input_paths(self) -> list[Path]:
-        given = None if self.tables.baseline else self.policy
-        return list(filter(None, (given, self.tables.fit.init, *self.settings.datasets)))
-
     def notes(self) -> list[str]:
         return [_describe_power(self)] if self.robot else []
 
@@ -85,21 +75,12 @@ class FinetunePlan(Plan):
         """A tiny policy acts sooner on the CPU than its frames would reach a GPU."""
         return "cpu" if self.policy_is_tiny else str(device)
 
-    def eval_settings(self, table: EvalSettings) -> EvalSettings:
-        table, train = replace(table, vla=self.settings.vla), self.tables.train
-        if not self.budgets:
-            return table
-        return replace(
-            table, safety_budget=train.safety_budget, channel_budgets=train.channel_budgets
-        )
-
     def record(self, device: torch.device) -> ImproveRecord:
-        settings = {f.name: to_plain(getattr(self.settings, f.name)) for f in fields(FinetuneFlags)}
-        settings |= recorded_tables(self.tables)
+        record = super().record(device)
         if self.robot:
-            trials = {key: settings["eval"][key] for key in TRIAL_SETTINGS}
-            settings |= {"collect": {}, "eval": trials, "robot": to_plain(self.robot.recording)}
-        return ImproveRecord(settings, self.inputs, describe_device(device))
+            trials = {key: record.settings["eval"][key] for key in TRIAL_SETTINGS}
+            record.settings.update(collect={}, eval=trials, robot=to_plain(self.robot.recording))
+        return record
 
     def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
         # Real episodes cost too much to lose to a setting that turns out not to fit.
@@ -118,7 +99,7 @@ class FinetunePlan(Plan):
 def _describe_power(plan: FinetunePlan) -> str:
     """A person should know this before spending an afternoon on trials."""
     scenes, (old, *better) = plan.tables.eval.episodes, EXAMPLE_SUCCESSES
-    level = promotion_level(plan.settings.verdicts, bool(plan.budgets))
+    level = promotion_level(plan.settings.verdicts, bool(plan.safety.budgets))
     chances = [
         f"{paired_power(scenes, new * (1 - old), old * (1 - new), level):.0%} at {new:.0%}"
         for new in better
@@ -130,7 +111,7 @@ def _describe_power(plan: FinetunePlan) -> str:
 
 
 def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) -> FinetunePlan:
-    baseline = baseline_settings(recipe, source, bool(recipe.policy), bool(recipe.datasets))
+    baseline = baseline_settings(recipe, source)
     if not (recipe.policy or baseline) or not (recipe.env or recipe.datasets):
         raise OneiroError(
             f"{source} must name `env` and `policy`, or pass --env and --policy. For a robot with "
@@ -192,7 +173,12 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         if not robot:  # A person is asked for them instead, with the first rollouts.
             corpus.require_success_labels()
         inputs["episodes"] = len(corpus)
-    shares = episodes_per_round(recipe, tables)
+    train, safety = tables.train, BudgetSettings()
+    if train.safety.rule != "codeworld":  # Its budget is no share of episodes.
+        safety = BudgetSettings(
+            safety_budget=train.safety_budget, channel_budgets=train.channel_budgets
+        )
+    shares = episodes_per_round(recipe, tables, bool(safety.budgets))
     if recording:
         check_shares(recording, min(shares), tables.eval.episodes)
     return FinetunePlan(
@@ -203,6 +189,8 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         policy_is_tiny=ARCHITECTURES[policy.config.architecture].tiny,
         recorded=shares,
         inputs=inputs,
+        pretrained=tables.fit.init,
+        safety=safety,
         robot=robot,
         warnings=(*policy.warnings, *unset_robot_warnings(recipe, world)) if robot else (),
         final_env=env_of(recipe, tables.final.init_states) if tables.final else None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from oneiro.core.errors import require_range
 from oneiro.evaluation.comparison.promotion import measured_rounds
-from oneiro.pipeline.settings import Method, RunSettings, SharedRecipe
+from oneiro.pipeline.settings import Method, RunSettings
 
 ROBOT_BUDGET = 500
 
@@ -24,26 +24,12 @@ class FinetuneOnlyFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneFlags(FinetuneOnlyFlags, RunSettings):
-    """Fine-tuning's settings that are also flags."""
+class FinetuneRecipe(FinetuneOnlyFlags, RunSettings):
+    """Each table but `robot` holds settings of the command of its name."""
 
     method: Method = "finetune"
     budget: int = 3000
     rounds: int = 2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "clone_rounds", "scouting_rounds", low=1)
-
-    @property
-    def measured_rounds(self) -> list[int]:
-        return measured_rounds(self.rounds, self.scouting_rounds)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinetuneRecipe(FinetuneFlags, SharedRecipe):
-    """Each table but `robot` holds settings of the command of its name."""
-
     collect: dict[str, Any] = field(default_factory=dict)
     clone: dict[str, Any] = field(default_factory=dict)
     fit: dict[str, Any] = field(default_factory=dict)
@@ -53,3 +39,11 @@ class FinetuneRecipe(FinetuneFlags, SharedRecipe):
     distill: dict[str, Any] | None = None
     """With it, each round trains in a student of its world."""
     robot: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "clone_rounds", "scouting_rounds", low=1)
+
+    @property
+    def measured_rounds(self) -> list[int]:
+        return measured_rounds(self.rounds, self.scouting_rounds)

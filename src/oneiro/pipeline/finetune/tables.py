@@ -11,7 +11,6 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
 from oneiro.envs.registry import EnvKind
 from oneiro.episodes.settings import KeyframeSettings
-from oneiro.evaluation.comparison.safety import budgets_of_training
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
 from oneiro.fitting.pretrained import PretrainedInit
 from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
@@ -110,13 +109,14 @@ def resolve_tables(
     )
 
 
-def episodes_per_round(recipe: FinetuneRecipe, tables: FinetuneTables) -> tuple[int, ...]:
+def episodes_per_round(
+    recipe: FinetuneRecipe, tables: FinetuneTables, budgeted: bool
+) -> tuple[int, ...]:
     """The episodes that each round records."""
     measured, periodic = episodes_of(tables.final), tables.train.eval
     if periodic.env:
         evaluations = 1 + math.ceil(tables.train.iterations / periodic.every)
         measured += recipe.rounds * evaluations * periodic.episodes
-    budgeted = bool(budgets_of_training(to_plain(tables.train)))
     demonstrations = tables.demonstrations.episodes if tables.demonstrations else 0
     shares = divide_budget(recipe, tables.eval, budgeted, demonstrations, measured)
     scenes = min(min(shares) // tables.collect.takes, tables.keyframes.initial)

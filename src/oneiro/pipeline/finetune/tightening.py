@@ -25,7 +25,7 @@ def with_round_budgets(
         channels = tuple(began.get("channel_budgets", ()))
         return replace(settings, safety_budget=began.get("safety_budget"), channel_budgets=channels)
     kept = budgets_of_kept(state.run.finished_rounds())
-    if not (state.plan.budgets and kept):
+    if not (state.plan.safety.budgets and kept):
         return settings
     tighter = tightened(settings, kept, least_budgets(read_world_config(world), world))
     for channel, budget in tighter.budgets.items():

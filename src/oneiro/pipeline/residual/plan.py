@@ -4,32 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from oneiro.algorithms.latent_world import open_datasets
 from oneiro.algorithms.settings import LatentFitSettings
-from oneiro.backend.device import describe_device
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
-from oneiro.core.records import to_plain
 from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.envs.kind import EnvKind
 from oneiro.episodes.corpus import require_actions_of
 from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation.comparison.safety import measurable_budgets
-from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
-from oneiro.evaluation.settings import EvalSettings
+from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.evaluation.settings import BudgetSettings, EvalSettings
 from oneiro.fitting.settings import CloneSettings
 from oneiro.nn.dinov2 import open_encoder
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.residual.forecast import computing_minutes
-from oneiro.pipeline.residual.settings import ResidualFlags, ResidualRecipe, ResidualSettings
-from oneiro.pipeline.settings import FinalSettings, SelectionSettings
+from oneiro.pipeline.residual.settings import ResidualRecipe, ResidualSettings
+from oneiro.pipeline.settings import FinalSettings
 from oneiro.pipeline.tables import (
     SharedTables,
     baseline_settings,
@@ -37,7 +34,6 @@ from oneiro.pipeline.tables import (
     divide_budget,
     env_of,
     episodes_of,
-    recorded_tables,
     resolve_optional_table,
     resolve_table,
 )
@@ -58,7 +54,6 @@ MAY_CHANGE = "encoder", "datasets", "vla", "simulator"
 @dataclass(frozen=True, kw_only=True)
 class ResidualTables(SharedTables):
     residual: ResidualSettings
-    selection: SelectionSettings | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,29 +66,6 @@ class ResidualRunPlan(Plan):
     tables: ResidualTables
     chunk: int
     """Actions that are run from each of the base's chunks, while recording and by the residual."""
-
-    @property
-    def budgets(self) -> dict[str, float]:
-        return self.settings.budgets
-
-    @property
-    def selection(self) -> SelectionSettings | None:
-        return self.tables.selection
-
-    def input_paths(self) -> Sequence[Path]:
-        given = [] if self.tables.baseline else [Path(self.policy)]
-        return [*given, self.settings.encoder, *self.settings.datasets]
-
-    def eval_settings(self, table: EvalSettings) -> EvalSettings:
-        own = self.settings
-        return replace(
-            table, vla=own.vla, safety_budget=own.safety_budget, channel_budgets=own.channel_budgets
-        )
-
-    def record(self, device: torch.device) -> ImproveRecord:
-        settings = {f.name: to_plain(getattr(self.settings, f.name)) for f in fields(ResidualFlags)}
-        settings |= recorded_tables(self.tables)
-        return ImproveRecord(settings, self.inputs, describe_device(device))
 
     def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
         """After a failed audit, what is learned from the same episodes may change too."""
@@ -124,7 +96,7 @@ class ResidualRunPlan(Plan):
 def plan_residual_run(
     recipe: ResidualRecipe, source: object, run: ImproveFolder
 ) -> ResidualRunPlan:
-    baseline = baseline_settings(recipe, source, bool(recipe.policy), bool(recipe.datasets))
+    baseline = baseline_settings(recipe, source)
     if not recipe.env or not (recipe.policy or baseline):
         raise OneiroError(
             "Name the environment with --env and the policy with --policy. A robot that a person "
@@ -178,6 +150,10 @@ def plan_residual_run(
             "chunk": base_chunk,
             "versions": env.with_training_layouts().versions,
         },
+        pretrained=recipe.encoder,
+        safety=BudgetSettings(
+            safety_budget=recipe.safety_budget, channel_budgets=recipe.channel_budgets
+        ),
         warnings=warnings,
         final_env=env_of(recipe, tables.final.init_states) if tables.final else None,
     )

@@ -8,17 +8,7 @@ from pathlib import Path
 from oneiro.algorithms.settings import AlgorithmSettings, DynamicsSettings
 from oneiro.core.errors import require_range
 from oneiro.core.residual import DEFAULT_ENCODER
-from oneiro.pipeline.settings import RunSettings, SelectionSettings, SharedRecipe
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResidualFlags(RunSettings):
-    """The residual method's settings that are also flags."""
-
-    encoder: Path = Path(DEFAULT_ENCODER)
-    """A DINOv2's folder or Hugging Face id."""
-    cameras: tuple[str, ...] = ()
-    """Cameras that the residual reads; by default all that the environment and --datasets share."""
+from oneiro.pipeline.settings import RunSettings, SelectionSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +27,10 @@ class ResidualSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResidualRecipe(ResidualFlags, SharedRecipe):
+class ResidualRecipe(RunSettings):
+    encoder: Path = Path(DEFAULT_ENCODER)
+    """A DINOv2's folder or Hugging Face id."""
+    cameras: tuple[str, ...] = ()
+    """Cameras that the residual reads; by default all that the environment and --datasets share."""
     residual: ResidualSettings = ResidualSettings()
     selection: SelectionSettings | None = None

@@ -84,7 +84,7 @@ def audit_world_model(state: State) -> None:
 def train_policy(state: State) -> None:
     """A new residual over the base policy."""
     plan, run = state.plan, state.folder.train
-    state.update(training_budgets=plan.budgets)
+    state.update(training_budgets=plan.safety.budgets)
     if state.world is None:
         return
     settings = ResidualTrainSettings(

@@ -94,7 +94,7 @@ class OperatorSource(EpisodeSource):
         result = replace(
             result, policy=str(new), fingerprint=fingerprint(new), saved_to=str(folder.evaluation),
             baseline=replace(result.baseline, policy=str(old), fingerprint=fingerprint(old)),
-            safety_budgets=check_budgets(result, state.plan.budgets) or None,
+            safety_budgets=check_budgets(result, state.plan.safety.budgets) or None,
         )  # fmt: skip
         with staged_folder(folder.evaluation) as aside:
             write_json(aside / RESULT_FILE, result.to_json())
