@@ -11,8 +11,9 @@ from servers import command
 from oneiro.algorithms import latent_world, residual
 from oneiro.core.files import fingerprint
 from oneiro.episodes.dataset import Dataset
-from oneiro.pipeline import judging, residual_plan, residual_round
-from oneiro.pipeline.method import method_of
+from oneiro.pipeline import simulator
+from oneiro.pipeline.residual import plan, stages
+from oneiro.pipeline.resolve import method_of
 
 pytestmark = pytest.mark.usefixtures("reach")
 
@@ -88,6 +89,21 @@ def test_a_mistake_is_refused_before_any_episode(oneiro, line, recipe, flags, ca
     assert not Path("run").exists()
 
 
+def test_a_long_chunk_is_checked_against_datasets_and_on_resuming(oneiro, line, monkeypatch):
+    monkeypatch.setattr(plan, "MOST_CHUNK", 2)
+    monkeypatch.setattr("oneiro.pipeline.improve.run_rounds", lambda *_: None)
+    write_base(Path("long"), chunk=4)
+    given = "--policy", "long", "--episodes", 1, "--workers", 1, "--observe", "calls"
+    oneiro("collect", "reach", *given, "--out", "sparse")
+    assert "collect --chunk 2" in oneiro.refuses(*line("--datasets", "sparse", policy="long"))
+
+    oneiro(*line(policy="long"))
+    stored = json.loads(Path("run/improve.json").read_text())
+    stored["inputs"]["chunk"] *= 2  # As if a server had since halved its chunk.
+    Path("run/improve.json").write_text(json.dumps(stored))
+    assert "chunk: 8 against 4" in oneiro.refuses(*line("--resume", policy="long"))
+
+
 def test_a_missing_download_is_refused_before_any_episode(oneiro, line, monkeypatch):
     def offline(*_, **__):
         raise OSError("no network")
@@ -120,8 +136,10 @@ def test_it_promotes_a_better_policy_and_a_broken_run_ends_the_same(oneiro, line
     def stop(*_, **__):
         raise KeyboardInterrupt
 
-    stages = "collect", "fit_latent_world", "audit_latent_world", "train_residual"
-    for module, stage in (*((residual_round, name) for name in stages), (judging, "evaluate")):
+    learning = [
+        (stages, name) for name in ("fit_latent_world", "audit_latent_world", "train_residual")
+    ]
+    for module, stage in ((simulator, "collect"), *learning, (simulator, "evaluate")):
         with monkeypatch.context() as patch:
             patch.setattr(module, stage, stop)
             assert oneiro.call(*line(recipe, "--resume", out="broken")) == 130
@@ -134,7 +152,7 @@ def test_it_promotes_a_better_policy_and_a_broken_run_ends_the_same(oneiro, line
 
 @pytest.mark.slow
 def test_a_long_chunk_is_cut_short_and_a_still_delta_stays_still(oneiro, line, monkeypatch):
-    for module in (residual_plan, latent_world):
+    for module in (plan, latent_world):
         monkeypatch.setattr(module, "MOST_CHUNK", 2)
     monkeypatch.setattr(residual, "_require_usable", lambda *_: None)
     write_base(Path("long"), drift=0.0, chunk=8)

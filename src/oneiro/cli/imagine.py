@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from oneiro.cli.options import OnDevice, Writing
+from oneiro.api.options import OnDevice, Writing
 from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.files import format_stamp, write_bytes
 from oneiro.core.hub import local_folder
@@ -23,10 +23,10 @@ from oneiro.world.config import MAX_SAMPLING_STEPS, require_one_way
 @dataclass(frozen=True, kw_only=True)
 class Args(Writing, OnDevice):
     world: Positional[Path]
-    """The world's folder or Hugging Face id."""
+    """The world model's folder or Hugging Face id."""
     start: Path
-    """A folder of starts, CodeWorld-Safe's keyframes, one of WoVR's .npy start files, a dataset,
-    or a picture with the views from top to bottom."""
+    """A folder of initial states, CodeWorld-Safe's keyframes, one of WoVR's .npy start files, a
+    dataset, or a picture with the views from top to bottom."""
     actions: Path
     """A .npy file of T x D actions, at the robot's rate. All are played, even after a success."""
     out: Path
@@ -34,13 +34,15 @@ class Args(Writing, OnDevice):
     index: int = 0
     """Which start, or which episode's first frame."""
     instruction: str | None = None
-    """What success is judged for; by default the start's own, or the world's only one."""
+    """The task that the reward model scores; by default the initial state's own, or the world
+    model's only one."""
     seed: int = 0
-    """Chooses the world's noise."""
+    """Chooses the world model's noise."""
     sampling_steps: int | None = None
-    """Denoising steps for each chunk; by default the world's own. Fewer are faster."""
+    """Denoising steps for each chunk; by default the world model's own. Fewer are faster."""
     fp8: FlagCreatePairsOff[bool] = False
-    """Round the dynamics' matrix products to fp8: faster for a large world, and less exact."""
+    """Round the dynamics' matrix products to fp8: faster for a large world model, and less
+    exact."""
     reference: FlagCreatePairsOff[bool] = False
     """Compute exactly as WoVR's environment does, or CodeWorld-Safe's, with all its quirks."""
 
@@ -48,6 +50,9 @@ class Args(Writing, OnDevice):
         require_seed(self, "seed")
         require_range(self, "sampling_steps", low=1, high=MAX_SAMPLING_STEPS)
         require_one_way(self.reference, self.fp8)
+
+
+ESSENTIAL = "index", "instruction", "seed", "overwrite", "device"
 
 
 def run(args: Args) -> dict[str, Any]:

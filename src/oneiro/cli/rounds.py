@@ -21,7 +21,11 @@ def describe_rounds(result: dict[str, Any]) -> str:
         else "Nothing was shown to be better, so keep {policy}."
     )
     if final := result.get("final"):
-        lines += ["", "On further scenes, which chose nothing:", describe_scores(final)]
+        lines += [
+            "",
+            "On held-out scenes that were not used for selection:",
+            describe_scores(final),
+        ]
     closing = " It took {real_episodes:,} of {budget:,} real episodes. Open {report} in a browser."
     lines += ["", (outcome + closing).format(**result)]
     return "\n".join(lines + _describe_budgets(result["safety_budgets"]))
@@ -77,5 +81,6 @@ def describe_plan(result: dict[str, Any]) -> str:
     rows[2:] = [(name, text.format(**result)) for name, text in rows[2:]]
     if for_baseline := settings["budget"] - sum(recorded) - result["measured_episodes"]:
         rows.insert(1, ("Baseline", f"at most {for_baseline} episodes"))
-    closing = f"The inputs fit together. The run would take {settings['budget']} real episodes."
+    total = f"at most {settings['budget']}" if for_baseline else settings["budget"]
+    closing = f"The inputs fit together. The run would take {total} real episodes."
     return "\n".join([*columns(rows), closing])

@@ -10,7 +10,7 @@ from oneiro.core.errors import require_range, require_seed
 @dataclass(frozen=True, kw_only=True)
 class KeyframeSettings:
     initial: int = 2000
-    """The most episode starts to keep."""
+    """The most initial states to keep."""
     keyframes: int = 600
     """The most keyframes to keep, shared evenly between success, failure and violation."""
     lead: int = 8

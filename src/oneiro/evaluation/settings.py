@@ -62,7 +62,7 @@ class AuditSettings:
     episodes: int = 1000
     """At most this many are replayed, from all over the dataset."""
     seed: int = 0
-    """Chooses the world's noise."""
+    """Chooses the world model's noise."""
     videos: int = 6
     """How many of the worst cases to save in --out, and as many false or missed violations."""
     success: SuccessChoice = SuccessChoice()

@@ -26,9 +26,10 @@ class DemoSettings:
     seed: int = 0
     """Chooses the training's randomness and the scenes of the final evaluation."""
     from_scratch: bool = False
-    """Build the baseline, the world and the starts instead of using those in the package."""
+    """Build the baseline, the world model and the initial states instead of using those in the
+    package."""
     safe: bool = False
-    """Make the policy safer too: with both cameras, a cost head and a safety budget."""
+    """Make the policy safer too: with both cameras, a cost model and a safety budget."""
     episodes: int = 500
     """Paired real episodes in the final evaluation."""
     iterations: int | None = None

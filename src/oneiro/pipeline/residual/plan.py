@@ -1,0 +1,199 @@
+"""Checking a run of the residual method, and sharing out its budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from oneiro.algorithms.latent_world import open_datasets
+from oneiro.algorithms.settings import LatentFitSettings
+from oneiro.core.errors import OneiroError
+from oneiro.core.monitor import Monitor
+from oneiro.core.residual import MOST_CHUNK
+from oneiro.core.spec import Spec, require_compatible
+from oneiro.envs.kind import EnvKind
+from oneiro.episodes.corpus import require_actions_of
+from oneiro.episodes.dataset import Dataset
+from oneiro.evaluation.comparison.safety import measurable_budgets
+from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.evaluation.settings import BudgetSettings, EvalSettings
+from oneiro.fitting.settings import CloneSettings
+from oneiro.nn.dinov2 import open_encoder
+from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.residual.forecast import computing_minutes
+from oneiro.pipeline.residual.settings import ResidualRecipe, ResidualSettings
+from oneiro.pipeline.settings import FinalSettings
+from oneiro.pipeline.tables import (
+    SharedTables,
+    baseline_settings,
+    baseline_spec,
+    divide_budget,
+    env_of,
+    episodes_of,
+    resolve_optional_table,
+    resolve_table,
+)
+from oneiro.policies.frozen import open_base
+from oneiro.rollout.actors import EXPERT, open_player
+from oneiro.rollout.collect import check_collection
+from oneiro.rollout.settings import CollectSettings
+from oneiro.runs.resume import require_same
+
+# The verdict takes this many paired scenes, or this share of a small budget for each policy.
+VERDICT_SCENES, VERDICT_SHARE, FEWEST_VERDICT_SCENES = 150, 3 / 8, 8
+FILMED_SCENES = 3
+# These may move, or change nothing that is learned. A run may be given further datasets, since
+# that is the remedy for a policy that never succeeds.
+MAY_CHANGE = "encoder", "datasets", "vla", "simulator"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualTables(SharedTables):
+    residual: ResidualSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualRunPlan(Plan):
+    why_unmeasured = (
+        "Only the last round's policy is measured. This one records the next round's episodes."
+    )
+
+    settings: ResidualRecipe
+    tables: ResidualTables
+    chunk: int
+    """Actions that are run from each of the base's chunks, while recording and by the residual."""
+
+    def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
+        """After a failed audit, what is learned from the same episodes may change too."""
+        before, now = (one.settings | one.inputs for one in (run.read(), self.record(device)))
+        refitted = ("residual.fit", "residual.train") if run.was_set_back() else ()
+        require_same(run.path, before, now, may_change=(*MAY_CHANGE, *refitted))
+        return [name for name in ("residual", "datasets") if before.get(name) != now[name]]
+
+    def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
+        if changed and (fruitless := run.fruitless_round()):
+            monitor.info("The last round gave no policy, so it is fitted again on its episodes.")
+            fruitless.reopen(["fit"])
+
+    def forecast(self, device: torch.device) -> dict[str, Any]:
+        """Both times suppose that every episode lasts to its limit."""
+        settings, env = self.settings, self.env
+        measured = episodes_of(self.tables.eval) + episodes_of(self.tables.final)
+        # Recorded frames are encoded for the fit, and those that a residual plays also as it acts.
+        encoded = sum(self.recorded) + sum(self.recorded[1:]) + measured / 2
+        pictures = encoded * math.ceil(env.max_steps / self.chunk) * len(settings.cameras)
+        return {
+            "measured_episodes": measured,
+            "computing_minutes": computing_minutes(settings, pictures, device),
+            "robot_minutes": settings.budget * env.max_steps / env.spec.fps / 60,
+        }
+
+
+def plan_residual_run(
+    recipe: ResidualRecipe, source: object, run: ImproveFolder
+) -> ResidualRunPlan:
+    baseline = baseline_settings(recipe, source)
+    if not recipe.env or not (recipe.policy or baseline):
+        raise OneiroError(
+            "Name the environment with --env and the policy with --policy. A robot that a person "
+            "records, with no environment, takes --method finetune."
+        )
+    recipe.residual.train.checked_options()
+    env = env_of(recipe)
+    measurable_budgets(recipe.budgets, env.spec.cost_channels, env.name)
+    seen = _shared_spec(recipe, env)
+    recipe = replace(recipe, cameras=seen.cameras)
+    warnings: tuple[str, ...] = ()
+    if baseline:
+        needs, base_chunk, identity = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
+    else:
+        base = open_base(str(recipe.policy), recipe.vla, env.spec, env.name)
+        needs, base_chunk, warnings = base.spec, base.chunk, base.warnings
+        identity = base.record.fingerprint or "served"
+    require_compatible(needs, "The policy", seen, "what --cameras and --datasets leave")
+    chunk = min(base_chunk, MOST_CHUNK)
+    if recipe.datasets:
+        _check_datasets(recipe, env, chunk)
+    open_encoder(recipe.encoder).load(torch.device("cpu"))
+
+    tables = _resolve_tables(recipe, source, baseline)
+    for name, table in (("eval", tables.eval), ("final", tables.final)):
+        if table and table.chunk and table.chunk > chunk:
+            raise OneiroError(
+                f"{source}: {name}.chunk is {table.chunk}, but the residual runs {chunk} actions "
+                "from each call. Lower it, or remove it."
+            )
+    if demonstrations := tables.demonstrations:
+        check_collection(env, demonstrations)
+        open_player(demonstrations.policy, env, "cpu")
+    before_rounds = demonstrations.episodes if demonstrations else 0
+    if tables.selection:
+        if not demonstrations:
+            raise OneiroError(f"{source}: [selection] needs [demonstrations] to clone.")
+        before_rounds = tables.selection.most_episodes(demonstrations.episodes)
+    recorded = divide_budget(
+        recipe, tables.eval, bool(recipe.budgets), before_rounds, episodes_of(tables.final)
+    )
+    return ResidualRunPlan(
+        settings=recipe,
+        tables=tables,
+        env=env,
+        policy=recipe.policy or run.baseline,
+        chunk=chunk,
+        recorded=recorded,
+        inputs={
+            "policy": identity,
+            "chunk": base_chunk,
+            "versions": env.with_training_layouts().versions,
+        },
+        pretrained=recipe.encoder,
+        safety=BudgetSettings(
+            safety_budget=recipe.safety_budget, channel_budgets=recipe.channel_budgets
+        ),
+        warnings=warnings,
+        final_env=env_of(recipe, tables.final.init_states) if tables.final else None,
+    )
+
+
+def _check_datasets(recipe: ResidualRecipe, env: EnvKind, chunk: int) -> None:
+    corpus, *_ = open_datasets(recipe.datasets, LatentFitSettings(cameras=recipe.cameras), env.spec)
+    for dataset in corpus.datasets:
+        if chunk % dataset.observed_every:
+            raise OneiroError(
+                f"{dataset.root} holds a new frame only every {dataset.observed_every} steps, but "
+                f"the residual runs {chunk} actions from each call. Record it with "
+                f"`oneiro collect --chunk {chunk}`, or with `--observe steps`."
+            )
+        require_actions_of(dataset, env.spec.action, env.name)
+
+
+def _shared_spec(recipe: ResidualRecipe, env: EnvKind) -> Spec:
+    """The cameras and the state that every episode will have."""
+    others = [Dataset(root).spec for root in recipe.datasets]
+    shared = [name for name in env.spec.cameras if all(name in spec.cameras for spec in others)]
+    seen = env.spec.with_cameras(recipe.cameras or shared, env.name)
+    return seen if all(spec.state for spec in others) else replace(seen, state=())
+
+
+def _resolve_tables(
+    recipe: ResidualRecipe, source: object, baseline: CloneSettings | None
+) -> ResidualTables:
+    eval_defaults = {"policy": "", "repeat_unsafe": False, "videos": FILMED_SCENES}
+    scenes = max(FEWEST_VERDICT_SCENES, min(VERDICT_SCENES, int(VERDICT_SHARE * recipe.budget)))
+    expert_defaults = {"policy": EXPERT, "cameras": recipe.cameras}
+    return ResidualTables(
+        residual=recipe.residual,
+        eval=resolve_table(
+            recipe, source, "eval", EvalSettings, eval_defaults | {"episodes": scenes}
+        ),
+        demonstrations=resolve_optional_table(
+            recipe, source, "demonstrations", CollectSettings, expert_defaults
+        ),
+        baseline=baseline,
+        selection=recipe.selection if baseline else None,
+        final=resolve_optional_table(recipe, source, "final", FinalSettings, eval_defaults),
+    )
