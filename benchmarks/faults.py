@@ -41,7 +41,7 @@ FORK = multiprocessing.get_context("fork")
 # The commands are forked from a process that has these, so that no moment falls in an import.
 IMPORTS = (
     "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_svg", "av", "mujoco",
-    "tensorboard.summary.writer.record_writer", "oneiro.api.claims", "oneiro.cli.improve",
+    "tensorboard.summary.writer.record_writer", "oneiro.cli.flags", "oneiro.cli.improve",
     "oneiro.envs.tabletop.simulator", "oneiro.pipeline.finetune.stages", "oneiro.pipeline.improve",
 )  # fmt: skip
 

@@ -110,6 +110,9 @@ class FitWorldResult(Result):
     codec: Fields | None
     dynamics: Fields | None
     head: Fields | None
+    cost_head: Fields | None
+    state_reader: Fields | None
+    action_map: Fields | None
 
 
 class AuditResult(Result):
