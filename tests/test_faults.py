@@ -36,7 +36,6 @@ from oneiro.episodes import layout
 from oneiro.episodes.dataset import Dataset
 from oneiro.episodes.media import encode_video
 from oneiro.episodes.writer import DatasetWriter
-from oneiro.fitting import cloning
 from oneiro.fitting.rotation import Rotation
 from oneiro.pipeline.loop import remove_leftovers
 from oneiro.policies.vla import stored
@@ -225,7 +224,7 @@ def test_a_fit_that_ends_on_a_full_disk_says_so_and_is_not_trained_again(
     line = *clone, "--out", tmp_path / "policy"
     steps = signal_at(monkeypatch, FitOptimizer, "step", call=0)
     with monkeypatch.context() as patch:
-        patch.setattr(cloning, "_write", refuse)
+        patch.setattr("oneiro.policies.mini.MiniPolicy.export", refuse)
         message = oneiro.refuses(*line)
     assert f"no room to write {tmp_path / 'policy'} (No space left" in message
     assert "--resume" in message
