@@ -19,14 +19,14 @@ import torch
 import tyro
 from torch.utils.flop_counter import FlopCounterMode
 
+from oneiro.algorithms.fitting.dynamics import dynamics_loss
+from oneiro.algorithms.fitting.encoding import encode_episodes
+from oneiro.algorithms.fitting.latents import LatentStore
+from oneiro.algorithms.fitting.settings import WorldFitSettings
 from oneiro.backend.device import describe_device, fast_dtype, pick_device
 from oneiro.backend.inputs import TEXT_FEATURES
 from oneiro.core.monitor import SILENT
-from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.dynamics import dynamics_loss
-from oneiro.fitting.encoding import encode_episodes
-from oneiro.fitting.latents import LatentStore
-from oneiro.fitting.settings import WorldFitSettings
+from oneiro.data.corpus import Corpus
 from oneiro.nn.lora import adapted
 from oneiro.training.fit_loop import Schedule, Setup, fit
 from oneiro.training.optimizers import FitOptimizer
@@ -34,9 +34,9 @@ from oneiro.training.ranks import Ranks
 from oneiro.workflows.bench.inputs import random_world
 from oneiro.workflows.bench.settings import Size, sized_config
 from oneiro.workflows.demo import STARTER
-from oneiro.world.flow import flow_loss
-from oneiro.world.loading import load_world
-from oneiro.world.model import World
+from oneiro.world_model.video.flow import flow_loss
+from oneiro.world_model.video.loading import load_world
+from oneiro.world_model.video.model import World
 
 H100_BF16_FLOPS = 700e12
 WARM_UP_STEPS, RANDOM_FRAMES, POINTS = 3, 64, 5

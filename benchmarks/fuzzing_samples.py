@@ -17,6 +17,8 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow.parquet as pq
 
+from oneiro.algorithms.fitting.settings import WorldFitSettings
+from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.cli import compare
 from oneiro.config import recipes
 from oneiro.core.files import format_stamp, read_document, write_document, write_json
@@ -25,27 +27,25 @@ from oneiro.core.libero import LIBERO_ENV
 from oneiro.core.monitor import SILENT
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
+from oneiro.data import layout, media, starts
+from oneiro.data.dataset import Dataset
+from oneiro.data.episode import Episode
+from oneiro.data.label_file import Label
+from oneiro.data.proposal import propose
+from oneiro.data.writer import DatasetWriter
 from oneiro.envs.libero.init_states import read_init_states
-from oneiro.episodes import layout, media, starts
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.label_file import Label
-from oneiro.episodes.proposal import propose
-from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation import results, tally
 from oneiro.evaluation.comparison.schedule import Schedule
-from oneiro.fitting.settings import WorldFitSettings
 from oneiro.integrations.codeworld.keyframe_store import KeyframeStore
 from oneiro.integrations.initial_states import open_starts, read_actions, read_start
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.policies.detection import architecture_of
 from oneiro.policies.folders import own_config
-from oneiro.rl.settings import TrainSettings
 from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.wire import binary, openpi, tagged_json, values
 from oneiro.wire.calls import Caller
 from oneiro.workflows.inspection import inspect
-from oneiro.world.config import WORLD_FILE, WorldConfig
+from oneiro.world_model.video.config import WORLD_FILE, WorldConfig
 
 SPEC = replace(LIBERO_ENV, height=16, width=16, cost_channels=("bump",))
 STARTER = recipes.SHIPPED.parent / "starter"

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 import tyro
 
+from oneiro.algorithms.fitting.distill import student_config
+from oneiro.algorithms.fitting.settings import DistillSettings
 from oneiro.api.terminal import Terminal
 from oneiro.backend.device import describe_device, pick_device
 from oneiro.core.interfaces import Scene
+from oneiro.data.episode import Episode
 from oneiro.envs.tabletop.camera import RayCamera
 from oneiro.envs.tabletop.physics import load_model
 from oneiro.envs.tabletop.simulator import Tabletop
-from oneiro.episodes.episode import Episode
-from oneiro.fitting.distill import student_config
-from oneiro.fitting.settings import DistillSettings
 from oneiro.training.fit_loop import Schedule, fit
 from oneiro.workflows.bench.settings import sized_config
-from oneiro.world.codecs.clips import ClipPool
-from oneiro.world.codecs.light import LightCodec
+from oneiro.world_model.video.codecs.clips import ClipPool
+from oneiro.world_model.video.codecs.light import LightCodec
 
 SEED, FRAMES = 940_000, 33
 

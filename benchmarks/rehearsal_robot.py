@@ -18,16 +18,16 @@ import pyarrow.parquet as pq
 
 from oneiro.core.files import read_json, staged_folder, write_json
 from oneiro.core.interfaces import Scene
+from oneiro.data import layout
+from oneiro.data.dataset import Dataset, is_dataset
+from oneiro.data.episode import Episode
+from oneiro.data.writer import DatasetWriter
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
 from oneiro.envs.tabletop.spec import ARM_MAX_STEPS, ARM_SPEC, ARM_TASKS
-from oneiro.episodes import layout
-from oneiro.episodes.dataset import Dataset, is_dataset
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.writer import DatasetWriter
 from oneiro.rollout.actors import EXPERT, open_player
+from oneiro.rollout.scene_episodes import play_families
 from oneiro.rollout.settings import CollectSettings
-from oneiro.rollout.takes import play_families
 
 ENV = "tabletop/arm"
 # A teleoperator's hand is off by about 1.8 cm, and 0.8 cm in height, anew every 8 steps.

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
+from oneiro.algorithms.fitting.cloning import clone_policy
+from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.core.errors import NothingToLearnError
 from oneiro.core.files import copy_folder
 from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.fitting.cloning import clone_policy
-from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.config import MiniSize
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings

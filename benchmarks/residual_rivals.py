@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.algorithms import actor_critic, critic
-from oneiro.algorithms.optimise import optimise
-from oneiro.algorithms.settings import AlgorithmSettings
+from oneiro.algorithms.residual import actor_critic, critic
+from oneiro.algorithms.residual.optimise import optimise
+from oneiro.algorithms.residual.settings import AlgorithmSettings
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.residual import residual_bound
 from oneiro.envs.real import RealEnv
@@ -31,9 +31,9 @@ from oneiro.pipeline.settings import ResidualSettings
 from oneiro.rollout.actors import Player, with_varied_noise
 from oneiro.rollout.encoding import EncodedEpisodes
 from oneiro.rollout.loop import roll_out
-from oneiro.world_model.config import LatentWorldConfig
-from oneiro.world_model.model import RESIDUAL_GAIN, LatentWorld
-from oneiro.world_model.transitions import FOLDS, FoldSampler, Transitions
+from oneiro.world_model.latent.config import LatentWorldConfig
+from oneiro.world_model.latent.model import RESIDUAL_GAIN, LatentWorld
+from oneiro.world_model.latent.transitions import FOLDS, FoldSampler, Transitions
 
 SETTINGS, EXPLORATION = AlgorithmSettings(), ResidualSettings()
 CLONING_STEPS, CLONING_RATE, CLONING_NOISE, Q_STEPS = 600, 1e-3, 0.3, 1000

@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from oneiro.algorithms.fitting.imitation import imitate
+from oneiro.algorithms.fitting.settings import CloneSettings
+from oneiro.algorithms.grpo.experience import gather_experience
+from oneiro.algorithms.grpo.settings import GrpoSettings
+from oneiro.algorithms.grpo.update import Grpo
 from oneiro.backend.noise import Place, derive_seed
 from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.records import from_plain
+from oneiro.data.episode import Episode
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
-from oneiro.episodes.episode import Episode
-from oneiro.fitting.imitation import imitate
-from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.loading import load_policy
 from oneiro.policies.mini import MiniPolicy
-from oneiro.rl.experience import gather_experience
-from oneiro.rl.grpo import Grpo
-from oneiro.rl.settings import GrpoSettings
 from oneiro.rollout.actors import with_noise
 from oneiro.rollout.recording import play
 from oneiro.training.parallel import Alone

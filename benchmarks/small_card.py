@@ -32,9 +32,9 @@ FRAMES = {"released": ((480, 640), (192, 256)), "tiny": ((64, 128), (32, 64))}
 
 
 def record(out: Path, size: str) -> Spec:
-    from oneiro.episodes import layout
-    from oneiro.episodes.episode import Episode
-    from oneiro.episodes.writer import DatasetWriter
+    from oneiro.data import layout
+    from oneiro.data.episode import Episode
+    from oneiro.data.writer import DatasetWriter
 
     height, width = FRAMES[size][0]
     robot = Spec(("front", "wrist"), height, width, TARGETS, 30, state=JOINTS)
@@ -84,7 +84,7 @@ def capped(gib: float, *words: object) -> dict[str, Any]:
     import torch
 
     from oneiro.cli.demo import command_runner
-    from oneiro.world.model import World
+    from oneiro.world_model.video.model import World
 
     def toss(*given: Any, judge: Callable[..., Any] = World.success) -> Any:
         found = judge(*given)

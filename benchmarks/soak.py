@@ -30,11 +30,11 @@ import tyro
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
+from oneiro.data.steps.folder import RecordsFolder
 from oneiro.envs.channel import Channel
 from oneiro.envs.handle import Stepper
 from oneiro.envs.tabletop.simulator import Tabletop
 from oneiro.envs.tabletop.spec import MAX_STEPS, SPEC
-from oneiro.episodes.steps.folder import RecordsFolder
 from oneiro.wire.calls import SIMULATOR_LOST, Caller, RefusalError
 
 CHUNK, SECONDS_TO_HANG, SECONDS_BETWEEN_LOOKS = 8, 120.0, 0.25

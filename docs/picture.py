@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.starts import StartBatch
+from oneiro.data.dataset import Dataset
+from oneiro.data.starts import StartBatch
 from oneiro.evaluation.real.evaluate import recordings_folder
 from oneiro.rollout.imagined import replay_actions
-from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import load_world
 
 COLUMNS, VISIBLE_ROWS = 7, slice(8, 54)
 

@@ -202,7 +202,7 @@ def train(dot_world, tmp_path):
 @pytest.fixture
 def head(monkeypatch):
     """Sets the rule from (rows, actions) to [B] success probabilities."""
-    from oneiro.world.imagination import Imagination
+    from oneiro.world_model.video.imagination import Imagination
 
     advance = Imagination.advance
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from oneiro.algorithms.base import Algorithm
-from oneiro.algorithms.optimise import Bursts, optimise
-from oneiro.algorithms.registry import ALGORITHMS
+from oneiro.algorithms.residual.base import Algorithm
+from oneiro.algorithms.residual.optimise import Bursts, optimise
+from oneiro.algorithms.residual.registry import ALGORITHMS
 from oneiro.cli.main import main
 from oneiro.core.errors import require_positive
-from oneiro.world_model.transitions import FOLDS
+from oneiro.world_model.latent.transitions import FOLDS
 
 
 class RewardWeightedRegression(Algorithm):

@@ -14,10 +14,10 @@ from oneiro.backend.inputs import from_pixels
 from oneiro.cli.main import main
 from oneiro.core.errors import require_positive
 from oneiro.training.fit_loop import BatchLoss
-from oneiro.world.codecs.base import BlockCodec, picture_loss, with_noise
-from oneiro.world.codecs.clips import ClipPool
-from oneiro.world.codecs.config import PATCH, CodecSettings
-from oneiro.world.registry import CODECS
+from oneiro.world_model.video.codecs.base import BlockCodec, picture_loss, with_noise
+from oneiro.world_model.video.codecs.clips import ClipPool
+from oneiro.world_model.video.codecs.config import PATCH, CodecSettings
+from oneiro.world_model.video.registry import CODECS
 
 FRAMES = 4  # In one latent.
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from oneiro.backend.inputs import TEXT_FEATURES
 from oneiro.cli.main import main
 from oneiro.core.errors import require_positive, require_range
-from oneiro.world.config import FRAMES_PER_LATENT, WorldConfig
-from oneiro.world.registry import REWARD_MODELS
-from oneiro.world.reward_models import RewardModel
+from oneiro.world_model.video.config import FRAMES_PER_LATENT, WorldConfig
+from oneiro.world_model.video.registry import REWARD_MODELS
+from oneiro.world_model.video.reward_models import RewardModel
 
 
 class MlpRewardModel(RewardModel):

@@ -10,7 +10,7 @@ from collections import Counter
 
 from oneiro.cli.main import main
 from oneiro.core.files import read_json, write_json
-from oneiro.episodes.dataset import Dataset
+from oneiro.data.dataset import Dataset
 from oneiro.pipeline.residual.stages import STAGES, fit_world_model
 from oneiro.pipeline.stage import RoundState
 

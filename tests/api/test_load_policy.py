@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from plugged import reacher  # noqa: F401
+from policies.test_remote_policies import openpi_server
+from policies.test_residual_policy import actions, observation, residual_over  # noqa: F401
 from reaching import SPEC, write_base
 from scenes import SPEC as DOTS
 from scenes import make_policy
 from servers import command
-from test_remote_policies import openpi_server
-from test_residual_policy import actions, observation, residual_over  # noqa: F401
 
 from oneiro import OneiroError, load_policy, make_env
 from oneiro.policies.plugins.naming import naming_plugins

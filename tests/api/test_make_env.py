@@ -20,14 +20,19 @@ from scenes import REST, WIDE_SPEC, dot_episode, widened
 from oneiro import OneiroError, make_env
 from oneiro.backend.noise import RowNoise
 from oneiro.backend.weights import CPU
-from oneiro.episodes.starts import StartBatch
+from oneiro.data.starts import StartBatch
 from oneiro.integrations.wovr import released
-from oneiro.world.codecs.config import CodecConfig, WanConfig
-from oneiro.world.config import RewardModelConfig, SamplerConfig, SuccessRule, WorldConfig
-from oneiro.world.env import ImaginedEnv
-from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world
-from oneiro.world.model import World
+from oneiro.world_model.video.codecs.config import CodecConfig, WanConfig
+from oneiro.world_model.video.config import (
+    RewardModelConfig,
+    SamplerConfig,
+    SuccessRule,
+    WorldConfig,
+)
+from oneiro.world_model.video.env import ImaginedEnv
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import load_world
+from oneiro.world_model.video.model import World
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*failed its audit")
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from oneiro.algorithms.fitting.settings import DistillSettings
+from oneiro.algorithms.grpo.settings import GrpoSettings, TrainSettings
 from oneiro.config import recipes
 from oneiro.config.resolve import resolve_settings
 from oneiro.core.errors import OneiroError
-from oneiro.fitting.settings import DistillSettings
-from oneiro.rl.settings import GrpoSettings, TrainSettings
 
 
 def test_each_layer_overrides_those_before_it(tmp_path):

@@ -26,10 +26,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_hook
 
+from oneiro.algorithms.fitting import coaching
 from oneiro.cli.main import execute, main
-from oneiro.episodes.label_file import Label
-from oneiro.episodes.labelling import Labelling
-from oneiro.fitting import coaching
+from oneiro.data.label_file import Label
+from oneiro.data.labelling import Labelling
 
 # The worlds hardly learn here, so that their weights compress to nothing beside `world`'s.
 ROUNDS = """

@@ -1,1 +1,1 @@
-"""What learns in a latent world model: the model itself, and a residual policy."""
+"""Learning: GRPO, the residual method, and supervised fitting of policies and world models."""

@@ -38,8 +38,8 @@ def collect(env: str, *, policy: PathLike, out: PathLike, **options: Any) -> Col
 
     `options` are the flags of `oneiro collect`, such as `episodes`, `noise`, `seed` and `resume`.
     """
+    from oneiro.data.summary import summarise_dataset
     from oneiro.envs.registry import find_env
-    from oneiro.episodes.summary import summarise_dataset
     from oneiro.rollout.collect import collect as record
 
     with command(CollectOptions, options | {"env": env, "policy": policy, "out": out}) as (args, _):

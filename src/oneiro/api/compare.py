@@ -46,7 +46,7 @@ def compare(baseline: PathLike, new: PathLike, **options: Any) -> EvaluationResu
 
 
 def _compared(args: CompareOptions) -> Evaluation:
-    from oneiro.episodes.dataset import is_dataset
+    from oneiro.data.dataset import is_dataset
     from oneiro.evaluation.comparison.datasets import compare_datasets
 
     paths = args.baseline, args.new

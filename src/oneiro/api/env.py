@@ -20,12 +20,17 @@ from oneiro.core.residual import is_latent_world
 from oneiro.evaluation.audits.cross_validation import cross_validate
 from oneiro.evaluation.audits.evidence import read_evidence
 from oneiro.integrations.initial_states import open_starts
-from oneiro.world.config import FRAMES_PER_LATENT
-from oneiro.world.env import ImaginedEnv
-from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world, own_starts, read_world_config, require_known_tasks
-from oneiro.world_model.config import read_latent_config
-from oneiro.world_model.folder import load_latent_world
+from oneiro.world_model.latent.config import read_latent_config
+from oneiro.world_model.latent.folder import load_latent_world
+from oneiro.world_model.video.config import FRAMES_PER_LATENT
+from oneiro.world_model.video.env import ImaginedEnv
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import (
+    load_world,
+    own_starts,
+    read_world_config,
+    require_known_tasks,
+)
 
 AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
+from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.api.arguments import PathLike
 from oneiro.api.calls import command, stated, with_several
 from oneiro.api.claims import claimed
@@ -31,9 +32,8 @@ from oneiro.core.records import to_plain
 from oneiro.core.residual import is_latent_world
 from oneiro.envs.options import SimulatorOptions
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.rl.settings import TrainSettings
 from oneiro.runs.folder import run_holding
-from oneiro.world.config import SuccessChoice
+from oneiro.world_model.video.config import SuccessChoice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
+from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.api.arguments import PathLike, Several
 from oneiro.api.calls import command, with_several
 from oneiro.api.options import (
@@ -22,7 +23,6 @@ from oneiro.api.terminal import Terminal
 from oneiro.config.recipes import architecture_defaults
 from oneiro.config.resolve import Table, resolve_settings
 from oneiro.core.hub import local_folder
-from oneiro.fitting.settings import CloneSettings
 from oneiro.policies.registry import BUILT_IN
 
 
@@ -39,8 +39,8 @@ def fit_policy(*datasets: Several, out: PathLike, **options: Any) -> FitPolicyRe
 
     `options` are the flags of `oneiro fit policy`, such as `init`, `steps` and `successes_only`.
     """
+    from oneiro.algorithms.fitting.cloning import clone_policy
     from oneiro.backend.device import pick_device
-    from oneiro.fitting.cloning import clone_policy
 
     given = with_several("datasets", datasets, options) | {"out": out}
     with command(FitPolicyOptions, given, CloneSettings) as (args, overrides):

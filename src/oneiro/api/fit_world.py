@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from oneiro.algorithms.settings import LatentFitSettings
+from oneiro.algorithms.fitting.settings import WorldFitSettings
+from oneiro.algorithms.residual.settings import LatentFitSettings
 from oneiro.api.arguments import PathLike, Several
 from oneiro.api.calls import command, require_flags_of, with_several
 from oneiro.api.options import (
@@ -23,7 +24,6 @@ from oneiro.api.results import (
 from oneiro.api.terminal import Terminal, monitor_for
 from oneiro.config.resolve import Table, resolve_settings
 from oneiro.core.records import to_plain
-from oneiro.fitting.settings import WorldFitSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ def fit_world(
 
 
 def _fit_latent(args: FitWorldOptions, overrides: Table) -> Table:
-    from oneiro.algorithms.latent_world import fit_latent_world
+    from oneiro.algorithms.residual.latent_world import fit_latent_world
     from oneiro.backend.device import pick_device
 
     require_flags_of(LatentFitSettings, overrides, "`fit world --kind latent`")
@@ -75,7 +75,7 @@ def _fit_latent(args: FitWorldOptions, overrides: Table) -> Table:
 
 
 def _fit_video(args: FitWorldOptions, overrides: Table) -> Table:
-    from oneiro.fitting.world import fit_world as fit
+    from oneiro.algorithms.fitting.world import fit_world as fit
     from oneiro.training.ranks import joined_ranks
 
     require_flags_of(WorldFitSettings, overrides, "`fit world --kind video`")
@@ -99,7 +99,7 @@ def _fit_video(args: FitWorldOptions, overrides: Table) -> Table:
 
 def _defaults(table: Table) -> Table:
     """Those of the pretrained init. Values of the wrong type are refused later."""
-    from oneiro.fitting.pretrained import PretrainedInit
+    from oneiro.algorithms.fitting.pretrained import PretrainedInit
 
     init, rank = table.get("init"), str(table.get("adapter_rank"))
     if not isinstance(init, str):

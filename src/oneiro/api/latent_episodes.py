@@ -12,8 +12,8 @@ import torch
 from gymnasium import Space, spaces
 
 from oneiro.api.vector_env import Outcome
-from oneiro.world_model.model import LatentWorld
-from oneiro.world_model.transitions import FOLDS, Transitions, held_out
+from oneiro.world_model.latent.model import LatentWorld
+from oneiro.world_model.latent.transitions import FOLDS, Transitions, held_out
 
 
 class LatentEpisodes:

@@ -8,7 +8,8 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff
 
-from oneiro.algorithms.settings import ResidualTrainSettings
+from oneiro.algorithms.grpo.settings import TrainSettings
+from oneiro.algorithms.residual.settings import ResidualTrainSettings
 from oneiro.api.arguments import PathLike
 from oneiro.api.calls import command, require_flags_of, stated
 from oneiro.api.fit_policy import architecture_at
@@ -29,7 +30,6 @@ from oneiro.core.hub import local_folder
 from oneiro.core.migrations import retuned_settings
 from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import WORLD_FILE
-from oneiro.rl.settings import TrainSettings
 from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.wire.urls import is_url
 
@@ -76,7 +76,7 @@ def _is_latent(args: TrainOptions, overrides: Table) -> bool:
 
 
 def _train_residual(args: TrainOptions, overrides: Table) -> Table:
-    from oneiro.algorithms.residual import plan_residual, train_residual
+    from oneiro.algorithms.residual.train import plan_residual, train_residual
     from oneiro.backend.device import pick_device
 
     require_flags_of(ResidualTrainSettings, overrides, "`train` in a latent world model")
@@ -117,8 +117,8 @@ def grpo_settings(args: TrainOptions, overrides: Table) -> TrainSettings:
 
 
 def _train_weights(args: TrainOptions, overrides: Table) -> Table:
-    from oneiro.rl.plan import make_plan
-    from oneiro.rl.trainer import train as train_grpo
+    from oneiro.algorithms.grpo.plan import make_plan
+    from oneiro.algorithms.grpo.trainer import train as train_grpo
     from oneiro.training.ranks import joined_ranks
 
     require_flags_of(TrainSettings, overrides, "`train` without a latent world model")

@@ -12,8 +12,8 @@ from torch import Tensor
 from oneiro.api.vector_env import STATE, Outcome
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation
-from oneiro.episodes.starts import StartBatch, StartPool
-from oneiro.world.env import ImaginedEnv
+from oneiro.data.starts import StartBatch, StartPool
+from oneiro.world_model.video.env import ImaginedEnv
 
 
 class VideoEpisodes:

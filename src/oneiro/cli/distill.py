@@ -8,6 +8,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
+from oneiro.algorithms.fitting.settings import DistillSettings
 from oneiro.api.calls import command
 from oneiro.api.options import (
     FromRecipe,
@@ -19,7 +20,6 @@ from oneiro.api.results import Result
 from oneiro.api.terminal import Terminal
 from oneiro.config.resolve import resolve_settings
 from oneiro.core.records import to_plain
-from oneiro.fitting.settings import DistillSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +33,8 @@ class Args(FromRecipe, Resumable, OnDevice, Parallel):
 
 
 def distill(**given: Any) -> Result:
+    from oneiro.algorithms.fitting.distill import distill as fit_student
     from oneiro.backend.device import pick_device
-    from oneiro.fitting.distill import distill as fit_student
 
     with command(Args, given, DistillSettings) as (args, overrides):
         config = fit_student(

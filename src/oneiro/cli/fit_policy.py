@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.api.fit_policy import FitPolicyOptions, fit_policy
-from oneiro.fitting.settings import CloneSettings
 
 Args, FUNCTION = FitPolicyOptions, fit_policy
 SETTINGS = {"options": CloneSettings}

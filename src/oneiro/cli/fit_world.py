@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from oneiro.algorithms.settings import LatentFitSettings
+from oneiro.algorithms.fitting.settings import WorldFitSettings
+from oneiro.algorithms.residual.settings import LatentFitSettings
 from oneiro.api.fit_world import FitWorldOptions, fit_world
-from oneiro.fitting.settings import WorldFitSettings
 
 Args, FUNCTION = FitWorldOptions, fit_world
 SETTINGS = {"for a video world model": WorldFitSettings, "with --kind latent": LatentFitSettings}

@@ -17,7 +17,7 @@ from oneiro.core.errors import OneiroError, require_range, require_seed
 from oneiro.core.files import format_stamp, write_bytes
 from oneiro.core.hub import local_folder
 from oneiro.runs.resume import check_output_file
-from oneiro.world.config import MAX_SAMPLING_STEPS, require_one_way
+from oneiro.world_model.video.config import MAX_SAMPLING_STEPS, require_one_way
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +57,13 @@ ESSENTIAL = "index", "instruction", "seed", "overwrite", "device"
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.backend.device import fast_dtype, pick_device
-    from oneiro.episodes.media import encode_video, require_video_support, stack_views
-    from oneiro.episodes.timing import frame_actions
+    from oneiro.data.media import encode_video, require_video_support, stack_views
+    from oneiro.data.timing import frame_actions
     from oneiro.integrations.initial_states import read_actions, read_start
     from oneiro.rollout.imagined import replay_actions
-    from oneiro.world.imagination import Imagination, require_reference_world
-    from oneiro.world.loading import load_world, read_world_config
-    from oneiro.world.tuned.linear import require_fp8
+    from oneiro.world_model.video.imagination import Imagination, require_reference_world
+    from oneiro.world_model.video.loading import load_world, read_world_config
+    from oneiro.world_model.video.tuned.linear import require_fp8
 
     suffix = args.out.suffix.casefold()
     if suffix not in (".npz", ".mp4"):

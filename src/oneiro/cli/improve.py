@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from oneiro.algorithms.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
+from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.api.improve import ImproveOptions, improve
 from oneiro.cli.rounds import describe_plan, describe_rounds
-from oneiro.episodes.settings import KeyframeSettings
+from oneiro.data.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
-from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.pipeline.finetune.settings import FinetuneOnlyFlags
 from oneiro.pipeline.residual.settings import ResidualRecipe
 from oneiro.pipeline.robot.settings import RecordingSettings
 from oneiro.pipeline.settings import FinalSettings
-from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.settings import CollectSettings
 
 Args, FUNCTION = ImproveOptions, improve

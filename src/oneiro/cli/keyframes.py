@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from oneiro.api.options import Parallel, Writing, settings_in
 from oneiro.api.terminal import Terminal
-from oneiro.episodes.settings import KeyframeSettings
+from oneiro.data.settings import KeyframeSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Args(Writing, Parallel, KeyframeSettings):
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.episodes.keyframes import mine_starts
+    from oneiro.data.keyframes import mine_starts
 
     moments = mine_starts(
         args.datasets,

@@ -32,9 +32,9 @@ class Args:
 
 def run(args: Args) -> dict[str, Any]:
     from oneiro.core.hub import dataset_folder
-    from oneiro.episodes.label_folder import label_folder
-    from oneiro.episodes.labelling import Labelling
-    from oneiro.episodes.layout import LABELS
+    from oneiro.data.label_folder import label_folder
+    from oneiro.data.labelling import Labelling
+    from oneiro.data.layout import LABELS
     from oneiro.report.labelling.server import labelling_page
     from oneiro.report.served import page_address, serve_page
 

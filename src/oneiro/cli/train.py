@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from oneiro.algorithms.settings import ResidualTrainSettings
+from oneiro.algorithms.grpo.settings import TrainSettings
+from oneiro.algorithms.residual.settings import ResidualTrainSettings
 from oneiro.api.train import TrainOptions, train
-from oneiro.rl.settings import TrainSettings
 
 Args, FUNCTION = TrainOptions, train
 SETTINGS = {

@@ -17,8 +17,8 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.envs.channel import Channel, ready_for_frames
-from oneiro.envs.crew import Crew
 from oneiro.envs.handle import Stepper
+from oneiro.envs.worker import Worker
 
 SECONDS_BETWEEN_BEATS = 0.02
 
@@ -31,7 +31,7 @@ class Host:
         self._last_beat = 0.0
         self._simulator: Any = None
         self._stepper: Stepper
-        self._crew: Crew
+        self._worker: Worker
 
     def serve(self) -> None:
         methods: dict[str, Callable[..., Any]] = {
@@ -67,11 +67,11 @@ class Host:
         module, _, name = target.partition(":")
         make_simulator = partial(getattr(importlib.import_module(module), name), **arguments)
         self._simulator = make_simulator()
-        self._stepper, self._crew = Stepper(self._simulator), Crew(make_simulator)
+        self._stepper, self._worker = Stepper(self._simulator), Worker(make_simulator)
 
     def _rows(self, name: str, by_row: list[tuple[int, Any]], arguments: list[Any]) -> Any:
         given = {row: Scene(*value) if name == "reset" else value for row, value in by_row}
-        return list(getattr(self._crew, name)(given, *arguments).items())
+        return list(getattr(self._worker, name)(given, *arguments).items())
 
     def _reset(self, scene: list[int], cameras: list[str]) -> Any:
         return self._stepper.reset(Scene(*scene), cameras)

@@ -107,7 +107,7 @@ class SimulatorProcess:
         return self._call("query", RESET_ALLOWANCE, name=name, arguments=arguments)
 
     def call_rows(self, name: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
-        """Call a `Crew` method, with a simulator in this process for each row."""
+        """Call a `Worker` method, with a simulator in this process for each row."""
         if name == "reset":
             self.start()
         given: dict[str, Any] = {

@@ -11,12 +11,12 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene, Step
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.envs.crew import Crew
-from oneiro.envs.fleet import Fleet
 from oneiro.envs.handle import Report
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.shared import SharedProcesses
-from oneiro.envs.workers import Workers
+from oneiro.envs.vector import VectorEnv
+from oneiro.envs.worker import Worker
+from oneiro.envs.worker_pool import WorkerPool
 
 
 class RealEnv:
@@ -41,13 +41,13 @@ class RealEnv:
         self.surveying = False
         """Whether a reset is drawn by every camera, so that `first_seen` can tell scenes apart."""
         self.first_seen: Observation[np.ndarray] | None = None
-        self._workers: Workers | SharedProcesses | Fleet
+        self._workers: WorkerPool | SharedProcesses | VectorEnv
         if kind.make_simulator:
-            self._workers = Workers(partial(Crew, kind.make_simulator), workers)
+            self._workers = WorkerPool(partial(Worker, kind.make_simulator), workers)
         elif kind.launch and kind.launch.shared:
             self._workers = SharedProcesses(kind.launch, workers)
         else:
-            self._workers, self.capacity = Fleet(kind, workers, monitor), workers
+            self._workers, self.capacity = VectorEnv(kind, workers, monitor), workers
         self._scenes: list[Scene] = []
         self._live: list[int] = []
 

@@ -9,7 +9,7 @@ from oneiro.envs.process import Launch, SimulatorProcess
 
 
 class SharedProcesses:
-    """Called like `Workers`. Each process has a thread, which only waits for it."""
+    """Called like `WorkerPool`. Each process has a thread, which only waits for it."""
 
     def __init__(self, launch: Launch, count: int) -> None:
         self._processes = [SimulatorProcess(launch) for _ in range(count)]

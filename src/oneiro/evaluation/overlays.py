@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from oneiro.episodes.media import enlarge, side_by_side, stack_views
+from oneiro.data.media import enlarge, side_by_side, stack_views
 
 RED = (230, 30, 30)
 # Shares of the picture's width.

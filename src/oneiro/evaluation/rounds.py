@@ -14,7 +14,7 @@ from oneiro.evaluation.comparison.schedule import ROLES
 from oneiro.evaluation.rates import Rate
 from oneiro.evaluation.results import BudgetCheck, Evaluation, Verdict, read_evaluation
 from oneiro.runs.folder import RunFolder
-from oneiro.world.config import STARTS_FOLDER
+from oneiro.world_model.video.config import STARTS_FOLDER
 
 IMPROVE_FILE = "improve.json"
 

@@ -8,7 +8,7 @@ from oneiro.core.budgets import parse_budgets
 from oneiro.core.errors import require_range, require_seed
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.rollout.settings import MAX_EPISODES
-from oneiro.world.config import SuccessChoice
+from oneiro.world_model.video.config import SuccessChoice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,11 @@ from oneiro.core.codeworld import DATA_SOURCE, KEYFRAMES_FOLDER
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
 from oneiro.core.spec import Spec, require_compatible
-from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.dataset import is_dataset
-from oneiro.episodes.media import decode_image
-from oneiro.episodes.npy import as_float32, first_non_finite, map_numbers
-from oneiro.episodes.starts import (
+from oneiro.data.corpus import Corpus
+from oneiro.data.dataset import is_dataset
+from oneiro.data.media import decode_image
+from oneiro.data.npy import as_float32, first_non_finite, map_numbers
+from oneiro.data.starts import (
     STARTS_FILE,
     STARTS_TABLE,
     StartBatch,

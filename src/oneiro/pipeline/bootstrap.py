@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from oneiro.algorithms.fitting.cloning import clone_policy
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import copy_folder, write_document
 from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import Clone, Selection
 from oneiro.evaluation.settings import EvalSettings
-from oneiro.fitting.cloning import clone_policy
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.settings import SelectionSettings
 from oneiro.pipeline.stage import RunContext

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.config.recipes import merged
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
@@ -13,7 +14,6 @@ from oneiro.envs.registry import EnvKind, find_env
 from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_p_value
-from oneiro.fitting.settings import CloneSettings
 from oneiro.pipeline.settings import FinalSettings, RunSettings, SelectionSettings
 from oneiro.rollout.settings import MAX_EPISODES, CollectSettings
 

@@ -11,19 +11,19 @@ import numpy as np
 
 from oneiro.backend.device import fast_dtype, pick_device
 from oneiro.core.errors import OneiroError
-from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import decode_video, encode_clip, encode_png
+from oneiro.data.corpus import Corpus
+from oneiro.data.dataset import Dataset
+from oneiro.data.episode import Episode
+from oneiro.data.media import decode_video, encode_clip, encode_png
 from oneiro.evaluation.audits.replays import replay_beside
 from oneiro.evaluation.overlays import marked_pair, showing
 from oneiro.evaluation.real.evaluate import recordings_folder
 from oneiro.evaluation.real.violation_videos import VIOLATIONS_FOLDER
 from oneiro.evaluation.results import Evaluation, ViolationVideo
 from oneiro.report.rendering import data_uri
-from oneiro.world.config import SuccessRule
-from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world
+from oneiro.world_model.video.config import SuccessRule
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import load_world
 
 MAX_SCENES, LARGEST_SIDE = 6, 256
 PAUSE_SECONDS = 1.0

@@ -8,7 +8,7 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import from_plain
-from oneiro.episodes.identity import seeds_of
+from oneiro.data.identity import seeds_of
 from oneiro.evaluation.comparison.verdict import (
     explain,
     safely_better,
@@ -23,8 +23,8 @@ from oneiro.report.rendering import flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.safety import safety_facts
 from oneiro.runs.folder import RunFolder, RunRecord
-from oneiro.world.config import SuccessRule
-from oneiro.world.loading import read_world_config
+from oneiro.world_model.video.config import SuccessRule
+from oneiro.world_model.video.loading import read_world_config
 
 
 def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "auto") -> Path:

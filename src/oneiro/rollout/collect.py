@@ -17,18 +17,18 @@ from oneiro.core.migrations import with_assumptions_stated
 from oneiro.core.monitor import SILENT, Monitor, report_success
 from oneiro.core.records import to_plain
 from oneiro.core.spec import ActionSpec
+from oneiro.data import layout
+from oneiro.data.dataset import Dataset
+from oneiro.data.episode import Episode
+from oneiro.data.flags import find_flags
+from oneiro.data.media import has_video_support, require_video_support
+from oneiro.data.writer import DatasetWriter
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.episodes import layout
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.flags import find_flags
-from oneiro.episodes.media import has_video_support, require_video_support
-from oneiro.episodes.writer import DatasetWriter
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.recording import CutShortError
+from oneiro.rollout.scene_episodes import play_families
 from oneiro.rollout.settings import NOISES, CollectSettings
-from oneiro.rollout.takes import play_families
 from oneiro.runs.resume import check_output_folder, require_same
 
 # Scenes that are played together and stored as one file. An interruption costs only these.

@@ -17,16 +17,16 @@ from oneiro.core.interfaces import Observation, Policy, Scene
 from oneiro.core.interrupts import stop_if_asked
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.residual import residual_bound
-from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.episode import Episode, episode_hash
-from oneiro.episodes.instructions import task_key
+from oneiro.data.corpus import Corpus
+from oneiro.data.episode import Episode, episode_hash
+from oneiro.data.instructions import task_key
 from oneiro.nn.image_encoder import ImageEncoder, feature_size
 from oneiro.nn.projection import Inputs, Projection, inputs_of
 from oneiro.policies.acting import episode_actor
 from oneiro.policies.frozen import FrozenPolicy
-from oneiro.world_model.config import LatentWorldConfig
-from oneiro.world_model.feature_cache import CachedValues
-from oneiro.world_model.transitions import FOLDS, Transitions
+from oneiro.world_model.latent.config import LatentWorldConfig
+from oneiro.world_model.latent.feature_cache import CachedValues
+from oneiro.world_model.latent.transitions import FOLDS, Transitions
 
 MAX_FEATURE_BYTES = 8 * 2**30
 EPISODES_PER_BATCH, PIXELS_PER_BATCH = 64, 2**28

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from oneiro.core.interfaces import Observation, Step
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.starts import StartBatch
+from oneiro.data.episode import Episode
+from oneiro.data.starts import StartBatch
 from oneiro.rollout.actors import replaying
 from oneiro.rollout.loop import Actor, roll_out
-from oneiro.world.config import CHUNK, VIOLATION_THRESHOLD
-from oneiro.world.imagination import Imagination
-from oneiro.world.success import succeeds
+from oneiro.world_model.video.config import CHUNK, VIOLATION_THRESHOLD
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.success import succeeds
 
 
 @dataclass(frozen=True)

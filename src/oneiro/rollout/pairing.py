@@ -14,9 +14,9 @@ from oneiro.core.vla import VlaOptions
 from oneiro.policies.base import PolicyCheckpoint
 from oneiro.policies.loading import open_policy
 from oneiro.rollout.loop import Actor
-from oneiro.world.config import WorldConfig
-from oneiro.world.imagination import steps_per_call
-from oneiro.world.robot import mean_actions, robot_frames
+from oneiro.world_model.video.config import WorldConfig
+from oneiro.world_model.video.imagination import steps_per_call
+from oneiro.world_model.video.robot import mean_actions, robot_frames
 
 
 class Pairing(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
+from oneiro.data.episode import Episode
 from oneiro.envs.handle import SimulatorLostError
 from oneiro.envs.real import RealEnv
-from oneiro.episodes.episode import Episode
 from oneiro.rollout.loop import Actor, Transition, roll_out
 
 Follower = Callable[[Observation[np.ndarray], Iterator[Transition]], Iterator[Transition]]

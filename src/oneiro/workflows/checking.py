@@ -14,10 +14,10 @@ from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.vla import VlaOptions
+from oneiro.data.corpus import Corpus
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
-from oneiro.episodes.corpus import Corpus
 from oneiro.policies.loading import load_plugin
 from oneiro.policies.plugins.conformance import ROWS, run_checks
 from oneiro.policies.plugins.policy import PluginPolicy

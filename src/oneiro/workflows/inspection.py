@@ -18,11 +18,11 @@ from oneiro.core.records import to_plain
 from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.episodes import layout
-from oneiro.episodes.dataset import Dataset, is_dataset
-from oneiro.episodes.proposal import as_flags, propose
-from oneiro.episodes.starts import STARTS_FILE, StartPool, Starts
-from oneiro.episodes.summary import summarise_dataset
+from oneiro.data import layout
+from oneiro.data.dataset import Dataset, is_dataset
+from oneiro.data.proposal import as_flags, propose
+from oneiro.data.starts import STARTS_FILE, StartPool, Starts
+from oneiro.data.summary import summarise_dataset
 from oneiro.evaluation.audits.evidence import stored_audit
 from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import IMPROVE_FILE, ImproveFolder
@@ -36,8 +36,8 @@ from oneiro.policies.folders import own_config
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.runs.folder import RUN_FILE, RunFolder
 from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
-from oneiro.world.config import WORLD_FILE
-from oneiro.world_model.config import read_latent_config
+from oneiro.world_model.latent.config import read_latent_config
+from oneiro.world_model.video.config import WORLD_FILE
 
 
 def inspect(
@@ -146,7 +146,7 @@ def _unopened_plugin(path: Path, saved: Saved) -> dict[str, Any]:
 def _world(path: Path) -> dict[str, Any]:
     import torch
 
-    from oneiro.world.loading import load_world, own_starts, require_known_tasks
+    from oneiro.world_model.video.loading import load_world, own_starts, require_known_tasks
 
     if is_latent_world(path):
         return inspect_latent_world(path) | _spec(read_latent_config(path).spec)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from oneiro.algorithms.latent_world import fitted_for
+from oneiro.algorithms.residual.latent_world import fitted_for
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
-from oneiro.episodes.instructions import MOST_TASKS
+from oneiro.data.instructions import MOST_TASKS
 from oneiro.evaluation.audits.cross_validation import cross_validate
 from oneiro.evaluation.model_based.latent import Act, estimate
 from oneiro.evaluation.model_based.video import ImaginedScore, ImaginedTask, Ranking
@@ -22,7 +22,7 @@ from oneiro.policies.frozen import find_base, open_base
 from oneiro.policies.residual.policy import load_network
 from oneiro.runs.folder import RunFolder
 from oneiro.wire.urls import is_url
-from oneiro.world_model.folder import FittedWorld, load_latent_world
+from oneiro.world_model.latent.folder import FittedWorld, load_latent_world
 
 
 def rank_in_latent_world(

@@ -52,7 +52,7 @@ def _missing_flag(base: str, residual: Path) -> str | None:
 def inspect_latent_world(path: Path) -> dict[str, Any]:
     from oneiro.backend.weights import CPU
     from oneiro.evaluation.audits.cross_validation import cross_validate
-    from oneiro.world_model.folder import load_latent_world
+    from oneiro.world_model.latent.folder import load_latent_world
 
     world = load_latent_world(path, CPU)
     config, audit = world.model.config, cross_validate(world.model, world.data)

@@ -17,6 +17,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, staged_folder, write_bytes, write_document
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
+from oneiro.data.media import encode_png
 from oneiro.envs.installed import (
     INSTALLATION_FILE,
     OUR_PATHS,
@@ -27,7 +28,6 @@ from oneiro.envs.installed import (
 from oneiro.envs.options import SimulatorOptions
 from oneiro.envs.registry import find_env
 from oneiro.envs.robocasa import assets as robocasa
-from oneiro.episodes.media import encode_png
 
 PINS = Path(envs.__file__).with_name("pins")
 FRAME_FILE, LOG_FILE = "frame.png", "setup.log"

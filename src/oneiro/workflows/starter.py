@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from oneiro.core.files import copy_folder
-from oneiro.world.config import STARTS_FOLDER
+from oneiro.world_model.video.config import STARTS_FOLDER
 
 ENV = "tabletop"
 # Far from the seeds that people pick, so that their evaluations meet fresh scenes.

@@ -1,1 +1,1 @@
-"""The latent world model. The video one is in `world`."""
+"""The two kinds of world model: video, and latent."""

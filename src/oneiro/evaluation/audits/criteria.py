@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from oneiro.evaluation.audits.costs import CostMetrics, StateError
 from oneiro.evaluation.rates import Rate, exceeds
-from oneiro.world.config import SuccessRule
+from oneiro.world_model.video.config import SuccessRule
 
 FEWEST_FAILURES, FEWEST_SUCCESSES = 30, 20
 MOST_FALSE, MOST_MISSED, LEAST_FOLLOWING = 0.15, 0.35, 0.8

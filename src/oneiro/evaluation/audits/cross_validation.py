@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oneiro.evaluation.rates import rate_fields, rate_if_any
-from oneiro.world_model.model import LatentWorld
-from oneiro.world_model.transitions import FOLDS, Transitions, held_out
+from oneiro.world_model.latent.model import LatentWorld
+from oneiro.world_model.latent.transitions import FOLDS, Transitions, held_out
 
 PREDICTED_CHUNKS = 3
 FEWEST_EPISODES, FEWEST_OF_EACH = 30, 10

@@ -13,7 +13,7 @@ from oneiro.core.spec import AUDIT_FILE, WORLD_FILE
 from oneiro.envs.installed import home
 from oneiro.evaluation.audits.costs import CostMetrics
 from oneiro.evaluation.audits.criteria import Audit
-from oneiro.world.config import SuccessRule
+from oneiro.world_model.video.config import SuccessRule
 
 EVIDENCE_FILE = "evidence.json"
 PART_FILES = [

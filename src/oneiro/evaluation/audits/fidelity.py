@@ -11,9 +11,9 @@ import numpy as np
 from oneiro.backend.noise import derive_seed
 from oneiro.rollout.actors import replaying
 from oneiro.rollout.imagined import RolloutBatch, Trajectory, imagine
-from oneiro.world.config import CHUNK, Agreement, Fidelity
-from oneiro.world.imagination import Imagination
-from oneiro.world.success import succeeds
+from oneiro.world_model.video.config import CHUNK, Agreement, Fidelity
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.success import succeeds
 
 SUCCESS_MARGIN, ORDER_MARGIN = 0.03, 0.10
 FEWEST_PAIRS = 30

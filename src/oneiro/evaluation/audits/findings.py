@@ -10,7 +10,7 @@ import numpy as np
 
 from oneiro.core.budgets import ANY
 from oneiro.core.spec import Spec
-from oneiro.episodes.media import side_by_side
+from oneiro.data.media import side_by_side
 from oneiro.evaluation.audits.costs import StateError, Violations, cost_metrics, cost_warnings
 from oneiro.evaluation.audits.criteria import Audit, FrameError, find_faults
 from oneiro.evaluation.audits.evidence import Evidence, Replayed, RuleEvidence
@@ -18,7 +18,7 @@ from oneiro.evaluation.audits.replays import Replay
 from oneiro.evaluation.audits.task_findings import TaskFindings
 from oneiro.evaluation.overlays import marked_pair, showing
 from oneiro.evaluation.rates import rate_fields, rate_if_any
-from oneiro.world.config import CHUNK, SuccessRule
+from oneiro.world_model.video.config import CHUNK, SuccessRule
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from oneiro.core.spec import ActionSpec
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.starts import StartBatch
+from oneiro.data.episode import Episode
+from oneiro.data.starts import StartBatch
 from oneiro.rollout.imagined import replay_actions
-from oneiro.world.config import CHUNK, SuccessRule
-from oneiro.world.imagination import Imagination
-from oneiro.world.success import succeeds
+from oneiro.world_model.video.config import CHUNK, SuccessRule
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.success import succeeds
 
 # Early on, other actions have had an effect and the world's own errors have not yet built up.
 FOLLOWING_STEPS = 2 * CHUNK

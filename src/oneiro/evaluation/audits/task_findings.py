@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.instructions import MOST_TASKS, WORDING_SEPARATOR, one_wording
+from oneiro.data.episode import Episode
+from oneiro.data.instructions import MOST_TASKS, WORDING_SEPARATOR, one_wording
 from oneiro.evaluation.audits.criteria import (
     FEWEST_SUCCESSES,
     MOST_FALSE,
@@ -18,8 +18,8 @@ from oneiro.evaluation.audits.criteria import (
 from oneiro.evaluation.audits.replays import Replay, succeed_under
 from oneiro.evaluation.rates import rate_fields, rate_if_any
 from oneiro.evaluation.statistics import LEVEL, chance_of_at_least
-from oneiro.world.config import SuccessRule
-from oneiro.world.imagination import Imagination
+from oneiro.world_model.video.config import SuccessRule
+from oneiro.world_model.video.imagination import Imagination
 
 # A task with this many episodes should have had some held out.
 COMMON_TASK = 20

@@ -16,8 +16,8 @@ from oneiro.core.files import staged_folder, write_bytes, write_document
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import AUDIT_FILE
-from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.media import encode_clip
+from oneiro.data.corpus import Corpus
+from oneiro.data.media import encode_clip
 from oneiro.evaluation.audits.criteria import Audit
 from oneiro.evaluation.audits.evidence import read_evidence, store_audit, write_evidence
 from oneiro.evaluation.audits.findings import Findings
@@ -25,9 +25,9 @@ from oneiro.evaluation.audits.replays import Replay, replay_episodes
 from oneiro.evaluation.audits.task_findings import TaskFindings
 from oneiro.evaluation.settings import AuditSettings
 from oneiro.runs.resume import check_output_folder
-from oneiro.world.config import SuccessRule
-from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world, read_world_config
+from oneiro.world_model.video.config import SuccessRule
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import load_world, read_world_config
 
 BATCH_BYTES, MOST_ROWS = 2**29, 128
 

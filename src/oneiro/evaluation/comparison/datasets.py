@@ -12,11 +12,11 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.protocol import Protocol
-from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.episode import episode_hash
-from oneiro.episodes.identity import scene_numbers
-from oneiro.episodes.instructions import task_key
+from oneiro.data.corpus import Corpus
+from oneiro.data.dataset import Dataset
+from oneiro.data.episode import episode_hash
+from oneiro.data.identity import scene_numbers
+from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.schedule import ROLES, Schedule
 from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Evaluation, Score

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError, require_range
-from oneiro.episodes.instructions import task_key
+from oneiro.data.instructions import task_key
 from oneiro.evaluation.statistics import POWER, episodes_to_settle, paired_power
 
 MAX_SCENES = 10_000

@@ -9,8 +9,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from oneiro.world_model.model import LatentWorld
-from oneiro.world_model.transitions import FOLDS, Transitions, held_out
+from oneiro.world_model.latent.model import LatentWorld
+from oneiro.world_model.latent.transitions import FOLDS, Transitions, held_out
 
 # The share of an imagined change in log-odds that came true on the validation tasks.
 CREDIT = 0.35

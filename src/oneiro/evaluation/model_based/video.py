@@ -17,8 +17,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Env, Observation, Policy
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.episodes.instructions import MOST_TASKS, one_wording
-from oneiro.episodes.starts import StartPool
+from oneiro.data.instructions import MOST_TASKS, one_wording
+from oneiro.data.starts import StartPool
 from oneiro.evaluation.audits.costs import cost_warnings
 from oneiro.evaluation.audits.evidence import audited_costs, read_evidence, stored_audit
 from oneiro.evaluation.real.measure import SCENES_PER_BATCH
@@ -29,10 +29,10 @@ from oneiro.integrations.initial_states import open_starts
 from oneiro.rollout.loop import roll_out
 from oneiro.rollout.pairing import pair_with_world
 from oneiro.runs.folder import RunFolder
-from oneiro.world.config import VIOLATION_THRESHOLD, SuccessChoice
-from oneiro.world.env import ImaginedEnv
-from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world, own_starts, read_world_config
+from oneiro.world_model.video.config import VIOLATION_THRESHOLD, SuccessChoice
+from oneiro.world_model.video.env import ImaginedEnv
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import load_world, own_starts, read_world_config
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from oneiro.core.migrations import hashed_vla_options
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.vla import VlaOptions
+from oneiro.data import layout
+from oneiro.data.episode import Episode
+from oneiro.data.media import encode_clip
+from oneiro.data.writer import DatasetWriter
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.episodes import layout
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import encode_clip
-from oneiro.episodes.writer import DatasetWriter
 from oneiro.evaluation.comparison.safety import check_budgets, measurable_budgets
 from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.overlays import marked, showing

@@ -10,10 +10,10 @@ import numpy as np
 
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import SILENT, Monitor, report_success
+from oneiro.data.episode import Episode
+from oneiro.data.identity import scene_hash
+from oneiro.data.steps.recorder import Recorder
 from oneiro.envs.real import RealEnv
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.identity import scene_hash
-from oneiro.episodes.steps.recorder import Recorder
 from oneiro.evaluation.real.pooling import Outcome, pool
 from oneiro.evaluation.real.step_records import recorded_steps
 from oneiro.evaluation.results import Score

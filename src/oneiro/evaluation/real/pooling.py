@@ -10,9 +10,9 @@ import numpy as np
 
 from oneiro.core.interfaces import Scene
 from oneiro.core.protocol import Protocol
+from oneiro.data.identity import seeds_of
+from oneiro.data.instructions import MOST_TASKS, one_wording
 from oneiro.envs.kind import EnvKind
-from oneiro.episodes.identity import seeds_of
-from oneiro.episodes.instructions import MOST_TASKS, one_wording
 from oneiro.evaluation.results import Score
 from oneiro.evaluation.tally import if_shared, split_rates, tally, task_fields
 from oneiro.rollout.actors import Player

@@ -15,11 +15,11 @@ from oneiro.core.files import write_bytes
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import require_compatible
+from oneiro.data.dataset import Dataset
+from oneiro.data.episode import Episode
+from oneiro.data.media import encode_png, side_by_side
 from oneiro.envs.handle import Handle
 from oneiro.envs.kind import EnvKind
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import encode_png, side_by_side
 
 EPISODES_SEARCHED = 200
 CHUNK = 8

@@ -13,10 +13,10 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.monitor import Monitor
+from oneiro.data.steps.episode import EpisodeWriter
+from oneiro.data.steps.folder import RECORDS_FOLDER, unfinished_records
+from oneiro.data.steps.recorder import Recorder
 from oneiro.envs.real import RealEnv
-from oneiro.episodes.steps.episode import EpisodeWriter
-from oneiro.episodes.steps.folder import RECORDS_FOLDER, unfinished_records
-from oneiro.episodes.steps.recorder import Recorder
 from oneiro.rollout.loop import Transition
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from oneiro.core.files import write_bytes
 from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
+from oneiro.data.episode import Episode
+from oneiro.data.media import encode_clip
+from oneiro.data.steps.recorder import Recorder
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.episodes.episode import Episode
-from oneiro.episodes.media import encode_clip
-from oneiro.episodes.steps.recorder import Recorder
 from oneiro.evaluation.overlays import marked, showing
 from oneiro.evaluation.real.pooling import Outcome
 from oneiro.evaluation.real.step_records import recorded_steps

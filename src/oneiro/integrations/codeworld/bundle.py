@@ -25,9 +25,9 @@ from oneiro.integrations.codeworld.regressor import StateRegressor
 from oneiro.integrations.wovr import released
 from oneiro.integrations.wovr.bundle import CONFIG_FILE, config_of, read_vae
 from oneiro.integrations.wovr.reference import WanPipelinePath
-from oneiro.world.bundles import Bundle, Part
-from oneiro.world.codecs.config import WAN_STRIDE
-from oneiro.world.config import CostConfig, TaskMask, WorldConfig
+from oneiro.world_model.video.bundles import Bundle, Part
+from oneiro.world_model.video.codecs.config import WAN_STRIDE
+from oneiro.world_model.video.config import CostConfig, TaskMask, WorldConfig
 
 LATENTS_READ = {"B0": 0, "B1": 2, "B2": 4}
 # It was trained beside the cost, and nothing reads it.

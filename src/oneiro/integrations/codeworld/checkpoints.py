@@ -12,7 +12,7 @@ from oneiro.backend.weights import read_pickle
 from oneiro.core.errors import OneiroError
 from oneiro.core.pickled import plain
 from oneiro.core.records import from_known
-from oneiro.world.bundles import Part
+from oneiro.world_model.video.bundles import Part
 
 T = TypeVar("T")
 

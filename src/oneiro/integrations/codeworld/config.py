@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.libero import LIBERO_ENV, SAFETY_CONTROLLER, with_controller
 from oneiro.core.records import to_plain
-from oneiro.world.config import CLEAN_LATENTS, NEW_LATENTS, PoseGain, WorldConfig
+from oneiro.world_model.video.config import CLEAN_LATENTS, NEW_LATENTS, PoseGain, WorldConfig
 
 # CodeWorld-Safe's c_obj, c_robot and c_grasp, by the names that `libero-safety/…` gives them.
 CODEWORLD_CHANNELS = ("object_hazard", "robot_hazard", "wrong_grasp")

@@ -15,8 +15,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import refuse_placeholder
 from oneiro.core.libero import LIBERO_ENV
 from oneiro.core.spec import MEMORY_FRAMES
-from oneiro.episodes.npy import as_float32, read_plain_header
-from oneiro.episodes.starts import Cell
+from oneiro.data.npy import as_float32, read_plain_header
+from oneiro.data.starts import Cell
 
 INDEX_FILE = "meta.npz"
 MAX_INDEX_BYTES, MOST_KEYFRAMES = 512 * 2**20, 2_000_000

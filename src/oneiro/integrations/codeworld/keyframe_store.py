@@ -13,7 +13,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.libero import LIBERO_ENV
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import MAX_FRAME_SIDE, MEMORY_FRAMES
-from oneiro.episodes.starts import Cell, Kind, Moment, StartBatch, StartPool, StartsConfig
+from oneiro.data.starts import Cell, Kind, Moment, StartBatch, StartPool, StartsConfig
 from oneiro.integrations.codeworld.keyframe_index import INDEX_FILE, read_index
 from oneiro.integrations.codeworld.split_arrays import SplitArray
 

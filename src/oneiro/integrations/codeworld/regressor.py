@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.inputs import from_pixels
-from oneiro.world.config import WorldConfig
+from oneiro.world_model.video.config import WorldConfig
 
 WIDTHS = (3, 32, 64, 128, 256, 256)
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.episodes.starts import StartBatch
-from oneiro.world.config import SuccessRule
-from oneiro.world.env import ImaginedEnv, paid_once
-from oneiro.world.imagination import Imagination
+from oneiro.data.starts import StartBatch
+from oneiro.world_model.video.config import SuccessRule
+from oneiro.world_model.video.env import ImaginedEnv, paid_once
+from oneiro.world_model.video.imagination import Imagination
 
 CODEWORLD_STEPS, CODEWORLD_THRESHOLD = 64, 0.2
 

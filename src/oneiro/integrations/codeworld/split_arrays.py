@@ -15,7 +15,7 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text, refuse_placeholder
-from oneiro.episodes.npy import read_header
+from oneiro.data.npy import read_header
 
 PART_MARK, SUMS_FILE = ".part_", "SHA256SUMS"
 # As `split` numbers its parts. A download tool's unfinished files have longer names.

@@ -22,9 +22,9 @@ from oneiro.integrations.wovr.released import (
     TASK_REWARD_FILE,
     VAE_FILE,
 )
-from oneiro.world.bundles import Bundle, Part
-from oneiro.world.codecs.config import WanConfig
-from oneiro.world.config import DynamicsConfig, WorldConfig
+from oneiro.world_model.video.bundles import Bundle, Part
+from oneiro.world_model.video.codecs.config import WanConfig
+from oneiro.world_model.video.config import DynamicsConfig, WorldConfig
 
 CONFIG_FILE = "config.json"
 # The names that Wan's own configs, diffusers' and ours give to the same two numbers.

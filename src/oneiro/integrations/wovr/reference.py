@@ -13,12 +13,12 @@ from torch import Tensor
 
 from oneiro.backend.noise import Place
 from oneiro.core.interfaces import Noise, Observation
-from oneiro.episodes.starts import StartBatch
-from oneiro.world.codecs.wan import WanCodec
-from oneiro.world.config import CLEAN_LATENTS, SuccessRule
-from oneiro.world.env import ImaginedEnv
-from oneiro.world.imagination import Imagination
-from oneiro.world.paths import PlainPath
+from oneiro.data.starts import StartBatch
+from oneiro.world_model.video.codecs.wan import WanCodec
+from oneiro.world_model.video.config import CLEAN_LATENTS, SuccessRule
+from oneiro.world_model.video.env import ImaginedEnv
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.paths import PlainPath
 
 REWARD_SCALE = 5.0
 

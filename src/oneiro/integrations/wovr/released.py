@@ -6,8 +6,8 @@ from oneiro.core.libero import (
     LIBERO_CONTROLLER,
     with_controller,
 )
-from oneiro.world.codecs.config import CodecConfig, WanConfig
-from oneiro.world.config import (
+from oneiro.world_model.video.codecs.config import CodecConfig, WanConfig
+from oneiro.world_model.video.config import (
     DynamicsConfig,
     RewardModelConfig,
     SamplerConfig,

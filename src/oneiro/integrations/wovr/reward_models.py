@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.core.errors import OneiroError
-from oneiro.world.config import WorldConfig
-from oneiro.world.reward_models import RewardModel
+from oneiro.world_model.video.config import WorldConfig
+from oneiro.world_model.video.reward_models import RewardModel
 
 FEATURES, TASK_FEATURES, FUSED_FEATURES = 512, 64, 256
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from oneiro.algorithms.fitting.pretrained import PretrainedInit
+from oneiro.algorithms.fitting.robot import RobotSettings
+from oneiro.algorithms.fitting.settings import WorldFitSettings
 from oneiro.core.spec import require_compatible
+from oneiro.data.corpus import Corpus
 from oneiro.envs.kind import EnvKind
-from oneiro.episodes.corpus import Corpus
-from oneiro.fitting.pretrained import PretrainedInit
-from oneiro.fitting.robot import RobotSettings
-from oneiro.fitting.settings import WorldFitSettings
-from oneiro.world.config import WorldConfig
+from oneiro.world_model.video.config import WorldConfig
 
 
 def tied_cameras(

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+from oneiro.algorithms.fitting.pretrained import PretrainedInit
+from oneiro.algorithms.fitting.settings import CloneSettings
+from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
@@ -16,15 +19,13 @@ from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec, require_compatible
+from oneiro.data.corpus import Corpus, require_actions_of
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.episodes.corpus import Corpus, require_actions_of
 from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import BudgetSettings
 from oneiro.evaluation.statistics import paired_power
-from oneiro.fitting.pretrained import PretrainedInit
-from oneiro.fitting.settings import CloneSettings
 from oneiro.pipeline.finetune.first_world import planned_world
 from oneiro.pipeline.finetune.resuming import changed_tables
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
@@ -47,11 +48,10 @@ from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint
 from oneiro.policies.loading import create_policy, open_policy, require_log_probs
 from oneiro.policies.registry import ARCHITECTURES, BUILT_IN
-from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
 from oneiro.rollout.pairing import paced_options
-from oneiro.world.imagination import steps_per_call
+from oneiro.world_model.video.imagination import steps_per_call
 
 EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
 

@@ -10,28 +10,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from oneiro.algorithms.fitting.cloning import clone_policy
+from oneiro.algorithms.fitting.distill import distill
+from oneiro.algorithms.fitting.world import fit_world
+from oneiro.algorithms.grpo.budgeting import checked_budgets
+from oneiro.algorithms.grpo.plan import make_plan
+from oneiro.algorithms.grpo.trainer import train
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.spec import AUDIT_FILE
-from oneiro.episodes.keyframes import mine_starts
+from oneiro.data.keyframes import mine_starts
 from oneiro.evaluation.audits.criteria import Audit
 from oneiro.evaluation.audits.video import audit
 from oneiro.evaluation.comparison.safety import budgets_of_training
 from oneiro.evaluation.rounds import Waiting
-from oneiro.fitting.cloning import clone_policy
-from oneiro.fitting.distill import distill
-from oneiro.fitting.world import fit_world
 from oneiro.pipeline.finetune.plan import FinetunePlan
 from oneiro.pipeline.finetune.tightening import with_round_budgets
 from oneiro.pipeline.outcomes import audit_outcome, audit_remedy, imagined_score
 from oneiro.pipeline.stage import RoundState, Stage
-from oneiro.rl.budgeting import checked_budgets
-from oneiro.rl.plan import make_plan
-from oneiro.rl.trainer import train
 from oneiro.runs.resume import OtherRunError
 from oneiro.training.ranks import Ranks
-from oneiro.world.config import STARTS_FOLDER
-from oneiro.world.loading import read_world_config
+from oneiro.world_model.video.config import STARTS_FOLDER
+from oneiro.world_model.video.loading import read_world_config
 
 State = RoundState[FinetunePlan]
 

@@ -6,14 +6,15 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
+from oneiro.algorithms.fitting.pretrained import PretrainedInit
+from oneiro.algorithms.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
+from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.config.recipes import architecture_defaults, merged
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
+from oneiro.data.settings import KeyframeSettings
 from oneiro.envs.registry import EnvKind
-from oneiro.episodes.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
-from oneiro.fitting.pretrained import PretrainedInit
-from oneiro.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.pipeline.finetune.first_world import tied_cameras
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.pipeline.settings import FinalSettings
@@ -25,10 +26,9 @@ from oneiro.pipeline.tables import (
     resolve_table,
 )
 from oneiro.policies.base import PolicyCheckpoint
-from oneiro.rl.settings import TrainSettings
 from oneiro.rollout.actors import EXPERT
 from oneiro.rollout.settings import CollectSettings
-from oneiro.world.config import SuccessChoice, SuccessRule
+from oneiro.world_model.video.config import SuccessChoice, SuccessRule
 
 DETOURS = 2
 FEWEST_TO_DISTIL = 12

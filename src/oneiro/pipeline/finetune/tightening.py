@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from oneiro.algorithms.grpo.budgeting import least_budgets
+from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.core.budgets import ANY
 from oneiro.evaluation.comparison.safety import describe_channel
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import budgets_of_kept
 from oneiro.pipeline.stage import RoundState
-from oneiro.rl.budgeting import least_budgets
-from oneiro.rl.settings import TrainSettings
-from oneiro.world.loading import read_world_config
+from oneiro.world_model.video.loading import read_world_config
 
 
 def with_round_budgets(

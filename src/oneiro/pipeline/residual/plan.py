@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from oneiro.algorithms.latent_world import open_datasets
-from oneiro.algorithms.settings import LatentFitSettings
+from oneiro.algorithms.fitting.settings import CloneSettings
+from oneiro.algorithms.residual.latent_world import open_datasets
+from oneiro.algorithms.residual.settings import LatentFitSettings
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec, require_compatible
+from oneiro.data.corpus import require_actions_of
+from oneiro.data.dataset import Dataset
 from oneiro.envs.kind import EnvKind
-from oneiro.episodes.corpus import require_actions_of
-from oneiro.episodes.dataset import Dataset
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.evaluation.settings import BudgetSettings, EvalSettings
-from oneiro.fitting.settings import CloneSettings
 from oneiro.nn.dinov2 import open_encoder
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.residual.forecast import computing_minutes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneiro.algorithms.settings import AlgorithmSettings, DynamicsSettings
+from oneiro.algorithms.residual.settings import AlgorithmSettings, DynamicsSettings
 from oneiro.core.errors import require_range
 from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.pipeline.settings import RunSettings, SelectionSettings

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from oneiro.algorithms.latent_world import fit_latent_world
-from oneiro.algorithms.residual import plan_residual, train_residual
-from oneiro.algorithms.settings import LatentFitSettings, ResidualTrainSettings
+from oneiro.algorithms.residual.latent_world import fit_latent_world
+from oneiro.algorithms.residual.settings import LatentFitSettings, ResidualTrainSettings
+from oneiro.algorithms.residual.train import plan_residual, train_residual
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.residual import residual_bound
-from oneiro.episodes.dataset import Dataset
+from oneiro.data.dataset import Dataset
 from oneiro.evaluation.audits.latent import audit_latent_world, read_latent_audit
 from oneiro.evaluation.rounds import RoundScore, Waiting
 from oneiro.pipeline.outcomes import audit_outcome, audit_remedy, imagined_score

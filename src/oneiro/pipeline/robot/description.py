@@ -6,20 +6,20 @@ import json
 import math
 from dataclasses import replace
 
+from oneiro.algorithms.fitting.robot import RobotSettings
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain
+from oneiro.data.corpus import Corpus, has_robot_settings
+from oneiro.data.dataset import Dataset
+from oneiro.data.instructions import one_wording
+from oneiro.data.label_file import require_channel_names
+from oneiro.data.proposal import propose
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import DEFAULT_OPTIONS
-from oneiro.episodes.corpus import Corpus, has_robot_settings
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.instructions import one_wording
-from oneiro.episodes.label_file import require_channel_names
-from oneiro.episodes.proposal import propose
 from oneiro.evaluation.comparison.schedule import MAX_SCENES
-from oneiro.fitting.robot import RobotSettings
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.pipeline.robot.settings import RecordingSettings
-from oneiro.world.config import WorldConfig
+from oneiro.world_model.video.config import WorldConfig
 
 # A policy is slower than the person who showed it how.
 TIME_ALLOWANCE = 1.5

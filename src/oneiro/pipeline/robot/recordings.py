@@ -8,10 +8,10 @@ from pathlib import Path
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
-from oneiro.episodes import layout
-from oneiro.episodes.corpus import Corpus
-from oneiro.episodes.dataset import Dataset
-from oneiro.episodes.instructions import task_key
+from oneiro.data import layout
+from oneiro.data.corpus import Corpus
+from oneiro.data.dataset import Dataset
+from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.datasets import watched_channels
 
 

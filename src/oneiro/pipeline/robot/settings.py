@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError, require_range
-from oneiro.episodes.instructions import task_key
+from oneiro.data.instructions import task_key
 
 # Those of lerobot's flags that each command sets for itself.
 OWN_FLAGS = (

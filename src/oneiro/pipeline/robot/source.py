@@ -18,8 +18,8 @@ from oneiro.core.files import (
     write_document,
     write_json,
 )
-from oneiro.episodes import layout
-from oneiro.episodes.instructions import task_key
+from oneiro.data import layout
+from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.datasets import compare_datasets
 from oneiro.evaluation.comparison.safety import check_budgets
 from oneiro.evaluation.comparison.schedule import Schedule, ScheduleSettings, plan_schedule

@@ -12,7 +12,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
 from oneiro.core.spec import CAMERA_PREFIX
 from oneiro.core.vla import VlaOptions
-from oneiro.episodes.layout import STATE, STATE_KEYS
+from oneiro.data.layout import STATE, STATE_KEYS
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import Processors, read_processors
 from oneiro.policies.lerobot.settings import Settings

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json
-from oneiro.episodes.layout import ACTION, STATE
+from oneiro.data.layout import ACTION, STATE
 from oneiro.policies.folders import NORM_STATS_FILE
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
 from oneiro.policies.lerobot.processors import Normalising, read_processors

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from oneiro.backend.passes import InPasses
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.core.spec import Spec
-from oneiro.episodes.layout import ACTION
+from oneiro.data.layout import ACTION
 from oneiro.policies.flow_sde import chosen_steps, random_step, step_log_prob, step_times
 from oneiro.policies.smolvla.saving import write_checkpoint
 from oneiro.policies.smolvla.spec import SmolVlaSpec

@@ -13,7 +13,7 @@ from oneiro.core.files import read_json
 from oneiro.core.hub import is_hub_id, local_folder
 from oneiro.core.spec import CAMERA_PREFIX
 from oneiro.core.vla import VlaOptions
-from oneiro.episodes.layout import ACTION, STATE
+from oneiro.data.layout import ACTION, STATE
 from oneiro.policies.config import POLICY_WEIGHTS
 from oneiro.policies.folders import weight_files
 from oneiro.policies.lerobot import processors as steps

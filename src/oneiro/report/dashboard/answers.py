@@ -12,7 +12,7 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.records import to_plain
-from oneiro.episodes.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
+from oneiro.data.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
 from oneiro.evaluation.comparison.safety import (
     channels_note,
     check_trained_budgets,

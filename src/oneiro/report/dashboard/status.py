@@ -8,7 +8,7 @@ from typing import Any
 
 from oneiro.core.progress import Snapshot, read_progress
 from oneiro.core.records import to_plain
-from oneiro.episodes.steps.folder import EPISODE_FILE, RECORDS_FILE, STEPS_FILE
+from oneiro.data.steps.folder import EPISODE_FILE, RECORDS_FILE, STEPS_FILE
 from oneiro.evaluation.results import RESULT_FILE
 from oneiro.report.dashboard.watched import Watched, changed
 from oneiro.runs.folder import RUN_FILE, RunFolder

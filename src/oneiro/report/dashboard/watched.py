@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from oneiro.episodes.steps.folder import RECORDS_FOLDER, RecordsFolder, unfinished_records
+from oneiro.data.steps.folder import RECORDS_FOLDER, RecordsFolder, unfinished_records
 from oneiro.evaluation.results import RESULT_FILE
 from oneiro.evaluation.rounds import ImproveFolder, RoundFolder
 from oneiro.runs.folder import RunFolder

@@ -17,10 +17,10 @@ from aiohttp import web
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import cached_dataset_id
 from oneiro.core.records import from_plain, to_plain
-from oneiro.episodes.label_changes import LabelChange
-from oneiro.episodes.label_file import Label
-from oneiro.episodes.labelling import Labelling
-from oneiro.episodes.media import encode_jpeg
+from oneiro.data.label_changes import LabelChange
+from oneiro.data.label_file import Label
+from oneiro.data.labelling import Labelling
+from oneiro.data.media import encode_jpeg
 from oneiro.report.served import page_app, send_answer
 
 STATIC = Path(__file__).with_name("static")

@@ -11,7 +11,7 @@ from oneiro.core.interfaces import Scene
 from oneiro.envs.handle import Report
 from oneiro.envs.kind import EnvKind
 from oneiro.serving.env.rpent import camera_request, require_one_task
-from oneiro.serving.env.station import Station
+from oneiro.serving.env.session import EnvSession
 from oneiro.serving.settings import EnvServerSettings
 from oneiro.wire import values
 from oneiro.wire.roles import camera_roles
@@ -34,14 +34,14 @@ class LiberoTable:
             "env.reset": self.reset,
             "env.step": self.step,
             "env.chunk_step": self.chunk_step,
-            "env.raw_obs": lambda station, /: station.query("raw_obs"),
+            "env.raw_obs": lambda session, /: session.query("raw_obs"),
             "env.render_camera": self.render_camera,
             "env.get_camera_meta": self.get_camera_meta,
-            "env.get_task_language": lambda station, /: station.episode.instruction,
-            "env.cached_image": lambda station, /: station.main_image,
+            "env.get_task_language": lambda session, /: session.episode.instruction,
+            "env.cached_image": lambda session, /: session.main_image,
         }
 
-    def get_env_meta(self, station: Station, /) -> dict[str, Any]:
+    def get_env_meta(self, session: EnvSession, /) -> dict[str, Any]:
         """RPent's client refuses a server that adds any key."""
         require_one_task(self._kind)
         named = {"suite": self._kind.name, "task": 0} | self._kind.meta
@@ -52,27 +52,27 @@ class LiberoTable:
             "max_episode_steps": self._limit,
         }
 
-    def reset(self, station: Station, /) -> list[Any]:
+    def reset(self, session: EnvSession, /) -> list[Any]:
         require_one_task(self._kind)
-        report = station.reset(self._kind, self._scene, self._cameras, self._limit)
-        return [self._observations(station, report)[-1], {}]
+        report = session.reset(self._kind, self._scene, self._cameras, self._limit)
+        return [self._observations(session, report)[-1], {}]
 
-    def step(self, station: Station, /, action: Any) -> list[Any]:
+    def step(self, session: EnvSession, /, action: Any) -> list[Any]:
         actions = values.numbers(action, "action", self._kind.spec.action.size)[None]
-        *each, info = self._advance(station, "step", actions, False)
+        *each, info = self._advance(session, "step", actions, False)
         return [*(part[0] for part in each), info]
 
     def chunk_step(
-        self, station: Station, /, actions: Any, return_all_frames: Any = False
+        self, session: EnvSession, /, actions: Any, return_all_frames: Any = False
     ) -> list[Any]:
         actions = values.numbers(actions, "actions", None, self._kind.spec.action.size)
         every_frame = values.flag(return_all_frames, "return_all_frames")
-        observations, *rest = self._advance(station, "chunk_step", actions, every_frame)
+        observations, *rest = self._advance(session, "chunk_step", actions, every_frame)
         return [observations if every_frame else observations[-1], *rest]
 
     def render_camera(
         self,
-        station: Station,
+        session: EnvSession,
         /,
         camera_name: Any = "agentview",
         height: Any = 1024,
@@ -80,25 +80,25 @@ class LiberoTable:
         depth: Any = False,
     ) -> Any:
         wanted = camera_request(camera_name, height, width)
-        return station.query("render_camera", **wanted, depth=values.flag(depth, "depth"))
+        return session.query("render_camera", **wanted, depth=values.flag(depth, "depth"))
 
     def get_camera_meta(
         self,
-        station: Station,
+        session: EnvSession,
         /,
         camera_name: Any = "agentview",
         height: Any = 256,
         width: Any = 256,
     ) -> Any:
-        return station.query("get_camera_meta", **camera_request(camera_name, height, width))
+        return session.query("get_camera_meta", **camera_request(camera_name, height, width))
 
     def _advance(
-        self, station: Station, command: str, actions: np.ndarray, every_frame: bool
+        self, session: EnvSession, command: str, actions: np.ndarray, every_frame: bool
     ) -> list[Any]:
-        report = station.run(command, actions, self._cameras, every_frame)
-        ran, observations = len(report.success), self._observations(station, report)
+        report = session.run(command, actions, self._cameras, every_frame)
+        ran, observations = len(report.success), self._observations(session, report)
         terminated = report.success.copy()
-        truncated = np.arange(station.episode.steps - ran, station.episode.steps) + 1 >= self._limit
+        truncated = np.arange(session.episode.steps - ran, session.episode.steps) + 1 >= self._limit
         reward = terminated.astype(np.float32)
         if report.ended:  # The client still expects an entry for each action.
             terminated[-1] |= not truncated[-1]
@@ -108,14 +108,14 @@ class LiberoTable:
             observations += observations[-1:] * unrun
         info = {
             "steps": ran,
-            "success": station.episode.succeeded,
-            "violations": station.violated(report),
+            "success": session.episode.succeeded,
+            "violations": session.violated(report),
             "interrupted": ran < len(actions) and not report.ended,
         }
         return [observations, reward, terminated, truncated, info]
 
-    def _observations(self, station: Station, report: Report) -> list[dict[str, Any]]:
-        station.main_image = report.frames[-1, 0].copy()  # A view would keep the whole chunk.
+    def _observations(self, session: EnvSession, report: Report) -> list[dict[str, Any]]:
+        session.main_image = report.frames[-1, 0].copy()  # A view would keep the whole chunk.
         return [
             {
                 "main_images": views[0],

@@ -12,7 +12,7 @@ from oneiro.core.records import to_plain
 from oneiro.envs.cameras import require_camera
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.remote import Description
-from oneiro.serving.env.station import MAX_CHUNK, Station
+from oneiro.serving.env.session import MAX_CHUNK, EnvSession
 from oneiro.wire import values
 
 
@@ -31,22 +31,22 @@ class OwnTable:
         return dict(to_plain(Description.of(self._chosen(training))))
 
     def reset(
-        self, station: Station, /, scene: Any, cameras: Any = None, training: Any = False
+        self, session: EnvSession, /, scene: Any, cameras: Any = None, training: Any = False
     ) -> dict[str, Any]:
         kind, scene = self._chosen(training), Scene(*values.scene_numbers(scene, "scene"))
-        return station.reset(kind, scene, self._cameras(cameras), kind.horizon(scene))._asdict()
+        return session.reset(kind, scene, self._cameras(cameras), kind.horizon(scene))._asdict()
 
     def run(
-        self, station: Station, /, actions: Any, cameras: Any = None, record: Any = False
+        self, session: EnvSession, /, actions: Any, cameras: Any = None, record: Any = False
     ) -> dict[str, Any]:
         actions = values.numbers(actions, "actions", None, self._kind.spec.action.size)
         every_frame = values.flag(record, "record")
-        return station.run("run", actions, self._cameras(cameras), every_frame)._asdict()
+        return session.run("run", actions, self._cameras(cameras), every_frame)._asdict()
 
-    def expert_actions(self, station: Station, /, steps: Any) -> Any:
+    def expert_actions(self, session: EnvSession, /, steps: Any) -> Any:
         if not self._kind.has_expert:
             raise OneiroError(f"{self._kind.name} has no scripted expert.")
-        return station.expert_actions(values.whole_number(steps, "steps", 1, MAX_CHUNK))
+        return session.expert_actions(values.whole_number(steps, "steps", 1, MAX_CHUNK))
 
     def _chosen(self, training: Any) -> EnvKind:
         return self._for_training if values.flag(training, "training") else self._kind

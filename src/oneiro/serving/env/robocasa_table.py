@@ -10,7 +10,7 @@ import numpy as np
 from oneiro.core.interfaces import Scene
 from oneiro.envs.kind import EnvKind
 from oneiro.serving.env.rpent import camera_request, require_one_task
-from oneiro.serving.env.station import Station
+from oneiro.serving.env.session import EnvSession
 from oneiro.serving.settings import EnvServerSettings
 from oneiro.wire import values
 
@@ -34,19 +34,19 @@ class RoboCasaTable:
             "env.get_env_meta": self.get_env_meta,
             "env.reset": self.reset,
             "env.step": self.step,
-            "env.get_terminated": lambda station, /: station.episode.succeeded,
-            "env.get_task_language": lambda station, /: station.episode.instruction,
+            "env.get_terminated": lambda session, /: session.episode.succeeded,
+            "env.get_task_language": lambda session, /: session.episode.instruction,
             "env.render_camera": self.render_camera,
             "env.render_raw": self.render_raw,
             "env.get_camera_meta": self._about_camera("get_camera_meta"),
             "env.get_camera_transform": self._about_camera("get_camera_transform"),
-            "env.get_action_dim": lambda station, /: self._kind.spec.action.size,
+            "env.get_action_dim": lambda session, /: self._kind.spec.action.size,
             "env.reassemble_env_action": self.reassemble_env_action,
-            "env.close": lambda station, /: station.close(),
+            "env.close": lambda session, /: session.close(),
             **{f"env.{name}": _asking(name) for name in PLAIN_QUERIES},
         }
 
-    def get_env_meta(self, station: Station, /) -> dict[str, Any]:
+    def get_env_meta(self, session: EnvSession, /) -> dict[str, Any]:
         """RPent's client refuses a server that adds any key."""
         require_one_task(self._kind)
         return {
@@ -57,53 +57,55 @@ class RoboCasaTable:
             "camera_w": self._kind.spec.width,
         }
 
-    def reset(self, station: Station, /) -> Any:
+    def reset(self, session: EnvSession, /) -> Any:
         require_one_task(self._kind)
-        scene = Scene(self._settings.seed, station.resets)
-        cameras = self._kind.spec.cameras if station.recording else ()
+        scene = Scene(self._settings.seed, session.resets)
+        cameras = self._kind.spec.cameras if session.recording else ()
         # RPent's agent lets go and backs away after a success, and does not count its steps.
-        station.reset(self._kind, scene, cameras, self._kind.horizon(scene), endless=True)
-        return station.query("raw_obs")
+        session.reset(self._kind, scene, cameras, self._kind.horizon(scene), endless=True)
+        return session.query("raw_obs")
 
-    def step(self, station: Station, /, action: Any) -> list[Any]:
+    def step(self, session: EnvSession, /, action: Any) -> list[Any]:
         actions = values.numbers(action, "action", self._kind.spec.action.size)[None]
-        episode = station.episode
+        episode = session.episode
         filmed = (episode.steps + 1) % STEPS_PER_RECORDED_FRAME == 0
-        station.run("step", actions, episode.cameras if filmed else ())
-        reward, done, info = station.query("last_step")
-        return [station.query("raw_obs"), reward, done or episode.steps >= episode.limit, info]
+        session.run("step", actions, episode.cameras if filmed else ())
+        reward, done, info = session.query("last_step")
+        return [session.query("raw_obs"), reward, done or episode.steps >= episode.limit, info]
 
     def render_camera(
-        self, station: Station, /, camera_name: Any, height: Any, width: Any, depth: Any = False
+        self, session: EnvSession, /, camera_name: Any, height: Any, width: Any, depth: Any = False
     ) -> Any:
         cam, h, w = camera_request(camera_name, height, width).values()
-        return station.query("render_raw", cam=cam, h=h, w=w, depth=values.flag(depth, "depth"))
+        return session.query("render_raw", cam=cam, h=h, w=w, depth=values.flag(depth, "depth"))
 
-    def render_raw(self, station: Station, /, cam: Any, h: Any, w: Any, depth: Any = False) -> Any:
+    def render_raw(
+        self, session: EnvSession, /, cam: Any, h: Any, w: Any, depth: Any = False
+    ) -> Any:
         """The same, under the names of RPent's earlier versions."""
-        return self.render_camera(station, cam, h, w, depth)
+        return self.render_camera(session, cam, h, w, depth)
 
-    def reassemble_env_action(self, station: Station, /, parts: Any) -> Any:
+    def reassemble_env_action(self, session: EnvSession, /, parts: Any) -> Any:
         checked = {
             name: values.numbers(part if np.iterable(part) else [part], name[:60], None)
             for name, part in values.table(parts, "parts").items()
         }
-        return station.query("reassemble_env_action", parts=checked)
+        return session.query("reassemble_env_action", parts=checked)
 
     def _about_camera(self, query: str) -> Callable[..., Any]:
         spec = self._kind.spec
 
         def ask(
-            station: Station,
+            session: EnvSession,
             /,
             camera_name: Any,
             height: Any = spec.height,
             width: Any = spec.width,
         ) -> Any:
-            return station.query(query, **camera_request(camera_name, height, width))
+            return session.query(query, **camera_request(camera_name, height, width))
 
         return ask
 
 
-def _asking(query: str) -> Callable[[Station], Any]:
-    return lambda station, /: station.query(query)
+def _asking(query: str) -> Callable[[EnvSession], Any]:
+    return lambda session, /: session.query(query)

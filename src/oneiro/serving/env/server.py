@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.kind import EnvKind
+from oneiro.serving.env.executor import SessionExecutor
 from oneiro.serving.env.libero_table import LiberoTable
 from oneiro.serving.env.own_table import OwnTable
 from oneiro.serving.env.robocasa_table import RoboCasaTable
-from oneiro.serving.env.seat import Seat
-from oneiro.serving.env.station import Station
+from oneiro.serving.env.session import EnvSession
 from oneiro.serving.env.stream import Streams
 from oneiro.serving.rpc import Method
 from oneiro.serving.server import Server
@@ -22,7 +22,7 @@ from oneiro.wire.arrays import MIB
 from oneiro.wire.calls import STREAM_PATH
 
 if TYPE_CHECKING:
-    from oneiro.episodes.steps.recorder import Recorder
+    from oneiro.data.steps.recorder import Recorder
 
 MAX_REQUEST_BYTES = 2 * MIB
 
@@ -32,10 +32,12 @@ def env_server(kind: EnvKind, settings: EnvServerSettings, monitor: Monitor = SI
     for warning in kind.warnings:
         monitor.warn(warning)
 
-    def make_seat(number: int) -> Seat:
-        return Seat(Station(f"session {number}" if number else "shared session", recorder))
+    def make_executor(number: int) -> SessionExecutor:
+        return SessionExecutor(
+            EnvSession(f"session {number}" if number else "shared session", recorder)
+        )
 
-    sessions = Sessions(make_seat, settings)
+    sessions = Sessions(make_executor, settings)
     own = OwnTable(kind, settings.max_episode_steps)
     rpent = (
         RoboCasaTable(kind, settings) if kind.table == "robocasa" else LiberoTable(kind, settings)
@@ -46,20 +48,20 @@ def env_server(kind: EnvKind, settings: EnvServerSettings, monitor: Monitor = SI
         return own.describe(training)
 
     table = rpent.methods() | own.methods()
-    methods = {name: _at_station(sessions, method) for name, method in table.items()}
+    methods = {name: _at_session(sessions, method) for name, method in table.items()}
     methods["oneiro.describe"] = describe
     server = Server(sessions, methods, settings, MAX_REQUEST_BYTES, monitor)
     server.app.router.add_get(STREAM_PATH, Streams(sessions, own, monitor).handle)
     return server
 
 
-def _at_station(sessions: Sessions[Seat], method: Callable[..., Any]) -> Method:
-    """`method` runs on its session's thread, with that session's station in place of the call."""
+def _at_session(sessions: Sessions[SessionExecutor], method: Callable[..., Any]) -> Method:
+    """`method` runs on its session's thread, with that session in place of the call."""
 
     @wraps(method)
     async def run(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        async with sessions.use(call) as seat:
-            return await seat.work(call, lambda station: method(station, *args, **kwargs))
+        async with sessions.use(call) as executor:
+            return await executor.work(call, lambda session: method(session, *args, **kwargs))
 
     return run
 
@@ -67,6 +69,6 @@ def _at_station(sessions: Sessions[Seat], method: Callable[..., Any]) -> Method:
 def _recorder(settings: EnvServerSettings, monitor: Monitor) -> Recorder | None:
     if settings.records is None:
         return None
-    from oneiro.episodes.steps.recorder import Recorder  # It brings in the video libraries.
+    from oneiro.data.steps.recorder import Recorder  # It brings in the video libraries.
 
     return Recorder(settings.records, "served", monitor)

@@ -17,8 +17,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.envs.channel import Channel
 from oneiro.serving.access import refusal
+from oneiro.serving.env.executor import SessionExecutor
 from oneiro.serving.env.own_table import OwnTable
-from oneiro.serving.env.seat import Seat
 from oneiro.serving.rpc import failure_of
 from oneiro.serving.sessions import Call, Sessions
 from oneiro.wire.arrays import MessageError
@@ -28,7 +28,9 @@ ACCEPTED = f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade:
 
 
 class Streams:
-    def __init__(self, sessions: Sessions[Seat], table: OwnTable, monitor: Monitor) -> None:
+    def __init__(
+        self, sessions: Sessions[SessionExecutor], table: OwnTable, monitor: Monitor
+    ) -> None:
         self._sessions, self._table, self._monitor = sessions, table, monitor
 
     async def handle(self, request: web.Request) -> web.Response:
@@ -36,9 +38,9 @@ class Streams:
         if request.headers.get("Upgrade") != UPGRADE or not session_id or transport is None:
             return refusal(426, f"Send 'Upgrade: {UPGRADE}' and a {SESSION_HEADER} header.")
         try:
-            with self._sessions.visit(Call(session_id)) as seat:
+            with self._sessions.visit(Call(session_id)) as executor:
                 link = transport.get_extra_info("socket").dup()
-                seat.attach(link)
+                executor.attach(link)
             self._sessions.tie(session_id, _StreamLink(link))
         except OneiroError as error:
             return refusal(404, str(error))
@@ -64,8 +66,10 @@ class Streams:
         try:
             if not isinstance(request, list) or len(request) != 3:
                 raise MessageError("A stream's message is [actions, cameras, record].")
-            with self._sessions.visit(call) as seat:
-                result = seat.work_here(call, lambda station: self._table.run(station, *request))
+            with self._sessions.visit(call) as executor:
+                result = executor.work_here(
+                    call, lambda session: self._table.run(session, *request)
+                )
             return {"ok": True, "result": result}
         except Exception as error:
             return failure_of(error, self._monitor)

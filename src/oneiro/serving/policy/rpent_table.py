@@ -13,8 +13,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.records import to_plain
 from oneiro.core.spec import MAX_FRAME_SIDE
-from oneiro.serving.policy.desk import Desk
 from oneiro.serving.policy.served import Request
+from oneiro.serving.policy.service import PolicyService
 from oneiro.serving.rpc import Method
 from oneiro.serving.sessions import Call
 from oneiro.wire import rldx, tagged_json, values
@@ -25,8 +25,8 @@ RLINF_IMAGES = {"main": "main_images", "wrist": "wrist_images", "extra": "extra_
 
 
 class RpentTable:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._spec = desk, desk.served.policy.spec
+    def __init__(self, service: PolicyService) -> None:
+        self._service, self._spec = service, service.served.policy.spec
         self._parts = rldx.Parts(self._spec)
         roles = {camera: role for role, camera in camera_roles(self._spec.cameras).items()}
         self._roles = [roles.get(camera, camera) for camera in self._spec.cameras]
@@ -51,7 +51,9 @@ class RpentTable:
         instruction, size = values.text(instruction, "instruction"), len(self._spec.state)
         state = values.numbers(state, "state", 1, size)[0] if size else None
         frames = await asyncio.to_thread(self._decoded, values.table(images, "images"))
-        actions = (await self._desk.answer(call, Request(frames, state, instruction))).actions[None]
+        actions = (await self._service.answer(call, Request(frames, state, instruction))).actions[
+            None
+        ]
         return {"actions": actions.tolist(), "shape": actions.shape, "dtype": actions.dtype.name}
 
     async def predict_from_observation(
@@ -74,11 +76,13 @@ class RpentTable:
         instruction = _only(values.entry(obs, "task_descriptions"))
         size = len(self._spec.state)
         request = Request(
-            self._desk.served.fitted([_single(obs, RLINF_IMAGES.get(r, r)) for r in self._roles]),
+            self._service.served.fitted(
+                [_single(obs, RLINF_IMAGES.get(r, r)) for r in self._roles]
+            ),
             values.numbers(values.entry(obs, "states"), "states", 1, size)[0] if size else None,
             values.text(instruction, "task_descriptions"),
         )
-        return (await self._desk.answer(call, request)).actions[None]
+        return (await self._service.answer(call, request)).actions[None]
 
     async def _predict_as_rldx(
         self, call: Call, obs: dict[str, Any], options: dict[str, Any]
@@ -92,28 +96,28 @@ class RpentTable:
         instruction = values.text(_only(values.entry(obs, rldx.INSTRUCTION)), rldx.INSTRUCTION)
         pictures = [_latest(obs, rldx.video_key(camera)) for camera in self._spec.cameras]
         request = Request(
-            self._desk.served.fitted(pictures), self._parts.join_state(obs), instruction
+            self._service.served.fitted(pictures), self._parts.join_state(obs), instruction
         )
         return self._parts.cut_actions(
-            (await self._desk.answer(call, request, afresh, scene)).actions
+            (await self._service.answer(call, request, afresh, scene)).actions
         )
 
     async def get_modality_config(self, call: Call, /) -> dict[str, Any]:
-        self._desk.sessions.require_known(call)
-        ours = to_plain(self._desk.served.description)
+        self._service.sessions.require_known(call)
+        ours = to_plain(self._service.served.description)
         return {"video_delta_indices": [0], "hist_maxlen": 2, "oneiro": ours}
 
     async def reset_session(self, call: Call, /, session_id: Any = None) -> dict[str, Any]:
         if session_id is not None:
             self._require_own(call, session_id)
-        await self._desk.forget(call)
+        await self._service.forget(call)
         return {"ok": True}
 
     def _require_own(self, call: Call, named: Any) -> None:
         """A client from before sessions names a fixed id. That is tolerated, and never used."""
         if (
             call.session_id is not None
-            or values.text(_only(named), "session_ids") in self._desk.sessions
+            or values.text(_only(named), "session_ids") in self._service.sessions
         ):
             raise OneiroError(
                 "A call cannot name session_ids: the server takes the session from the request's "
@@ -121,7 +125,7 @@ class RpentTable:
             )
 
     def _decoded(self, images: dict[str, Any]) -> np.ndarray:
-        return self._desk.served.fitted(
+        return self._service.served.fitted(
             [_png(values.entry(images, role), f"images.{role}") for role in self._roles]
         )
 

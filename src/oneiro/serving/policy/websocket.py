@@ -14,8 +14,8 @@ from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.serving.access import refusal
-from oneiro.serving.policy.desk import Desk
 from oneiro.serving.policy.served import Request
+from oneiro.serving.policy.service import PolicyService
 from oneiro.serving.rpc import public_message
 from oneiro.serving.sessions import Call
 from oneiro.wire import openpi, values
@@ -25,10 +25,10 @@ SECONDS_TO_CLOSE = 1.0
 
 
 class OpenpiSocket:
-    def __init__(self, desk: Desk, idle_s: float, monitor: Monitor) -> None:
-        self._desk, self._idle_s, self._monitor = desk, idle_s, monitor
+    def __init__(self, service: PolicyService, idle_s: float, monitor: Monitor) -> None:
+        self._service, self._idle_s, self._monitor = service, idle_s, monitor
         self._open: set[web.WebSocketResponse] = set()
-        cameras = desk.served.policy.spec.cameras
+        cameras = service.served.policy.spec.cameras
         usual = {camera: openpi.IMAGES[role] for role, camera in camera_roles(cameras).items()}
         self._keys = [(openpi.camera_key(camera), usual.get(camera)) for camera in cameras]
 
@@ -42,8 +42,8 @@ class OpenpiSocket:
         session_id = f"ws_{secrets.token_hex(16)}"
         self._open.add(socket)
         try:
-            await self._desk.sessions.make_room(session_id)
-            self._desk.sessions.register(session_id)
+            await self._service.sessions.make_room(session_id)
+            self._service.sessions.register(session_id)
             await self._converse(socket, session_id)
         except ConnectionError:
             pass
@@ -53,8 +53,8 @@ class OpenpiSocket:
                 await socket.close(code=WSCloseCode.INTERNAL_ERROR)
         finally:
             self._open.discard(socket)
-            if session_id in self._desk.sessions:
-                await self._desk.sessions.close(session_id)
+            if session_id in self._service.sessions:
+                await self._service.sessions.close(session_id)
         return socket
 
     async def close_all(self, _: web.Application) -> None:
@@ -63,7 +63,7 @@ class OpenpiSocket:
 
     async def _converse(self, socket: web.WebSocketResponse, session_id: str) -> None:
         await socket.send_bytes(
-            openpi.encode({openpi.OURS: to_plain(self._desk.served.description)})
+            openpi.encode({openpi.OURS: to_plain(self._service.served.description)})
         )
         earlier: dict[str, float] = {}
         while True:
@@ -77,7 +77,7 @@ class OpenpiSocket:
                 return
             began = time.perf_counter()
             request, scene = self._read(values.table(openpi.decode(message.data), "the request"))
-            answer = await self._desk.answer(Call(session_id), request, scene=scene)
+            answer = await self._service.answer(Call(session_id), request, scene=scene)
             timing = {"infer_ms": _ms_since(began), "batch_size": answer.batch} | earlier
             await socket.send_bytes(
                 openpi.encode({openpi.ACTIONS: answer.actions, "server_timing": timing})
@@ -85,7 +85,7 @@ class OpenpiSocket:
             earlier = {"prev_total_ms": _ms_since(began)}
 
     def _read(self, message: dict[str, Any]) -> tuple[Request, Scene | None]:
-        served, pictures, state, scene = self._desk.served, [], None, None
+        served, pictures, state, scene = self._service.served, [], None, None
         for own, usual in self._keys:
             key = own if own in message or not usual else usual
             pictures.append(values.picture(values.entry(message, key), key))

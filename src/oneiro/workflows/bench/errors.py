@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from oneiro.workflows.bench.inputs import random_actions, random_starts
-from oneiro.world.config import CLEAN_LATENTS
-from oneiro.world.imagination import Imagination
-from oneiro.world.model import World
+from oneiro.world_model.video.config import CLEAN_LATENTS
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.model import World
 
 GROUPS, GROUP_SIZE, CHUNKS = 2, 2, 2
 

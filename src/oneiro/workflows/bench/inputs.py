@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from oneiro.core.spec import MEMORY_FRAMES
-from oneiro.episodes.starts import Cell, StartBatch
-from oneiro.world.config import CHUNK, WorldConfig
-from oneiro.world.model import World
+from oneiro.data.starts import Cell, StartBatch
+from oneiro.world_model.video.config import CHUNK, WorldConfig
+from oneiro.world_model.video.model import World
 
 CONSTANT_SPREAD, MODULATION_SPREAD = 0.1, 0.5
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from oneiro.algorithms.grpo.settings import MemorySettings
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.integrations.codeworld.config import CostModelConfig, UsualCell, as_codeworld
 from oneiro.integrations.wovr import released
-from oneiro.rl.settings import MemorySettings
-from oneiro.world.codecs.config import WanConfig
-from oneiro.world.config import WorldConfig
+from oneiro.world_model.video.codecs.config import WanConfig
+from oneiro.world_model.video.config import WorldConfig
 
 Size = Literal["tiny", "small", "released"]
 Bundle = Literal["wovr", "codeworld"]

@@ -12,25 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oneiro.algorithms.fitting.distill import student_config
+from oneiro.algorithms.fitting.settings import DistillSettings
+from oneiro.algorithms.grpo.forecast import plan_memory, trains_whole
+from oneiro.algorithms.grpo.settings import TrainSettings
+from oneiro.algorithms.grpo.worker import Worker
 from oneiro.backend.device import card_bytes, describe_device, fast_dtype, synchronize
 from oneiro.config.recipes import architecture_defaults
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import from_plain, to_plain
-from oneiro.episodes.starts import StartBatch
-from oneiro.fitting.distill import student_config
-from oneiro.fitting.settings import DistillSettings
+from oneiro.data.starts import StartBatch
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint
 from oneiro.policies.config import VlaSize
 from oneiro.policies.loading import create_policy
-from oneiro.rl.forecast import plan_memory, trains_whole
-from oneiro.rl.settings import TrainSettings
-from oneiro.rl.worker import Worker
 from oneiro.training.ranks import Ranks
 from oneiro.workflows.bench.inputs import random_starts, random_world
 from oneiro.workflows.bench.settings import INSTRUCTIONS, TrainBenchSettings, sized_config
-from oneiro.world.config import CHUNK, WorldConfig
-from oneiro.world.env import ImaginedEnv
-from oneiro.world.imagination import Imagination
+from oneiro.world_model.video.config import CHUNK, WorldConfig
+from oneiro.world_model.video.env import ImaginedEnv
+from oneiro.world_model.video.imagination import Imagination
 
 GROUP_SIZE = 8
 

@@ -12,19 +12,19 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from oneiro.algorithms.fitting.distill import student_config
+from oneiro.algorithms.fitting.settings import DistillSettings
 from oneiro.backend.device import describe_device, fast_dtype, release_memory, synchronize
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
-from oneiro.fitting.distill import student_config
-from oneiro.fitting.settings import DistillSettings
 from oneiro.workflows.bench.errors import rounding_errors
 from oneiro.workflows.bench.inputs import random_actions, random_starts, random_world
 from oneiro.workflows.bench.settings import BenchSettings, sized_config
-from oneiro.world.config import CHUNK
-from oneiro.world.imagination import Imagination
-from oneiro.world.loading import load_world, read_world_config
-from oneiro.world.model import World
-from oneiro.world.tuned.linear import require_fp8
+from oneiro.world_model.video.config import CHUNK
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import load_world, read_world_config
+from oneiro.world_model.video.model import World
+from oneiro.world_model.video.tuned.linear import require_fp8
 
 T = TypeVar("T")
 

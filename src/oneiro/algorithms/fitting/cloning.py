@@ -1,0 +1,182 @@
+"""Behaviour cloning, of the built-in policy, OpenVLA-OFT or pi0.5."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from oneiro.algorithms.fitting.clone_job import CloneJob
+from oneiro.algorithms.fitting.imitation import imitate, read_every, require_room
+from oneiro.algorithms.fitting.material import successes_in
+from oneiro.algorithms.fitting.settings import CloneSettings
+from oneiro.backend.weights import CPU
+from oneiro.core.errors import NothingToLearnError, OneiroError
+from oneiro.core.files import fingerprint, staged_folder
+from oneiro.core.hub import local_folder
+from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.records import to_plain
+from oneiro.core.spec import Spec, require_compatible
+from oneiro.data.corpus import Corpus
+from oneiro.data.dataset import Dataset
+from oneiro.data.episode import Episode
+from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
+from oneiro.policies.config import POLICY_FILE
+from oneiro.policies.loading import create_policy, open_policy, require_log_probs
+from oneiro.policies.registry import BUILT_IN
+from oneiro.runs.resume import check_output_folder
+
+ADAPTER_RANK = 32
+
+
+def clone_policy(
+    datasets: Sequence[Path],
+    settings: CloneSettings,
+    out: Path,
+    device: torch.device,
+    *,
+    workers: int = 1,
+    resume: bool = False,
+    overwrite: bool = False,
+    monitor: Monitor = SILENT,
+) -> dict[str, Any]:
+    corpus, start = _plan(datasets, settings, monitor)
+    if start:
+        start.require_cloning_loss()
+    check_output_folder(out, POLICY_FILE, overwrite, resume)
+    chosen = _choose_episodes(corpus, settings, monitor)
+    every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
+    require_room(corpus, every)
+    # Inputs may move, so they are known by their contents.
+    given: dict[str, object] = {
+        "init": start and fingerprint(start.folder),
+        "episodes": _digest(corpus, chosen),
+    }
+    given["every"] = max(every.values())
+    job = CloneJob(out, to_plain(settings) | given)
+    if resume and (finished := job.finished()):
+        monitor.info(f"{out} is already fitted.")
+        return {"policy": str(out)} | finished
+    for warning in corpus.warnings:
+        monitor.warn(warning)
+    if (start.config.spec if start else corpus.spec).action.assumed and not (resume and job.begun):
+        corpus.require_known_actions("--actions")
+    episodes = read_every(corpus, every, workers)
+
+    with staged_folder(out) as folder:
+        torch.manual_seed(settings.seed)
+        policy = _prepared(start, corpus, episodes, settings, folder, device)
+        scenes = tuple(sorted({*policy.config.seen_scenes, *corpus.seen_scenes}))
+        policy.config = replace(policy.config, seen_scenes=scenes)
+        # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
+        muon = policy.suits_muon and not start
+        job.begin(resume, overwrite, monitor)
+        summary = imitate(
+            policy, episodes, list(every.values()), settings, device, muon, monitor, job.checkpoint
+        )
+        policy.export(folder, monitor)
+        result = {
+            "episodes": len(episodes),
+            "frames": sum(len(episode.frames) for episode in episodes),
+            "steps": summary.steps,
+            "seconds": summary.seconds,
+        }
+        if resume:
+            job.leave_receipt(folder, result)
+    job.discard()
+    return {"policy": str(out)} | result
+
+
+def _plan(
+    datasets: Sequence[Path], settings: CloneSettings, monitor: Monitor
+) -> tuple[Corpus, PolicyCheckpoint | None]:
+    if not settings.init:
+        cameras = settings.cameras or settings.vla.cameras or ()
+        corpus = Corpus(datasets, cameras, settings.state, settings.every or 0)
+        corpus = corpus.seen_as(_stated(corpus.spec, settings))
+        return corpus, None
+    require_log_probs(local_folder(settings.init))
+    robot = _stated(Dataset(datasets[0]).spec, settings)
+    start = open_policy(settings.init, settings.vla, robot)
+    if settings.architecture not in (BUILT_IN, start.config.architecture):
+        raise OneiroError(
+            f"--init {settings.init} is {start.config.architecture}. Leave out --architecture."
+        )
+    for warning in start.warnings:
+        monitor.warn(warning)
+    needs = start.config.spec
+    corpus = Corpus(datasets, needs.cameras, bool(needs.state), settings.every or 0)
+    require_compatible(needs, f"The policy {settings.init}", corpus.spec, corpus)
+    if needs.action.assumed:
+        shown = corpus.spec.action
+        if shown.rests_at_pose and not needs.action.rests_at_pose:
+            targets = replace(needs.action, kinds=shown.kinds, rest=shown.rest, rests_at_pose=True)
+            needs = replace(needs, action=targets)
+        start = replace(start, config=replace(start.config, spec=_stated(needs, settings)))
+    return corpus, start
+
+
+def _stated(spec: Spec, settings: CloneSettings) -> Spec:
+    return replace(spec, action=spec.action.stated_as(settings.actions))
+
+
+def _prepared(
+    start: PolicyCheckpoint | None,
+    corpus: Corpus,
+    episodes: list[Episode],
+    settings: CloneSettings,
+    folder: Path,
+    device: torch.device,
+) -> TrainablePolicy:
+    """The policy to train: `start`, or a new one whose files go into `folder`."""
+    examples = {"actions": np.concatenate([episode.actions for episode in episodes])}
+    if corpus.spec.state:
+        examples["state"] = np.concatenate([episode.states for episode in episodes])
+    if start:
+        is_large = bool(start.footprint and start.footprint.is_large)
+        if (rank := settings.adapter_rank) is None:
+            rank = ADAPTER_RANK if is_large else 0
+        start.require_trainable(rank)
+        policy = start.load(device, whole=not rank)
+        policy.recompute(is_large)
+    else:
+        texts = sorted({episode.instruction for episode in episodes})
+        new = NewPolicy(
+            corpus.spec, texts, examples, settings.vla, settings.vla_size, settings.size
+        )
+        policy, rank = create_policy(folder, settings.architecture, new).random_policy(CPU), 0
+    policy.select_trainable(rank, whole=not rank)
+    policy.fit_statistics(examples, new=not start)
+    return policy.to(device)
+
+
+def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) -> list[int]:
+    numbers = list(range(len(corpus)))
+    if settings.successes_only:
+        corpus.require_success_labels()
+        numbers = successes_in(corpus)
+        if not numbers:
+            raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
+        monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
+    return numbers
+
+
+def _chunk_of(dataset: Dataset, start: PolicyCheckpoint | None) -> int:
+    """That of the policy that played its episodes, or 1 if a person or a script did."""
+    if not (origin := dataset.origin):
+        return 1
+    if not origin.chunk and start and origin.settings.get("policy") == start.fingerprint:
+        return start.config.chunk
+    return origin.chunk or origin.observed_every
+
+
+def _digest(corpus: Corpus, numbers: list[int]) -> str:
+    digest = hashlib.sha256()
+    for episode in corpus.stream(numbers, frames=False):
+        digest.update(episode.instruction.encode() + episode.actions.tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,251 @@
+"""Training a world's parts in turn: the codec, the dynamics, then what reads its latents."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from oneiro.algorithms.fitting.action_map import map_stage, mapped_actions
+from oneiro.algorithms.fitting.dynamics import dynamics_loss, held_out_loss
+from oneiro.algorithms.fitting.encoding import Encoded, encoded_bytes
+from oneiro.algorithms.fitting.held_out import check_held_out, codec_psnr
+from oneiro.algorithms.fitting.labels import step_labels
+from oneiro.algorithms.fitting.latent_cache import LatentCache, Shard
+from oneiro.algorithms.fitting.latents import LatentStore
+from oneiro.algorithms.fitting.material import count_frames
+from oneiro.algorithms.fitting.pretrained import is_large
+from oneiro.algorithms.fitting.readers import cost_loss, standardise, state_loss
+from oneiro.algorithms.fitting.reward_model import Blocks, imagined_blocks, reward_model_loss
+from oneiro.algorithms.fitting.rotation import Rotation, room_on, sample_within
+from oneiro.algorithms.fitting.settings import Stage, WorldTraining
+from oneiro.backend.device import cpu_bf16, describe_device
+from oneiro.backend.noise import derive_seed
+from oneiro.core.monitor import Monitor
+from oneiro.data.corpus import Corpus
+from oneiro.nn.lora import adapted
+from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
+from oneiro.training.ranks import Ranks
+from oneiro.world_model.video.codecs.base import BlockCodec, Codec
+from oneiro.world_model.video.codecs.clips import ClipPool
+from oneiro.world_model.video.model import World
+from oneiro.world_model.video.readers import LatentCostModel, StateReader
+
+# The codec learns from about this many frames, within these sizes.
+CODEC_POOL_FRAMES, CODEC_POOL_BYTES = 20_000, (2**30, 4 * 2**30)
+MAX_HELD_OUT = 2000
+CPU_BATCH_DIVISOR = 8
+# Each stage's share of the time that is left when it begins. Some is left for the checks.
+TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
+TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1}
+TITLES = {"head": "reward model", "cost_head": "cost model"}
+# Held-out batches, as a share of those that train, and at most in one check.
+CHECKING_SHARE, MOST_CHECKED_BATCHES = 0.05, 32
+LEAST_IMPROVEMENT = 0.01
+
+
+def deadline_in(minutes: float | None) -> float:
+    return time.monotonic() + 60 * (minutes or math.inf)
+
+
+@dataclass(frozen=True)
+class Learners:
+    """What of the dynamics learns, and how."""
+
+    adapter_rank: int = 0
+    new_actions: bool = False
+    """The action layers then learn whole, even beside adapters."""
+    ema: float = 0.0
+    recompute: bool = False
+    real: bool = False
+    """The episodes are real: some are held out, and they train the cost model and state reader."""
+    old_action_weights: tuple[torch.Tensor, ...] = ()
+    """With them, a map to the actions that they read is fitted first."""
+
+
+@dataclass
+class Stages:
+    """All ranks encode and train the dynamics. The first does the rest alone."""
+
+    world: World
+    corpus: Corpus
+    training: list[int]
+    held_out: list[int]
+    """The validation episodes, which choose the weights to keep and calibrate the probabilities."""
+    how: WorldTraining
+    work: Path
+    """Where checkpoints go, and are resumed from."""
+    deadline: float
+    ranks: Ranks
+    workers: int
+    monitor: Monitor
+    cache: Path | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    _held_out_store: LatentStore | None = None
+
+    def fit_codec(self, teacher: Codec | None = None, decoder_only: bool = False) -> None:
+        if self.ranks.leads:
+            self._fit_codec(teacher, decoder_only)
+        self.ranks.follow_the_first(self.world.codec)
+        # As it will be stored, so that a later fit finds the same latents.
+        self.world.codec.half().float()
+
+    def fit_after_codec(self, learners: Learners) -> dict[str, Any]:
+        """Returns the record of all stages."""
+        world, how = self.world, self.how
+        place = self.cache or self.work / "latents"
+        cache = LatentCache(place, world, self.corpus, self.ranks, self.workers, self.monitor)
+        if learners.real and self.held_out:
+            self._held_out_store = self._encode_held_out(cache)
+        shards = cache.encode(cache.shards(self.training), self._end_of("encoding"))
+        if (episodes := sum(len(shard.numbers) for shard in shards)) < len(self.training):
+            self.monitor.warn(
+                f"There was time to encode only {episodes} of {len(self.training)} episodes. "
+                "Raise --minutes to use them all."
+            )
+        store = LatentStore(world)
+
+        def load(chosen: list[int]) -> int:
+            store.fill([self._read(shards[position], learners.real) for position in chosen])
+            return len(store.places)
+
+        rotation = Rotation([shard.size for shard in shards], load, world.device, how.seed)
+        self.fit_dynamics(store, rotation, learners)
+        if self.ranks.leads:
+            imagined = imagined_blocks(world, store, self._affordable_replays())
+            loss = partial(reward_model_loss, world, store, imagined, noise=how.head_noise)
+            self._run("head", world.reward_model, how.head_fit, loss, Setup())
+            if learners.real:
+                self._fit_readers(store, imagined)
+        return {"episodes": episodes, "device": describe_device(world.device)} | self.record
+
+    def fit_dynamics(self, store: LatentStore, rotation: Rotation, learners: Learners) -> None:
+        world, how, stage = self.world, self.how, self.how.dynamics_fit
+        dynamics, batch = world.dynamics, self._batch(stage)
+        # A large model keeps a GPU busy by itself, and has no memory to spare for a graph.
+        setup = Setup(
+            renew=partial(rotation.renew, batch=batch),
+            ranks=self.ranks,
+            graphed=not (learners.recompute or is_large(world.config)),
+        )
+        if self._held_out_store and len(self._held_out_store.places):
+            batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * stage.steps / CHECKS))
+            own = -(-batch // self.ranks.count)
+            check = held_out_loss(world, self._held_out_store, how, own, batches)
+            setup = replace(setup, held_out_loss=check)
+        torch.manual_seed(derive_seed(how.seed, "dynamics"))  # The ranks must draw alike.
+        dynamics.blocks.recompute, rank = learners.recompute, learners.adapter_rank
+        predicting = partial(dynamics_loss, world, store, how, self.ranks)
+        if learners.old_action_weights:
+            with mapped_actions(dynamics, learners.old_action_weights) as mapping:
+                unchecked = replace(setup, held_out_loss=None)  # Every rank must keep the same.
+                self._run("action_map", mapping, map_stage(stage), predicting, unchecked)
+        with adapted(dynamics, dynamics.blocks, rank) if rank else nullcontext():
+            for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
+                layers.requires_grad_(True)
+            regularisation = {"ema": learners.ema, "weight_decay": how.weight_decay}
+            self._run("dynamics", dynamics, stage, predicting, setup, **regularisation)
+
+    def check(self, calibrate: bool, most_false: float | None = None) -> dict[str, Any] | None:
+        """How the world does on the held-out episodes."""
+        if self._held_out_store is None:
+            return None
+        metrics = check_held_out(
+            self.world, self._held_out_store, self._affordable_replays(), calibrate, most_false
+        )
+        return metrics | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
+
+    def _fit_codec(self, teacher: Codec | None, decoder_only: bool) -> None:
+        corpus, codec, frame_bytes = self.corpus, self.world.codec, 3 * self.corpus.spec.pixels
+        least, most = CODEC_POOL_BYTES
+        wanted = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
+        every = math.ceil(count_frames(corpus, self.training) * frame_bytes / wanted)
+        sample, pool = self.training[::every], ClipPool((), self.world.device, teacher)
+
+        def load(chosen: list[int]) -> int:
+            numbers = [sample[position] for position in chosen]
+            pool.fill(corpus.stream(numbers, workers=self.workers), count_frames(corpus, numbers))
+            return len(pool)
+
+        sizes = [corpus.entries[number].length * frame_bytes for number in sample]
+        rotation = Rotation(sizes, load, self.world.device, self.how.seed)
+        setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.how.codec_fit)))
+        loss = cast(BlockCodec, codec).decoder_loss if decoder_only else codec.loss
+        self._run("codec", codec, self.how.codec_fit, partial(loss, pool), setup)
+
+    def _encode_held_out(self, cache: LatentCache) -> LatentStore:
+        numbers = self.held_out[:: math.ceil(len(self.held_out) / MAX_HELD_OUT)]
+        sizes = [encoded_bytes(self.world.config, self.corpus.entries[n].length) for n in numbers]
+        chosen = [numbers[n] for n in sample_within(sizes, room_on(self.world.device) // 4, 0)]
+        shards = cache.encode(cache.shards(chosen), self._end_of("held out"))
+        return LatentStore(self.world, (self._read(shard, labelled=True) for shard in shards))
+
+    def _read(self, shard: Shard, labelled: bool) -> Encoded:
+        config = self.world.config
+        if labelled and (config.spec.cost_channels or config.spec.state):
+            return shard.read() | step_labels(config, self.corpus, shard.numbers)
+        return shard.read()
+
+    def _fit_readers(self, store: LatentStore, imagined: Blocks) -> None:
+        """One that these episodes say nothing about stays as it is."""
+        model, reader, how = self.world.cost_model, self.world.state_reader, self.how
+        if isinstance(model, LatentCostModel) and not store.violations.isnan().all():
+            loss = partial(cost_loss, model, store, imagined, noise=how.head_noise)
+            self._run("cost_head", model, how.head_fit, loss, Setup())
+        if isinstance(reader, StateReader) and not store.states.isnan().all():
+            standardise(reader, store)
+            stage = replace(how.head_fit, steps=-(-how.head_fit.steps // 2))
+            reading = partial(state_loss, reader, store, noise=how.head_noise)
+            self._run("state_reader", reader, stage, reading, Setup())
+
+    def _affordable_replays(self) -> int:
+        """A replayed episode costs about as much as a training example."""
+        fitted = self.record["dynamics"]
+        return int(max(16, fitted["steps"] * fitted["batch"] // 50))
+
+    def _batch(self, stage: Stage) -> int:
+        on_gpu = self.world.device.type == "cuda"
+        return stage.batch if on_gpu else max(2, stage.batch // CPU_BATCH_DIVISOR)
+
+    def _end_of(self, name: str) -> float:
+        return time.monotonic() + max(0.1, self.deadline - time.monotonic()) * TIME_SHARES[name]
+
+    def _run(
+        self,
+        name: str,
+        part: nn.Module,
+        stage: Stage,
+        loss: Callable[[int], BatchLoss],
+        setup: Setup,
+        **regularisation: float,
+    ) -> None:
+        seconds = max(0.01, self._end_of(name) - time.monotonic())
+        seconds = setup.ranks.gather(seconds)[0] if setup.ranks else seconds
+        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **regularisation)
+        setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
+        title, batch = TITLES.get(name, name.replace("_", " ")), self._batch(stage)
+        with cpu_bf16(self.how.cpu_bf16):
+            summary, batch = fit_what_fits(title, part, loss, batch, schedule, self.monitor, setup)
+        record = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}
+        self.record[name] = record | _validation(summary)
+
+
+def _validation(summary: FitSummary) -> dict[str, Any]:
+    if not summary.curve:
+        return {}
+    best, loss = min(summary.curve, key=lambda point: point[1])
+    before = summary.curve[max(0, len(summary.curve) - 3)][1]
+    falling = len(summary.curve) == 1 or loss < (1 - LEAST_IMPROVEMENT) * before
+    return {
+        "held_out_loss": [list(point) for point in summary.curve],
+        "kept_step": best,
+        "still_improving": best == summary.curve[-1][0] and falling,
+    }

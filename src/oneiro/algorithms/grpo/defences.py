@@ -1,0 +1,48 @@
+"""Dropping keyframes that teach nothing, and noticing a policy that exploits the world model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from oneiro.backend.noise import derive_seed
+from oneiro.core.interfaces import Env
+from oneiro.data.starts import StartPool
+from oneiro.evaluation.rates import logged_rate
+from oneiro.evaluation.real.measure import SCENES_PER_BATCH
+from oneiro.world_model.video.config import CHUNK
+
+
+def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[int]:
+    """Those at which the world pays a robot that only holds still."""
+    decided = []
+    for first in range(0, len(starts.keyframes), SCENES_PER_BATCH):
+        positions = starts.keyframes[first : first + SCENES_PER_BATCH]
+        batch = starts.take(positions)
+        still = [env.spec.action.pad(led, len(led) + CHUNK)[-CHUNK:] for led in batch.actions]
+        env.reset(batch, seed=derive_seed(seed, "decided", first))
+        actions = np.stack(still).repeat(starts.config.spec.frame_stride, axis=1)
+        paid = env.step(torch.from_numpy(actions)).success.any(dim=1)
+        decided += positions[paid.cpu().numpy()].tolist()
+    return decided
+
+
+def gap_growth(rows: Sequence[dict[str, Any]]) -> float:
+    """How much the lead of imagined over measured success has grown since the first evaluation.
+
+    It is 0 while the two scores' intervals overlap, so that a few episodes stop nothing.
+    """
+    evaluations = [row for row in rows if "measured/success" in row]
+    if len(evaluations) < 2:
+        return 0.0
+    first, last = evaluations[0], evaluations[-1]
+    if logged_rate(last, "imagined").low <= logged_rate(last, "measured").high:
+        return 0.0
+    return max(0.0, _gap(last) - max(0.0, _gap(first)))
+
+
+def _gap(row: dict[str, Any]) -> float:
+    return float(row["imagined/success"] - row["measured/success"])

@@ -1,0 +1,37 @@
+"""LeRobot's `stats.json`, which its own trainers normalise with."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from oneiro.data import layout
+from oneiro.data.dataset import Dataset
+
+QUANTILES = (1, 10, 50, 90, 99)
+# Like LeRobot, estimate the cameras' statistics from a sample.
+SAMPLED_EPISODES, SAMPLED_PIXELS = 8, 100_000
+
+
+def dataset_statistics(dataset: Dataset, workers: int = 1) -> dict[str, Any]:
+    numbers = range(len(dataset))
+    episodes = list(dataset.stream(numbers, cameras=(), workers=workers))
+    statistics = {layout.ACTION: _summarise(np.concatenate([e.actions for e in episodes]))}
+    if dataset.spec.state:
+        statistics[layout.STATE] = _summarise(np.concatenate([e.states for e in episodes]))
+    sample = list(dataset.stream(numbers[:: -(-len(numbers) // SAMPLED_EPISODES)]))
+    for view, camera in enumerate(dataset.spec.cameras):
+        pixels = np.concatenate([episode.frames[:, view].reshape(-1, 3) for episode in sample])
+        chosen = pixels[np.random.default_rng(0).integers(len(pixels), size=SAMPLED_PIXELS)]
+        statistics[dataset.camera_keys[camera]] = _summarise(chosen.reshape(-1, 3, 1, 1) / 255) | {
+            "count": [sum(map(len, sample))]
+        }
+    return statistics
+
+
+def _summarise(values: np.ndarray) -> dict[str, Any]:
+    values = values.astype(np.float64)
+    summary = {name: getattr(values, name)(axis=0) for name in ("min", "max", "mean", "std")}
+    summary |= {f"q{q:02d}": np.percentile(values, q, axis=0) for q in QUANTILES}
+    return {name: value.tolist() for name, value in summary.items()} | {"count": [len(values)]}

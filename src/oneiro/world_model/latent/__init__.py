@@ -1,0 +1,1 @@
+"""The latent world model. The video one is in `world`."""

@@ -1,0 +1,54 @@
+"""The real Meta-World, as `oneiro setup metaworld` installs it."""
+
+import json
+import os
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+from places import SUPPORT
+
+from oneiro.core.interfaces import Scene
+from oneiro.data.dataset import Dataset
+from oneiro.envs.real import RealEnv
+from oneiro.envs.registry import find_env
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("metaworld")]
+
+
+def test_all_fifty_tasks_run_as_the_package_does_and_their_experts_succeed(metaworld):
+    here, drawn = SUPPORT, ("box-close", "soccer")
+    environ = os.environ | {"PYTHONPATH": str(here.parent / "src"), "MUJOCO_GL": "egl"}
+    command = [metaworld, here / "metaworld_user.py", *drawn]
+    done = subprocess.run(command, env=environ, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert len(found) == 50
+    assert all(task["same_physics"] and task["same_success"] for task in found.values())
+    assert sum(task["success"] for task in found.values()) >= 45
+    assert [found[task]["pixel_error"] for task in drawn] == [0, 0]
+
+
+def test_a_scene_is_the_same_in_any_batch_and_process():
+    kind, scenes = find_env("metaworld/Box_Close-v3"), [Scene(7, number) for number in range(35)]
+    assert kind.name == "metaworld/box-close"
+    actions = np.full((len(scenes), 3, 4), 0.5, np.float32)
+    with closing(RealEnv(kind)) as env:  # 70 pictures take two read-backs.
+        first, later = env.reset(scenes).frames, env.step(actions).observation
+    assert first.shape == (35, 2, 128, 128, 3)
+    assert len({frames.tobytes() for frames in first}) == 35
+    with closing(kind.open()) as alone:
+        assert np.array_equal(alone.reset(scenes[33], kind.spec.cameras).frames[0], first[33])
+        report = alone.run(actions[0], kind.spec.cameras)
+    assert np.array_equal(report.frames[0], later.frames[33])
+    assert np.array_equal(report.states[0], later.state[33])
+
+
+def test_its_expert_is_recorded_and_a_wrong_name_is_explained(oneiro, tmp_path):
+    flags = "--policy", "expert", "--episodes", 3, "--workers", 2, "--observe", "calls"
+    found = oneiro("collect", "metaworld/door-lock", *flags, "--out", tmp_path / "shown")
+    assert (found["success"], found["state_dim"], found["instructions"]) == (1, 4, ["door lock"])
+    assert Dataset(tmp_path / "shown").origin.settings["versions"]["metaworld"] == "3.1.1"
+    assert "Did you mean box-close?" in oneiro.refuses("eval", "metaworld/boxclose", *flags[:2])
+    assert "Leave out --assets" in oneiro.refuses("setup", "metaworld", "--assets", tmp_path)
