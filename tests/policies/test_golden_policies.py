@@ -16,7 +16,7 @@ from oneiro.policies.loading import open_policy
 from oneiro.policies.openvla import network as openvla_network
 from oneiro.policies.openvla import tensors as openvla_tensors
 from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
-from oneiro.policies.openvla.tokens import token_log_prob
+from oneiro.policies.openvla.policy import token_log_prob
 from oneiro.policies.pi05 import network as pi05_network
 from oneiro.policies.pi05 import tensors as pi05_tensors
 from oneiro.policies.pi05.policy import state_prompt
@@ -110,12 +110,11 @@ def test_openvla_decodes_as_the_reference_does(oft):
     assert torch.equal(logits.argmax(dim=3) + FIRST_ACTION, case["greedy_tokens"])
     for kind, temperature in (("greedy", 1.0), ("sampled", 1.6)):
         tokens = case[f"{kind}_tokens"] - FIRST_ACTION
-        log_prob, entropy = token_log_prob(logits, tokens, temperature)
+        log_prob = token_log_prob(logits, tokens, temperature)
         close(log_prob, case[f"{kind}_logprobs"], 1e-4)
         close(policy.decode(tokens), case[f"{kind}_env_actions"], 1e-6)
         plain = decoding_table(statistics, 256, False)[tokens, np.arange(7)]
         close(plain, case[f"{kind}_actions"], 1e-6)
-    close(entropy, case["sampled_entropy"], 1e-4)
 
 
 @pytest.mark.parametrize("flip", [False, True])

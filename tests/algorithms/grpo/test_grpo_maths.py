@@ -16,7 +16,7 @@ from oneiro.algorithms.grpo.advantages import (
 )
 from oneiro.algorithms.grpo.losses import grpo_loss, step_kl
 from oneiro.algorithms.grpo.settings import LossSettings
-from oneiro.policies.openvla.tokens import token_log_prob
+from oneiro.policies.openvla.policy import token_log_prob
 
 
 def cases(golden, name):
@@ -80,9 +80,8 @@ def test_reference_kl_and_tokens(golden):
     close(step_kl(*pair), found["kl"]["k3"], "k3", rtol=1e-6)
     case = found["categorical"]
     logits, tokens = torch.tensor(case["logits"]), torch.tensor(case["tokens"])
-    log_prob, entropy = token_log_prob(logits, tokens, case["temperature"])
+    log_prob = token_log_prob(logits, tokens, case["temperature"])
     close(log_prob, case["logprob"], "log_prob", rtol=1e-6)
-    close(entropy, case["entropy"], "entropy", rtol=1e-6)
 
 
 def test_one_success_in_four_by_hand():

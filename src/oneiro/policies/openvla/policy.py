@@ -16,7 +16,6 @@ from oneiro.policies.config import PolicyConfig
 from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
 from oneiro.policies.openvla.network import OpenVlaNetwork
 from oneiro.policies.openvla.spec import OpenVlaSpec
-from oneiro.policies.openvla.tokens import token_log_prob
 from oneiro.policies.vla import adapters
 from oneiro.policies.vla.policy import VlaPolicy
 
@@ -24,6 +23,12 @@ PROMPT = "In: What action should the robot take to {}?\nOut: "
 BOS, PROMPT_TOKENS = 1, 128
 # Behaviour cloning spreads a target over about this many bins, so that neighbours learn together.
 TARGET_SPREAD = 3.0
+
+
+def token_log_prob(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """From [..., vocabulary] logits, the [...] log-probability of `tokens`."""
+    log_probs = (logits.float() / temperature).log_softmax(dim=-1)
+    return log_probs.gather(-1, tokens[..., None]).squeeze(-1)
 
 
 class OpenVla(VlaPolicy):
@@ -106,13 +111,13 @@ class OpenVla(VlaPolicy):
         shares = torch.special.ndtr(noise.normal(observation.rows, *logits.shape[1:3], 1))
         below = (logits / self.exploration).softmax(dim=3).cumsum(dim=3)
         sampled = (below < shares.to(below.device) * below[..., -1:]).sum(dim=3)
-        log_prob = token_log_prob(logits, sampled, self.exploration)[0]
+        log_prob = token_log_prob(logits, sampled, self.exploration)
         return self.decode(sampled), self._kept(inputs | {"sampled": sampled, "log_prob": log_prob})
 
     def log_prob(self, trace: Trace) -> Tensor:
         placed = self._placed(trace)
         logits = self.logits(placed)[:, : placed["sampled"].shape[1]]
-        return token_log_prob(logits, placed["sampled"], self.exploration)[0]
+        return token_log_prob(logits, placed["sampled"], self.exploration)
 
     def cloning_targets(self, actions: np.ndarray) -> Tensor:
         return torch.from_numpy(nearest_tokens(actions, *self._coding))
