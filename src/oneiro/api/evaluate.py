@@ -123,12 +123,15 @@ def _imagine(args: EvalOptions, protocol: EvalProtocol, world: Path) -> Table:
             "With --world nothing is real or saved. Leave out the environment and --out."
         )
     settings, device = settings_in(protocol, EvalSettings), pick_device(args.device)
-    if not is_latent_world(local_folder(world)):
+    is_latent = is_latent_world(local_folder(world))
+    if is_latent and args.starts:
+        raise OneiroError("A latent world model begins from its own episodes. Leave out --starts.")
+    if settings.exploration:
+        raise OneiroError("--exploration is for real episodes. In a world, pass --exploration 0.")
+    if is_latent:
+        ranking = rank_in_latent_world(world, settings, device, Terminal())
+    else:
         ranking = rank_in_imagination(
             world, settings, args.starts, protocol.success, device, Terminal()
         )
-    elif args.starts:
-        raise OneiroError("A latent world model begins from its own episodes. Leave out --starts.")
-    else:
-        ranking = rank_in_latent_world(world, settings, device, Terminal())
     return format_stamp("ranking") | dict(to_plain(ranking))

@@ -28,8 +28,6 @@ from oneiro.world_model.latent.folder import FittedWorld, load_latent_world
 def rank_in_latent_world(
     name: Path, settings: EvalSettings, device: torch.device, monitor: Monitor
 ) -> Ranking:
-    if settings.exploration:
-        raise OneiroError("--exploration is for real episodes. In a world, pass --exploration 0.")
     folder = local_folder(name)
     world, scores, warnings = load_latent_world(folder, device), [], []
     for given in filter(None, (settings.policy, settings.baseline)):

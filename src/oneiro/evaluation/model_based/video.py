@@ -118,8 +118,6 @@ def rank_in_imagination(
     device: torch.device,
     monitor: Monitor = SILENT,
 ) -> Ranking:
-    if settings.exploration:
-        raise OneiroError("--exploration is for real episodes. In a world, pass --exploration 0.")
     folder, named = local_folder(name), f"the world {name}"
     config = read_world_config(folder)
     pool = open_starts(starts or own_starts(folder), config.spec, f"The world {name}")
