@@ -91,8 +91,7 @@ def _train_residual(args: TrainOptions, overrides: Table) -> Table:
     )  # fmt: skip
     device, folder, monitor = pick_device(args.device), RunFolder(args.out), Terminal()
     plan = plan_residual(settings)
-    for warning in plan.base.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(plan.base.warnings)
     if args.dry_run:
         record = plan.record(folder, device)
         plan.check(folder, record, **args.on_existing)
@@ -126,8 +125,7 @@ def _train_weights(args: TrainOptions, overrides: Table) -> Table:
     with joined_ranks(args.device) as ranks:
         plan = make_plan(settings, ranks)
         folder, monitor = RunFolder(args.out), monitor_for(ranks.leads)
-        for warning in plan.warnings:
-            monitor.warn(warning)
+        monitor.warn_each(plan.warnings)
         if args.dry_run:
             plan.check(folder, plan.record(folder, ranks.device), **args.on_existing)
             forecast = {"dry_run": True, "device": str(ranks.device)} | plan.forecast(ranks)

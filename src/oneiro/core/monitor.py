@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -29,6 +29,10 @@ class Monitor:
 
     def warn(self, message: str) -> None:
         pass
+
+    def warn_each(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.warn(message)
 
     def stage(self, message: str) -> None:
         """Says what the tasks that follow are for."""

@@ -48,8 +48,7 @@ def mine_starts(
     check_output_folder(out, STARTS_FILE, overwrite)
     # The true state at a start is kept where every dataset has it.
     corpus = Corpus(datasets, settings.cameras, all(Dataset(d).spec.state for d in datasets))
-    for warning in corpus.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(corpus.warnings)
     seen = _spec_of(world or out.absolute().parent, required=world is not None)
     if seen and (seen.adapts_episodes or corpus.spec.action.rests_at_pose):
         corpus.require_robot_of(seen, f"The world {world or out.parent}")

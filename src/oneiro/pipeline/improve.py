@@ -50,8 +50,7 @@ def improve(
         _check_folder(plan, run, overwrite, resume)
         resuming = resume and run.exists()
         changed = plan.check_resume(run, device) if resuming else []
-        for warning in plan.warnings:
-            monitor.warn(warning)
+        monitor.warn_each(plan.warnings)
         for note in plan.notes():
             monitor.info(note)
         if dry_run:

@@ -95,8 +95,7 @@ def open_player(
     require_compatible(found.spec, found.title, kind.spec, kind.name)
     if chunk and found.record.fingerprint and chunk > found.chunk:
         raise OneiroError(f"--chunk is {chunk}, but {name} gives {found.chunk} actions.")
-    for warning in found.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(found.warnings)
     policy = found.load(device)
     chunk = chunk or found.chunk
     return Player(

@@ -67,8 +67,7 @@ def collect(
     kind = kind.with_training_layouts()
     spec = kind.spec.with_cameras(settings.cameras, kind.name)
     check_collection(kind, settings)
-    for warning in kind.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(kind.warnings)
     video = settings.frames != "png" and has_video_support()
     check_output_folder(out, layout.ORIGIN, overwrite, resume)
     if overwrite:

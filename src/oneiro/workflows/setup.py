@@ -239,8 +239,7 @@ def _is_made_from(python: Path, base: Path) -> bool:
 def _prove(site: Site, options: SimulatorOptions) -> Proof:
     site.monitor.info("Rendering one frame…")
     kind = find_env(PROVING_ENVS[site.simulator], options)
-    for warning in kind.warnings:
-        site.monitor.warn(warning)
+    site.monitor.warn_each(kind.warnings)
     with closing(kind.open()) as simulator:
         frame = simulator.reset(Scene(0, 0), kind.spec.cameras[:1]).frames[0, 0]
     write_bytes(path := site.folder / FRAME_FILE, encode_png(frame))

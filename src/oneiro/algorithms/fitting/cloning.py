@@ -62,8 +62,7 @@ def clone_policy(
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
         return {"policy": str(out)} | finished
-    for warning in corpus.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(corpus.warnings)
     if (start.config.spec if start else corpus.spec).action.assumed and not (resume and job.begun):
         corpus.require_known_actions("--actions")
     episodes = read_every(corpus, every, workers)
@@ -107,8 +106,7 @@ def _plan(
         raise OneiroError(
             f"--init {settings.init} is {start.config.architecture}. Leave out --architecture."
         )
-    for warning in start.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(start.warnings)
     needs = start.config.spec
     corpus = Corpus(datasets, needs.cameras, bool(needs.state), settings.every or 0)
     require_compatible(needs, f"The policy {settings.init}", corpus.spec, corpus)

@@ -61,8 +61,7 @@ def fit_world(
     init = PretrainedInit(settings.init) if settings.init else None
     corpus, config, learners = _plan(datasets, settings, init, ranks)
     corpus.require_success_labels()
-    for warning in corpus.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(corpus.warnings)
     split = split_episodes(corpus, stored_settings(out).get("split") if resume else None, out)
     _require_both_outcomes(corpus, training_episodes(corpus, split.test))
     training = training_episodes(corpus, split.validation + split.test)

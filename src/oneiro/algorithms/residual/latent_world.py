@@ -54,8 +54,7 @@ def fit_latent_world(
     """`robot` and `max_steps` are the environment's, where that is known."""
     check_output_folder(out, WORLD_FILE, overwrite, resume)
     corpus, spec, base = open_datasets(datasets, settings, robot)
-    for warning in corpus.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(corpus.warnings)
     files = open_encoder(settings.encoder)
     config = _planned(corpus, spec, base, files.size, settings, max_steps)
     if resume and (out / WORLD_FILE).is_file():

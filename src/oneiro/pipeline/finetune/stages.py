@@ -162,8 +162,7 @@ def _train(state: State, world: Path) -> bool:
     state.begin(f"training {policy} in imagination", run.policy)
     try:
         training = make_plan(settings, ranks)
-        for warning in training.warnings:  # Such as that a student falls short.
-            state.monitor.warn(warning)
+        state.monitor.warn_each(training.warnings)  # Such as that a student falls short.
         train(training, run, ranks, resume=True, **_workers_and_monitor(state))
     except NothingToLearnError as error:
         state.warn(f"Training gave no policy. {error}")

@@ -29,8 +29,7 @@ MAX_REQUEST_BYTES = 2 * MIB
 
 def env_server(kind: EnvKind, settings: EnvServerSettings, monitor: Monitor = SILENT) -> Server:
     kind, recorder = kind.lasting(settings.max_episode_steps), _recorder(settings, monitor)
-    for warning in kind.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(kind.warnings)
 
     def make_executor(number: int) -> SessionExecutor:
         return SessionExecutor(

@@ -79,7 +79,6 @@ def open_served(
     found = open_frozen(name, options, offered)
     if offered:
         require_compatible(found.spec, found.title, offered, env)
-    for warning in found.warnings:
-        monitor.warn(warning)
+    monitor.warn_each(found.warnings)
     told = Description(found.spec, found.chunk, found.fingerprint, found.seen_scenes)
     return Served(found.load(device), told, resizes=found.resizes)
