@@ -58,7 +58,7 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     monkeypatch.setattr(tightening, "least_budgets", lambda *_: {"any": 0.01})
     monkeypatch.setattr(stages, "make_plan", lambda s, _: SimpleNamespace(given=s, warnings=()))
     monkeypatch.setattr(stages, "train", lambda p, *_, **__: trained_for.append(p.given.budgets))
-    monitor = SimpleNamespace(info=said.append, stage=said.append)
+    monitor = SimpleNamespace(info=said.append, stage=said.append, warn_each=said.extend)
     state = RoundState(plan, SimulatorSource(), run, torch.device("cpu"), 1, monitor, 2, dot_world)
 
     stages.train_policy(state)
