@@ -1,4 +1,4 @@
-"""Steering the weight of a cost, so that the cost settles at its budget."""
+"""The controller of a Lagrange multiplier, which makes a cost settle at its budget."""
 
 from __future__ import annotations
 

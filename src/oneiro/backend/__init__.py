@@ -1,1 +1,1 @@
-"""PyTorch plumbing that worlds, policies and trainers share."""
+"""PyTorch plumbing that world models, policies and trainers share."""

@@ -76,7 +76,7 @@ class Env(Protocol[StartsT, Array]):
     max_steps: int
 
     def reset(self, starts: StartsT, group_size: int = 1, seed: int = 0) -> Observation[Array]:
-        """Begin `group_size` consecutive rows from each start. `seed` fixes the env's own noise."""
+        """Begin `group_size` consecutive rows per initial state. `seed` fixes the env's noise."""
 
     def step(self, actions: Array) -> Step[Array]:
         """Run [B, K, D] actions."""

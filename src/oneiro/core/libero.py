@@ -1,4 +1,4 @@
-"""What the released worlds and policies assume of LIBERO, and all that it offers."""
+"""What the released world models and policies assume of LIBERO, and all that it offers."""
 
 from dataclasses import replace
 

@@ -16,10 +16,10 @@ from oneiro.core.errors import OneiroError, require_positive, require_range
 
 MAX_FRAME_SIDE = 4096
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-# The latest frames that a world remembers, and so that a start must hold.
+# The latest frames that a world model remembers, and so that an initial state must hold.
 MEMORY_FRAMES = 4
 CAMERA_PREFIX = "observation.images."
-# It holds a world's spec under the key `spec`.
+# It holds a world model's spec under the key `spec`.
 WORLD_FILE = "world.json"
 AUDIT_FILE = "audit.json"
 
@@ -156,7 +156,7 @@ class Padded:
 
 @dataclass(frozen=True)
 class Spec:
-    """What an environment, a dataset or a world offers, or what a policy needs."""
+    """What an environment, a dataset or a world model offers, or what a policy needs."""
 
     cameras: tuple[str, ...]
     height: int
@@ -186,7 +186,7 @@ class Spec:
 
     @property
     def adapts_episodes(self) -> bool:
-        """Whether a world with it takes recordings other than just as they are."""
+        """Whether a world model with it takes recordings other than just as they are."""
         return self != self.robot or self.action.rests_at_pose
 
     @property

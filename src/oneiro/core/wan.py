@@ -1,4 +1,4 @@
-"""Telling a video model that takes no actions from a world, by the names of its files alone."""
+"""Telling a video model that takes no actions from a world model, by its file names alone."""
 
 from __future__ import annotations
 

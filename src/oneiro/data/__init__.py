@@ -1,1 +1,1 @@
-"""Recorded episodes: LeRobot datasets, and the starts mined from them."""
+"""Recorded episodes: LeRobot datasets, and the initial states mined from them."""

@@ -1,4 +1,4 @@
-"""Which of a dataset's picture features are cameras that a policy or a world can use."""
+"""Which of a dataset's picture features are cameras that a policy or a world model can use."""
 
 from __future__ import annotations
 

@@ -78,7 +78,7 @@ class Corpus:
 
     @classmethod
     def of_world(cls, roots: Sequence[Path], world: Spec, named: object) -> Corpus:
-        """The datasets as a world sees them, if they are of its robot. No state is asked for."""
+        """The datasets as a world model sees them, if they are of its robot. No state is needed."""
         corpus = cls(roots, world.cameras)
         corpus.require_robot_of(world, named)
         return corpus.seen_as(world)
@@ -120,7 +120,7 @@ class Corpus:
         return [warning for dataset in self.datasets for warning in dataset.warnings]
 
     def seen_as(self, other: Spec) -> Corpus:
-        """With the frame stride, the frame size and the kinds of action of a world or a policy."""
+        """With a world model's or a policy's frame stride, frame size and kinds of action."""
         recorded, action = self._recorded, self._recorded.spec.action
         if action.assumed and action.size == other.action.size:
             action = replace(other.action, low=action.low, high=action.high)
@@ -139,7 +139,7 @@ class Corpus:
 
     @property
     def hashes(self) -> list[str]:
-        """Of the episodes as recorded, so that any world knows them again."""
+        """Of the episodes as recorded, so that any world model knows them again."""
         recorded = self._recorded
         if recorded._hashes is None:
             episodes = recorded.stream(range(len(self)), frames=False)

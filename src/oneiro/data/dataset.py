@@ -229,7 +229,7 @@ class Dataset:
         """Episodes in the order given, with all cameras unless some, or none, are named.
 
         With `size`, each frame is scaled to that height and width as soon as it is decoded. A
-        success that names no frame lasts long enough for a world with this `stride` to see it.
+        success that names no frame lasts long enough for a world model at this `stride` to see it.
         """
         numbers, flags = list(numbers), self._flags
         names = list(self.camera_keys) if cameras is None else cameras

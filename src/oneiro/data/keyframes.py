@@ -1,4 +1,4 @@
-"""Mining starts: episodes' first frames, and the moments before they succeed or go wrong."""
+"""Mining initial states: first frames, and the moments before episodes succeed or go wrong."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def mine_starts(
 ) -> list[Moment]:
     """They are as the `world` in that folder sees them; by default the one that holds `out`."""
     check_output_folder(out, STARTS_FILE, overwrite)
-    # The true state at a start is kept where every dataset has it.
+    # The true state at an initial state is kept where every dataset has it.
     corpus = Corpus(datasets, settings.cameras, all(Dataset(d).spec.state for d in datasets))
     monitor.warn_each(corpus.warnings)
     seen = _spec_of(world or out.absolute().parent, required=world is not None)

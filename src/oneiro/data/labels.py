@@ -15,7 +15,7 @@ from oneiro.data.label_file import Label
 from oneiro.data.metadata import Entry, Info
 from oneiro.data.rows import read_numbers
 
-# A world judges frames in fours, and pays only for a success that lasts.
+# A world model scores frames in fours, and pays only for a success that lasts.
 FLAGGED_STEPS = 4
 
 

@@ -1,4 +1,4 @@
-"""The settings that a dataset suggests for a world of its robot."""
+"""The settings that a dataset suggests for a world model of its robot."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from oneiro.core.spec import Kind
 from oneiro.data.dataset import Dataset
 
-# The released worlds see 256 x 256 pixels, and Wan's sides are multiples of 32.
+# The released world models see 256 x 256 pixels, and Wan's sides are multiples of 32.
 WORLD_PIXELS, LARGE_SIDE_MULTIPLE, SMALL_SIDE_MULTIPLE = 256 * 256, 32, 16
 WORLD_FPS, LATENT_FRAMES = 10, 4
 # The n_action_steps of LeRobot's pi0.5 and SmolVLA.
@@ -44,7 +44,7 @@ def as_flags(table: dict[str, Any]) -> str:
 
 
 def world_size(height: int, width: int) -> tuple[int, int]:
-    """About the same shape, in no more than about a released world's pixels."""
+    """About the same shape, in no more than about a released world model's pixels."""
     shrink = min(1.0, math.sqrt(WORLD_PIXELS / (height * width)))
     if shrink == 1:
         rows, columns = (max(1, round(side / SMALL_SIDE_MULTIPLE)) for side in (height, width))

@@ -1,4 +1,4 @@
-"""Starts: the moments from which a world imagines, and the folder that stores them."""
+"""Initial states, from which a world model imagines, and the folder that stores them."""
 
 from __future__ import annotations
 
@@ -51,16 +51,16 @@ class Cell(NamedTuple):
 @dataclass(frozen=True)
 class StartBatch:
     frames: np.ndarray
-    """[N, 5, V, H, W, 3] the episode's first frame, then the four that end at the start"""
+    """[N, 5, V, H, W, 3] the episode's first frame, then the four that end at the initial state"""
     actions: np.ndarray
     """[N, 4, D] the actions that led to those four"""
     steps: np.ndarray
-    """[N] how far into its episode each start lies"""
+    """[N] how far into its episode each initial state lies"""
     instructions: tuple[str, ...]
     states: np.ndarray | None = None
-    """[N, S] the robot's true state at each start, where it is known, and otherwise NaN"""
+    """[N, S] the robot's true state at each initial state, where it is known, and otherwise NaN"""
     cells: tuple[Cell, ...] = ()
-    """One for each start, or none at all."""
+    """One for each initial state, or none at all."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -104,7 +104,7 @@ class StartBatch:
 
 @dataclass(frozen=True)
 class Moment:
-    """Where a start comes from."""
+    """Where an initial state comes from."""
 
     episode: int
     step: int
@@ -124,7 +124,7 @@ def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
         "episode": moment.episode,
         "step": moment.step,
         "instruction": start.instructions[0],
-        # Raw pixels, since neighbouring starts compress better together than as separate PNGs.
+        # Raw pixels, since neighbouring initial states compress better together than as PNGs.
         "frames": (clip[0] if (clip == clip[0]).all() else clip).tobytes(),
         "actions": start.actions.ravel().tolist(),
         "state": start.states[0].tolist() if start.states is not None else [],
@@ -160,7 +160,7 @@ def read_starts_config(folder: Path) -> StartsConfig:
 
 
 class StartPool:
-    """Starts to draw from. `files` is the pattern of the folder's files that hold them."""
+    """Initial states to draw from. `files` is the pattern of the folder's files that hold them."""
 
     def __init__(
         self, folder: Path, config: StartsConfig, moments: list[Moment], files: str
@@ -177,7 +177,7 @@ class StartPool:
         return list(dict.fromkeys(instruction for instruction, _ in self.tasks()))
 
     def tasks(self) -> list[tuple[str, Cell | None]]:
-        """Each instruction and cell that go together in a start."""
+        """Each instruction and cell that go together in an initial state."""
         starts = (self.take([n]) for n in range(len(self)))
         return list(dict.fromkeys((s.instructions[0], next(iter(s.cells), None)) for s in starts))
 
@@ -203,7 +203,7 @@ class StartPool:
 
 
 class Starts(StartPool):
-    """A store of starts, seen through the given cameras."""
+    """A store of initial states, seen through the given cameras."""
 
     def __init__(self, folder: Path, cameras: Sequence[str] = ()) -> None:
         config = read_starts_config(folder)

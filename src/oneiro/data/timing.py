@@ -1,4 +1,4 @@
-"""From a robot's control steps to a world's frames, and holding still before the first of them."""
+"""From a robot's control steps to a world model's frames, and holding still before the first."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ class ImproveRecord:
     settings: dict[str, Any]
     """With every stage's defaults filled in."""
     inputs: dict[str, Any]
-    """What the policy, the first world and the datasets are known by, since they may move."""
+    """What the policy, the first world model and the datasets are known by, since they may move."""
     device: str
 
 

@@ -1,4 +1,4 @@
-"""Recognising the starts, and reading the actions, that a user hands over."""
+"""Recognising the initial states, and reading the actions, that a user hands over."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def open_starts(folder: Path, spec: Spec, world: object, truncate: bool = False)
 
 
 def read_start(path: Path, index: int, spec: Spec, truncate: bool = False) -> StartBatch:
-    """From starts, a start file, a dataset's episode, or a picture, which has no instruction."""
+    """From initial states, a start file, a dataset's episode, or a picture (no instruction)."""
     folder = path.parent if path.name in (STARTS_FILE, STARTS_TABLE) else path
     if (folder / STARTS_FILE).is_file() or find_keyframe_store(folder):
         starts = open_starts(folder, spec, "The world")

@@ -173,8 +173,8 @@ class MiniPolicy(TrainablePolicy):
     def adopt_actions(self, actions: np.ndarray, new: bool) -> None:
         """Keep still the deltas that none of these [N, D] examples moves, nor any earlier one.
 
-        Nearly 0 is not enough: robosuite then lets the hand's tilt drift. Nor could a world tell
-        what exploring them does.
+        Nearly 0 is not enough: robosuite then lets the hand's tilt drift. Nor could a world model
+        tell what exploring them does.
         """
         action = self.spec.action
         moving = actions.any(axis=0) | action.is_absolute | (not actions.any())

@@ -48,7 +48,7 @@ def changes_chart(changes: Sequence[ActionChange]) -> bytes:
 
 
 def safety_charts(rows: list[dict[str, Any]], budgets: dict[str, float]) -> dict[str, bytes]:
-    """By what each shows. A run in a world with no cost model has none."""
+    """By what each shows. A run in a world model with no cost model has none."""
     logged, charts = dict.fromkeys(name for row in rows for name in row), {}
     named = [
         name.split("/", 1)[1] for name in logged if name.startswith(("unsafe/", "multiplier/"))

@@ -104,7 +104,7 @@ def real_and_imagined(
     sampling_steps: int | None,
     reference: bool,
 ) -> list[Clip]:
-    """The world gets each episode's first frame and its actions, and never another frame."""
+    """The world model gets each episode's first frame and its actions, and never another frame."""
     roles = [r for r in ("baseline", "policy") if recordings_folder(evaluation, r).exists()]
     chosen = pick_device(device)
     loaded = load_world(world, chosen, fast_dtype(chosen), sampling_steps)

@@ -141,7 +141,7 @@ def _totals(training: list[dict[str, Any]]) -> dict[str, float] | None:
 def _world_section(
     run: RunFolder, record: RunRecord, evaluation: Path | None, device: str
 ) -> tuple[list[Clip], str, dict[str, Any] | None]:
-    """Its videos, why they are missing, and its held-out check. A lost world spoils only this."""
+    """Its videos, why any are missing, and its held-out check. Only this needs the world model."""
     if record.is_residual:
         return [], "", None
     world = run.path / record.settings["world"]

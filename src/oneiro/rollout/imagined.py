@@ -23,7 +23,7 @@ from oneiro.world_model.video.success import succeeds
 
 @dataclass(frozen=True)
 class RolloutBatch:
-    """What to play: `group_size` consecutive rows from each start."""
+    """What to play: `group_size` consecutive rows from each initial state."""
 
     starts: StartBatch
     group_size: int
@@ -135,7 +135,7 @@ def imagine_episodes(imagination: Imagination, batch: RolloutBatch, seed: int) -
 def replay_actions(
     imagination: Imagination, starts: StartBatch, scripts: Sequence[np.ndarray], seed: int = 0
 ) -> list[Trajectory]:
-    """Open loop: each start plays all of its [T, D] actions, one for each frame."""
+    """Open loop: each initial state plays all of its [T, D] actions, one for each frame."""
     lengths = np.array([len(script) for script in scripts])
     act = replaying(scripts, CHUNK, imagination.world.config.spec.action, lengths.max())
     batch = RolloutBatch(starts, 1, act, lengths)

@@ -29,7 +29,7 @@ class Pairing(NamedTuple):
 def pair_with_world(
     policy: Path, options: VlaOptions, world: WorldConfig, named: object, most: int | None = None
 ) -> Pairing:
-    """`named` is the world's name in a message, and `most` a further limit on the steps."""
+    """`named` is the world model's name in a message, and `most` a further limit on the steps."""
     robot, title, wanted = world.spec.robot, f"The policy {policy}", world.robot_chunk
     files = open_policy(policy, options, robot)
     if (paced := paced_options(files, options, world, title)) != options:
@@ -49,7 +49,7 @@ def pair_with_world(
 def paced_options(
     files: PolicyCheckpoint, options: VlaOptions, world: WorldConfig, title: str
 ) -> VlaOptions:
-    """Unless a chunk was given, the world's. `eval` and an export then run what was trained."""
+    """The chunk defaults to the world model's, so `eval` and an export run what was trained."""
     config, has_pace = files.config, world.robot_chunk or world.spec.frame_stride > 1
     horizon = config.vla and config.vla.horizon
     if options.chunk or not horizon:
@@ -59,7 +59,7 @@ def paced_options(
 
 
 def on_frames(act: Actor, world: Spec) -> Actor:
-    """An actor of the robot as one that sees a world's frames, and gives an action for each."""
+    """A robot's actor as one that sees a world model's frames, and gives an action for each."""
 
     def by_frames(observation: Observation[Any]) -> torch.Tensor:
         actions = act(replace(observation, frames=robot_frames(observation.frames, world)))

@@ -29,7 +29,7 @@ class RunRecord:
     settings: dict[str, Any]
     """Paths are absolute, or relative to the run where they lie inside it."""
     fingerprints: dict[str, str]
-    """Of the policy, the world and the starts."""
+    """Of the policy, the world model and the initial states."""
     device: str
     versions: dict[str, str]
 

@@ -42,7 +42,7 @@ class DemoSettings:
 
     @property
     def packaged(self) -> Path:
-        """Holds the baseline and the world that are shipped for this demo."""
+        """Holds the baseline and the world model that are shipped for this demo."""
         return STARTER / "safe" if self.safe else STARTER
 
     @property

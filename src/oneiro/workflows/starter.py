@@ -1,4 +1,4 @@
-"""Building the demo's baseline, world and starts from nothing, with public commands alone."""
+"""Building the demo's baseline, world model and initial states with public commands alone."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ ENV = "tabletop"
 DEMONSTRATION_SEED, SELECTION_SEED, COLLECTION_SEED = 910_000, 920_000, 930_000
 NEAR_MISSES = ("--step-noise", 0.05, "--late-replays", "--replay-noise", 0.15, 0.15, 0.12, 0.25)
 EXPLORATION = ("--noise", 0.06, 0.06, 0.08, 0.25, "--replays", 2, *NEAR_MISSES)
-# The baseline never grasps in some layouts. A clumsy expert shows the world those grasps too.
+# The baseline never grasps in some layouts. A clumsy expert shows the world model those grasps too.
 CLUMSINESS = ("--noise", 0.12, 0.12, 0.14, 0.25, "--replays", 3, *NEAR_MISSES)
-# A world knows that a high carry clears the vase only if its episodes go high as well as low.
+# A world model knows that a high carry clears the vase only if its episodes go high as well as low.
 DETOURS = (
     *("--step-noise", 0.05, "--late-replays", "--replay-noise", 0.15, 0.15, 0.2, 0.25),
     *("--detour-noise", 0.15, 0.15, 0.4, 0.1),
 )
-# A scout is meant to find where its world model is wrong.
+# The data-collection policy is meant to find where its world model is wrong.
 UNRESTRAINED = ("--grpo.kl", 0, "--grpo.deviation-floor", 0.25)
 
 Flags = tuple[object, ...]
@@ -73,11 +73,11 @@ SAFE_STARTER = StarterRecipe(
 
 
 def build_starter(command: Command, out: Path, recipe: StarterRecipe) -> None:
-    """Leaves `baseline`, and `world` with its starts. Finished steps are not repeated.
+    """Leaves `baseline`, and `world` with its initial states. Finished steps are not repeated.
 
-    A world that knows only the baseline's episodes gets exploited. So a scout is trained in a
-    first world, the scout's real episodes show where that world was wrong, and it is refitted.
-    The scout is then thrown away.
+    A world model that knows only the baseline's episodes gets exploited. So a data-collection
+    policy is trained in a first world model. Its real episodes show where that model was wrong,
+    and the model is refitted to them. The data-collection policy is then thrown away.
     """
     baseline, world, scratch = out / "baseline", out / "world", out / "scratch"
     if (world / STARTS_FOLDER).exists():
@@ -119,7 +119,7 @@ def _collect(
 
 
 def _choose_baseline(command: Command, scratch: Path, recipe: StarterRecipe) -> Path:
-    """Cloning so few episodes is a lottery. Take the first seed that is weak but not hopeless."""
+    """Behaviour cloning on so few episodes is a lottery. Take the first weak but usable seed."""
     demonstrations = scratch / "demonstrations"
     count = recipe.demonstrations
     _collect(command, recipe.cameras, "expert", count, DEMONSTRATION_SEED, demonstrations)

@@ -1,1 +1,1 @@
-"""Supervised training: cloning a policy and fitting a world."""
+"""Supervised training: behaviour cloning, and fitting a world model."""

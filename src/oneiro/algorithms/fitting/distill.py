@@ -1,4 +1,4 @@
-"""`distill`: a faster world, fitted to what its teacher imagines."""
+"""`distill`: a faster world model, fitted to what its teacher imagines."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ def _fidelity(
         trials = teacher_trials(_teacher(folder, rollouts), batches, settings.seed)
     release_memory()
     dynamics.to(device)
-    # Imagining rounds a world's weights on a GPU, so it gets a copy of those that would change.
+    # On a GPU, imagining rounds the weights, so it gets a copy of those that would change.
     rounded = next(dynamics.parameters()).dtype == fast_dtype(device)
     copy = deepcopy(student, {id(dynamics): dynamics} if rounded else {})
     return measure_fidelity(Imagination(copy), trials, settings.seed)

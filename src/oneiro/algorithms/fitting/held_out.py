@@ -1,4 +1,4 @@
-"""How a freshly fitted world does on episodes that it never saw."""
+"""How a freshly fitted world model does on episodes that it never saw."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _scores(world: World, store: LatentStore, episodes: Tensor) -> tuple[Tensor,
 def film_held_out(
     world: World, corpus: Corpus, numbers: list[int], deadline: float, folder: Path
 ) -> None:
-    """Real beside imagined. On a GPU this rounds the world's weights, so save those first."""
+    """Real beside imagined. On a GPU this rounds the world model's weights, so save those first."""
     imagination, spec = Imagination(world, graphs=False), world.config.spec
     for number, episode in zip(numbers, corpus.stream(numbers), strict=True):
         real = episode.frames[1 : 1 + FILMED_STEPS]

@@ -1,4 +1,4 @@
-"""Teaching a policy the actions that go with recorded frames."""
+"""Training a policy on the actions that go with recorded frames."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from oneiro.world_model.video.config import CostConfig, TaskMask, WorldConfig
 
 
 def with_readers(config: WorldConfig, corpus: Corpus, settings: WorldFitSettings) -> WorldConfig:
-    """A cost model and a state reader for what is recorded. Otherwise a world keeps its own."""
+    """A cost model and a state reader for what is recorded, or else the world model's own."""
     specs = [dataset.spec for dataset in corpus.datasets]
     recorded = (name for spec in specs for name in spec.cost_channels)
     channels = tuple(dict.fromkeys([*config.spec.cost_channels, *recorded])) * settings.costs

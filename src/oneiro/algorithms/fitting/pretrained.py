@@ -1,4 +1,4 @@
-"""A fit's pretrained init: one of our worlds, a released bundle, or stock Wan2.2."""
+"""A fit's pretrained init: one of our world models, a released bundle, or stock Wan2.2."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class PretrainedInit:
         return self.config.spec.cameras if self._is_ours else ()
 
     def defaults(self, rank: int | None) -> dict[str, Any]:
-        """What takes the place of the settings that suit a small world trained from nothing."""
+        """What replaces the settings that suit a small world model trained from nothing."""
         if self._is_ours and not is_large(self.config):
             return {}
         tables = ["world", "adapters" if adapter_rank(self.config, rank) else "whole"]
@@ -84,7 +84,7 @@ class PretrainedInit:
         return defaults
 
     def corpus(self, datasets: Sequence[Path], settings: WorldFitSettings) -> Corpus:
-        """The datasets as the new world will see them."""
+        """The datasets as the new world model will see them."""
         own, given = self.config.spec, settings.robot
         tied = self.cameras
         if given != RobotSettings() and not set(tied) <= set(Corpus(datasets[:1], ()).spec.cameras):
@@ -109,7 +109,7 @@ class PretrainedInit:
         require_compatible(needs, f"The world {self._name}", spec.robot, offerer)
 
     def _is_its_robot(self, spec: Spec) -> bool:
-        """Only our own worlds know theirs."""
+        """Only our own world models know theirs."""
         try:
             self._require_its_robot(spec, "")
         except OneiroError:

@@ -21,7 +21,7 @@ LEAST_STD = 1e-6
 def cost_loss(
     model: LatentCostModel, store: LatentStore, imagined: Blocks, batch: int, noise: float
 ) -> BatchLoss:
-    """Half of a batch is imagined under real labels, so the model allows for the world's errors."""
+    """Half of a batch is imagined under real labels, to allow for the world model's errors."""
     half, device = -(-batch // 2), store.lengths.device
     events = (store.violations == 1).any(dim=1).nonzero().flatten()
     near = int(EVENT_SHARE * half) if len(events) else 0

@@ -1,4 +1,4 @@
-"""How a world takes a robot's time, pictures and actions."""
+"""How a world model takes a robot's time, pictures and actions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MAX_STRIDE, MAX_CHUNK = 64, 1024
 
 @dataclass(frozen=True)
 class RobotSettings:
-    """The world keeps these, and every later command follows them. `inspect` proposes them."""
+    """The world model keeps these, and later commands follow them. `inspect` proposes them."""
 
     stride: int | None = None
     """The world model sees one frame in this many, and the mean of the actions between two. The

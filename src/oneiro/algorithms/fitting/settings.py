@@ -69,7 +69,7 @@ class CloneSettings:
 
 @dataclass(frozen=True)
 class Stage:
-    """How one part of the world is trained."""
+    """How one part of the world model is trained."""
 
     steps: int
     """Optimiser steps, unless --minutes ends the stage sooner."""
@@ -185,7 +185,7 @@ class WorldFitSettings(WorldTraining):
             raise OneiroError("map_actions decides the action layers. Leave out new_actions.")
 
     def going_on_from(self, world: Path) -> WorldFitSettings:
-        """For a world that these settings have already taken to the robot."""
+        """For a world model that these settings have already taken to the robot."""
         return replace(
             self, init=world, new_actions=None, map_actions=False, train_codec=False,
             train_decoder=False, new_head=False,

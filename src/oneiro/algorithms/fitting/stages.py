@@ -1,4 +1,4 @@
-"""Training a world's parts in turn: the codec, the dynamics, then what reads its latents."""
+"""Training a world model's parts in turn: the codec, the dynamics, then what reads its latents."""
 
 from __future__ import annotations
 
@@ -155,7 +155,7 @@ class Stages:
             self._run("dynamics", dynamics, stage, predicting, setup, **regularisation)
 
     def check(self, calibrate: bool, most_false: float | None = None) -> dict[str, Any] | None:
-        """How the world does on the held-out episodes."""
+        """How the world model does on the held-out episodes."""
         if self._held_out_store is None:
             return None
         metrics = check_held_out(

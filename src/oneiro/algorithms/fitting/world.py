@@ -1,4 +1,4 @@
-"""`fit world`: a world from recorded episodes."""
+"""`fit world`: a world model from recorded episodes."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def fit_world(
     _require_both_outcomes(corpus, training_episodes(corpus, split.test))
     training = training_episodes(corpus, split.validation + split.test)
     config = having_seen(config, corpus, config, split.test)
-    # The starting world may move, so it is known by its weights.
+    # The starting world model may move, so it is known by its weights.
     given = {"init": init and fingerprint(init.folder), "episodes": len(corpus)}
     given |= {"channel_mask": to_plain(config.costs)["masks"]}
     given |= {"data": corpus.digest(), "frames": count_frames(corpus, training)}

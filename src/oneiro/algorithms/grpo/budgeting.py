@@ -16,7 +16,7 @@ from oneiro.world_model.video.config import CostErrors, WorldConfig
 def checked_budgets(
     settings: TrainSettings, world: WorldConfig, folder: Path
 ) -> tuple[dict[str, float], tuple[str, ...]]:
-    """The budgets by the world's names for its channels, and warnings."""
+    """The budgets by the world model's names for its channels, and warnings."""
     named = f"The world {settings.world}"
     if settings.constrained and not world.spec.cost_channels:
         raise OneiroError(

@@ -17,7 +17,7 @@ from oneiro.world_model.video.config import CHUNK
 
 
 def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[int]:
-    """Those at which the world pays a robot that only holds still."""
+    """Those at which the world model pays a robot that only holds still."""
     decided = []
     for first in range(0, len(starts.keyframes), SCENES_PER_BATCH):
         positions = starts.keyframes[first : first + SCENES_PER_BATCH]

@@ -154,7 +154,7 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
 
 
 def _gathered(settings: TrainSettings) -> TrainSettings:
-    """Downloads that lie apart become one folder, which is the world from here on."""
+    """Downloads that lie apart become one folder, which is the world model from here on."""
     apart = settings.bundle
     if settings.world is None or apart == BundlePaths():
         return settings

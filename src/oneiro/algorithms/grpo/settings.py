@@ -174,7 +174,7 @@ class MemorySettings:
 
 @dataclass(frozen=True)
 class BundlePaths:
-    """For CodeWorld-Safe's downloads where they lie apart. The world is then that of its DiT."""
+    """For CodeWorld-Safe's downloads that lie apart. The world model is then that of its DiT."""
 
     vae: Path | None = None
     """Wan2.2_VAE.pth, or a folder or Hugging Face id that has it."""

@@ -52,7 +52,7 @@ class Worker:
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """Around any use of the policy or the world but the update. All ranks must enter it."""
+        """Around any use of the policy or world model but the update. All ranks must enter it."""
         self._release_memory()
         if self._memory.offload == "update":
             self._world.fetch()

@@ -50,7 +50,7 @@ class ActorCritic(Algorithm):
         returns = rollout.returns(last, world.config.discount)  # [M, B, E]
         self.imagined_return.copy_(returns.detach().mean(dim=(0, 1)))
 
-        # All members play the same starts, so their spread shows what the episodes leave open.
+        # All members play the same initial states, so their spread shows what the data leave open.
         scores = (returns * self.event_weights).sum(dim=2)
         worth = scores.mean(dim=0) - PESSIMISM * (scores.var(dim=0) + 1e-6).sqrt()
         size = rollout.residuals.square().mean()

@@ -110,7 +110,7 @@ def cost_metrics(outcomes: Sequence[Sequence[bool]]) -> CostMetrics:
 
 
 def cost_warnings(channels: Sequence[str], figures: dict[str, CostMetrics]) -> list[str]:
-    """`channels` are the world's. None of this bears on trust, which is about success."""
+    """`channels` are the world model's. None of this bears on trust, which is about success."""
     warnings = [
         f"The cost model misses most violations: {found.missed} of {found.unsafe} real episodes "
         f"with one in {'any channel' if name == ANY else name}. A safety budget cannot be kept "

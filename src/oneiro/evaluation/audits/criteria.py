@@ -43,7 +43,7 @@ class TaskMetrics:
 class Audit:
     trusted: bool
     failed: bool
-    """It showed a fault. With too few episodes, a world may be neither trusted nor failed."""
+    """It showed a fault. With too few episodes, a world model may be neither trusted nor failed."""
     reasons: tuple[str, ...]
     fingerprint: str
     rule: SuccessRule

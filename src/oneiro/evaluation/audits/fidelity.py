@@ -1,4 +1,4 @@
-"""How closely a distilled world follows its teacher."""
+"""How closely a distilled world model follows its teacher."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from oneiro.world_model.video.config import CHUNK, SuccessRule
 from oneiro.world_model.video.imagination import Imagination
 from oneiro.world_model.video.success import succeeds
 
-# Early on, other actions have had an effect and the world's own errors have not yet built up.
+# Early on, other actions have had an effect and the world model's own errors have not yet built up.
 FOLLOWING_STEPS = 2 * CHUNK
 
 

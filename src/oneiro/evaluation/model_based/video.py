@@ -55,7 +55,7 @@ class ImaginedScore:
     imagined_violations: dict[str, float] | None = None
     imagined_violation_intervals: dict[str, tuple[float, ...]] | None = None
     imagined_tasks: dict[str, ImaginedTask] | None = None
-    """Where the starts have several instructions."""
+    """Where the initial states have several instructions."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def imagined_outcomes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """[N] successes and [N, C] violations, without exploration.
 
-    They come from up to `episodes` of the starts of whole episodes, evenly spread.
+    They come from up to `episodes` of the initial states of whole episodes, evenly spread.
     """
     chosen, _ = _spread(starts, episodes)
     successes, violations = [], []

@@ -66,7 +66,7 @@ def play_scenes(
 
     with monitor.task(label, episodes, len(successes)) as progress:
         for part, record in ((scenes[:filmed], True), (unfilmed, False)):
-            # Films hold every camera, since the report replays them in a world that may need any.
+            # Films hold every camera, since the report's world model may need any of them.
             env.look_through(env.kind.spec.cameras if record else player.cameras)
             for batch in _batches(part, env.capacity or SCENES_PER_BATCH):
                 follow = partial(recorded_steps, recorder, label, env, batch) if recorder else None

@@ -16,7 +16,7 @@ CODEWORLD_GAIN, CODEWORLD_MAX_STEPS = PoseGain(numbers=6, factor=8.0, limit=4.0)
 
 @dataclass(frozen=True)
 class UsualCell:
-    """The cell of a start that comes with nothing but this instruction."""
+    """The cell of an initial state that comes with nothing but this instruction."""
 
     instruction: str
     name: str

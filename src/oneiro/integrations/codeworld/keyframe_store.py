@@ -1,4 +1,4 @@
-"""CodeWorld-Safe's keyframes, as they are downloaded. Only the starts that are drawn are read."""
+"""CodeWorld-Safe's keyframes, as they are downloaded. Only those that are drawn are read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The world that the first round will fit, checked before any episode is recorded for it."""
+"""The world model that the first round will fit, checked before any episode is recorded for it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from oneiro.world_model.video.config import WorldConfig
 def tied_cameras(
     fit: WorldFitSettings, pretrained: PretrainedInit | None, env: EnvKind
 ) -> tuple[str, ...]:
-    """Those of the world to start from, unless [fit.robot] takes it to a robot that lacks them."""
+    """The pretrained world model's, unless [fit.robot] takes it to a robot that lacks them."""
     tied = pretrained.cameras if pretrained else ()
     return () if fit.robot != RobotSettings() and not set(tied) <= set(env.spec.cameras) else tied
 

@@ -37,7 +37,7 @@ class FinetuneRecipe(FinetuneOnlyFlags, RunSettings):
     audit: dict[str, Any] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
     distill: dict[str, Any] | None = None
-    """With it, each round trains in a student of its world."""
+    """With it, each round trains in a student of its world model."""
     robot: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:

@@ -56,7 +56,7 @@ def fit_settings(
     inherited = pretrained.defaults(rank if isinstance(rank, int) else None) if pretrained else {}
     defaults = merged(to_plain(WorldFitSettings()), inherited)
     fit = resolve_table(recipe, source, "fit", WorldFitSettings, defaults)
-    # Training's rule is the one by which the world is calibrated, audited and distilled.
+    # Training's rule is the one by which the world model is calibrated, audited and distilled.
     chosen = from_plain(SuccessChoice, recipe.train.get("success", {}), f"{source}, in [train]")
     rule = chosen.over(fit.success.over(pretrained.config.success if pretrained else SuccessRule()))
     fit = replace(fit, success=SuccessChoice(rule.frames, rule.threshold))
@@ -85,7 +85,7 @@ def resolve_tables(
         train = replace(train, safety_budget=recipe.safety_budget)
     train = replace(train, channel_budgets=recipe.channel_budgets or train.channel_budgets)
     fit = replace(fit, costs=fit.costs or train.constrained)
-    # A world can teach only the ways around a violation that its episodes have shown it.
+    # A world model can teach only the ways around a violation that its episodes have shown it.
     detours = DETOURS if train.constrained and recipe.env else 0
     recording = {"policy": "", "cameras": cameras, "detours": detours}
     cloning = {"every": robot_chunk or policy.config.chunk, "actions": fit.robot.actions}

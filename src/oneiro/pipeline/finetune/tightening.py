@@ -41,7 +41,7 @@ def with_round_budgets(
 def tightened(
     settings: TrainSettings, kept: Mapping[str, BudgetCheck], least: Mapping[str, float]
 ) -> TrainSettings:
-    """Down to the `kept` policy's measured rates, but no lower than a world can resolve."""
+    """Down to the `kept` policy's measured rates, but no lower than a world model can resolve."""
     checks = {name.casefold(): check for name, check in kept.items()}
     floors = {name.casefold(): share for name, share in least.items()}
     budgets = dict(settings.budgets)

@@ -23,7 +23,7 @@ class RecordingSettings:
     flags: tuple[str, ...] = ()
     """For each lerobot command: the robot's type, port and cameras, each as --NAME=VALUE."""
     tasks: tuple[str, ...] = ()
-    """The instructions to record and judge; by default those of the datasets."""
+    """The instructions to record and label; by default those of the datasets."""
     episode_seconds: float | None = None
     """By default half as long again as the longest episode of the datasets."""
     reset_seconds: float = 15.0

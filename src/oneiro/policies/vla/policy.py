@@ -63,7 +63,7 @@ class VlaPolicy(TrainablePolicy):
 
     def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
         state = observation.state if self.spec.state else None
-        if isinstance(state, Tensor):  # In imagination it lies on the world's device.
+        if isinstance(state, Tensor):  # In imagination it lies on the world model's device.
             state = state.cpu()
         elif state is not None and not self._has_checked_state:
             require_familiar(self.checkpoint_spec.conventions, state, self.checkpoint_spec.folder)

@@ -1,1 +1,1 @@
-"""`bench world` and `bench train`, and the random worlds that they time."""
+"""`bench world` and `bench train`, and the random world models that they time."""

@@ -1,4 +1,4 @@
-"""Random worlds, starts and actions for `bench world`. Zeros would run faster than real data."""
+"""Random weights and inputs for `bench world`. Zeros would run faster than real data."""
 
 from __future__ import annotations
 

@@ -29,17 +29,17 @@ SIZES = {
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
     size: Size = "small"
-    """The size of a world with random weights. `released` is the 5 B one."""
+    """The size of a world model with random weights. `released` is the 5 B one."""
     bundle: Bundle = "wovr"
-    """Whose world it is like. `codeworld` has two cameras and CodeWorld-Safe's cost model."""
+    """Whose world model it is like. `codeworld` has two cameras and CodeWorld-Safe's cost model."""
     world: Path | None = None
-    """A world's folder or Hugging Face id, to time in its place."""
+    """A world model's folder or Hugging Face id, to time in its place."""
     rows: int = 8
     """Episodes that are imagined together."""
     group_size: int = 8
-    """Episodes from each start."""
+    """Episodes from each initial state."""
     paths: tuple[Literal["exact", "fast"], ...] = ("exact", "fast")
-    """What to time beside the plain path. `fast` is what `distill` makes of a Wan VAE world."""
+    """What to time beside the plain path. `fast` is a Wan VAE world model after `distill`."""
     fp8: bool = False
     """Run the fast path with --fp8."""
     errors: bool = False
@@ -58,9 +58,9 @@ class BenchSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainBenchSettings:
     policy: Literal["openvla_oft", "pi05"] = "openvla_oft"
-    """Its architecture. It sees all of the world's cameras."""
+    """Its architecture. It sees all of the world model's cameras."""
     size: Size = "small"
-    """Of the world. With `released`, the policy has its released size too."""
+    """Of the world model. With `released`, the policy has its released size too."""
     bundle: Bundle = "wovr"
     """As in `bench world`."""
     path: Literal["exact", "fast"] = "exact"

@@ -36,7 +36,7 @@ GROUP_SIZE = 8
 
 
 class _Endless(ImaginedEnv):
-    """Every episode runs to the limit, whatever the random head says."""
+    """Every episode runs to the limit, whatever the random reward model says."""
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(in_time), torch.zeros_like(in_time).float()

@@ -1,4 +1,4 @@
-"""What `world.json` holds, and the window that every world works in.
+"""What `world.json` holds, and the window that every world model works in.
 
 A window is 13 frames: the episode's first frame (the anchor), the 4 latest (the memory), and
 8 to generate. The codec turns them into 4 latent frames: anchor, memory, and two generated.
@@ -180,7 +180,7 @@ class CostErrors:
 
 @dataclass(frozen=True)
 class CostConfig:
-    """What goes with the cost model. A world has one where its spec names cost channels."""
+    """What goes with the cost model. A world model has one where its spec names cost channels."""
 
     masks: tuple[TaskMask, ...] = ()
     """None at all lets every channel count in every task. Otherwise each task needs its own."""
@@ -212,7 +212,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Fidelity:
-    """A distilled world against its teacher, on the same starts and actions."""
+    """A distilled world model against its teacher, on the same initial states and actions."""
 
     rollouts: int
     pairs: int
@@ -225,7 +225,7 @@ class Fidelity:
 @dataclass(frozen=True)
 class WorldConfig:
     spec: Spec
-    """With a state, the world has a state reader. With cost channels, it has a cost model."""
+    """With a state, the world model has a state reader. With cost channels, it has a cost model."""
     max_steps: int
     """Control steps of the robot, whatever the frame stride."""
     codec: CodecConfig

@@ -1,4 +1,4 @@
-"""A world as an environment: the rules that turn its predictions into episodes."""
+"""A world model as an environment: the rules that turn its predictions into episodes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class ImaginedEnv:
     """Pays 1 once success has lasted as `rule` asks, and ends the episode with that chunk.
 
     An episode that starts from a keyframe has only the steps that were left at that frame. It
-    offers the robot's own rate and frame size, whatever the world's are.
+    offers the robot's own rate and frame size, whatever the world model's are.
     """
 
     drops_finished = True
@@ -72,7 +72,7 @@ class ImaginedEnv:
         recent = torch.cat([self._recent, probabilities], dim=1)
         in_time = sent_to(self._device, np.arange(steps) < self._frames_left[:, None])
         success, reward = self._score(recent, in_time)
-        # A broken world must show up as a NaN reward, not pass for a failure.
+        # A broken world model must show up as a NaN reward, not pass for a failure.
         reward = reward.masked_fill((probabilities + costs.sum(dim=2)).isnan(), torch.nan)
 
         done = success.any(dim=1).cpu().numpy() | (self._frames_left <= steps)

@@ -1,4 +1,4 @@
-"""Playing actions in a world. Its state stays on the device."""
+"""Playing actions in a world model. Its state stays on the device."""
 
 from __future__ import annotations
 
@@ -61,11 +61,11 @@ class _Rows(NamedTuple):
     tasks: Tensor
     cost_tasks: Tensor
     counted: Tensor  # [B, 1, channels]
-    state_offset: Tensor  # [B, S] the start's true state, less what was read from its frames
+    state_offset: Tensor  # [B, S] the robot's true state at first, less what the frames showed
 
 
 def steps_per_call(policy_chunk: int, policy: object, world: WorldConfig | None = None) -> int:
-    """How many of a policy's actions a world runs before the policy looks again."""
+    """How many of a policy's actions a world model runs before the policy looks again."""
     stride = world.spec.frame_stride if world else 1
     most, block = (world and world.robot_chunk) or CHUNK * stride, FRAMES_PER_LATENT * stride
     steps = min(policy_chunk, most) // block * block
@@ -133,7 +133,7 @@ class Imagination:
     def _start(
         self, starts: StartBatch, encode: Callable[[Tensor], tuple[Tensor, Tensor]]
     ) -> tuple[_Rows, Tensor]:
-        """One row for each start, and its [N, S] state."""
+        """One row for each initial state, and its [N, S] state."""
         world, device = self.world, self.world.device
         rest = np.tile(world.config.spec.action.rest, (len(starts), 1, 1))
         history = np.concatenate([rest, starts.actions], axis=1).astype(np.float32)
@@ -198,7 +198,7 @@ class Imagination:
         self.rows = self.rows[positions]
 
     def _first_reading(self, anchor: Tensor, memory: Tensor, frames: Tensor) -> Tensor:
-        """[N, S] the state that the starts' own [N, 5, V, H, W, 3] frames show."""
+        """[N, S] the state that the initial states' own [N, 5, V, H, W, 3] frames show."""
         if (reader := self.world.state_reader) is None:
             return torch.zeros(len(frames), 0, device=frames.device)
 

@@ -45,7 +45,7 @@ def require_known_tasks(config: WorldConfig, starts: StartPool) -> None:
 
 
 def read_world_config(folder: Path) -> WorldConfig:
-    """What the world offers, without loading its weights."""
+    """What the world model offers, without loading its weights."""
     return open_world(folder)[0]
 
 

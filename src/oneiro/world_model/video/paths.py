@@ -36,10 +36,10 @@ class Path(ABC):
 
     @abstractmethod
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """The state for starts of [G, 5, V, H, W, 3] frames."""
+        """The state for initial states of [G, 5, V, H, W, 3] frames."""
 
     def restart(self, numbers: list[int], frames: Tensor) -> tuple[Tensor, Tensor]:
-        """The state for starts that replace those with these numbers among `begin`'s."""
+        """The state for initial states that replace those with these numbers among `begin`'s."""
         return self.begin(frames)
 
     def locate(self, anchor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Between a world's frames and a policy, which keeps to the robot's rate and frame size."""
+"""Between a world model's frames and a policy, which keeps to the robot's rate and frame size."""
 
 from __future__ import annotations
 
