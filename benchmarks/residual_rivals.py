@@ -27,7 +27,7 @@ from oneiro.nn.ensemble import Ensemble
 from oneiro.nn.image_encoder import ImageEncoder
 from oneiro.nn.projection import Inputs, inputs_of
 from oneiro.nn.sizes import LatentSize
-from oneiro.pipeline.settings import ResidualSettings
+from oneiro.pipeline.residual.settings import ResidualSettings
 from oneiro.rollout.actors import Player, with_varied_noise
 from oneiro.rollout.encoding import EncodedEpisodes
 from oneiro.rollout.loop import roll_out

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checkpoints import LIBERO_STATE, WIDTH, acts, add_regression_head, oft_checkpoint, seen_by
+from policies.test_residual_policy import actions, require_bounded_change, residual_over  # noqa: F401
 from safetensors.torch import load_file
 from servers import command
-from test_residual_policy import actions, require_bounded_change, residual_over  # noqa: F401
 
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError

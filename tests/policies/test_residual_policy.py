@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from plugged import reacher  # noqa: F401
+from policies.test_remote_policies import openpi_server
 from reaching import CHUNK, SPEC, write_base
 from scenes import SPEC as DOTS
 from servers import command
-from test_remote_policies import openpi_server
 
 from oneiro.backend.weights import CPU
 from oneiro.core.interfaces import Observation, Scene

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from pages import MARKUP, sees
 from reaching import write_base, write_recipe
+from report.test_dashboard import ask, begin_run, log, look, serve  # noqa: F401
 from scenes import begin_record
-from test_dashboard import ask, begin_run, log, look, serve  # noqa: F401
 
 from oneiro import OneiroError
 from oneiro.api.claims import claimed

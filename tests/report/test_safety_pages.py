@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 
 import pytest
+from report.test_dashboard import sees, serve  # noqa: F401
 from scenes import BUMPING_ENV, ODD_CHANNEL
-from test_dashboard import sees, serve  # noqa: F401
 
 from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.settings import EvalSettings
