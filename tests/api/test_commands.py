@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from manual import ROOT, blocks
 from reaching import write_base
 
@@ -34,6 +35,16 @@ def undeclared(result):
 
 def collect(**options):
     return api.collect("reach", **{"policy": "expert", "out": "data", "workers": 1} | options)
+
+
+def test_a_command_neither_takes_nor_changes_the_programs_torch_state():
+    collect(episodes=2, frames="png")
+    before = torch.get_rng_state()
+    with torch.inference_mode():
+        api.fit_policy("data", out="policy", steps=1, workers=1, device=torch.device("cpu"))
+    assert torch.equal(torch.get_rng_state(), before)
+    with pytest.raises(OneiroError, match="at least one dataset"):
+        api.fit_policy(out="other", init="policy")
 
 
 def test_a_result_has_the_fields_that_json_prints(oneiro):

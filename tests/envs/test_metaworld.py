@@ -7,7 +7,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from places import SUPPORT
+from places import ROOT, SUPPORT
 
 from oneiro.core.interfaces import Scene
 from oneiro.data.dataset import Dataset
@@ -18,9 +18,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("metaworld")]
 
 
 def test_all_fifty_tasks_run_as_the_package_does_and_their_experts_succeed(metaworld):
-    here, drawn = SUPPORT, ("box-close", "soccer")
-    environ = os.environ | {"PYTHONPATH": str(here.parent / "src"), "MUJOCO_GL": "egl"}
-    command = [metaworld, here / "metaworld_user.py", *drawn]
+    drawn = "box-close", "soccer"
+    environ = os.environ | {"PYTHONPATH": str(ROOT / "src"), "MUJOCO_GL": "egl"}
+    command = [metaworld, SUPPORT / "metaworld_user.py", *drawn]
     done = subprocess.run(command, env=environ, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)

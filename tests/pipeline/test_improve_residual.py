@@ -5,7 +5,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from reaching import write_base, write_recipe
+from reaching import write_base, write_encoder, write_recipe
 from servers import command
 
 from oneiro.algorithms.residual import latent_world
@@ -217,3 +217,21 @@ def test_a_recipe_may_clone_its_baseline(oneiro, tiny_encoder, tmp_path):
     assert oneiro("improve", recipe, *given)["real_episodes"] == 30
     world = oneiro("inspect", tmp_path / "run/rounds/1/world")
     assert (world["episodes"], world["policy"]) == (14, str(tmp_path / "run/rounds/baseline"))
+
+
+def test_a_resumed_run_keeps_its_simulator_its_encoder_and_its_datasets(oneiro, line, monkeypatch):
+    for name in ("first", "second"):
+        given = "--policy", "expert", "--episodes", 1, "--frames", "png", "--workers", 1
+        oneiro("collect", "reach", *given, "--out", name)
+
+    def stop(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(simulator, "collect", stop)
+    assert oneiro.call(*line("--datasets", "first", "--simulator.simulator-timeout", 7)) == 130
+    resumed = oneiro(*line("--resume", "--dry-run", "--datasets", "second"))["settings"]
+    assert resumed["datasets"] == ["first", "second"]
+    assert resumed["simulator"]["simulator_timeout"] == 7
+    assert "vla.flow_steps" in oneiro.refuses(*line("--resume", "--vla.flow-steps", 2))
+    other = "--encoder", write_encoder(Path("other"), width=4)
+    assert "encoder_weights" in oneiro.refuses(*line("--resume"), *other)

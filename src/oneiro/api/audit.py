@@ -9,7 +9,7 @@ from typing import Any
 from tyro.conf import Positional
 
 from oneiro.api.arguments import PathLike, Several
-from oneiro.api.calls import command, with_several
+from oneiro.api.calls import command, require_flags_of, with_several
 from oneiro.api.options import (
     OnDevice,
     Parallel,
@@ -50,6 +50,8 @@ def audit(world: PathLike, *datasets: Several, **options: Any) -> AuditResult:
     with command(AuditOptions, given) as (args, _):
         device = pick_device(args.device)
         if is_latent_world(local_folder(args.world)):
+            video_flags = {key: options[key] for key in vars(AuditSettings()) if key in options}
+            require_flags_of(Writing, video_flags, "a latent world model's audit")
             validated = latent.audit_latent_world(
                 args.world, args.datasets, args.out, device, overwrite=args.overwrite,
                 monitor=Terminal(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -26,7 +27,7 @@ def command(kind: type[T], given: Table, *settings: type) -> Iterator[tuple[T, T
 
     Meanwhile the output folder is claimed, and only code and servers that `given` names are used.
     """
-    table = override_table(kind, _plain(given))
+    table = override_table(kind, plain_arguments(given))
     known = [name for one in (kind, *settings) for name in _names(one)]
     for name in table:
         if name not in known:
@@ -37,6 +38,7 @@ def command(kind: type[T], given: Table, *settings: type) -> Iterator[tuple[T, T
     options = from_plain(kind, {name: table.pop(name) for name in _names(kind) if name in table})
     with (
         explained_failures(),
+        _own_torch_state(),
         naming_plugins(words, getattr(options, "plugin", None)),
         naming_base(getattr(options, "base", None)),
         claimed(getattr(options, "out", None)),
@@ -64,18 +66,31 @@ def stated(**arguments: Any) -> Table:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
+@contextmanager
+def _own_torch_state() -> Iterator[None]:
+    """A command seeds torch and takes gradients, whatever the calling program has set."""
+    if (torch := sys.modules.get("torch")) is None:  # Then the program has set nothing.
+        yield
+        return
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
 def _names(kind: type) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
-def _plain(value: Any) -> Any:
+def plain_arguments(value: Any) -> Any:
     """As a recipe would give it. `~` is expanded, as a shell would have done."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     value = value.tolist() if hasattr(value, "tolist") else value  # A NumPy number or array.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.device):
+        return str(value)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_arguments(item) for key, item in value.items()}
     if isinstance(value, (list, tuple, range)):
-        return [_plain(item) for item in value]
+        return [plain_arguments(item) for item in value]
     return os.path.expanduser(value) if isinstance(value, str) else to_plain(value)
 
 

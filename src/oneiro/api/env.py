@@ -10,6 +10,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from oneiro.api.arguments import PathLike, as_integer, as_text
+from oneiro.api.failures import explained_failures
 from oneiro.api.latent_episodes import LatentEpisodes
 from oneiro.api.vector_env import Episodes, Reward, WorldModelEnv
 from oneiro.api.video_episodes import VideoEpisodes
@@ -35,6 +36,7 @@ from oneiro.world_model.video.loading import (
 AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
 
 
+@explained_failures()
 def make_env(
     world: PathLike,
     num_envs: int = 1,

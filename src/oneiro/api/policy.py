@@ -13,8 +13,11 @@ import numpy as np
 import torch
 
 from oneiro.api.arguments import PathLike, as_integer, as_numbers, as_text
+from oneiro.api.calls import plain_arguments
+from oneiro.api.failures import explained_failures
 from oneiro.api.vector_env import STATE, WorldModelEnv
 from oneiro.backend.device import pick_device
+from oneiro.config.resolve import override_table
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.libero import LIBERO
@@ -115,6 +118,7 @@ def _instructions(instruction: Any, batch: int) -> tuple[str, ...]:
     return tuple(map(str, each))
 
 
+@explained_failures()
 def load_policy(
     path: PathLike,
     *,
@@ -142,7 +146,7 @@ def load_policy(
     plugin = None if plugin is None else as_text(plugin, "plugin")
     if not isinstance(vla, Mapping | None):
         raise OneiroError(f"vla is {vla!r:.80}. Give a dict, such as {{'chunk': 5}}.")
-    options = from_plain(VlaOptions, dict(vla or {}), "vla")
+    options = from_plain(VlaOptions, override_table(VlaOptions, plain_arguments(vla or {})), "vla")
     robot = None if env is None else _robot_of(env)
     with naming_plugins([text for text in (name, base, plugin) if text], plugin), naming_base(base):
         # Oneiro's own server replaces LIBERO with the robot that it describes.

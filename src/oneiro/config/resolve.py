@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 import typing
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -60,10 +61,15 @@ def override_table(kind: Any, overrides: Mapping[str, Any]) -> Table:
             value = value.tolist()
         if isinstance(value, dict):
             value = override_table(hints.get(name), value)
-        elif typing.get_origin(hints.get(name)) is tuple and not isinstance(value, list):
+        elif _takes_a_list(hints.get(name)) and not isinstance(value, list | None):
             value = [value]
         table = merged(table, {name: value})
     return table
+
+
+def _takes_a_list(hint: Any) -> bool:
+    choices = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
+    return all(typing.get_origin(one) is tuple for one in choices if one is not types.NoneType)
 
 
 def _default_tables(kind: Any) -> Table:

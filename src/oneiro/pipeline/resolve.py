@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from oneiro.config.recipes import read_recipe
 from oneiro.config.resolve import override_table, resolve_settings
 from oneiro.core.errors import OneiroError
+from oneiro.core.hub import is_hub_id
 from oneiro.core.migrations import require_resumable, retuned_settings
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.pipeline.finetune.settings import ROBOT_BUDGET, FinetuneRecipe
@@ -45,10 +46,12 @@ def resolve_improve(
 
     if method == "residual":
         # A stored file may name no code and no server, so those are given again.
-        kept = without(stored, ("policy", "env", "simulator"))
-        return resolve_settings(
+        kept = without(stored, ("policy", "env", "simulator.python"))
+        settings = resolve_settings(
             ResidualRecipe, "improve", recipe=recipe, overrides=given, stored=kept
         )
+        earlier = [Path(name) for name in stored.get("datasets", ())]
+        return replace(settings, datasets=_with_earlier(settings.datasets, earlier))
     if is_url(str(given.get("policy"))):
         raise OneiroError("A served policy cannot be fine-tuned. Pass --method residual.")
     train = stored.get("train")
@@ -70,6 +73,13 @@ def method_of(settings: dict[str, Any], flag: str | None = None) -> str:
     if method not in RECIPES:
         raise OneiroError(f"method is {method!r:.60}, but must be residual or finetune.")
     return method
+
+
+def _with_earlier(datasets: tuple[Path, ...], earlier: list[Path]) -> tuple[Path, ...]:
+    """Datasets that are given on resuming are added to the run's. One that has moved gives way."""
+    kept = [path for path in earlier if path.is_dir() or is_hub_id(path) or path in datasets]
+    known = {path.resolve() for path in kept}
+    return (*kept, *(path for path in datasets if path.resolve() not in known))
 
 
 def _refuse_other_methods(

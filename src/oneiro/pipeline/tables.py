@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.config.recipes import merged
+from oneiro.config.resolve import override_table
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
@@ -54,7 +55,7 @@ def resolve_table(
     table = getattr(recipe, name)
     if keys := sorted(table.keys() & _set_by_round(name)):
         raise OneiroError(f"{source}: each round chooses '{name}.{keys[0]}' itself. Remove it.")
-    return from_plain(kind, merged(defaults, table), f"{source}, in [{name}]")
+    return from_plain(kind, merged(defaults, override_table(kind, table)), f"{source}, in [{name}]")
 
 
 def resolve_optional_table(

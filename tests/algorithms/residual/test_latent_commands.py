@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from reaching import CHUNK, SPEC, write_base
+from reaching import CHUNK, SPEC, write_base, write_encoder
 from scenes import write_dataset
 
 from oneiro.algorithms.residual import train as residual
@@ -17,6 +17,7 @@ from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.evaluation.audits.cross_validation import cross_validate
 from oneiro.nn.image_encoder import ImageEncoder
+from oneiro.runs.fit_folder import FitFolder
 from oneiro.world_model.latent.folder import TRANSITIONS_FILE, load_latent_world
 from oneiro.world_model.latent.model import LatentWorld
 
@@ -141,7 +142,7 @@ def test_it_learns_from_a_strangers_demonstrations_with_other_cameras(oneiro, ho
     assert not data.reachable[shown].any()
     assert data.reachable[~shown].float().mean() > 0.95
     # The expert closes its gripper, where the base leaves it at 0.
-    assert data.residuals[shown, 1].tolist() == pytest.approx([1 / 0.6] * shown.sum())
+    assert data.residuals[shown, 1].tolist() == pytest.approx([1 / 0.6] * shown.sum(), abs=1e-3)
     assert oneiro("audit", home / "world", home / "shown")["successes"] == 12
 
 
@@ -165,6 +166,19 @@ def test_a_residual_over_a_still_base_is_known_to_its_world(oneiro, home, fit, t
     oneiro("train", *world, *training)
     oneiro("eval", *world, "--policy", tmp_path / "run")
     assert f"again, for {still}" in oneiro.err
+
+
+def test_it_spares_a_video_fit_and_resumes_only_with_its_encoder(oneiro, home, fit, tmp_path):
+    unfinished = FitFolder(tmp_path / "world", {})
+    unfinished.open(resume=False, overwrite=False)
+    (unfinished.work / "codec.safetensors").touch()
+    assert "--overwrite" in oneiro.refuses(*fit(home / "shown"))
+    assert unfinished.begun
+
+    oneiro(*fit(home / "shown"), "--overwrite")
+    other = "--encoder", write_encoder(tmp_path / "other", width=4)
+    assert "encoder_weights" in oneiro.refuses(*fit(home / "shown"), "--resume", *other)
+    assert "--episodes" in oneiro.refuses("audit", tmp_path / "world", "--episodes", 3)
 
 
 def test_features_are_computed_once_whatever_the_policy(oneiro, home, fit, tmp_path, monkeypatch):

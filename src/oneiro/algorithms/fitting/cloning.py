@@ -95,6 +95,8 @@ def clone_policy(
 def _plan(
     datasets: Sequence[Path], settings: CloneSettings, monitor: Monitor
 ) -> tuple[Corpus, PolicyCheckpoint | None]:
+    if not datasets:
+        raise OneiroError("Name at least one dataset. `oneiro collect` records one.")
     if not settings.init:
         cameras = settings.cameras or settings.vla.cameras or ()
         corpus = Corpus(datasets, cameras, settings.state, settings.every or 0)

@@ -24,10 +24,12 @@ from oneiro.data.episode import episode_hash
 from oneiro.data.instructions import one_wording
 from oneiro.data.proposal import apparent_kinds
 from oneiro.nn.dinov2 import open_encoder
-from oneiro.nn.sizes import LatentSize, VitSize
+from oneiro.nn.image_encoder import ImageEncoder
+from oneiro.nn.sizes import LatentSize
 from oneiro.policies.frozen import FrozenPolicy, open_base
 from oneiro.rollout.encoding import EpisodeEncoder
-from oneiro.runs.resume import check_output_folder, require_same
+from oneiro.runs.fit_folder import is_begun
+from oneiro.runs.resume import check_output_folder, check_own_output, require_same
 from oneiro.world_model.latent.config import LatentWorldConfig, read_latent_config
 from oneiro.world_model.latent.folder import FittedWorld
 from oneiro.world_model.latent.model import LatentWorld
@@ -53,18 +55,20 @@ def fit_latent_world(
 ) -> LatentWorldConfig:
     """`robot` and `max_steps` are the environment's, where that is known."""
     check_output_folder(out, WORLD_FILE, overwrite, resume)
+    unfinished = beside(out, "fitting")
+    if is_begun(out):  # By a video world model, whose checkpoints this would remove.
+        check_own_output(unfinished, overwrite)
     corpus, spec, base = open_datasets(datasets, settings, robot)
     for warning in corpus.warnings:
         monitor.warn(warning)
-    files = open_encoder(settings.encoder)
-    config = _planned(corpus, spec, base, files.size, settings, max_steps)
+    torch.manual_seed(settings.seed)
+    encoder = open_encoder(settings.encoder).load(device)
+    config = _planned(corpus, spec, base, encoder, settings, max_steps)
     if resume and (out / WORLD_FILE).is_file():
         finished = read_latent_config(out)
         require_same(out, _identity(finished), _identity(config))
         return finished
 
-    torch.manual_seed(settings.seed)
-    encoder, unfinished = files.load(device), beside(out, "fitting")
     cache = settings.cache or unfinished
     reader = EpisodeEncoder(corpus, config, encoder, base, cache, monitor, workers)
     encoded = reader.encode(_distinct(corpus))
@@ -164,7 +168,7 @@ def _planned(
     corpus: Corpus,
     spec: Spec,
     base: FrozenPolicy | None,
-    encoder: VitSize,
+    encoder: ImageEncoder,
     settings: LatentFitSettings,
     max_steps: int | None,
 ) -> LatentWorldConfig:
@@ -181,9 +185,10 @@ def _planned(
         )
     instructions = tuple(dict.fromkeys(one_wording([e.instruction for e in episodes])))
     learned = {f.name: getattr(settings, f.name) for f in fields(DynamicsSettings)}
+    fingerprints = {"data": corpus.digest(), "encoder_weights": encoder.fingerprint}
     return LatentWorldConfig(
         spec,
-        LatentSize(encoder, min(len(instructions) - 1, MOST_TASK_COMPONENTS)),
+        LatentSize(encoder.vit.size, min(len(instructions) - 1, MOST_TASK_COMPONENTS)),
         chunk=_chunk(corpus.datasets, base),
         max_steps=max_steps or corpus.max_steps,
         base=base.record if base else None,
@@ -191,7 +196,7 @@ def _planned(
         episodes=tuple(map(episode_hash, episodes)),
         instructions=instructions,
         seen_scenes=tuple(sorted(corpus.seen_scenes)),
-        settings=learned | {"seed": settings.seed, "data": corpus.digest()},
+        settings=learned | {"seed": settings.seed} | fingerprints,
     )
 
 

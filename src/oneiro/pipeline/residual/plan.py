@@ -48,7 +48,10 @@ VERDICT_SCENES, VERDICT_SHARE, FEWEST_VERDICT_SCENES = 150, 3 / 8, 8
 FILMED_SCENES = 3
 # These may move, or change nothing that is learned. A run may be given further datasets, since
 # that is the remedy for a policy that never succeeds.
-MAY_CHANGE = "encoder", "datasets", "vla", "simulator"
+MAY_CHANGE = (
+    "encoder", "datasets", "vla.tokenizer", "vla.statistics", "simulator.python",
+    "simulator.cuda_device", "simulator.simulator_timeout",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +121,7 @@ def plan_residual_run(
     chunk = min(base_chunk, MOST_CHUNK)
     if recipe.datasets:
         _check_datasets(recipe, env, chunk)
-    open_encoder(recipe.encoder).load(torch.device("cpu"))
+    encoder = open_encoder(recipe.encoder).load(torch.device("cpu"))
 
     tables = _resolve_tables(recipe, source, baseline)
     for name, table in (("eval", tables.eval), ("final", tables.final)):
@@ -148,6 +151,7 @@ def plan_residual_run(
         inputs={
             "policy": identity,
             "chunk": base_chunk,
+            "encoder_weights": encoder.fingerprint,
             "versions": env.with_training_layouts().versions,
         },
         pretrained=recipe.encoder,
