@@ -12,7 +12,6 @@ import pytest
 import torch
 from algorithms.fitting.test_policy import constant_episode, first_pushes
 from paying import pay_now_and_then
-from places import SUPPORT
 from safetensors.torch import load_file, save_file
 from scenes import dot_episode, write_dataset
 from vlas import byte_tokenizer
@@ -74,7 +73,7 @@ def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     code = "from test_vla import *; print(acts(load_policy(Path(sys.argv[1]), CPU)).tolist())"
     done = subprocess.run(
         [sys.executable, "-c", code, tmp_path / "out"],
-        cwd=SUPPORT, capture_output=True, text=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True,
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
     trained, base = (acts(load_policy(folder, CPU)) for folder in (run.policy, vlas / architecture))

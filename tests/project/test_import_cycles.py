@@ -9,6 +9,7 @@ import pytest
 def test_no_modules_import_each_other_in_a_cycle():
     graph = grimp.build_graph("oneiro", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    imports["oneiro"] = set()  # It holds the version, and exports the API only when that is used.
     try:
         order = list(TopologicalSorter(imports).static_order())
     except CycleError as error:

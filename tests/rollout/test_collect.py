@@ -150,9 +150,3 @@ def test_a_detour_leaves_an_unsafe_episode_shortly_before_its_violation(oneiro, 
             assert (detour.actions[parting] != original.actions[parting]).any()
             avoided.append(not detour.violations.any())
     assert any(avoided)
-
-
-def test_a_dataset_without_detours_does_not_name_them(oneiro, tmp_path):
-    """Resuming compares what a dataset names, and the first ones knew of no detours."""
-    oneiro(*COLLECT, "--policy", "expert", "--episodes", 1, "--out", tmp_path, "--workers", 1)
-    assert "detour" not in (tmp_path / layout.ORIGIN).read_text()

@@ -71,7 +71,14 @@ class OutOfReach(Reach):
 
 
 class NoWall(Reach):
+    """It also shows the time, on which success depends, so that a reward model can be sure."""
+
     wall = -np.inf
+
+    def render(self, camera):
+        frame = super().render(camera).copy()
+        frame[6:8, max(0, 2 * self.steps - 1) : 2 * self.steps + 1] = 0, 255, 0
+        return frame
 
 
 @pytest.fixture(scope="module")

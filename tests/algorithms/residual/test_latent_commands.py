@@ -183,13 +183,13 @@ def test_it_spares_a_video_fit_and_resumes_only_with_its_encoder(oneiro, home, f
 
 def test_features_are_computed_once_whatever_the_policy(oneiro, home, fit, tmp_path, monkeypatch):
     line = *fit(home / "shown"), "--cache", tmp_path / "cache", "--overwrite", "--policy"
-    oneiro(*line, home / "base")
+    oneiro(*line, write_base(tmp_path / "one", drift=0.5))
     first = read_tensors(tmp_path / "world" / TRANSITIONS_FILE)["latents"].clone()
     monkeypatch.setattr(ImageEncoder, "forward", None)
     oneiro(*line, write_base(tmp_path / "other", drift=0.25))
     second = read_tensors(tmp_path / "world" / TRANSITIONS_FILE)["latents"]
     assert torch.equal(first[:, 8:], second[:, 8:])
-    assert (first[:, :8].unique().tolist(), second[:, :8].unique().tolist()) == ([0], [0.25])
+    assert (first[:, :8].unique().tolist(), second[:, :8].unique().tolist()) == ([0.5], [0.25])
 
 
 def test_each_instruction_is_a_task_with_an_estimate_of_its_own(oneiro, home, fit, tmp_path):
