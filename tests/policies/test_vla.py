@@ -70,7 +70,8 @@ def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     # Enough learning to change which action token is likeliest.
     run = train(architecture, "run", "--iterations", 4, "--grpo.rate", 3e-2)
     oneiro("export", run.path, "--out", tmp_path / "out")
-    code = "from test_vla import *; print(acts(load_policy(Path(sys.argv[1]), CPU)).tolist())"
+    code = "from pathlib import Path; from test_vla import *; "
+    code += "print(acts(load_policy(Path(sys.argv[1]), CPU)).tolist())"
     done = subprocess.run(
         [sys.executable, "-c", code, tmp_path / "out"],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True,
