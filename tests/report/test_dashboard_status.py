@@ -164,6 +164,6 @@ def test_improve_shows_its_first_recording_and_fit(
     for name in ("collect", "dynamics"):
         assert all(text in shown[name] for text in ("Running", "Round 1 of 1"))
         assert "Waiting" not in shown[name]
-    assert re.search(r"recording episodes.*\nmeasured success\s+[\d.]+", shown["collect"], re.S)
+    assert re.search(r"recording 30 .*\nmeasured success\s+[\d.]+", shown["collect"], re.S)
     assert re.search(r"fitting a latent world model.*\nloss\s+[\d.]+", shown["dynamics"], re.S)
     sees(page, "#status", "Finished")
