@@ -25,8 +25,8 @@ from oneiro.policies.acting import episode_actor
 from oneiro.policies.config import PolicyConfig, Residual
 from oneiro.policies.frozen import open_base, open_frozen
 from oneiro.policies.plugins.naming import naming_plugins
+from oneiro.policies.residual.correction import ResidualNetwork, save_residual
 from oneiro.policies.residual.naming import naming_base
-from oneiro.policies.residual.policy import ResidualNetwork, save_residual
 
 pytestmark = pytest.mark.usefixtures("reach")
 
@@ -59,7 +59,7 @@ def residual_over(tiny_encoder, tmp_path):
         actor = Actor(projection.size, size.hidden, spec.action.size)
         torch.nn.init.normal_(actor.network.weights[-1])
         config = PolicyConfig("residual", spec, residual=Residual(base.record, size, base.chunk))
-        save_residual(tmp_path / folder, config, encoder, ResidualNetwork(projection, actor))
+        save_residual(tmp_path / folder, config, encoder, ResidualNetwork(projection, actor, None))
         return tmp_path / folder
 
     return write

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.limits import MotionLimits
 from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
@@ -104,6 +105,8 @@ class Residual:
     chunk: int
     """Actions that are run from each of the base's chunks."""
     changes: tuple[ActionChange, ...] = ()
+    limits: MotionLimits | None = None
+    """For a real robot. A simulator limits motion by itself."""
 
     def __post_init__(self) -> None:
         require_range(self, "chunk", low=1, high=self.base.chunk)
@@ -135,6 +138,8 @@ class PolicyConfig:
             key, is_given = "vla.chunk", bool(self.vla and self.vla.chunk)
         if not is_given:
             raise OneiroError(f"the key '{key}' is missing.")
+        if self.residual and self.residual.limits:
+            self.residual.limits.require_size(self.spec.action.size)
         if unknown := sorted({*self.still} - {*self.spec.action.names}):
             raise OneiroError(f"'still' names {unknown[0]!r:.80}, which is no action. Remove it.")
 

@@ -20,8 +20,8 @@ from oneiro.policies.frozen import find_base, open_frozen
 from oneiro.policies.loading import open_policy
 from oneiro.policies.plugins.saved import copy_saved, read_saved
 from oneiro.policies.registry import RESIDUAL
+from oneiro.policies.residual.correction import load_network
 from oneiro.policies.residual.naming import named_base, naming_base
-from oneiro.policies.residual.policy import load_network
 from oneiro.runs.resume import check_output_folder
 from oneiro.wire.urls import is_url
 

@@ -16,10 +16,10 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Policy, Scene
 from oneiro.core.interrupts import stop_if_asked
 from oneiro.core.monitor import SILENT, Monitor
-from oneiro.core.residual import residual_bound
 from oneiro.data.corpus import Corpus
 from oneiro.data.episode import Episode, episode_hash
 from oneiro.data.instructions import task_key
+from oneiro.data.recorded_proposals import read_proposals
 from oneiro.nn.image_encoder import ImageEncoder, feature_size
 from oneiro.nn.projection import Inputs, Projection, inputs_of
 from oneiro.policies.acting import episode_actor
@@ -104,6 +104,7 @@ class EpisodeEncoder:
         features = CachedValues(self.cache, frames, (self.encoder.fingerprint, config.spec.cameras))
         asked = {n: (frames[n], episodes[n].instruction, episodes[n].scene) for n in episodes}
         proposals = CachedValues(self.cache, asked, (self.base and self.base.record, config.spec))
+        proposals.found |= self._recorded_proposals(episodes)
 
         missing = [n for n in episodes if n not in features.found or n not in proposals.found]
         steps = {number: range(0, len(episodes[number]), config.chunk) for number in missing}
@@ -118,6 +119,17 @@ class EpisodeEncoder:
                 proposals.fill(batch, self._proposals)
                 progress(done := done + len(batch))
         return features, proposals
+
+    def _recorded_proposals(self, episodes: dict[int, Episode]) -> dict[int, Tensor]:
+        if self.base is None:
+            return {}
+        corpus, recorded = self.corpus, {}
+        for number in episodes:
+            dataset, own = corpus.dataset_of(number), corpus.entries[number].number
+            chunks = read_proposals(dataset, own, self.base.fingerprint, self.config.chunk)
+            if chunks is not None:
+                recorded[number] = torch.from_numpy(chunks)
+        return recorded
 
     def _thinned(self, episode: Episode) -> Episode:
         return replace(episode, frames=episode.frames[:: self.config.chunk].copy())
@@ -169,7 +181,7 @@ class EpisodeEncoder:
         run = (dataset.spec.action if dataset.origin else action).clip(proposal)
         added = episode.actions[:steps] - run.reshape(-1, action.size)[:steps]
         mean = np.add.reduceat(added, firsts) / np.diff(firsts, append=steps)[:, None]
-        residuals = mean / (residual_bound(action) * action.scale)
+        residuals = mean / (config.bound * action.scale)
 
         # An episode says nothing of the channels that it was not watched for.
         flags = dict(zip(self.corpus.watched_in(number), episode.violations.T, strict=True))

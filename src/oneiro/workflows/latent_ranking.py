@@ -19,7 +19,7 @@ from oneiro.evaluation.rates import Rate, rate_fields
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.policies.folders import own_config
 from oneiro.policies.frozen import find_base, open_base
-from oneiro.policies.residual.policy import load_network
+from oneiro.policies.residual.correction import load_network
 from oneiro.runs.folder import RunFolder
 from oneiro.wire.urls import is_url
 from oneiro.world_model.latent.folder import FittedWorld, load_latent_world

@@ -19,7 +19,7 @@ def inspect_residual(path: Path, config: PolicyConfig, options: VlaOptions) -> d
     from oneiro.backend.weights import CPU
     from oneiro.nn.image_encoder import ENCODER_FILE, load_encoder
     from oneiro.policies.frozen import find_base
-    from oneiro.policies.residual.policy import load_network
+    from oneiro.policies.residual.correction import load_network
 
     assert config.residual is not None
     base, network = config.residual.base, load_network(config, path, CPU)

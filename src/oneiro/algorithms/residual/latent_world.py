@@ -20,6 +20,7 @@ from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import WORLD_FILE, Spec, require_compatible
 from oneiro.data.corpus import Corpus
 from oneiro.data.dataset import Dataset
+from oneiro.data.demonstrations import motion_limits
 from oneiro.data.episode import episode_hash
 from oneiro.data.instructions import one_wording
 from oneiro.data.proposal import apparent_kinds
@@ -53,7 +54,10 @@ def fit_latent_world(
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> LatentWorldConfig:
-    """`robot` and `max_steps` are the environment's, where that is known."""
+    """`robot` and `max_steps` are the environment's, where that is known.
+
+    Episodes that no environment recorded are a real robot's, whose motion must be limited.
+    """
     check_output_folder(out, WORLD_FILE, overwrite, resume)
     unfinished = beside(out, "fitting")
     if is_begun(out):  # By a video world model, whose checkpoints this would remove.
@@ -63,6 +67,8 @@ def fit_latent_world(
     torch.manual_seed(settings.seed)
     encoder = open_encoder(settings.encoder).load(device)
     config = _planned(corpus, spec, base, encoder, settings, max_steps)
+    if robot is None and not any(dataset.origin for dataset in corpus.datasets):
+        config = replace(config, limits=motion_limits(corpus, spec))
     if resume and (out / WORLD_FILE).is_file():
         finished = read_latent_config(out)
         require_same(out, _identity(finished), _identity(config))

@@ -24,9 +24,10 @@ from oneiro.core.records import to_plain
 from oneiro.evaluation.audits.cross_validation import cost_faults, cross_validate
 from oneiro.evaluation.model_based.latent import estimate
 from oneiro.nn.actor import Actor
+from oneiro.nn.support import Support
 from oneiro.policies.config import ActionChange, PolicyConfig, Residual
 from oneiro.policies.frozen import FrozenPolicy, find_base, open_base
-from oneiro.policies.residual.policy import ResidualNetwork, save_residual
+from oneiro.policies.residual.correction import ResidualNetwork, save_residual
 from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.training.logs import MetricLog
 from oneiro.world_model.latent.config import LatentWorldConfig, read_latent_config
@@ -94,12 +95,13 @@ def train_residual(
     actor = _train(world, plan, log, monitor)
 
     config = world.model.config
-    residual = Residual(plan.base.record, config.size, config.chunk, _changes(world, actor))
+    changes = _changes(world, actor)
+    residual = Residual(plan.base.record, config.size, config.chunk, changes, config.limits)
     seen = tuple(sorted({*config.seen_scenes, *plan.base.seen_scenes}))
     spec = replace(config.spec, cost_channels=())
     with staged_folder(run.policy) as folder:
         described = PolicyConfig("residual", spec, seen_scenes=seen, residual=residual)
-        network = ResidualNetwork(world.model.projection, actor)
+        network = ResidualNetwork(world.model.projection, actor, _support(world))
         save_residual(folder, described, world.encoder, network)
     return log.rows
 
@@ -130,6 +132,14 @@ def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Moni
             log.add(done, row | {"time/total": time.monotonic() - began})
             progress(done)
     return actor
+
+
+def _support(world: FittedWorld) -> Support | None:
+    if world.model.config.limits is None:
+        return None
+    support = Support(world.model.projection.size).to(world.data.latents.device)
+    support.fit(world.data.latents, world.data.episodes)
+    return support
 
 
 def _first_multiplier(channel: str, base_rate: float, budget: float) -> Multiplier:

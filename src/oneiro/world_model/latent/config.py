@@ -7,15 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import require_range
 from oneiro.core.files import read_document
+from oneiro.core.limits import MotionLimits, bound_shares
 from oneiro.core.residual import LATENT_WORLD, BaseRecord
 from oneiro.core.spec import WORLD_FILE, Spec
 from oneiro.nn.sizes import LatentSize
 
 SUCCESS = "success"
 LEAST_DISCOUNT = 0.95
+# A joint that no demonstration moves has a bound of 0, and residuals are divided by theirs.
+LEAST_BOUND = np.float32(1e-4)
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,18 @@ class LatentWorldConfig:
     instructions: tuple[str, ...] = ()
     seen_scenes: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
+    limits: MotionLimits | None = None
+    """For a real robot. A simulator limits motion by itself."""
 
     def __post_init__(self) -> None:
         require_range(self, "chunk", "max_steps", low=1, high=10**6)
+        if self.limits:
+            self.limits.require_size(self.spec.action.size)
+
+    @property
+    def bound(self) -> np.ndarray:
+        """[D] a residual's unit, where an action's range spans -1 to 1."""
+        return np.maximum(bound_shares(self.spec.action, self.limits), LEAST_BOUND)
 
     @property
     def events(self) -> tuple[str, ...]:

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oneiro.core.residual import residual_bound
 from oneiro.nn.ensemble import Ensemble
 from oneiro.nn.projection import Projection
 from oneiro.world_model.latent.config import LatentWorldConfig
@@ -54,7 +53,7 @@ class LatentWorld(nn.Module):
         inputs, outputs = latent + config.spec.action.size, self.projection.changing + events
         self.dynamics = Ensemble(FOLDS, inputs, config.size.hidden, outputs)
         self.critic = Ensemble(FOLDS, latent, config.size.hidden, events)
-        self.register_buffer("bound", torch.tensor(residual_bound(config.spec.action)))
+        self.register_buffer("bound", torch.tensor(config.bound))
 
     def forward(
         self, latents: Tensor, residuals: Tensor, frozen: bool = False
