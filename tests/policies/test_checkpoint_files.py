@@ -113,11 +113,12 @@ def test_what_cannot_be_read_is_named(oneiro, tmp_path, name, content, expected)
 
 
 @pytest.mark.parametrize("kind", ["act", "diffusion", "pi0"])
-def test_another_lerobot_policy_is_named_with_the_method_that_takes_it(oneiro, tmp_path, kind):
+def test_a_lerobot_policy_that_only_acts_is_not_trained(oneiro, dots, tmp_path, kind):
     write(tmp_path / "policy/model.safetensors", {"model.backbone.weight": torch.ones(1)})
     (tmp_path / "policy/config.json").write_text(json.dumps({"type": kind}))
-    for words in (("inspect",), ("eval", "tabletop", "--policy")):
-        refusal = oneiro.refuses(*words, tmp_path / "policy")
+    clone = "fit", "policy", dots, "--init"
+    for words in (clone, ("improve", "--env", "tabletop", "--method", "finetune", "--policy")):
+        refusal = oneiro.refuses(*words, tmp_path / "policy", "--out", tmp_path / "out")
         assert f"LeRobot policy of the type '{kind}'" in refusal
         assert "residual method" in refusal
 

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 Array = TypeVar("Array")
 StartsT = TypeVar("StartsT", contravariant=True)
 
+# The most consecutive steps whose observations a policy may read.
+MOST_HISTORY = 32
+
 
 class Scene(NamedTuple):
     """A real episode's layout, which depends on these two numbers alone."""
@@ -38,13 +41,18 @@ class Observation(Generic[Array]):
     state: Array | None
     """[B, S]"""
     instructions: tuple[str, ...]
+    earlier: tuple[Observation[Array], ...] = ()
+    """The same rows at the steps just before, oldest first, for a policy that reads a history.
+    There are fewer at the start of an episode, and none at its first step."""
 
     def narrowed(self, offered: Spec, needed: Spec) -> Observation[Any]:
         """Only what a policy has declared: its cameras, in its order, and perhaps the state."""
         frames: Any = self.frames
         if needed.cameras != offered.cameras:
             frames = frames[:, offered.views(needed.cameras)]
-        return replace(self, frames=frames, state=self.state if needed.state else None)
+        state = self.state if needed.state else None
+        earlier = tuple(moment.narrowed(offered, needed) for moment in self.earlier)
+        return replace(self, frames=frames, state=state, earlier=earlier)
 
 
 @dataclass(frozen=True)

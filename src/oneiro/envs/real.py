@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class RealEnv:
         self.kind, self.max_steps = kind, kind.max_steps
         self.spec = kind.spec.with_cameras(cameras, kind.name)
         self.recording = False
+        self.history = 1
+        """The consecutive steps that an observation covers, for a policy that reads several."""
         self.capacity: int | None = None
         """The most rows in a batch, where each needs a process of its own."""
         self.lengths: list[int] = []
@@ -50,6 +53,7 @@ class RealEnv:
             self._workers, self.capacity = VectorEnv(kind, workers, monitor), workers
         self._scenes: list[Scene] = []
         self._live: list[int] = []
+        self._latest: Observation[np.ndarray]
 
     def look_through(self, cameras: Sequence[str]) -> None:
         """Render only these from the next reset on. Here no names means no frames."""
@@ -65,7 +69,9 @@ class RealEnv:
         drawn = self.kind.spec.cameras if self.surveying else self.spec.cameras
         reports = self._workers.call("reset", dict(enumerate(self._scenes)), drawn)
         self.first_seen = seen = _observe(self._live, reports, np.ones(len(self._live), bool))
-        return replace(seen, frames=seen.frames[:, list(map(drawn.index, self.spec.cameras))])
+        views = list(map(drawn.index, self.spec.cameras))
+        self._latest = replace(seen, frames=seen.frames[:, views])
+        return self._latest
 
     def step(self, actions: np.ndarray) -> Step[np.ndarray]:
         chunks = {
@@ -78,7 +84,8 @@ class RealEnv:
                     f"The policy gave a NaN or infinite action in episode "
                     f"{self._scenes[row].number}. Use an earlier checkpoint."
                 )
-        reports = self._workers.call("run", chunks, self.spec.cameras, self.recording)
+        every_frame = self.recording or self.history > 1
+        reports = self._workers.call("run", chunks, self.spec.cameras, every_frame)
         steps = max(len(report.success) for report in reports.values())
         for row in self._live:
             self.lengths[row] += len(reports[row].success)
@@ -90,18 +97,31 @@ class RealEnv:
         over = [reports[row].ended or self.lengths[row] >= self._horizons[row] for row in chunks]
         done = success.any(axis=1) | np.array(over)
         rewarded = all(report.rewards is not None for report in reports.values())
+        observation = _observe(self._live, reports, ~done)
+        if self.history > 1 and not done.all():
+            observation = replace(observation, earlier=self._earlier(reports, ~done))
         step = Step(
             reward=(success & (success.cumsum(axis=1) == 1)).astype(np.float32),
             success=success,
             costs=stacked("violations").astype(np.float32),
             done=done,
-            observation=_observe(self._live, reports, ~done),
+            observation=observation,
             frames=stacked("frames") if self.recording else None,
             states=stacked("states") if self.recording else None,
             dense_reward=stacked("rewards") if rewarded else None,
         )
-        self._live = step.observation.rows.tolist()
+        self._live, self._latest = observation.rows.tolist(), observation
         return step
+
+    def _earlier(
+        self, reports: dict[int, Report], keep: np.ndarray
+    ) -> tuple[Observation[np.ndarray], ...]:
+        """The rows that go on have run the whole chunk, which may be shorter than the history."""
+        rows, back = self._latest.rows[keep].tolist(), self.history - 1
+        steps, everyone = len(reports[rows[0]].frames), np.ones(len(rows), bool)
+        before = [_kept(moment, keep) for moment in (*self._latest.earlier, self._latest)]
+        within = [_observe(rows, reports, everyone, step) for step in range(steps - 1)[-back:]]
+        return (*before, *within)[-back:]
 
     def expert_actions(self, steps: int) -> np.ndarray:
         """[B, steps, D] for the live rows; fewer steps where the expert cannot look ahead."""
@@ -117,13 +137,19 @@ def _padded(values: np.ndarray, steps: int) -> np.ndarray:
     return values if len(values) == steps else values.take(range(steps), axis=0, mode="clip")
 
 
+def _kept(seen: Observation[np.ndarray], keep: np.ndarray) -> Observation[np.ndarray]:
+    assert seen.state is not None
+    instructions = tuple(compress(seen.instructions, keep))
+    return Observation(seen.rows[keep], seen.frames[keep], seen.state[keep], instructions)
+
+
 def _observe(
-    rows: list[int], reports: dict[int, Report], keep: np.ndarray
+    rows: list[int], reports: dict[int, Report], keep: np.ndarray, step: int = -1
 ) -> Observation[np.ndarray]:
     kept = np.array(rows)[keep]
     return Observation(
         rows=kept,
-        frames=np.stack([reports[row].frames[-1] for row in rows])[keep],
-        state=np.stack([reports[row].states[-1] for row in rows])[keep],
+        frames=np.stack([reports[row].frames[step] for row in rows])[keep],
+        state=np.stack([reports[row].states[step] for row in rows])[keep],
         instructions=tuple(reports[row].instruction for row in kept),
     )

@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import EpisodicPolicy, Observation, Policy, Scene
+
+
+class History:
+    """For a caller that has an observation at every step of one episode, as a robot has.
+
+    Pass each through `add`, also those within a chunk, and give the policy what comes back.
+    """
+
+    def __init__(self, steps: int) -> None:
+        """`steps` is the `history` of a `FrozenPolicy`."""
+        self._earlier: deque[Observation[Any]] = deque(maxlen=steps - 1)
+
+    def add(self, observation: Observation[Any]) -> Observation[Any]:
+        whole = replace(observation, earlier=tuple(self._earlier))
+        self._earlier.append(observation)
+        return whole
 
 
 def episode_actor(

@@ -11,7 +11,7 @@ from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
 from oneiro.nn.sizes import LatentSize
-from oneiro.policies.registry import ARCHITECTURES, BUILT_IN, RESIDUAL
+from oneiro.policies.registry import ARCHITECTURES, BUILT_IN, LEROBOT, RESIDUAL
 
 POLICY_FILE = "policy.json"
 POLICY_WEIGHTS = "model.safetensors"
@@ -128,7 +128,7 @@ class PolicyConfig:
     residual: Residual | None = None
 
     def __post_init__(self) -> None:
-        if self.architecture not in (*ARCHITECTURES, RESIDUAL):
+        if self.architecture not in (*ARCHITECTURES, LEROBOT, RESIDUAL):
             raise OneiroError(f"the architecture '{self.architecture}' is unknown. Upgrade Oneiro.")
         if self.architecture == BUILT_IN:
             key, is_given = "size", self.size is not None

@@ -25,7 +25,7 @@ from oneiro.policies.folders import (
 )
 from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, CONFIG_FILE
 from oneiro.policies.plugins.naming import factory_in, flagged_plugin
-from oneiro.policies.registry import ARCHITECTURES, PLUGIN
+from oneiro.policies.registry import ARCHITECTURES, LEROBOT, PLUGIN
 
 MOST_NAME_BYTES = 16 * 2**20
 
@@ -40,12 +40,9 @@ def find_architecture(folder: Path) -> str | None:
     if (kind := lerobot_type(folder)) == "smolvla":
         return "smolvla"
     files = weight_files(folder)
-    known = sorted(name for name, entry in ARCHITECTURES.items() if entry.in_lerobot)
-    if files and kind not in (None, *known):
-        raise OneiroError(
-            f"{folder} is a LeRobot policy of the type {kind!r:.40}, and Oneiro loads only "
-            f"{' and '.join(known)} itself. {RESIDUAL_REMEDY}"
-        )
+    ours = [name for name, entry in ARCHITECTURES.items() if entry.in_lerobot]
+    if files and kind not in (None, *ours):
+        return LEROBOT
     for path in files:
         if architecture := _architecture_in(path):
             return architecture
@@ -126,6 +123,6 @@ def architecture_of(folder: Path) -> str:
         return architecture
     raise OneiroError(
         f"{folder} is not a policy: it has no {POLICY_FILE}, and no weights of OpenVLA-OFT, pi0.5 "
-        "or SmolVLA. Give such a checkpoint, a folder written by `oneiro fit policy`, or a run's "
-        "`policy` folder. For a policy of another kind, add --plugin module:factory."
+        "or a LeRobot policy. Give such a checkpoint, a folder written by `oneiro fit policy`, or "
+        "a run's `policy` folder. For a policy of another kind, add --plugin module:factory."
     )

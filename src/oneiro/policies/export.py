@@ -17,9 +17,10 @@ from oneiro.nn.image_encoder import ENCODER_FILE
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.detection import architecture_of
 from oneiro.policies.frozen import find_base, open_frozen
+from oneiro.policies.lerobot.checkpoint import open_checkpoint
 from oneiro.policies.loading import open_policy
 from oneiro.policies.plugins.saved import copy_saved, read_saved
-from oneiro.policies.registry import RESIDUAL
+from oneiro.policies.registry import LEROBOT, RESIDUAL
 from oneiro.policies.residual.correction import load_network
 from oneiro.policies.residual.naming import named_base, naming_base
 from oneiro.runs.resume import check_output_folder
@@ -47,6 +48,12 @@ def export_policy(
         with staged_folder(out) as folder:
             copy_saved(source, folder)
         return result | {"layout": read_saved(source).layout}
+    if architecture == LEROBOT:
+        frozen = open_checkpoint(source, options, robot)
+        check_output_folder(out, POLICY_FILE, overwrite)
+        with staged_folder(out) as folder:
+            frozen.export(folder)
+        return result | {"layout": "lerobot"}
     checkpoint = open_policy(source, options, robot)
     for other in checkpoint.other_folders():
         _require_apart(other, out)

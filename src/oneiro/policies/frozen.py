@@ -16,8 +16,10 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.units import require_units_of_robot
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
+from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import checkpoint_of, own_config
 from oneiro.policies.plugins.naming import factory_in
+from oneiro.policies.registry import LEROBOT
 from oneiro.policies.remote.policy import RemotePolicy
 from oneiro.policies.residual.naming import missing_base, named_base, recorded_place
 from oneiro.wire.urls import is_url
@@ -39,7 +41,10 @@ class FrozenPolicy:
     warnings: tuple[str, ...] = ()
     resizes: bool = False
     """It brings pictures to its own size."""
-    reads_history: bool = False
+    history: int = 1
+    """The consecutive steps whose observations it reads. All but the last are in `earlier`."""
+    splits_chunks: bool = False
+    """Another's server may ask for frames within a chunk, which is then run in pieces."""
 
     @property
     def chunk(self) -> int:
@@ -63,6 +68,8 @@ def open_frozen(
         if offered:
             require_units_of_robot(own.spec.action, name, offered.action)
         return _residual(name, folder, own, options, depth)
+    if find_architecture(folder) == LEROBOT:
+        return _in_lerobot(name, folder, options, offered)
     return _local(name, folder, options, offered)
 
 
@@ -73,9 +80,15 @@ def open_base(name: str, options: VlaOptions, robot: Spec, named: object) -> Fro
             "The scripted expert reads the simulator and no frame, so it cannot be a base policy. "
             "Clone it with `oneiro collect --policy expert` and `oneiro fit policy`."
         )
+    if name.casefold() == "random" and not (Path(name).is_dir() and find_architecture(Path(name))):
+        raise OneiroError(
+            "The random policy ignores what it sees, so a small correction to it cannot do a task, "
+            "and it cannot be a base policy. Give one that sometimes succeeds, such as a clone "
+            "from `oneiro fit policy`."
+        )
     base = open_frozen(name, options, robot)
     require_compatible(base.spec, base.title, robot, named)
-    if base.reads_history:
+    if base.splits_chunks:
         raise OneiroError(
             f"{base.title} reads frames from within its last chunk, which the residual method "
             "does not record. Serve it with a history of one frame."
@@ -117,7 +130,7 @@ def _served(url: str, options: VlaOptions, offered: Spec) -> FrozenPolicy:
         BaseRecord(url, ours.fingerprint if ours else None, policy.chunk, options),
         lambda device: policy,
         ours.seen_scenes if ours else (),
-        reads_history=policy.reads_history,
+        splits_chunks=policy.reads_history,
     )
 
 
@@ -140,6 +153,21 @@ def _local(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -
     )
 
 
+def _in_lerobot(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -> FrozenPolicy:
+    from oneiro.backend.device import pick_device
+    from oneiro.policies.lerobot.checkpoint import open_checkpoint
+    from oneiro.policies.lerobot.policy import LeRobotPolicy
+
+    checkpoint = open_checkpoint(folder, options, offered)
+    return FrozenPolicy(
+        f"The policy {name}",
+        checkpoint.config.spec,
+        checkpoint.as_base(),
+        lambda device: LeRobotPolicy(checkpoint, pick_device(device)),
+        history=checkpoint.history,
+    )
+
+
 def _residual(
     name: str, folder: Path, config: PolicyConfig, options: VlaOptions, depth: int
 ) -> FrozenPolicy:
@@ -155,4 +183,5 @@ def _residual(
         lambda device: ResidualPolicy(config, base.load(device), folder, pick_device(device)),
         config.seen_scenes,
         base.warnings,
+        history=base.history,
     )

@@ -14,11 +14,11 @@ from oneiro.core.units import require_units_of_robot
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
 from oneiro.policies.detection import architecture_of, find_architecture
-from oneiro.policies.folders import checkpoint_of, own_config
+from oneiro.policies.folders import checkpoint_of, lerobot_type, own_config
 from oneiro.policies.inventory import checkpoint_fingerprint
 from oneiro.policies.plugins.checkpoint import PluginCheckpoint
 from oneiro.policies.plugins.policy import PluginPolicy
-from oneiro.policies.registry import ARCHITECTURES, RESIDUAL
+from oneiro.policies.registry import ARCHITECTURES, LEROBOT, RESIDUAL
 
 
 def open_policy(
@@ -31,6 +31,8 @@ def open_policy(
             f"{name} is a residual over a frozen base, so it cannot be fine-tuned or cloned into. "
             "Give its base, or improve it further with the residual method."
         )
+    if architecture == LEROBOT:
+        raise _only_frozen(folder)
     checkpoint = _checkpoint_class(architecture).open(folder, architecture, options, offered)
     if offered:
         require_units_of_robot(checkpoint.config.spec.action, name, offered.action)
@@ -49,7 +51,7 @@ def load_policy(folder: Path, device: torch.device) -> TrainablePolicy:
 def load_plugin(folder: Path, options: VlaOptions, robot: Spec) -> PluginPolicy:
     """Loads it on the CPU, and refuses any other kind of policy."""
     architecture = architecture_of(folder)
-    if architecture != RESIDUAL:
+    if architecture in ARCHITECTURES:
         checkpoint_class = _checkpoint_class(architecture)
         if issubclass(checkpoint_class, PluginCheckpoint):
             return checkpoint_class.open(folder, architecture, options, robot).policy
@@ -58,14 +60,16 @@ def load_plugin(folder: Path, options: VlaOptions, robot: Spec) -> PluginPolicy:
 
 def require_log_probs(folder: Path) -> None:
     """Call this before `open_policy` for a policy that will be trained."""
-    if (architecture := find_architecture(folder)) and architecture != RESIDUAL:
+    if (architecture := find_architecture(folder)) == LEROBOT:
+        raise _only_frozen(folder)
+    if architecture and architecture != RESIDUAL:
         _checkpoint_class(architecture).require_log_probs(folder)
 
 
 def options_of_training(trained: Path, other: Path) -> VlaOptions:
     """The options that `other` ran with, if `trained` was trained from that checkpoint."""
     own = own_config(folder := local_folder(trained))
-    if not (own and (own.residual or own.vla)):
+    if not (own and (own.residual or own.vla)) or own.architecture == LEROBOT:
         return NO_OPTIONS
     theirs = checkpoint_fingerprint(checkpoint_of(local_folder(other)))
     if own.residual:
@@ -74,6 +78,15 @@ def options_of_training(trained: Path, other: Path) -> VlaOptions:
     if own.vla and origin == theirs:
         return _checkpoint_class(own.architecture).anchored(own.vla, folder)
     return NO_OPTIONS
+
+
+def _only_frozen(folder: Path) -> OneiroError:
+    return OneiroError(
+        f"{folder} is a LeRobot policy of the type {lerobot_type(folder)!r:.40}, which Oneiro runs "
+        "only with its weights frozen. Improve it with the residual method: `oneiro improve "
+        "--method residual`, or `oneiro train` in a world from `oneiro fit world --kind latent`. "
+        "To train its weights, use lerobot-train, or wrap it with --plugin module:factory."
+    )
 
 
 def _checkpoint_class(architecture: str) -> type[PolicyCheckpoint]:

@@ -26,6 +26,8 @@ class Architecture:
 
 
 BUILT_IN, PLUGIN, RESIDUAL = "mini", "plugin", "residual"
+# Any checkpoint that LeRobot itself runs. Like a residual it only acts, so it has no entry below.
+LEROBOT = "lerobot"
 # The first `tensor` that matches wins. SmolVLA has pi0.5's too, so it comes before pi0.5.
 ARCHITECTURES = {
     BUILT_IN: Architecture("oneiro.policies.mini:MiniCheckpoint", creatable=True, tiny=True),

@@ -43,13 +43,14 @@ class Player:
     exploration: float = 0.0
     whole_chunk: bool = True
     """Whether `chunk` is all that the policy gives."""
+    history: int = 1
 
     @property
     def cameras(self) -> tuple[str, ...]:
         return self.policy.spec.cameras if self.policy else ()
 
     def actor(self, env: RealEnv, scenes: Sequence[Scene]) -> Actor:
-        policy, chunk = self.policy, self.chunk
+        policy, chunk, env.history = self.policy, self.chunk, self.history
         if policy is None and self.name == RANDOM:
             return random_actor(env.spec, scenes, chunk)
         if policy is None:
@@ -99,8 +100,9 @@ def open_player(
     policy = found.load(device)
     chunk = chunk or found.chunk
     return Player(
-        name, found.fingerprint, policy, chunk, found.seen_scenes, whole_chunk=chunk == found.chunk
-    )
+        name, found.fingerprint, policy, chunk, found.seen_scenes,
+        whole_chunk=chunk == found.chunk, history=found.history,
+    )  # fmt: skip
 
 
 def replaying(

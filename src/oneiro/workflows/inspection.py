@@ -34,6 +34,7 @@ from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import own_config
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
+from oneiro.policies.registry import LEROBOT
 from oneiro.runs.folder import RUN_FILE, RunFolder
 from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
 from oneiro.world_model.latent.config import read_latent_config
@@ -122,10 +123,22 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
         return inspect_residual(path, own, options) | _spec(own.spec)
     if saved := unnamed_plugin(path):
         return _unopened_plugin(path, saved)
+    if find_architecture(path) == LEROBOT:
+        return _lerobot_policy(path, options)
     checkpoint = open_policy(path, options)
     config, facts = checkpoint.config, checkpoint.describe()
     facts |= {"fingerprint": checkpoint.fingerprint, "chunk": config.chunk}
     return {"kind": "policy", "architecture": config.architecture} | facts | _spec(config.spec)
+
+
+def _lerobot_policy(path: Path, options: VlaOptions) -> dict[str, Any]:
+    from oneiro.policies.lerobot.checkpoint import open_checkpoint
+
+    checkpoint = open_checkpoint(path, options, None)
+    facts = {"kind": "policy", "architecture": LEROBOT} | checkpoint.describe()
+    facts |= {"fingerprint": checkpoint.fingerprint, "chunk": checkpoint.config.chunk}
+    facts |= _spec(checkpoint.config.spec) | {"fps": None}  # Its files do not say.
+    return facts if checkpoint.picture_sizes else facts | {"frame_size": None}
 
 
 def _unopened_plugin(path: Path, saved: Saved) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What LeRobot keeps beside a checkpoint's weights. Nothing here imports it."""
+"""LeRobot's checkpoints: reading their files, and having LeRobot run them as frozen policies."""

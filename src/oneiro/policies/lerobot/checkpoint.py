@@ -1,0 +1,258 @@
+"""Any LeRobot checkpoint, read and vetted without importing LeRobot."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
+from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.files import fingerprint, read_json, write_document
+from oneiro.core.interfaces import MOST_HISTORY
+from oneiro.core.libero import LIBERO
+from oneiro.core.residual import BaseRecord
+from oneiro.core.spec import Spec
+from oneiro.core.units import require_units_of_robot
+from oneiro.core.vla import VlaOptions
+from oneiro.data.framing import shared_frame
+from oneiro.data.layout import ACTION, STATE
+from oneiro.policies.config import POLICY_FILE, PolicyConfig
+from oneiro.policies.folders import lerobot_type, own_config
+from oneiro.policies.inventory import IDLE_FOLDERS, processor_states, require_accounted
+from oneiro.policies.lerobot import processors as steps
+from oneiro.policies.lerobot.features import camera_keys, feature_shape
+from oneiro.policies.lerobot.names import (
+    ADAPTER_WEIGHTS,
+    CONFIG_FILE,
+    POSTPROCESSOR_FILE,
+    PROCESSOR_FILE,
+)
+from oneiro.policies.lerobot.settings import Settings, known_part
+from oneiro.policies.lerobot.vetting import (
+    normalising_step,
+    refuse_code,
+    safetensors_files,
+    vetted_steps,
+)
+from oneiro.policies.needs import needed_of
+from oneiro.policies.registry import LEROBOT
+
+SETTINGS_FILES = (CONFIG_FILE, PROCESSOR_FILE, POSTPROCESSOR_FILE)
+DENOISING_KEYS = ("num_inference_steps", "num_steps")
+
+
+@dataclass(frozen=True)
+class _Config:
+    type: str
+    input_features: dict[str, dict[str, Any]]
+    output_features: dict[str, dict[str, Any]]
+    n_obs_steps: int = 1
+    n_action_steps: int | None = None
+    chunk_size: int | None = None
+    action_chunk_size: int | None = None
+    """VQ-BeT's name for both of the two above."""
+    horizon: int | None = None
+    """Diffusion Policy's. It begins at the oldest observation."""
+    temporal_ensemble_coeff: float | None = None
+    vision_backbone: str | None = None
+    """A policy that has one takes pictures at the size that it was trained on."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "n_obs_steps", low=1, high=MOST_HISTORY)
+        sizes = ("n_action_steps", "chunk_size", "action_chunk_size", "horizon")
+        require_range(self, *sizes, low=1, high=1024)
+
+    @property
+    def usual_chunk(self) -> int:
+        return self.n_action_steps or self.action_chunk_size or self.chunk_size or 1
+
+    @property
+    def longest_chunk(self) -> int:
+        ahead = self.horizon and self.horizon - self.n_obs_steps + 1
+        return max(self.usual_chunk, self.chunk_size or ahead or 1)
+
+
+@dataclass(frozen=True)
+class LeRobotCheckpoint:
+    folder: Path
+    kind: str
+    """LeRobot's `type`, such as `act`."""
+    config: PolicyConfig
+    settings: dict[str, Any]
+    """What LeRobot is given in place of `config.json`."""
+    history: int
+    camera_keys: tuple[str, ...]
+    state_key: str
+    """These keys are as the preprocessor takes them, before it renames any."""
+    picture_sizes: tuple[tuple[int, ...], ...]
+    """For each camera. There are none if the policy brings pictures to its own size."""
+    weights: list[Path]
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.folder)
+
+    def as_base(self) -> BaseRecord:
+        assert self.config.vla is not None
+        place, settings = str(self.folder.resolve()), fingerprint(self.folder, SETTINGS_FILES)
+        return BaseRecord(place, self.fingerprint, self.config.chunk, self.config.vla, settings)
+
+    def describe(self) -> dict[str, Any]:
+        stored = {n: t for path in self.weights for n, t in read_tensors(path).items()}
+        refuse_faults(self.folder, non_finite(stored))
+        parameters = sum(tensor.numel() for tensor in stored.values())
+        return {"type": self.kind, "parameters": parameters, "history": self.history}
+
+    def export(self, out: Path) -> None:
+        """Its own files stay as they are. `policy.json` adds the robot and the options."""
+        for path in self.folder.rglob("*"):
+            inside = path.relative_to(self.folder)
+            idle = path.name[0] == "." or any(map(IDLE_FOLDERS.fullmatch, inside.parent.parts))
+            if path.is_file() and not idle:
+                (out / inside).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, out / inside)
+        write_document(out / POLICY_FILE, "policy", self.config)
+
+
+def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> LeRobotCheckpoint:
+    """Its files give only cameras and sizes, so the rest is taken to be `robot`'s."""
+    own = own_config(folder)
+    options = options.over(own.vla) if own and own.vla else options
+    table = read_json(path := folder / CONFIG_FILE)
+    weights, config = _weights(folder), known_part(_Config, table, path)
+    for other in folder.rglob("*config*.json"):
+        if other.name != "train_config.json":  # Only training reads that.
+            refuse_code(read_json(other), other)
+    before, after = (vetted_steps(folder / name) for name in SETTINGS_FILES[1:])
+    renaming = known_part(steps.Renaming, before.get(steps.RENAME, {}), folder / PROCESSOR_FILE)
+    normalising = known_part(
+        steps.Normalising, before.get(steps.NORMALISE, {}), folder / PROCESSOR_FILE
+    )
+    restoring = normalising_step(after, steps.RESTORE, folder / POSTPROCESSOR_FILE, ACTION)
+
+    features = Settings(input_features=config.input_features).cameras
+    _require_known_inputs(config, features, path)
+    trained = steps.Processors(renaming, normalising=normalising).cameras(features)
+    cameras, sources = options.cameras or trained, [renaming.source(name) for name in features]
+    keys = camera_keys(cameras, sources, folder)
+    sizes: tuple[tuple[int, ...], ...] = ()
+    if config.vision_backbone:
+        _require_every_camera(keys, sources, folder)
+        chosen = [features[sources.index(key)] for key in keys]
+        sizes = tuple(feature_shape(config.input_features, name, 3, path)[1:] for name in chosen)
+
+    state_size = 0
+    if STATE in config.input_features:
+        normalising_step(before, steps.NORMALISE, folder / PROCESSOR_FILE, STATE)
+        # After fine-tuning, the config may still give the size of the base model's state.
+        seen = max(map(np.size, normalising.statistics.get(STATE, {}).values()), default=0)
+        state_size = seen or feature_shape(config.input_features, STATE, 1, path)[0]
+    (action_size,) = feature_shape(config.output_features, ACTION, 1, path)
+    robot = robot or (own.spec if own else None)
+    spec = _framed(needed_of(robot or LIBERO, cameras, state_size, action_size), sizes, robot)
+    if robot and steps.RELATIVE not in before:
+        _require_units(restoring.statistics.get(ACTION, {}), folder, robot)
+
+    chunk = _chunk(config, options, path)
+    filled = VlaOptions(cameras=cameras, chunk=chunk, flow_steps=options.flow_steps)
+    return LeRobotCheckpoint(
+        folder,
+        config.type,
+        PolicyConfig(LEROBOT, spec, vla=filled),
+        _settings(table, config, filled, path),
+        config.n_obs_steps,
+        keys,
+        renaming.source(STATE),
+        sizes,
+        weights,
+    )
+
+
+def _weights(folder: Path) -> list[Path]:
+    if (folder / ADAPTER_WEIGHTS).is_file():
+        raise OneiroError(
+            f"{folder} is a PEFT adapter for the type {lerobot_type(folder)!r:.40}, and Oneiro "
+            "merges only those of pi0.5 and SmolVLA. Merge it with PEFT's merge_and_unload(), and "
+            "save the result beside copies of its processors' files."
+        )
+    weights = safetensors_files(folder)
+    require_accounted(folder, processor_states(folder))
+    return weights
+
+
+def _require_known_inputs(config: _Config, cameras: list[str], path: Path) -> None:
+    for name in config.input_features:
+        if name not in (*cameras, STATE) and "empty_camera" not in name:
+            raise OneiroError(
+                f"{path} has the input {name!r:.80}, and Oneiro gives a policy only pictures and "
+                f"'{STATE}'. Train it without that feature."
+            )
+
+
+def _require_every_camera(keys: tuple[str, ...], sources: list[str], folder: Path) -> None:
+    if len(keys) < len(sources):
+        raise OneiroError(
+            f"{folder} needs {len(sources)} cameras: {', '.join(sources)}. Name one of the robot's "
+            "for each in --vla.cameras."
+        )
+
+
+def _framed(spec: Spec, sizes: tuple[tuple[int, ...], ...], robot: Spec | None) -> Spec:
+    """With the frames of the dataset that it was trained on, unless the robot's hold them too."""
+    if not sizes:
+        return spec
+    (height, width), padded = shared_frame(dict(zip(spec.cameras, sizes, strict=True)))
+    own = replace(spec, height=height, width=width, padded=padded, robot_size=())
+    if robot is None:
+        return own
+    # A robot's frames are larger where it has a further camera of a larger size or another shape.
+    pictures = [
+        tuple(side.stop - side.start for side in spec.picture_of(name)) for name in spec.cameras
+    ]
+    return spec if pictures == list(sizes) else own
+
+
+def _require_units(statistics: dict[str, Any], folder: Path, robot: Spec) -> None:
+    low, high = (np.ravel(statistics.get(key, ())) for key in ("min", "max"))
+    if low.size == high.size == robot.action.size:
+        fitted = replace(robot.action, low=tuple(low.tolist()), high=tuple(high.tolist()))
+        require_units_of_robot(fitted, folder, robot.action)
+
+
+def _chunk(config: _Config, options: VlaOptions, path: Path) -> int:
+    if config.temporal_ensemble_coeff is not None and options.chunk is None:
+        raise OneiroError(
+            f"{path} has a temporal_ensemble_coeff, so LeRobot plans at every step and averages "
+            "the plans. Oneiro runs chunks, which makes it another policy. To use that one, pass "
+            f"--vla.chunk with the actions to run from each plan, at most {config.longest_chunk}."
+        )
+    if (chunk := options.chunk or config.usual_chunk) > config.longest_chunk:
+        raise OneiroError(
+            f"{path.parent} plans {config.longest_chunk} actions, and not {chunk}. "
+            "Lower --vla.chunk."
+        )
+    return chunk
+
+
+def _settings(
+    table: dict[str, Any], config: _Config, options: VlaOptions, path: Path
+) -> dict[str, Any]:
+    changes = {
+        "n_action_steps": max(options.chunk or 1, config.usual_chunk),
+        "temporal_ensemble_coeff": None,
+        # The checkpoint holds every weight, so none is fetched only to be overwritten.
+        "pretrained_backbone_weights": None,
+        "load_vlm_weights": False,
+        "compile_model": False,
+        "rtc_config": None,
+        "use_amp": False,
+    }
+    if options.flow_steps:
+        if not table.keys() & DENOISING_KEYS:
+            raise OneiroError(f"{path} has no denoising steps. Leave out --vla.flow-steps.")
+        changes |= dict.fromkeys(DENOISING_KEYS, options.flow_steps)
+    return {key: changes.get(key, value) for key, value in table.items() if key != "type"}

@@ -1,0 +1,133 @@
+"""Having LeRobot build a vetted checkpoint's network and processors, and checking what it did."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
+from oneiro.core.errors import OneiroError, install_command, needing_extra
+from oneiro.policies.lerobot.checkpoint import LeRobotCheckpoint
+from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE, plain_name
+from oneiro.policies.lerobot.vetting import vetted_steps
+
+DEVICE_STEP = "device_processor"
+
+
+class Parts(NamedTuple):
+    network: Any
+    """A `PreTrainedPolicy`."""
+    before: Any
+    after: Any
+
+
+def require_lerobot(checkpoint: LeRobotCheckpoint) -> None:
+    package = "lerobot" if sys.version_info >= (3, 12) else "lerobot, and so Python 3.12 or later"
+    with needing_extra(f"{checkpoint.folder} is a LeRobot policy, which", package, "lerobot"):
+        import lerobot.policies  # noqa: F401
+
+
+def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> Parts:
+    require_lerobot(checkpoint)
+    import draccus
+    from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+
+    folder, config_class = checkpoint.folder, _config_class(checkpoint)
+    before, after = (
+        {DEVICE_STEP: {"device": place}} if DEVICE_STEP in vetted_steps(folder / name) else {}
+        for name, place in ((PROCESSOR_FILE, str(device)), (POSTPROCESSOR_FILE, "cpu"))
+    )
+    ours = {"device": str(device), "trust_remote_code": False, "pretrained_path": str(folder)}
+    with explained(folder, "load"), _offline(), redirect_stdout(sys.stderr):
+        config = draccus.decode(config_class, checkpoint.settings | ours)
+        policy_class = get_policy_class(checkpoint.kind)
+        network = policy_class.from_pretrained(folder, config=config, strict=True)
+        pipelines = make_pre_post_processors(
+            config, folder, preprocessor_overrides=before, postprocessor_overrides=after
+        )
+    _require_loaded(network.state_dict(), checkpoint)
+    _require_no_memory(network, checkpoint)
+    return Parts(network.to(device).eval(), *pipelines)
+
+
+@contextmanager
+def explained(folder: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (OneiroError, torch.OutOfMemoryError):
+        raise
+    except ImportError as error:
+        raise OneiroError(
+            f"LeRobot lacks a package to {verb} {folder} ({error!s:.400}). Install it, or run "
+            f"`{install_command('lerobot')}` for what ACT and Diffusion Policy need."
+        ) from None
+    except Exception as error:  # LeRobot and transformers raise whatever a bad file leads to.
+        raise OneiroError(
+            f"LeRobot could not {verb} {folder} ({type(error).__name__}: {error!s:.400}). Check "
+            "that LeRobot's own commands run it. If it needs a tokenizer or a model from Hugging "
+            "Face, fetch that first with `hf download`."
+        ) from None
+
+
+def _config_class(checkpoint: LeRobotCheckpoint) -> Any:
+    from lerobot.configs import PreTrainedConfig
+    from lerobot.utils.import_utils import register_third_party_plugins
+
+    if checkpoint.kind not in PreTrainedConfig.get_known_choices():
+        register_third_party_plugins()  # Those that the user installed. No file names them.
+    if checkpoint.kind not in (known := PreTrainedConfig.get_known_choices()):
+        raise OneiroError(
+            f"{checkpoint.folder} has the type {checkpoint.kind!r:.40}, which this LeRobot does "
+            "not know. Upgrade it, or install the package that adds that type."
+        )
+    return known[checkpoint.kind]
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """A checkpoint's files may name any repository, so only the Hugging Face cache is read."""
+    from huggingface_hub import constants
+
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
+def _require_loaded(held: dict[str, Tensor], checkpoint: LeRobotCheckpoint) -> None:
+    """Some of LeRobot's loaders catch an error, and return the weights that they began with."""
+    stored = {n: t for path in checkpoint.weights for n, t in read_tensors(path).items()}
+    renamed = {plain_name(name): tensor for name, tensor in held.items()}
+    faults, filled = non_finite(stored), set()
+    for name, tensor in stored.items():
+        if (weight := held.get(name, renamed.get(plain_name(name)))) is None:
+            faults.append(f"{name} is surplus")
+            continue
+        filled.add(weight.data_ptr())  # Tied weights are stored once.
+        if not torch.equal(weight.cpu(), tensor.to(weight.dtype)):
+            faults.append(f"{name} was not loaded")
+    missing = [
+        f"{n} is missing" for n, w in held.items() if w.numel() and w.data_ptr() not in filled
+    ]
+    refuse_faults(checkpoint.folder, missing + faults)
+
+
+def _require_no_memory(network: Any, checkpoint: LeRobotCheckpoint) -> None:
+    """One network serves many episodes, so a chunk may depend only on the latest observations."""
+    latest = list(range(1 - checkpoint.history, 1))
+    if network.config.observation_delta_indices == latest and hasattr(network, "_queues"):
+        return
+    try:
+        network.chunk_inference_spec()
+    except (ValueError, NotImplementedError) as error:
+        raise OneiroError(
+            f"{checkpoint.folder} cannot plan a chunk from its latest observations alone "
+            f"({error!s:.200}). Serve it with a session for each episode, and give Oneiro that URL."
+        ) from None
