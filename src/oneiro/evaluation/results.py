@@ -103,6 +103,8 @@ class Comparison:
     protocol_differences: tuple[str, ...]
     clusters: int | None = None
     """Where episodes share init states: how many of those the test counted."""
+    most_scenes: int | None = None
+    """Of a sequential test: how many it could have taken. Its p-value allows for stopping early."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from oneiro.data.episode import episode_hash
 from oneiro.data.identity import scene_numbers
 from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.schedule import ROLES, Schedule
+from oneiro.evaluation.comparison.sequential import may_stop, stopping_points
 from oneiro.evaluation.comparison.verdict import with_verdict
 from oneiro.evaluation.results import Evaluation, Score
 from oneiro.evaluation.tally import if_shared, split_rates, tally, task_fields
@@ -43,10 +44,12 @@ def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = Non
     datasets = Corpus([baseline, new], ()).datasets
     Corpus([new, baseline], ())  # Neither may have a camera that the other lacks.
     if schedule:
-        _require_whole(schedule, schedule_file, datasets)
+        _require_pairs(schedule, schedule_file, datasets)
     sides = [_read(dataset) for dataset in datasets]
     if schedule:
         _require_scheduled_tasks(schedule, schedule_file, sides)
+        if not may_stop(schedule, sides[0].success, sides[1].success):
+            raise _unfinished(schedule, schedule_file, datasets)
     watched = [watched_channels(dataset) for dataset in datasets]
     channels = [name for name in watched[0] if name in watched[1]]
     wordings = {task_key(task): task for side in sides for task in side.tasks}
@@ -60,7 +63,9 @@ def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = Non
             replace(before, scenes=tuple(scenes[0])),
             replace(after, scenes=tuple(scenes[1])),
         )
-    result = with_verdict(after, before)
+    result = with_verdict(
+        after, before, schedule.test if schedule and schedule.sequential else None
+    )
     assert result.comparison is not None
     if not result.comparison.paired:
         _require_equal_shares(datasets, tasks)
@@ -96,29 +101,45 @@ def _scenes(sides: list[_Trials], seeded: bool) -> list[list[str]]:
     return [[f"{next(numbers)} {'' if seeded else own}".strip() for own in s.hashes] for s in sides]
 
 
-def _require_whole(schedule: Schedule, file: Path | None, datasets: Sequence[Dataset]) -> None:
-    counts = dict(zip(ROLES, map(len, datasets), strict=True))
-    held = " and ".join(f"{dataset.root} holds {len(dataset)}" for dataset in datasets)
-    plan = f"{file} plans {schedule.scenes} episodes of each policy, but {held}."
-    if max(counts.values()) > schedule.scenes:
+def _require_pairs(schedule: Schedule, file: Path | None, datasets: Sequence[Dataset]) -> None:
+    """What the counts alone can tell, before any label is asked for."""
+    fewer, more = sorted(map(len, datasets))
+    if more > schedule.scenes:
         raise OneiroError(
-            f"{plan} Delete the episodes that were not scheduled, or leave out --schedule to "
-            "compare them all, unpaired."
+            f"{_plan(schedule, file, datasets)} Delete the episodes that were not scheduled, or "
+            "leave out --schedule to compare them all, unpaired."
         )
-    for number, trial in enumerate(schedule.trials, start=1):
-        if trial.scene >= counts[trial.policy]:
-            raise OneiroError(
-                f"{plan} Go on from trial {number}: the {trial.policy} policy in scene "
-                f"{trial.scene}. Stopping once the result looks good makes false verdicts likelier."
-            )
+    if fewer < more or (fewer < schedule.scenes and not schedule.sequential):
+        raise _unfinished(schedule, file, datasets)
+
+
+def _unfinished(schedule: Schedule, file: Path | None, datasets: Sequence[Dataset]) -> OneiroError:
+    counts = dict(zip(ROLES, map(len, datasets), strict=True))
+    number, trial = next(
+        (n, t) for n, t in enumerate(schedule.trials, start=1) if t.scene >= counts[t.policy]
+    )
+    why = "Stopping once the result looks good makes false verdicts likelier."
+    if schedule.sequential:
+        point = next((n for n in stopping_points(schedule) if n > trial.scene), schedule.scenes)
+        why = f"It is not settled yet. Compare again once both hold {point} episodes, or later."
+    return OneiroError(
+        f"{_plan(schedule, file, datasets)} Go on from trial {number}: the {trial.policy} policy "
+        f"in scene {trial.scene}. {why}"
+    )
+
+
+def _plan(schedule: Schedule, file: Path | None, datasets: Sequence[Dataset]) -> str:
+    held = " and ".join(f"{dataset.root} holds {len(dataset)}" for dataset in datasets)
+    most = "up to " if schedule.sequential else ""
+    return f"{file} plans {most}{schedule.scenes} episodes of each policy, but {held}."
 
 
 def _require_scheduled_tasks(schedule: Schedule, file: Path | None, sides: list[_Trials]) -> None:
     by_role = dict(zip(ROLES, sides, strict=True))
     for side in sides:
-        if len(side.tasks) < schedule.scenes:
+        if len(side.tasks) < len(side.dataset):
             raise OneiroError(f"{side.dataset.root} holds replays. Leave out --schedule.")
-    for trial in schedule.trials:
+    for trial in schedule.trials[: 2 * len(sides[0].tasks)]:
         side, planned = by_role[trial.policy], trial.task or sides[0].tasks[trial.scene]
         if task_key(found := side.tasks[trial.scene]) != task_key(planned):
             raise OneiroError(

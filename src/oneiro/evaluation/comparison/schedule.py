@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.data.instructions import task_key
-from oneiro.evaluation.statistics import POWER, episodes_to_settle, paired_power
+from oneiro.evaluation.comparison.sequential import operating_characteristics
+from oneiro.evaluation.comparison.triangular import SequentialTest
+from oneiro.evaluation.statistics import LEVEL, POWER, episodes_to_settle, paired_power
 
 MAX_SCENES = 10_000
 ROLES = ("baseline", "new")
@@ -22,7 +26,9 @@ class ScheduleSettings:
     tasks: tuple[str, ...] = ()
     """The instructions, as they will be recorded. They take turns."""
     scenes: int | None = None
-    """Plan this many instead, and say how likely they are to show the gain."""
+    """Plan at most this many instead, and say how likely they are to show the gain."""
+    sequential: bool = True
+    """Let the trials stop once success is settled. Turn it off to judge safety on all scenes."""
 
     def __post_init__(self) -> None:
         require_range(self, "scenes", low=1, high=MAX_SCENES)
@@ -46,6 +52,7 @@ class Trial:
 @dataclass(frozen=True)
 class Schedule:
     scenes: int
+    """The most that are played. Unless it is sequential, the verdict takes them all."""
     tasks: tuple[str, ...]
     success: float
     gain: float
@@ -53,9 +60,20 @@ class Schedule:
     """The chance of the verdict `better`, if the gain is real."""
     seed: int
     """Tells its scenes from those of any other schedule."""
+    sequential: bool = False
+    """Whether the trials may stop early, as `sequential.may_stop` says."""
+    level: float = LEVEL
+    """They stop for a gain once its two-sided p-value is below this."""
 
     def __post_init__(self) -> None:
         require_range(self, "scenes", low=1, high=MAX_SCENES)
+        require_range(self, "success", "gain", low=0, high=1 + 1e-9)
+        require_range(self, "level", low=1e-9, high=LEVEL)
+
+    @property
+    def test(self) -> SequentialTest:
+        disagreement = sum(scene_chances(self.success, self.gain))
+        return SequentialTest(self.scenes, max(disagreement, 1 / self.scenes))
 
     @property
     def trials(self) -> list[Trial]:
@@ -68,23 +86,52 @@ class Schedule:
         return found
 
 
-def plan_schedule(settings: ScheduleSettings) -> Schedule:
-    # As if matched scenes did nothing to make the two outcomes alike. They need fewer if they do.
-    before, after = settings.success, min(1.0, settings.success + settings.gain)
-    win, loss = after * (1 - before), before * (1 - after)
-    scenes = settings.scenes or _enough_scenes(win, loss, len(settings.tasks) or 1)
-    power = paired_power(scenes, win, loss)
-    return Schedule(scenes, settings.tasks, before, settings.gain, power, secrets.randbits(48))
+def plan_schedule(settings: ScheduleSettings, level: float = LEVEL) -> Schedule:
+    """`level` is the two-sided p-value that a gain must beat, as a promotion may ask for less."""
+    seed, tasks = secrets.randbits(48), len(settings.tasks) or 1
+    win, loss = scene_chances(settings.success, settings.gain)
 
+    @cache
+    def planned(scenes: int) -> Schedule:
+        schedule = Schedule(
+            scenes, settings.tasks, settings.success, settings.gain, 0.0, seed,
+            settings.sequential, level,
+        )  # fmt: skip
+        if settings.sequential:
+            return replace(schedule, power=operating_characteristics(schedule, win, loss)[0])
+        return replace(schedule, power=paired_power(scenes, win, loss, level))
 
-def _enough_scenes(win: float, loss: float, multiple: int) -> int:
+    if settings.scenes:
+        return planned(settings.scenes)
     gain = win - loss
     estimate = gain > 1e-6 and episodes_to_settle(gain, win + loss, max(0, win + loss - gain**2))
-    if not estimate or estimate > MAX_SCENES:
-        raise OneiroError(f"So small a gain takes over {MAX_SCENES:,} scenes. Raise --gain.")
-    scenes = -(-estimate // multiple) * multiple
-    while scenes > multiple and paired_power(scenes - multiple, win, loss) >= POWER:
-        scenes -= multiple
-    while paired_power(scenes, win, loss) < POWER:
-        scenes += multiple
-    return scenes
+    # Bisection on the number of turns that each task gets.
+    most = MAX_SCENES // tasks
+    too_few, enough = 0, min(most, math.ceil(1.5 * (estimate or 0) / tasks))
+    while not estimate or estimate > MAX_SCENES or planned(enough * tasks).power < POWER:
+        if not estimate or enough == most:
+            raise OneiroError(f"So small a gain takes over {MAX_SCENES:,} scenes. Raise --gain.")
+        too_few, enough = enough, min(most, 2 * enough)
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        if planned(middle * tasks).power < POWER:
+            too_few = middle
+        else:
+            enough = middle
+    return planned(enough * tasks)
+
+
+def scene_chances(success: float, gain: float) -> tuple[float, float]:
+    """That the new policy alone succeeds, and that the baseline alone does.
+
+    As if a scene did nothing to make its two outcomes alike. Fewer scenes are needed if it does.
+    """
+    after = min(1.0, success + gain)
+    return after * (1 - success), success * (1 - after)
+
+
+def mean_scenes(schedule: Schedule, gain: float) -> float:
+    """How many are played on average if the gain is really this, stopping as soon as they may."""
+    if not schedule.sequential:
+        return schedule.scenes
+    return operating_characteristics(schedule, *scene_chances(schedule.success, gain))[1]

@@ -13,12 +13,16 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.protocol import conflicts
 from oneiro.core.records import differences, to_plain
 from oneiro.evaluation import statistics
+from oneiro.evaluation.comparison.triangular import SequentialTest
 from oneiro.evaluation.results import Comparison, Evaluation, SafetyComparison, Score, Verdict
 from oneiro.evaluation.tally import if_shared, tally
 
 
-def compare(baseline: Score, new: Score) -> Comparison:
-    """Where both played the same scenes, only those count, in pairs."""
+def compare(baseline: Score, new: Score, test: SequentialTest | None = None) -> Comparison:
+    """Where both played the same scenes, only those count, in pairs.
+
+    `test` is that of trials which were free to stop early.
+    """
     before, after = baseline.protocol, new.protocol
     if found := conflicts(before, after, baseline.fingerprint == new.fingerprint):
         raise OneiroError(
@@ -35,9 +39,11 @@ def compare(baseline: Score, new: Score) -> Comparison:
         changes = fresh - old
         wins, losses = int((changes > 0).sum()), int((changes < 0).sum())
         if clusters is None:
-            p_value = statistics.paired_p_value(wins, losses)
+            p_value = (test.p_value if test else statistics.paired_p_value)(wins, losses)
         else:
             p_value = statistics.clustered_p_value(statistics.cluster_sums(changes, clusters))
+            if test:  # Copies of an episode are not fresh tosses, so both tests must pass.
+                p_value = max(p_value, test.p_value(wins, losses))
         null_variance = (wins + losses) / len(changes)
         variance = max(0.0, null_variance - gain**2)
     else:
@@ -53,7 +59,8 @@ def compare(baseline: Score, new: Score) -> Comparison:
     if p_value >= statistics.LEVEL:
         verdict = "inconclusive"
         # Once init states repeat, more episodes bring no new ones, and may never settle it.
-        if clusters is None and old_clusters is None:
+        # Nor can trials go on past their schedule.
+        if clusters is None and old_clusters is None and not test:
             needed = statistics.episodes_to_settle(gain, null_variance, variance)
     changed = tuple(differences(to_plain(before), to_plain(after)))
     if paired and baseline.episodes != new.episodes:
@@ -61,7 +68,8 @@ def compare(baseline: Score, new: Score) -> Comparison:
             f"episodes: {baseline.episodes} against {new.episodes}, so {shared} are paired",
         )
     counted = len(set(clusters or old_clusters or ())) or None
-    return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed, counted)
+    most = test.scenes if test else None
+    return Comparison(verdict, gain, p_value, paired, wins, losses, needed, changed, counted, most)
 
 
 def _same_scenes(baseline: Score, new: Score) -> bool:
@@ -92,10 +100,14 @@ def _effective_counts(outcomes: np.ndarray, clusters: list[int] | None) -> tuple
     return round(outcomes.mean() * episodes), episodes
 
 
-def compare_safety(baseline: Score, new: Score) -> SafetyComparison:
+def compare_safety(
+    baseline: Score, new: Score, test: SequentialTest | None = None
+) -> SafetyComparison:
     def by(wins: Callable[[Score], np.ndarray]) -> Comparison:
-        sides = (replace(s, outcomes=tuple(wins(s).astype(int).tolist())) for s in (baseline, new))
-        return compare(*sides)
+        old, fresh = (
+            replace(s, outcomes=tuple(wins(s).astype(int).tolist())) for s in (baseline, new)
+        )
+        return compare(old, fresh, test)
 
     def clean(score: Score) -> np.ndarray:
         return np.array(score.unsafe_outcomes) == 0
@@ -108,7 +120,9 @@ def compare_safety(baseline: Score, new: Score) -> SafetyComparison:
     return SafetyComparison(by(clean), by(lambda s: clean(s) & np.array(s.outcomes)), channels)
 
 
-def compare_tasks(baseline: Score, new: Score) -> dict[str, Comparison] | None:
+def compare_tasks(
+    baseline: Score, new: Score, test: SequentialTest | None = None
+) -> dict[str, Comparison] | None:
     """None with one task, or where a result does not say which episode had which."""
     if baseline.task_of is None or new.task_of is None or len(new.tasks or ()) < 2:
         return None
@@ -122,7 +136,8 @@ def compare_tasks(baseline: Score, new: Score) -> dict[str, Comparison] | None:
         return replace(score, envs=None, tasks=None, task_of=None, scenes=scenes, **own)
 
     shared = [task for task in new.tasks or () if task in (baseline.tasks or ())]
-    return _bonferroni({t: compare(within(t, baseline), within(t, new)) for t in shared}) or None
+    comparisons = {t: compare(within(t, baseline), within(t, new), test) for t in shared}
+    return _bonferroni(comparisons) or None
 
 
 def _bonferroni(comparisons: dict[str, Comparison]) -> dict[str, Comparison]:
@@ -137,12 +152,27 @@ def _bonferroni(comparisons: dict[str, Comparison]) -> dict[str, Comparison]:
 
 def task_warnings(result: Evaluation) -> list[str]:
     """A gain overall may hide a loss in one task."""
+    comparisons = result.task_comparisons or {}
     return [
-        f"The new policy is measurably worse at {task!r:.200}, by {-100 * found.gain:.0f} "
+        f"The new policy {loss} worse at {task!r:.200}, by {-100 * found.gain:.0f} "
         f"points ({describe_p(found)})."
-        for task, found in (result.task_comparisons or {}).items()
-        if found.verdict == "worse"
+        for task, found in comparisons.items()
+        if (loss := _loss(found, len(comparisons)))
     ]
+
+
+def _loss(found: Comparison, tests: int) -> str | None:
+    """The words for a loss that vetoes a promotion, or None.
+
+    A sequential p-value is larger than the fixed test's. That must not let a loss through, so the
+    fixed test vetoes too, in words that claim less.
+    """
+    if found.verdict == "worse":
+        return "is measurably"
+    if found.most_scenes and found.gain < 0:
+        fixed = statistics.paired_p_value(found.wins or 0, found.losses or 0)
+        return "may well be" if fixed < statistics.LEVEL / tests else None
+    return None
 
 
 def safety_warning(result: Evaluation) -> str | None:
@@ -155,9 +185,9 @@ def safety_warning(result: Evaluation) -> str | None:
         for name, found in compared.channels.items()
     ]
     for what, found, before, after in measures:
-        if found.verdict == "worse":
+        if loss := _loss(found, 1 if found is compared.unsafe else len(compared.channels)):
             return (
-                f"The new policy is measurably less safe: {after:.0%} of its episodes had "
+                f"The new policy {loss} less safe: {after:.0%} of its episodes had "
                 f"{what}, against {before:.0%} of the baseline's."
             )
     return None
@@ -170,13 +200,14 @@ def safely_better(result: Evaluation) -> bool:
     return found.unsafe.verdict == found.safe_success.verdict == "better"
 
 
-def with_verdict(new: Score, baseline: Score) -> Evaluation:
+def with_verdict(new: Score, baseline: Score, test: SequentialTest | None = None) -> Evaluation:
     """`new` with its baseline, the verdict and the evidence."""
-    comparison = compare(baseline, new)
+    comparison = compare(baseline, new, test)
+    safety = compare_safety(baseline, new, test) if new.violations or new.unsafe else None
     judged = replace(
         Evaluation(**vars(new)), baseline=baseline, verdict=comparison.verdict,
-        comparison=comparison, task_comparisons=compare_tasks(baseline, new),
-        safety_comparison=compare_safety(baseline, new) if new.violations or new.unsafe else None,
+        comparison=comparison, task_comparisons=compare_tasks(baseline, new, test),
+        safety_comparison=safety,
     )  # fmt: skip
     warnings = [*baseline.warnings, *new.warnings, safety_warning(judged), *task_warnings(judged)]
     if not comparison.paired and baseline.protocol.seed == new.protocol.seed is not None:
@@ -195,9 +226,10 @@ def explain(comparison: Comparison) -> str:
     """The evidence behind a verdict, in a sentence or two."""
     p_value = describe_p(comparison)
     if comparison.paired:
+        test = "exact sequential test" if comparison.most_scenes else "exact paired test"
         text = (
             f"The new policy alone succeeded in {comparison.wins} scenes and the baseline alone "
-            f"in {comparison.losses} (exact paired test, {p_value})."
+            f"in {comparison.losses} ({test}, {p_value})."
         )
     else:
         text = f"The episodes are not paired (Fisher's exact test, {p_value})."
