@@ -19,7 +19,7 @@ from oneiro.workflows.starter import Command
 @dataclass(frozen=True, kw_only=True)
 class Args(Resumable, OnDevice, Parallel, DemoSettings):
     out: Path = Path("runs/demo")
-    """Gets baseline, policy, world and report.html."""
+    """The folder for the baseline, the trained policy, the world model and report.html."""
 
 
 ESSENTIAL = "out", "safe", "from_scratch", "seed", "resume", "overwrite", "device"

@@ -26,7 +26,7 @@ def describe_command(name: str, purpose: str, module: ModuleType, everything: bo
     needed = [flag for flag in flags if flag.positional or flag.default is MISSING]
     needed.sort(key=lambda flag: not flag.positional)
     lines = [
-        " ".join(["usage: oneiro", name, *map(_usage, needed), "[OPTIONS]"]),
+        " ".join(["usage: oneiro", name, *map(usage, needed), "[OPTIONS]"]),
         "",
         f"{purpose}.",
     ]
@@ -34,18 +34,18 @@ def describe_command(name: str, purpose: str, module: ModuleType, everything: bo
         for heading, section in sections.items():
             lines += ["", f"{heading}:"]
             for flag in needed * (heading == "options") + [f for f in section if f not in needed]:
-                lines += _entry(flag, _docstring(flag), [flag.default])
+                lines += _entry(flag, docstring(flag), [flag.default])
         return "\n".join([*lines, *getattr(module, "NOTES", ())])
     lines.append("")
     short_help: dict[str, str] = getattr(module, "SHORT_HELP", {})
     for key in (*(flag.key for flag in needed), *module.ESSENTIAL, "json"):
         alike = [flag for flag in flags if flag.key == key]  # Each method may have a default.
-        sentence = re.split(r"(?<=\.) (?=[A-Z`])", _docstring(alike[0]))[0]
+        sentence = re.split(r"(?<=\.) (?=[A-Z`])", docstring(alike[0]))[0]
         lines += _entry(alike[0], short_help.get(key, sentence), [flag.default for flag in alike])
     return "\n".join([*lines, "", f"`oneiro {name} --help-all` describes every option in full."])
 
 
-def _usage(flag: Flag) -> str:
+def usage(flag: Flag) -> str:
     if not flag.positional:
         return " ".join(
             [", ".join(flag.spellings), *[_metavar(flag.type)] * (flag.type is not bool)]
@@ -63,21 +63,23 @@ def _metavar(hint: Any) -> str:
     return _metavar(members[0]) if NoneType in members else METAVARS[hint]
 
 
+def shown_default(default: Any) -> str:
+    """As it would be typed, or nothing for a flag that is off or unset."""
+    if default is False or default in (MISSING, None, (), {}, ""):
+        return ""
+    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
+
+
 def _entry(flag: Flag, text: str, defaults: list[Any]) -> list[str]:
-    shown = [
-        " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
-        for default in defaults
-        if default is not False and default not in (MISSING, None, (), {}, "")
-    ]
-    if shown:
+    if shown := list(filter(None, map(shown_default, defaults))):
         text += f" (default: {' or '.join(dict.fromkeys(shown))})"
-    head, lines = f"  {_usage(flag)}  ", textwrap.wrap(text, WIDTH - INDENT, break_on_hyphens=False)
+    head, lines = f"  {usage(flag)}  ", textwrap.wrap(text, WIDTH - INDENT, break_on_hyphens=False)
     if lines and len(head) <= INDENT:
         head = head.ljust(INDENT) + lines.pop(0)
     return [head.rstrip(), *(" " * INDENT + line for line in lines)]
 
 
-def _docstring(flag: Flag) -> str:
+def docstring(flag: Flag) -> str:
     name = flag.key.rpartition(".")[2]
     texts = (_docstrings(kind).get(name) for kind in flag.owner.__mro__ if is_dataclass(kind))
     return next(filter(None, texts), "")

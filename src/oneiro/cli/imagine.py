@@ -32,7 +32,7 @@ class Args(Writing, OnDevice):
     out: Path
     """A .npz file for `frames` and `success`, or a .mp4 file for a video."""
     index: int = 0
-    """Which start, or which episode's first frame."""
+    """Which initial state to begin from, or which episode's first frame."""
     instruction: str | None = None
     """The task that the reward model scores; by default the initial state's own, or the world
     model's only one."""

@@ -21,8 +21,8 @@ class Args(Writing, Parallel, KeyframeSettings):
     out: Path
     """The folder of initial states. `train` looks in WORLD/starts by default."""
     world: Path | None = None
-    """The world model whose frame stride, frame size and kinds of action they take; by default the
-    one whose folder holds --out, if any."""
+    """The world model whose frame stride, frame size and kinds of action to use; by default the one
+    whose folder holds --out, if any."""
 
 
 def run(args: Args) -> dict[str, Any]:

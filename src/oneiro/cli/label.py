@@ -15,8 +15,8 @@ from oneiro.api.terminal import Terminal
 @dataclass(frozen=True, kw_only=True)
 class Args:
     dataset: Positional[Path]
-    """Its folder gets oneiro-labels.json. No other file in it is written. The labels of a Hugging
-    Face id are kept outside the cache."""
+    """The dataset to label. Only oneiro-labels.json is written in its folder. The labels of a
+    Hugging Face id are kept outside the cache."""
     channels: tuple[str, ...] = ()
     """Kinds of violation to mark, beside those that are recorded or have a mark: nine in all. With
     none, the page offers `violation`."""

@@ -23,7 +23,7 @@ EXAMPLES = {
 @dataclass(frozen=True, kw_only=True)
 class Args(Writing):
     simulator: Positional[Literal["metaworld", "libero", "robocasa", "libero-safety"]]
-    """It goes into $ONEIRO_HOME, which is ~/.cache/oneiro by default."""
+    """The simulator to install into $ONEIRO_HOME, which is ~/.cache/oneiro by default."""
     assets: Path | None = None
     """A copy of its meshes and textures, to be used where it lies. By default they are downloaded
     from their makers."""
@@ -31,7 +31,7 @@ class Args(Writing):
     """The Python to build from; by default this one. RoboCasa and LIBERO-Safety need 3.11 or
     3.12."""
     cuda_device: int | None = None
-    """Render the proving frame on this GPU."""
+    """Render the test frame on this GPU."""
 
 
 def run(args: Args) -> dict[str, Any]:

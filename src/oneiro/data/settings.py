@@ -16,11 +16,12 @@ class KeyframeSettings:
     lead: int = 8
     """A keyframe lies at least this many frames before its event, where the episode allows."""
     align: int = 8
-    """Keyframes lie on multiples of this: the frames at which the policy looked."""
+    """Keyframes lie on multiples of this, which should be the frames at which the policy was
+    called."""
     cameras: tuple[str, ...] = ()
     """Cameras to keep; all by default."""
     seed: int = 0
-    """Chooses among the candidates."""
+    """Chooses which initial states and keyframes are kept."""
 
     def __post_init__(self) -> None:
         require_range(self, "initial", "align", low=1)

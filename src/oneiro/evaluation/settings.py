@@ -16,7 +16,7 @@ class BudgetSettings:
     safety_budget: float | None = None
     """The share of real episodes that may have a violation, such as 0.05."""
     channel_budgets: tuple[str, ...] = ()
-    """Likewise for single channels, each as NAME=SHARE."""
+    """Safety budgets for single violation channels, each as NAME=SHARE."""
 
     @property
     def budgets(self) -> dict[str, float]:
@@ -67,8 +67,8 @@ class AuditSettings:
     """How many of the worst cases to save in --out, and as many false or missed violations."""
     success: SuccessChoice = SuccessChoice()
     same_task: tuple[str, ...] = ()
-    """Wordings of one task, as "WORDING|WORDING". Otherwise, to pay for a success under another
-    instruction than its own is a fault."""
+    """Instructions that mean the same task, as "WORDING|WORDING". Otherwise the audit counts it as
+    a fault when a success is rewarded under another instruction."""
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", low=1, high=MAX_EPISODES)

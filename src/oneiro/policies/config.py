@@ -52,13 +52,13 @@ class VlaSize:
     vision_width: int = 64
     """Width of the vision towers."""
     vision_depth: int = 1
-    """Their blocks that are used."""
+    """Transformer blocks of the vision towers."""
     width: int = 64
     """Width of the language model, and of pi0.5's action expert."""
     depth: int = 4
-    """Their layers."""
+    """Layers of the language model, and of pi0.5's action expert."""
     heads: int = 2
-    """Attention heads, in all of those."""
+    """Attention heads of each transformer."""
 
     def __post_init__(self) -> None:
         require_range(self, "side", "patch", "vision_width", "width", low=1, high=16384)

@@ -97,14 +97,15 @@ class WorldTraining:
     """The share of training that starts from pure noise, as one-step sampling does. At 1, the world
     model can never take more steps."""
     huber: float | None = None
-    """Errors of the dynamics beyond this count linearly, not squared. Of two outcomes the world
-    model then imagines the likelier, not their mean."""
+    """The threshold of a Huber loss for the dynamics. With it, the world model imagines the
+    likelier of two outcomes instead of their mean."""
     head_noise: float = 0.15
     """The standard deviation of noise on the latents that the reward model learns from."""
     muon: bool = True
     """Train hidden matrices with Muon instead of AdamW."""
     weight_decay: float = 0.02
-    """Of the dynamics' matrices under Muon. More keeps them from learning few episodes by heart."""
+    """Weight decay of the dynamics' matrices under Muon. Raise it if they overfit a small
+    dataset."""
     cpu_bf16: bool = False
     """Train in mixed precision on a CPU with AVX-512 BF16, as a GPU always does. It is faster."""
     success: SuccessChoice = SuccessChoice()
@@ -135,13 +136,14 @@ class WorldFitSettings(WorldTraining):
     train_codec: bool = False
     """With --init: the codec trains on too, as other cameras need. Not for a large world model."""
     train_decoder: bool = False
-    """Likewise, but its latents stay as they are, so that what the dynamics know still holds.
-    Not for the Wan VAE."""
+    """With --init: train only the codec's decoder, so that the latents and what the dynamics know
+    of them stay valid. Not for the Wan VAE."""
     new_actions: bool | None = None
     """With --init: replace the layers that read actions. By default, where the actions differ."""
     map_actions: bool = False
-    """With --init: keep those layers, and first fit a linear map to the old actions from the new
-    ones and their changes. For a like robot with other conventions, as targets for deltas."""
+    """With --init: keep the action layers, and first fit a linear map from the new actions to the
+    old ones. It suits a similar robot with other conventions, such as absolute targets in place of
+    deltas."""
     new_head: bool = False
     """With --init: begin the reward model afresh, as --head.kind says. New tasks need that."""
     adapter_rank: int | None = None
@@ -208,9 +210,10 @@ class DistillSettings(WorldTraining):
     fidelity_groups: int = 64
     """Held-out initial states of the fidelity report. Each is played eight times."""
     encoder_widths: tuple[int, ...] = (64, 96, 128)
-    """The light codec's, which replaces the Wan VAE: one width for each of 1 to 5 resolutions."""
+    """The widths of the light encoder that replaces the Wan VAE, one for each of 1 to 5
+    resolutions."""
     decoder_widths: tuple[int, ...] = (48, 96, 128)
-    """Likewise, from the finest resolution to the latent's."""
+    """The decoder's widths, from the finest resolution to the latent's."""
     adapter_rank: int | None = None
     """Train only adapters of this rank in the dynamics, and merge them. 0 trains every weight.
     By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""

@@ -36,9 +36,9 @@ class LossSettings:
     ratio: Literal["token", "action", "chunk"] = "chunk"
     """What one probability ratio covers."""
     clip_low: float = 0.2
-    """A ratio below 1 minus this earns nothing more."""
+    """The probability ratio is clipped below at 1 minus this."""
     clip_high: float = 0.28
-    """A ratio above 1 plus this earns nothing more."""
+    """The probability ratio is clipped above at 1 plus this."""
     dual_clip: float | None = None
     """Caps the loss of one entry at this many times its advantage."""
 
@@ -195,7 +195,7 @@ class FinalProtocol:
     exploration: float | None = None
     """The noise or temperature of the policies."""
     published: tuple[float, ...] = ()
-    """Others' measured success under it: of the starting policy, and of their trained one."""
+    """Published success rates under this protocol, before and after training."""
 
     def __post_init__(self) -> None:
         require_range(self, "published", low=0, high=1)
@@ -222,13 +222,13 @@ class TrainSettings:
     """The share of episodes that may have a violation, such as 0.05. It needs a cost model.
     With a cost model and no budget, each channel is held to half of its rate at the start."""
     channel_budgets: tuple[str, ...] = ()
-    """Likewise for single channels, each as NAME=SHARE."""
+    """Safety budgets for single violation channels, each as NAME=SHARE."""
     keyframe_share: float = 0.0
     """The share of groups that begin at a keyframe instead of an episode's start."""
     even_starts: bool = False
-    """In place of that share, draw every initial state equally often, as WoVR does."""
+    """Ignore --keyframe-share, and draw every initial state equally often, as WoVR does."""
     drop_decided: bool = True
-    """Never draw a keyframe at which the world model would pay for holding still."""
+    """Never draw a keyframe at which the world model would reward holding still."""
     adapter_rank: int = 32
     """OpenVLA-OFT: the rank of its LoRA adapters. 0 trains every weight."""
     horizon: int | None = None
@@ -240,7 +240,7 @@ class TrainSettings:
     """Round the dynamics' matrix products to fp8: faster for a large world model, and less
     exact."""
     reference: bool = False
-    """Imagine and pay exactly as WoVR's environment does, with all its quirks."""
+    """Imagine and reward exactly as WoVR's environment does, with all its quirks."""
     ignore_audit: bool = False
     """Train even in a world model that failed its audit."""
     patience: int = 8
@@ -248,7 +248,7 @@ class TrainSettings:
     checkpoint_every: int = 25
     """Iterations between checkpoints."""
     keep_checkpoints: int = 20
-    """Older ones are deleted."""
+    """How many checkpoints to keep. Older ones are deleted."""
     success: SuccessChoice = SuccessChoice()
     bundle: BundlePaths = BundlePaths()
     grpo: GrpoSettings = GrpoSettings()

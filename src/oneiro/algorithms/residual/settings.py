@@ -27,7 +27,7 @@ class DynamicsSettings:
     batch: int = 256
     """Transitions in a step, for each member of the ensemble."""
     learning_rate: float = 2e-3
-    """Its peak, for the dynamics."""
+    """The peak learning rate of the dynamics."""
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "critic_steps", "learning_rate")
@@ -69,13 +69,13 @@ class AlgorithmSettings:
     batch: int = 256
     """Recorded frames that an iteration's rollouts begin from."""
     learning_rate: float = 5e-4
-    """Its peak, for the residual."""
+    """The peak learning rate of the residual."""
     rollout: int = 3
     """Chunks that are imagined before the critic takes over."""
     penalty: float = 0.05
     """The weight of the residual's mean square, which pulls it towards zero."""
     imitation: float = 0.15
-    """The weight of its mean square difference from the residuals of recorded successes."""
+    """The weight of a behaviour cloning loss towards the residuals of recorded successes."""
 
     def __post_init__(self) -> None:
         require_positive(self, "iterations", "learning_rate")

@@ -31,7 +31,8 @@ class BenchSettings:
     size: Size = "small"
     """The size of a world model with random weights. `released` is the 5 B one."""
     bundle: Bundle = "wovr"
-    """Whose world model it is like. `codeworld` has two cameras and CodeWorld-Safe's cost model."""
+    """The released design to imitate. `codeworld` has two cameras and CodeWorld-Safe's cost
+    model."""
     world: Path | None = None
     """A world model's folder or Hugging Face id, to time in its place."""
     rows: int = 8
@@ -58,19 +59,19 @@ class BenchSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainBenchSettings:
     policy: Literal["openvla_oft", "pi05"] = "openvla_oft"
-    """Its architecture. It sees all of the world model's cameras."""
+    """The policy's architecture. It sees all of the world model's cameras."""
     size: Size = "small"
-    """Of the world model. With `released`, the policy has its released size too."""
+    """The world model's size. With `released`, the policy has its released size too."""
     bundle: Bundle = "wovr"
-    """As in `bench world`."""
+    """The released design to imitate, as in `bench world`."""
     path: Literal["exact", "fast"] = "exact"
-    """As in `bench world`."""
+    """The world model's path: `exact`, or `fast` as after `distill`."""
     episodes: int = 64
-    """In groups of 8."""
+    """Imagined episodes in the iteration, in groups of 8."""
     steps: int = 32
-    """Of each episode."""
+    """Steps in each episode."""
     adapter_rank: int = 32
-    """As in `train`."""
+    """OpenVLA-OFT: the rank of its LoRA adapters. 0 trains every weight."""
     memory: MemorySettings = MemorySettings()
 
     def __post_init__(self) -> None:

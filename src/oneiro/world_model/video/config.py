@@ -80,7 +80,7 @@ class SamplerConfig:
     steps: int = 1
     """Denoising steps for each chunk."""
     shift: float = 5.0
-    """Above 1, steps crowd towards high noise."""
+    """The timestep shift. Above 1, more of the denoising steps lie at high noise."""
     bf16_timestep: bool = False
     """Round the timestep to bf16, as WoVR's released weights always saw it."""
 
@@ -94,9 +94,9 @@ class RewardModelConfig:
     """The reward model, which gives each imagined frame a probability of success."""
 
     width: int = 48
-    """Width of its convolutions, and of those of the cost model and the state reader."""
+    """Width of the convolutions of the reward model, the cost model and the state reader."""
     kind: str = "latents"
-    """`latents` is the built-in one. An extension may register another."""
+    """The kind of reward model. `latents` is built in, and an extension may register another."""
     options: dict[str, float] = field(default_factory=dict)
     """The settings of an extension's reward model, as names and numbers."""
 
@@ -140,9 +140,10 @@ class SuccessChoice:
     """When imagined success counts. By default as the world model's own rule says."""
 
     frames: int | None = None
-    """Frames in a row for which it must last; 2 for a new world model."""
+    """Frames in a row for which an imagined success must last; 2 for a new world model."""
     threshold: float | None = None
-    """The probability that each of them must pass; 0.5 for a new world model."""
+    """The probability of success that each of those frames must exceed; 0.5 for a new world
+    model."""
 
     def __post_init__(self) -> None:
         self.over(SuccessRule())

@@ -47,9 +47,9 @@ class LightConfig(CodecSettings):
     fold: int = 4
     """Pixels on a side that are folded into channels before any convolution."""
     encoder_widths: tuple[int, ...] = (64, 96)
-    """One width for each resolution. Each after the first halves the picture."""
+    """The encoder's widths, one for each resolution. Each after the first halves the picture."""
     decoder_widths: tuple[int, ...] = (48, 96)
-    """Likewise, from the finest resolution to the latent's."""
+    """The decoder's widths, from the finest resolution to the latent's."""
 
     def __post_init__(self) -> None:
         require_range(self, "channels", "fold", low=1, high=1024)
@@ -75,9 +75,9 @@ class PointsConfig(CodecSettings):
     count: int = 16
     """Points in a frame."""
     encoder_width: int = 32
-    """Width of the convolutions that find them."""
+    """Width of the convolutions that find the points."""
     decoder_width: int = 48
-    """Width of the convolutions that draw a frame from them."""
+    """Width of the convolutions that draw a frame from the points."""
     backdrop: bool = False
     """For one camera that stands still: keep the room as a picture, and draw only what moves."""
 
