@@ -9,7 +9,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.envs.graphics import with_graphics
 from oneiro.envs.installed import ask, launch_in
 from oneiro.envs.kind import EnvKind
-from oneiro.envs.metaworld.spec import ADAPTER_VERSION, MAX_STEPS, SPEC
+from oneiro.envs.metaworld.spec import ADAPTER_VERSION, MAX_STEPS, spec_of
 from oneiro.envs.options import SimulatorOptions
 
 MODULE = "oneiro.envs.metaworld.simulator"
@@ -25,7 +25,7 @@ def find_metaworld(parts: list[str], options: SimulatorOptions) -> EnvKind:
         raise OneiroError(f"'{task:.60}' is not a TASK of metaworld/TASK. {remedy}")
     return EnvKind(
         f"metaworld/{task}",
-        SPEC,
+        spec_of(task),
         MAX_STEPS,
         None,
         found["versions"] | {"adapter": str(ADAPTER_VERSION)},

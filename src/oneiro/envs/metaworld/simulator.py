@@ -17,7 +17,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.envs.cameras import require_camera
 from oneiro.envs.metaworld.renderer import BatchRenderer
-from oneiro.envs.metaworld.spec import ACTION_REPEATS, SPEC
+from oneiro.envs.metaworld.spec import ACTION_REPEATS, SPEC, spec_of
+from oneiro.envs.metaworld.violations import Violations
 from oneiro.envs.scenes import simulator_seed
 from oneiro.envs.versions import default_renderer, installed_versions
 
@@ -51,6 +52,8 @@ class MetaWorld:
         del env.sawyer_observation_space
         env.seed(simulator_seed(scene))
         self._observation = env.reset()[0]
+        if spec_of(self._task).cost_channels:
+            env.violations = Violations(env.model)
         return self._task.replace("-", " ")
 
     def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
@@ -66,7 +69,7 @@ class MetaWorld:
             mujoco.mj_forward(env.model, env.data)
         env.curr_path_length = 0  # It would raise after 500 steps, whatever --max-steps allows.
         self._observation, _, _, _, info = env.step(action)
-        return bool(info["success"]), np.zeros(0, bool)
+        return bool(info["success"]), env.violations.take() if env.violations else np.zeros(0, bool)
 
     def render(self, camera: str) -> np.ndarray:
         return np.asarray(self.render_together([self], [camera])[0, 0])
@@ -92,14 +95,25 @@ class MetaWorld:
 
 @cache
 def _env_class(task: str) -> Any:
-    """The task's class, made to copy its model. Compiling it takes longer than an episode."""
+    original: Any = ALL_V3_ENVIRONMENTS[task + SUFFIX]
 
-    def copy_model(env: Any) -> tuple[Any, Any]:
-        model = copy.copy(_without_textures(env.fullpath))
-        return model, mujoco.MjData(model)
+    class Env(original):  # type: ignore[misc]
+        violations: Violations | None = None
 
-    original = ALL_V3_ENVIRONMENTS[task + SUFFIX]
-    return type(original.__name__, (original,), {"_initialize_simulation": copy_model})
+        def _initialize_simulation(self) -> tuple[Any, Any]:
+            # Compiling the model takes longer than an episode, so it is copied.
+            model = copy.copy(_without_textures(self.fullpath))
+            return model, mujoco.MjData(model)
+
+        def do_simulation(self, ctrl: Any, n_frames: int) -> None:
+            if self.violations is None:
+                super().do_simulation(ctrl, n_frames)
+                return
+            for _ in range(n_frames):
+                super().do_simulation(ctrl, 1)
+                self.violations.watch(self.data)
+
+    return Env
 
 
 @cache

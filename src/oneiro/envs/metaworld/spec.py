@@ -1,5 +1,7 @@
 """The protocol under which Meta-World is run. Readable without Meta-World."""
 
+from dataclasses import replace
+
 from oneiro.core.spec import ActionSpec, Spec
 
 # Raise this with any change to the adapter that alters an episode: results record it.
@@ -21,3 +23,9 @@ SPEC = Spec(
     fps=80.0 / ACTION_REPEATS,
     state=("x", "y", "z", "opening"),
 )
+
+
+def spec_of(task: str) -> Spec:
+    """Only a wall is plainly not to be touched. Other tasks need their tables, bins and shelves."""
+    channels = ("robot_hazard", "object_hazard") if task.endswith("-wall") else ()
+    return replace(SPEC, cost_channels=channels)
