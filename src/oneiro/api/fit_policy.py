@@ -22,28 +22,37 @@ from oneiro.api.results import (
 from oneiro.api.terminal import Terminal
 from oneiro.config.recipes import architecture_defaults
 from oneiro.config.resolve import Table, resolve_settings
+from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.policies.registry import BUILT_IN
+
+OF_ANOTHER_POLICY = "init", "architecture", "cameras", "state", "actions", "size", "vla_size"
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitPolicyOptions(Resumable, OnDevice, Parallel):
     datasets: Positional[tuple[Path, ...]]
-    """LeRobot datasets of one robot."""
+    """LeRobot datasets of one robot. With --teacher, by default those that its run learned from."""
     out: Path
     """The policy's folder."""
+    teacher: Path | None = None
+    """A residual, or its run, to distil into the weights of its base. The base then learns the
+    teacher's actions on the recorded frames, and not the recorded actions."""
 
 
 def fit_policy(*datasets: Several, out: PathLike, **options: Any) -> FitPolicyResult:
     """Fit a policy to `datasets` by behaviour cloning, and save it in `out`.
 
     `options` are the flags of `oneiro fit policy`, such as `init`, `steps` and `successes_only`.
+    With `teacher`, a residual is distilled into its base, and `datasets` may be left out.
     """
     from oneiro.algorithms.fitting.cloning import clone_policy
     from oneiro.backend.device import pick_device
 
     given = with_several("datasets", datasets, options) | {"out": out}
     with command(FitPolicyOptions, given, CloneSettings) as (args, overrides):
+        if args.teacher:
+            return FitPolicyResult(_distil(args, args.teacher, overrides))
         summary = clone_policy(
             args.datasets,
             resolve_settings(CloneSettings, "policy", overrides=overrides, defaults=_defaults),
@@ -54,6 +63,29 @@ def fit_policy(*datasets: Several, out: PathLike, **options: Any) -> FitPolicyRe
             **args.on_existing,
         )
     return FitPolicyResult(summary)
+
+
+def _distil(args: FitPolicyOptions, name: Path, overrides: Table) -> dict[str, Any]:
+    from oneiro.algorithms.fitting.residual_distillation import distil_residual
+    from oneiro.algorithms.fitting.teacher import open_teacher
+    from oneiro.backend.device import pick_device
+
+    for key in OF_ANOTHER_POLICY:
+        if key in overrides:
+            flag = key.replace("_", "-")
+            raise OneiroError(
+                f"With --teacher, the policy is the teacher's base. Leave out --{flag}."
+            )
+    teacher = open_teacher(name, resolve_settings(CloneSettings, "policy", overrides=overrides).vla)
+    student = teacher.student
+    defaults = architecture_defaults(student.config.architecture, "tune")
+    settings = resolve_settings(
+        CloneSettings, "policy", overrides=overrides, defaults=lambda given: defaults
+    )
+    return distil_residual(
+        teacher, args.datasets, settings, args.out, pick_device(args.device),
+        workers=args.worker_count, monitor=Terminal(), **args.on_existing,
+    )  # fmt: skip
 
 
 def architecture_at(policy: object) -> str:

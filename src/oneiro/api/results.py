@@ -89,6 +89,9 @@ class FitPolicyResult(Result):
     frames: int
     steps: int
     seconds: float
+    # With a teacher:
+    teacher: str | None
+    base: str | None
 
 
 class FitWorldResult(Result):

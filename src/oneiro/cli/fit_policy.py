@@ -11,6 +11,7 @@ Args, FUNCTION = FitPolicyOptions, fit_policy
 SETTINGS = {"options": CloneSettings}
 ESSENTIAL = (
     "init",
+    "teacher",
     "architecture",
     "steps",
     "successes_only",
@@ -22,4 +23,10 @@ ESSENTIAL = (
 
 
 def summarise(result: dict[str, Any]) -> str:
+    if "teacher" in result:
+        return (
+            "Distilled {teacher} into {policy}, on {frames} frames of {episodes} episodes. This is "
+            "a new policy, and nothing has measured it. In a simulator, run `oneiro eval ENV "
+            "--policy {policy} --baseline {base}`. On a robot, plan trials with `oneiro schedule`."
+        ).format(**result)
     return "Fitted {policy} to {episodes} episodes. `oneiro eval` measures it.".format(**result)

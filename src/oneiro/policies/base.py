@@ -229,6 +229,10 @@ class PolicyCheckpoint(ABC):
         """The options that a run records, so that it resumes with the same."""
         return given
 
+    def shortened(self, chunk: int) -> PolicyCheckpoint:
+        """It loads as a policy that gives only the first `chunk` actions, if its network can."""
+        return self
+
     def with_state_of(self, robot: Spec) -> PolicyCheckpoint:
         """It may ask for a state that it does not act on, to compare with its statistics."""
         return self

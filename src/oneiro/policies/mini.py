@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -205,7 +205,11 @@ class MiniPolicy(TrainablePolicy):
         return actions.where(self.moving, 0)
 
 
+@dataclass(frozen=True)
 class MiniCheckpoint(PolicyCheckpoint):
+    stored: PolicyConfig | None = None
+    """That of the folder's weights, once the policy has been shortened."""
+
     @classmethod
     def open(
         cls, folder: Path, architecture: str, options: VlaOptions, robot: Spec | None
@@ -220,7 +224,20 @@ class MiniCheckpoint(PolicyCheckpoint):
         return MiniPolicy(self.config).to(device)
 
     def load(self, device: torch.device, whole: bool = False) -> MiniPolicy:
-        return load_module(lambda: MiniPolicy(self.config), self.folder / POLICY_WEIGHTS, device)
+        config = self.stored or self.config
+        policy = load_module(lambda: MiniPolicy(config), self.folder / POLICY_WEIGHTS, device)
+        if self.stored is None:
+            return policy
+        short, weights = self.random_policy(device), policy.state_dict()
+        for name, tensor in short.state_dict().items():
+            # Only the last layer is smaller. Its rows give the actions in their order.
+            tensor.copy_(weights[name][: len(tensor)])
+        return short
+
+    def shortened(self, chunk: int) -> MiniCheckpoint:
+        assert self.config.size is not None
+        config = replace(self.config, size=replace(self.config.size, chunk=chunk))
+        return replace(self, config=config, stored=self.stored or self.config)
 
     def export(self, out: Path, precision: Precision, monitor: Monitor) -> dict[str, Any]:
         """The files are copied, so that the export has the same fingerprint."""

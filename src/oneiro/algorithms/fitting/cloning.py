@@ -49,13 +49,13 @@ def clone_policy(
     if start:
         start.require_cloning_loss()
     check_output_folder(out, POLICY_FILE, overwrite, resume)
-    chosen = _choose_episodes(corpus, settings, monitor)
+    chosen = choose_episodes(corpus, settings, monitor)
     every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
     require_room(corpus, every)
     # Inputs may move, so they are known by their contents.
     given: dict[str, object] = {
         "init": start and fingerprint(start.folder),
-        "episodes": _digest(corpus, chosen),
+        "episodes": episodes_digest(corpus, chosen),
     }
     given["every"] = max(every.values())
     job = CloneJob(out, to_plain(settings) | given)
@@ -66,8 +66,28 @@ def clone_policy(
     if (start.config.spec if start else corpus.spec).action.assumed and not (resume and job.begun):
         corpus.require_known_actions("--actions")
     episodes = read_every(corpus, every, workers)
+    return {"policy": str(out)} | fit_and_export(
+        job, start, corpus, episodes, list(every.values()), len(chosen), settings, device,
+        resume=resume, overwrite=overwrite, monitor=monitor,
+    )  # fmt: skip
 
-    with staged_folder(out) as folder:
+
+def fit_and_export(
+    job: CloneJob,
+    start: PolicyCheckpoint | None,
+    corpus: Corpus,
+    episodes: list[Episode],
+    every: Sequence[int],
+    recorded: int,
+    settings: CloneSettings,
+    device: torch.device,
+    *,
+    resume: bool,
+    overwrite: bool,
+    monitor: Monitor,
+) -> dict[str, Any]:
+    """The `episodes` were made of so many `recorded` ones, and each holds one frame in `every`."""
+    with staged_folder(job.out) as folder:
         torch.manual_seed(settings.seed)
         policy = _prepared(start, corpus, episodes, settings, folder, device)
         scenes = tuple(sorted({*policy.config.seen_scenes, *corpus.seen_scenes}))
@@ -75,12 +95,10 @@ def clone_policy(
         # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
         muon = policy.suits_muon and not start
         job.begin(resume, overwrite, monitor)
-        summary = imitate(
-            policy, episodes, list(every.values()), settings, device, muon, monitor, job.checkpoint
-        )
+        summary = imitate(policy, episodes, every, settings, device, muon, monitor, job.checkpoint)
         policy.export(folder, monitor)
         result = {
-            "episodes": len(episodes),
+            "episodes": recorded,
             "frames": sum(len(episode.frames) for episode in episodes),
             "steps": summary.steps,
             "seconds": summary.seconds,
@@ -88,7 +106,7 @@ def clone_policy(
         if resume:
             job.leave_receipt(folder, result)
     job.discard()
-    return {"policy": str(out)} | result
+    return result
 
 
 def _plan(
@@ -155,7 +173,7 @@ def _prepared(
     return policy.to(device)
 
 
-def _choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) -> list[int]:
+def choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) -> list[int]:
     numbers = list(range(len(corpus)))
     if settings.successes_only:
         corpus.require_success_labels()
@@ -175,7 +193,7 @@ def _chunk_of(dataset: Dataset, start: PolicyCheckpoint | None) -> int:
     return origin.chunk or origin.observed_every
 
 
-def _digest(corpus: Corpus, numbers: list[int]) -> str:
+def episodes_digest(corpus: Corpus, numbers: list[int]) -> str:
     digest = hashlib.sha256()
     for episode in corpus.stream(numbers, frames=False):
         digest.update(episode.instruction.encode() + episode.actions.tobytes())
