@@ -82,7 +82,7 @@ def evaluate(*env: str | Sequence[str], policy: PathLike, **options: Any) -> Eva
 
 def _protocol_of(recipe: TrainSettings) -> Table:
     table = stated(**vars(recipe.protocol) | {"env": None, "published": None})
-    if recipe.safety.rule == "oneiro":  # CodeWorld-Safe's budget is no share of episodes.
+    if recipe.safety.budgets_are_rates:
         table |= {"safety_budget": recipe.safety_budget, "channel_budgets": recipe.channel_budgets}
     table |= {"baseline": recipe.policy, "vla": recipe.vla, "success": recipe.success}
     return dict(to_plain(table))

@@ -13,14 +13,13 @@ from paying import pay_now_and_then, torchrun
 from scenes import TINY_WORLD, make_policy
 
 from oneiro.algorithms.grpo.advantages import group_advantages, valid_steps
+from oneiro.algorithms.grpo.codeworld import CodeWorldConstraint, top_costs
 from oneiro.algorithms.grpo.constraint import (
     LOST_SUCCESS,
     OUR_GAINS,
-    CodeWorldConstraint,
     Constraint,
     ConstraintState,
     separate_advantages,
-    top_costs,
 )
 from oneiro.algorithms.grpo.experience import Experience
 from oneiro.algorithms.grpo.settings import GrpoSettings, SafetySettings

@@ -25,7 +25,7 @@ def checked_budgets(
             f"{settings.world} --costs`."
         )
     budgets = match_budgets(settings.budgets, world.spec.cost_channels, named)
-    if not budgets or settings.safety.rule == "codeworld":  # Whose budget is not a rate.
+    if not budgets or not settings.safety.budgets_are_rates:
         return budgets, ()
     if settings.keyframe_share == 1:
         raise OneiroError(

@@ -28,8 +28,7 @@ from oneiro.core.budgets import ANY
 from oneiro.training.ranks import Ranks
 from oneiro.world_model.video.config import VIOLATION_THRESHOLD
 
-OUR_GAINS, CODEWORLD_GAINS = Gains(2.0, 0.2, 3.0), Gains(0.0, 2.0, 5.0)
-CODEWORLD_STEPS, CODEWORLD_BUDGET_SHARE = 16, 0.5
+GAINS = Gains(2.0, 0.2, 3.0)
 LOST_SUCCESS = "train/lost_success"
 # Success may dip to this share of what it was at first, and by this many standard errors more,
 # before the multipliers give way.
@@ -51,6 +50,10 @@ class ConstraintState:
     first_episodes: int = 0
     first_success: float = 0.0
     recent_success: float = 0.0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {f"multiplier/{one.channel}": one.value for one in self.multipliers}
 
 
 class _Outcomes(NamedTuple):
@@ -108,7 +111,7 @@ class Constraint:
             "imagined/rollouts_unsafe" if name == ANY else f"unsafe/{name}": rate
             for name, rate in rates.items()
         }
-        return weighed, state, metrics | _values(state) | {LOST_SUCCESS: lost}
+        return weighed, state, metrics | state.metrics | {LOST_SUCCESS: lost}
 
     def _pooled(self, experience: Experience, violated: Tensor, whole: np.ndarray) -> _Outcomes:
         own = experience.succeeded, violated, _with_any(experience.counted)
@@ -140,7 +143,7 @@ class Constraint:
         self, state: ConstraintState, rates: dict[str, float], lost: float
     ) -> ConstraintState:
         """Safety is not bought with the success that the policy had."""
-        gains = self._safety.gains(OUR_GAINS)
+        gains = self._safety.gains(GAINS)
         stepped = tuple(
             multiplier.stepped(
                 rates[multiplier.channel] - multiplier.budget - BACK_OFF * lost, gains
@@ -150,36 +153,6 @@ class Constraint:
             for multiplier in state.multipliers
         )
         return replace(state, multipliers=stepped)
-
-
-class CodeWorldConstraint:
-    """CodeWorld-Safe's: one multiplier, which all groups move, takes a soft cost off the reward."""
-
-    def __init__(
-        self, budget: float | None, safety: SafetySettings, grpo: GrpoSettings, ranks: Ranks
-    ) -> None:
-        self._budget, self._safety, self._grpo, self._ranks = budget, safety, grpo, ranks
-
-    def weigh(
-        self, experience: Experience, whole: np.ndarray, state: ConstraintState
-    ) -> tuple[Weighed, ConstraintState, dict[str, float]]:
-        costs = top_costs(experience.costs, valid_steps(experience.dones))
-        mean = torch.cat(self._ranks.gather(experience.to_pool(costs))).mean().item()
-        budget = CODEWORLD_BUDGET_SHARE * mean if self._budget is None else self._budget
-        (multiplier,) = state.multipliers or (Multiplier(ANY, budget),)
-        scores, size = (
-            experience.succeeded.float() - multiplier.value * costs,
-            self._grpo.group_size,
-        )
-        weighed = Weighed(
-            group_advantages(scores, size, self._grpo.deviation_floor),
-            torch.ones_like(experience.succeeded),
-        )
-        multiplier = multiplier.stepped(
-            mean - multiplier.budget, self._safety.gains(CODEWORLD_GAINS)
-        )
-        state = ConstraintState((multiplier,))
-        return weighed, state, {"imagined/cost": mean} | _values(state)
 
 
 def separate_advantages(
@@ -192,13 +165,6 @@ def separate_advantages(
         advantages = advantages - multiplier * group_advantages(cost.contiguous(), size, floor)
         kept = kept | (kept_episodes(cost.contiguous(), size) & (multiplier > 0))
     return Weighed(advantages / (1 + multipliers.sum()), kept)
-
-
-def top_costs(costs: Tensor, valid: Tensor) -> Tensor:
-    """[B] the mean cost of each episode's costliest steps, from [B, T, K, C] and [B, T, K]."""
-    steps = costs.amax(dim=3).where(valid, 0).flatten(1)
-    largest = steps.topk(min(CODEWORLD_STEPS, steps.shape[1]), dim=1).values
-    return largest.sum(dim=1) / valid.sum(dim=(1, 2)).clamp(max=CODEWORLD_STEPS)
 
 
 def lost_success(state: ConstraintState, episodes: int) -> float:
@@ -230,9 +196,3 @@ def _with_successes(state: ConstraintState, succeeded: Tensor) -> ConstraintStat
 def _with_any(flags: Tensor) -> Tensor:
     """[B, C] to [B, 1 + C]."""
     return torch.cat([flags.any(dim=1, keepdim=True), flags], dim=1)
-
-
-def _values(state: ConstraintState) -> dict[str, float]:
-    return {
-        f"multiplier/{multiplier.channel}": multiplier.value for multiplier in state.multipliers
-    }

@@ -126,6 +126,11 @@ class SafetySettings:
         require_range(self, "proportional", "integral", "cap", low=0, high=10**6)
         require_range(self, "failure_cost", low=0, high=1)
 
+    @property
+    def budgets_are_rates(self) -> bool:
+        """Whether a budget is a share of episodes, which real ones can measure."""
+        return self.rule == "oneiro"
+
     def gains(self, defaults: Gains) -> Gains:
         given = {name: getattr(self, name) for name in vars(defaults)}
         return replace(defaults, **{k: v for k, v in given.items() if v is not None})

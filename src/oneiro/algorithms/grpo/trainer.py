@@ -22,7 +22,8 @@ from oneiro.algorithms.grpo.checkpoints import (
     save_policy,
     staged_by_all,
 )
-from oneiro.algorithms.grpo.constraint import LOST_SUCCESS, CodeWorldConstraint, Constraint
+from oneiro.algorithms.grpo.codeworld import CodeWorldConstraint
+from oneiro.algorithms.grpo.constraint import LOST_SUCCESS, Constraint
 from oneiro.algorithms.grpo.defences import decided_keyframes, gap_growth
 from oneiro.algorithms.grpo.evaluation import evaluate_periodically
 from oneiro.algorithms.grpo.forecast import trains_whole
