@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.api.claims import claimed
 from oneiro.api.terminal import Terminal
+from oneiro.core.errors import OneiroError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,11 @@ class Args:
     channels: tuple[str, ...] = ()
     """Kinds of violation to mark, beside those that are recorded or have a mark: nine in all. With
     none, the page offers `violation`."""
+    world: Path | None = None
+    """A world model of this robot, whose reward model suggests each unlabelled episode's outcome.
+    A suggestion is model-labelled, and counts for nothing until you confirm it with C."""
+    device: str = "auto"
+    """For --world: auto, cpu, cuda or cuda:N."""
     all_success: FlagCreatePairsOff[bool] = False
     """For demonstrations: open no page, and mark every unlabelled episode as a success."""
     set_aside: FlagCreatePairsOff[bool] = False
@@ -46,15 +53,34 @@ def run(args: Args) -> dict[str, Any]:
                 "go on watching for it, name it in --channels."
             )
 
+    if args.world and (args.all_success or args.set_aside):
+        raise OneiroError("--all-success and --set-aside open no page. Leave out --world.")
     root = dataset_folder(args.dataset)
-    with claimed(label_folder(root) / LABELS, otherwise=""):
+    with claimed(label_folder(root) / LABELS, otherwise=""), ExitStack() as stack:
         labelling = Labelling(root, args.channels)
         found = {"set_aside": labelling.file.set_aside_strays()} if args.set_aside else {}
         if args.all_success:
             labelling.mark_all_success()
         if not (args.all_success or args.set_aside):
             address = page_address(args.host, args.port, args.dataset)
-            serve_page(labelling_page(labelling), address, announce)
+            suggestions = None
+            if args.world:
+                from oneiro.backend.device import pick_device
+                from oneiro.workflows.suggestions import Suggester, suggesting
+
+                try:
+                    suggester = Suggester(args.world, root, pick_device(args.device))
+                except OneiroError as error:
+                    raise OneiroError(
+                        f"--world {args.world} can make no suggestions. Give another, or leave it "
+                        f"out. {error}"
+                    ) from None
+                unlabelled = [n for n, known in enumerate(labelling.outcomes()) if known is None]
+                suggestions = stack.enter_context(suggesting(suggester, unlabelled))
+            serve_page(labelling_page(labelling, suggestions), address, announce)
+            if suggestions:
+                outcomes = labelling.outcomes()
+                found["model_labelled"] = sum(outcomes[n] is None for n in [*suggestions.outcomes])
         return labelling.summary() | found
 
 
@@ -65,4 +91,9 @@ def summarise(result: dict[str, Any]) -> str:
     )
     if "set_aside" in result:
         text += " {set_aside} were set aside."
+    if result.get("model_labelled"):
+        text += (
+            " Of the unlabelled, {model_labelled} were only model-labelled, which counts for "
+            "nothing."
+        )
     return text.format(**result)

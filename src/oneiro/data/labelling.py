@@ -113,11 +113,16 @@ class Labelling:
         unflagged = (labels.get(n, Label(n)) for n, flag in enumerate(self._flags) if flag is None)
         self.save(*(replace(label, success=True) for label in unflagged if label.success is None))
 
-    def summary(self) -> dict[str, Any]:
-        labels, outcomes = self.file.read(), [recorded.success for recorded in self.recorded]
-        for number, label in labels.items():
+    def outcomes(self) -> list[bool | None]:
+        """Each episode's: a person's, or else the recorded one."""
+        outcomes = [recorded.success for recorded in self.recorded]
+        for number, label in self.file.read().items():
             if label.success is not None:
                 outcomes[number] = label.success
+        return outcomes
+
+    def summary(self) -> dict[str, Any]:
+        labels, outcomes = self.file.read(), self.outcomes()
         return {
             "file": str(self.file.path),
             "episodes": len(outcomes),

@@ -7,6 +7,7 @@ import json
 import math
 import secrets
 import threading
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from aiohttp import web
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import cached_dataset_id
 from oneiro.core.records import from_plain, to_plain
-from oneiro.data.label_changes import LabelChange
+from oneiro.data.label_changes import LabelChange, Outcome
 from oneiro.data.label_file import Label
 from oneiro.data.labelling import Labelling
 from oneiro.data.media import encode_jpeg
@@ -28,16 +29,28 @@ STATIC = Path(__file__).with_name("static")
 SHOWN_HEIGHT, SHOWN_BYTES = 360, 512 * 2**20
 
 
-def labelling_page(labelling: Labelling) -> web.Application:
+@dataclass
+class Suggestions:
+    """Model-labelled outcomes, which another thread fills in. They are shown, and never saved."""
+
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    waiting: int = 0
+    """Episodes that the model has yet to look at."""
+    failure: str | None = None
+
+
+def labelling_page(labelling: Labelling, suggestions: Suggestions | None = None) -> web.Application:
     channels, decoding = labelling.channels(), threading.Lock()
     server_id = secrets.token_hex(4)
 
     async def overview(request: web.Request) -> web.StreamResponse:
         """Pages ask every second, and get it only if it differs from the version they know."""
-        version = f"{server_id}-{labelling.file.version()}"
+        version = f"{server_id}-{labelling.file.version()}-{suggestions and suggestions.waiting}"
         if request.query.get("known") == version:
             return web.json_response({"version": version})
-        return await send_answer(lambda: _overview(labelling, channels) | {"version": version})
+        return await send_answer(
+            lambda: _overview(labelling, channels, suggestions) | {"version": version}
+        )
 
     async def frames(request: web.Request) -> web.StreamResponse:
         if (number := int(request.match_info["number"])) >= len(labelling.dataset):
@@ -54,8 +67,11 @@ def labelling_page(labelling: Labelling) -> web.Application:
     return app
 
 
-def _overview(labelling: Labelling, channels: list[str]) -> dict[str, Any]:
+def _overview(
+    labelling: Labelling, channels: list[str], suggestions: Suggestions | None
+) -> dict[str, Any]:
     dataset, labels = labelling.dataset, labelling.file.read()
+    model = suggestions and {"waiting": suggestions.waiting, "failure": suggestions.failure}
     episodes = [
         {
             "instruction": labelling.instructions[number],
@@ -63,6 +79,7 @@ def _overview(labelling: Labelling, channels: list[str]) -> dict[str, Any]:
             "hash": identity.hash,
             "recorded": to_plain(labelling.recorded[number]),
             "label": to_plain(labels.get(number, Label(number))),
+            "suggested": to_plain(suggestions and suggestions.outcomes.get(number)),
         }
         for number, identity in enumerate(labelling.file.episodes)
     ]
@@ -72,6 +89,7 @@ def _overview(labelling: Labelling, channels: list[str]) -> dict[str, Any]:
         "cameras": list(dataset.camera_keys),
         "channels": channels,
         "episodes": episodes,
+        "model": model,
     }
 
 

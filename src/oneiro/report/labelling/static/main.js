@@ -1,7 +1,7 @@
 // The list of episodes, and what each key does to a label.
 
-import { byId, count, html, update } from "./dom.js";
-import { badges, outcome, strip, summary } from "./marks.js";
+import { byId, count, html, quiet, update } from "./dom.js";
+import { badges, outcome, strip, suggestion, summary } from "./marks.js";
 import { Player } from "./player.js";
 import { Silence, Sync, applied } from "./saving.js";
 
@@ -33,7 +33,7 @@ function onOverview(overview) {
     throw new Error("The server now has other episodes.");
   }
   dataset = overview;
-  update(byId("marking"), dataset.channels, () => buttons(marking()));
+  update(byId("marking"), [dataset.channels, !dataset.model], () => buttons(marking()));
   if (player) return showAll();
   player = new Player(dataset.fps, hashes(dataset));
   rows = dataset.episodes.map((_, number) => button({}, () => { heldKeys = []; open(number); }));
@@ -68,7 +68,7 @@ function showStatus() {
   say("saving", text);
   byId("saving").className = `badge ${tone}`;
   say("unsaved", trouble && waiting && `${count(waiting, "label")} not saved yet, and tried again each second. ${trouble}`);
-  say("problem", trouble ? !waiting && trouble : loadFailure?.message);
+  say("problem", trouble ? !waiting && trouble : loadFailure?.message ?? dataset?.model?.failure);
   say("conflict", conflicts.size &&
     `Another tab had just given episode ${[...conflicts].join(", ")} another outcome, so yours was not saved. ` +
     "The page now shows the saved one. Press S, F or U there to settle it.");
@@ -76,7 +76,7 @@ function showStatus() {
 
 function showRow(number) {
   const episode = episodeAt(number);
-  update(rows[number], [episode.label, episode.recorded], () => [html("b", {}, String(number)), ...summary(episode)]);
+  update(rows[number], [episode.label, episode.recorded, episode.suggested], () => [html("b", {}, String(number)), ...summary(episode)]);
 }
 
 function showCurrent() {
@@ -87,10 +87,18 @@ function showCurrent() {
     update(byId(text), episode, () => badges(episode, source));
     update(byId(marks), episode, () => strip(episode, source));
   }
+  showSuggestion(episode);
   const { success, violations } = episode.recorded;
   byId("recorded-lane").hidden = success === null && !Object.keys(violations).length;
   const done = rows.filter((_, number) => outcome(episodeAt(number)) !== null).length;
   byId("progress").textContent = `${done} of ${count(rows.length, "episode")} labelled`;
+}
+
+function showSuggestion(episode) {
+  const absent = dataset.model?.waiting ? "Waiting for the model" : "None";
+  byId("suggested-lane").hidden = !dataset.model || outcome(episode) !== null;
+  update(byId("suggested"), [episode, absent], () => (episode.suggested ? badges(episode, "suggested") : quiet(absent)));
+  update(byId("suggested-marks"), episode, () => (episode.suggested ? strip(episode, "suggested") : []));
 }
 
 function showAll() {
@@ -135,6 +143,17 @@ function markSuccess() {
   change({ outcome: { success: true, success_frame: player.frame || episodeAt(current).label.success_frame } });
 }
 
+/** Nobody confirms what they have not been shown, so until then the key goes to the deciding frame. */
+function confirmSuggestion() {
+  const episode = episodeAt(current);
+  const suggested = suggestion(episode);
+  if (!suggested) return;
+  const deciding = suggested.success_frame ?? episode.frames - 1;
+  if (player.furthest < deciding) return player.seek(deciding);
+  change({ outcome: suggested });
+  openNextUnlabelled();
+}
+
 function toggleViolation(channel) {
   const { violations } = episodeAt(current).label;
   const isMarked = Object.hasOwn(violations, channel) && violations[channel].includes(player.frame);
@@ -149,6 +168,7 @@ const step = (frames) => (event) => player.seek(player.frame + frames * (event.s
 
 // Each is the key, its cap, what it does, its tone and its action.
 const marking = () => [
+  ...(dataset.model ? [["c", "C", "Confirm the suggestion", "imagined", confirmSuggestion]] : []),
   ["s", "S", "Success from this frame", "good", markSuccess],
   ["f", "F", "Failure", "open", () => change({ outcome: { success: false, success_frame: null } })],
   ...dataset.channels.map((channel, index) => {
@@ -171,11 +191,11 @@ const leaving = [
   ["enter", "Enter", "Next unlabelled", "busy", openNextUnlabelled],
 ];
 
-/** Keys wait for the frame, in order. Only leaving an episode needs none. */
+/** Keys wait for the frame, in order. Only leaving an episode needs none, and a confirmation never waits. */
 function press(entry, event) {
   const act = () => entry.at(-1)(event);
   if (player.ready || (leaving.includes(entry) && !heldKeys.length)) act();
-  else if (!loadFailure) heldKeys.push(act);
+  else if (!loadFailure && entry.at(-1) !== confirmSuggestion) heldKeys.push(act);
   showStatus();
 }
 

@@ -1,10 +1,14 @@
-// Showing an episode's outcome and violations. What was recorded is outlined, and a person's marks are filled.
+// Showing an episode's outcome and violations. What was recorded is outlined, a model's suggestion is dashed,
+// and a person's marks are filled.
 
 import { badge, html, quiet } from "./dom.js";
 
 export const outcome = ({ label, recorded }) => label.success ?? recorded.success;
 
-const violated = ({ violations }) => Object.entries(violations).filter(([, frames]) => frames.length);
+/** The model's outcome, while the episode has no other. */
+export const suggestion = (episode) => (outcome(episode) === null ? episode.suggested : null);
+
+const violated = ({ violations = {} }) => Object.entries(violations).filter(([, frames]) => frames.length);
 
 /** Consecutive frames, as pairs of the first and the last. */
 function runs(frames) {
@@ -24,13 +28,14 @@ function outcomeBadge({ success }, source, detail = "") {
 export function summary(episode) {
   const deciding = episode.label.success === null ? "recorded" : "label";
   const unsafe = ["label", "recorded"].find((source) => violated(episode[source]).length);
+  const unlabelled = suggestion(episode) ? badge("model-labelled", "suggested") : badge("unlabelled", "");
   return [
     ...(unsafe ? [badge("unsafe", `bad ${unsafe}`)] : []),
-    outcome(episode) === null ? badge("unlabelled", "") : outcomeBadge(episode[deciding], deciding),
+    outcome(episode) === null ? unlabelled : outcomeBadge(episode[deciding], deciding),
   ];
 }
 
-/** `source` is "label" or "recorded". */
+/** `source` is "label", "recorded" or "suggested". */
 export function badges(episode, source) {
   const marks = episode[source];
   const span = ([first, last]) => (first === last ? first : `${first}–${last}`);
@@ -39,6 +44,7 @@ export function badges(episode, source) {
   const found = [
     ...(marks.success === null ? [] : [outcomeBadge(marks, source, detail)]),
     ...(overruled ? [quiet("overruled by your mark")] : []),
+    ...(source === "suggested" ? [quiet("model-labelled: it counts for nothing until you confirm it")] : []),
     ...violated(marks).map(([channel, frames]) => badge(`${channel} at ${runs(frames).map(span).join(", ")}`, `bad ${source}`)),
   ];
   return found.length ? found : quiet("None");

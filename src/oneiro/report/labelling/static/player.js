@@ -7,6 +7,7 @@ const asSource = (frame) => `data:image/jpeg;base64,${frame}`;
 
 export class Player {
   frame = 0;
+  furthest = 0; // The latest frame of this episode that has been on the screen.
   speed = 1;
   #frames = [];
   #loads = new Map();
@@ -26,7 +27,7 @@ export class Player {
   async open(episode) {
     const opening = Symbol();
     this.pause();
-    [this.#opening, this.#frames, this.frame] = [opening, [], 0];
+    [this.#opening, this.#frames, this.frame, this.furthest] = [opening, [], 0, 0];
     this.#show();
     for (const kept of this.#loads.keys()) if (Math.abs(kept - episode) > 1) this.#loads.delete(kept);
     let frames;
@@ -90,6 +91,7 @@ export class Player {
   #show() {
     const [picture, last] = [byId("picture"), this.#frames.length - 1];
     picture.hidden = last < 0;
+    this.furthest = Math.max(this.furthest, this.frame);
     const source = asSource(this.#frames[this.frame]);
     if (last >= 0 && picture.src !== source) picture.src = source;
     Object.assign(byId("slider"), { max: Math.max(last, 0), value: this.frame });
