@@ -19,6 +19,7 @@ from oneiro.core.interfaces import Observation
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.base import NewPolicy
 from oneiro.policies.config import VlaSize
+from oneiro.policies.lerobot.choice import runs_in_lerobot
 from oneiro.policies.lerobot.processors import Relative
 from oneiro.policies.loading import create_policy, load_policy, open_policy
 from oneiro.policies.vla.export import write_new
@@ -227,7 +228,6 @@ def with_statistics(table, then=lambda folder: None):
 PICTURES = {"features": {"top": {"type": "VISUAL"}}, "norm_map": {"VISUAL": "MEAN_STD"}}
 SHORT_STATE = {"observation.state.mean": [0.0], "observation.state.std": [1.0]}
 FAULTY_STEPS = {
-    "the step 'joint_affine_processor'": inserted(BEFORE, 1, step("joint_affine_processor")),
     "postprocessor.json has the step 'mine.Clip'": inserted(AFTER, 1, {"class": "mine.Clip"}),
     "normalizer_processor after normalizer": inserted(BEFORE, 4, step("normalizer_processor")),
     "after absolute_actions_processor": inserted(AFTER, 0, step("absolute_actions_processor")),
@@ -262,6 +262,14 @@ FAULTY_ADAPTERS = {
 def test_what_cannot_be_applied_is_refused_by_name(oneiro, whole, message):
     FAULTY_STEPS[message](whole)
     assert message in oneiro.refuses("inspect", whole)
+
+
+def test_a_step_that_we_do_not_apply_is_left_to_lerobot_and_not_trained(whole):
+    assert not runs_in_lerobot(whole)
+    inserted(BEFORE, 1, step("joint_affine_processor"))(whole)
+    assert runs_in_lerobot(whole)
+    with pytest.raises(OneiroError, match=r"'joint_affine_processor'.*residual method"):
+        open_policy(whole)
 
 
 @pytest.mark.parametrize("message", FAULTY_ADAPTERS)

@@ -67,14 +67,12 @@ REFUSED = {
     "would import 'lerobot.Step'": {
         "after": [{"registry_name": "device_processor", "class": "lerobot.Step"}]
     },
-    "'reward_classifier_processor'": {"after": [{"registry_name": "reward_classifier_processor"}]},
     "'trust_remote_code'": {
         "before": [{"registry_name": "tokenizer_processor", "config": {"trust_remote_code": True}}]
     },
     "not in its folder": {"after": [{"registry_name": "device_processor", "state_file": ".."}]},
     "no statistics of 'action'": {"statistics": ["observation.state", "so100.buffer.action"]},
     "no statistics of 'observation.state'": {"statistics": ["action"]},
-    "adapt_to_pi_aloha": {"adapt_to_pi_aloha": True},
     "no size for 'action'": {"output_features": {}},
     "num_steps is 0": {"num_steps": 0},
     "plans 50 actions": {"n_action_steps": 51},
@@ -84,6 +82,20 @@ REFUSED = {
 @pytest.mark.parametrize("words", REFUSED)
 def test_a_folder_is_vetted_before_lerobot_is_needed(oneiro, described, words):
     assert words in oneiro.refuses("inspect", described(**REFUSED[words]))
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("'joint_affine_processor'", {"after": [{"registry_name": "joint_affine_processor"}]}),
+        ("adapt_to_pi_aloha", {"adapt_to_pi_aloha": True}),
+    ],
+)
+def test_what_our_loader_lacks_is_left_to_lerobot_and_not_trained(oneiro, described, words, change):
+    folder = described(**change)
+    assert oneiro("inspect", folder)["architecture"] == "lerobot"
+    with pytest.raises(OneiroError, match=words):
+        read_spec(folder, NO_OPTIONS)
 
 
 def test_a_folder_without_its_base_or_its_processors_is_told_what_to_do(oneiro, described):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,10 +41,12 @@ class LoadedPolicy:
     """The cameras, state and actions that it needs of the robot."""
     chunk: int
     """The actions that it plans at a time."""
+    history: int
+    """The consecutive steps whose observations it reads. Above 1, a call needs `earlier`."""
 
     def __init__(self, frozen: FrozenPolicy, device: str) -> None:
         self.robot, self.chunk, self._resizes = frozen.spec, frozen.chunk, frozen.resizes
-        self._policy = frozen.load(device)
+        self.history, self._policy = frozen.history, frozen.load(device)
         self._act: Callable[[Observation[Any]], np.ndarray] | None = None
         self._seed, self._episodes_begun, self._batch = 0, 0, 0
 
@@ -54,7 +57,10 @@ class LoadedPolicy:
         self._act = None
 
     def __call__(
-        self, observation: Mapping[str, Any], instruction: str | Sequence[str] | np.ndarray
+        self,
+        observation: Mapping[str, Any],
+        instruction: str | Sequence[str] | np.ndarray,
+        earlier: Sequence[Mapping[str, Any]] = (),
     ) -> np.ndarray:
         """The next [K, D] actions in the robot's units, or [B, K, D] for a batch.
 
@@ -62,7 +68,25 @@ class LoadedPolicy:
             observation: A uint8 RGB frame [H, W, 3] under each camera's name, and the [S] state
                 under "state" if the policy reads it. A batch has a first axis B on each.
             instruction: The task in words: one for all rows, or one for each.
+            earlier: The episode's observations at the steps before this one, oldest first. Only
+                the last `history - 1` are read.
         """
+        if not isinstance(earlier, Sequence):
+            raise OneiroError(
+                f"earlier is a {type(earlier).__name__}. Give a list of observations."
+            )
+        latest, is_batch = self._read(observation, instruction)
+        needed = list(earlier)[max(0, len(earlier) - self.history + 1) :]
+        before = tuple(self._read(moment, instruction)[0] for moment in needed)
+        if any(len(moment.rows) != len(latest.rows) for moment in before):
+            raise OneiroError("earlier has another batch size. Give the same rows at every step.")
+        actions = self._ask(replace(latest, earlier=before))
+        return actions if is_batch else actions[0]
+
+    def _read(
+        self, observation: Mapping[str, Any], instruction: object
+    ) -> tuple[Observation[Any], bool]:
+        """Also whether it has a batch axis."""
         frames = self._read_frames(observation)
         batch_shape = frames[0].shape[:-3]
         rows = np.arange(batch_shape[0] if batch_shape else 1)
@@ -72,8 +96,8 @@ class LoadedPolicy:
             state = as_numbers(observation[STATE], "The state", shape).reshape(len(rows), -1)
         views = zip(*(frame.reshape(-1, *frame.shape[-3:]) for frame in frames), strict=True)
         fitted = np.stack([fitted_views(row, self.robot, self._resizes) for row in views])
-        actions = self._ask(Observation(rows, fitted, state, _instructions(instruction, len(rows))))
-        return actions if batch_shape else actions[0]
+        texts = _instructions(instruction, len(rows))
+        return Observation(rows, fitted, state, texts), bool(batch_shape)
 
     def _read_frames(self, observation: Mapping[str, Any]) -> list[np.ndarray]:
         keys = [*self.robot.cameras, STATE] if self.robot.state else [*self.robot.cameras]

@@ -44,6 +44,9 @@ class Observation(Generic[Array]):
     earlier: tuple[Observation[Array], ...] = ()
     """The same rows at the steps just before, oldest first, for a policy that reads a history.
     There are fewer at the start of an episode, and none at its first step."""
+    memory: tuple[dict[str, Any], ...] = ()
+    """For each row, where `act` may leave something for the episode's next call. It replaces
+    values and changes none, so the caller can undo a call with a shallow copy."""
 
     def narrowed(self, offered: Spec, needed: Spec) -> Observation[Any]:
         """Only what a policy has declared: its cameras, in its order, and perhaps the state."""

@@ -18,6 +18,7 @@ from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Pr
 from oneiro.policies.detection import architecture_of
 from oneiro.policies.frozen import find_base, open_frozen
 from oneiro.policies.lerobot.checkpoint import open_checkpoint
+from oneiro.policies.lerobot.choice import runs_in_lerobot
 from oneiro.policies.loading import open_policy
 from oneiro.policies.plugins.saved import copy_saved, read_saved
 from oneiro.policies.registry import LEROBOT, RESIDUAL
@@ -48,12 +49,12 @@ def export_policy(
         with staged_folder(out) as folder:
             copy_saved(source, folder)
         return result | {"layout": read_saved(source).layout}
-    if architecture == LEROBOT:
+    if runs_in_lerobot(source):
         frozen = open_checkpoint(source, options, robot)
         check_output_folder(out, POLICY_FILE, overwrite)
         with staged_folder(out) as folder:
             frozen.export(folder)
-        return result | {"layout": "lerobot"}
+        return result | {"architecture": LEROBOT, "layout": "lerobot"}
     checkpoint = open_policy(source, options, robot)
     for other in checkpoint.other_folders():
         _require_apart(other, out)

@@ -18,8 +18,8 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import checkpoint_of, own_config
+from oneiro.policies.lerobot.choice import runs_in_lerobot
 from oneiro.policies.plugins.naming import factory_in
-from oneiro.policies.registry import LEROBOT
 from oneiro.policies.remote.policy import RemotePolicy
 from oneiro.policies.residual.naming import missing_base, named_base, recorded_place
 from oneiro.wire.urls import is_url
@@ -68,7 +68,7 @@ def open_frozen(
         if offered:
             require_units_of_robot(own.spec.action, name, offered.action)
         return _residual(name, folder, own, options, depth)
-    if find_architecture(folder) == LEROBOT:
+    if runs_in_lerobot(folder):
         return _in_lerobot(name, folder, options, offered)
     return _local(name, folder, options, offered)
 
@@ -130,6 +130,7 @@ def _served(url: str, options: VlaOptions, offered: Spec) -> FrozenPolicy:
         BaseRecord(url, ours.fingerprint if ours else None, policy.chunk, options),
         lambda device: policy,
         ours.seen_scenes if ours else (),
+        history=ours.history if ours else 1,
         splits_chunks=policy.reads_history,
     )
 
@@ -164,6 +165,7 @@ def _in_lerobot(name: str, folder: Path, options: VlaOptions, offered: Spec | No
         checkpoint.config.spec,
         checkpoint.as_base(),
         lambda device: LeRobotPolicy(checkpoint, pick_device(device)),
+        warnings=checkpoint.warnings,
         history=checkpoint.history,
     )
 

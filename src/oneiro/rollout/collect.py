@@ -73,6 +73,8 @@ def collect(
     if overwrite:
         _require_unlabelled(out)
     player = open_player(settings.policy, kind, device, settings.chunk, settings.vla, monitor)
+    if player.history > 1:  # It is also shown frames from between its calls.
+        settings = replace(settings, observe="steps")
 
     # A resumed collection may ask for more episodes, and find its policy in another place.
     fixed = to_plain(settings) | {

@@ -33,6 +33,7 @@ from oneiro.integrations.wovr.start_files import start_files
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import own_config
+from oneiro.policies.lerobot.choice import runs_in_lerobot
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.policies.registry import LEROBOT
 from oneiro.runs.folder import RUN_FILE, RunFolder
@@ -123,7 +124,7 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
         return inspect_residual(path, own, options) | _spec(own.spec)
     if saved := unnamed_plugin(path):
         return _unopened_plugin(path, saved)
-    if find_architecture(path) == LEROBOT:
+    if runs_in_lerobot(path):
         return _lerobot_policy(path, options)
     checkpoint = open_policy(path, options)
     config, facts = checkpoint.config, checkpoint.describe()

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import shutil
+import sys
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
-from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.errors import OneiroError, install_command, require_range
 from oneiro.core.files import fingerprint, read_json, write_document
 from oneiro.core.interfaces import MOST_HISTORY
 from oneiro.core.libero import LIBERO
 from oneiro.core.residual import BaseRecord
-from oneiro.core.spec import Spec
+from oneiro.core.spec import ActionSpec, Spec
 from oneiro.core.units import require_units_of_robot
 from oneiro.core.vla import VlaOptions
 from oneiro.data.framing import shared_frame
@@ -26,10 +28,15 @@ from oneiro.policies.inventory import IDLE_FOLDERS, processor_states, require_ac
 from oneiro.policies.lerobot import processors as steps
 from oneiro.policies.lerobot.features import camera_keys, feature_shape
 from oneiro.policies.lerobot.names import (
+    ABSOLUTE,
     ADAPTER_WEIGHTS,
     CONFIG_FILE,
+    NORMALISE,
     POSTPROCESSOR_FILE,
     PROCESSOR_FILE,
+    RENAME,
+    RESTORE,
+    WITHOUT_EFFECT,
 )
 from oneiro.policies.lerobot.settings import Settings, known_part
 from oneiro.policies.lerobot.vetting import (
@@ -42,6 +49,7 @@ from oneiro.policies.needs import needed_of
 from oneiro.policies.registry import LEROBOT
 
 SETTINGS_FILES = (CONFIG_FILE, PROCESSOR_FILE, POSTPROCESSOR_FILE)
+PACKAGE = "lerobot" if sys.version_info >= (3, 12) else "lerobot, and so Python 3.12 or later"
 DENOISING_KEYS = ("num_inference_steps", "num_steps")
 
 
@@ -91,6 +99,8 @@ class LeRobotCheckpoint:
     picture_sizes: tuple[tuple[int, ...], ...]
     """For each camera. There are none if the policy brings pictures to its own size."""
     weights: list[Path]
+    is_ensembled: bool
+    """It plans at every step, and averages the plans: ACT's temporal ensembling."""
 
     @property
     def fingerprint(self) -> str:
@@ -101,11 +111,20 @@ class LeRobotCheckpoint:
         place, settings = str(self.folder.resolve()), fingerprint(self.folder, SETTINGS_FILES)
         return BaseRecord(place, self.fingerprint, self.config.chunk, self.config.vla, settings)
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """So that a plan or a dry run says what a run would lack."""
+        if "lerobot" in sys.modules or find_spec("lerobot"):
+            return ()
+        return (f"{self.folder} runs only with {PACKAGE}. Run `{install_command('lerobot')}`.",)
+
     def describe(self) -> dict[str, Any]:
         stored = {n: t for path in self.weights for n, t in read_tensors(path).items()}
         refuse_faults(self.folder, non_finite(stored))
         parameters = sum(tensor.numel() for tensor in stored.values())
-        return {"type": self.kind, "parameters": parameters, "history": self.history}
+        facts = {"type": self.kind, "parameters": parameters, "history": self.history}
+        facts["temporal_ensembling"] = self.is_ensembled
+        return facts | ({"warnings": list(self.warnings)} if self.warnings else {})
 
     def export(self, out: Path) -> None:
         """Its own files stay as they are. `policy.json` adds the robot and the options."""
@@ -128,11 +147,9 @@ def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> Le
         if other.name != "train_config.json":  # Only training reads that.
             refuse_code(read_json(other), other)
     before, after = (vetted_steps(folder / name) for name in SETTINGS_FILES[1:])
-    renaming = known_part(steps.Renaming, before.get(steps.RENAME, {}), folder / PROCESSOR_FILE)
-    normalising = known_part(
-        steps.Normalising, before.get(steps.NORMALISE, {}), folder / PROCESSOR_FILE
-    )
-    restoring = normalising_step(after, steps.RESTORE, folder / POSTPROCESSOR_FILE, ACTION)
+    renaming = known_part(steps.Renaming, before.get(RENAME, {}), folder / PROCESSOR_FILE)
+    normalising = known_part(steps.Normalising, before.get(NORMALISE, {}), folder / PROCESSOR_FILE)
+    restoring = normalising_step(after, RESTORE, folder / POSTPROCESSOR_FILE, ACTION)
 
     features = Settings(input_features=config.input_features).cameras
     _require_known_inputs(config, features, path)
@@ -147,15 +164,17 @@ def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> Le
 
     state_size = 0
     if STATE in config.input_features:
-        normalising_step(before, steps.NORMALISE, folder / PROCESSOR_FILE, STATE)
+        normalising_step(before, NORMALISE, folder / PROCESSOR_FILE, STATE)
         # After fine-tuning, the config may still give the size of the base model's state.
         seen = max(map(np.size, normalising.statistics.get(STATE, {}).values()), default=0)
         state_size = seen or feature_shape(config.input_features, STATE, 1, path)[0]
     (action_size,) = feature_shape(config.output_features, ACTION, 1, path)
-    robot = robot or (own.spec if own else None)
-    spec = _framed(needed_of(robot or LIBERO, cameras, state_size, action_size), sizes, robot)
-    if robot and steps.RELATIVE not in before:
-        _require_units(restoring.statistics.get(ACTION, {}), folder, robot)
+    fitted = _fitted_actions(after, restoring, action_size)
+    if robot and fitted:
+        require_units_of_robot(fitted, folder, robot.action)
+    known = robot or (own.spec if own else None)
+    spec = needed_of(known or LIBERO, cameras, state_size, action_size)
+    spec = _framed(spec if known else replace(spec, action=fitted or spec.action), sizes, known)
 
     chunk = _chunk(config, options, path)
     filled = VlaOptions(cameras=cameras, chunk=chunk, flow_steps=options.flow_steps)
@@ -169,6 +188,7 @@ def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> Le
         renaming.source(STATE),
         sizes,
         weights,
+        config.temporal_ensemble_coeff is not None and chunk == 1,
     )
 
 
@@ -216,20 +236,20 @@ def _framed(spec: Spec, sizes: tuple[tuple[int, ...], ...], robot: Spec | None) 
     return spec if pictures == list(sizes) else own
 
 
-def _require_units(statistics: dict[str, Any], folder: Path, robot: Spec) -> None:
-    low, high = (np.ravel(statistics.get(key, ())) for key in ("min", "max"))
-    if low.size == high.size == robot.action.size:
-        fitted = replace(robot.action, low=tuple(low.tolist()), high=tuple(high.tolist()))
-        require_units_of_robot(fitted, folder, robot.action)
+def _fitted_actions(
+    after: dict[str, dict[str, Any]], restoring: steps.Normalising, size: int
+) -> ActionSpec | None:
+    """The range that it was trained on. None unless that is also what the robot is sent."""
+    further = after.keys() - {RESTORE, ABSOLUTE, *WITHOUT_EFFECT}
+    statistics = restoring.statistics.get(ACTION, {})
+    low, high = (tuple(np.ravel(statistics.get(key, ())).tolist()) for key in ("min", "max"))
+    if further or after.get(ABSOLUTE, {}).get("enabled") or not len(low) == len(high) == size:
+        return None
+    names = tuple(map(str, range(size)))
+    return ActionSpec(names, ("delta",) * size, (0.0,) * size, low, high, assumed=True)
 
 
 def _chunk(config: _Config, options: VlaOptions, path: Path) -> int:
-    if config.temporal_ensemble_coeff is not None and options.chunk is None:
-        raise OneiroError(
-            f"{path} has a temporal_ensemble_coeff, so LeRobot plans at every step and averages "
-            "the plans. Oneiro runs chunks, which makes it another policy. To use that one, pass "
-            f"--vla.chunk with the actions to run from each plan, at most {config.longest_chunk}."
-        )
     if (chunk := options.chunk or config.usual_chunk) > config.longest_chunk:
         raise OneiroError(
             f"{path.parent} plans {config.longest_chunk} actions, and not {chunk}. "
@@ -243,7 +263,7 @@ def _settings(
 ) -> dict[str, Any]:
     changes = {
         "n_action_steps": max(options.chunk or 1, config.usual_chunk),
-        "temporal_ensemble_coeff": None,
+        "temporal_ensemble_coeff": config.temporal_ensemble_coeff if options.chunk == 1 else None,
         # The checkpoint holds every weight, so none is fetched only to be overwritten.
         "pretrained_backbone_weights": None,
         "load_vlm_weights": False,

@@ -1,4 +1,4 @@
-"""The names of LeRobot's files and tensors."""
+"""The names of LeRobot's files, processor steps and tensors."""
 
 import re
 
@@ -6,6 +6,22 @@ CONFIG_FILE = "config.json"
 PROCESSOR_FILE, POSTPROCESSOR_FILE = "policy_preprocessor.json", "policy_postprocessor.json"
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WRAPPERS = re.compile(r"^((model|module)\.)+|(_(fsdp|checkpoint)_wrapped_module|_orig_mod)\.")
+
+RENAME, RELATIVE, NORMALISE, PROMPT, TOKENIZE = BEFORE = (
+    "rename_observations_processor", "relative_actions_processor", "normalizer_processor",
+    "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor",
+)  # fmt: skip
+RESTORE, ABSOLUTE = AFTER = ("unnormalizer_processor", "absolute_actions_processor")
+WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
+EARLIER_NAMES = {"delta_actions_processor": RELATIVE}  # In LeRobot 0.5.
+# The steps that our own loaders apply.
+OWN_STEPS = {
+    "pi05": (*BEFORE, *AFTER, *WITHOUT_EFFECT, *EARLIER_NAMES),
+    "smolvla": (
+        RENAME, "smolvla_new_line_processor", TOKENIZE, RELATIVE, NORMALISE, *AFTER,
+        *WITHOUT_EFFECT,
+    ),
+}  # fmt: skip
 
 
 def plain_name(name: str) -> str:

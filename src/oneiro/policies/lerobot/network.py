@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, install_command, needing_extra
-from oneiro.policies.lerobot.checkpoint import LeRobotCheckpoint
+from oneiro.policies.lerobot.checkpoint import PACKAGE, LeRobotCheckpoint
 from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE, plain_name
 from oneiro.policies.lerobot.vetting import vetted_steps
 
@@ -27,16 +28,10 @@ class Parts(NamedTuple):
     after: Any
 
 
-def require_lerobot(checkpoint: LeRobotCheckpoint) -> None:
-    package = "lerobot" if sys.version_info >= (3, 12) else "lerobot, and so Python 3.12 or later"
-    with needing_extra(f"{checkpoint.folder} is a LeRobot policy, which", package, "lerobot"):
-        import lerobot.policies  # noqa: F401
-
-
 def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> Parts:
-    require_lerobot(checkpoint)
-    import draccus
-    from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+    with needing_extra(f"{checkpoint.folder} is a LeRobot policy, which", PACKAGE, "lerobot"):
+        import draccus
+        from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
     folder, config_class = checkpoint.folder, _config_class(checkpoint)
     before, after = (
@@ -52,8 +47,13 @@ def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> Parts:
             config, folder, preprocessor_overrides=before, postprocessor_overrides=after
         )
     _require_loaded(network.state_dict(), checkpoint)
-    _require_no_memory(network, checkpoint)
-    return Parts(network.to(device).eval(), *pipelines)
+    parts = Parts(network.to(device).eval(), *pipelines)
+    if memory := _memory(parts, checkpoint):
+        raise OneiroError(
+            f"{folder} cannot plan a chunk from its latest observations alone ({memory:.200}). "
+            "Serve it with a session for each episode, and give Oneiro that URL."
+        )
+    return parts
 
 
 @contextmanager
@@ -94,11 +94,17 @@ def _offline() -> Iterator[None]:
     """A checkpoint's files may name any repository, so only the Hugging Face cache is read."""
     from huggingface_hub import constants
 
-    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
+    changes: list[tuple[object, str, object]] = [(constants, "HF_HUB_OFFLINE", True)]
+    if find_spec("transformers"):
+        from transformers import dynamic_module_utils
+
+        # It would otherwise ask at the terminal whether to run a repository's code.
+        changes.append((dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0))
+    with ExitStack() as restoring:
+        for module, name, value in changes:
+            restoring.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
         yield
-    finally:
-        constants.HF_HUB_OFFLINE = was_offline
 
 
 def _require_loaded(held: dict[str, Tensor], checkpoint: LeRobotCheckpoint) -> None:
@@ -119,15 +125,19 @@ def _require_loaded(held: dict[str, Tensor], checkpoint: LeRobotCheckpoint) -> N
     refuse_faults(checkpoint.folder, missing + faults)
 
 
-def _require_no_memory(network: Any, checkpoint: LeRobotCheckpoint) -> None:
-    """One network serves many episodes, so a chunk may depend only on the latest observations."""
-    latest = list(range(1 - checkpoint.history, 1))
-    if network.config.observation_delta_indices == latest and hasattr(network, "_queues"):
-        return
-    try:
-        network.chunk_inference_spec()
-    except (ValueError, NotImplementedError) as error:
-        raise OneiroError(
-            f"{checkpoint.folder} cannot plan a chunk from its latest observations alone "
-            f"({error!s:.200}). Serve it with a session for each episode, and give Oneiro that URL."
-        ) from None
+def _memory(parts: Parts, checkpoint: LeRobotCheckpoint) -> str | None:
+    """What it carries through an episode. One network serves many, and is reset for each chunk."""
+    from lerobot.processor import ProcessorStep, RelativeActionsProcessorStep
+
+    forgetful = (ProcessorStep.reset, RelativeActionsProcessorStep.reset)
+    for step in (*parts.before.steps, *parts.after.steps):
+        if type(step).reset not in forgetful:
+            return f"its {type(step).__name__} keeps state"
+    network, history = parts.network, checkpoint.history
+    is_latest = network.config.observation_delta_indices == list(range(1 - history, 1))
+    if not checkpoint.is_ensembled and not (is_latest and hasattr(network, "_queues")):
+        try:
+            network.chunk_inference_spec()
+        except (ValueError, NotImplementedError) as error:
+            return str(error) or "LeRobot does not serve it by chunks"
+    return None

@@ -6,6 +6,8 @@ Shapes: B rows, K actions in a chunk, D action size.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -25,6 +27,7 @@ from oneiro.policies.lerobot.network import build_parts, explained
 from oneiro.policies.lerobot.seeding import SeededRows
 
 PASS_ROWS = 32
+ENSEMBLER = "temporal_ensembler"
 
 
 class LeRobotPolicy:
@@ -36,8 +39,19 @@ class LeRobotPolicy:
         self._network, self._before, self._after = build_parts(checkpoint, device)
 
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
+        work = partial(self._plan, observation)
+        if self._checkpoint.is_ensembled:
+            if not observation.memory:
+                raise OneiroError(
+                    f"{self._checkpoint.folder} averages its plans over an episode. Call it within "
+                    "a session, or turn that off with a --vla.chunk above 1."
+                )
+            # A pass that runs out of memory is repeated, and must start from the same averages.
+            ensemblers = [own.get(ENSEMBLER) for own in observation.memory]
+            work = partial(self._ensembled, observation, ensemblers)
+
         def plan(rows: Tensor, seeds: Tensor) -> tuple[Tensor]:
-            return (self._seeded(partial(self._plan, observation), rows, seeds),)
+            return (self._seeded(work, rows, seeds),)
 
         rows = torch.arange(len(observation.rows))
         seeds = seeds_from(noise, observation.rows) if noise else torch.zeros_like(rows)
@@ -46,6 +60,7 @@ class LeRobotPolicy:
 
     def actor(self, scenes: Sequence[Scene], chunk: int) -> Callable[[Observation[Any]], Any]:
         noise, steps, history = SceneNoise(scenes), count(step=chunk), self._checkpoint.history
+        memories: list[dict[str, Any]] = [{} for _ in scenes]
 
         def act(observation: Observation[Any]) -> np.ndarray:
             # Without them it would take the robot to be standing still, and act all the same.
@@ -54,15 +69,15 @@ class LeRobotPolicy:
                     f"{self._checkpoint.folder} reads the observations of {history} consecutive "
                     f"steps. Give it those of the {history - 1} before each call, as `earlier`."
                 )
-            return self.act(observation, noise)[:, :chunk]
+            memory = tuple(memories[row] for row in observation.rows)
+            return self.act(replace(observation, memory=memory), noise)[:, :chunk]
 
         return act
 
     def _plan(self, observation: Observation[Any], rows: Tensor) -> Tensor:
         """[B, K, D] as if an episode began with the oldest observation that the policy reads."""
         network = self._network
-        for part in (network, self._before, self._after):
-            part.reset()
+        self._reset()
         *earlier, latest = (*observation.earlier, observation)[-self._checkpoint.history :]
         for moment in earlier:
             # While an action is queued, LeRobot only remembers what it is shown.
@@ -78,12 +93,33 @@ class LeRobotPolicy:
         actions += [self._next_action(batch) for _ in range(self.chunk - 1)]
         return torch.stack(actions, dim=1).float().cpu()
 
+    def _ensembled(
+        self, observation: Observation[Any], ensemblers: Sequence[Any], rows: Tensor
+    ) -> Tensor:
+        """[B, 1, D]. LeRobot's ensembler takes all its rows to be at one step, so each has one."""
+        self._reset()
+        batch = self._batch(observation, rows, observation.instructions)
+        actions = []
+        for row, plan in zip(rows.tolist(), self._network.predict_action_chunk(batch), strict=True):
+            ensembler = deepcopy(ensemblers[row] or self._network.temporal_ensembler)
+            actions.append(ensembler.update(plan[None]))
+            observation.memory[row][ENSEMBLER] = ensembler
+        return self._restored(torch.cat(actions))[:, None].float().cpu()
+
+    def _reset(self) -> None:
+        for part in (self._network, self._before, self._after):
+            part.reset()
+
     def _next_action(self, batch: dict[str, Any]) -> Tensor:
+        return self._restored(self._network.select_action(dict(batch)))
+
+    def _restored(self, output: Any) -> Tensor:
+        """[B, D] from the checkpoint's postprocessor."""
         from lerobot.processor import policy_output_to_transition, transition_to_policy_action
 
-        output = policy_output_to_transition(self._network.select_action(dict(batch)))
-        action: Tensor = self._after(transition_to_policy_action(output))
-        return action
+        action = transition_to_policy_action(policy_output_to_transition(output))
+        restored: Tensor = self._after(action)
+        return restored
 
     def _batch(
         self, observation: Observation[Any], rows: Tensor, instructions: Sequence[str]

@@ -14,17 +14,24 @@ from oneiro.backend.weights import read_tensors
 from oneiro.core.errors import OneiroError, require_positive, require_range
 from oneiro.core.files import read_json
 from oneiro.core.spec import CAMERA_PREFIX
-from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE
+from oneiro.policies.lerobot.names import (
+    ABSOLUTE,
+    AFTER,
+    BEFORE,
+    EARLIER_NAMES,
+    NORMALISE,
+    POSTPROCESSOR_FILE,
+    PROMPT,
+    RELATIVE,
+    RENAME,
+    RESTORE,
+    TOKENIZE,
+    WITHOUT_EFFECT,
+)
 from oneiro.policies.lerobot.settings import known_part
 
-RENAME, RELATIVE, NORMALISE, PROMPT, TOKENIZE = BEFORE = (
-    "rename_observations_processor", "relative_actions_processor", "normalizer_processor",
-    "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor",
-)  # fmt: skip
-RESTORE, ABSOLUTE = AFTER = ("unnormalizer_processor", "absolute_actions_processor")
-WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
-EARLIER_NAMES = {"delta_actions_processor": RELATIVE}  # In LeRobot 0.5.
 PROMPT_TOKENS = 200
+FROZEN_REMEDY = "The residual method takes it with any step that LeRobot has registered."
 
 Mode = Literal["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"]
 
@@ -174,7 +181,7 @@ def _read_steps(path: Path, order: Sequence[str]) -> dict[str, dict[str, Any]]:
             raise OneiroError(
                 f"{path} has the step {name or entry.get('class')!r:.100}, which Oneiro cannot "
                 f"apply. Use a checkpoint with no others than {', '.join(order)}, "
-                f"{' and '.join(WITHOUT_EFFECT)}."
+                f"{' and '.join(WITHOUT_EFFECT)}. {FROZEN_REMEDY}"
             )
         if late := [other for other in tables if order.index(other) >= order.index(name)]:
             raise OneiroError(

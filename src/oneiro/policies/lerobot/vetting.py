@@ -10,7 +10,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.data.layout import ACTION
 from oneiro.policies.config import POLICY_WEIGHTS
 from oneiro.policies.folders import weight_files
-from oneiro.policies.lerobot.processors import Normalising, listed_steps
+from oneiro.policies.lerobot.processors import FROZEN_REMEDY, Normalising, listed_steps
 from oneiro.policies.lerobot.settings import known_part
 
 
@@ -46,7 +46,7 @@ def vetted_steps(path: Path, known: Sequence[str] | None = None) -> dict[str, di
         if known is not None and step.registry_name not in known:
             raise OneiroError(
                 f"{path} has the step {step.registry_name!r:.100}, which Oneiro does not know. Use "
-                f"a checkpoint with no others than {', '.join(known)}."
+                f"a checkpoint with no others than {', '.join(known)}. {FROZEN_REMEDY}"
             )
         refuse_code(step.config, path)
         files = step.artifacts | ({"state_file": step.state_file} if step.state_file else {})

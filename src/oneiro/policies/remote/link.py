@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Scene
+from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.interfaces import MOST_HISTORY, Scene
 from oneiro.core.records import from_plain
 from oneiro.core.spec import Spec
 
 PROTOCOL = 1
+# In either protocol, the key of a list with the observations of the steps just before.
+EARLIER = "earlier"
 # A server's first pass may compile its model, and each request may wait for many others.
 SECONDS_TO_ANSWER = 600.0
 
@@ -27,6 +29,11 @@ class Description:
     fingerprint: str
     seen_scenes: tuple[str, ...]
     protocol: int = PROTOCOL
+    history: int = 1
+    """The consecutive steps whose observations it reads. All but the last are sent as `earlier`."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "history", low=1, high=MOST_HISTORY)
 
 
 def read_description(told: Any, url: str) -> Description:
@@ -39,6 +46,8 @@ class PolicyInput(NamedTuple):
     frames: np.ndarray  # [T, V, H, W, 3], one moment for each of the link's `history`
     state: np.ndarray | None  # [S]
     instruction: str
+    earlier: tuple[PolicyInput, ...] | None = None
+    """Only for our own server, and a policy with a `history`."""
 
 
 class Session(Protocol):

@@ -14,7 +14,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.spec import Spec
 from oneiro.policies.pictures import letterboxed
-from oneiro.policies.remote.link import SECONDS_TO_ANSWER, PolicyInput, read_description
+from oneiro.policies.remote.link import EARLIER, SECONDS_TO_ANSWER, PolicyInput, read_description
 from oneiro.wire import openpi, values
 from oneiro.wire.arrays import MIB
 from oneiro.wire.roles import camera_roles
@@ -52,6 +52,10 @@ class _Session:
         self._socket, self._spec, self._scene = socket, spec, scene
 
     def ask(self, inputs: PolicyInput) -> np.ndarray:
+        actions = values.entry(self._socket.exchange(self._request(inputs)), openpi.ACTIONS)
+        return values.numbers(actions, openpi.ACTIONS, None, self._spec.action.size)
+
+    def _request(self, inputs: PolicyInput) -> dict[str, Any]:
         views = dict(zip(self._spec.cameras, inputs.frames[-1], strict=True))
         request: dict[str, Any] = {openpi.PROMPT: inputs.instruction}
         if inputs.state is not None:
@@ -62,8 +66,9 @@ class _Session:
         else:
             request |= {openpi.camera_key(camera): view for camera, view in views.items()}
             request[openpi.OURS] = {"scene": list(self._scene)}
-        actions = values.entry(self._socket.exchange(request), openpi.ACTIONS)
-        return values.numbers(actions, openpi.ACTIONS, None, self._spec.action.size)
+        if inputs.earlier is not None:
+            request[EARLIER] = [self._request(moment) for moment in inputs.earlier]
+        return request
 
     def close(self) -> None:
         self._socket.close()

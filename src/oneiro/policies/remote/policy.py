@@ -87,12 +87,10 @@ class RemoteActor:
         for row in live:
             if row not in self._rows:
                 self._rows[row] = _Row(self._policy, self._scenes[row], self._chunk, self._piece)
-        states = [None] * len(live) if observation.state is None else observation.state
-        seen = zip(live, observation.frames, states, observation.instructions, strict=True)
         try:
             asked = [
-                self._threads.submit(self._rows[row].act, frames, state, instruction)
-                for row, frames, state, instruction in seen
+                self._threads.submit(self._rows[row].act, observation, place)
+                for place, row in enumerate(live)
             ]
             return np.stack([answer.result() for answer in asked])
         except BaseException:
@@ -109,12 +107,17 @@ class _Row:
         self._session: Session | None = None
         self._closed = False
 
-    def act(self, frames: np.ndarray, state: np.ndarray | None, instruction: str) -> np.ndarray:
-        self._frames.appendleft(frames)
+    def act(self, observation: Observation[Any], place: int) -> np.ndarray:
+        """`place` is this row's in the batch."""
+        self._frames.appendleft(observation.frames[place])
         if not len(self._planned):
             # The first frame stands for those before it.
             past = [self._frames[min(back, len(self._frames) - 1)] for back in self._pieces_back]
-            self._planned = self._ask(PolicyInput(np.stack(past), state, instruction))
+            inputs = _input(observation, place)._replace(frames=np.stack(past))
+            if (ours := self._policy.description) and ours.history > 1:
+                earlier = observation.earlier[1 - ours.history :]
+                inputs = inputs._replace(earlier=tuple(_input(one, place) for one in earlier))
+            self._planned = self._ask(inputs)
         piece, self._planned = np.split(self._planned, [self._piece])
         return piece
 
@@ -143,6 +146,11 @@ class _Row:
                 f"Pass --vla.chunk {len(actions)}, or fewer."
             )
         return actions[: self._chunk].astype(np.float32)
+
+
+def _input(observation: Observation[Any], place: int) -> PolicyInput:
+    state = None if observation.state is None else observation.state[place]
+    return PolicyInput(observation.frames[place][None], state, observation.instructions[place])
 
 
 def _close(rows: dict[int, _Row], threads: ThreadPoolExecutor) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.spec import Spec
-from oneiro.policies.remote.link import SECONDS_TO_ANSWER, PolicyInput, read_description
+from oneiro.policies.remote.link import EARLIER, SECONDS_TO_ANSWER, PolicyInput, read_description
 from oneiro.wire import rldx, values
 from oneiro.wire.calls import Caller, RefusalError
 
@@ -64,6 +64,12 @@ class _Session:
             self._options["session_ids"] = [f"oneiro_{secrets.token_hex(8)}"]
 
     def ask(self, inputs: PolicyInput) -> np.ndarray:
+        observation = self._observation(inputs)
+        reply = self._caller.call(f"{self._link.prefix}.predict", observation, self._options)
+        self._options["reset_memory"] = [False]
+        return self._parts.join_actions(values.table(reply, "the reply"))
+
+    def _observation(self, inputs: PolicyInput) -> dict[str, Any]:
         observation: dict[str, Any] = {
             rldx.video_key(camera): inputs.frames[None, :, view]  # [1, T, H, W, 3]
             for view, camera in enumerate(self._spec.cameras)
@@ -71,9 +77,9 @@ class _Session:
         observation[rldx.INSTRUCTION] = [inputs.instruction]
         if inputs.state is not None:
             observation |= self._parts.cut_state(inputs.state)
-        reply = self._caller.call(f"{self._link.prefix}.predict", observation, self._options)
-        self._options["reset_memory"] = [False]
-        return self._parts.join_actions(values.table(reply, "the reply"))
+        if inputs.earlier is not None:
+            observation[EARLIER] = [self._observation(moment) for moment in inputs.earlier]
+        return observation
 
     def close(self) -> None:
         self._caller.close()

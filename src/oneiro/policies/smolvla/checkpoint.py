@@ -21,8 +21,7 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.folders import own_config
 from oneiro.policies.inventory import processor_states, require_accounted
-from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
-from oneiro.policies.lerobot.processors import TOKENIZE
+from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE, TOKENIZE
 from oneiro.policies.plugins.checkpoint import PluginCheckpoint, checked_plugin
 from oneiro.policies.plugins.saved import read_saved
 from oneiro.policies.smolvla.policy import TRAINED, SmolVla

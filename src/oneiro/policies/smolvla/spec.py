@@ -15,7 +15,16 @@ from oneiro.core.vla import VlaOptions
 from oneiro.data.layout import ACTION, STATE
 from oneiro.policies.lerobot import processors as steps
 from oneiro.policies.lerobot.features import camera_keys, feature_shape
-from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE
+from oneiro.policies.lerobot.names import (
+    CONFIG_FILE,
+    NORMALISE,
+    OWN_STEPS,
+    POSTPROCESSOR_FILE,
+    PROCESSOR_FILE,
+    RENAME,
+    RESTORE,
+    TOKENIZE,
+)
 from oneiro.policies.lerobot.settings import Settings, known_part
 from oneiro.policies.lerobot.vetting import (
     normalising_step,
@@ -25,11 +34,6 @@ from oneiro.policies.lerobot.vetting import (
 )
 from oneiro.policies.vla.peft_adapter import Adapter, find_adapter
 
-# Those that LeRobot writes for SmolVLA, and its pair for relative actions.
-KNOWN_STEPS = (
-    steps.RENAME, "to_batch_processor", "smolvla_new_line_processor", steps.TOKENIZE,
-    "device_processor", steps.RELATIVE, steps.NORMALISE, steps.RESTORE, steps.ABSOLUTE,
-)  # fmt: skip
 TEXT_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
@@ -44,7 +48,10 @@ class _Config:
     def __post_init__(self) -> None:
         require_range(self, "num_steps", low=1, high=1024)
         if self.adapt_to_pi_aloha:
-            raise OneiroError("Oneiro cannot apply adapt_to_pi_aloha. Fine-tune without it.")
+            raise OneiroError(
+                "Oneiro cannot train with adapt_to_pi_aloha. Use the residual method, or fine-tune "
+                "without it."
+            )
 
 
 @dataclass(frozen=True)
@@ -71,13 +78,14 @@ def read_spec(folder: Path, options: VlaOptions) -> SmolVlaSpec:
     table = read_json(path := folder / CONFIG_FILE)
     config, settings = known_part(_Config, table, path), known_part(Settings, table, path)
     before, after = (
-        vetted_steps(folder / name, KNOWN_STEPS) for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)
+        vetted_steps(folder / name, OWN_STEPS["smolvla"])
+        for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)
     )
-    renaming = known_part(steps.Renaming, before.get(steps.RENAME, {}), folder / PROCESSOR_FILE)
-    normalising = normalising_step(before, steps.NORMALISE, folder / PROCESSOR_FILE, STATE)
-    normalising_step(after, steps.RESTORE, folder / POSTPROCESSOR_FILE, ACTION)
-    if steps.TOKENIZE not in before:
-        raise OneiroError(f"{folder / PROCESSOR_FILE} has no {steps.TOKENIZE}. Restore the file.")
+    renaming = known_part(steps.Renaming, before.get(RENAME, {}), folder / PROCESSOR_FILE)
+    normalising = normalising_step(before, NORMALISE, folder / PROCESSOR_FILE, STATE)
+    normalising_step(after, RESTORE, folder / POSTPROCESSOR_FILE, ACTION)
+    if TOKENIZE not in before:
+        raise OneiroError(f"{folder / PROCESSOR_FILE} has no {TOKENIZE}. Restore the file.")
 
     keys = [renaming.source(feature) for feature in settings.cameras]
     trained = steps.Processors(renaming, normalising=normalising).cameras(settings.cameras)
@@ -100,7 +108,7 @@ def read_spec(folder: Path, options: VlaOptions) -> SmolVlaSpec:
         seen_state or feature_shape(config.input_features, STATE, 1, path)[0],
         feature_shape(config.output_features, ACTION, 1, path)[0],
         config.vlm_model_name,
-        str(before[steps.TOKENIZE].get("tokenizer_name") or config.vlm_model_name),
+        str(before[TOKENIZE].get("tokenizer_name") or config.vlm_model_name),
         {PROCESSOR_FILE: tuple(before), POSTPROCESSOR_FILE: tuple(after)},
     )
 

@@ -6,9 +6,8 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from oneiro.backend.noise import SceneNoise
 from oneiro.core.errors import OneiroError
-from oneiro.serving.policy.served import Answer, Request, Served
+from oneiro.serving.policy.served import Answer, Progress, Request, Served
 from oneiro.serving.sessions import Call
 
 SECONDS_BETWEEN_CHECKS = 0.05
@@ -17,7 +16,7 @@ SECONDS_BETWEEN_CHECKS = 0.05
 @dataclass(eq=False)
 class _Waiting:
     request: Request
-    noise: SceneNoise
+    progress: Progress
     answer: asyncio.Future[Answer]
 
 
@@ -30,9 +29,9 @@ class Batcher:
         self._queue: list[_Waiting] = []
         self._working: asyncio.Task[None] | None = None
 
-    async def answer(self, request: Request, noise: SceneNoise, call: Call) -> Answer:
+    async def answer(self, request: Request, progress: Progress, call: Call) -> Answer:
         """A cancelled call returns at once, though a pass that has begun runs to its end."""
-        waiting = _Waiting(request, noise, asyncio.get_running_loop().create_future())
+        waiting = _Waiting(request, progress, asyncio.get_running_loop().create_future())
         self._queue.append(waiting)
         if self._working is None or self._working.done():
             self._working = asyncio.create_task(self._work())
@@ -57,9 +56,9 @@ class Batcher:
             await self._pass(batch)
 
     async def _pass(self, batch: list[_Waiting]) -> None:
-        requests, noises = [each.request for each in batch], [each.noise for each in batch]
+        requests, before = [each.request for each in batch], [each.progress for each in batch]
         try:
-            running = self._thread.submit(self._served.answer, requests, noises)
+            running = self._thread.submit(self._served.answer, requests, before)
             answers = await asyncio.wrap_future(running)
         except Exception as error:
             if len(batch) > 1:  # One client's bad request must not fail the others'.

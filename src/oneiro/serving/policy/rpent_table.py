@@ -48,6 +48,8 @@ class RpentTable:
         self, call: Call, /, instruction: Any, images: Any, state: Any = None, mode: Any = "eval"
     ) -> dict[str, Any]:
         _require_eval(mode)
+        if self._service.served.description.history > 1:
+            raise OneiroError("This policy reads earlier steps, which only `vla.predict` can send.")
         instruction, size = values.text(instruction, "instruction"), len(self._spec.state)
         state = values.numbers(state, "state", 1, size)[0] if size else None
         frames = await asyncio.to_thread(self._decoded, values.table(images, "images"))
@@ -73,16 +75,19 @@ class RpentTable:
     ) -> np.ndarray:
         """[1, K, D]"""
         _require_eval(options.get("mode", "eval"))
+        request = self._service.served.read(obs, self._pi05_moment)
+        return (await self._service.answer(call, request)).actions[None]
+
+    def _pi05_moment(self, obs: dict[str, Any]) -> Request:
         instruction = _only(values.entry(obs, "task_descriptions"))
         size = len(self._spec.state)
-        request = Request(
+        return Request(
             self._service.served.fitted(
                 [_single(obs, RLINF_IMAGES.get(r, r)) for r in self._roles]
             ),
             values.numbers(values.entry(obs, "states"), "states", 1, size)[0] if size else None,
             values.text(instruction, "task_descriptions"),
         )
-        return (await self._service.answer(call, request)).actions[None]
 
     async def _predict_as_rldx(
         self, call: Call, obs: dict[str, Any], options: dict[str, Any]
@@ -93,13 +98,16 @@ class RpentTable:
         scene = (
             Scene(*values.scene_numbers(options["scene"], "scene")) if "scene" in options else None
         )
-        instruction = values.text(_only(values.entry(obs, rldx.INSTRUCTION)), rldx.INSTRUCTION)
-        pictures = [_latest(obs, rldx.video_key(camera)) for camera in self._spec.cameras]
-        request = Request(
-            self._service.served.fitted(pictures), self._parts.join_state(obs), instruction
-        )
+        request = self._service.served.read(obs, self._rldx_moment)
         return self._parts.cut_actions(
             (await self._service.answer(call, request, afresh, scene)).actions
+        )
+
+    def _rldx_moment(self, obs: dict[str, Any]) -> Request:
+        instruction = values.text(_only(values.entry(obs, rldx.INSTRUCTION)), rldx.INSTRUCTION)
+        pictures = [_latest(obs, rldx.video_key(camera)) for camera in self._spec.cameras]
+        return Request(
+            self._service.served.fitted(pictures), self._parts.join_state(obs), instruction
         )
 
     async def get_modality_config(self, call: Call, /) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from copy import deepcopy
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from copy import copy, deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from oneiro.core.vla import VlaOptions
 from oneiro.envs.registry import find_env
 from oneiro.policies.frozen import open_frozen
 from oneiro.policies.pictures import fitted_views
-from oneiro.policies.remote.link import Description
+from oneiro.policies.remote.link import EARLIER, Description
+from oneiro.wire import values
 from oneiro.wire.urls import is_url
 
 
@@ -27,12 +28,22 @@ class Request(NamedTuple):
     frames: np.ndarray  # [V, H, W, 3]
     state: np.ndarray | None  # [S]
     instruction: str
+    earlier: tuple[Request, ...] = ()
+    """For a policy with a history: one for each earlier step that it reads, oldest first."""
+
+
+class Progress(NamedTuple):
+    """All that a policy carries through an episode."""
+
+    noise: SceneNoise
+    memory: dict[str, Any] | None
+    """None for a caller with no session."""
 
 
 class Answer(NamedTuple):
     actions: np.ndarray  # [K, D]
-    noise: SceneNoise
-    """The asker's, after this pass's draws."""
+    progress: Progress
+    """The asker's, after this pass."""
     batch: int
 
 
@@ -47,20 +58,44 @@ class Served:
         """[V, H, W, 3]"""
         return fitted_views(pictures, self.policy.spec, self.resizes)
 
-    def answer(self, requests: Sequence[Request], noises: Sequence[SceneNoise]) -> list[Answer]:
-        """`noises` are left as they are, so that a pass that fails changes nothing."""
-        states = [request.state for request in requests if request.state is not None]
-        observation = Observation(
-            rows=np.arange(len(requests)),
-            frames=np.stack([request.frames for request in requests]),
-            state=np.stack(states).astype(np.float32) if states else None,
-            instructions=tuple(request.instruction for request in requests),
-        )
-        drawn = [deepcopy(noise) for noise in noises]
-        actions = self.policy.act(observation, _NoiseOfEach(drawn))
+    def read(self, message: dict[str, Any], moment: Callable[[dict[str, Any]], Request]) -> Request:
+        """`moment` reads one step's observation. The oldest stands for any that are left out."""
+        request, most = moment(message), self.description.history - 1
+        if not most:
+            return request
+        sent = message.get(EARLIER)
+        if not isinstance(sent, list) or len(sent) > most:
+            raise OneiroError(
+                f"This policy reads {most + 1} consecutive steps. Send a list of the observations "
+                f"of up to {most} before this one as '{EARLIER}', oldest first. It is empty only "
+                "when an episode begins."
+            )
+        earlier = [moment(values.table(one, EARLIER)) for one in sent]
+        padding = [(*earlier, request)[0]] * (most - len(earlier))
+        return request._replace(earlier=(*padding, *earlier))
+
+    def answer(self, requests: Sequence[Request], before: Sequence[Progress]) -> list[Answer]:
+        """`before` is left as it is, so that a pass that fails changes nothing."""
+        after = [Progress(deepcopy(noise), copy(memory)) for noise, memory in before]
+        observation = _stacked(requests)
+        memories = tuple(memory for _, memory in after if memory is not None)
+        if len(memories) == len(requests):
+            observation = replace(observation, memory=memories)
+        actions = self.policy.act(observation, _NoiseOfEach([noise for noise, _ in after]))
         if not np.isfinite(actions).all():
             raise OneiroError("The policy gave a NaN or infinite action. Check the state sent.")
-        return [Answer(*pair, len(requests)) for pair in zip(actions, drawn, strict=True)]
+        return [Answer(*pair, len(requests)) for pair in zip(actions, after, strict=True)]
+
+
+def _stacked(requests: Sequence[Request]) -> Observation[np.ndarray]:
+    states = [request.state for request in requests if request.state is not None]
+    return Observation(
+        rows=np.arange(len(requests)),
+        frames=np.stack([request.frames for request in requests]),
+        state=np.stack(states).astype(np.float32) if states else None,
+        instructions=tuple(request.instruction for request in requests),
+        earlier=tuple(map(_stacked, zip(*(request.earlier for request in requests), strict=True))),
+    )
 
 
 class _NoiseOfEach(NamedTuple):
@@ -80,5 +115,7 @@ def open_served(
     if offered:
         require_compatible(found.spec, found.title, offered, env)
     monitor.warn_each(found.warnings)
-    told = Description(found.spec, found.chunk, found.fingerprint, found.seen_scenes)
+    told = Description(
+        found.spec, found.chunk, found.fingerprint, found.seen_scenes, history=found.history
+    )
     return Served(found.load(device), told, resizes=found.resizes)

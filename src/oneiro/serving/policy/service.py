@@ -7,22 +7,20 @@ from itertools import count
 from oneiro.backend.noise import SceneNoise
 from oneiro.core.interfaces import Scene
 from oneiro.serving.policy.batcher import Batcher
-from oneiro.serving.policy.served import Answer, Request, Served
+from oneiro.serving.policy.served import Answer, Progress, Request, Served
 from oneiro.serving.sessions import Call, Sessions
 from oneiro.serving.settings import PolicyServerSettings
 
 
 class Memory:
-    """All that our policies carry through an episode is where they are in its noise."""
-
     def __init__(self, number: int) -> None:
-        self.noise: SceneNoise | None = None
+        self.progress: Progress | None = None
 
     def abort(self, closing: bool) -> None:
-        self.noise = None
+        self.progress = None
 
     async def close(self) -> None:
-        self.noise = None
+        self.progress = None
 
 
 class PolicyService:
@@ -37,17 +35,19 @@ class PolicyService:
         """A memory starts from the noise of `scene`, as in a local `eval`, or else new noise."""
         if call.session_id is None:  # They keep no memory, so need not wait for one another.
             with self.sessions.visit(call):
-                return await self._batcher.answer(request, self._first_noise(scene), call)
+                progress = Progress(self._first_noise(scene), None)
+                return await self._batcher.answer(request, progress, call)
         async with self.sessions.use(call) as memory:
-            noise = self._first_noise(scene) if afresh or not memory.noise else memory.noise
-            answer = await self._batcher.answer(request, noise, call)
+            kept = None if afresh else memory.progress
+            progress = kept or Progress(self._first_noise(scene), {})
+            answer = await self._batcher.answer(request, progress, call)
             call.require_wanted()
-            memory.noise = answer.noise
+            memory.progress = answer.progress
             return answer
 
     async def forget(self, call: Call) -> None:
         async with self.sessions.use(call) as memory:
-            memory.noise = None
+            memory.progress = None
 
     def _first_noise(self, scene: Scene | None) -> SceneNoise:
         return SceneNoise([scene or Scene(self._seed, next(self._episodes))])

@@ -85,17 +85,21 @@ class OpenpiSocket:
             earlier = {"prev_total_ms": _ms_since(began)}
 
     def _read(self, message: dict[str, Any]) -> tuple[Request, Scene | None]:
-        served, pictures, state, scene = self._service.served, [], None, None
+        request = self._service.served.read(message, self._moment)
+        if openpi.OURS not in message:
+            return request, None
+        named = values.table(message[openpi.OURS], openpi.OURS).get("scene")
+        return request, Scene(*values.scene_numbers(named, "scene"))
+
+    def _moment(self, message: dict[str, Any]) -> Request:
+        served, pictures, state = self._service.served, [], None
         for own, usual in self._keys:
             key = own if own in message or not usual else usual
             pictures.append(values.picture(values.entry(message, key), key))
         if size := len(served.policy.spec.state):
             state = values.numbers(values.entry(message, openpi.STATE), openpi.STATE, size)
-        if openpi.OURS in message:
-            named = values.table(message[openpi.OURS], openpi.OURS).get("scene")
-            scene = Scene(*values.scene_numbers(named, "scene"))
         prompt = values.text(values.entry(message, openpi.PROMPT), openpi.PROMPT)
-        return Request(served.fitted(pictures), state, prompt), scene
+        return Request(served.fitted(pictures), state, prompt)
 
 
 def _ms_since(began: float) -> float:
