@@ -3,10 +3,15 @@
 The supported interface is the `oneiro` command and the names in `__all__`.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from oneiro.core.errors import OneiroError
+
+# On a busy machine, a spinning thread takes the core from the one that it waits for. OpenMP reads
+# this once, when PyTorch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 __version__ = "0.1.0"
 __all__ = [

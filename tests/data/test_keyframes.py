@@ -84,6 +84,5 @@ def test_reading_only_some_frames_gives_those_frames(three, tmp_path):
     steps = {3: {0, 11}, 0: range(0, 40, 8), 2: {5}}
     pairs = zip(corpus.stream(steps, steps=steps), corpus.stream(steps), strict=True)
     for wanted, (some, whole) in zip(steps.values(), pairs, strict=True):
-        assert np.array_equal(some.frames[list(wanted)], whole.frames[list(wanted)])
-        assert some.frames.any(axis=(1, 2, 3, 4)).sum() == len(wanted)
+        assert np.array_equal(some.frames, whole.frames[sorted(wanted)])
         assert np.array_equal(some.actions, whole.actions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -36,10 +37,14 @@ from oneiro.data.rows import Columns, Steps, read_episodes
 from oneiro.data.trajectories import describe_trajectories, read_trajectories, trajectory_files
 from oneiro.data.units import Ranges, require_one_unit
 
-JOB_BYTES = 32 * 2**20
+JOB_BYTES = 16 * 2**20
 MAX_EPISODE_BYTES = 8 * 2**30
 # Starting a worker takes about as long as decoding this many jobs.
-JOBS_PER_WORKER = 2
+JOBS_PER_WORKER = 4
+# What all decoding processes may take together, and what one takes before it holds a frame.
+DECODING_BYTES, WORKER_BYTES = 1280 * 2**20, 112 * 2**20
+# A job's frames are in the worker, in the message that it sends, and in the reader's queue.
+COPIES_OF_A_JOB = 3
 SAMPLED_EPISODES = 50
 
 
@@ -225,15 +230,17 @@ class Dataset:
         steps: Steps | None = None,
         size: tuple[int, int] | None = None,
         stride: int = 1,
+        check_all: bool = False,
     ) -> Iterator[Episode]:
         """Episodes in the order given, with all cameras unless some, or none, are named.
 
         With `size`, each frame is scaled to that height and width as soon as it is decoded. A
         success that names no frame lasts long enough for a world model at this `stride` to see it.
+        `check_all` decodes even the frames that `steps` leaves out.
         """
         numbers, flags = list(numbers), self._flags
         names = list(self.camera_keys) if cameras is None else cameras
-        episodes = self._read(numbers, names, workers, steps, size)
+        episodes = self._read(numbers, names, workers, steps, size, check_all)
         for number, episode in zip(numbers, episodes, strict=True):
             if flags and (flag := flags[number]) is not None:
                 episode = flagged(episode, flag, stride)
@@ -248,6 +255,7 @@ class Dataset:
         workers: int,
         steps: Steps | None,
         size: tuple[int, int] | None = None,
+        check_all: bool = False,
     ) -> Iterator[Episode]:
         height, width = size or self.frame_size
         read = read_trajectories if self._is_wovr else read_episodes
@@ -267,9 +275,12 @@ class Dataset:
             cost_channels=self.recorded_channels,
             tasks=self._task_texts,
             fps=self.info.fps,
+            check_all=check_all,
         )
-        jobs = list(self._jobs(numbers, len(names) * height * width * 3))
-        workers = min(workers, len(jobs) // JOBS_PER_WORKER)
+        jobs = list(self._jobs(numbers, len(names) * math.prod(self.frame_size) * 3))
+        held = (self._held_bytes(job, steps, len(names) * height * width * 3) for job in jobs)
+        affordable = DECODING_BYTES // (WORKER_BYTES + COPIES_OF_A_JOB * max(held, default=0))
+        workers = min(workers, len(jobs) // JOBS_PER_WORKER, affordable)
         with worker_pool(workers) as pool:
             pending: deque[Future[list[Episode]]] = deque()
             for job in jobs:
@@ -285,17 +296,23 @@ class Dataset:
         for _, neighbours in groupby(entries, lambda entry: entry.data_path):
             job: list[Entry] = []
             for entry in neighbours:
-                if entry.length * frame_bytes > MAX_EPISODE_BYTES:
-                    raise OneiroError(
-                        f"{self.root}: episode {entry.number} decodes to more than the limit of "
-                        f"{MAX_EPISODE_BYTES >> 30} GiB. Use fewer --cameras or shorter episodes."
-                    )
                 job.append(entry)
                 if sum(member.length for member in job) * frame_bytes >= JOB_BYTES:
                     yield job
                     job = []
             if job:
                 yield job
+
+    def _held_bytes(self, job: list[Entry], steps: Steps | None, frame_bytes: int) -> int:
+        counts = (min(e.length, len(steps[e.number])) if steps else e.length for e in job)
+        sizes = [frame_bytes * count for count in counts]
+        for entry, size in zip(job, sizes, strict=True):
+            if size > MAX_EPISODE_BYTES:
+                raise OneiroError(
+                    f"{self.root}: episode {entry.number} decodes to more than the limit of "
+                    f"{MAX_EPISODE_BYTES >> 30} GiB. Use fewer --cameras or shorter episodes."
+                )
+        return sum(sizes)
 
     @property
     def state_names(self) -> tuple[str, ...]:

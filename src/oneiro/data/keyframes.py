@@ -94,12 +94,16 @@ def _rows(
         by_episode[moment.episode].append(moment)
     with monitor.task("keyframes", len(by_episode)) as progress:
         steps = {
-            number: {0, *(m.step - back for m in own for back in range(MEMORY_FRAMES))}
+            number: sorted({0, *(max(0, m.step - n) for m in own for n in range(MEMORY_FRAMES))})
             for number, own in by_episode.items()
         }
         stream = corpus.stream(by_episode, workers=workers, steps=steps)
-        for count, (own, episode) in enumerate(zip(by_episode.values(), stream, strict=True), 1):
-            for moment in own:
+        for count, (number, read) in enumerate(zip(by_episode, stream, strict=True), 1):
+            # Each frame at its step. The pages between them are never touched.
+            frames = np.zeros((len(read), *read.frames.shape[1:]), np.uint8)
+            frames[steps[number]] = read.frames
+            episode = replace(read, frames=frames)
+            for moment in by_episode[number]:
                 start = StartBatch.at(episode, moment.step, corpus.spec.action.rest)
                 yield start_row(moment, start if corpus.spec.state else replace(start, states=None))
             progress(count)

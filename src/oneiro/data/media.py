@@ -8,13 +8,18 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from fractions import Fraction
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from PIL import Image
 
 from oneiro.core.errors import OneiroError
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.container import InputContainer
 
 DIVIDER_PIXELS = 4
 WATCHABLE_WIDTH = 256
@@ -167,12 +172,17 @@ def is_depth_video(path: Path, one_channel: bool) -> bool:
 
 def decode_video(path: Path, start: float, count: int, fps: float) -> list[np.ndarray]:
     """Up to `count` frames from `start` seconds on."""
-    return list(video_frames(path, start + np.arange(count) / fps, fps))
+    return [rgb_of(picture) for picture in video_frames(path, start + np.arange(count) / fps, fps)]
+
+
+def rgb_of(picture: VideoFrame) -> np.ndarray:
+    """[H, W, 3] uint8. This costs about as much as decoding it did."""
+    return picture.to_ndarray(format="rgb24")
 
 
 def video_frames(
     path: Path, times: np.ndarray, fps: float, until: float = math.inf
-) -> Iterator[np.ndarray]:
+) -> Iterator[VideoFrame]:
     """The frame at each of the rising `times`, up to the first that has none before `until`."""
     require_video_support(f"convert {path} to PNG frames")
     import av
@@ -182,17 +192,46 @@ def video_frames(
     try:
         # Naming the format keeps FFmpeg from following a playlist to other files or hosts.
         with av.open(str(path), format="mp4") as container:
-            stream = container.streams.video[0]
+            reader = _Reader(container)
             # Where rows were thinned out, the video has more frames a second than the dataset.
-            tolerance, row = FRAME_TOLERANCE / max(fps, float(stream.average_rate or 0)), 0
-            first = max(0, times[0] - tolerance)
-            container.seek(int(first / (stream.time_base or 1)), stream=stream)
-            for picture in container.decode(stream):
-                if picture.time > min(times[row] + tolerance, until - tolerance):
-                    break
-                if picture.time >= times[row] - tolerance:
-                    yield picture.to_ndarray(format="rgb24")
-                    if (row := row + 1) == len(times):
-                        break
+            tolerance = FRAME_TOLERANCE / max(fps, float(reader.stream.average_rate or 0))
+            for time in times:
+                picture = reader.first_from(time - tolerance)
+                if picture is None or picture.time > min(time + tolerance, until - tolerance):
+                    return
+                yield picture
     except (av.FFmpegError, IndexError) as error:
         raise ValueError(error) from None
+
+
+class _Reader:
+    """Reads forwards, and seeks over a gap that is long enough to hold keyframes."""
+
+    def __init__(self, container: InputContainer) -> None:
+        self._container, self.stream = container, container.streams.video[0]
+        self._pictures: Iterator[VideoFrame] | None = None
+        self._time, self._keyframe_time, self._keyframe_spacing = 0.0, -math.inf, math.inf
+
+    def first_from(self, time: float) -> VideoFrame | None:
+        if self._pictures is None or time - self._time > 2 * self._keyframe_spacing:
+            self._pictures, self._keyframe_time = self._pictures_before(time), -math.inf
+        for picture in self._pictures:
+            self._time = picture.time
+            if picture.key_frame:
+                if math.isfinite(self._keyframe_time):
+                    self._keyframe_spacing = picture.time - self._keyframe_time
+                self._keyframe_time = picture.time
+            if picture.time >= time:
+                return picture
+        return None
+
+    def _pictures_before(self, time: float) -> Iterator[VideoFrame]:
+        """Where frames are stored out of order, a seek may land late. It then goes further back."""
+        for start in (time, time - 1, 0):
+            offset = int(max(0, start) / (self.stream.time_base or 1))
+            self._container.seek(offset, stream=self.stream)
+            pictures = self._container.decode(self.stream)
+            first = list(islice(pictures, 1))
+            if start <= 0 or (first and first[0].time <= time):
+                break
+        return chain(first, pictures)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,12 @@ from oneiro.core.errors import OneiroError
 from oneiro.data import layout
 from oneiro.data.episode import Episode
 from oneiro.data.faults import DELETE, RESTORE, reading
-from oneiro.data.media import decode_image, scaled, video_frames
+from oneiro.data.media import decode_image, rgb_of, scaled, video_frames
 from oneiro.data.metadata import Entry
 from oneiro.data.npy import as_float32, first_non_finite
 
 Steps = Mapping[int, Collection[int]]
-"""For each episode, the only frames that will be looked at. The others may be left black."""
+"""For each episode, the steps whose frames are wanted. It then holds only those, in order."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Columns:
     tasks: Mapping[int, str]
     fps: float
     steps: Steps | None = None
+    check_all: bool = False
+    """Decode the frames that are not wanted too, to find any that is damaged."""
+
+    def wanted(self, entry: Entry) -> list[int]:
+        if self.steps is None:
+            return list(range(entry.length))
+        return sorted({step for step in self.steps[entry.number] if 0 <= step < entry.length})
 
 
 def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
@@ -124,7 +132,8 @@ def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
 
 
 def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -> Episode:
-    frames = np.zeros((entry.length, len(columns.cameras), *columns.scaled_size, 3), np.uint8)
+    shape = len(columns.wanted(entry)), len(columns.cameras), *columns.scaled_size, 3
+    frames = np.zeros(shape, np.uint8)
     for view, key in enumerate(columns.cameras):
         _decode_camera(entry, rows, key, columns, frames[:, view])
     violations = np.zeros((entry.length, len(flags)), bool)
@@ -169,35 +178,37 @@ def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
 def _decode_camera(
     entry: Entry, rows: pa.Table, key: str, columns: Columns, out: np.ndarray
 ) -> None:
-    """Fills [T, H, W, 3] a frame at a time, so that full-size ones never pile up."""
+    """Fills [wanted, H, W, 3] a frame at a time, so that full-size ones never pile up."""
     clip = entry.videos.get(key)
     path, count = clip.path if clip else entry.data_path, 0
-    wanted = columns.steps[entry.number] if columns.steps else range(entry.length)
+    places = {step: place for place, step in enumerate(columns.wanted(entry))}
+    steps = list(range(entry.length) if columns.check_all else places)
     stored, pictures = columns.stored_sizes[key], out[:, *columns.boxes[key]]
     remedy = f"{RESTORE} A command that takes --cameras can also do without this one."
     with reading(path, f"episode {entry.number}, camera {key}", remedy):
+        frames: Iterator[Any]
         if clip:
-            times = clip.start + row_times(rows, columns.fps)
+            # A video that lost frames ends early, and none of its rows can then be trusted.
+            steps = sorted({*steps, entry.length - 1})
+            times = clip.start + row_times(rows, columns.fps)[steps]
             frames = video_frames(path, times, columns.fps, clip.next_start)
         else:
-            black = np.zeros((*stored, 3), np.uint8)
-            cells = enumerate(rows[key].to_pylist())
-            frames = (_picture(cell, step) if step in wanted else black for step, cell in cells)
+            frames = (_picture(rows[key][step].as_py(), step) for step in steps)
         for count, frame in enumerate(frames, start=1):
-            if frame.shape[:2] != stored:
+            size = (frame.height, frame.width) if clip else frame.shape[:2]
+            if size != stored:
                 raise OneiroError(
-                    f"{path}: episode {entry.number}, camera {key} has frames of "
-                    f"{frame.shape[:2]}, but {layout.INFO} says {stored}. Correct the "
-                    "shape there."
+                    f"{path}: episode {entry.number}, camera {key} has frames of {size}, but "
+                    f"{layout.INFO} says {stored}. Correct the shape there."
                 )
-            if count - 1 in wanted:
-                pictures[count - 1] = scaled(frame, pictures.shape[1:3])
-        if count < entry.length:
+            if (place := places.get(steps[count - 1])) is not None:
+                pictures[place] = scaled(rgb_of(frame) if clip else frame, pictures.shape[1:3])
+        if count < len(steps):
             raise OneiroError(
-                f"{path} has no frame at {times[count]:.3f} s, the time of row {count} (episode "
-                f"{entry.number}, camera {key}), so only {count} of {entry.length} frames were "
-                "read. If the video is whole, correct the rows' timestamps or the clip's file and "
-                f"start. If it lost frames, leave this camera out of --cameras, or {DELETE}."
+                f"{path} has no frame at {times[count]:.3f} s, the time of row {steps[count]} "
+                f"(episode {entry.number}, camera {key}), so only {count} of {len(steps)} frames "
+                "were read. If the video is whole, correct the rows' timestamps or the clip's file "
+                f"and start. If it lost frames, leave this camera out of --cameras, or {DELETE}."
             )
 
 

@@ -12,6 +12,7 @@ from oneiro.data.dataset import Dataset
 QUANTILES = (1, 10, 50, 90, 99)
 # Like LeRobot, estimate the cameras' statistics from a sample.
 SAMPLED_EPISODES, SAMPLED_PIXELS = 8, 100_000
+MOST_DECODED_PIXELS = 2**26
 
 
 def dataset_statistics(dataset: Dataset, workers: int = 1) -> dict[str, Any]:
@@ -20,12 +21,16 @@ def dataset_statistics(dataset: Dataset, workers: int = 1) -> dict[str, Any]:
     statistics = {layout.ACTION: _summarise(np.concatenate([e.actions for e in episodes]))}
     if dataset.spec.state:
         statistics[layout.STATE] = _summarise(np.concatenate([e.states for e in episodes]))
-    sample = list(dataset.stream(numbers[:: -(-len(numbers) // SAMPLED_EPISODES)]))
+    chosen = numbers[:: -(-len(numbers) // SAMPLED_EPISODES)]
+    frames = sum(dataset.entries[number].length for number in chosen)
+    every = -(-frames * dataset.spec.pixels // MOST_DECODED_PIXELS)
+    steps = {number: range(0, dataset.entries[number].length, every) for number in chosen}
+    sample = list(dataset.stream(chosen, steps=steps))
     for view, camera in enumerate(dataset.spec.cameras):
         pixels = np.concatenate([episode.frames[:, view].reshape(-1, 3) for episode in sample])
-        chosen = pixels[np.random.default_rng(0).integers(len(pixels), size=SAMPLED_PIXELS)]
-        statistics[dataset.camera_keys[camera]] = _summarise(chosen.reshape(-1, 3, 1, 1) / 255) | {
-            "count": [sum(map(len, sample))]
+        drawn = pixels[np.random.default_rng(0).integers(len(pixels), size=SAMPLED_PIXELS)]
+        statistics[dataset.camera_keys[camera]] = _summarise(drawn.reshape(-1, 3, 1, 1) / 255) | {
+            "count": [sum(len(episode.frames) for episode in sample)]
         }
     return statistics
 

@@ -14,7 +14,9 @@ def summarise_dataset(
     """With `decode`, every picture is read too."""
     spec, successes, unsafe = dataset.spec, 0, 0
     with monitor.task("checking", len(dataset)) as progress:
-        episodes = dataset.stream(range(len(dataset)), None if decode else (), workers)
+        numbers, cameras = range(len(dataset)), None if decode else ()
+        none_kept = dict.fromkeys(numbers, ())
+        episodes = dataset.stream(numbers, cameras, workers, none_kept, check_all=True)
         for count, episode in enumerate(episodes, start=1):
             successes += episode.succeeded
             unsafe += bool(episode.violations.any())

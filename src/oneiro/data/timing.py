@@ -26,13 +26,15 @@ def frame_actions(actions: np.ndarray, stride: int, action: ActionSpec) -> np.nd
 
 
 def thinned(episode: Episode, stride: int, action: ActionSpec) -> Episode:
-    """Every `stride`-th frame. A success or a violation between two of them is not lost."""
+    """Every `stride`-th step. A success or a violation between two of them is not lost.
+
+    The frames stay as they are, since only those that are wanted have been decoded.
+    """
     if stride == 1:
         return episode
     firsts, success = np.arange(0, len(episode), stride), episode.success
     return replace(
         episode,
-        frames=episode.frames[firsts],
         states=episode.states[firsts],
         actions=frame_actions(episode.actions, stride, action),
         success=np.logical_or.reduceat(success, firsts) if len(success) else success,

@@ -71,10 +71,13 @@ def _episode(entry: Entry, pictures: np.ndarray, actions: np.ndarray, columns: C
             f"{entry.data_path.with_name(ACTIONS)}: episode {entry.number}'s action {row + 1} is "
             "NaN or infinite. Correct it."
         )
-    frames = np.empty((entry.length, len(columns.cameras), *columns.scaled_size, 3), np.uint8)
-    for step in range(entry.length if columns.cameras else 0):
-        levels = _levels(pictures[step, entry.column], entry, step).astype(np.uint8)
-        frames[step] = scaled(levels, columns.scaled_size)
+    places = {step: place for place, step in enumerate(columns.wanted(entry))}
+    frames = np.empty((len(places), len(columns.cameras), *columns.scaled_size, 3), np.uint8)
+    if columns.cameras:
+        for step in range(entry.length) if columns.check_all else places:
+            levels = _levels(pictures[step, entry.column], entry, step).astype(np.uint8)
+            if step in places:
+                frames[places[step]] = scaled(levels, columns.scaled_size)
     return Episode(
         instruction=columns.tasks[0],
         frames=frames,

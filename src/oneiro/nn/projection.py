@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -35,6 +35,15 @@ class Inputs(NamedTuple):
 
     def rows(self, chosen: Tensor, device: torch.device) -> Inputs:
         return Inputs(*(part[chosen].to(device) for part in self))
+
+
+class InputRows(Protocol):
+    """`Inputs`, or what reads their large features only for the rows that are asked for."""
+
+    @property
+    def proposal(self) -> Tensor: ...
+
+    def rows(self, chosen: Tensor, device: torch.device) -> Inputs: ...
 
 
 def inputs_of(
@@ -129,9 +138,9 @@ class Projection(nn.Module):
         ours, theirs = self.state_dict(), other.state_dict()
         return all(torch.equal(ours[name], theirs[name]) for name in ours if name != "free")
 
-    def fit(self, inputs: Inputs) -> None:
+    def fit(self, inputs: InputRows) -> None:
         """It reads no outcome, so held-out episodes may take part."""
-        chosen = torch.randperm(len(inputs.features))[:MOST_FITTED_ROWS]
+        chosen = torch.randperm(len(inputs.proposal))[:MOST_FITTED_ROWS]
         features, state, _, text = inputs.rows(chosen, self.state_mean.device)
         self.tokens.fit(features[..., :-COLOUR_FEATURES])
         self.colour_offsets.fit(features[..., -COLOUR_FEATURES:])
@@ -142,7 +151,7 @@ class Projection(nn.Module):
         self.state_scale.copy_(spread.where(spread > 1e-6, 1) / STATE_GAIN)
         self.find_free_actions(inputs)
 
-    def find_free_actions(self, inputs: Inputs) -> None:
+    def find_free_actions(self, inputs: InputRows) -> None:
         """A base cannot undo a drift in a direction in which it never moves."""
         moved = inputs.proposal.flatten(0, 1).any(dim=0)
         self.free.copy_(moved | torch.tensor(self._is_absolute, device=moved.device))

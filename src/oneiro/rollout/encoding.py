@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -21,7 +21,7 @@ from oneiro.data.episode import Episode, episode_hash
 from oneiro.data.instructions import task_key
 from oneiro.data.recorded_proposals import read_proposals
 from oneiro.nn.image_encoder import ImageEncoder, feature_size
-from oneiro.nn.projection import Inputs, Projection, inputs_of
+from oneiro.nn.projection import InputRows, Inputs, Projection, inputs_of
 from oneiro.policies.acting import episode_actor
 from oneiro.policies.frozen import FrozenPolicy
 from oneiro.world_model.latent.config import LatentWorldConfig
@@ -29,21 +29,44 @@ from oneiro.world_model.latent.feature_cache import CachedValues
 from oneiro.world_model.latent.transitions import FOLDS, Transitions
 
 MAX_FEATURE_BYTES = 8 * 2**30
-EPISODES_PER_BATCH, PIXELS_PER_BATCH = 64, 2**28
+EPISODES_PER_BATCH, PIXELS_PER_BATCH = 64, 2**26
 ROWS_PER_PROJECTION = 1024
 # In units of the bound. Further departures, as in demonstrations, would swamp the other inputs.
 MOST_RESIDUAL = 3.0
 
 
 @dataclass(frozen=True)
+class StoredInputs:
+    """The image features stay in their cache, so that memory does not grow with the episodes."""
+
+    features: CachedValues
+    places: Tensor
+    """[N, 2] each row's episode and call"""
+    others: Inputs
+    """With no features."""
+
+    @property
+    def proposal(self) -> Tensor:
+        return self.others.proposal
+
+    def rows(self, chosen: Tensor, device: torch.device) -> Inputs:
+        episodes, calls = self.places[chosen].unbind(1)
+        first = self.features.found[int(episodes[0])]
+        features = first.new_empty(len(chosen), *first.shape[1:])
+        for number in episodes.unique().tolist():
+            own = episodes == number
+            features[own] = self.features.read(number)[calls[own]]
+        return self.others.rows(chosen, device)._replace(features=features.to(device))
+
+
+@dataclass(frozen=True)
 class EncodedEpisodes:
-    inputs: Inputs
-    """On the CPU, since they may be large."""
+    inputs: InputRows
     labels: dict[str, Tensor]
     """Every field of `Transitions` but the latent states."""
 
     def transitions(self, projection: Projection) -> Transitions:
-        device, rows = projection.state_mean.device, torch.arange(len(self.inputs.features))
+        device, rows = projection.state_mean.device, torch.arange(len(self.inputs.proposal))
         parts = (self.inputs.rows(part, device) for part in rows.split(ROWS_PER_PROJECTION))
         labels = {name: values.to(device) for name, values in self.labels.items()}
         return Transitions(torch.cat([projection(part) for part in parts]), **labels)
@@ -64,18 +87,20 @@ class EpisodeEncoder:
         episodes = dict(zip(numbers, self.corpus.stream(numbers, frames=False), strict=True))
         features, proposals = self._looked_at(episodes)
         scenes: dict[object, int] = {}
-        inputs, labels = [], []
+        inputs, labels, places = [], [], []
         for number, episode in episodes.items():
             calls = self._calls(episode)
             state = episode.states[:: self.config.chunk][:calls] if self.config.spec.state else None
             proposal = proposals.found[number][:calls].numpy()
             instructions = [episode.instruction] * calls
-            inputs.append(inputs_of(features.found[number][:calls], state, proposal, instructions))
+            inputs.append(inputs_of(torch.empty(calls, 0), state, proposal, instructions))
+            places += [(number, call) for call in range(calls)]
             # Replays of one scene share a fold, or each would give the others away.
             place = scenes.setdefault(episode.scene or episode_hash(episode), len(scenes))
             labels.append(self._labels(number, episode, proposal, place % FOLDS))
+        others = Inputs(*map(torch.cat, zip(*inputs, strict=True)))
         return EncodedEpisodes(
-            Inputs(*map(torch.cat, zip(*inputs, strict=True))),
+            StoredInputs(features, torch.tensor(places), others),
             {name: torch.cat([own[name] for own in labels]) for name in labels[0]},
         )
 
@@ -113,7 +138,7 @@ class EpisodeEncoder:
         affordable = PIXELS_PER_BATCH // (config.horizon * config.spec.pixels)
         together, done = min(EPISODES_PER_BATCH, max(1, affordable)), len(episodes) - len(missing)
         with self.monitor.task("encode", len(episodes), done) as progress:
-            while batch := {n: self._thinned(episode) for n, episode in islice(stream, together)}:
+            while batch := dict(islice(stream, together)):
                 stop_if_asked()
                 features.fill(batch, self._features)
                 proposals.fill(batch, self._proposals)
@@ -130,9 +155,6 @@ class EpisodeEncoder:
             if chunks is not None:
                 recorded[number] = torch.from_numpy(chunks)
         return recorded
-
-    def _thinned(self, episode: Episode) -> Episode:
-        return replace(episode, frames=episode.frames[:: self.config.chunk].copy())
 
     def _features(self, episodes: dict[int, Episode]) -> Sequence[Tensor]:
         frames = [episode.frames for episode in episodes.values()]

@@ -110,7 +110,7 @@ def test_thinning_loses_no_event_and_agrees_with_imagination(seed):
     actions = random.normal(size=(length, 2)).astype(np.float32)
     episode = replace(episode, actions=actions, success=np.arange(length) == at)
     seen = thinned(episode, stride, SPEC.action)
-    assert [counters(frame[0])[1] for frame in seen.frames] == list(range(0, length, stride))
+    np.testing.assert_array_equal(seen.states, episode.states[::stride])
     assert np.flatnonzero(seen.success).tolist() == [at // stride]
     assert np.flatnonzero(seen.violations).tolist() == [bump // stride]
     np.testing.assert_allclose(stride * seen.actions[:, 0].sum(), actions[:, 0].sum(), atol=1e-5)

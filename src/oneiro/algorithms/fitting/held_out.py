@@ -104,7 +104,8 @@ def film_held_out(
 ) -> None:
     """Real beside imagined. On a GPU this rounds the world model's weights, so save those first."""
     imagination, spec = Imagination(world, graphs=False), world.config.spec
-    for number, episode in zip(numbers, corpus.stream(numbers), strict=True):
+    episodes = corpus.stream(numbers, steps=dict.fromkeys(numbers, range(1 + FILMED_STEPS)))
+    for number, episode in zip(numbers, episodes, strict=True):
         real = episode.frames[1 : 1 + FILMED_STEPS]
         start = StartBatch.at(episode, 0, spec.action.rest)
         (played,) = replay_actions(imagination, start, [episode.actions[: len(real)]])

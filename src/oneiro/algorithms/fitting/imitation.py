@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,11 +34,7 @@ def require_room(corpus: Corpus, every: dict[int, int]) -> None:
 def read_every(corpus: Corpus, every: dict[int, int], workers: int) -> list[Episode]:
     """They keep all their actions, but only the frames that are taken."""
     steps = {number: range(0, corpus.entries[number].length, own) for number, own in every.items()}
-    episodes = corpus.stream(every, workers=workers, steps=steps)
-    return [
-        replace(episode, frames=np.ascontiguousarray(_taken_frames(episode, own)))
-        for episode, own in zip(episodes, every.values(), strict=True)
-    ]
+    return list(corpus.stream(every, workers=workers, steps=steps))
 
 
 def imitate(

@@ -34,9 +34,13 @@ class CachedValues:
     ) -> None:
         wanted = {n: episode for n, episode in episodes.items() if n not in self.found}
         for number, values in zip(wanted, compute(wanted) if wanted else (), strict=True):
-            self.found[number] = values
             if self._paths:
                 write_tensors(self._paths[number], {"values": values})
+            self.found[number] = self.read(number) if self._paths else values
+
+    def read(self, number: int) -> Tensor:
+        """Like `found[number]`, but a file's pages leave memory again with this tensor."""
+        return read_tensors(self._paths[number])["values"] if self._paths else self.found[number]
 
 
 def _name(key: object, maker: object) -> str:
