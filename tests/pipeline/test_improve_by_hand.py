@@ -360,10 +360,14 @@ def test_a_person_at_tabletop_gets_a_proven_policy(oneiro, starter, monkeypatch)
 
     monkeypatch.setattr(stages, "train", teach)
     monkeypatch.setattr("oneiro.report.round_clips.SCENES_PER_ROUND", 0)
-    for stage in ("rollouts", "trials"):
-        asked = oneiro(*LINE)["waiting"]
-        assert (asked["round"], asked["stage"]) == (1, stage)
-        person.obey(oneiro, asked)
+    person.obey(oneiro, oneiro(*LINE)["waiting"])
+    assert "raise robot.largest_change above 2." in oneiro.refuses(*LINE)
+    assert not Path("run/record.sh").exists()
+    with Path("recipe.toml").open("a") as recipe:
+        recipe.write("[robot]\nlargest_change = 3")
+    asked = oneiro(*LINE)["waiting"]
+    assert (asked["round"], asked["stage"]) == (1, "trials")
+    person.obey(oneiro, asked)
     found = oneiro(*LINE)
     (first,), (take,) = found["rounds"], found["waiting"]["record"]
     assert (first["promoted"], first["real_episodes"], found["waiting"]["round"]) == (True, 50, 2)

@@ -64,14 +64,16 @@ def _describe_round(found: dict[str, Any]) -> list[str]:
 def describe_plan(result: dict[str, Any]) -> str:
     """Of a dry run of the residual method."""
     settings, recorded = result["settings"], result["recorded_episodes"]
+    place = f"in {settings['env']}" if settings["env"] else "on your robot"
+    faster = ", which a simulator plays faster" if settings["env"] else ", with laying out"
     rows = [
-        ("Method", f"a residual that reads {', '.join(settings['cameras'])}, in {settings['env']}"),
+        ("Method", f"a residual that reads {', '.join(settings['cameras'])}, {place}"),
         ("Learning", f"{sum(recorded)} episodes, in rounds of {', '.join(map(str, recorded))}"),
         (
             "Measuring",
             "{measured_episodes} episodes, in pairs; promotion takes p < {promotion_level:.2g}",
         ),
-        ("Robot time", "at most {robot_minutes:.0f} minutes, which a simulator plays faster"),
+        ("Robot time", "at most {robot_minutes:.0f} minutes" + faster),
         (
             "Computing",
             "about {computing_minutes:.0f} minutes on {device}, beside policy and simulator",
@@ -81,6 +83,10 @@ def describe_plan(result: dict[str, Any]) -> str:
     rows[2:] = [(name, text.format(**result)) for name, text in rows[2:]]
     if for_baseline := settings["budget"] - sum(recorded) - result["measured_episodes"]:
         rows.insert(1, ("Baseline", f"at most {for_baseline} episodes"))
-    total = f"at most {settings['budget']}" if for_baseline else settings["budget"]
+    total = (
+        f"at most {settings['budget']}"
+        if for_baseline or not settings["env"]
+        else settings["budget"]
+    )
     closing = f"The inputs fit together. The run would take {total} real episodes."
     return "\n".join([*columns(rows), closing])

@@ -20,6 +20,9 @@ DEFAULT_ENCODER = "facebook/dinov2-small"
 DELTA_BOUND, TARGET_BOUND, GRIPPER_BOUND = 0.3, 0.15, 0.6
 # A residual is chosen once for each chunk, so of a longer one only this many actions are run.
 MOST_CHUNK = 12
+# The type of policy and of strategy that `oneiro.lerobot` adds, and that policy's config.json.
+LEROBOT_TYPE = "oneiro"
+LEROBOT_CONFIG = {"type": LEROBOT_TYPE}
 
 
 @dataclass(frozen=True)

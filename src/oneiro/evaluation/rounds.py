@@ -187,7 +187,7 @@ class RoundFolder:
 
 
 class Recordings:
-    """Where a person puts one round's datasets. They are only ever read."""
+    """Where a person puts one round's datasets. `improve` only reads them."""
 
     def __init__(self, path: Path) -> None:
         self.rollouts, self.trials = path / "rollouts", {role: path / role for role in ROLES}
@@ -200,6 +200,7 @@ class ImproveFolder:
         self.rounds, self.latents = path / "rounds", path / "latents"
         self.recordings, self.first_exported = path / "recordings", self.rounds / "first-policy"
         self.waiting, self.script = path / "waiting.json", path / "record.sh"
+        self.session = path / "session"
         self.demonstrations = self.rounds / "demonstrations"
         self.baseline, self.final = self.rounds / "baseline", self.rounds / "final"
         self.clones = self.rounds / "clones"
@@ -210,7 +211,7 @@ class ImproveFolder:
 
     def entries(self) -> list[Path]:
         """All that it writes, with its own document first."""
-        asking = self.waiting, self.script
+        asking = self.waiting, self.script, self.session
         return [self.record, self.policy, self.report, self.rounds, self.latents, *asking]
 
     def read(self) -> ImproveRecord:

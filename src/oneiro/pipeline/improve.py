@@ -19,9 +19,10 @@ from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.pipeline.loop import run_rounds
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.resolve import ImproveSettings
+from oneiro.pipeline.robot.briefing import briefing, robot_minutes
 from oneiro.pipeline.robot.source import OperatorSource
 from oneiro.pipeline.simulator import SimulatorSource
-from oneiro.pipeline.stage import RunContext, Stage
+from oneiro.pipeline.stage import EpisodeSource, RunContext, Stage
 from oneiro.policies.residual.naming import named_base, naming_base
 from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import rank_count
@@ -51,7 +52,7 @@ def improve(
         resuming = resume and run.exists()
         changed = plan.check_resume(run, device) if resuming else []
         monitor.warn_each(plan.warnings)
-        for note in plan.notes():
+        for note in briefing(plan) if plan.robot else ():
             monitor.info(note)
         if dry_run:
             return _forecast(plan, device)
@@ -62,7 +63,7 @@ def improve(
                 remove(path)
         plan.reopen(run, changed, monitor)
         write_document(run.record, "improve", plan.record(device))
-        episodes = OperatorSource(plan.robot) if plan.robot else SimulatorSource()
+        episodes = _episode_source(plan)
         waiting = run_rounds(RunContext(plan, episodes, run, device, workers, monitor), stages)
         return _summary(plan, run, waiting)
 
@@ -80,6 +81,16 @@ def _plan_and_stages(
     from oneiro.pipeline.residual.stages import STAGES
 
     return plan_residual_run(settings, source, run), STAGES
+
+
+def _episode_source(plan: Plan) -> EpisodeSource:
+    if plan.robot is None:
+        return SimulatorSource()
+    if not plan.robot.is_limited:
+        return OperatorSource(plan.robot)
+    from oneiro.pipeline.robot.sessions import SessionSource
+
+    return SessionSource(plan.robot)
 
 
 def _check_folder(plan: Plan, run: ImproveFolder, overwrite: bool, resume: bool) -> None:
@@ -103,6 +114,7 @@ def _forecast(plan: Plan, device: torch.device) -> dict[str, Any]:
         "recorded_episodes": list(plan.recorded),
         "promotion_level": promotion_level(plan.settings.verdicts, bool(plan.safety.budgets)),
         **plan.forecast(device),
+        **({"robot_minutes": robot_minutes(plan)} if plan.robot else {}),
     }
 
 

@@ -17,7 +17,7 @@ from oneiro.core.records import to_plain
 from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import BudgetSettings, EvalSettings
-from oneiro.pipeline.robot.settings import Robot
+from oneiro.pipeline.robot.settings import TRIAL_SETTINGS, Robot
 from oneiro.pipeline.settings import RunSettings
 from oneiro.pipeline.tables import SharedTables, recorded_tables
 
@@ -58,17 +58,15 @@ class Plan(ABC):
     def record(self, device: torch.device) -> ImproveRecord:
         tables = {*vars(self.tables), "robot"}
         flags = {key: value for key, value in to_plain(self.settings).items() if key not in tables}
-        return ImproveRecord(
-            flags | recorded_tables(self.tables), self.inputs, describe_device(device)
-        )
+        settings = flags | recorded_tables(self.tables)
+        if self.robot:
+            trials = {key: settings["eval"][key] for key in TRIAL_SETTINGS}
+            settings.update(eval=trials, robot=to_plain(self.robot.recording))
+        return ImproveRecord(settings, self.inputs, describe_device(device))
 
     def eval_settings(self, table: EvalSettings) -> EvalSettings:
         """`table` with the run's policy options and safety budgets."""
         return replace(table, vla=self.settings.vla, **vars(self.safety))
-
-    def notes(self) -> list[str]:
-        """What a user should know before the first episode."""
-        return []
 
     def forecast(self, device: torch.device) -> dict[str, Any]:
         """The method's own figures for a dry run."""

@@ -20,8 +20,8 @@ Method = Literal["residual", "finetune"]
 class RunSettings(BudgetSettings):
     method: Method = "residual"
     env: str | None = None
-    """The real environment, as `eval` takes it. Fine-tuning may have none, and then stops whenever
-    a person must record episodes."""
+    """The real environment, as `eval` takes it. With none, the run is for the robot of --datasets,
+    and stops whenever a person must record episodes."""
     policy: str | None = None
     """The policy to improve: a folder or a Hugging Face id. The residual method also takes a
     plug-in or a server's URL."""
@@ -30,7 +30,7 @@ class RunSettings(BudgetSettings):
     and the budget is not charged."""
     budget: int = 600
     """Real episodes in all. What measuring leaves is recorded to learn from, in equal shares.
-    Fine-tuning's default is 3000, or 500 with no env."""
+    With no env the default is 320. Fine-tuning's is 3000, or 500 with no env."""
     rounds: int = 3
     """Each records episodes, fits a world model to all so far, and trains in it. Fine-tuning's
     default is 2."""
@@ -45,6 +45,8 @@ class RunSettings(BudgetSettings):
     """Settings of `fit policy`. With no `policy`, it is cloned from those and the datasets."""
     final: dict[str, Any] | None = None
     """With it, the proven policy is measured once more against the first."""
+    robot: dict[str, Any] | None = None
+    """With no env: the robot's flags for LeRobot, and how its episodes are recorded."""
 
     def __post_init__(self) -> None:
         require_range(self, "budget", low=1)

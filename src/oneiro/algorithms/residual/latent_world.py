@@ -14,6 +14,7 @@ from oneiro.algorithms.residual.optimise import Bursts
 from oneiro.algorithms.residual.settings import DynamicsSettings, LatentFitSettings
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import beside, remove, staged_folder
+from oneiro.core.limits import MotionLimits
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import from_known, to_plain
 from oneiro.core.residual import MOST_CHUNK
@@ -49,12 +50,13 @@ def fit_latent_world(
     *,
     robot: Spec | None = None,
     max_steps: int | None = None,
+    limits: MotionLimits | None = None,
     workers: int = 1,
     resume: bool = False,
     overwrite: bool = False,
     monitor: Monitor = SILENT,
 ) -> LatentWorldConfig:
-    """`robot` and `max_steps` are the environment's, where that is known.
+    """`robot`, `max_steps` and `limits` are the environment's, where that is known.
 
     Episodes that no environment recorded are a real robot's, whose motion must be limited.
     """
@@ -68,7 +70,8 @@ def fit_latent_world(
     encoder = open_encoder(settings.encoder).load(device)
     config = _planned(corpus, spec, base, encoder, settings, max_steps)
     if robot is None and not any(dataset.origin for dataset in corpus.datasets):
-        config = replace(config, limits=motion_limits(corpus, spec))
+        limits = motion_limits(corpus, spec)
+    config = replace(config, limits=limits)
     if resume and (out / WORLD_FILE).is_file():
         finished = read_latent_config(out)
         require_same(out, _identity(finished), _identity(config))

@@ -17,15 +17,12 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
-from oneiro.core.records import to_plain
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.data.corpus import Corpus, require_actions_of
 from oneiro.envs.registry import EnvKind, find_env
-from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import BudgetSettings
-from oneiro.evaluation.statistics import paired_power
 from oneiro.pipeline.finetune.first_world import planned_world
 from oneiro.pipeline.finetune.resuming import changed_tables
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
@@ -37,13 +34,11 @@ from oneiro.pipeline.finetune.tables import (
 )
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.robot.description import (
-    TRIAL_SETTINGS,
     check_shares,
-    describe_robot,
+    robot_or_env,
     unset_robot_warnings,
     usual_scenes,
 )
-from oneiro.pipeline.robot.settings import Robot
 from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint
 from oneiro.policies.loading import create_policy, open_policy, require_log_probs
@@ -52,8 +47,6 @@ from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
 from oneiro.rollout.pairing import paced_options
 from oneiro.world_model.video.imagination import steps_per_call
-
-EXAMPLE_SUCCESSES = 0.4, 0.6, 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +61,6 @@ class FinetunePlan(Plan):
     policy: Path
     policy_is_tiny: bool
 
-    def notes(self) -> list[str]:
-        return [_describe_power(self)] if self.robot else []
-
     def acting_device(self, device: torch.device) -> str:
         """A tiny policy acts sooner on the CPU than its frames would reach a GPU."""
         return "cpu" if self.policy_is_tiny else str(device)
@@ -78,8 +68,7 @@ class FinetunePlan(Plan):
     def record(self, device: torch.device) -> ImproveRecord:
         record = super().record(device)
         if self.robot:
-            trials = {key: record.settings["eval"][key] for key in TRIAL_SETTINGS}
-            record.settings.update(collect={}, eval=trials, robot=to_plain(self.robot.recording))
+            record.settings.update(collect={})
         return record
 
     def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
@@ -96,20 +85,6 @@ class FinetunePlan(Plan):
             run.round(len(run.finished_rounds()) + 1).discard_unfinished(table)
 
 
-def _describe_power(plan: FinetunePlan) -> str:
-    """A person should know this before spending an afternoon on trials."""
-    scenes, (old, *better) = plan.tables.eval.episodes, EXAMPLE_SUCCESSES
-    level = promotion_level(plan.settings.verdicts, bool(plan.safety.budgets))
-    chances = [
-        f"{paired_power(scenes, new * (1 - old), old * (1 - new), level):.0%} at {new:.0%}"
-        for new in better
-    ]
-    return (
-        f"A verdict's trials take {scenes} scenes. Against a baseline at {old:.0%}, a "
-        f"policy is promoted with a chance of {', and '.join(chances)}. eval.episodes sets them."
-    )
-
-
 def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) -> FinetunePlan:
     baseline = baseline_settings(recipe, source)
     if not (recipe.policy or baseline) or not (recipe.env or recipe.datasets):
@@ -117,9 +92,8 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
             f"{source} must name `env` and `policy`, or pass --env and --policy. For a robot with "
             "no simulator, name its demonstrations as `datasets` in place of `env`."
         )
-    if recipe.env and recipe.robot is not None:
-        raise OneiroError(f"{source}: [robot] is for a run with no `env`. Remove one of the two.")
-    recording, env = (None, env_of(recipe)) if recipe.env else describe_robot(recipe, source)
+    robot, env = robot_or_env(recipe, source)
+    recording = robot.recording if robot else None
     init = recipe.fit.get("init")
     pretrained = PretrainedInit(Path(init)) if isinstance(init, str) else None
     name = Path(recipe.policy or run.baseline)
@@ -133,11 +107,10 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         policy = open_policy(name, options, env.spec)
         recipe = replace(recipe, vla=options)
     chunk = steps_per_call(policy.config.chunk, subject, world)
-    robot = None
-    if recording:
-        recipe = replace(recipe, eval={"episodes": usual_scenes(recording)} | recipe.eval)
+    if robot:
+        recipe = replace(recipe, eval={"episodes": usual_scenes(robot.recording)} | recipe.eval)
         horizon = policy.config.vla and policy.config.vla.horizon
-        robot = Robot(recording, chunk if world.robot_chunk or horizon else None)
+        robot = replace(robot, chunk=chunk if world.robot_chunk or horizon else None)
     robot_chunk = robot.chunk if robot else None
     tables = resolve_tables(recipe, source, policy, fit, chunk, robot_chunk, baseline)
 

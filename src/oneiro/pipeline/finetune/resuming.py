@@ -15,7 +15,7 @@ MAY_CHANGE = (
     "datasets", "vla.tokenizer", "vla.statistics", "train.memory",
     "fit.cache", "fit.recompute", "fit.videos", "fit.success", "distill.success",
     "simulator.python", "simulator.cuda_device", "simulator.simulator_timeout",
-    "robot.flags", "robot.reset_seconds",
+    "robot.flags", "robot.reset_seconds", "robot.actions", "robot.largest_change",
 )  # fmt: skip
 
 

@@ -38,7 +38,6 @@ class FinetuneRecipe(FinetuneOnlyFlags, RunSettings):
     train: dict[str, Any] = field(default_factory=dict)
     distill: dict[str, Any] | None = None
     """With it, each round trains in a student of its world model."""
-    robot: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

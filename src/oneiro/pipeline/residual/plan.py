@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from oneiro.algorithms.residual.latent_world import open_datasets
 from oneiro.algorithms.residual.settings import LatentFitSettings
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
-from oneiro.core.residual import MOST_CHUNK
+from oneiro.core.residual import MOST_CHUNK, BaseRecord
 from oneiro.core.spec import Spec, require_compatible
-from oneiro.data.corpus import require_actions_of
+from oneiro.data.corpus import Corpus, require_actions_of
 from oneiro.data.dataset import Dataset
 from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.comparison.safety import measurable_budgets
@@ -26,6 +27,7 @@ from oneiro.nn.dinov2 import open_encoder
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.residual.forecast import computing_minutes
 from oneiro.pipeline.residual.settings import ResidualRecipe, ResidualSettings
+from oneiro.pipeline.robot.description import check_shares, robot_or_env, usual_scenes
 from oneiro.pipeline.settings import FinalSettings
 from oneiro.pipeline.tables import (
     SharedTables,
@@ -45,12 +47,14 @@ from oneiro.runs.resume import require_same
 
 # The verdict takes this many paired scenes, or this share of a small budget for each policy.
 VERDICT_SCENES, VERDICT_SHARE, FEWEST_VERDICT_SCENES = 150, 3 / 8, 8
+ROBOT_VERDICT_SHARE = 3 / 16
 FILMED_SCENES = 3
 # These may move, or change nothing that is learned. A run may be given further datasets, since
 # that is the remedy for a policy that never succeeds.
 MAY_CHANGE = (
     "encoder", "datasets", "vla.tokenizer", "vla.statistics", "simulator.python",
-    "simulator.cuda_device", "simulator.simulator_timeout",
+    "simulator.cuda_device", "simulator.simulator_timeout", "robot.flags",
+    "robot.reset_seconds", "robot.largest_change",
 )  # fmt: skip
 
 
@@ -69,11 +73,20 @@ class ResidualRunPlan(Plan):
     tables: ResidualTables
     chunk: int
     """Actions that are run from each of the base's chunks, while recording and by the residual."""
+    seen: Spec
+    """The cameras and the state that the residual reads."""
+    base: BaseRecord | None
+    """None until the run has cloned it."""
+
+    def latest_residual(self, run: ImproveFolder, number: int) -> Path | None:
+        """The one that plays the episodes of that round."""
+        earlier = (run.round(own).train.policy for own in range(number - 1, 0, -1))
+        return next(filter(Path.exists, earlier), None)
 
     def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
-        """After a failed audit, what is learned from the same episodes may change too."""
+        """After a failed audit, and on a robot, what is learned from the episodes may change."""
         before, now = (one.settings | one.inputs for one in (run.read(), self.record(device)))
-        refitted = ("residual.fit", "residual.train") if run.was_set_back() else ()
+        refitted = ("residual.fit", "residual.train") if self.robot or run.was_set_back() else ()
         require_same(run.path, before, now, may_change=(*MAY_CHANGE, *refitted))
         return [name for name in ("residual", "datasets") if before.get(name) != now[name]]
 
@@ -100,17 +113,23 @@ def plan_residual_run(
     recipe: ResidualRecipe, source: object, run: ImproveFolder
 ) -> ResidualRunPlan:
     baseline = baseline_settings(recipe, source)
-    if not recipe.env or not (recipe.policy or baseline):
+    if not (recipe.env or recipe.datasets) or not (recipe.policy or baseline):
         raise OneiroError(
-            "Name the environment with --env and the policy with --policy. A robot that a person "
-            "records, with no environment, takes --method finetune."
+            "Name the environment with --env and the policy with --policy. For a robot with no "
+            "simulator, name its demonstrations with --datasets in place of --env."
         )
     recipe.residual.train.checked_options()
-    env = env_of(recipe)
+    robot, env = robot_or_env(recipe, source)
+    if robot and recipe.budgets and not robot.recording.channels:
+        raise OneiroError(
+            f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
+            "`channels` under [robot]."
+        )
     measurable_budgets(recipe.budgets, env.spec.cost_channels, env.name)
     seen = _shared_spec(recipe, env)
     recipe = replace(recipe, cameras=seen.cameras)
     warnings: tuple[str, ...] = ()
+    base = None
     if baseline:
         needs, base_chunk, identity = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
     else:
@@ -120,9 +139,13 @@ def plan_residual_run(
     require_compatible(needs, "The policy", seen, "what --cameras and --datasets leave")
     chunk = min(base_chunk, MOST_CHUNK)
     if recipe.datasets:
-        _check_datasets(recipe, env, chunk)
+        _check_datasets(recipe, env, chunk, must_be_labelled=not robot)
     encoder = open_encoder(recipe.encoder).load(torch.device("cpu"))
 
+    if robot:
+        scenes = max(FEWEST_VERDICT_SCENES, int(ROBOT_VERDICT_SHARE * recipe.budget))
+        scenes = usual_scenes(robot.recording, min(scenes, VERDICT_SCENES))
+        recipe = replace(recipe, eval={"episodes": scenes} | recipe.eval)
     tables = _resolve_tables(recipe, source, baseline)
     for name, table in (("eval", tables.eval), ("final", tables.final)):
         if table and table.chunk and table.chunk > chunk:
@@ -141,11 +164,16 @@ def plan_residual_run(
     recorded = divide_budget(
         recipe, tables.eval, bool(recipe.budgets), before_rounds, episodes_of(tables.final)
     )
+    if robot:
+        check_shares(robot.recording, min(recorded), tables.eval.episodes)
     return ResidualRunPlan(
         settings=recipe,
         tables=tables,
         env=env,
         policy=recipe.policy or run.baseline,
+        robot=robot,
+        seen=seen,
+        base=base.record if base else None,
         chunk=chunk,
         recorded=recorded,
         inputs={
@@ -163,8 +191,15 @@ def plan_residual_run(
     )
 
 
-def _check_datasets(recipe: ResidualRecipe, env: EnvKind, chunk: int) -> None:
-    corpus, *_ = open_datasets(recipe.datasets, LatentFitSettings(cameras=recipe.cameras), env.spec)
+def _check_datasets(
+    recipe: ResidualRecipe, env: EnvKind, chunk: int, must_be_labelled: bool
+) -> None:
+    """A person at a robot is asked for the labels instead, with the first rollouts."""
+    if must_be_labelled:
+        settings = LatentFitSettings(cameras=recipe.cameras)
+        corpus, *_ = open_datasets(recipe.datasets, settings, env.spec)
+    else:
+        corpus = Corpus(recipe.datasets, recipe.cameras, bool(env.spec.state))
     for dataset in corpus.datasets:
         if chunk % dataset.observed_every:
             raise OneiroError(

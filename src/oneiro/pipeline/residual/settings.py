@@ -10,6 +10,9 @@ from oneiro.core.errors import require_range
 from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.pipeline.settings import RunSettings, SelectionSettings
 
+# 200 rollouts, and both policies' trials in 60 scenes.
+RESIDUAL_ROBOT_BUDGET = 320
+
 
 @dataclass(frozen=True, kw_only=True)
 class ResidualSettings:
@@ -24,6 +27,9 @@ class ResidualSettings:
 
     def __post_init__(self) -> None:
         require_range(self, "first_exploration", "exploration", low=0.01, high=1)
+
+    def exploration_with(self, residual: Path | None) -> float:
+        return self.exploration if residual else self.first_exploration
 
 
 @dataclass(frozen=True, kw_only=True)

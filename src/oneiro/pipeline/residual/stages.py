@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from oneiro.algorithms.residual.latent_world import fit_latent_world
 from oneiro.algorithms.residual.settings import LatentFitSettings, ResidualTrainSettings
 from oneiro.algorithms.residual.train import plan_residual, train_residual
@@ -22,10 +20,9 @@ State = RoundState[ResidualRunPlan]
 
 def record_episodes(state: State) -> Waiting | None:
     """The latest residual plays, or else the base policy, with noise on its actions."""
-    plan, table = state.plan, state.plan.tables.residual
-    earlier = (state.run.round(number).train.policy for number in range(state.number - 1, 0, -1))
-    residual = next(filter(Path.exists, earlier), None)
-    exploration = table.exploration if residual else table.first_exploration
+    plan = state.plan
+    residual = plan.latest_residual(state.run, state.number)
+    exploration = plan.tables.residual.exploration_with(residual)
     settings = CollectSettings(
         policy=str(residual or plan.policy),
         episodes=state.episodes,
@@ -61,7 +58,7 @@ def fit_world_model(state: State) -> None:
             fit_latent_world(
                 [*state.recorded_datasets, *state.given_datasets], settings, out, state.device,
                 robot=plan.env.spec, max_steps=plan.env.max_steps, workers=state.workers,
-                monitor=state.monitor,
+                limits=plan.robot.limits if plan.robot else None, monitor=state.monitor,
             )  # fmt: skip
         except NothingToLearnError:
             raise OneiroError(

@@ -8,21 +8,27 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from oneiro.core.factories import FACTORY_NAME
 from oneiro.core.files import FORMAT_VERSION, read_json
+from oneiro.core.residual import LEROBOT_TYPE, BaseRecord
 from oneiro.evaluation.rounds import Take
 from oneiro.pipeline.robot.settings import RecordingSettings
+from oneiro.policies.plugins.naming import flagged_plugin
+from oneiro.wire.urls import is_url
 
 PREPROCESSOR_FILE = "policy_preprocessor.json"
 COUNT, RESUME = "--dataset.num_episodes=", "--resume=true"
 # Text that YAML reads as it stands: it is no number, truth value, comment or table.
 PLAIN_TEXT = re.compile(r"(/|[A-Za-z][A-Za-z,'-]* )[\w ,.'/-]*[\w.]", re.ASCII)
 
-# The count is read before each take, so that the script can be stopped and started again.
-SCRIPT_START = f"""#!/bin/sh
+SESSION_STRATEGY = f"--strategy.type={LEROBOT_TYPE}"
+SCRIPT_HEADER = f"""#!/bin/sh
 # oneiro.recording-script, format version {FORMAT_VERSION}. `oneiro improve` writes it afresh.
 # Its arguments are added to each command. It skips whatever has been recorded.
 set -eu
-
+"""
+# The count is read before each take, so that the script can be stopped and started again.
+SCRIPT_START = f"""{SCRIPT_HEADER}
 held() {{
   count=$(sed -n 's/.*"total_episodes": *\\([0-9]*\\).*/\\1/p' "$1/meta/info.json" 2>/dev/null || :)
   echo "${{count:-0}}"
@@ -84,6 +90,37 @@ def recording_script(takes: Sequence[Take]) -> str:
         words = take.dataset, str(take.total), describe_take(take), *fixed
         lines.append(f'take {shlex.join(words)} "$@"\n')
     return f"{SCRIPT_START}{''.join(lines)}echo 'All are recorded. Label them, and resume.'\n"
+
+
+def session_command(
+    robot: RecordingSettings, fps: float, session: Path, base: BaseRecord
+) -> tuple[str, ...]:
+    """A stored file may name no code and no server, so the command names them again."""
+    named = []
+    if is_url(base.policy) or FACTORY_NAME.fullmatch(base.policy):
+        named.append(f"--policy.base={base.policy}")
+    if plugin := flagged_plugin():
+        named.append(f"--policy.plugin={plugin}")
+    return (
+        "lerobot-rollout",
+        "--strategy.discover_packages_path=oneiro.lerobot",
+        SESSION_STRATEGY,
+        f"--policy.path={session.absolute()}",
+        f"--fps={fps:g}",
+        *named,
+        *robot.flags,
+    )
+
+
+def session_script(command: Sequence[str]) -> str:
+    """It finds the session beside itself, wherever the run is copied."""
+    words = (
+        '"--policy.path=$(dirname "$0")/session"'
+        if word.startswith("--policy.path=")
+        else shlex.quote(word)
+        for word in command
+    )
+    return f'{SCRIPT_HEADER}exec {" ".join(words)} "$@"\n'
 
 
 def describe_take(take: Take) -> str:

@@ -9,8 +9,10 @@ from dataclasses import replace
 from oneiro.algorithms.fitting.robot import RobotSettings
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain
+from oneiro.core.spec import ActionSpec
 from oneiro.data.corpus import Corpus, has_robot_settings
 from oneiro.data.dataset import Dataset
+from oneiro.data.demonstrations import motion_limits
 from oneiro.data.instructions import one_wording
 from oneiro.data.label_file import require_channel_names
 from oneiro.data.proposal import propose
@@ -18,20 +20,33 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import DEFAULT_OPTIONS
 from oneiro.evaluation.comparison.schedule import MAX_SCENES
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
-from oneiro.pipeline.robot.settings import RecordingSettings
+from oneiro.pipeline.robot.flags import require_session_flags
+from oneiro.pipeline.robot.settings import TRIAL_SETTINGS, RecordingSettings, Robot
+from oneiro.pipeline.settings import RunSettings
+from oneiro.pipeline.tables import env_of
 from oneiro.world_model.video.config import WorldConfig
 
 # A policy is slower than the person who showed it how.
 TIME_ALLOWANCE = 1.5
 USUAL_SCENES = 50
 MOST_ROBOT_TASKS = 50
-# What a person's trials have a use for in [eval].
-TRIAL_SETTINGS = ("episodes",)
+# In units of the bound. A residual that sits at its bound everywhere has learned no correction.
+LARGEST_RESIDUAL_CHANGE, LARGEST_TUNED_CHANGE = 0.9, 2.0
 
 
-def describe_robot(recipe: FinetuneRecipe, source: object) -> tuple[RecordingSettings, EnvKind]:
-    """The settings with their defaults filled in, and an env that has no simulator."""
-    if keys := sorted(vars(RobotSettings()).keys() & (recipe.robot or {})):
+def robot_or_env(recipe: RunSettings, source: object) -> tuple[Robot | None, EnvKind]:
+    """A robot comes with an env that has no simulator."""
+    if not recipe.env:
+        return _describe_robot(recipe, source)
+    if recipe.robot is not None:
+        raise OneiroError(f"{source}: [robot] is for a run with no `env`. Remove one of the two.")
+    return None, env_of(recipe)
+
+
+def _describe_robot(recipe: RunSettings, source: object) -> tuple[Robot, EnvKind]:
+    is_residual = not isinstance(recipe, FinetuneRecipe)
+    given_keys = {key for key, value in (recipe.robot or {}).items() if value != []}
+    if not is_residual and (keys := sorted(vars(RobotSettings()).keys() & given_keys)):
         raise OneiroError(f"{source}: '{keys[0]}' is about the world. Move it to [fit.robot].")
     robot = from_plain(RecordingSettings, recipe.robot or {}, f"{source}, in [robot]")
     _refuse_simulated(recipe, source)
@@ -48,12 +63,28 @@ def describe_robot(recipe: FinetuneRecipe, source: object) -> tuple[RecordingSet
     longest = corpus.max_steps / corpus.spec.frame_rate
     seconds = robot.episode_seconds or float(math.ceil(TIME_ALLOWANCE * longest))
     spec = replace(corpus.spec, state=first.spec.state, cost_channels=robot.channels)
-    env = EnvKind(f"the robot of {first.root}", spec, corpus.max_steps, None, {}, has_expert=False)
-    return replace(robot, tasks=tasks, episode_seconds=seconds), env
+    steps, change = corpus.max_steps, LARGEST_TUNED_CHANGE
+    if is_residual:
+        require_session_flags(robot, first, source)
+        spec = replace(spec, action=_known_actions(corpus, robot))
+        steps, change = math.ceil(seconds * spec.fps), LARGEST_RESIDUAL_CHANGE
+    if robot.largest_change is not None:
+        change = robot.largest_change
+    robot = replace(robot, tasks=tasks, episode_seconds=seconds, largest_change=change)
+    env = EnvKind(f"the robot of {first.root}", spec, steps, None, {}, has_expert=False)
+    return Robot(robot, motion_limits(corpus, spec), is_residual), env
 
 
-def usual_scenes(robot: RecordingSettings) -> int:
-    return math.ceil(USUAL_SCENES / len(robot.tasks)) * len(robot.tasks)
+def _known_actions(corpus: Corpus, robot: RecordingSettings) -> ActionSpec:
+    """The limits depend on which numbers are targets, so that is asked for if it is in doubt."""
+    if robot.actions:
+        return corpus.spec.action.stated_as(robot.actions)
+    corpus.require_known_actions("--robot.actions")
+    return replace(corpus.spec.action, assumed=False)
+
+
+def usual_scenes(robot: RecordingSettings, least: int = USUAL_SCENES) -> int:
+    return math.ceil(least / len(robot.tasks)) * len(robot.tasks)
 
 
 def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
@@ -78,17 +109,18 @@ def unset_robot_warnings(recipe: FinetuneRecipe, world: WorldConfig) -> list[str
     return [text] if table else []
 
 
-def _refuse_simulated(recipe: FinetuneRecipe, source: object) -> None:
+def _refuse_simulated(recipe: RunSettings, source: object) -> None:
     unusable = [name for name in ("demonstrations", "final") if getattr(recipe, name) is not None]
     if recipe.simulator != DEFAULT_OPTIONS:
         unusable.append("simulator")
     if recipe.policy is None:
         unusable.append("baseline")
-    unusable += [f"collect.{key}" for key in recipe.collect]
     unusable += [f"eval.{key}" for key in recipe.eval if key not in TRIAL_SETTINGS]
-    periodic = recipe.train.get("eval")
-    if isinstance(periodic, dict) and periodic.get("env"):
-        unusable.append("train.eval.env")
+    if isinstance(recipe, FinetuneRecipe):
+        unusable += [f"collect.{key}" for key in recipe.collect]
+        periodic = recipe.train.get("eval")
+        if isinstance(periodic, dict) and periodic.get("env"):
+            unusable.append("train.eval.env")
     if unusable:
         raise OneiroError(
             f"{source} names no `env`, so a person records each episode, and '{unusable[0]}' has "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from oneiro.data.corpus import Corpus
 from oneiro.data.dataset import Dataset
 from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.datasets import watched_channels
+from oneiro.robot.checks import same_make
 
 
 def recorded_tasks(root: Path, known: Sequence[Path], state: bool) -> list[str]:
@@ -54,14 +54,9 @@ def _require_same_robot(dataset: Dataset, theirs: Sequence[Dataset]) -> None:
     """Two makes of arm may have the same joints and cameras."""
     own = dataset.info.robot_type
     for other in theirs:
-        if own and (known := other.info.robot_type) and _make(own) != _make(known):
+        if own and (known := other.info.robot_type) and not same_make(own, known):
             raise OneiroError(
                 f"{dataset.root} was recorded on a {own!r:.80}, and {other.root} on a "
                 f"{known!r:.80}. If they are one robot, give them the same robot_type in "
                 f"{layout.INFO}."
             )
-
-
-def _make(robot_type: object) -> str:
-    """lerobot has called the same arm so101, so101_follower and so_follower."""
-    return re.sub(r"(?<=so)10[01]|_follower", "", str(robot_type).casefold())

@@ -6,8 +6,12 @@ import re
 from dataclasses import dataclass
 
 from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.limits import MotionLimits
+from oneiro.core.spec import Kind
 from oneiro.data.instructions import task_key
 
+# What a person's trials have a use for in [eval].
+TRIAL_SETTINGS = ("episodes",)
 # Those of lerobot's flags that each command sets for itself.
 OWN_FLAGS = (
     "--strategy.type", "--policy.path", "--resume", "--fps", "--task", "--dataset.fps",
@@ -27,12 +31,19 @@ class RecordingSettings:
     episode_seconds: float | None = None
     """By default half as long again as the longest episode of the datasets."""
     reset_seconds: float = 15.0
+    """The time to lay out a scene. The residual method only plans with it, and waits for a key."""
     channels: tuple[str, ...] = ()
     """Kinds of violation to label."""
+    actions: tuple[Kind, ...] = ()
+    """The residual method: what the actions are, where the datasets do not show it."""
+    largest_change: float | None = None
+    """How far a new policy's actions may lie from the old one's on average, in units of the
+    residual's bound. By default 0.9 for a residual, and 2 for a fine-tuned policy."""
 
     def __post_init__(self) -> None:
         require_range(self, "episode_seconds", low=0.1, high=3600)
         require_range(self, "reset_seconds", low=0, high=3600)
+        require_range(self, "largest_change", low=0)
         for flag in self.flags:
             if not re.match(r"--[\w.]+=", flag):
                 raise OneiroError(f"flags holds {flag!r:.80}. Write each as --NAME=VALUE.")
@@ -47,5 +58,8 @@ class RecordingSettings:
 class Robot:
     recording: RecordingSettings
     """With its defaults filled in."""
-    chunk: int | None
+    limits: MotionLimits
+    is_limited: bool
+    """Whether it runs under Oneiro's own strategy, which keeps the limits. A residual does."""
+    chunk: int | None = None
     """Actions that the robot must run from each call, where LeRobot might run another number."""

@@ -22,15 +22,19 @@ from oneiro.data import layout
 from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.datasets import compare_datasets
 from oneiro.evaluation.comparison.safety import check_budgets
-from oneiro.evaluation.comparison.schedule import Schedule, ScheduleSettings, plan_schedule
+from oneiro.evaluation.comparison.schedule import Schedule
 from oneiro.evaluation.results import RESULT_FILE, Evaluation, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Take, Waiting
 from oneiro.pipeline.exporting import export
+from oneiro.pipeline.robot.briefing import trial_schedule
+from oneiro.pipeline.robot.change import require_small_change
 from oneiro.pipeline.robot.commands import recording_script, rollout_command
 from oneiro.pipeline.robot.recordings import missing_labels, recorded_tasks
 from oneiro.pipeline.robot.settings import Robot
 from oneiro.pipeline.stage import EpisodeSource, RoundState
 from oneiro.policies.folders import own_config
+from oneiro.robot.agenda import played_in, trials_are_over
+from oneiro.robot.session import PLAYER
 from oneiro.rollout.settings import CollectSettings
 
 TRYING_AGAIN = (
@@ -49,7 +53,7 @@ class _Accepted:
 
 class OperatorSource(EpisodeSource):
     def __init__(self, robot: Robot) -> None:
-        self._recording, self._chunk = robot.recording, robot.chunk
+        self._robot, self._recording = robot, robot.recording
 
     def datasets(self, run: ImproveFolder, number: int) -> list[Path]:
         datasets = []
@@ -80,6 +84,8 @@ class OperatorSource(EpisodeSource):
         """Before any trial, so that nothing can change which policy the trials are of."""
         if state.result.candidate is None:
             state.update(reason=f"{state.result.reason} {TRYING_AGAIN}")
+        else:
+            require_small_change(state, self._robot)
         write_document(state.folder.settled, "round", state.result)
 
     def measure(self, state: State) -> Evaluation | Waiting:
@@ -103,14 +109,13 @@ class OperatorSource(EpisodeSource):
     def _check_rollouts(self, state: State, policy: Path) -> int | Waiting:
         """The number of episodes to learn from, once all are recorded and labelled."""
         root = state.run.recordings_of(state.number).rollouts
-        wanted, tasks = state.episodes, self._recording.tasks
+        tasks = self._recording.tasks
         held = Counter(_recorded_tasks(state, root))
         total, takes, causes = held.total(), [], []
-        for place, task in enumerate(tasks):
-            share = wanted // len(tasks) + (place < wanted % len(tasks))
+        for task, share in task_shares(state.episodes, tasks).items():
             if (missing := share - held[task_key(task)]) > 0:
                 total += missing
-                takes.append(self._take(state, "player", policy, root, task, total, missing))
+                takes.append(self._take(state, PLAYER, policy, root, task, total, missing))
                 causes.append(f"{held[task_key(task)]} of {share} episodes of {task!r:.200}")
         if held and takes:
             causes = [f"{root} holds too few: {', and '.join(causes)}."]
@@ -119,7 +124,7 @@ class OperatorSource(EpisodeSource):
         elif takes:
             causes = [f"Nothing is recorded in {root} yet."]
         was_measured = state.number - 1 in state.plan.settings.measured_rounds
-        if takes and policy != state.kept_policy and not was_measured:
+        if takes and policy != Path(state.kept_policy) and not was_measured:
             causes.append(UNMEASURED)
         given = state.plan.settings.datasets
         return self._request(state, "rollouts", takes, causes, [root], given) or held.total()
@@ -132,11 +137,7 @@ class OperatorSource(EpisodeSource):
                         f"{root} was there before this round's policy, so it cannot hold its "
                         "trials. Move it away, and pass --resume."
                     )
-            schedule = plan_schedule(
-                ScheduleSettings(
-                    tasks=self._recording.tasks, scenes=state.plan.tables.eval.episodes
-                )
-            )
+            schedule = trial_schedule(state.plan)
             write_document(path, "schedule", replace(schedule, seed=state.seed("eval")))
         return read_document(path, "schedule", Schedule)
 
@@ -162,14 +163,10 @@ class OperatorSource(EpisodeSource):
                     f"{schedule.scenes} scenes. Delete those that were not scheduled with "
                     "`lerobot-edit-dataset`, and pass --resume."
                 )
-        done = 2 * schedule.scenes - len(takes)
-        cause = (
-            f"Only {done} of {2 * schedule.scenes} trials are recorded. A verdict takes them all, "
-            "since stopping once the result looks good makes false ones likelier."
-            if done
-            else f"None of the {2 * schedule.scenes} trials is recorded yet."
-        )
-        return self._request(state, "trials", takes, [cause] if takes else [], list(roots.values()))
+        if trials_are_over(schedule, {role: played_in(root) for role, root in roots.items()}):
+            takes = []
+        causes = [_too_few_trials(schedule, sum(map(len, held.values())))] if takes else []
+        return self._request(state, "trials", takes, causes, list(roots.values()))
 
     def _request(
         self,
@@ -192,17 +189,25 @@ class OperatorSource(EpisodeSource):
             lack = None if takes else missing_labels(root, channels if stage == "trials" else ())
             if lack:
                 causes.append(lack)
-            if takes or lack:
+            if self._labelling(takes) or lack:
                 labelling.append(("oneiro", "label", str(root.absolute()), *offered))
-        if takes:
-            write_bytes(state.run.script, recording_script(takes).encode())
-        else:
-            remove(state.run.script)
+        self._offer(state, takes)
         if not causes:
             remove(state.run.waiting)
             return None
         script = str(state.run.script.absolute()) if takes else None
         return Waiting(state.number, stage, tuple(causes), tuple(takes), script, tuple(labelling))
+
+    def _offer(self, state: State, takes: Sequence[Take]) -> None:
+        """Writes what a person runs to record them."""
+        if takes:
+            write_bytes(state.run.script, recording_script(takes).encode())
+        else:
+            remove(state.run.script)
+
+    def _labelling(self, takes: Sequence[Take]) -> bool:
+        """Whether these will need labels once they are recorded."""
+        return bool(takes)
 
     def _take(
         self,
@@ -216,9 +221,28 @@ class OperatorSource(EpisodeSource):
     ) -> Take:
         exported, root = _exported(state, policy).absolute(), root.absolute()
         resume = total > episodes or (root / layout.INFO).is_file()
-        robot, fps, steps = self._recording, state.plan.env.spec.fps, self._chunk
+        robot, fps, steps = self._recording, state.plan.env.spec.fps, self._robot.chunk
         command = rollout_command(robot, fps, exported, root, task, episodes, resume, steps)
         return Take(role, str(exported), str(root), task, episodes, total, command)
+
+
+def task_shares(episodes: int, tasks: Sequence[str]) -> dict[str, int]:
+    share, extra = divmod(episodes, len(tasks))
+    return {task: share + (place < extra) for place, task in enumerate(tasks)}
+
+
+def _too_few_trials(schedule: Schedule, done: int) -> str:
+    if schedule.sequential:
+        return (
+            f"{done} of at most {2 * schedule.scenes} trials are recorded. They end by themselves "
+            "as soon as the verdict is settled."
+        )
+    if not done:
+        return f"None of the {2 * schedule.scenes} trials is recorded yet."
+    return (
+        f"Only {done} of {2 * schedule.scenes} trials are recorded. A verdict takes them all, "
+        "since stopping once the result looks good makes false ones likelier."
+    )
 
 
 def _recorded_tasks(state: State, root: Path) -> list[str]:

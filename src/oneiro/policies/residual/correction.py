@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from oneiro.backend.weights import load_module, save_weights
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import write_document
+from oneiro.core.files import write_document, write_json
 from oneiro.core.interfaces import Observation
 from oneiro.core.limits import bound_shares
+from oneiro.core.residual import LEROBOT_CONFIG
 from oneiro.nn.actor import Actor
 from oneiro.nn.image_encoder import ENCODER_FILE, ImageEncoder, load_encoder
 from oneiro.nn.projection import Projection, inputs_of
 from oneiro.nn.support import Support
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.policies.lerobot.names import CONFIG_FILE
 
 
 class ResidualNetwork(nn.Module):
@@ -74,4 +76,11 @@ def save_residual(
 ) -> None:
     encoder.save(folder)
     save_weights(network, folder / POLICY_WEIGHTS)
+    describe_residual(folder, config)
+
+
+def describe_residual(folder: Path, config: PolicyConfig) -> None:
+    """LeRobot takes the folder of a real robot's residual for a policy of Oneiro's plug-in."""
     write_document(folder / POLICY_FILE, "policy", config)
+    if config.residual and config.residual.limits:
+        write_json(folder / CONFIG_FILE, LEROBOT_CONFIG)

@@ -1,0 +1,102 @@
+"""Adding episodes to a dataset with LeRobot's own writer, each one whole or not at all.
+
+That writer leaves its files unreadable until it is closed. So it gets a hidden copy of the
+dataset's metadata for each episode, and its files are moved over afterwards.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lerobot.datasets import LeRobotDataset
+from lerobot.utils.constants import DEFAULT_FEATURES
+
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import beside, flush, is_vacant, read_json
+from oneiro.data import layout
+from oneiro.robot.controller import Reading
+
+METADATA = "meta"
+
+
+@dataclass(frozen=True)
+class LeRobotRecorder:
+    features: dict[str, Any]
+    robot_type: str
+    fps: int
+    encoder: Any
+
+    def require_appendable(self, root: Path, columns: Mapping[str, int]) -> None:
+        if is_vacant(root):
+            return
+        stored = read_json(root / layout.INFO).get("features", {})
+        before, now = (
+            {
+                key: list(own["shape"])
+                for key, own in features.items()
+                if key not in DEFAULT_FEATURES
+            }
+            for features in (stored, self._features(columns))
+        )
+        if differing := sorted(key for key in before | now if before.get(key) != now.get(key)):
+            raise OneiroError(
+                f"{root} was begun with another '{differing[0]}'. Give the robot the flags that it "
+                "had then, or move that dataset away."
+            )
+
+    def append(
+        self, root: Path, columns: Mapping[str, int], rows: Iterable[Reading], task: str
+    ) -> None:
+        aside, name = beside(root, "partial"), f"local/rollout_{root.name}"
+        shutil.rmtree(aside, ignore_errors=True)
+        writing = {"streaming_encoding": True, "encoder_drop_on_full": False}
+        if is_first := is_vacant(root):
+            features = self._features(columns)
+            dataset = LeRobotDataset.create(
+                name,
+                self.fps,
+                features,
+                aside,
+                self.robot_type,
+                rgb_encoder=self.encoder,
+                **writing,
+            )
+        else:
+            shutil.copytree(root / METADATA, aside / METADATA)
+            dataset = LeRobotDataset.resume(name, aside, rgb_encoder=self.encoder, **writing)
+        try:
+            for row in rows:
+                dataset.add_frame({**row, "task": task})
+            dataset.save_episode()
+        finally:
+            dataset.finalize()
+        files = [path.relative_to(aside) for path in aside.rglob("*") if path.is_file()]
+        if not is_first:
+            files = [path for path in files if _differs(path, aside, root)]
+        for path in files:
+            flush(aside / path)
+        if is_first:
+            shutil.rmtree(root, ignore_errors=True)
+            aside.rename(root)
+            return
+        # Until the metadata names them, the new files are no part of the dataset.
+        for path in sorted(
+            files, key=lambda own: (own.parts[0] == METADATA, own == Path(layout.INFO))
+        ):
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (aside / path).replace(root / path)
+        shutil.rmtree(aside)
+
+    def _features(self, columns: Mapping[str, int]) -> dict[str, Any]:
+        own = {
+            k: {"dtype": "float32", "shape": (size,), "names": None} for k, size in columns.items()
+        }
+        return self.features | own
+
+
+def _differs(path: Path, aside: Path, root: Path) -> bool:
+    return not (root / path).is_file() or (root / path).read_bytes() != (aside / path).read_bytes()

@@ -1,0 +1,82 @@
+"""Comparing a new policy's actions with the old one's on recorded frames, before it runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from oneiro.backend.device import release_memory
+from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Observation, Scene
+from oneiro.core.residual import MOST_CHUNK
+from oneiro.core.spec import Spec
+from oneiro.data.corpus import Corpus
+from oneiro.pipeline.robot.settings import Robot
+from oneiro.pipeline.stage import RoundState
+from oneiro.policies.acting import episode_actor
+from oneiro.policies.frozen import open_frozen
+
+FRAMES, FRAMES_PER_CALL = 32, 4
+# Of half an action's range. A joint that hardly moved has a bound that any policy would exceed.
+LEAST_UNIT = 0.05
+
+
+def require_small_change(state: RoundState[Any], robot: Robot) -> None:
+    spec, most = state.plan.env.spec, robot.recording.largest_change
+    assert most is not None
+    seen = _recorded_frames(
+        Corpus(state.recorded_datasets[-1:], spec.cameras, bool(spec.state)), spec
+    )
+    old, new = (_actions(state, str(own), seen) for own in (state.kept_policy, state.newest_policy))
+    steps = min(old.shape[1], new.shape[1], MOST_CHUNK)
+    old, new = old[:, :steps], new[:, :steps]
+    if robot.is_limited:  # What the limits take away from the old policy is no danger.
+        old = robot.limits.applied(spec, old, seen.state, None)
+    change = np.nan_to_num(np.abs(new - old).mean(axis=(0, 1)), nan=np.inf)
+    unit = np.maximum(robot.limits.bound, LEAST_UNIT * spec.action.scale)
+    worst = int(np.argmax(change / unit))
+    found = (
+        f"On {FRAMES} recorded frames, the new policy moves {spec.action.names[worst]} by "
+        f"{change[worst]:.3g} on average from where the old one puts it"
+    )
+    if change[worst] > most * unit[worst]:
+        raise OneiroError(
+            f"{found}, and the limit is {most * unit[worst]:.3g}. It may have learned a fault of "
+            f"the world model, so {state.newest_policy} is not offered for the robot. Every "
+            f"recording is kept. To train again, move {state.folder.train.path} away, train less "
+            f"in the recipe, and pass --resume. To run it all the same, raise "
+            f"robot.largest_change above {change[worst] / unit[worst]:.2f}."
+        )
+    state.monitor.info(f"{found}, of the {most * unit[worst]:.3g} allowed. The rest change less.")
+
+
+def _recorded_frames(corpus: Corpus, spec: Spec) -> Observation[np.ndarray]:
+    """From all over the episodes, and from all stages of them."""
+    numbers = np.linspace(0, len(corpus) - 1, FRAMES).astype(int).tolist()
+    progress = np.random.default_rng(0).permutation(FRAMES) / FRAMES
+    steps: dict[int, list[int]] = {number: [] for number in numbers}
+    for number, share in zip(numbers, progress, strict=True):
+        steps[number].append(int(share * corpus.entries[number].length))
+    frames, states, instructions = [], [], []
+    for own, episode in zip(steps.values(), corpus.stream(steps, steps=steps), strict=True):
+        frames += list(episode.frames[own])
+        states += list(episode.states[own])
+        instructions += [episode.instruction] * len(own)
+    state = np.stack(states) if spec.state else None
+    return Observation(np.arange(FRAMES), np.stack(frames), state, tuple(instructions))
+
+
+def _actions(state: RoundState[Any], name: str, seen: Observation[np.ndarray]) -> np.ndarray:
+    """[FRAMES, K, D]. Each frame begins an episode, whose noise is the same for both policies."""
+    plan = state.plan
+    release_memory()
+    frozen = open_frozen(name, plan.settings.vla, plan.env.spec)
+    policy, chunks = frozen.load(plan.acting_device(state.device)), []
+    for rows in np.split(seen.rows, FRAMES // FRAMES_PER_CALL):
+        poses = None if seen.state is None else seen.state[rows]
+        instructions = tuple(seen.instructions[row] for row in rows)
+        part = Observation(np.arange(len(rows)), seen.frames[rows], poses, instructions)
+        act = episode_actor(policy, [Scene(0, int(row)) for row in rows], frozen.chunk)
+        chunks.append(np.asarray(act(part.narrowed(plan.env.spec, policy.spec))))
+    return np.concatenate(chunks)

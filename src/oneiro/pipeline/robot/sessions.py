@@ -1,0 +1,92 @@
+"""Real episodes from a person at the robot, who runs Oneiro's own strategy in `lerobot-rollout`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from oneiro.core.files import remove, write_bytes
+from oneiro.data.dataset import Dataset
+from oneiro.evaluation.results import Evaluation
+from oneiro.evaluation.rounds import Take, Waiting
+from oneiro.pipeline.residual.plan import ResidualRunPlan
+from oneiro.pipeline.robot.commands import session_command, session_script
+from oneiro.pipeline.robot.source import OperatorSource, State, task_shares
+from oneiro.robot.agenda import played_in, set_aside_in
+from oneiro.robot.session import PLAYER, Session
+
+
+class SessionSource(OperatorSource):
+    """For the residual method. One command plays all that is asked for, and takes the outcomes."""
+
+    def _take(
+        self,
+        state: State,
+        role: str,
+        policy: Path,
+        root: Path,
+        task: str,
+        total: int,
+        episodes: int,
+    ) -> Take:
+        plan = state.plan
+        command = session_command(self._recording, plan.env.spec.fps, state.run.session, plan.base)
+        return Take(role, str(policy), str(root.absolute()), task, episodes, total, command)
+
+    def _offer(self, state: State, takes: Sequence[Take]) -> None:
+        if not takes:
+            remove(state.run.script)
+            remove(state.run.session)
+            return
+        self._session(state, takes).save(state.run.session)
+        write_bytes(state.run.script, session_script(takes[0].command).encode())
+
+    def _labelling(self, takes: Sequence[Take]) -> bool:
+        return bool(takes and self._recording.channels)
+
+    def _session(self, state: State, takes: Sequence[Take]) -> Session:
+        plan: ResidualRunPlan = state.plan
+        recordings, shown = (
+            state.run.recordings_of(state.number),
+            Dataset(plan.settings.datasets[0]),
+        )
+
+        def relative(path: Path | str) -> str:
+            """So that the run's folder may be copied to the robot's computer."""
+            return os.path.relpath(Path(path).resolve(), state.run.session.resolve())
+
+        assert self._recording.episode_seconds is not None
+        session = Session(
+            spec=plan.seen, camera_sizes=shown.camera_sizes, robot_type=shown.info.robot_type,
+            base=plan.base, chunk=plan.chunk, limits=self._robot.limits,
+            max_steps=math.ceil(self._recording.episode_seconds * plan.env.spec.fps),
+        )  # fmt: skip
+        if takes[0].role != PLAYER:
+            return replace(
+                session, residual=relative(state.newest_policy), seed=state.seed("eval"),
+                datasets={role: relative(root) for role, root in recordings.trials.items()},
+                schedule=self._schedule(state),
+            )  # fmt: skip
+        residual = plan.latest_residual(state.run, state.number)
+        return replace(
+            session, residual=relative(residual) if residual else None, seed=state.seed("collect"),
+            exploration=plan.tables.residual.exploration_with(residual),
+            datasets={PLAYER: relative(recordings.rollouts)},
+            shares=task_shares(state.episodes, self._recording.tasks),
+        )  # fmt: skip
+
+    def measure(self, state: State) -> Evaluation | Waiting:
+        """Trials that were played again could hide a policy's failures, so they are reported."""
+        result = super().measure(state)
+        roots = state.run.recordings_of(state.number).trials
+        counts = {role: len(played_in(set_aside_in(root))) for role, root in roots.items()}
+        if isinstance(result, Waiting) or not any(counts.values()):
+            return result
+        warning = (
+            f"{counts['baseline']} of the baseline's trials and {counts['new']} of the new "
+            "policy's were set aside and played again. The verdict leaves them out."
+        )
+        return replace(result, warnings=(*result.warnings, warning))

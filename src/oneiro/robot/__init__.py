@@ -1,0 +1,1 @@
+"""Playing episodes on a real robot, with a person at the keyboard. `oneiro.lerobot` connects it."""

@@ -1,0 +1,147 @@
+"""The residual method on a robot, under the real `lerobot-rollout`."""
+
+import json
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from places import ROOT
+from toy_arm import TASKS, write_inputs
+
+from oneiro.data.dataset import Dataset
+from oneiro.data.recorded_proposals import read_proposals
+from oneiro.robot.session import open_session
+
+pytestmark = pytest.mark.slow
+
+LINE = "improve", "arm.toml", "--out", "run", "--workers", 1, "--resume"
+ROUNDING = 1e-4
+
+
+@pytest.fixture(scope="module")
+def lerobot(lerobot_python, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    variables = os.environ | {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+    script = [lerobot_python, ROOT / "tests/support/lerobot_arm.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        (home / "log").open("w") as log,
+        subprocess.Popen(script, text=True, env=variables, stderr=log, **pipes) as process,
+    ):
+
+        def call(name, **arguments):
+            print(json.dumps([name, arguments], default=str), file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline() or "null")
+            assert answer, (home / "log").read_text()
+            assert "error" not in answer, answer["error"]
+            return answer["result"]
+
+        yield call
+
+
+@pytest.fixture
+def command(oneiro, tiny_encoder, tmp_path, monkeypatch):
+    """It records the first round."""
+    monkeypatch.chdir(tmp_path)
+    write_inputs(tiny_encoder)
+    oneiro("label", "demos", "--all-success")
+    return oneiro(*LINE)["waiting"]["record"][0]["command"]
+
+
+def outcomes(root):
+    dataset = Dataset(Path(root))
+    return [episode.succeeded for episode in dataset.stream(range(len(dataset)), ())]
+
+
+def assert_limited(sent, limits):
+    assert (np.abs(np.diff(sent, axis=0)) <= np.add(limits.step, ROUNDING)).all()
+    assert (np.clip(sent, limits.low, limits.high) == sent).all()
+
+
+def test_from_the_recipe_to_an_export_that_lerobot_runs(oneiro, lerobot, command):
+    session, root = open_session(Path("run/session")), Path("run/recordings/1/rollouts")
+    first = lerobot("rollout", command=command, keys=["s", " f", " r", "-f"], steps=14)
+    assert (first["code"], outcomes(root)) == (0, [True, False, False])
+    assert list(map(len, first["sent"])) == [14, 14, 14, session.max_steps]
+    assert np.allclose(first["between"][-1], 0, atol=0.01)  # It went home.
+    assert len(Dataset(root.with_name("rollouts-set-aside"))) == 1
+    assert "holds too few" in oneiro(*LINE)["waiting"]["causes"][0]
+
+    dataset = Dataset(root)
+    (episode,) = dataset.stream([0])
+    proposals = read_proposals(dataset, 0, session.base.fingerprint, 12)
+    assert (proposals.shape, episode.actions.tolist()) == ((2, 12, 2), first["sent"][0])
+    assert_limited(episode.actions, session.limits)
+
+    rest = lerobot("rollout", command=command, keys="sf" * 9)
+    assert (len(rest["sent"]), "All are recorded" in rest["said"]) == (7, True)
+    assert [e.instruction for e in Dataset(root).stream(range(10), ())] == [*TASKS] * 5
+    assert lerobot("read", root=root.absolute()) == [10, 28 + session.max_steps + 56, [3, 32, 32]]
+
+    waiting = oneiro(*LINE)["waiting"]
+    assert (waiting["round"], waiting["stage"], waiting["label"]) == (2, "rollouts", [])
+    assert open_session(Path("run/session")).residual == "../rounds/1/train/policy"
+    lerobot("rollout", command=command, keys="f" + "s" * 9)  # Too few failures for an audit.
+
+    trials = oneiro(*LINE)["waiting"]["record"]
+    keys = [" r", *("s" if take["role"] == "new" else "f" for take in trials)]
+    played = lerobot("rollout", command=command, keys=keys)
+    assert "baseline" not in played["said"]
+    scenes = len(outcomes("run/recordings/2/new"))
+    assert 2 * scenes == len(played["sent"]) - 1 < len(trials)  # They stopped early.
+    result = oneiro(*LINE)
+    assert (result["promoted"], result["real_episodes"]) == (True, 20 + 2 * scenes)
+    assert "1 of the baseline's trials and 0 of" in " ".join(result["rounds"][1]["warnings"])
+
+    plain = [word for word in command if not word.startswith(("--strategy.", "--policy.path"))]
+    plain += [command[1], f"--policy.path={Path('run/policy').absolute()}", f"--task={TASKS[0]}"]
+    homeless = "--return_to_initial_position=false"
+    ran = lerobot("rollout", command=[*plain, homeless], steps=14, fault="interrupt")
+    assert (ran["code"], len(ran["between"])) == (0, 14)
+    assert_limited(np.array(ran["between"]), session.limits)
+    assert "needs --fps=30" in lerobot("rollout", command=[*plain, "--fps=60"])["code"]
+    by_keys = lerobot("rollout", command=[*plain, "--strategy.type=oneiro"], keys=" ", steps=14)
+    assert np.allclose(by_keys["sent"], [ran["between"]], atol=0.05)
+
+
+def test_a_fault_stops_the_robot_names_its_cause_and_loses_nothing(lerobot, command):
+    causes = {
+        "connection": "ConnectionError: no status packet",
+        "nan": "state is NaN",
+        "late": "s late",
+        "camera": "camera front gave no",
+        "interrupt": "go on from here",
+    }
+    root = Path("run/recordings/1/rollouts")
+    for number, (fault, cause) in enumerate(causes.items(), start=1):
+        keys = ["-q"] if number > 1 else ["s", "-q"]
+        found = lerobot("rollout", command=command, keys=keys, fault=fault, steps=6)
+        assert (found["code"], len(found["sent"][-1])) == (int(fault != "interrupt"), 5)
+        assert cause in found["said"]
+        assert number == 1 or not found["between"]  # Not even the way home.
+        aside = Dataset(root.with_name("rollouts-set-aside"))
+        assert (outcomes(root), len(aside), aside.entries[-1].length) == ([True], number, 5)
+
+
+def test_another_robot_is_refused_before_it_moves(lerobot, command):
+    for flag, expected in [
+        ("--robot.camera=top", "no camera front"),
+        ("--robot.side=48", "width 48 and height 48, not 32 and 32"),
+        ("--robot.joints=x.pos z.pos", "the actions x.pos, z.pos, not x.pos, y.pos"),
+        ("--fps=15", "needs --fps=30"),
+    ]:
+        found = lerobot("rollout", command=[*command, flag], keys="s")
+        assert (expected in found["code"], found["sent"], found["between"]) == (True, [], [])
+    assert "calibration" in lerobot("rollout", command=[*command, "--robot.start=90"])["said"]
+    swapped = lerobot("rollout", command=[*command, "--robot.joints=y.pos x.pos"], keys="s")
+    (episode,) = Dataset(Path("run/recordings/1/rollouts")).stream([0], ())
+    assert episode.actions.tolist() == swapped["sent"][0]
+
+
+def test_a_session_cannot_name_code_to_run(lerobot, command):
+    session = open_session(folder := Path("run/session"))
+    replace(session, base=replace(session.base, policy="my_arm:load")).save(folder)
+    assert "--policy.plugin my_arm:load" in lerobot("rollout", command=command)["code"]
