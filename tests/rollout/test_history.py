@@ -5,24 +5,29 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scenes import DOT_ENV, SPEC, DotSimulator, counters, dot_episode
+import torch
+from scenes import DOT_ENV, SPEC, DotSimulator, counters, dot_episode, write_dataset
 from servers import Log, serving
 
 from oneiro.api.policy import LoadedPolicy
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.residual import BaseRecord
+from oneiro.data.corpus import Corpus
 from oneiro.envs.real import RealEnv
+from oneiro.nn.dinov2 import open_encoder
 from oneiro.policies.acting import History
 from oneiro.policies.frozen import FrozenPolicy, open_frozen
 from oneiro.policies.remote.link import Description
 from oneiro.rollout import actors
 from oneiro.rollout.collect import collect
+from oneiro.rollout.encoding import EpisodeEncoder
 from oneiro.rollout.recording import play
 from oneiro.rollout.settings import CollectSettings
 from oneiro.serving.policy.served import Served
 from oneiro.serving.policy.server import policy_server
 from oneiro.serving.settings import PolicyServerSettings
+from oneiro.world_model.latent.config import LatentSize, LatentWorldConfig
 
 HISTORY, NEEDS = 3, replace(SPEC, cameras=("right",))
 
@@ -96,6 +101,24 @@ def test_collect_stores_every_step_that_the_policy_may_read(monkeypatch, tmp_pat
     monkeypatch.setattr(actors, "open_frozen", Watcher().frozen)
     settings = CollectSettings(policy="watcher", episodes=1, observe="calls", frames="png")
     assert collect(ENV, settings, tmp_path / "data").observed_every == 1
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 4])
+def test_from_a_dataset_for_a_residual(monkeypatch, tiny_encoder, tmp_path, chunk):
+    (watcher := Watcher()).chunk, lengths, encoded = chunk, [9, 12, 6], []
+    episodes = [dot_episode(number, length) for number, length in enumerate(lengths)]
+    timed = [replace(e, states=np.arange(len(e), dtype=np.float32)[:, None]) for e in episodes]
+    corpus = Corpus([write_dataset(tmp_path / "data", timed)], SPEC.cameras, True)
+    encoder = open_encoder(tiny_encoder).load(torch.device("cpu"))
+    encoder.register_forward_pre_hook(lambda _, given: encoded.extend(given[0][:, 0].numpy()))
+    config = LatentWorldConfig(corpus.spec, LatentSize(encoder.vit.size, 0), chunk, 12)
+    EpisodeEncoder(corpus, config, encoder, watcher.frozen()).encode(range(3))
+    assert watcher.shown == expected(lengths, chunk)
+    assert sorted(map(counters, encoded)) == sorted((seen[0], seen[-1]) for seen in watcher.shown)
+
+    monkeypatch.setattr("oneiro.data.dataset.Dataset.observed_every", 4)
+    with pytest.raises(OneiroError, match="reads 3 consecutive steps"):
+        EpisodeEncoder(corpus, config, encoder, watcher.frozen()).encode(range(3))
 
 
 def test_from_python_and_on_a_robot():

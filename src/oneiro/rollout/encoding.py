@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from oneiro.core.interfaces import Observation, Policy, Scene
 from oneiro.core.interrupts import stop_if_asked
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.data.corpus import Corpus
+from oneiro.data.dataset import Dataset
 from oneiro.data.episode import Episode, episode_hash
 from oneiro.data.instructions import task_key
 from oneiro.data.recorded_proposals import read_proposals
@@ -33,6 +34,16 @@ EPISODES_PER_BATCH, PIXELS_PER_BATCH = 64, 2**26
 ROWS_PER_PROJECTION = 1024
 # In units of the bound. Further departures, as in demonstrations, would swamp the other inputs.
 MOST_RESIDUAL = 3.0
+
+
+def require_history_in(datasets: Iterable[Dataset], base: FrozenPolicy) -> None:
+    for dataset in datasets:
+        if base.history > 1 and dataset.observed_every > 1:
+            raise OneiroError(
+                f"{base.title} reads {base.history} consecutive steps, but {dataset.root} holds a "
+                f"new frame only every {dataset.observed_every}. Record with `oneiro collect "
+                "--observe steps`."
+            )
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,8 @@ class EpisodeEncoder:
 
     def encode(self, numbers: Sequence[int]) -> EncodedEpisodes:
         self._require_room(numbers)
+        if self.base:
+            require_history_in(self.corpus.datasets, self.base)
         episodes = dict(zip(numbers, self.corpus.stream(numbers, frames=False), strict=True))
         features, proposals = self._looked_at(episodes)
         scenes: dict[object, int] = {}
@@ -132,10 +145,10 @@ class EpisodeEncoder:
         proposals.found |= self._recorded_proposals(episodes)
 
         missing = [n for n in episodes if n not in features.found or n not in proposals.found]
-        steps = {number: range(0, len(episodes[number]), config.chunk) for number in missing}
+        steps = {number: self._shown_steps(episodes[number]) for number in missing}
         read = self.corpus.stream(missing, workers=self.workers, steps=steps)
         stream = zip(missing, read, strict=True)
-        affordable = PIXELS_PER_BATCH // (config.horizon * config.spec.pixels)
+        affordable = PIXELS_PER_BATCH // (config.horizon * self._history * config.spec.pixels)
         together, done = min(EPISODES_PER_BATCH, max(1, affordable)), len(episodes) - len(missing)
         with self.monitor.task("encode", len(episodes), done) as progress:
             while batch := dict(islice(stream, together)):
@@ -144,6 +157,15 @@ class EpisodeEncoder:
                 proposals.fill(batch, self._proposals)
                 progress(done := done + len(batch))
         return features, proposals
+
+    @property
+    def _history(self) -> int:
+        return self.base.history if self.base else 1
+
+    def _shown_steps(self, episode: Episode) -> list[int]:
+        """Those whose frames are decoded: each call's, and the earlier ones that the base reads."""
+        calls = range(0, len(episode), self.config.chunk)
+        return sorted({max(0, step - back) for step in calls for back in range(self._history)})
 
     def _recorded_proposals(self, episodes: dict[int, Episode]) -> dict[int, Tensor]:
         if self.base is None:
@@ -157,7 +179,10 @@ class EpisodeEncoder:
         return recorded
 
     def _features(self, episodes: dict[int, Episode]) -> Sequence[Tensor]:
-        frames = [episode.frames for episode in episodes.values()]
+        frames = [
+            episode.frames[np.array(self._shown_steps(episode)) % self.config.chunk == 0]
+            for episode in episodes.values()
+        ]
         features = self.encoder(torch.from_numpy(np.concatenate(frames))).cpu()
         return features.split([len(own) for own in frames])
 
@@ -169,15 +194,22 @@ class EpisodeEncoder:
             return [torch.from_numpy(actions).unflatten(0, (-1, chunk)) for actions in padded]
         scenes = [episode.scene or Scene(0, number) for number, episode in episodes.items()]
         propose = episode_actor(self._policy, scenes, chunk)
-        proposals = [torch.zeros(len(e.frames), chunk, spec.action.size) for e in given]
-        for call in range(max(map(len, proposals))):
-            rows = [row for row, own in enumerate(proposals) if call < len(own)]
-            observation = Observation(
+        proposals = [torch.zeros(-(-len(e) // chunk), chunk, spec.action.size) for e in given]
+        shown = self._shown_steps(max(given, key=len))  # A shorter episode has the first of these.
+
+        def observed(rows: list[int], step: int) -> Observation[np.ndarray]:
+            return Observation(
                 np.array(rows),
-                np.stack([given[row].frames[call] for row in rows]),
-                np.stack([given[row].states[call * chunk] for row in rows]) if spec.state else None,
+                np.stack([given[row].frames[shown.index(step)] for row in rows]),
+                np.stack([given[row].states[step] for row in rows]) if spec.state else None,
                 tuple(given[row].instruction for row in rows),
             )
+
+        for call in range(max(map(len, proposals))):
+            rows = [row for row, own in enumerate(proposals) if call < len(own)]
+            steps = range(call * chunk + 1)[-self._history :]
+            *earlier, latest = (observed(rows, step) for step in steps)
+            observation = replace(latest, earlier=tuple(earlier))
             chunks = propose(observation.narrowed(spec, self.base.spec))
             if not np.isfinite(chunks).all():
                 raise OneiroError(

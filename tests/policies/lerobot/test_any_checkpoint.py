@@ -85,6 +85,7 @@ REFUSED = {
     "would import 'mine.Step'": {"after": [{"class": "mine.Step"}]},
     "'trust_remote_code'": {"after": [{"config": {"trust_remote_code": True}}]},
     "'auto_map'": {"vlm_config": {"auto_map": {"AutoModel": "mine.Model"}}},
+    "'_attn_implementation'": {"towers": [{"_attn_implementation": "mine/kernel"}]},
     "not in its folder": {"after": [{"state_file": "../other.safetensors"}]},
     "no statistics of 'action'": {"statistics": [STATE]},
     "no statistics of 'observation.state'": {"statistics": ["action"]},

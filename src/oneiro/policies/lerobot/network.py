@@ -39,7 +39,7 @@ def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> Parts:
         for name, place in ((PROCESSOR_FILE, str(device)), (POSTPROCESSOR_FILE, "cpu"))
     )
     ours = {"device": str(device), "trust_remote_code": False, "pretrained_path": str(folder)}
-    with explained(folder, "load"), _offline(), redirect_stdout(sys.stderr):
+    with guarded(folder, "load"), redirect_stdout(sys.stderr):
         config = draccus.decode(config_class, checkpoint.settings | ours)
         policy_class = get_policy_class(checkpoint.kind)
         network = policy_class.from_pretrained(folder, config=config, strict=True)
@@ -57,9 +57,11 @@ def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> Parts:
 
 
 @contextmanager
-def explained(folder: Path, verb: str) -> Iterator[None]:
+def guarded(folder: Path, verb: str) -> Iterator[None]:
+    """For LeRobot's code. It fetches nothing, even at a first call, and errors are explained."""
     try:
-        yield
+        with _offline():
+            yield
     except (OneiroError, torch.OutOfMemoryError):
         raise
     except ImportError as error:

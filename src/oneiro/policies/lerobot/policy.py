@@ -23,7 +23,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Scene
 from oneiro.data.layout import ACTION
 from oneiro.policies.lerobot.checkpoint import LeRobotCheckpoint
-from oneiro.policies.lerobot.network import build_parts, explained
+from oneiro.policies.lerobot.network import build_parts, guarded
 from oneiro.policies.lerobot.seeding import SeededRows
 
 PASS_ROWS = 32
@@ -55,7 +55,7 @@ class LeRobotPolicy:
 
         rows = torch.arange(len(observation.rows))
         seeds = seeds_from(noise, observation.rows) if noise else torch.zeros_like(rows)
-        with torch.inference_mode(), explained(self._checkpoint.folder, "run"):
+        with torch.inference_mode(), guarded(self._checkpoint.folder, "run"):
             return InPasses(plan, PASS_ROWS, "run the policy on")(rows, seeds)[0].numpy()
 
     def actor(self, scenes: Sequence[Scene], chunk: int) -> Callable[[Observation[Any]], Any]:

@@ -16,6 +16,8 @@ from oneiro.policies.lerobot.settings import known_part
 
 def refuse_code(value: Any, path: Path) -> None:
     """These keys make transformers import a file of the folder, or fetch a kernel."""
+    for item in value if isinstance(value, list) else ():
+        refuse_code(item, path)
     for key, item in value.items() if isinstance(value, dict) else ():
         fetched = key.endswith(("_implementation", "_implementation_internal")) and "/" in str(item)
         if item and (key in ("auto_map", "trust_remote_code", "configuration_files") or fetched):
