@@ -99,7 +99,7 @@ def _latent_outcome(world: FittedWorld, episode: Episode) -> Outcome | None:
     model, config = world.model, world.model.config
     if task_key(episode.instruction) not in map(task_key, config.instructions):
         return None
-    frames = torch.tensor(episode.frames[:: config.chunk])
+    frames = torch.tensor(episode.frames)  # Only each call's was decoded.
     calls, size = len(frames), config.spec.action.size
     actions = config.spec.action.pad(episode.actions, calls * config.chunk).reshape(calls, -1, size)
     state = episode.states[:: config.chunk] if config.spec.state else None
