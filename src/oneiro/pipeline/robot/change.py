@@ -60,7 +60,7 @@ def _recorded_frames(corpus: Corpus, spec: Spec) -> Observation[np.ndarray]:
         steps[number].append(int(share * corpus.entries[number].length))
     frames, states, instructions = [], [], []
     for own, episode in zip(steps.values(), corpus.stream(steps, steps=steps), strict=True):
-        frames += list(episode.frames[own])
+        frames += list(episode.frames[np.unique(own, return_inverse=True)[1]])
         states += list(episode.states[own])
         instructions += [episode.instruction] * len(own)
     state = np.stack(states) if spec.state else None
