@@ -1,4 +1,4 @@
-# Runs the README's commands. This image has not been built: docs/first-run.md says how to.
+# Runs the README's commands. This image has not been built.
 FROM python:3.11-bookworm
 
 WORKDIR /oneiro

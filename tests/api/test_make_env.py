@@ -248,7 +248,7 @@ def test_the_manuals_programs_run(starter, tmp_path, monkeypatch):
     for program in blocks("python.md", "python"):
         if "oneiro.train(" not in program:  # test_commands.py runs that one, smaller.
             exec(program, names)
-    assert names["actions"].shape == (8, 4)
+    assert (names["chunk"].shape, names["rewards"].shape) == ((8, 4), (8,))
 
 
 @pytest.mark.slow

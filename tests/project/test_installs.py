@@ -45,7 +45,7 @@ def test_a_missing_extra_names_the_cause_and_this_interpreters_pip(monkeypatch):
 def test_the_errors_and_the_manual_name_the_extras_that_exist():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
     assert set(re.findall(r'with needing_extra\(.*"(\w+)"\):', source)) == EXTRAS - {"dev"}
-    table = text_of("first-run.md").partition("### Extras")[2].partition("```")[0]
+    table = text_of("install.md").partition("## Extras")[2]
     assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == EXTRAS
 
 

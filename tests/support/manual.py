@@ -33,3 +33,8 @@ def commands(page):
         for words in shell_lines(page)
         if words[0] in ("oneiro", "torchrun")
     ]
+
+
+def spans(page):
+    """What its sentences and tables set as code."""
+    return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(page))]

@@ -8,7 +8,7 @@ from typing import Any
 from oneiro.core.records import differences, to_plain
 
 RENDERER = "renderer"
-# Releases of MuJoCo that give rates within a point there. docs/tabletop.md has the measurement.
+# Releases of MuJoCo that give rates within a point there. docs/results.md has the measurement.
 ALIKE_ON_TABLETOP = {"3.17.0", "4.2.0"}
 
 
