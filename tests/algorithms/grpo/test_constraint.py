@@ -15,8 +15,8 @@ from scenes import TINY_WORLD, make_policy
 from oneiro.algorithms.grpo.advantages import group_advantages, valid_steps
 from oneiro.algorithms.grpo.codeworld import CodeWorldConstraint, top_costs
 from oneiro.algorithms.grpo.constraint import (
+    GAINS,
     LOST_SUCCESS,
-    OUR_GAINS,
     Constraint,
     ConstraintState,
     separate_advantages,
@@ -139,9 +139,9 @@ def test_only_whole_episodes_steer_and_a_masked_channel_leaves_its_mean_alone():
 def test_the_controller_settles_at_the_budget(budget):
     limit, rate = Multiplier("any", budget), 0.4
     for _ in range(600):
-        limit = limit.stepped(rate - budget, OUR_GAINS)
+        limit = limit.stepped(rate - budget, GAINS)
         rate += 0.1 * (0.4 * np.exp(-limit.value) - rate)  # A policy that follows slowly.
-        assert 0 <= limit.value <= OUR_GAINS.cap
+        assert 0 <= limit.value <= GAINS.cap
     assert rate == pytest.approx(budget, abs=0.005)
 
 
