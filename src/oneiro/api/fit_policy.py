@@ -22,7 +22,7 @@ from oneiro.api.results import (
 from oneiro.api.terminal import Terminal
 from oneiro.config.recipes import architecture_defaults
 from oneiro.config.resolve import Table, resolve_settings
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.hub import local_folder
 from oneiro.policies.registry import BUILT_IN
 
@@ -38,6 +38,9 @@ class FitPolicyOptions(Resumable, OnDevice, Parallel):
     teacher: Path | None = None
     """A residual, or its run, to distil into the weights of its base. The base then learns the
     teacher's actions on the recorded frames, and not the recorded actions."""
+    largest_change: float | None = None
+    """With --teacher: how far the new policy's actions may lie from its base's on recorded frames,
+    on average and in units of the residual's bound. By default 2."""
 
 
 def fit_policy(*datasets: Several, out: PathLike, **options: Any) -> FitPolicyResult:
@@ -53,6 +56,8 @@ def fit_policy(*datasets: Several, out: PathLike, **options: Any) -> FitPolicyRe
     with command(FitPolicyOptions, given, CloneSettings) as (args, overrides):
         if args.teacher:
             return FitPolicyResult(_distil(args, args.teacher, overrides))
+        if args.largest_change is not None:
+            raise OneiroError("--largest-change needs a --teacher. Give one, or leave it out.")
         summary = clone_policy(
             args.datasets,
             resolve_settings(CloneSettings, "policy", overrides=overrides, defaults=_defaults),
@@ -70,6 +75,7 @@ def _distil(args: FitPolicyOptions, name: Path, overrides: Table) -> dict[str, A
     from oneiro.algorithms.fitting.teacher import open_teacher
     from oneiro.backend.device import pick_device
 
+    require_positive(args, "largest_change")
     for key in OF_ANOTHER_POLICY:
         if key in overrides:
             flag = key.replace("_", "-")
@@ -84,7 +90,8 @@ def _distil(args: FitPolicyOptions, name: Path, overrides: Table) -> dict[str, A
     )
     return distil_residual(
         teacher, args.datasets, settings, args.out, pick_device(args.device),
-        workers=args.worker_count, monitor=Terminal(), **args.on_existing,
+        largest_change=args.largest_change, workers=args.worker_count, monitor=Terminal(),
+        **args.on_existing,
     )  # fmt: skip
 
 

@@ -92,6 +92,7 @@ class FitPolicyResult(Result):
     # With a teacher:
     teacher: str | None
     base: str | None
+    change: float | None
 
 
 class FitWorldResult(Result):

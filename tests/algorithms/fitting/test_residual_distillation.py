@@ -101,6 +101,18 @@ def test_the_base_learns_the_teachers_actions_and_not_the_recorded_ones(
     assert (fingerprint(base), fingerprint(teacher)) == before
 
 
+def test_a_policy_that_acts_far_from_its_base_is_not_written(oneiro, run, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    line = "fit", "policy", "--teacher", run, "--out", out, *BRIEF, "--rate"
+    assert oneiro(*line, 1e-9)["change"] == pytest.approx(0, abs=1e-4)
+    shutil.rmtree(out)
+    assert "--largest-change above" in oneiro.refuses(*line, 100)
+    assert not (out / "policy.json").exists()
+    monkeypatch.setattr(imitation, "_shift", None)  # The refused fit is kept, and not repeated.
+    assert oneiro(*line, 100, "--largest-change", 10)["change"] > 2
+    assert (out / "policy.json").exists()
+
+
 def test_the_labels_are_what_a_stack_of_residuals_plays(residual_over, episodes, tmp_path):
     first = residual_over(write_base(tmp_path / "base", chunk=4))
     second = changed(residual_over(first, folder="second"), chunk=2)
@@ -197,7 +209,6 @@ def test_it_warns_that_a_robots_motion_is_no_longer_limited(
 
 
 def write_limited(home, encoder, limits):
-
     base, files = open_frozen(str(write_base(home / "base", drift=0.9))), open_encoder(encoder)
     size = LatentSize(files.size, 0, 4, 4, 16)
     projection = Projection(SPEC, size)

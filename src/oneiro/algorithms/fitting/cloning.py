@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,8 +85,12 @@ def fit_and_export(
     resume: bool,
     overwrite: bool,
     monitor: Monitor,
+    check: Callable[[TrainablePolicy], dict[str, Any]] = lambda policy: {},
 ) -> dict[str, Any]:
-    """The `episodes` were made of so many `recorded` ones, and each holds one frame in `every`."""
+    """The `episodes` were made of so many `recorded` ones, and each holds one frame in `every`.
+
+    `check` may refuse the fitted policy before it is written, or give further facts to report.
+    """
     with staged_folder(job.out) as folder:
         torch.manual_seed(settings.seed)
         policy = _prepared(start, corpus, episodes, settings, folder, device)
@@ -96,8 +100,9 @@ def fit_and_export(
         muon = policy.suits_muon and not start
         job.begin(resume, overwrite, monitor)
         summary = imitate(policy, episodes, every, settings, device, muon, monitor, job.checkpoint)
+        checked = check(policy)
         policy.export(folder, monitor)
-        result = {
+        result = checked | {
             "episodes": recorded,
             "frames": sum(len(episode.frames) for episode in episodes),
             "steps": summary.steps,

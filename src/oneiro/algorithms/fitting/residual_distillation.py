@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from oneiro.algorithms.fitting.clone_job import CloneJob
@@ -14,19 +15,25 @@ from oneiro.algorithms.fitting.cloning import choose_episodes, episodes_digest, 
 from oneiro.algorithms.fitting.imitation import MAX_FRAME_BYTES, read_every, require_room
 from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.algorithms.fitting.teacher import Teacher
+from oneiro.backend.noise import RowNoise
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint
+from oneiro.core.interfaces import Observation
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import require_compatible
 from oneiro.data.corpus import Corpus
+from oneiro.data.episode import Episode
+from oneiro.evaluation.comparison.actions import LARGEST_TUNED_CHANGE, action_change
 from oneiro.evaluation.rounds import ImproveFolder
+from oneiro.policies.base import TrainablePolicy
 from oneiro.policies.config import POLICY_FILE
 from oneiro.runs.folder import RunFolder
 from oneiro.runs.resume import check_output_folder
 from oneiro.world_model.latent.config import read_latent_config
 
 NAME_DATASETS = "Name the recorded episodes: `oneiro fit policy DATASET... --teacher {}`."
+COMPARED_FRAMES, FRAMES_PER_CALL = 64, 4
 
 
 def distil_residual(
@@ -36,6 +43,7 @@ def distil_residual(
     out: Path,
     device: torch.device,
     *,
+    largest_change: float | None = None,
     workers: int = 1,
     resume: bool = False,
     overwrite: bool = False,
@@ -64,9 +72,24 @@ def distil_residual(
     examples = teacher.relabel(recorded, [spacing] * len(chosen), settings.seed, device, monitor)
     del recorded
     lengths = [len(example) for example in examples]
+    compared = _sample(examples)
+    old = _actions(student.deploy(device), compared)
+    most = LARGEST_TUNED_CHANGE if largest_change is None else largest_change
+
+    def check(policy: TrainablePolicy) -> dict[str, Any]:
+        change = action_change(old, _actions(policy.eval(), compared), spec.action, teacher.limits)
+        if change.bounds > most:
+            raise OneiroError(
+                f"{change}, and the limit is {most * change.unit:.3g}. So {out} was not written. "
+                "Fit again with a lower --rate or more --steps. To keep this fit all the same, "
+                f"repeat the command with a --largest-change above {change.bounds:.2f}."
+            )
+        monitor.info(f"{change}, of the {most * change.unit:.3g} allowed. The rest change less.")
+        return {"change": change.bounds}
+
     return facts | fit_and_export(
         job, student, corpus, examples, lengths, len(chosen), settings, device,
-        resume=resume, overwrite=overwrite, monitor=monitor,
+        resume=resume, overwrite=overwrite, monitor=monitor, check=check,
     )  # fmt: skip
 
 
@@ -105,6 +128,24 @@ def _spacing(corpus: Corpus, numbers: list[int], chunk: int) -> int:
     return unit * math.ceil(steps / room / unit)
 
 
+def _sample(examples: list[Episode]) -> list[Episode]:
+    numbers = np.random.default_rng(0).permutation(len(examples))[:COMPARED_FRAMES]
+    return [examples[number] for number in numbers]
+
+
+def _actions(policy: TrainablePolicy, examples: list[Episode]) -> np.ndarray:
+    """[N, chunk, D]. Every policy starts from the same noise."""
+    chunks = []
+    for first in range(0, len(examples), FRAMES_PER_CALL):
+        part = examples[first : first + FRAMES_PER_CALL]
+        frames = np.concatenate([example.frames for example in part])
+        state = np.concatenate([example.states for example in part]) if policy.spec.state else None
+        instructions = tuple(example.instruction for example in part)
+        seen = Observation(np.arange(len(part)), frames, state, instructions)
+        chunks.append(policy.act(seen, RowNoise(first, len(part), policy.device)))
+    return np.concatenate(chunks)
+
+
 def _differences(teacher: Teacher, out: Path) -> list[str]:
     """What the residual did that the weights of its base cannot."""
     config, gives, warnings = teacher.config, teacher.student.config.chunk, []
@@ -114,7 +155,7 @@ def _differences(teacher: Teacher, out: Path) -> list[str]:
             f"and {out} will give them all. Run only those, as with `oneiro eval --chunk "
             f"{config.chunk}`."
         )
-    if config.residual and config.residual.limits:
+    if teacher.limits:
         warnings.append(
             f"{out} will not have the residual's motion limits: nothing keeps its targets within "
             "the recorded range and speed. Set the robot's own limits before it moves, and put it "

@@ -15,6 +15,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.interfaces import Observation
 from oneiro.core.interrupts import stop_if_asked
+from oneiro.core.limits import MotionLimits
 from oneiro.core.monitor import Monitor
 from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
@@ -50,6 +51,10 @@ class Teacher:
     @property
     def config(self) -> PolicyConfig:
         return self.residuals[self.folder]
+
+    @property
+    def limits(self) -> MotionLimits | None:
+        return self.config.residual.limits if self.config.residual else None
 
     def relabel(
         self, episodes: Sequence[Episode], every: Sequence[int], seed: int,
