@@ -1,5 +1,6 @@
 """A verdict without a simulator: `schedule`, and `compare` on labelled datasets."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from oneiro.data import layout
 from oneiro.data.label_file import Label
 from oneiro.data.labelling import Labelling
 from oneiro.evaluation.comparison.schedule import ScheduleSettings, plan_schedule
-from oneiro.evaluation.statistics import LEVEL, paired_p_value, paired_power
+from oneiro.evaluation.statistics import LEVEL, paired_p_value, paired_power, wilson_interval
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings
 
@@ -77,6 +78,35 @@ def test_a_schedule_pairs_what_is_inconclusive_unpaired(oneiro, trials, schedule
     assert [task["success"] for task in result["tasks"].values()] == [7 / 8, 6 / 8]
     assert result["tasks"].keys() == result["baseline"]["tasks"].keys()
     assert oneiro("compare", new, old, *schedule)["verdict"] == "worse"
+
+
+@pytest.mark.slow
+def test_compare_gives_the_verdict_once_the_trials_may_stop(oneiro, trials, tmp_path):
+    plan = oneiro("schedule", "--success", 0.4, "--gain", 0.3, "--out", tmp_path / "plan.json")
+    assert (plan["fewest_scenes"], plan["scenes"]) == (12, 59)
+    old, schedule = trials("old", "0" * 12), ("--schedule", tmp_path / "plan.json")
+    result = oneiro("compare", old, trials("newer", "1" * 12), *schedule)
+    assert (result["verdict"], result["comparison"]["most_scenes"]) == ("better", 59)
+    assert result["success_interval"][0] < wilson_interval(12, 12)[0] - 0.05
+    # Six wins would pass the fixed test.
+    unsettled = oneiro.refuses("compare", old, trials("middling", "01" * 6), *schedule)
+    assert "Go on from trial 25" in unsettled
+    assert "once both hold 13 episodes" in unsettled
+    hopeless = oneiro("compare", trials("half", "001" * 4), old, *schedule)
+    assert hopeless["verdict"] == "inconclusive"
+
+
+def test_a_schedule_of_the_first_release_keeps_the_fixed_test(oneiro, trials, tmp_path):
+    stored = {"format": "oneiro.schedule", "format_version": 1, "scenes": 16, "tasks": []}
+    (file := tmp_path / "plan.json").write_text(
+        json.dumps(stored | {"success": 0.5, "gain": 0.2, "power": 0.1, "seed": 7})
+    )
+    old, new = trials("old", "0" * 16), trials("newer", "1" * 6 + "0" * 10)
+    result = oneiro("compare", old, new, "--schedule", file)
+    assert (result["verdict"], result["comparison"]["p_value"]) == ("better", 2 / 2**6)
+    assert result["success_interval"] == pytest.approx(wilson_interval(6, 16))
+    early = trials("a", "0" * 14), trials("ab", "1" * 14)
+    assert "Go on from trial 29" in oneiro.refuses("compare", *early, "--schedule", file)
 
 
 def test_unpaired_4_of_25_against_10_of_25(oneiro, trials, tmp_path):

@@ -27,7 +27,9 @@ def describe_scores(result: dict[str, Any]) -> str:
             lines.append(f"{name:<10}{score['episodes']:<10}{cells}")
     lines += [*_describe_parts(result, "envs"), *_describe_parts(result, "tasks")]
     lines += _describe_safety(evaluation)
-    lines.append("Brackets hold 95 % Wilson intervals.")
+    sequential = evaluation.comparison and evaluation.comparison.most_scenes
+    widening = ", widened since the trials could stop early" if sequential else ""
+    lines.append(f"Brackets hold 95 % Wilson intervals{widening}.")
     if clusters := result.get("clusters"):
         lines[-1] += (
             f" Episodes that share one of the {len(set(clusters))} init states are a cluster."

@@ -20,6 +20,7 @@ from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.schedule import ROLES, Schedule
 from oneiro.evaluation.comparison.sequential import may_stop, stopping_points
 from oneiro.evaluation.comparison.verdict import with_verdict
+from oneiro.evaluation.comparison.widening import widened
 from oneiro.evaluation.results import Evaluation, Score
 from oneiro.evaluation.tally import if_shared, split_rates, tally, task_fields
 
@@ -48,10 +49,12 @@ def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = Non
     sides = [_read(dataset) for dataset in datasets]
     if schedule:
         _require_scheduled_tasks(schedule, schedule_file, sides)
-        if not may_stop(schedule, sides[0].success, sides[1].success):
-            raise _unfinished(schedule, schedule_file, datasets)
     watched = [watched_channels(dataset) for dataset in datasets]
     channels = [name for name in watched[0] if name in watched[1]]
+    if schedule:
+        old, fresh = ([not found.isdisjoint(channels) for found in s.violated] for s in sides)
+        if not may_stop(schedule, sides[0].success, sides[1].success, (old, fresh)):
+            raise _unfinished(schedule, schedule_file, datasets)
     wordings = {task_key(task): task for side in sides for task in side.tasks}
     tasks = [[wordings[task_key(task)] for task in side.tasks] for side in sides]
     protocols = _protocols(datasets, schedule)
@@ -63,9 +66,10 @@ def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = Non
             replace(before, scenes=tuple(scenes[0])),
             replace(after, scenes=tuple(scenes[1])),
         )
-    result = with_verdict(
-        after, before, schedule.test if schedule and schedule.sequential else None
-    )
+    test = schedule.test if schedule and schedule.sequential else None
+    if test:
+        before, after = widened(before), widened(after)
+    result = with_verdict(after, before, test)
     assert result.comparison is not None
     if not result.comparison.paired:
         _require_equal_shares(datasets, tasks)

@@ -9,7 +9,7 @@ from functools import cache
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.data.instructions import task_key
-from oneiro.evaluation.comparison.sequential import operating_characteristics
+from oneiro.evaluation.comparison.sequential import operating_characteristics, stopping_points
 from oneiro.evaluation.comparison.triangular import SequentialTest
 from oneiro.evaluation.statistics import LEVEL, POWER, episodes_to_settle, paired_power
 
@@ -73,7 +73,8 @@ class Schedule:
     @property
     def test(self) -> SequentialTest:
         disagreement = sum(scene_chances(self.success, self.gain))
-        return SequentialTest(self.scenes, max(disagreement, 1 / self.scenes))
+        disagreement = max(disagreement, 1 / self.scenes)
+        return SequentialTest(self.scenes, disagreement, stopping_points(self))
 
     @property
     def trials(self) -> list[Trial]:
@@ -97,9 +98,9 @@ def plan_schedule(settings: ScheduleSettings, level: float = LEVEL) -> Schedule:
             scenes, settings.tasks, settings.success, settings.gain, 0.0, seed,
             settings.sequential, level,
         )  # fmt: skip
-        if settings.sequential:
+        if stopping_points(schedule):
             return replace(schedule, power=operating_characteristics(schedule, win, loss)[0])
-        return replace(schedule, power=paired_power(scenes, win, loss, level))
+        return replace(schedule, sequential=False, power=paired_power(scenes, win, loss, level))
 
     if settings.scenes:
         return planned(settings.scenes)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -37,9 +37,8 @@ def may_stop(
     if len(baseline) != len(new) or played not in stopping_points(schedule):
         return False
     test, changes = schedule.test, np.array(new, int) - np.array(baseline, int)
-    lead = changes.sum()
-    if lead < test.leads_needed(schedule.level)[np.count_nonzero(changes)]:
-        return bool(lead <= test.futile_lead(played))
+    if not test.shows_gain(changes, schedule.level):
+        return bool(changes.sum() <= test.futile_lead(played))
     deficits = list(-changes.reshape(-1, len(schedule.tasks) or 1).sum(axis=0))
     if unsafe:
         deficits.append(sum(unsafe[1]) - sum(unsafe[0]))
@@ -56,30 +55,48 @@ def stopping_points(schedule: Schedule) -> range:
 
 
 def operating_characteristics(schedule: Schedule, win: float, loss: float) -> tuple[float, float]:
-    """The chance of a gain with p < `schedule.level`, and the mean number of scenes played.
+    """The chance of a gain with p < `schedule.level`, and the mean number of scenes played."""
+    power, mean_scenes = 0.0, 0.0
+    for ending in endings(schedule, win, loss):
+        power += ending.chances[ending.better].sum()
+        mean_scenes += ending.played * ending.chances.sum()
+    return float(power), float(mean_scenes)
 
-    `win` and `loss` are one scene's chances. It is exact for trials that stop as soon as they may,
-    leaving aside the wait for a task or for safety to catch up.
+
+class Endings(NamedTuple):
+    """The [K] ways in which trials can end after `played` scenes."""
+
+    played: int
+    wins: np.ndarray
+    losses: np.ndarray
+    chances: np.ndarray
+    better: np.ndarray
+
+
+def endings(schedule: Schedule, win: float, loss: float) -> Iterator[Endings]:
+    """`win` and `loss` are one scene's chances.
+
+    It is exact for trials that stop as soon as they may, leaving aside the wait for a task or for
+    safety to catch up.
     """
     test, points = schedule.test, stopping_points(schedule)
     needed = test.leads_needed(schedule.level)
     chances = np.ones((1, 1))  # [wins, losses] of the trials that go on, counted from `least`.
-    least, power, mean_scenes = np.zeros(2, int), 0.0, 0.0
+    least = np.zeros(2, int)
     for played in range(1, schedule.scenes + 1):
-        mean_scenes += chances.sum()
         before, chances = chances, np.zeros(np.add(chances.shape, 1))
         chances[:-1, :-1] = before * max(0.0, 1 - win - loss)
         chances[1:, :-1] += before * win
         chances[:-1, 1:] += before * loss
         if played in points or played == schedule.scenes:
-            wins = least[0] + np.arange(chances.shape[0])[:, None]
-            losses = least[1] + np.arange(chances.shape[1])
+            wins, losses = least[:, None, None] + np.indices(chances.shape)
             better = wins - losses >= needed.take(wins + losses, mode="clip")
-            power += chances[better].sum()
-            chances[better | (wins - losses <= test.futile_lead(played))] = 0
+            ends = better | (wins - losses <= test.futile_lead(played)) | (played == test.scenes)
+            ends &= chances > 0
+            yield Endings(played, wins[ends], losses[ends], chances[ends], better[ends])
+            chances[ends] = 0
         rows, columns = (np.flatnonzero(chances.max(axis=axis) > NEGLIGIBLE) for axis in (1, 0))
         if not len(rows):
             break
         chances = chances[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         least += rows[0], columns[0]
-    return float(power), float(mean_scenes)

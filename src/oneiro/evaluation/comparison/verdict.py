@@ -39,11 +39,11 @@ def compare(baseline: Score, new: Score, test: SequentialTest | None = None) -> 
         changes = fresh - old
         wins, losses = int((changes > 0).sum()), int((changes < 0).sum())
         if clusters is None:
-            p_value = (test.p_value if test else statistics.paired_p_value)(wins, losses)
+            p_value = test.p_value(changes) if test else statistics.paired_p_value(wins, losses)
         else:
             p_value = statistics.clustered_p_value(statistics.cluster_sums(changes, clusters))
             if test:  # Copies of an episode are not fresh tosses, so both tests must pass.
-                p_value = max(p_value, test.p_value(wins, losses))
+                p_value = max(p_value, test.p_value(changes))
         null_variance = (wins + losses) / len(changes)
         variance = max(0.0, null_variance - gain**2)
     else:
@@ -233,6 +233,12 @@ def explain(comparison: Comparison) -> str:
         )
     else:
         text = f"The episodes are not paired (Fisher's exact test, {p_value})."
+    if comparison.most_scenes:
+        text += (
+            f" The trials were free to stop before their {comparison.most_scenes} scenes. The "
+            "p-values and intervals allow for that, but a gain that stopped them is on average "
+            "overstated."
+        )
     if comparison.clusters:
         text += f" Episodes that share one of {comparison.clusters} scenes count together."
     if comparison.episodes_to_settle:
