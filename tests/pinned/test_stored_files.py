@@ -114,12 +114,13 @@ def test_a_world_model_imagines_what_it_did(oneiro, expected, name, tmp_path):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_has_a_report(oneiro, name):
     page = Path(oneiro("report", name)["report"]).read_text("utf-8")
-    assert "</html>" in page
+    assert "<q>slide to the right</q>" in page
 
 
 def test_a_report_shows_the_stored_result(oneiro):
     page = Path(oneiro("report", "run", "--evaluation", "result")["report"]).read_text("utf-8")
-    assert "slider:make" in page
+    assert "<code>slider:make</code>, an environment that the run" in page
+    assert "<code>wall</code>" in page
     assert "inconclusive" in page.casefold()
 
 

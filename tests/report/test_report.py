@@ -45,7 +45,7 @@ def test_it_leads_with_the_verdict_and_its_videos_play(show, short_run):
     for score in (result, result["baseline"]):
         assert f"{100 * score['success']:.1f} %" in page.inner_text("#verdict")
     order = page.eval_on_selector_all("header, section", "all => all.map(part => part.id)")
-    assert order == ["verdict", "safety", "training", "before-after", "real-imagined"]
+    assert order == ["verdict", "about", "safety", "training", "before-after", "real-imagined"]
     assert page.eval_on_selector(".chart", "chart => chart.naturalWidth") > 0
     videos = page.locator("video")
     assert videos.count() == 12 + len(result["violation_videos"])

@@ -15,10 +15,12 @@ from oneiro.evaluation.comparison.verdict import (
     safety_warning,
     task_warnings,
 )
+from oneiro.evaluation.real.evaluate import recordings_folder
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, real_and_imagined
+from oneiro.report.legend import legend_facts, stored_instructions
 from oneiro.report.rendering import flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.safety import safety_facts
@@ -44,6 +46,7 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         record=record,
         settings=flattened(record.settings),
         result=result,
+        about=_about(run, record, folder, result, rows),
         evaluations={place.name: found for place, found in results.items()},
         evidence=explain(result.comparison) if result and result.comparison else "",
         warnings=_warnings(run, record, result),
@@ -59,6 +62,23 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         replay_problem=replay_problem,
         held_out=held_out,
     )
+
+
+def _about(
+    run: RunFolder,
+    record: RunRecord,
+    evaluation: Path | None,
+    result: Evaluation | None,
+    rows: list[dict[str, Any]],
+) -> dict[str, Any]:
+    films = [recordings_folder(evaluation, "policy")] if evaluation else []
+    world, residual = run.path / record.settings["world"], record.is_residual
+    env = record.settings.get("eval", {}).get("env")
+    logged = [
+        key.removeprefix("unsafe/") for row in rows for key in row if key.startswith("unsafe/")
+    ]
+    instructions = stored_instructions(films, world, residual)
+    return legend_facts(env, result, instructions, logged, residual=residual)
 
 
 def _by_strength(run: RunFolder, record: RunRecord) -> dict[Path, Evaluation]:

@@ -15,9 +15,10 @@ from oneiro.evaluation.comparison.safety import (
     explain_budget,
     unmeasured_budget,
 )
-from oneiro.evaluation.results import read_evaluation
+from oneiro.evaluation.results import Evaluation, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
 from oneiro.report.chart import rounds_chart, success_chart
+from oneiro.report.legend import legend_facts, stored_instructions
 from oneiro.report.rendering import data_uri, flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.round_clips import round_clips
@@ -37,6 +38,11 @@ def write_rounds_report(run: ImproveFolder) -> Path:
         cameras, training = settings["fit"]["cameras"], settings["train"]
         verdicts = len(measured_rounds(settings["rounds"], settings.get("scouting_rounds", ())))
     budgets, kept = budgets_of_training(training), budgets_of_kept(rounds)
+    sections, final = (
+        [_section(found, run, cameras, training) for found in rounds],
+        run.read_final(),
+    )
+    results = [section["result"] for section in sections if section["result"]]
     return write_page(
         run.report,
         "rounds.html",
@@ -47,12 +53,24 @@ def write_rounds_report(run: ImproveFolder) -> Path:
         kept=[(check.verdict, explain_budget(channel, check)) for channel, check in kept.items()]
         or [("", unmeasured_budget(channel)) for channel in budgets],
         promoted=promoted,
-        final=run.read_final(),
+        final=final,
+        about=_about(run, settings, results[-1] if results else final),
         real_episodes=run.real_episodes(),
         waiting=run.read_waiting(),
         chart=svg_uri(rounds_chart(rounds)) if measured else None,
-        rounds=[_section(found, run, cameras, training) for found in rounds],
+        rounds=sections,
     )
+
+
+def _about(
+    run: ImproveFolder, settings: dict[str, Any], result: Evaluation | None
+) -> dict[str, Any]:
+    first, robot = run.round(1), settings.get("robot") or {}
+    residual = settings.get("method") == "residual"
+    datasets = first.episodes, run.recordings_of(1).rollouts
+    instructions = robot.get("tasks") or stored_instructions(datasets, first.world, residual)
+    env, channels = settings["env"], robot.get("channels", ())
+    return legend_facts(env, result, instructions, channels, residual=residual, on_robot=not env)
 
 
 def _section(
