@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from oneiro.evaluation.results import Rates, Score
 from oneiro.evaluation.statistics import wilson_interval
 
-# Trials tend to stop on a streak, so that a plain 95 % interval covers as little as 90 %.
+# Trials tend to stop on a streak, so that a plain 95 % interval covers as little as 89 %.
 # Counting each episode as this much of one restores it: see benchmarks/sequential_trials.py.
 EPISODE_WEIGHT = 2 / 3
 
