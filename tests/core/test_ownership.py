@@ -191,7 +191,8 @@ def test_foreign_files_outlast_resume_and_overwrite(oneiro, lines, tmp_path, com
 
     # As the first release left it, with no record.
     earlier = shutil.copytree(out, tmp_path / "earlier", ignore=shutil.ignore_patterns(RECORD))
-    # It had no residual method.
+    # It had no model card, and no residual method.
+    (earlier / "README.md").unlink(missing_ok=True)
     assert [path for path in foreign_files(earlier) if command != "improve"] == []
     planted = plant(earlier, 0) | plant(out, command, 12)
     for folder in (out, earlier):

@@ -130,6 +130,9 @@ def test_it_promotes_a_better_policy_and_a_broken_run_ends_the_same(oneiro, line
     assert not Path("run/latents").exists()
     assert oneiro("inspect", "run")["promoted_rounds"] == [3]
     oneiro("export", "run", "--out", "exported")
+    card = Path("exported/README.md").read_text()
+    assert f"| This one | All | 60 | {100 * last['measured']['success']:.1f} %" in card
+    assert str(Path.cwd()) not in card
     oneiro(
         "collect", "reach", "--policy", "exported", "--episodes", 2, "--out", "more", "--workers", 1
     )

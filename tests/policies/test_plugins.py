@@ -59,7 +59,9 @@ def test_a_plugin_learns_what_is_paid_and_is_exported_in_its_own_layout(oneiro, 
     for source in ("run", "run/checkpoints/000006"):
         assert oneiro("export", source, "--out", "out", "--overwrite")["layout"] == "reacher:load"
         names = {path.name for path in Path("out").iterdir()}
-        assert names == {"reacher.safetensors", "policy.json", PLUGIN_FILE, ".oneiro-files"}
+        ours = {"policy.json", PLUGIN_FILE, "README.md", ".oneiro-files"}
+        assert names == {"reacher.safetensors", *ours}
+        assert 'plugin="MODULE:FACTORY"' in Path("out/README.md").read_text()
     alone = sys.modules["reacher"].load(Path("out"), SPEC)
     torch.testing.assert_close(alone.state_dict(), built("run/policy").plugin.state_dict())
     Path("out/notes.txt").write_text("mine")

@@ -92,6 +92,7 @@ def test_an_export_holds_its_base_and_acts_alike(
     oneiro, vlas, residual_over, tmp_path, architecture
 ):
     base = shutil.copytree(vlas / architecture, tmp_path / "base")
+    (base / "README.md").write_text(card := "---\nlicense: gemma\n---\n")
     residual = residual_over(base, DOTS)
     require_bounded_change(residual, base, DOTS)
     before = actions(residual, DOTS)
@@ -101,6 +102,8 @@ def test_an_export_holds_its_base_and_acts_alike(
     shutil.rmtree(base)
     moved = (tmp_path / "exported").rename(tmp_path / "moved")
     assert np.array_equal(actions(moved, DOTS), before)
+    assert (moved / "BASE_MODEL_CARD.md").read_text() == card
+    assert "license: gemma" in (moved / "README.md").read_text()
     assert str(tmp_path) not in (moved / "policy.json").read_text()
     assert oneiro("inspect", moved)["base"] == str(moved / "base")
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,7 +84,7 @@ def test_an_export_acts_as_the_trained_policy_in_a_fresh_process(
     names = [
         {p.relative_to(f) for p in f.rglob("*")} for f in (vlas / architecture, tmp_path / "out")
     ]
-    assert names[0] == names[1]
+    assert names[0] | {Path("README.md")} == names[1]
 
 
 def test_only_adapters_or_the_expert_learn_unless_told_otherwise(train):

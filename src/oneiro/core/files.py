@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -174,10 +174,11 @@ def beside(path: Path, suffix: str) -> Path:
 
 
 @contextmanager
-def staged_folder(out: Path) -> Iterator[Path]:
+def staged_folder(out: Path, revised: Collection[str] = ()) -> Iterator[Path]:
     """Fill a hidden folder, which takes the place of `out` only once it is whole and on the disk.
 
-    Whatever else lay in `out` lies there afterwards too.
+    Whatever else lay in `out` lies there afterwards too, and so does its prose, unless the caller
+    has `revised` that file.
     """
     out = out.resolve()
     aside = beside(out, "partial")
@@ -188,7 +189,8 @@ def staged_folder(out: Path) -> Iterator[Path]:
             aside.mkdir(parents=True)
             yield aside
             for path in _prose_in(out):
-                (aside / path.name).unlink(missing_ok=True)
+                if path.name not in revised:
+                    (aside / path.name).unlink(missing_ok=True)
             record_all(aside)
             for path in (*aside.rglob("*"), aside):
                 flush(path)

@@ -66,7 +66,15 @@ def dataset_folder(name: Path) -> Path:
 
 def cached_dataset_id(folder: Path) -> str | None:
     """`owner/name`, if the folder is one of that dataset's revisions in a Hugging Face cache."""
-    place = re.search(r"/datasets--([^/]+?)--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
+    return _cached_id(folder, "datasets")
+
+
+def cached_model_id(folder: Path) -> str | None:
+    return _cached_id(folder, "models")
+
+
+def _cached_id(folder: Path, kind: str) -> str | None:
+    place = re.search(rf"/{kind}--([^/]+?)--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
     return f"{place[1]}/{place[2]}" if place else None
 
 

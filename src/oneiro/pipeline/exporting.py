@@ -8,14 +8,29 @@ from typing import Any
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
+from oneiro.evaluation.provenance import ANOTHER_POLICY, Measurement, fingerprints_of, provenance_of
+from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.policies.config import Precision
 from oneiro.policies.export import export_policy
+from oneiro.policies.papers import carry_papers
+from oneiro.report.card import write_card
 from oneiro.runs.folder import RunFolder
+
+UNIDENTIFIED = "The recordings do not say which weights played. Whoever exported these named them."
+ROUNDED = (
+    "It was exported with `--precision same`, which may round what training changed by {:.0%}. A "
+    "result from before the export need not hold for it."
+)
 
 
 def export(
-    source: Path, out: Path, precision: Precision, overwrite: bool, monitor: Monitor
+    source: Path,
+    out: Path,
+    precision: Precision,
+    overwrite: bool,
+    monitor: Monitor,
+    evaluation: Path | None = None,
 ) -> dict[str, Any]:
     run = RunFolder(source)
     if run.exists() and not run.policy.exists():
@@ -32,4 +47,23 @@ def export(
     source = local_folder(
         run.policy if run.exists() else rounds.policy if rounds.exists() else source
     )
-    return export_policy(source, out, precision, overwrite, monitor)
+    provenance = provenance_of(source)
+    given = read_evaluation(evaluation) if evaluation else None
+
+    def add_card(folder: Path, facts: dict[str, Any]) -> None:
+        if given and given not in [one.result for one in provenance.measurements]:
+            # It may be of an earlier export, whose merged weights have a fingerprint of their own.
+            if given.fingerprint not in {"", *fingerprints_of(source), *fingerprints_of(folder)}:
+                raise OneiroError(
+                    f"{evaluation} measured other weights than those of {source}. Give one of "
+                    "this policy, or leave out --evaluation."
+                )
+            remark = "" if given.fingerprint else UNIDENTIFIED
+            provenance.measurements.append(Measurement(given, ANOTHER_POLICY, remark))
+        if precision == "same" and facts.get("rounding"):
+            provenance.caveat = ROUNDED.format(facts["rounding"])
+        if provenance.origin:
+            carry_papers(provenance.origin, folder)
+        write_card(folder, out, facts, provenance, monitor)
+
+    return export_policy(source, out, precision, overwrite, monitor, write_card=add_card)

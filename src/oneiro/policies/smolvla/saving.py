@@ -11,6 +11,7 @@ from torch import Tensor
 
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
 from oneiro.policies.lerobot.settings import update_settings
+from oneiro.policies.papers import set_card_aside
 from oneiro.policies.plugins.saved import OUR_NAMES
 from oneiro.policies.smolvla.spec import SmolVlaSpec
 from oneiro.policies.vla.stored import rewrite
@@ -25,6 +26,7 @@ def write_checkpoint(source: SmolVlaSpec, trained: Mapping[str, Tensor], out: Pa
         if path.is_file() and not skipped and path not in source.weights:
             (out / inside).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, out / inside)
+    set_card_aside(out)
     generator = torch.Generator().manual_seed(0)
 
     def change(name: str, old: Tensor) -> Tensor | None:

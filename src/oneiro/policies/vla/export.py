@@ -16,6 +16,7 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.folders import NORM_STATS_FILE, RLINF_SHARDED, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
+from oneiro.policies.papers import set_card_aside
 from oneiro.policies.vla.merging import BEARABLE_ROUNDING, merged, survey
 from oneiro.policies.vla.spec import CheckpointSpec
 from oneiro.policies.vla.stored import rewrite
@@ -58,6 +59,7 @@ def write_changed(
 
     adapter = [spec.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
     _copy_the_rest(spec.folder, adapter if spec.adapter else files, out)
+    set_card_aside(out)
     rewrite(spec.weights_folder, files, out, change)
     spec.write_settings(out, config.spec.cameras, widened and bool(count))
     _write_config(spec, config, out)
