@@ -10,15 +10,17 @@ from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.api.arguments import PathLike
 from oneiro.api.calls import command, stated
-from oneiro.api.options import OnDevice, Parallel, Resumable
+from oneiro.api.options import OnDevice, Parallel, Resumable, Tracked
 from oneiro.api.results import ImproveResult
 from oneiro.api.terminal import Terminal
+from oneiro.core.records import to_plain
 from oneiro.pipeline.resolve import RECIPES, resolve_improve
 from oneiro.pipeline.settings import Method
+from oneiro.training.tracking import tracking
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImproveOptions(Resumable, OnDevice, Parallel):
+class ImproveOptions(Resumable, OnDevice, Parallel, Tracked):
     recipe: Positional[str | None] = None
     """A TOML file of settings, or the name of a shipped one, such as tabletop. Flags override it.
     None is needed with --env and --policy."""
@@ -51,14 +53,19 @@ def improve(
     given = options | stated(recipe=recipe, env=env, policy=policy) | {"out": out}
     with command(ImproveOptions, given, *RECIPES.values()) as (args, overrides):
         overrides |= stated(method=args.method)
-        summary = run_method(
-            resolve_improve(args.out, recipe=args.recipe, overrides=overrides, resume=args.resume),
-            args.out,
-            pick_device(args.device),
-            source=args.recipe or "the flags",
-            workers=args.worker_count,
-            dry_run=args.dry_run,
-            monitor=Terminal(),
-            **args.on_existing,
+        settings = resolve_improve(
+            args.out, recipe=args.recipe, overrides=overrides, resume=args.resume
         )
+        project, monitor = None if args.dry_run else args.wandb, Terminal()
+        with tracking(project, args.out, to_plain(settings), monitor):
+            summary = run_method(
+                settings,
+                args.out,
+                pick_device(args.device),
+                source=args.recipe or "the flags",
+                workers=args.worker_count,
+                dry_run=args.dry_run,
+                monitor=monitor,
+                **args.on_existing,
+            )
     return ImproveResult(summary)

@@ -61,6 +61,13 @@ class Resumable(Writing):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Tracked:
+    wandb: str | None = None
+    """Also send the settings and metrics to this PROJECT or ENTITY/PROJECT of Weights & Biases. It
+    needs the extra `wandb`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class FromRecipe:
     recipe: str | None = None
     """A TOML file of settings, or the name of a shipped one. Flags override it."""

@@ -18,6 +18,7 @@ from oneiro.api.options import (
     OnDevice,
     Parallel,
     Resumable,
+    Tracked,
 )
 from oneiro.api.results import (
     TrainResult,
@@ -28,14 +29,16 @@ from oneiro.config.resolve import Table, resolve_settings
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import local_folder
 from oneiro.core.migrations import retuned_settings
+from oneiro.core.records import to_plain
 from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import WORLD_FILE
 from oneiro.runs.folder import RunFolder, RunRecord
+from oneiro.training.tracking import tracking
 from oneiro.wire.urls import is_url
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(FromRecipe, Resumable, OnDevice, Parallel):
+class TrainOptions(FromRecipe, Resumable, OnDevice, Parallel, Tracked):
     out: Path
     """The run's folder. The result is RUN/policy."""
     dry_run: FlagCreatePairsOff[bool] = False
@@ -96,9 +99,9 @@ def _train_residual(args: TrainOptions, overrides: Table) -> Table:
         record = plan.record(folder, device)
         plan.check(folder, record, **args.on_existing)
         return {"dry_run": True, "device": str(device), "settings": record.settings}
-    return _summary(
-        folder, train_residual(plan, folder, device, monitor=monitor, **args.on_existing)
-    )
+    with tracking(args.wandb, args.out, to_plain(settings), monitor):
+        rows = train_residual(plan, folder, device, monitor=monitor, **args.on_existing)
+    return _summary(folder, rows)
 
 
 def grpo_settings(args: TrainOptions, overrides: Table) -> TrainSettings:
@@ -130,9 +133,11 @@ def _train_weights(args: TrainOptions, overrides: Table) -> Table:
             plan.check(folder, plan.record(folder, ranks.device), **args.on_existing)
             forecast = {"dry_run": True, "device": str(ranks.device)} | plan.forecast(ranks)
         else:
-            rows = train_grpo(
-                plan, folder, ranks, workers=args.worker_count, monitor=monitor, **args.on_existing
-            )
+            project, workers = args.wandb if ranks.leads else None, args.worker_count
+            with tracking(project, args.out, to_plain(plan.settings), monitor):
+                rows = train_grpo(
+                    plan, folder, ranks, workers=workers, monitor=monitor, **args.on_existing
+                )
     if not ranks.leads:
         raise SystemExit(0)
     if args.dry_run:

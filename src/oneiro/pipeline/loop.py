@@ -17,6 +17,7 @@ from oneiro.pipeline.outcomes import with_verdict
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.stage import RoundState, RunContext, Stage
 from oneiro.report.rounds import write_rounds_report
+from oneiro.training.tracking import track
 
 
 def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | None:
@@ -29,6 +30,8 @@ def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | 
         f"learn from, and the rest are for {others}measuring."
     )
     _publish(run)
+    for earlier in run.finished_rounds():
+        _track_round(run, earlier)
     Bootstrap(**vars(context)).prepare()
     for number in range(len(run.finished_rounds()) + 1, rounds + 1):
         result = _run_round(RoundState(**vars(context), number=number), stages)
@@ -37,6 +40,7 @@ def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | 
             _publish(run)
             return result
         write_document(run.round(number).record, "round", result)
+        _track_round(run, result)
         outcome = "Promoted" if result.promoted else "Kept the earlier policy"
         monitor.info(f"Round {number} of {rounds}: {outcome}. {result.reason}")
         for channel, check in result.safety_budgets.items():
@@ -46,6 +50,12 @@ def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | 
     if plan.tables.final and run.promoted() and not run.final.exists():
         _measure_on_held_out_scenes(context)
         _publish(run)
+    if final := run.read_final():
+        held_out = {
+            "final/measured/success": final.success,
+            "final/measured/episodes": final.episodes,
+        }
+        track(run.path, "round", rounds, held_out)
     for folder in (run.rounds, *run.rounds.iterdir()):
         remove_leftovers(folder)
     return None
@@ -68,6 +78,18 @@ def _run_round(state: RoundState[Any], stages: Sequence[Stage]) -> Round | Waiti
     if isinstance(evaluation, Waiting):
         return evaluation
     return with_verdict(state.result, evaluation, state.plan)
+
+
+def _track_round(run: ImproveFolder, result: Round) -> None:
+    metrics: dict[str, float] = {
+        "real_episodes": result.real_episodes,
+        "promoted": int(result.promoted),
+    }
+    for name in ("imagined", "measured", "measured_before"):
+        if score := getattr(result, name):
+            metrics |= {f"{name}/success": score.success, f"{name}/episodes": score.episodes}
+            metrics |= {} if score.unsafe is None else {f"{name}/unsafe": score.unsafe}
+    track(run.path, "round", result.number, metrics)
 
 
 def _measure_on_held_out_scenes(context: RunContext[Plan]) -> None:

@@ -1,4 +1,4 @@
-"""A run's metrics, as JSON Lines and for TensorBoard."""
+"""A run's metrics, as JSON Lines, for TensorBoard, and for Weights & Biases if it was asked for."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from oneiro.core.files import format_stamp, write_bytes
 from oneiro.core.ownership import note_written
 from oneiro.core.space import writing
 from oneiro.runs.folder import RunFolder
+from oneiro.training.tracking import track
 
 
 class MetricLog:
@@ -21,7 +22,7 @@ class MetricLog:
     def __init__(self, run: RunFolder, first_iteration: int) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
 
-        self._metrics = run.metrics
+        self._folder, self._metrics = run.path, run.metrics
         self.rows = [row for row in run.read_metrics() if row["iteration"] < first_iteration]
         self._rewrite()
         # TensorBoard reads the files in the order of their names.
@@ -31,6 +32,9 @@ class MetricLog:
             note_written(self._board)
         self._add_event(first_iteration, file_version="brain.Event:2")
         self._add_event(first_iteration, session_log=SessionLog(status=SessionLog.START))
+        for row in self.rows:  # A resumed command is a new run there.
+            metrics = {name: value for name, value in row.items() if "/" in name}
+            track(self._folder, "iteration", row["iteration"], metrics)
 
     def add(self, iteration: int, metrics: dict[str, Any]) -> None:
         self.rows.append(format_stamp("metrics") | {"iteration": iteration} | metrics)
@@ -50,6 +54,7 @@ class MetricLog:
     def _add_scalars(self, step: int, metrics: dict[str, Any]) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         self._add_event(step, summary={"value": values})
+        track(self._folder, "iteration", step, metrics)
 
     def _add_event(self, step: int, **content: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
