@@ -10,7 +10,7 @@ from typing import Any
 
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import PLUGIN_FILE, read_document, staged_folder, write_document
+from oneiro.core.files import PLUGIN_FILE, read_document, staged_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
@@ -24,7 +24,7 @@ from oneiro.policies.loading import open_policy
 from oneiro.policies.papers import CARD_FILE, carry_papers
 from oneiro.policies.plugins.saved import copy_saved, read_saved
 from oneiro.policies.registry import LEROBOT, RESIDUAL
-from oneiro.policies.residual.correction import load_network
+from oneiro.policies.residual.correction import describe_residual, load_network
 from oneiro.policies.residual.naming import named_base, naming_base
 from oneiro.runs.resume import check_output_folder
 from oneiro.wire.urls import is_url
@@ -116,7 +116,7 @@ def _residual_writer(
         for name in (POLICY_WEIGHTS, ENCODER_FILE):
             shutil.copyfile(source / name, folder / name)
         described = replace(config, residual=replace(residual, base=base))
-        write_document(folder / POLICY_FILE, "policy", described)
+        describe_residual(folder, described)
         return {"layout": "oneiro", "base": base.policy}
 
     return write
