@@ -75,6 +75,7 @@ def _fit_latent(args: FitWorldOptions, overrides: Table) -> Table:
 
 
 def _fit_video(args: FitWorldOptions, overrides: Table) -> Table:
+    from oneiro.algorithms.fitting.proposed import with_proposal
     from oneiro.algorithms.fitting.world import fit_world as fit
     from oneiro.training.ranks import joined_ranks
 
@@ -83,13 +84,14 @@ def _fit_video(args: FitWorldOptions, overrides: Table) -> Table:
         WorldFitSettings, "world", recipe=args.recipe, overrides=overrides, defaults=_defaults
     )
     with joined_ranks(args.device) as ranks:
+        monitor, resumed = monitor_for(ranks.leads), args.out if args.resume else None
         config = fit(
             args.datasets,
-            settings,
+            with_proposal(settings, args.datasets, resumed, monitor),
             args.out,
             ranks,
             workers=args.worker_count,
-            monitor=monitor_for(ranks.leads),
+            monitor=monitor,
             **args.on_existing,
         )
     if not ranks.leads:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class Progress(Protocol):
@@ -12,6 +14,13 @@ class Progress(Protocol):
         self, completed: float, note: str = "", curves: Mapping[str, float] | None = None
     ) -> None:
         """`curves` are the latest values of what the dashboard draws, such as a loss."""
+
+
+def counted(items: Iterable[T], progress: Progress) -> Iterator[T]:
+    """Reports each item as it is taken."""
+    for count, item in enumerate(items, start=1):
+        progress(count)
+        yield item
 
 
 def report_success(progress: Progress, completed: float, successes: Sequence[bool]) -> None:

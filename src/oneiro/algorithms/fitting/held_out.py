@@ -23,6 +23,7 @@ from oneiro.algorithms.fitting.latents import LatentStore
 from oneiro.algorithms.fitting.readers import state_errors
 from oneiro.backend.device import mixed_precision
 from oneiro.core.files import write_bytes
+from oneiro.core.monitor import Monitor
 from oneiro.data.corpus import Corpus
 from oneiro.data.media import encode_clip, side_by_side
 from oneiro.data.starts import StartBatch
@@ -40,11 +41,20 @@ PICTURE_FRAMES, FILMED_STEPS = 64, 512
 
 @torch.no_grad()
 def check_held_out(
-    world: World, store: LatentStore, most: int, calibrate: bool, most_false: float | None = None
+    world: World,
+    store: LatentStore,
+    most: int,
+    calibrate: bool,
+    most_false: float | None,
+    monitor: Monitor,
 ) -> dict[str, Any]:
     """Replays the actions of at `most` so many episodes, and compares the outcomes."""
     episodes = torch.arange(0, len(store), -(-len(store) // most), device=world.device)
-    parts = [_scores(world, store, part) for part in episodes.split(episodes_per_pass(world))]
+    parts, passes = [], episodes.split(episodes_per_pass(world))
+    with monitor.task("checking", len(passes)) as progress:
+        for part in passes:
+            parts.append(_scores(world, store, part))
+            progress(len(parts))
     scores, costs, violated = map(torch.cat, zip(*parts, strict=True))
     real, metrics = store.succeeded[episodes].cpu(), dict[str, Any]()
     if calibrate and (line := platt_scaling(scores, real)):
@@ -104,8 +114,8 @@ def film_held_out(
 ) -> None:
     """Real beside imagined. On a GPU this rounds the world model's weights, so save those first."""
     imagination, spec = Imagination(world, graphs=False), world.config.spec
-    episodes = corpus.stream(numbers, steps=dict.fromkeys(numbers, range(1 + FILMED_STEPS)))
-    for number, episode in zip(numbers, episodes, strict=True):
+    for number in numbers:
+        (episode,) = corpus.stream([number], steps={number: range(1 + FILMED_STEPS)})
         real = episode.frames[1 : 1 + FILMED_STEPS]
         start = StartBatch.at(episode, 0, spec.action.rest)
         (played,) = replay_actions(imagination, start, [episode.actions[: len(real)]])
@@ -116,12 +126,17 @@ def film_held_out(
 
 
 @torch.no_grad()
-def codec_psnr(world: World, corpus: Corpus, numbers: list[int]) -> float:
+def codec_psnr(
+    world: World, corpus: Corpus, numbers: list[int], deadline: float = math.inf
+) -> float:
     errors = []
-    for episode in corpus.stream(numbers[:PICTURE_EPISODES]):
+    for number in numbers[:PICTURE_EPISODES]:
+        (episode,) = corpus.stream([number], steps={number: range(1 + PICTURE_FRAMES)})
         length = 1 + min(len(episode) - 1, PICTURE_FRAMES) // FRAMES_PER_LATENT * FRAMES_PER_LATENT
         frames = torch.as_tensor(episode.frames[None, :length], device=world.device)
         with mixed_precision(world.device):
             decoded = world.decode(world.encode(frames), length)
         errors.append((decoded.float() - frames.float()).square().mean().item())
+        if time.monotonic() > deadline:
+            break
     return 10 * math.log10(255**2 / max(1e-4, sum(errors) / len(errors)))

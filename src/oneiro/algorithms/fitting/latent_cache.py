@@ -15,7 +15,7 @@ from pathlib import Path
 from oneiro.algorithms.fitting.encoding import Encoded, encode_episodes, encoded_bytes
 from oneiro.backend.weights import read_tensors, write_tensors
 from oneiro.core.errors import OneiroError
-from oneiro.core.monitor import Monitor
+from oneiro.core.monitor import Monitor, counted
 from oneiro.data.corpus import Corpus
 from oneiro.training.ranks import Ranks
 from oneiro.world_model.video.model import World
@@ -89,12 +89,12 @@ class LatentCache:
         numbers = [number for shard in shards for number in shard.numbers]
         with (
             closing(self._corpus.stream(numbers, workers=self._workers)) as episodes,
-            self._monitor.task("encoding", len(shards)) as progress,
+            self._monitor.task("encoding", len(numbers)) as progress,
         ):
-            for count, shard in enumerate(shards, start=1):
-                encoded = encode_episodes(self._world, islice(episodes, len(shard.numbers)))
+            taken = counted(episodes, progress)
+            for shard in shards:
+                encoded = encode_episodes(self._world, islice(taken, len(shard.numbers)))
                 write_tensors(shard.path, encoded)
-                progress(count)
                 if time.monotonic() > deadline:
                     break
 

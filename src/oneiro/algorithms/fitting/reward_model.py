@@ -10,6 +10,7 @@ from torch import Tensor
 from oneiro.algorithms.fitting.dynamics import episodes_per_pass, replay
 from oneiro.algorithms.fitting.latents import LatentStore, Windows
 from oneiro.algorithms.fitting.rivals import Rivals, find_rivals
+from oneiro.core.monitor import Monitor
 from oneiro.training.fit_loop import BatchLoss
 from oneiro.world_model.video.config import CHUNK, FRAMES_PER_LATENT, NEW_LATENTS
 from oneiro.world_model.video.model import World
@@ -25,15 +26,18 @@ class Blocks(NamedTuple):
     violations: Tensor  # [B, 4, channels]
 
 
-def imagined_blocks(world: World, store: LatentStore, episodes: int) -> Blocks:
+def imagined_blocks(world: World, store: LatentStore, episodes: int, monitor: Monitor) -> Blocks:
     """Imagined latents under real labels: they show what the world model's errors look like."""
     chosen = torch.randperm(len(store), device=world.device)[:episodes]
-    parts = [
-        block_of(windows._replace(latents=windows.latents.half()), number)
-        for part in chosen.split(episodes_per_pass(world))
-        for _, windows in replay(world, store, part, store.lengths[part])
-        for number in range(NEW_LATENTS)
-    ]
+    parts, passes = [], chosen.split(episodes_per_pass(world))
+    with monitor.task("replaying", len(passes)) as progress:
+        for count, part in enumerate(passes, start=1):
+            parts += [
+                block_of(windows._replace(latents=windows.latents.half()), number)
+                for _, windows in replay(world, store, part, store.lengths[part])
+                for number in range(NEW_LATENTS)
+            ]
+            progress(count)
     return Blocks(*(torch.cat(values) for values in zip(*parts, strict=True)))
 
 

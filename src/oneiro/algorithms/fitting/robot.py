@@ -13,7 +13,11 @@ MAX_STRIDE, MAX_CHUNK = 64, 1024
 
 @dataclass(frozen=True)
 class RobotSettings:
-    """The world model keeps these, and later commands follow them. `inspect` proposes them."""
+    """The world model keeps these, and later commands follow them.
+
+    If no stride, size or chunk is given, `fit world` takes those that `inspect` proposes, unless
+    it has --init or episodes from `collect`.
+    """
 
     stride: int | None = None
     """The world model sees one frame in this many, and the mean of the actions between two. The

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,8 +30,10 @@ from oneiro.algorithms.fitting.rotation import Rotation, room_on, sample_within
 from oneiro.algorithms.fitting.settings import Stage, WorldTraining
 from oneiro.backend.device import cpu_bf16, describe_device
 from oneiro.backend.noise import derive_seed
-from oneiro.core.monitor import Monitor
+from oneiro.backend.weights import read_tensors, write_tensors
+from oneiro.core.monitor import SILENT, Monitor, counted
 from oneiro.data.corpus import Corpus
+from oneiro.data.episode import Episode
 from oneiro.nn.lora import adapted
 from oneiro.training.fit_loop import CHECKS, BatchLoss, FitSummary, Schedule, Setup, fit_what_fits
 from oneiro.training.ranks import Ranks
@@ -43,12 +46,16 @@ from oneiro.world_model.video.readers import LatentCostModel, StateReader
 CODEC_POOL_FRAMES, CODEC_POOL_BYTES = 20_000, (2**30, 4 * 2**30)
 MAX_HELD_OUT = 2000
 CPU_BATCH_DIVISOR = 8
+# Against a deadline, larger frames get a smaller batch still, or one step could take all the time.
+HURRIED_CPU_PIXELS = 2**14
 # Each stage's share of the time that is left when it begins. Some is left for the checks.
 TIME_SHARES = {"codec": 0.25, "held out": 0.05, "encoding": 0.3, "dynamics": 0.8, "head": 0.6}
-TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1}
+TIME_SHARES |= {"cost_head": 0.5, "state_reader": 0.3, "action_map": 0.1, "reading": 0.1}
 TITLES = {"head": "reward model", "cost_head": "cost model"}
 # Held-out batches, as a share of those that train, and at most in one check.
 CHECKING_SHARE, MOST_CHECKED_BATCHES = 0.05, 32
+# Of the time that --minutes leaves, for all the checks.
+CHECKING_TIME_SHARE = 0.2
 LEAST_IMPROVEMENT = 0.01
 
 
@@ -120,7 +127,7 @@ class Stages:
         rotation = Rotation([shard.size for shard in shards], load, world.device, how.seed)
         self.fit_dynamics(store, rotation, learners)
         if self.ranks.leads:
-            imagined = imagined_blocks(world, store, self._affordable_replays())
+            imagined = imagined_blocks(world, store, self._affordable_replays(), self.monitor)
             loss = partial(reward_model_loss, world, store, imagined, noise=how.head_noise)
             self._run("head", world.reward_model, how.head_fit, loss, Setup())
             if learners.real:
@@ -137,10 +144,9 @@ class Stages:
             graphed=not (learners.recompute or is_large(world.config)),
         )
         if self._held_out_store and len(self._held_out_store.places):
-            batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * stage.steps / CHECKS))
             own = -(-batch // self.ranks.count)
-            check = held_out_loss(world, self._held_out_store, how, own, batches)
-            setup = replace(setup, held_out_loss=check)
+            check_of = partial(held_out_loss, world, self._held_out_store, how, own)
+            setup = replace(setup, held_out_loss=check_of(self._checked_batches(check_of(1))))
         torch.manual_seed(derive_seed(how.seed, "dynamics"))  # The ranks must draw alike.
         dynamics.blocks.recompute, rank = learners.recompute, learners.adapter_rank
         predicting = partial(dynamics_loss, world, store, how, self.ranks)
@@ -158,10 +164,10 @@ class Stages:
         """How the world model does on the held-out episodes."""
         if self._held_out_store is None:
             return None
-        metrics = check_held_out(
-            self.world, self._held_out_store, self._affordable_replays(), calibrate, most_false
-        )
-        return metrics | {"codec_psnr": codec_psnr(self.world, self.corpus, self.held_out)}
+        store, most = self._held_out_store, self._affordable_replays()
+        metrics = check_held_out(self.world, store, most, calibrate, most_false, self.monitor)
+        psnr = codec_psnr(self.world, self.corpus, self.held_out, self.deadline)
+        return metrics | {"codec_psnr": psnr}
 
     def _fit_codec(self, teacher: Codec | None, decoder_only: bool) -> None:
         corpus, codec, frame_bytes = self.corpus, self.world.codec, 3 * self.corpus.spec.pixels
@@ -169,10 +175,11 @@ class Stages:
         wanted = min(most, max(least, CODEC_POOL_FRAMES * frame_bytes))
         every = math.ceil(count_frames(corpus, self.training) * frame_bytes / wanted)
         sample, pool = self.training[::every], ClipPool((), self.world.device, teacher)
+        monitors = chain([self.monitor], repeat(SILENT))  # Later, the codec's own progress shows.
 
         def load(chosen: list[int]) -> int:
             numbers = [sample[position] for position in chosen]
-            pool.fill(corpus.stream(numbers, workers=self.workers), count_frames(corpus, numbers))
+            pool.fill(self._read_in_time(numbers, next(monitors)), count_frames(corpus, numbers))
             return len(pool)
 
         sizes = [corpus.entries[number].length * frame_bytes for number in sample]
@@ -180,6 +187,18 @@ class Stages:
         setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.how.codec_fit)))
         loss = cast(BlockCodec, codec).decoder_loss if decoder_only else codec.loss
         self._run("codec", codec, self.how.codec_fit, partial(loss, pool), setup)
+
+    def _read_in_time(self, numbers: list[int], monitor: Monitor) -> Iterator[Episode]:
+        """As many as there is time for, and at least one."""
+        end = self._end_of("reading")
+        with (
+            closing(self.corpus.stream(numbers, workers=self.workers)) as episodes,
+            monitor.task("reading", len(numbers)) as progress,
+        ):
+            for episode in counted(episodes, progress):
+                yield episode
+                if time.monotonic() > end:
+                    return
 
     def _encode_held_out(self, cache: LatentCache) -> LatentStore:
         numbers = self.held_out[:: math.ceil(len(self.held_out) / MAX_HELD_OUT)]
@@ -206,14 +225,31 @@ class Stages:
             reading = partial(state_loss, reader, store, noise=how.head_noise)
             self._run("state_reader", reader, stage, reading, Setup())
 
+    def _checked_batches(self, check_one: Callable[[], float]) -> int:
+        """Those of each held-out check. Against a deadline, the time of one batch decides."""
+        steps, kept = self.how.dynamics_fit.steps, self.work / "checks.safetensors"
+        batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * steps / CHECKS))
+        if kept.is_file():  # A resumed fit compares its losses with those before.
+            return int(read_tensors(kept)["batches"])
+        if batches > 1 and self.ranks.leads and math.isfinite(self.deadline):
+            began = time.monotonic()
+            check_one()
+            seconds = max(1e-6, time.monotonic() - began)
+            affordable = CHECKING_TIME_SHARE * (self.deadline - began) / (CHECKS * seconds)
+            batches = max(1, min(batches, int(affordable)))
+            write_tensors(kept, {"batches": torch.tensor(batches)})
+        return batches
+
     def _affordable_replays(self) -> int:
         """A replayed episode costs about as much as a training example."""
         fitted = self.record["dynamics"]
         return int(max(16, fitted["steps"] * fitted["batch"] // 50))
 
     def _batch(self, stage: Stage) -> int:
-        on_gpu = self.world.device.type == "cuda"
-        return stage.batch if on_gpu else max(2, stage.batch // CPU_BATCH_DIVISOR)
+        if self.world.device.type == "cuda":
+            return stage.batch
+        larger = self.corpus.spec.pixels // HURRIED_CPU_PIXELS if self.how.minutes else 1
+        return max(2, stage.batch // (CPU_BATCH_DIVISOR * max(1, larger)))
 
     def _end_of(self, name: str) -> float:
         return time.monotonic() + max(0.1, self.deadline - time.monotonic()) * TIME_SHARES[name]

@@ -45,7 +45,7 @@ class ClipPool:
             self.fill(episodes, sum(map(len, episodes)))
 
     def fill(self, episodes: Iterable[Episode], frames: int) -> None:
-        """Hold these instead, which have that many `frames` in all."""
+        """Hold these instead, which have at most that many `frames` in all."""
         clips, offset, self._frames = [], 0, torch.empty(0)
         for episode in episodes:
             steps = np.arange(-CHUNK, len(episode) - CHUNK)
@@ -55,6 +55,7 @@ class ClipPool:
                 self._frames = torch.empty(shape, dtype=torch.uint8, device=self.device)
             self._frames[offset : offset + len(episode)] = torch.as_tensor(episode.frames)
             offset += len(episode)
+        self._frames = self._frames[:offset]
         self._clips = torch.as_tensor(np.concatenate(clips), device=self.device)  # [N, 13]
         self.teacher_latents = self._last_latents(self._teacher) if self._teacher else None
 
