@@ -1,12 +1,13 @@
 """What a report says of its task, its measurements and its violation channels."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 from scenes import arm_dataset
 
-from oneiro.core.files import write_document
+from oneiro.core.files import format_stamp, write_document
 from oneiro.core.protocol import Protocol
 from oneiro.envs.libero.kinds import SAFETY_CHANNELS
 from oneiro.envs.metaworld.spec import spec_of
@@ -72,6 +73,16 @@ def test_a_robots_page_gives_its_users_words_as_text(run):
     assert "trials on the robot" in text
     assert "<code>spill</code>: The run's author named this" in text
     assert "simulator" not in text
+
+
+def test_a_channel_that_was_only_imagined_so_far_is_explained(run):
+    (train := run.round(1).train).path.mkdir(parents=True)
+    row = format_stamp("metrics") | {"iteration": 1, "unsafe/any": 0, "unsafe/object_hazard": 0}
+    train.metrics.write_text(json.dumps(row) + "\n")
+    items = re.findall("<li>(.*?)</li>", about(run, env="tabletop"))
+    assert [item.strip() for item in items] == [
+        "<code>object_hazard</code>: The cube touches the vase."
+    ]
 
 
 def test_each_method_says_what_it_imagined(run):

@@ -91,6 +91,11 @@ def _meaning(channel: str, simulators: Sequence[Simulator]) -> str:
     return " Or: ".join(dict.fromkeys(meanings))
 
 
+def logged_channels(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """Those that training imagined, which a page shows before any is measured."""
+    return [key.removeprefix("unsafe/") for row in rows for key in row if key.startswith("unsafe/")]
+
+
 def stored_instructions(datasets: Iterable[Path], world: Path, latent: bool) -> list[str]:
     """Those of the first dataset that is still there, or else those that the world model knows."""
     for root in filter(Path.is_dir, datasets):

@@ -20,7 +20,7 @@ from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, rea
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
 from oneiro.report.clips import Clip, before_and_after, real_and_imagined
-from oneiro.report.legend import legend_facts, stored_instructions
+from oneiro.report.legend import legend_facts, logged_channels, stored_instructions
 from oneiro.report.rendering import flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.safety import safety_facts
@@ -74,11 +74,8 @@ def _about(
     films = [recordings_folder(evaluation, "policy")] if evaluation else []
     world, residual = run.path / record.settings["world"], record.is_residual
     env = record.settings.get("eval", {}).get("env")
-    logged = [
-        key.removeprefix("unsafe/") for row in rows for key in row if key.startswith("unsafe/")
-    ]
     instructions = stored_instructions(films, world, residual)
-    return legend_facts(env, result, instructions, logged, residual=residual)
+    return legend_facts(env, result, instructions, logged_channels(rows), residual=residual)
 
 
 def _by_strength(run: RunFolder, record: RunRecord) -> dict[Path, Evaluation]:

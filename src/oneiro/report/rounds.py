@@ -18,7 +18,7 @@ from oneiro.evaluation.comparison.safety import (
 from oneiro.evaluation.results import Evaluation, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
 from oneiro.report.chart import rounds_chart, success_chart
-from oneiro.report.legend import legend_facts, stored_instructions
+from oneiro.report.legend import legend_facts, logged_channels, stored_instructions
 from oneiro.report.rendering import data_uri, flattened, svg_uri, write_page
 from oneiro.report.residual import residual_facts
 from oneiro.report.round_clips import round_clips
@@ -69,7 +69,8 @@ def _about(
     residual = settings.get("method") == "residual"
     datasets = first.episodes, run.recordings_of(1).rollouts
     instructions = robot.get("tasks") or stored_instructions(datasets, first.world, residual)
-    env, channels = settings["env"], robot.get("channels", ())
+    env = settings["env"]
+    channels = robot.get("channels") or logged_channels(first.train.read_metrics())
     return legend_facts(env, result, instructions, channels, residual=residual, on_robot=not env)
 
 
