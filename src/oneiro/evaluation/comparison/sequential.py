@@ -81,7 +81,8 @@ def endings(schedule: Schedule, win: float, loss: float) -> Iterator[Endings]:
     """
     test, points = schedule.test, stopping_points(schedule)
     needed = test.leads_needed(schedule.level)
-    chances = np.ones((1, 1))  # [wins, losses] of the trials that go on, counted from `least`.
+    # [wins, losses] of the trials that go on, counted from `least`.
+    chances: np.ndarray = np.ones((1, 1))
     least = np.zeros(2, int)
     for played in range(1, schedule.scenes + 1):
         before, chances = chances, np.zeros(np.add(chances.shape, 1))

@@ -23,7 +23,7 @@ def widened(score: Score) -> Score:
 def _widened(rates: AnyRates) -> AnyRates:
     episodes = EPISODE_WEIGHT * rates.episodes
 
-    def around(share: float, interval: tuple[float, ...]) -> tuple[float, float]:
+    def around(share: float, interval: tuple[float, ...]) -> tuple[float, ...]:
         """Clusters may have made it wider still."""
         low, high = wilson_interval(share * episodes, episodes)
         return min(low, interval[0]), max(high, interval[1])
