@@ -447,11 +447,13 @@ def test_a_lerobot_checkpoint_is_checked_and_paced_before_anyone_records(oneiro,
 def test_the_guides_recipe_asks_for_what_the_guide_says(oneiro, person):
     """Less the 5 B world to start from."""
     guide = (ROOT / "docs/real-arm.md").read_text()
-    recipe = guide.partition("```toml\n")[2].partition("```")[0]
+    first, second = (part.partition("```")[0] for part in guide.split("```toml\n")[1:])
+    recipe = second + first[first.index("[robot]") :]
     Path("recipe.toml").write_text(recipe.replace('init = "', '# "'))
     make_policy(chunk=50, action=Dataset(Path("demos")).spec.action).save(Path("policy"))
     takes = oneiro(*LINE)["waiting"]["record"]
     flags = flags_of(takes[0]["command"])
+    assert "cannot record for this run: it has no camera left" in oneiro.err
     assert sum(take["episodes"] for take in takes) == 170
     assert (flags["policy.n_action_steps"], flags["robot.type"]) == ("48", "so101_follower")
     assert json.loads(Path("run/improve.json").read_text())["settings"]["distill"]["adapter_rank"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from places import ROOT
-from toy_arm import TASKS, write_inputs
+from toy_arm import TASKS, Bench, write_inputs
 
 from oneiro.data.dataset import Dataset
 from oneiro.data.recorded_proposals import read_proposals
@@ -46,9 +47,17 @@ def lerobot(lerobot_python, tmp_path_factory):
 def command(oneiro, tiny_encoder, tmp_path, monkeypatch):
     """It records the first round."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("oneiro.data.writer.dataset_statistics", lambda *_: {})  # Unread.
+    for chart in ("rounds_chart", "success_chart"):
+        monkeypatch.setattr(f"oneiro.report.rounds.{chart}", lambda _: b"")
     write_inputs(tiny_encoder)
     oneiro("label", "demos", "--all-success")
     return oneiro(*LINE)["waiting"]["record"][0]["command"]
+
+
+def line_with(setting):
+    Path("other.toml").write_text(Path("arm.toml").read_text() + setting)
+    return "improve", "other.toml", *LINE[2:]
 
 
 def outcomes(root):
@@ -84,20 +93,23 @@ def test_from_the_recipe_to_an_export_that_lerobot_runs(oneiro, lerobot, command
     waiting = oneiro(*LINE)["waiting"]
     assert (waiting["round"], waiting["stage"], waiting["label"]) == (2, "rollouts", [])
     assert open_session(Path("run/session")).residual == "../rounds/1/train/policy"
-    lerobot("rollout", command=command, keys="f" + "s" * 9)  # Too few failures for an audit.
+    assert Bench("f" + "s" * 9).sit()  # Too few failures for an audit.
+    assert "raise robot.largest_change" in oneiro.refuses(*line_with("robot.largest_change = 0"))
 
     trials = oneiro(*LINE)["waiting"]["record"]
-    keys = [" r", *("s" if take["role"] == "new" else "f" for take in trials)]
-    played = lerobot("rollout", command=command, keys=keys)
-    assert "baseline" not in played["said"]
+    bench = Bench([" ", *("s" if take["role"] == "new" else "f" for take in trials)])
+    assert bench.sit()
+    assert "baseline" not in " ".join(bench.prompts)
     scenes = len(outcomes("run/recordings/2/new"))
-    assert 2 * scenes == len(played["sent"]) - 1 < len(trials)  # They stopped early.
+    assert 2 * scenes == len(bench.sent) - 1 < len(trials)  # They stopped early.
     result = oneiro(*LINE)
     assert (result["promoted"], result["real_episodes"]) == (True, 20 + 2 * scenes)
     assert "1 of the baseline's trials and 0 of" in " ".join(result["rounds"][1]["warnings"])
 
+    oneiro("export", "run", "--out", "better")
+    shutil.rmtree("policy")
     plain = [word for word in command if not word.startswith(("--strategy.", "--policy.path"))]
-    plain += [command[1], f"--policy.path={Path('run/policy').absolute()}", f"--task={TASKS[0]}"]
+    plain += [command[1], f"--policy.path={Path('better').absolute()}", f"--task={TASKS[0]}"]
     homeless = "--return_to_initial_position=false"
     ran = lerobot("rollout", command=[*plain, homeless], steps=14, fault="interrupt")
     assert (ran["code"], len(ran["between"])) == (0, 14)
@@ -121,9 +133,21 @@ def test_a_fault_stops_the_robot_names_its_cause_and_loses_nothing(lerobot, comm
         found = lerobot("rollout", command=command, keys=keys, fault=fault, steps=6)
         assert (found["code"], len(found["sent"][-1])) == (int(fault != "interrupt"), 5)
         assert cause in found["said"]
+        assert "support it first" in found["said"]
         assert number == 1 or not found["between"]  # Not even the way home.
         aside = Dataset(root.with_name("rollouts-set-aside"))
         assert (outcomes(root), len(aside), aside.entries[-1].length) == ([True], number, 5)
+
+
+def test_an_episode_that_could_not_be_saved_is_saved_by_the_next_sitting(lerobot, command):
+    root = Path("run/recordings/1/rollouts")
+    for fault, key in (("encode", "s"), ("move", "f"), ("label", "s")):
+        found = lerobot("rollout", command=command, keys=key, fault=fault)
+        assert (found["code"], "The same command will save it" in found["said"]) == (1, True)
+        assert lerobot("rollout", command=command)["code"] == 0
+    assert outcomes(root) == [True, False, True]
+    assert lerobot("read", root=root.absolute())[:2] == [3, 24]
+    assert [path.name for path in root.parent.iterdir()] == ["rollouts"]
 
 
 def test_another_robot_is_refused_before_it_moves(lerobot, command):

@@ -12,6 +12,8 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from lerobot.datasets import LeRobotDataset
@@ -113,10 +115,26 @@ class ToyArm(Robot):
     calibrate = configure = disconnect = connect
 
 
+def failing_to_save(fault):
+    """While it encodes, while its files are moved into the dataset, or before its label."""
+    full, replace = OSError("the disk is full"), Path.replace
+
+    def move(path, target):
+        if ".ready" in str(path) and path.name == "info.json":
+            raise full
+        return replace(path, target)
+
+    return {
+        "encode": mock.patch.object(LeRobotDataset, "save_episode", side_effect=full),
+        "move": mock.patch.object(Path, "replace", move),
+        "label": mock.patch("oneiro.data.label_file.LabelFile.save", side_effect=full),
+    }.get(fault, contextlib.nullcontext())
+
+
 def rollout(command, **happening):
     global person
     person, sys.argv, code = Person(**happening), command, 0
-    with contextlib.redirect_stdout(person):
+    with contextlib.redirect_stdout(person), failing_to_save(person.fault):
         try:
             lerobot_rollout.main()
         except SystemExit as stop:

@@ -17,10 +17,11 @@ from lerobot.utils.constants import DEFAULT_FEATURES
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import beside, flush, is_vacant, read_json
+from oneiro.core.ownership import files_under
 from oneiro.data import layout
 from oneiro.robot.controller import Reading
 
-METADATA = "meta"
+METADATA, READY = "meta", "ready"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class LeRobotRecorder:
     fps: int
     encoder: Any
 
-    def require_appendable(self, root: Path, columns: Mapping[str, int]) -> None:
+    def prepare(self, root: Path, columns: Mapping[str, int]) -> None:
+        _move_in(root)
         if is_vacant(root):
             return
         stored = read_json(root / layout.INFO).get("features", {})
@@ -54,7 +56,7 @@ class LeRobotRecorder:
         aside, name = beside(root, "partial"), f"local/rollout_{root.name}"
         shutil.rmtree(aside, ignore_errors=True)
         writing = {"streaming_encoding": True, "encoder_drop_on_full": False}
-        if is_first := is_vacant(root):
+        if is_vacant(root):
             features = self._features(columns)
             dataset = LeRobotDataset.create(
                 name,
@@ -74,22 +76,14 @@ class LeRobotRecorder:
             dataset.save_episode()
         finally:
             dataset.finalize()
-        files = [path.relative_to(aside) for path in aside.rglob("*") if path.is_file()]
-        if not is_first:
-            files = [path for path in files if _differs(path, aside, root)]
-        for path in files:
-            flush(aside / path)
-        if is_first:
-            shutil.rmtree(root, ignore_errors=True)
-            aside.rename(root)
-            return
-        # Until the metadata names them, the new files are no part of the dataset.
-        for path in sorted(
-            files, key=lambda own: (own.parts[0] == METADATA, own == Path(layout.INFO))
-        ):
-            (root / path).parent.mkdir(parents=True, exist_ok=True)
-            (aside / path).replace(root / path)
-        shutil.rmtree(aside)
+        for path in list(files_under(aside)):
+            kept = root / path.relative_to(aside)
+            if kept.is_file() and kept.read_bytes() == path.read_bytes():
+                path.unlink()
+            else:
+                flush(path)
+        aside.rename(beside(root, READY))
+        _move_in(root)
 
     def _features(self, columns: Mapping[str, int]) -> dict[str, Any]:
         own = {
@@ -98,5 +92,14 @@ class LeRobotRecorder:
         return self.features | own
 
 
-def _differs(path: Path, aside: Path, root: Path) -> bool:
-    return not (root / path).is_file() or (root / path).read_bytes() != (aside / path).read_bytes()
+def _move_in(root: Path) -> None:
+    """The files of an episode that is ready. A move that was cut short is finished."""
+    if not (ready := beside(root, READY)).is_dir():
+        return
+    names = [path.relative_to(ready) for path in files_under(ready)]
+    # Until the metadata names them, the new files are no part of the dataset.
+    for name in sorted(names, key=lambda own: (own.parts[0] == METADATA, own == Path(layout.INFO))):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (ready / name).replace(root / name)
+        flush((root / name).parent)
+    shutil.rmtree(ready)

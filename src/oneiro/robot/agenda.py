@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from oneiro.core.files import read_json
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.data.instructions import task_key
-from oneiro.evaluation.comparison.schedule import Schedule
+from oneiro.evaluation.comparison.datasets import watched_channels
+from oneiro.evaluation.comparison.schedule import ROLES, Schedule
 from oneiro.evaluation.comparison.sequential import may_stop
 from oneiro.robot.session import PLAYER, Session
 
@@ -23,6 +25,8 @@ class Played(NamedTuple):
     task: str
     success: bool | None
     """None until its whole dataset is labelled."""
+    watched: frozenset[str] = frozenset()
+    violated: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -35,15 +39,23 @@ class Turn:
     """It does not name a trial's policy, since whoever reads it also gives the outcome."""
 
 
+def episode_count(root: Path) -> int:
+    info = root / layout.INFO
+    return int(read_json(info).get("total_episodes", 0)) if info.is_file() else 0
+
+
 def played_in(root: Path) -> list[Played]:
-    if (
-        not (root / layout.INFO).is_file()
-        or read_json(root / layout.INFO).get("total_episodes") == 0
-    ):
+    if not episode_count(root):
         return []
     dataset = Dataset(root)
+    watched = frozenset(watched_channels(dataset))
     return [
-        Played(episode.instruction, episode.succeeded if dataset.has_success else None)
+        Played(
+            episode.instruction,
+            episode.succeeded if dataset.has_success else None,
+            watched,
+            frozenset(compress(dataset.cost_channels, episode.violations.any(axis=0))),
+        )
         for episode in dataset.stream(range(len(dataset)), ())
     ]
 
@@ -54,10 +66,14 @@ def set_aside_in(root: Path) -> Path:
 
 
 def trials_are_over(schedule: Schedule, played: Mapping[str, Sequence[Played]]) -> bool:
-    baseline, new = ([one.success for one in played[role]] for role in ("baseline", "new"))
+    baseline, new = ([one.success for one in played[role]] for role in ROLES)
     if None in baseline or None in new:
         return min(len(baseline), len(new)) >= schedule.scenes
-    return may_stop(schedule, list(map(bool, baseline)), list(map(bool, new)))
+    # As in the verdict, a channel counts if every trial was checked for it.
+    watched = [one.watched for role in ROLES for one in played[role]]
+    channels = frozenset.intersection(*watched) if watched else frozenset()
+    before, after = ([bool(one.violated & channels) for one in played[role]] for role in ROLES)
+    return may_stop(schedule, list(map(bool, baseline)), list(map(bool, new)), (before, after))
 
 
 def next_turn(session: Session, played: Mapping[str, Sequence[Played]], task: str) -> Turn | None:

@@ -23,20 +23,32 @@ class Keys:
 
     def pressed(self, seconds: float = 0) -> str | None:
         """An interrupt, and the end of the input, both count as Q."""
-        if self._interrupted():
-            return QUIT
-        if not select.select([STDIN], [], [], seconds)[0]:
-            return None
-        return os.read(STDIN, 1).decode("latin-1").lower().replace("\r", ENTER) or QUIT
+        return QUIT if self._interrupted() else _typed(seconds)
 
     def ask(self, prompt: str, choices: str) -> str:
         """One of `choices`, or Q. What was typed before the question does not answer it."""
-        if os.isatty(STDIN):
-            termios.tcflush(STDIN, termios.TCIFLUSH)
-        print(prompt, flush=True)
+        _prompt(prompt)
         while True:
             if (key := self.pressed(POLL_SECONDS)) and key in choices + QUIT:
                 return key
+
+    def await_enter(self, prompt: str) -> None:
+        """Or Q. It waits even after an interrupt, and a second one ends LeRobot itself."""
+        _prompt(prompt)
+        while _typed(POLL_SECONDS) not in (ENTER, QUIT):
+            pass
+
+
+def _prompt(text: str) -> None:
+    if os.isatty(STDIN):
+        termios.tcflush(STDIN, termios.TCIFLUSH)
+    print(text, flush=True)
+
+
+def _typed(seconds: float) -> str | None:
+    if not select.select([STDIN], [], [], seconds)[0]:
+        return None
+    return os.read(STDIN, 1).decode("latin-1").lower().replace("\r", ENTER) or QUIT
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -18,7 +17,7 @@ from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.data.label_file import Label
 from oneiro.data.recorded_proposals import proposal_key
-from oneiro.robot.agenda import Played, Turn, next_turn, played_in, set_aside_in
+from oneiro.robot.agenda import Played, Turn, episode_count, next_turn, played_in, set_aside_in
 from oneiro.robot.checks import pose_warnings
 from oneiro.robot.controller import Controller, Player, Reading
 from oneiro.robot.keys import ENTER, QUIT, Keys
@@ -27,6 +26,10 @@ from oneiro.robot.spool import Spool
 
 LATE_SECONDS = 1.0
 OUTCOMES, AGAIN = {"s": True, "f": False}, "r"
+QUESTION = (
+    "Stopped. S: success, F: failure, R: set it aside and play it again. Each sends the robot to "
+    "its first pose. Q quits, and leaves it where it is."
+)
 
 
 class Arm(Protocol):
@@ -43,8 +46,8 @@ class Arm(Protocol):
 
 
 class Recorder(Protocol):
-    def require_appendable(self, root: Path, columns: Mapping[str, int]) -> None:
-        """`columns` are the sizes of those that the robot itself does not give."""
+    def prepare(self, root: Path, columns: Mapping[str, int]) -> None:
+        """Refuses a dataset with other columns. These are what the robot itself does not give."""
 
     def append(
         self, root: Path, columns: Mapping[str, int], rows: Iterable[Reading], task: str
@@ -69,27 +72,35 @@ class Sitting:
 
     def run(self, task: str = "") -> bool:
         """False after a fault, which has been shown. `task` is for a session with none."""
-        played: dict[str, list[Played]] = {role: [] for role in self._players}
         for role, root in self._roots.items():
             for destination in (root, set_aside_in(root)):
-                self._recorder.require_appendable(destination, self._columns(role))
-            root.parent.mkdir(parents=True, exist_ok=True)
-            played[role] = played_in(root)
+                self._recorder.prepare(destination, self._columns(role))
+        played: dict[str, list[Played]] = {role: [] for role in self._players}
         try:
+            for role, root in self._roots.items():
+                if Spool(root).has_rows():
+                    _say("The last sitting left an episode unsaved.")
+                    self._save(role)
+                played[role] = played_in(root)
             if first := next_turn(self._session, played, task):
                 self._warm_up(first.task)
             while turn := next_turn(self._session, played, task):
                 prompt = f"{turn.prompt} Enter starts the robot, Q quits."
-                if self._keys.ask(prompt, ENTER) == QUIT or (key := self._episode(turn)) == QUIT:
-                    _say("Run the same command to go on from here.")
-                    return True
+                if self._keys.ask(prompt, ENTER) == QUIT:
+                    break
+                if (key := self._episode(turn)) == QUIT:
+                    self._await_release()
+                    break
                 if key in OUTCOMES:
                     played[turn.role].append(Played(turn.task, OUTCOMES[key]))
                 self._arm.go_home()
         except Exception as error:  # A driver may raise anything.
             self._stop_for(error)
             return False
-        _say("All are recorded. Run `oneiro improve` again, with --resume.")
+        if turn is None:
+            _say("All are recorded. Run `oneiro improve` again, with --resume.")
+        elif self._roots:
+            _say("Run the same command to go on from here.")
         return True
 
     def _columns(self, role: str) -> dict[str, int]:
@@ -111,24 +122,28 @@ class Sitting:
 
     def _episode(self, turn: Turn) -> str:
         """The key that settled it. Whatever was played is saved, however it ends."""
-        root, key = self._roots.get(turn.role), None
-        with tempfile.TemporaryFile(dir=root and root.parent) as file:
-            rows = Spool(file)
-            try:
-                try:
-                    key = self._play(turn, rows if root else None)
-                finally:
-                    self._arm.hold()
-                if root and len(rows) and key not in OUTCOMES:
-                    question = "Stopped. S: success, F: failure, R: set it aside and play it again."
-                    key = self._keys.ask(question, "".join([*OUTCOMES, AGAIN]))
-            finally:
-                if root and len(rows):
-                    self._save(turn, root, rows, OUTCOMES.get(key or ""))
-        return key if key and (key == QUIT or len(rows) or not root) else AGAIN
+        if turn.role not in self._roots:
+            return self._play(turn, None) or AGAIN
+        spool, key = Spool(self._roots[turn.role]), None
+        spool.begin(turn.task)
+        try:
+            key = self._play(turn, spool)
+            if key not in OUTCOMES and spool.has_rows():
+                key = self._keys.ask(QUESTION, "".join([*OUTCOMES, AGAIN]))
+        finally:
+            if was_played := spool.has_rows():
+                self._save(turn.role, OUTCOMES.get(key or ""))
+            spool.discard()
+        return key if key and (was_played or key == QUIT) else AGAIN
 
-    def _play(self, turn: Turn, rows: Spool | None) -> str | None:
+    def _play(self, turn: Turn, spool: Spool | None) -> str | None:
         """Returns the key that ended it, if one did."""
+        try:
+            return self._control(turn, spool)
+        finally:
+            self._arm.hold()
+
+    def _control(self, turn: Turn, spool: Spool | None) -> str | None:
         session, arm = self._session, self._arm
         controller = Controller(
             self._players[turn.role], Scene(session.seed, turn.number), turn.task
@@ -144,31 +159,45 @@ class Sitting:
                 return key
             sent = time.perf_counter()
             arm.send(action)
-            if rows is not None:
-                rows.add({**reading, layout.ACTION: action, self._key: controller.proposal.ravel()})
+            if spool:
+                proposal = controller.proposal.ravel()
+                spool.add({**reading, layout.ACTION: action, self._key: proposal})
             # Time that a call has taken is not made up for, since the robot would move too fast.
             arm.wait(sent + 1 / session.spec.fps - seconds - time.perf_counter())
         return None
 
-    def _save(self, turn: Turn, root: Path, rows: Spool, success: bool | None) -> None:
-        destination = set_aside_in(root) if success is None else root
-        self._recorder.append(destination, self._columns(turn.role), rows, turn.task)
-        if success is None:
+    def _save(self, role: str, success: bool | None = None) -> None:
+        """Moves the spooled episode into its dataset. After a kill, it goes on where it stopped."""
+        root = self._roots[role]
+        spool, datasets = Spool(root), {True: root, False: root, None: set_aside_in(root)}
+        if spool.read().number is None:
+            spool.end(success, episode_count(datasets[success]))
+        episode = spool.read()
+        destination = datasets[episode.success]
+        assert episode.number is not None
+        if episode_count(destination) <= episode.number:
+            self._recorder.append(destination, self._columns(role), spool, episode.task)
+        if episode.success is None:
             _say("Saved, and set aside: it has no outcome, and will be played again.")
-            return
-        dataset = Dataset(root, use_flags=False)
-        dataset.label_file.save([Label(len(dataset) - 1, success)])
-        _say(f"Saved: a {'success' if success else 'failure'} of {len(rows)} steps.")
+        else:
+            dataset = Dataset(root, use_flags=False)
+            dataset.label_file.save([Label(len(dataset) - 1, episode.success)])
+            _say(f"Saved: a {'success' if episode.success else 'failure'}.")
+        spool.discard()
 
     def _stop_for(self, error: Exception) -> None:
         with suppress(Exception):  # The connection may be what failed.
             self._arm.hold()
         cause = error if isinstance(error, OneiroError) else f"{type(error).__name__}: {error}"
         _say(f"Stopped by a fault: {cause}")
-        self._keys.ask(
+        if any(Spool(root).has_rows() for root in self._roots.values()):
+            _say("The episode is kept as it was played. The same command will save it.")
+        self._await_release()
+
+    def _await_release(self) -> None:
+        self._keys.await_enter(
             "The robot is sent no further motion. It may go limp when it is disconnected, so "
-            "support it first. Enter disconnects it.",
-            ENTER,
+            "support it first. Enter disconnects it."
         )
 
 

@@ -36,7 +36,7 @@ from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.robot.description import (
     check_shares,
     robot_or_env,
-    unset_robot_warnings,
+    tuning_warnings,
     usual_scenes,
 )
 from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of
@@ -165,7 +165,7 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         pretrained=tables.fit.init,
         safety=safety,
         robot=robot,
-        warnings=(*policy.warnings, *unset_robot_warnings(recipe, world)) if robot else (),
+        warnings=(*policy.warnings, *tuning_warnings(recipe, world, robot)) if robot else (),
         final_env=env_of(recipe, tables.final.init_states) if tables.final else None,
     )
 

@@ -42,6 +42,7 @@ from oneiro.pipeline.tables import (
 from oneiro.policies.frozen import open_base
 from oneiro.rollout.actors import EXPERT, open_player
 from oneiro.rollout.collect import check_collection
+from oneiro.rollout.encoding import require_history_in
 from oneiro.rollout.settings import CollectSettings
 from oneiro.runs.resume import require_same
 
@@ -140,6 +141,8 @@ def plan_residual_run(
     chunk = min(base_chunk, MOST_CHUNK)
     if recipe.datasets:
         _check_datasets(recipe, env, chunk, must_be_labelled=not robot)
+        if base:
+            require_history_in(map(Dataset, recipe.datasets), base)
     encoder = open_encoder(recipe.encoder).load(torch.device("cpu"))
 
     if robot:

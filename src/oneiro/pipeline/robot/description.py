@@ -20,7 +20,7 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import DEFAULT_OPTIONS
 from oneiro.evaluation.comparison.schedule import MAX_SCENES
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
-from oneiro.pipeline.robot.flags import require_session_flags
+from oneiro.pipeline.robot.flags import flagged_camera_faults, require_session_flags
 from oneiro.pipeline.robot.settings import TRIAL_SETTINGS, RecordingSettings, Robot
 from oneiro.pipeline.settings import RunSettings
 from oneiro.pipeline.tables import env_of
@@ -97,7 +97,16 @@ def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
         raise OneiroError(f"eval.episodes is {scenes}, and a schedule has at most {MAX_SCENES:,}.")
 
 
-def unset_robot_warnings(recipe: FinetuneRecipe, world: WorldConfig) -> list[str]:
+def tuning_warnings(recipe: FinetuneRecipe, world: WorldConfig, robot: Robot) -> list[str]:
+    """Flags are not refused, since a person may record for fine-tuning by other means."""
+    faults = flagged_camera_faults(robot.recording, Dataset(recipe.datasets[0]))
+    return [
+        *(f"The robot of robot.flags cannot record for this run: {fault}." for fault in faults),
+        *_unset_robot_warnings(recipe, world),
+    ]
+
+
+def _unset_robot_warnings(recipe: FinetuneRecipe, world: WorldConfig) -> list[str]:
     if has_robot_settings(world.spec) or world.robot_chunk:
         return []
     table = propose(Dataset(recipe.datasets[0]))

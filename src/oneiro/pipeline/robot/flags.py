@@ -12,32 +12,35 @@ from oneiro.robot.checks import camera_faults, refuse_robot
 # Oneiro's strategy writes the datasets and calls the policy itself.
 UNUSED = "--dataset.", "--inference.", "--rename_map=", "--interpolation_multiplier=", "--policy."
 USED = "--policy.device=", "--policy.base=", "--policy.plugin="
+CAMERAS = "--robot.cameras="
 
 
 def require_session_flags(robot: RecordingSettings, shown: Dataset, source: object) -> None:
     """What only the connected robot can say, such as its joints, is checked before it moves."""
     for flag in robot.flags:
-        name, _, value = flag.partition("=")
+        name = flag.partition("=")[0]
         if flag.startswith(UNUSED) and not flag.startswith(USED):
             raise OneiroError(
                 f"{source}: robot.flags holds {name}, which the residual method has no use for. "
                 "Remove it. A video codec is set with --strategy.rgb_encoder.vcodec."
             )
-        # Each arm of a pair may add cameras of its own, which LeRobot renames.
-        if name == "--robot.cameras" and sum(".cameras=" in own for own in robot.flags) == 1:
-            refuse_robot(_camera_faults(value, shown, source))
+    refuse_robot(flagged_camera_faults(robot, shown))
 
 
-def _camera_faults(value: str, shown: Dataset, source: object) -> list[str]:
+def flagged_camera_faults(robot: RecordingSettings, shown: Dataset) -> list[str]:
+    flags = [flag for flag in robot.flags if ".cameras=" in flag]
+    # Each arm of a pair may add cameras of its own, which LeRobot renames.
+    if len(flags) != 1 or not flags[0].startswith(CAMERAS):
+        return []
     try:
-        cameras = yaml.safe_load(value)
+        cameras = yaml.safe_load(flags[0].removeprefix(CAMERAS))
     except (yaml.YAMLError, RecursionError):
         cameras = None
     if not isinstance(cameras, dict) or not all(isinstance(c, dict) for c in cameras.values()):
-        raise OneiroError(
-            f"{source}: --robot.cameras cannot be read. Write it as LeRobot takes it, such as "
-            "{front: {type: opencv, index_or_path: 0, width: 640, height: 480, fps: 30}}."
-        )
+        return [
+            "its --robot.cameras are not written as LeRobot takes them, such as "
+            "{front: {type: opencv, index_or_path: 0, width: 640, height: 480, fps: 30}}"
+        ]
     offered = {}
     for name, camera in cameras.items():
         size = camera.get("height"), camera.get("width")

@@ -15,7 +15,7 @@ from oneiro.evaluation.rounds import Take, Waiting
 from oneiro.pipeline.residual.plan import ResidualRunPlan
 from oneiro.pipeline.robot.commands import session_command, session_script
 from oneiro.pipeline.robot.source import OperatorSource, State, task_shares
-from oneiro.robot.agenda import played_in, set_aside_in
+from oneiro.robot.agenda import episode_count, set_aside_in
 from oneiro.robot.session import PLAYER, Session
 
 
@@ -82,7 +82,7 @@ class SessionSource(OperatorSource):
         """Trials that were played again could hide a policy's failures, so they are reported."""
         result = super().measure(state)
         roots = state.run.recordings_of(state.number).trials
-        counts = {role: len(played_in(set_aside_in(root))) for role, root in roots.items()}
+        counts = {role: episode_count(set_aside_in(root)) for role, root in roots.items()}
         if isinstance(result, Waiting) or not any(counts.values()):
             return result
         warning = (

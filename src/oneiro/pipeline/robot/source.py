@@ -179,7 +179,10 @@ class OperatorSource(EpisodeSource):
     ) -> Waiting | None:
         """None once `roots` are recorded, and they and `given` are labelled."""
         channels = self._recording.channels
-        offered = ("--channels", *channels) if channels else ()
+        worlds = (state.run.round(number).world for number in range(state.number, 0, -1))
+        world = next(filter(Path.exists, worlds), None)  # Its reward model suggests outcomes.
+        offered = ["--world", str(world.absolute())] if world else []
+        offered += ["--channels", *channels] if channels else []
         labelling: list[tuple[str, ...]] = []
         for root in given:
             if lack := missing_labels(root):
