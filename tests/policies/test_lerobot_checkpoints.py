@@ -19,7 +19,7 @@ from oneiro.core.interfaces import Observation
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.base import NewPolicy
 from oneiro.policies.config import VlaSize
-from oneiro.policies.lerobot.choice import runs_in_lerobot
+from oneiro.policies.in_lerobot.choice import runs_in_lerobot
 from oneiro.policies.lerobot.processors import Relative
 from oneiro.policies.loading import create_policy, load_policy, open_policy
 from oneiro.policies.vla.export import write_new

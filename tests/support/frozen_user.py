@@ -36,7 +36,7 @@ from oneiro.core.vla import VlaOptions
 from oneiro.envs.registry import find_env
 from oneiro.policies.acting import History, episode_actor
 from oneiro.policies.frozen import open_frozen
-from oneiro.policies.lerobot.policy import seeds_from
+from oneiro.policies.in_lerobot.policy import seeds_from
 from oneiro.serving.policy.served import Progress, Request, open_served
 
 IMAGES, STATE, TASK = "observation.images.", "observation.state", "push the dot"

@@ -18,8 +18,8 @@ from oneiro.nn.image_encoder import ENCODER_FILE
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.detection import architecture_of
 from oneiro.policies.frozen import find_base, open_frozen
-from oneiro.policies.lerobot.checkpoint import open_checkpoint
-from oneiro.policies.lerobot.choice import runs_in_lerobot
+from oneiro.policies.in_lerobot.checkpoint import open_checkpoint
+from oneiro.policies.in_lerobot.choice import runs_in_lerobot
 from oneiro.policies.loading import open_policy
 from oneiro.policies.papers import CARD_FILE, carry_papers
 from oneiro.policies.plugins.saved import copy_saved, read_saved

@@ -18,7 +18,7 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import checkpoint_of, own_config
-from oneiro.policies.lerobot.choice import runs_in_lerobot
+from oneiro.policies.in_lerobot.choice import runs_in_lerobot
 from oneiro.policies.plugins.naming import factory_in
 from oneiro.policies.remote.policy import RemotePolicy
 from oneiro.policies.residual.naming import missing_base, named_base, recorded_place
@@ -156,8 +156,8 @@ def _local(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -
 
 def _in_lerobot(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -> FrozenPolicy:
     from oneiro.backend.device import pick_device
-    from oneiro.policies.lerobot.checkpoint import open_checkpoint
-    from oneiro.policies.lerobot.policy import LeRobotPolicy
+    from oneiro.policies.in_lerobot.checkpoint import open_checkpoint
+    from oneiro.policies.in_lerobot.policy import LeRobotPolicy
 
     checkpoint = open_checkpoint(folder, options, offered)
     return FrozenPolicy(

@@ -33,7 +33,7 @@ from oneiro.integrations.wovr.start_files import start_files
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import own_config
-from oneiro.policies.lerobot.choice import runs_in_lerobot
+from oneiro.policies.in_lerobot.choice import runs_in_lerobot
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.policies.registry import LEROBOT
 from oneiro.runs.folder import RUN_FILE, RunFolder
@@ -133,7 +133,7 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
 
 
 def _lerobot_policy(path: Path, options: VlaOptions) -> dict[str, Any]:
-    from oneiro.policies.lerobot.checkpoint import open_checkpoint
+    from oneiro.policies.in_lerobot.checkpoint import open_checkpoint
 
     checkpoint = open_checkpoint(path, options, None)
     facts = {"kind": "policy", "architecture": LEROBOT} | checkpoint.describe()

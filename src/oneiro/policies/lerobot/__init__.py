@@ -1,1 +1,1 @@
-"""LeRobot's checkpoints: reading their files, and having LeRobot run them as frozen policies."""
+"""The names, settings and processors in the files of a LeRobot checkpoint."""

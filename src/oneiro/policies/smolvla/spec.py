@@ -13,6 +13,12 @@ from oneiro.core.files import read_json
 from oneiro.core.hub import is_hub_id, local_folder
 from oneiro.core.vla import VlaOptions
 from oneiro.data.layout import ACTION, STATE
+from oneiro.policies.in_lerobot.vetting import (
+    normalising_step,
+    refuse_code,
+    safetensors_files,
+    vetted_steps,
+)
 from oneiro.policies.lerobot import processors as steps
 from oneiro.policies.lerobot.features import camera_keys, feature_shape
 from oneiro.policies.lerobot.names import (
@@ -26,12 +32,6 @@ from oneiro.policies.lerobot.names import (
     TOKENIZE,
 )
 from oneiro.policies.lerobot.settings import Settings, known_part
-from oneiro.policies.lerobot.vetting import (
-    normalising_step,
-    refuse_code,
-    safetensors_files,
-    vetted_steps,
-)
 from oneiro.policies.vla.peft_adapter import Adapter, find_adapter
 
 TEXT_FILES = ("*.json", "*.txt", "*.model", "*.jinja")

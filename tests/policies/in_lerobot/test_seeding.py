@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from oneiro.backend.weights import CPU
-from oneiro.policies.lerobot.seeding import SeededRows
+from oneiro.policies.in_lerobot.seeding import SeededRows
 
 DRAWS = {
     "randn": (True, lambda rows: torch.randn(rows, 5, 4) + torch.randn(size=(rows, 5, 1))),

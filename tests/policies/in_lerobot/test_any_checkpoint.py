@@ -15,7 +15,7 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.registry import find_env
 from oneiro.policies.export import export_policy
 from oneiro.policies.frozen import open_base, open_frozen
-from oneiro.policies.lerobot.checkpoint import open_checkpoint
+from oneiro.policies.in_lerobot.checkpoint import open_checkpoint
 
 IMAGES, STATE = "observation.images.", "observation.state"
 ROBOT = find_env("tabletop").spec

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,6 +24,12 @@ from oneiro.data.framing import shared_frame
 from oneiro.data.layout import ACTION, STATE
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.folders import lerobot_type, own_config
+from oneiro.policies.in_lerobot.vetting import (
+    normalising_step,
+    refuse_code,
+    safetensors_files,
+    vetted_steps,
+)
 from oneiro.policies.inventory import IDLE_FOLDERS, processor_states, require_accounted
 from oneiro.policies.lerobot import processors as steps
 from oneiro.policies.lerobot.features import camera_keys, feature_shape
@@ -39,12 +45,6 @@ from oneiro.policies.lerobot.names import (
     WITHOUT_EFFECT,
 )
 from oneiro.policies.lerobot.settings import Settings, known_part
-from oneiro.policies.lerobot.vetting import (
-    normalising_step,
-    refuse_code,
-    safetensors_files,
-    vetted_steps,
-)
 from oneiro.policies.needs import needed_of
 from oneiro.policies.registry import LEROBOT
 
@@ -246,7 +246,8 @@ def _fitted_actions(
     if further or after.get(ABSOLUTE, {}).get("enabled") or not len(low) == len(high) == size:
         return None
     names = tuple(map(str, range(size)))
-    return ActionSpec(names, ("delta",) * size, (0.0,) * size, low, high, assumed=True)
+    kinds: tuple[Literal["delta"], ...] = ("delta",) * size
+    return ActionSpec(names, kinds, (0.0,) * size, low, high, assumed=True)
 
 
 def _chunk(config: _Config, options: VlaOptions, path: Path) -> int:

@@ -22,9 +22,9 @@ from oneiro.backend.passes import InPasses
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Scene
 from oneiro.data.layout import ACTION
-from oneiro.policies.lerobot.checkpoint import LeRobotCheckpoint
-from oneiro.policies.lerobot.network import build_parts, guarded
-from oneiro.policies.lerobot.seeding import SeededRows
+from oneiro.policies.in_lerobot.checkpoint import LeRobotCheckpoint
+from oneiro.policies.in_lerobot.network import build_parts, guarded
+from oneiro.policies.in_lerobot.seeding import SeededRows
 
 PASS_ROWS = 32
 ENSEMBLER = "temporal_ensembler"

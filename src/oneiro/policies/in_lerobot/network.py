@@ -14,9 +14,9 @@ from torch import Tensor
 
 from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
 from oneiro.core.errors import OneiroError, install_command, needing_extra
-from oneiro.policies.lerobot.checkpoint import PACKAGE, LeRobotCheckpoint
+from oneiro.policies.in_lerobot.checkpoint import PACKAGE, LeRobotCheckpoint
+from oneiro.policies.in_lerobot.vetting import vetted_steps
 from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE, plain_name
-from oneiro.policies.lerobot.vetting import vetted_steps
 
 DEVICE_STEP = "device_processor"
 

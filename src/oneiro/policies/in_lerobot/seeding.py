@@ -51,7 +51,8 @@ class _NormalByRow(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.randn or (func is torch.normal and "size" in kwargs and not args):
-            like = func(*args, **kwargs | {"device": "meta", "generator": None})
+            unfilled: dict[str, Any] = kwargs | {"device": "meta", "generator": None}
+            like = func(*args, **unfilled)
             if like.shape[:1] == (len(self._generators),):
                 shape, dtype = like.shape[1:], like.dtype
                 draws = [torch.randn(shape, dtype=dtype, generator=g) for g in self._generators]
