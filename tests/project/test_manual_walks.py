@@ -46,6 +46,10 @@ videos = 1
 """
 
 
+def name_of(words):
+    return " ".join(words[: 2 if words[0] == "fit" else 1])
+
+
 @pytest.fixture
 def walk(oneiro, tmp_path, monkeypatch):
     """Runs lines in an empty folder, and gives the last result of each command."""
@@ -54,7 +58,7 @@ def walk(oneiro, tmp_path, monkeypatch):
     def run(lines, **small):
         results = {}
         for words in lines:
-            name = " ".join(words[: 2 if words[0] == "fit" else 1])
+            name = name_of(words)
             flags = f"{SMALL.get(name, '')} {small.get(name, '')}"
             results[name] = oneiro(*words, *flags.split())
         return results
@@ -71,7 +75,7 @@ def test_the_fine_tuning_page_leads_from_nothing_to_an_export_and_through_a_roun
     # A clone of two steps never succeeds, and a world model needs both outcomes.
     shutil.rmtree("baseline")
     shutil.copytree(starter / "baseline", "baseline")
-    walk(lines[2:3], collect="--episodes 20 --limit 20 --replays 0")
+    walk(lines[2:3], collect="--episodes 20 --limit 20")
     Path("episodes/meta/oneiro.json").unlink()  # As another tool would have written it.
     results = walk(lines[3:], train="--ignore-audit", improve="--rounds 1 --budget 18")
 
@@ -105,18 +109,22 @@ def test_the_tutorial_leads_to_an_export_and_the_stages_to_an_estimate(oneiro, w
     shutil.copytree("baseline", "runs/demo/baseline")
     recipe = write_recipe(Path("small.toml"), budget=200, scenes=60, steps=200)
     _demo, *tutorial = commands("tutorial.md")
+    results = []
     for words in tutorial + commands("methods.md"):
         words = ["reach/open" if word == "tabletop" else word for word in words]
         flags = {
             "improve": f"{recipe} --rounds 1 --encoder {tiny_encoder} --workers 1",
             "collect": "--workers 1",
-            "fit": f"--encoder {tiny_encoder} --steps 150 --critic-steps 25 --batch 32 --workers 1",
+            "fit world": f"--encoder {tiny_encoder} --steps 150 --critic-steps 25 --batch 32 "
+            "--workers 1",
+            "fit policy": SMALL["fit policy"],
             "train": "--iterations 25 --batch 32",
             "eval": "" if "--world" in words else SMALL["eval"],
         }
-        result = oneiro(*words, *flags.get(words[0], "").split())
+        results.append(oneiro(*words, *flags.get(name_of(words), "").split()))
     assert Path("exported/base/policy.json").is_file()
-    assert len(result["ranking"]) == 2
+    assert [len(result["ranking"]) for result in results if "ranking" in result] == [2]
+    assert Path("distilled/policy.json").is_file()
     Path("recipe.toml").write_text(blocks("methods.md", "toml")[0])
     given = "--env", "reach", "--encoder", tiny_encoder, "--out", "planned", "--dry-run"
     assert oneiro("improve", "recipe.toml", *given)["recorded_episodes"] == [200] * 3
