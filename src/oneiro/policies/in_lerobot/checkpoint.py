@@ -246,8 +246,8 @@ def _fitted_actions(
     if further or after.get(ABSOLUTE, {}).get("enabled") or not len(low) == len(high) == size:
         return None
     names = tuple(map(str, range(size)))
-    kinds: tuple[Literal["delta"], ...] = ("delta",) * size
-    return ActionSpec(names, kinds, (0.0,) * size, low, high, assumed=True)
+    kinds: list[Literal["delta"]] = ["delta"] * size
+    return ActionSpec(names, tuple(kinds), (0.0,) * size, low, high, assumed=True)
 
 
 def _chunk(config: _Config, options: VlaOptions, path: Path) -> int:
