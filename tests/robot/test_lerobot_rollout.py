@@ -96,7 +96,7 @@ def test_from_the_recipe_to_an_export_that_lerobot_runs(oneiro, lerobot, command
     assert Bench("f" + "s" * 9).sit()  # Too few failures for an audit.
     assert "raise robot.largest_change" in oneiro.refuses(*line_with("robot.largest_change = 0"))
 
-    trials = oneiro(*LINE)["waiting"]["record"]
+    trials = oneiro(*line_with("robot.largest_change = 0.9"))["waiting"]["record"]
     bench = Bench([" ", *("s" if take["role"] == "new" else "f" for take in trials)])
     assert bench.sit()
     assert "baseline" not in " ".join(bench.prompts)
