@@ -97,7 +97,7 @@ class MetaWorld:
 def _env_class(task: str) -> Any:
     original: Any = ALL_V3_ENVIRONMENTS[task + SUFFIX]
 
-    class Env(original):  # type: ignore[misc]
+    class Env(original):
         violations: Violations | None = None
 
         def _initialize_simulation(self) -> tuple[Any, Any]:
