@@ -8,12 +8,17 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # `timeout` signals a command and then its whole group. That is one request, not two.
 ECHO_SECONDS = 2
+POLL_SECONDS = 0.1
 
 _heeded: ContextVar[threading.Event | None] = ContextVar("heeded", default=None)
 
@@ -71,6 +76,13 @@ class AbandonedError(Exception):
 def stop_if_asked() -> None:
     if (requested := _heeded.get()) and requested.is_set():
         raise AbandonedError
+
+
+def result_of(future: Future[T]) -> T:
+    """Waits for it, but stops if asked."""
+    while not wait([future], POLL_SECONDS).done:
+        stop_if_asked()
+    return future.result()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -59,6 +60,16 @@ class RealEnv:
         """Render only these from the next reset on. Here no names means no frames."""
         named = self.kind.spec.with_cameras(cameras, self.kind.name)
         self.spec = named if cameras else replace(named, cameras=())
+
+    def split(self) -> list[RealEnv]:
+        """Envs that threads may step side by side, one for each row that has its own process."""
+        if not isinstance(self._workers, VectorEnv):
+            return [self]
+        parts = []
+        for worker in self._workers.split():
+            parts.append(part := copy.copy(self))
+            part._workers, part.capacity = worker, 1
+        return parts
 
     def reset(
         self, starts: Sequence[Scene], group_size: int = 1, seed: int = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
@@ -30,6 +31,13 @@ class VectorEnv:
             for row, value in by_row.items()
         }
         return {rows[call]: call.result() for call in as_completed(rows)}
+
+    def split(self) -> list[VectorEnv]:
+        """One for each simulator. They are closed with this one."""
+        parts = [copy.copy(self) for _ in self._members]
+        for part, member in zip(parts, self._members, strict=True):
+            part._members = [member]
+        return parts
 
     def close(self) -> None:
         for member in self._members:

@@ -20,6 +20,7 @@ from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import checkpoint_of, own_config
 from oneiro.policies.in_lerobot.choice import runs_in_lerobot
 from oneiro.policies.plugins.naming import factory_in
+from oneiro.policies.registry import ARCHITECTURES
 from oneiro.policies.remote.policy import RemotePolicy
 from oneiro.policies.residual.naming import missing_base, named_base, recorded_place
 from oneiro.wire.urls import is_url
@@ -45,6 +46,10 @@ class FrozenPolicy:
     """The consecutive steps whose observations it reads. All but the last are in `earlier`."""
     splits_chunks: bool = False
     """Another's server may ask for frames within a chunk, which is then run in pieces."""
+    served: bool = False
+    """It, or its base, is behind a server, which may be asked by several threads at once."""
+    tiny: bool = False
+    """It acts about as soon for one episode after another as for a batch."""
 
     @property
     def chunk(self) -> int:
@@ -132,6 +137,7 @@ def _served(url: str, options: VlaOptions, offered: Spec) -> FrozenPolicy:
         ours.seen_scenes if ours else (),
         history=ours.history if ours else 1,
         splits_chunks=policy.reads_history,
+        served=True,
     )
 
 
@@ -151,6 +157,7 @@ def _local(name: str, folder: Path, options: VlaOptions, offered: Spec | None) -
         checkpoint.config.seen_scenes,
         tuple(checkpoint.warnings),
         resizes=checkpoint.resizes,
+        tiny=ARCHITECTURES[checkpoint.config.architecture].tiny,
     )
 
 
@@ -186,4 +193,5 @@ def _residual(
         config.seen_scenes,
         base.warnings,
         history=base.history,
+        served=base.served,
     )

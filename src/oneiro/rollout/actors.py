@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Policy, Scene
+from oneiro.core.interrupts import stop_if_asked
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import ActionSpec, require_compatible
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
@@ -44,6 +47,10 @@ class Player:
     whole_chunk: bool = True
     """Whether `chunk` is all that the policy gives."""
     history: int = 1
+    needs_batches: bool = True
+    """Whether asking for one episode's actions at a time would be much slower."""
+    lock: AbstractContextManager[Any] = field(default_factory=threading.Lock, compare=False)
+    """Held while the policy acts, since the episodes of several threads may share it."""
 
     @property
     def cameras(self) -> tuple[str, ...]:
@@ -60,7 +67,13 @@ class Player:
         else:
             act = episode_actor(policy, scenes, chunk)
         asking = asking_for_instruction(act, self.name, self.seen_scenes, env.kind.name)
-        return lambda observation: asking(observation.narrowed(env.spec, policy.spec))
+
+        def in_turn(observation: Observation[Any]) -> Any:
+            with self.lock:
+                stop_if_asked()
+                return asking(observation.narrowed(env.spec, policy.spec))
+
+        return in_turn
 
 
 def is_scripted(name: str) -> bool:
@@ -91,7 +104,8 @@ def open_player(
                 "`action_names` and `state_names`, or give its first pose as `rest_action`."
             )
         whole = chunk in (None, EXPERT_CHUNK)
-        return Player(script, script, None, chunk or EXPERT_CHUNK, whole_chunk=whole)
+        chunk = chunk or EXPERT_CHUNK
+        return Player(script, script, None, chunk, whole_chunk=whole, needs_batches=False)
     found = open_frozen(name, options, kind.spec)
     require_compatible(found.spec, found.title, kind.spec, kind.name)
     if chunk and found.record.fingerprint and chunk > found.chunk:
@@ -102,7 +116,15 @@ def open_player(
     return Player(
         name, found.fingerprint, policy, chunk, found.seen_scenes,
         whole_chunk=chunk == found.chunk, history=found.history,
+        needs_batches=not (found.served or found.tiny) and _is_gpu(device),
+        lock=nullcontext() if found.served else threading.Lock(),
     )  # fmt: skip
+
+
+def _is_gpu(device: str) -> bool:
+    from oneiro.backend.device import pick_device  # A server's client needs no torch.
+
+    return pick_device(device).type == "cuda"
 
 
 def replaying(

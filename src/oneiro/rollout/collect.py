@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import count, takewhile
@@ -25,7 +27,8 @@ from oneiro.data.media import has_video_support, require_video_support
 from oneiro.data.writer import DatasetWriter
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.rollout.actors import open_player
+from oneiro.rollout.actors import Player, open_player
+from oneiro.rollout.lanes import Lanes
 from oneiro.rollout.recording import CutShortError
 from oneiro.rollout.scene_episodes import play_families
 from oneiro.rollout.settings import NOISES, CollectSettings
@@ -36,6 +39,8 @@ SCENES_PER_WORKER = 8
 SCENES_PER_FILE = 16
 # Such episodes take little memory, and their time goes on calling the policy.
 SCENES_OBSERVED_AT_CALLS = 128
+# How far a lane may get ahead of the oldest episode under way. Its frames wait in memory.
+BATCHES_AHEAD = 4
 
 
 def check_collection(kind: EnvKind, settings: CollectSettings) -> None:
@@ -100,6 +105,7 @@ def collect(
         closing(RealEnv(kind, cameras, workers, monitor)) as env,
         closing(DatasetWriter(out, origin, video, workers // 2, overwrite)) as writer,
         monitor.task("collect", 1.0, max(start / settings.episodes, played / limit)) as progress,
+        Lanes(env, player) as lanes,
     ):
 
         @deferred_interrupt()
@@ -115,28 +121,47 @@ def collect(
                 writer.append(episodes)
 
         successes: list[bool] = []
-        while start < settings.episodes and played < limit:
-            # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
-            affordable = max(1, (limit - played) // settings.takes)
-            end = min(start + min(env.capacity or batch, affordable), settings.episodes)
-            scenes = [Scene(settings.seed, number) for number in range(start, end)]
-            try:
-                families = play_families(env, player, scenes, settings, limit - played)
-            except CutShortError as error:
-                # A dataset holds its scenes in order, each with all its replays.
-                whole = (
-                    [] if settings.takes > 1 else takewhile(error.finished.__contains__, count())
-                )
-                store(families := [[error.finished[row]] for row in whole])
-                raise OneiroError(
-                    f"{error}\n{played + len(families)} episodes are kept in {out}; "
-                    "continue with --resume."
-                ) from None
-            store(families)
-            start, played = end, played + sum(map(len, families))
-            successes += [family[0].succeeded for family in families]
-            report_success(progress, max(start / settings.episodes, played / limit), successes)
+        unstored: list[list[Episode]] = []
+        try:
+            for families in _in_order(lanes, player, settings, batch, start, limit - played):
+                start, played = start + len(families), played + sum(map(len, families))
+                successes += [family[0].succeeded for family in families]
+                if len(unstored := unstored + families) >= lanes.count:
+                    store(unstored)
+                    unstored = []
+                done = max(start / settings.episodes, played / limit)
+                report_success(progress, done, successes)
+        except CutShortError as error:
+            # A dataset holds its scenes in order, each with all its replays.
+            whole = [] if settings.takes > 1 else takewhile(error.finished.__contains__, count())
+            families = [[error.finished[row]] for row in whole]
+            store(unstored + families)
+            raise OneiroError(
+                f"{error}\n{played + len(families)} episodes are kept in {out}; "
+                "continue with --resume."
+            ) from None
+        store(unstored)
     return Dataset(out)
+
+
+def _in_order(
+    lanes: Lanes, player: Player, settings: CollectSettings, batch: int, start: int, room: int
+) -> Iterator[list[list[Episode]]]:
+    """Each batch's families from scene `start` on, with at most `room` episodes in all."""
+    most_pending, takes = 1 + BATCHES_AHEAD * (lanes.count - 1), settings.takes
+    pending: deque[Callable[[], list[list[Episode]]]] = deque()
+    while pending or (start < settings.episodes and room > 0):
+        # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
+        affordable = room // takes if pending else max(1, room // takes)
+        size = min(lanes.capacity or batch, affordable, settings.episodes - start)
+        if size > 0 and len(pending) < most_pending:
+            scenes = [Scene(settings.seed, number) for number in range(start, start + size)]
+            pending.append(lanes.submit(play_families, player, scenes, settings, room))
+            start, room = start + size, room - size * takes
+        else:
+            families = pending.popleft()()
+            room += len(families) * takes - sum(map(len, families))
+            yield families
 
 
 def _require_unlabelled(out: Path) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress
 
@@ -18,6 +18,7 @@ from oneiro.evaluation.real.pooling import Outcome, pool
 from oneiro.evaluation.real.step_records import recorded_steps
 from oneiro.evaluation.results import Score
 from oneiro.rollout.actors import Player
+from oneiro.rollout.lanes import Lanes
 from oneiro.rollout.recording import CutShortError, play
 
 SCENES_PER_BATCH = 64
@@ -53,34 +54,49 @@ def play_scenes(
     films: list[Episode] = []
     env.surveying = True
     successes = [known[key].success for key in map(str, range(filmed, episodes)) if key in known]
+    finished: dict[str, Outcome] = {}  # The lanes write here, since `known` may be being saved.
 
-    def note(batch: Sequence[Scene], played: dict[int, Episode]) -> None:
-        for row, episode in played.items():
-            violated = compress(env.spec.cost_channels, episode.violations.sum(axis=0))
-            seen = env.first_seen
-            assert seen is not None
-            start = scene_hash(seen.frames[row], np.asarray(seen.state)[row], episode.instruction)
-            outcome = Outcome(episode.succeeded, tuple(violated), episode.instruction, start)
-            known[str(batch[row].number)] = outcome
-            successes.append(episode.succeeded)
+    def play_batch(lane: RealEnv, batch: list[Scene], record: bool) -> list[Episode]:
+        # Films hold every camera, since the report's world model may need any of them.
+        lane.look_through(lane.kind.spec.cameras if record else player.cameras)
+        follow = partial(recorded_steps, recorder, label, lane, batch) if recorder else None
+        try:
+            act = player.actor(lane, batch)
+            played = play(lane, batch, act, record, follow if record else None)
+        except CutShortError as error:
+            finished.update(_outcomes(lane, batch, error.finished))
+            raise
+        finished.update(_outcomes(lane, batch, dict(enumerate(played))))
+        return played
 
-    with monitor.task(label, episodes, len(successes)) as progress:
-        for part, record in ((scenes[:filmed], True), (unfilmed, False)):
-            # Films hold every camera, since the report's world model may need any of them.
-            env.look_through(env.kind.spec.cameras if record else player.cameras)
-            for batch in _batches(part, env.capacity or SCENES_PER_BATCH):
-                follow = partial(recorded_steps, recorder, label, env, batch) if recorder else None
-                try:
-                    act = player.actor(env, batch)
-                    played = play(env, batch, act, record, follow if record else None)
-                except CutShortError as error:
-                    note(batch, error.finished)
-                    raise
-                note(batch, dict(enumerate(played)))
-                after_batch()
-                films += played if record else []
-                report_success(progress, len(successes), successes)
+    with monitor.task(label, episodes, len(successes)) as progress, Lanes(env, player) as lanes:
+        jobs = [
+            (record, lanes.submit(play_batch, batch, record))
+            for part, record in ((scenes[:filmed], True), (unfilmed, False))
+            for batch in _batches(part, lanes.capacity or SCENES_PER_BATCH)
+        ]
+        for record, result in jobs:
+            try:
+                played = result()
+            finally:
+                known.update(finished)
+            after_batch()
+            films += played if record else []
+            successes += [episode.succeeded for episode in played]
+            report_success(progress, len(successes), successes)
     return [known[str(scene.number)] for scene in scenes], films
+
+
+def _outcomes(env: RealEnv, batch: list[Scene], played: dict[int, Episode]) -> dict[str, Outcome]:
+    """By scene number, for those rows of the env's latest batch."""
+    outcomes, seen = {}, env.first_seen
+    for row, episode in played.items():
+        assert seen is not None
+        violated = compress(env.spec.cost_channels, episode.violations.sum(axis=0))
+        start = scene_hash(seen.frames[row], np.asarray(seen.state)[row], episode.instruction)
+        outcome = Outcome(episode.succeeded, tuple(violated), episode.instruction, start)
+        outcomes[str(batch[row].number)] = outcome
+    return outcomes
 
 
 def _batches(scenes: list[Scene], size: int) -> Iterator[list[Scene]]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Scene
+from oneiro.core.interrupts import result_of
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.remote.link import Link, PolicyInput, Session
@@ -92,7 +93,7 @@ class RemoteActor:
                 self._threads.submit(self._rows[row].act, observation, place)
                 for place, row in enumerate(live)
             ]
-            return np.stack([answer.result() for answer in asked])
+            return np.stack([result_of(answer) for answer in asked])
         except BaseException:
             self.close()
             raise
