@@ -41,7 +41,7 @@ grpo = { groups = 2, group_size = 2 }
 eval = { episodes = 2 }
 
 [eval]
-episodes = 4
+episodes = 8
 videos = 1
 """
 
@@ -77,7 +77,7 @@ def test_the_fine_tuning_page_leads_from_nothing_to_an_export_and_through_a_roun
     shutil.copytree(starter / "baseline", "baseline")
     walk(lines[2:3], collect="--episodes 20 --limit 20")
     Path("episodes/meta/oneiro.json").unlink()  # As another tool would have written it.
-    results = walk(lines[3:], train="--ignore-audit", improve="--rounds 1 --budget 18")
+    results = walk(lines[3:], train="--ignore-audit", improve="--rounds 1 --budget 26")
 
     assert results["eval"]["verdict"] == "inconclusive"
     assert "inconclusive" in Path("run/report.html").read_text()
