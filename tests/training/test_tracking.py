@@ -80,6 +80,7 @@ def test_fine_tuning_sends_its_log_and_again_whole_when_resumed(oneiro, train, s
     (records,) = sent()
     run = next(record.run for record in records if record.HasField("run"))
     assert (run.entity, run.project, run.run_group) == ("lab", "arms", "run")
+    assert not run.host
     assert values(run.config.update)["iterations"] == 2
     assert curve(records, "imagined/return") == logged(tmp_path / "run", "imagined/return")
     assert [step for step, _ in curve(records, "imagined/return")] == [1, 2]

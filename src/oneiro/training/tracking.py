@@ -15,6 +15,7 @@ from oneiro.core.monitor import Monitor
 # Only metrics and settings are sent: no output, code, commit, packages or facts of the machine.
 SENDS_NO_MORE: dict[str, Any] = {
     "console": "off",
+    "host": "",
     "save_code": False,
     "disable_git": True,
     "x_disable_meta": True,
