@@ -117,6 +117,13 @@ def test_a_result_from_elsewhere_must_be_of_these_weights(run, base, tmp_path):
     assert "do not say which weights played" in card_of(run.path, out, evaluation=result)
 
 
+def test_it_says_when_only_part_of_each_chunk_was_run(run, base, tmp_path):
+    whole = measure(run.evaluations / "001", run.policy, base).protocol
+    assert "of each chunk" not in card_of(run.path, tmp_path / "out")
+    measure(run.evaluations / "001", run.policy, base, protocol=replace(whole, whole_chunk=False))
+    assert "first 2 actions of each chunk" in card_of(run.path, tmp_path / "out")
+
+
 def test_users_text_stays_text_and_no_path_or_server_is_named(run, base, tmp_path):
     task = f"{MARKUP} | *a* [b](c) `d` $e$ \\"
     whole = measure(run.evaluations / "001", run.policy, base)

@@ -15,6 +15,7 @@ from oneiro.core.hub import cached_model_id
 from oneiro.core.monitor import Monitor
 from oneiro.evaluation.provenance import Provenance
 from oneiro.policies.export import BASE_FOLDER
+from oneiro.policies.folders import own_config
 from oneiro.policies.papers import CARD_FILE, base_cards, licence_files, set_card_aside
 from oneiro.policies.plugins.saved import read_saved
 from oneiro.report.card_results import results_in_markdown
@@ -23,6 +24,11 @@ BEGIN = "<!-- `oneiro export --overwrite` rewrites from here. Put your own text 
 END = "<!-- `oneiro export --overwrite` rewrites up to here. -->"
 OUR_PART = re.compile(rf"^{re.escape(BEGIN)}\r?$.*?^{re.escape(END)}(?=\r?$)", re.M | re.S)
 LICENCE_KEYS = ("license", "license_name", "license_link")
+ON_A_ROBOT = (
+    "With Oneiro installed, `lerobot-rollout --strategy.discover_packages_path=oneiro.lerobot "
+    "--strategy.type=oneiro` takes this folder as `--policy.path`. The motion limits in "
+    "`policy.json` come from the demonstrations of one robot in one scene, and may not suit another."
+)
 
 
 def write_card(
@@ -100,6 +106,8 @@ def _usage(folder: Path, exported: dict[str, Any]) -> list[str]:
     paragraphs = [f"```python\nimport oneiro\n\npolicy = oneiro.load_policy({arguments})\n```"]
     if exported["layout"] == "lerobot":
         paragraphs.append("LeRobot's own commands take this folder as `--policy.path`.")
+    elif (config := own_config(folder)) and config.residual and config.residual.limits:
+        paragraphs.append(ON_A_ROBOT)
     return paragraphs
 
 

@@ -59,6 +59,8 @@ def _measured(measurement: Measurement, as_text: Callable[[str], str]) -> Iterat
         sentences.append("It was not compared with another policy.")
     if result.protocol.seed is not None:
         sentences.append(f"The seed was {result.protocol.seed}.")
+    if not result.protocol.whole_chunk:
+        sentences.append(f"Only the first {result.protocol.chunk} actions of each chunk were run.")
     if result.protocol.exploration:
         sentences.append(f"It explored, with a noise of {result.protocol.exploration:g}.")
     yield as_text(" ".join(sentences))

@@ -208,6 +208,27 @@ def test_it_warns_that_a_robots_motion_is_no_longer_limited(
     assert labels_of(teacher, first_episode(episodes, SPEC, 2)[0], 2)[..., 0].max() == 0.5
 
 
+def test_the_bases_licence_follows_its_weights(oneiro, tiny_encoder, tmp_path):
+    limits = MotionLimits((0.1, 0.1), (-1, -1), (1, 1), (1, 1), (1, 1))
+    teacher, out = write_limited(tmp_path, tiny_encoder, limits), tmp_path / "out"
+    (tmp_path / "base/LICENSE").write_text("The base's terms.")
+    data = tmp_path / "data"
+    oneiro("collect", "reach", "--policy", tmp_path / "base", "--episodes", 2, "--out", data, *ONE)
+    oneiro("fit", "policy", data, "--teacher", teacher, "--out", out, *BRIEF)
+    assert (out / "LICENSE").read_text() == "The base's terms."
+
+
+def test_only_the_card_of_a_limited_residual_offers_it_for_a_robot(
+    oneiro, tiny_encoder, residual_over, tmp_path
+):
+    limits = MotionLimits((0.1, 0.1), (-1, -1), (1, 1), (1, 1), (1, 1))
+    limited = write_limited(tmp_path, tiny_encoder, limits)
+    for folder in (limited, residual_over(tmp_path / "base")):
+        oneiro("export", folder, "--out", tmp_path / "out", "--overwrite")
+        card = (tmp_path / "out/README.md").read_text()
+        assert ("lerobot-rollout" in card) == (folder == limited)
+
+
 def write_limited(home, encoder, limits):
     base, files = open_frozen(str(write_base(home / "base", drift=0.9))), open_encoder(encoder)
     size = LatentSize(files.size, 0, 4, 4, 16)

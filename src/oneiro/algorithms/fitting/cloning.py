@@ -28,6 +28,7 @@ from oneiro.data.episode import Episode
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
 from oneiro.policies.config import POLICY_FILE
 from oneiro.policies.loading import create_policy, open_policy, require_log_probs
+from oneiro.policies.papers import carry_papers
 from oneiro.policies.registry import BUILT_IN
 from oneiro.runs.resume import check_output_folder
 
@@ -102,6 +103,8 @@ def fit_and_export(
         summary = imitate(policy, episodes, every, settings, device, muon, monitor, job.checkpoint)
         checked = check(policy)
         policy.export(folder, monitor)
+        if start:
+            carry_papers(start.folder, folder)
         result = checked | {
             "episodes": recorded,
             "frames": sum(len(episode.frames) for episode in episodes),
