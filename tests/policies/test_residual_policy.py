@@ -11,9 +11,10 @@ from plugged import reacher  # noqa: F401
 from policies.test_remote_policies import openpi_server
 from reaching import CHUNK, SPEC, write_base
 from scenes import SPEC as DOTS
-from servers import command
+from servers import Log, command, serving
 
 from oneiro.backend.weights import CPU
+from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.residual import residual_bound
 from oneiro.core.vla import NO_OPTIONS
@@ -27,6 +28,9 @@ from oneiro.policies.frozen import open_base, open_frozen
 from oneiro.policies.plugins.naming import naming_plugins
 from oneiro.policies.residual.correction import ResidualNetwork, save_residual
 from oneiro.policies.residual.naming import naming_base
+from oneiro.serving.policy.served import open_served
+from oneiro.serving.policy.server import policy_server
+from oneiro.serving.settings import PolicyServerSettings
 
 pytestmark = pytest.mark.usefixtures("reach")
 
@@ -163,6 +167,27 @@ def test_it_is_served_over_a_served_base(residual_over, tmp_path):
             assert actions(outer) == pytest.approx(expected, abs=0.02)
     with naming_base(str(base)):  # Our server says what it serves, so the folder will do too.
         assert np.array_equal(actions(residual), expected)
+
+
+def test_a_served_base_does_not_lose_its_memory_unnoticed(residual_over, tmp_path, monkeypatch):
+    monkeypatch.setattr("oneiro.policies.frozen.require_named", lambda *_: None)
+
+    def serve(name, base=None):
+        with naming_base(base):
+            return open_served(str(name), None, "cpu", NO_OPTIONS, log)
+
+    base, log = write_base(tmp_path / "base"), Log()
+    inner = serve(base)
+    inner = replace(inner, description=replace(inner.description, remembers=True))
+    with serving(policy_server(inner, PolicyServerSettings(), Log())) as url:
+        residual = residual_over(url)
+        with pytest.raises(OneiroError, match="Give --base the folder"):
+            serve(residual, url)
+    serve(residual, str(base))
+    assert not log.text
+    with openpi_server(lambda _: np.zeros((5, 2), np.float32)) as (url, _):
+        serve(residual_over(url, folder="theirs"), url)
+    assert "If that base has a memory" in log.text
 
 
 @pytest.mark.usefixtures("reacher")

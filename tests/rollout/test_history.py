@@ -92,7 +92,12 @@ def test_behind_our_server(monkeypatch, scheme):
         url = url.replace("http", scheme)
         assert open_frozen(url, offered=SPEC).history == HISTORY
         lengths = played(url)
-    assert watcher.shown == expected(lengths, 4)
+        assert watcher.shown == expected(lengths, 4)
+        policy = LoadedPolicy(open_frozen(url, offered=SPEC), "cpu")
+        policy(first := {"right": dot_episode(0, 2).frames[0, 1], "state": [0]}, "push")
+        policy(first, "push", earlier=[first])  # Only one action of the chunk was run.
+        with pytest.raises(OneiroError, match="observations of 3 consecutive steps"):
+            policy(first, "push")
     with pytest.raises(OneiroError, match="up to 2 before this one as 'earlier'"):
         served.read({}, lambda message: None)
 

@@ -188,6 +188,7 @@ def ensembled(folder):
         refusal = str(error)
     episodes = zip(frames, states, scenes, strict=True)
     theirs = [_lerobots(folder, ["front"], *episode, 1) for episode in episodes]
+    assert served.description.remembers
     return {"local": local, "served": remote, "theirs": theirs, "without_session": refusal}
 
 

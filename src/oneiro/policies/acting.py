@@ -29,6 +29,20 @@ class History:
         return whole
 
 
+def require_earlier(
+    observation: Observation[Any], history: int, calls: int, policy: object
+) -> None:
+    """Without them the policy would take the robot to be standing still, and act all the same.
+
+    A caller may run only part of a chunk, so each of the episode's `calls` so far is one step.
+    """
+    if len(observation.earlier) < min(history - 1, calls):
+        raise OneiroError(
+            f"{policy} reads the observations of {history} consecutive steps. Give it those of "
+            f"the {history - 1} before each call, as `earlier`."
+        )
+
+
 def episode_actor(
     policy: Policy, scenes: Sequence[Scene], chunk: int
 ) -> Callable[[Observation[Any]], np.ndarray]:

@@ -44,6 +44,8 @@ class FrozenPolicy:
     """It brings pictures to its own size."""
     history: int = 1
     """The consecutive steps whose observations it reads. All but the last are in `earlier`."""
+    remembers: bool | None = False
+    """Its actions depend on the episode's earlier calls. Another's server does not say."""
     splits_chunks: bool = False
     """Another's server may ask for frames within a chunk, which is then run in pieces."""
     served: bool = False
@@ -136,6 +138,7 @@ def _served(url: str, options: VlaOptions, offered: Spec) -> FrozenPolicy:
         lambda device: policy,
         ours.seen_scenes if ours else (),
         history=ours.history if ours else 1,
+        remembers=ours.remembers if ours else None,
         splits_chunks=policy.reads_history,
         served=True,
     )
@@ -174,6 +177,7 @@ def _in_lerobot(name: str, folder: Path, options: VlaOptions, offered: Spec | No
         lambda device: LeRobotPolicy(checkpoint, pick_device(device)),
         warnings=checkpoint.warnings,
         history=checkpoint.history,
+        remembers=checkpoint.is_ensembled,
     )
 
 
@@ -193,5 +197,6 @@ def _residual(
         config.seen_scenes,
         base.warnings,
         history=base.history,
+        remembers=base.remembers,
         served=base.served,
     )

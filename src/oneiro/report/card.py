@@ -27,7 +27,7 @@ LICENCE_KEYS = ("license", "license_name", "license_link")
 ON_A_ROBOT = (
     "With Oneiro installed, `lerobot-rollout --strategy.discover_packages_path=oneiro.lerobot "
     "--strategy.type=oneiro` takes this folder as `--policy.path`. The motion limits in "
-    "`policy.json` come from the demonstrations of one robot in one scene, and may not suit another."
+    "`policy.json` come from the demonstrations of one robot, and may not suit another."
 )
 
 

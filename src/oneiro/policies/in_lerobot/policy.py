@@ -22,6 +22,7 @@ from oneiro.backend.passes import InPasses
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Scene
 from oneiro.data.layout import ACTION
+from oneiro.policies.acting import require_earlier
 from oneiro.policies.in_lerobot.checkpoint import LeRobotCheckpoint
 from oneiro.policies.in_lerobot.network import build_parts, guarded
 from oneiro.policies.in_lerobot.seeding import SeededRows
@@ -59,16 +60,11 @@ class LeRobotPolicy:
             return InPasses(plan, PASS_ROWS, "run the policy on")(rows, seeds)[0].numpy()
 
     def actor(self, scenes: Sequence[Scene], chunk: int) -> Callable[[Observation[Any]], Any]:
-        noise, steps, history = SceneNoise(scenes), count(step=chunk), self._checkpoint.history
+        noise, calls, history = SceneNoise(scenes), count(), self._checkpoint.history
         memories: list[dict[str, Any]] = [{} for _ in scenes]
 
         def act(observation: Observation[Any]) -> np.ndarray:
-            # Without them it would take the robot to be standing still, and act all the same.
-            if len(observation.earlier) < min(history - 1, next(steps)):
-                raise OneiroError(
-                    f"{self._checkpoint.folder} reads the observations of {history} consecutive "
-                    f"steps. Give it those of the {history - 1} before each call, as `earlier`."
-                )
+            require_earlier(observation, history, next(calls), self._checkpoint.folder)
             memory = tuple(memories[row] for row in observation.rows)
             return self.act(replace(observation, memory=memory), noise)[:, :chunk]
 

@@ -31,6 +31,8 @@ class Description:
     protocol: int = PROTOCOL
     history: int = 1
     """The consecutive steps whose observations it reads. All but the last are sent as `earlier`."""
+    remembers: bool = False
+    """Its actions depend on the session's earlier calls, as with temporal ensembling."""
 
     def __post_init__(self) -> None:
         require_range(self, "history", low=1, high=MOST_HISTORY)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from oneiro.core.interfaces import Noise, Observation, Scene
 from oneiro.core.interrupts import result_of
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.policies.acting import require_earlier
 from oneiro.policies.remote.link import Link, PolicyInput, Session
 from oneiro.wire.arrays import MessageError
 from oneiro.wire.urls import split_url
@@ -106,7 +108,7 @@ class _Row:
         self._frames: deque[np.ndarray] = deque(maxlen=max(self._pieces_back) + 1)
         self._planned = np.empty((0, 0), np.float32)
         self._session: Session | None = None
-        self._closed = False
+        self._calls, self._closed = count(), False
 
     def act(self, observation: Observation[Any], place: int) -> np.ndarray:
         """`place` is this row's in the batch."""
@@ -116,6 +118,7 @@ class _Row:
             past = [self._frames[min(back, len(self._frames) - 1)] for back in self._pieces_back]
             inputs = _input(observation, place)._replace(frames=np.stack(past))
             if (ours := self._policy.description) and ours.history > 1:
+                require_earlier(observation, ours.history, next(self._calls), self._policy.url)
                 earlier = observation.earlier[1 - ours.history :]
                 inputs = inputs._replace(earlier=tuple(_input(one, place) for one in earlier))
             self._planned = self._ask(inputs)

@@ -115,7 +115,17 @@ def open_served(
     if offered:
         require_compatible(found.spec, found.title, offered, env)
     monitor.warn_each(found.warnings)
+    # A call that fails is undone or repeated here, which a session on the base's server cannot be.
+    afresh = f"A server would ask the base of {name} in a new session at every call"
+    if found.served and found.remembers:
+        raise OneiroError(
+            f"{afresh}, but that base averages its plans over an episode. Give --base the folder "
+            "that is served there, in place of its URL."
+        )
+    if found.remembers is None:
+        monitor.warn(f"{afresh}. If that base has a memory, use `oneiro.load_policy` instead.")
     told = Description(
-        found.spec, found.chunk, found.fingerprint, found.seen_scenes, history=found.history
-    )
+        found.spec, found.chunk, found.fingerprint, found.seen_scenes,
+        history=found.history, remembers=bool(found.remembers),
+    )  # fmt: skip
     return Served(found.load(device), told, resizes=found.resizes)
