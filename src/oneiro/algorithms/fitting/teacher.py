@@ -161,5 +161,5 @@ def _corrected(residual: ResidualPolicy, seen: Observation[Any], plans: np.ndarr
 
 
 def _one_call(instruction: str, frame: np.ndarray, state: np.ndarray, chunk: np.ndarray) -> Episode:
-    nothing = np.zeros((len(chunk), 0), bool)
-    return Episode(instruction, frame[None], state[None], chunk, nothing.any(axis=1), nothing)
+    success, violations = np.zeros(len(chunk), bool), np.zeros((len(chunk), 0), bool)
+    return Episode(instruction, frame[None], state[None], chunk, success, violations)
