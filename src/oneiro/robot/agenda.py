@@ -54,7 +54,7 @@ def played_in(root: Path) -> list[Played]:
             episode.instruction,
             episode.succeeded if dataset.has_success else None,
             watched,
-            frozenset(compress(dataset.cost_channels, episode.violations.any(axis=0))),
+            frozenset(compress(dataset.cost_channels, map(any, episode.violations.T))),
         )
         for episode in dataset.stream(range(len(dataset)), ())
     ]

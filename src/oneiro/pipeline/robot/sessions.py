@@ -59,6 +59,7 @@ class SessionSource(OperatorSource):
             return os.path.relpath(Path(path).resolve(), state.run.session.resolve())
 
         assert self._recording.episode_seconds is not None
+        assert plan.base is not None
         session = Session(
             spec=plan.seen, camera_sizes=shown.camera_sizes, robot_type=shown.info.robot_type,
             base=plan.base, chunk=plan.chunk, limits=self._robot.limits,
