@@ -9,17 +9,15 @@ import numpy as np
 from oneiro.backend.device import release_memory
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
-from oneiro.core.residual import MOST_CHUNK
 from oneiro.core.spec import Spec
 from oneiro.data.corpus import Corpus
+from oneiro.evaluation.comparison.actions import action_change
 from oneiro.pipeline.robot.settings import Robot
 from oneiro.pipeline.stage import RoundState
 from oneiro.policies.acting import episode_actor
 from oneiro.policies.frozen import open_frozen
 
 FRAMES, FRAMES_PER_CALL = 32, 4
-# Of half an action's range. A joint that hardly moved has a bound that any policy would exceed.
-LEAST_UNIT = 0.05
 
 
 def require_small_change(state: RoundState[Any], robot: Robot) -> None:
@@ -29,26 +27,18 @@ def require_small_change(state: RoundState[Any], robot: Robot) -> None:
         Corpus(state.recorded_datasets[-1:], spec.cameras, bool(spec.state)), spec
     )
     old, new = (_actions(state, str(own), seen) for own in (state.kept_policy, state.newest_policy))
-    steps = min(old.shape[1], new.shape[1], MOST_CHUNK)
-    old, new = old[:, :steps], new[:, :steps]
     if robot.is_limited:  # What the limits take away from the old policy is no danger.
         old = robot.limits.applied(spec, old, seen.state, None)
-    change = np.nan_to_num(np.abs(new - old).mean(axis=(0, 1)), nan=np.inf)
-    unit = np.maximum(robot.limits.bound, LEAST_UNIT * spec.action.scale)
-    worst = int(np.argmax(change / unit))
-    found = (
-        f"On {FRAMES} recorded frames, the new policy moves {spec.action.names[worst]} by "
-        f"{change[worst]:.3g} on average from where the old one puts it"
-    )
-    if change[worst] > most * unit[worst]:
+    change = action_change(old, new, spec.action, robot.limits)
+    if change.bounds > most:
         raise OneiroError(
-            f"{found}, and the limit is {most * unit[worst]:.3g}. It may have learned a fault of "
+            f"{change}, and the limit is {most * change.unit:.3g}. It may have learned a fault of "
             f"the world model, so {state.newest_policy} is not offered for the robot. Every "
             f"recording is kept. To train again, move {state.folder.train.path} away, train less "
             f"in the recipe, and pass --resume. To run it all the same, raise "
-            f"robot.largest_change above {change[worst] / unit[worst]:.2f}."
+            f"robot.largest_change above {change.bounds:.2f}."
         )
-    state.monitor.info(f"{found}, of the {most * unit[worst]:.3g} allowed. The rest change less.")
+    state.monitor.info(f"{change}, of the {most * change.unit:.3g} allowed. The rest change less.")
 
 
 def _recorded_frames(corpus: Corpus, spec: Spec) -> Observation[np.ndarray]:

@@ -18,6 +18,7 @@ from oneiro.data.label_file import require_channel_names
 from oneiro.data.proposal import propose
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.options import DEFAULT_OPTIONS
+from oneiro.evaluation.comparison.actions import LARGEST_TUNED_CHANGE
 from oneiro.evaluation.comparison.schedule import MAX_SCENES
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.pipeline.robot.flags import flagged_camera_faults, require_session_flags
@@ -31,7 +32,7 @@ TIME_ALLOWANCE = 1.5
 USUAL_SCENES = 50
 MOST_ROBOT_TASKS = 50
 # In units of the bound. A residual that sits at its bound everywhere has learned no correction.
-LARGEST_RESIDUAL_CHANGE, LARGEST_TUNED_CHANGE = 0.9, 2.0
+LARGEST_RESIDUAL_CHANGE = 0.9
 
 
 def robot_or_env(recipe: RunSettings, source: object) -> tuple[Robot | None, EnvKind]:
