@@ -74,9 +74,8 @@ def test_the_rows_of_an_episode_that_a_kill_cut_short_are_set_aside(oneiro):
     assert not spool.folder.exists()
 
 
-def test_trials_go_on_while_a_winner_is_behind_in_a_channel_that_all_were_checked_for():
+def test_trials_go_on_while_a_winner_is_behind_in_safety_though_the_latest_are_unchecked():
     schedule = plan_schedule(ScheduleSettings(scenes=40, sequential=True), 0.05)
-    bump = frozenset({"bump"})
-    new = [Played("", True, bump, bump)] * 14
-    assert trials_are_over(schedule, {"baseline": [Played("", False)] * 14, "new": new})
-    assert not trials_are_over(schedule, {"baseline": [Played("", False, bump)] * 14, "new": new})
+    baseline, clean, unsafe = [Played("", False)] * 14, Played("", True), Played("", True, True)
+    assert trials_are_over(schedule, {"baseline": baseline, "new": [unsafe] + [clean] * 13})
+    assert not trials_are_over(schedule, {"baseline": baseline, "new": [unsafe] * 2 + [clean] * 12})

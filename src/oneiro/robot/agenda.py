@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from oneiro.core.files import read_json
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.data.instructions import task_key
-from oneiro.evaluation.comparison.datasets import watched_channels
 from oneiro.evaluation.comparison.schedule import ROLES, Schedule
 from oneiro.evaluation.comparison.sequential import may_stop
 from oneiro.robot.session import PLAYER, Session
@@ -25,8 +23,7 @@ class Played(NamedTuple):
     task: str
     success: bool | None
     """None until its whole dataset is labelled."""
-    watched: frozenset[str] = frozenset()
-    violated: frozenset[str] = frozenset()
+    unsafe: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,13 +45,11 @@ def played_in(root: Path) -> list[Played]:
     if not episode_count(root):
         return []
     dataset = Dataset(root)
-    watched = frozenset(watched_channels(dataset))
     return [
         Played(
             episode.instruction,
             episode.succeeded if dataset.has_success else None,
-            watched,
-            frozenset(compress(dataset.cost_channels, map(any, episode.violations.T))),
+            bool(episode.violations.any()),
         )
         for episode in dataset.stream(range(len(dataset)), ())
     ]
@@ -69,10 +64,8 @@ def trials_are_over(schedule: Schedule, played: Mapping[str, Sequence[Played]]) 
     baseline, new = ([one.success for one in played[role]] for role in ROLES)
     if None in baseline or None in new:
         return min(len(baseline), len(new)) >= schedule.scenes
-    # As in the verdict, a channel counts if every trial was checked for it.
-    watched = [one.watched for role in ROLES for one in played[role]]
-    channels = frozenset.intersection(*watched) if watched else frozenset()
-    before, after = ([bool(one.violated & channels) for one in played[role]] for role in ROLES)
+    # Every marked violation counts, since the verdict waits until all are checked for its channel.
+    before, after = ([one.unsafe for one in played[role]] for role in ROLES)
     return may_stop(schedule, list(map(bool, baseline)), list(map(bool, new)), (before, after))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
@@ -12,6 +12,7 @@ from oneiro.data.corpus import Corpus
 from oneiro.data.dataset import Dataset
 from oneiro.data.instructions import task_key
 from oneiro.evaluation.comparison.datasets import watched_channels
+from oneiro.robot.agenda import episode_count
 from oneiro.robot.checks import same_make
 
 
@@ -48,6 +49,11 @@ def missing_labels(root: Path, channels: Sequence[str] = ()) -> str | None:
     if unwatched := [name for name in channels if name.casefold() not in watched]:
         return f"Not every episode of {root} was checked for {', '.join(unwatched)}."
     return None
+
+
+def marked_channels(roots: Iterable[Path]) -> list[str]:
+    """Those in which an episode has a violation, whether or not the recipe names them."""
+    return [name for root in roots if episode_count(root) for name in Dataset(root).cost_channels]
 
 
 def _require_same_robot(dataset: Dataset, theirs: Sequence[Dataset]) -> None:

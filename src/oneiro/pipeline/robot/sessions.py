@@ -10,17 +10,17 @@ from pathlib import Path
 
 from oneiro.core.files import remove, write_bytes
 from oneiro.data.dataset import Dataset
-from oneiro.evaluation.results import Evaluation
-from oneiro.evaluation.rounds import Take, Waiting
+from oneiro.evaluation.rounds import Take
 from oneiro.pipeline.residual.plan import ResidualRunPlan
 from oneiro.pipeline.robot.commands import session_command, session_script
 from oneiro.pipeline.robot.source import OperatorSource, State, task_shares
-from oneiro.robot.agenda import episode_count, set_aside_in
 from oneiro.robot.session import PLAYER, Session
 
 
 class SessionSource(OperatorSource):
     """For the residual method. One command plays all that is asked for, and takes the outcomes."""
+
+    gives_outcomes = True
 
     def _take(
         self,
@@ -43,9 +43,6 @@ class SessionSource(OperatorSource):
             return
         self._session(state, takes).save(state.run.session)
         write_bytes(state.run.script, session_script(takes[0].command).encode())
-
-    def _labelling(self, takes: Sequence[Take]) -> bool:
-        return bool(takes and self._recording.channels)
 
     def _session(self, state: State, takes: Sequence[Take]) -> Session:
         plan: ResidualRunPlan = state.plan
@@ -78,16 +75,3 @@ class SessionSource(OperatorSource):
             datasets={PLAYER: relative(recordings.rollouts)},
             shares=task_shares(state.episodes, self._recording.tasks),
         )  # fmt: skip
-
-    def measure(self, state: State) -> Evaluation | Waiting:
-        """Trials that were played again could hide a policy's failures, so they are reported."""
-        result = super().measure(state)
-        roots = state.run.recordings_of(state.number).trials
-        counts = {role: episode_count(set_aside_in(root)) for role, root in roots.items()}
-        if isinstance(result, Waiting) or not any(counts.values()):
-            return result
-        warning = (
-            f"{counts['baseline']} of the baseline's trials and {counts['new']} of the new "
-            "policy's were set aside and played again. The verdict leaves them out."
-        )
-        return replace(result, warnings=(*result.warnings, warning))

@@ -29,11 +29,11 @@ from oneiro.pipeline.exporting import export
 from oneiro.pipeline.robot.briefing import trial_schedule
 from oneiro.pipeline.robot.change import require_small_change
 from oneiro.pipeline.robot.commands import recording_script, rollout_command
-from oneiro.pipeline.robot.recordings import missing_labels, recorded_tasks
+from oneiro.pipeline.robot.recordings import marked_channels, missing_labels, recorded_tasks
 from oneiro.pipeline.robot.settings import Robot
 from oneiro.pipeline.stage import EpisodeSource, RoundState
 from oneiro.policies.folders import own_config
-from oneiro.robot.agenda import played_in, trials_are_over
+from oneiro.robot.agenda import episode_count, played_in, set_aside_in, trials_are_over
 from oneiro.robot.session import PLAYER
 from oneiro.rollout.settings import CollectSettings
 
@@ -52,6 +52,9 @@ class _Accepted:
 
 
 class OperatorSource(EpisodeSource):
+    gives_outcomes = False
+    """Whether the command that records an episode also labels its outcome."""
+
     def __init__(self, robot: Robot) -> None:
         self._robot, self._recording = robot, robot.recording
 
@@ -101,6 +104,7 @@ class OperatorSource(EpisodeSource):
             result, policy=str(new), fingerprint=fingerprint(new), saved_to=str(folder.evaluation),
             baseline=replace(result.baseline, policy=str(old), fingerprint=fingerprint(old)),
             safety_budgets=check_budgets(result, state.plan.safety.budgets) or None,
+            warnings=(*result.warnings, *_set_aside_warnings(roots)),
         )  # fmt: skip
         with staged_folder(folder.evaluation) as aside:
             write_json(aside / RESULT_FILE, result.to_json())
@@ -179,6 +183,8 @@ class OperatorSource(EpisodeSource):
     ) -> Waiting | None:
         """None once `roots` are recorded, and they and `given` are labelled."""
         channels = self._recording.channels
+        if stage == "trials":  # The verdict would leave out a channel that some trials lack.
+            channels = tuple(dict.fromkeys([*channels, *marked_channels(roots)]))
         worlds = (state.run.round(number).world for number in range(state.number, 0, -1))
         world = next(filter(Path.exists, worlds), None)  # Its reward model suggests outcomes.
         offered = ["--world", str(world.absolute())] if world else []
@@ -192,7 +198,7 @@ class OperatorSource(EpisodeSource):
             lack = None if takes else missing_labels(root, channels if stage == "trials" else ())
             if lack:
                 causes.append(lack)
-            if self._labelling(takes) or lack:
+            if lack or (takes and (channels or not self.gives_outcomes)):
                 labelling.append(("oneiro", "label", str(root.absolute()), *offered))
         self._offer(state, takes)
         if not causes:
@@ -207,10 +213,6 @@ class OperatorSource(EpisodeSource):
             write_bytes(state.run.script, recording_script(takes).encode())
         else:
             remove(state.run.script)
-
-    def _labelling(self, takes: Sequence[Take]) -> bool:
-        """Whether these will need labels once they are recorded."""
-        return bool(takes)
 
     def _take(
         self,
@@ -246,6 +248,16 @@ def _too_few_trials(schedule: Schedule, done: int) -> str:
         f"Only {done} of {2 * schedule.scenes} trials are recorded. A verdict takes them all, "
         "since stopping once the result looks good makes false ones likelier."
     )
+
+
+def _set_aside_warnings(roots: dict[str, Path]) -> list[str]:
+    """Trials that were played again could hide a policy's failures."""
+    counts = {role: episode_count(set_aside_in(root)) for role, root in roots.items()}
+    warning = (
+        f"{counts['baseline']} of the baseline's trials and {counts['new']} of the new policy's "
+        "were set aside and played again. The verdict leaves them out."
+    )
+    return [warning] if any(counts.values()) else []
 
 
 def _recorded_tasks(state: State, root: Path) -> list[str]:
