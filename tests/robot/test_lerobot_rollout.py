@@ -13,6 +13,7 @@ from places import ROOT
 from toy_arm import TASKS, Bench, write_inputs
 
 from oneiro.data.dataset import Dataset
+from oneiro.data.label_file import Label
 from oneiro.data.recorded_proposals import read_proposals
 from oneiro.robot.session import open_session
 
@@ -102,9 +103,16 @@ def test_from_the_recipe_to_an_export_that_lerobot_runs(oneiro, lerobot, command
     assert "baseline" not in " ".join(bench.prompts)
     scenes = len(outcomes("run/recordings/2/new"))
     assert 2 * scenes == len(bench.sent) - 1 < len(trials)  # They stopped early.
+    labels = Dataset(Path("run/recordings/2/new")).label_file
+    labels.save([Label(0, True, violations={"bump": (1,)})])  # A channel that no recipe names.
+    waiting = oneiro(*LINE)["waiting"]
+    assert [line[-2:] for line in waiting["label"]] == [["--channels", "bump"]] * 2
+    labels.save([Label(0, True)])
     result = oneiro(*LINE)
     assert (result["promoted"], result["real_episodes"]) == (True, 20 + 2 * scenes)
-    assert "1 of the baseline's trials and 0 of" in " ".join(result["rounds"][1]["warnings"])
+    stored = json.loads(Path("run/rounds/2/evaluation/result.json").read_text())
+    for warned in (result["rounds"][1], stored):
+        assert "1 of the baseline's trials and 0 of" in " ".join(warned["warnings"])
 
     oneiro("export", "run", "--out", "better")
     shutil.rmtree("policy")
@@ -114,9 +122,16 @@ def test_from_the_recipe_to_an_export_that_lerobot_runs(oneiro, lerobot, command
     ran = lerobot("rollout", command=[*plain, homeless], steps=14, fault="interrupt")
     assert (ran["code"], len(ran["between"])) == (0, 14)
     assert_limited(np.array(ran["between"]), session.limits)
-    assert "needs --fps=30" in lerobot("rollout", command=[*plain, "--fps=60"])["code"]
-    by_keys = lerobot("rollout", command=[*plain, "--strategy.type=oneiro"], keys=" ", steps=14)
+    (flags := Path("flags.yaml").absolute()).write_text("fps: 60")
+    stored = [*(word for word in plain if word != "--fps=30"), f"--config_path={flags}"]
+    for fast in ([*plain, "--fps=60"], stored):
+        assert "needs --fps=30" in lerobot("rollout", command=[*fast, "--duration=1"])["code"]
+    plain.append("--strategy.type=oneiro")
+    by_keys = lerobot("rollout", command=plain, keys=[" q"], steps=14)
     assert np.allclose(by_keys["sent"], [ran["between"]], atol=0.05)
+    assert not by_keys["between"]  # The key that stops it does not send it home.
+    timed = lerobot("rollout", command=[*plain, "--duration=0.1"], keys=["-q"])
+    assert len(timed["sent"][0]) == 3
 
 
 def test_a_fault_stops_the_robot_names_its_cause_and_loses_nothing(lerobot, command):
@@ -137,6 +152,18 @@ def test_a_fault_stops_the_robot_names_its_cause_and_loses_nothing(lerobot, comm
         assert number == 1 or not found["between"]  # Not even the way home.
         aside = Dataset(root.with_name("rollouts-set-aside"))
         assert (outcomes(root), len(aside), aside.entries[-1].length) == ([True], number, 5)
+
+
+def test_the_way_home_comes_before_the_saving_and_can_be_halted(lerobot, command):
+    for fault in ("halt", "interrupt"):
+        found = lerobot("rollout", command=command, keys="s", fault=fault, steps=3)
+        assert (found["code"], len(found["between"])) == (0, 3)
+        said = found["said"]
+        assert said.index("Halted") < said.index("Saving") < said.index("support it first")
+    assert outcomes("run/recordings/1/rollouts") == [True, True]
+    stays = lerobot("rollout", command=[*command, "--return_to_initial_position=false"], keys="s")
+    assert ("support it first" in stays["said"], stays["between"]) == (True, [])
+    assert "episode_seconds" in lerobot("rollout", command=[*command, "--duration=5"])["code"]
 
 
 def test_an_episode_that_could_not_be_saved_is_saved_by_the_next_sitting(lerobot, command):

@@ -44,9 +44,11 @@ class Person(io.StringIO):
             self.sent.append([])
         elif text.startswith("Stopped."):
             self.press(self.pressing[-1])
+        elif text.startswith("Halted."):
+            self.press("q")
         elif "Enter disconnects" in text:
             self.press("\n")
-        if text.startswith(("Saved", "Stopped")):
+        if text.startswith(("Keep clear", "Saving", "Stopped")):
             self.running = False
         return super().write(text)
 
@@ -103,6 +105,8 @@ class ToyArm(Robot):
             person.between.append(targets)
             if len(person.between) == person.steps and person.fault == "interrupt":
                 signal.raise_signal(signal.SIGINT)
+            if len(person.between) == person.steps and person.fault == "halt":
+                person.press(" ")
             return action
         person.sent[-1].append(targets)
         if len(person.sent[-1]) == person.steps and person.pressing[0] != "-":

@@ -98,4 +98,8 @@ class Bench:
     def hold(self, *_):
         pass
 
-    go_home = wait = prepare = await_enter = hold
+    def go_home(self, halted):
+        return True
+
+    wait = prepare = await_enter = hold
+    is_away = False

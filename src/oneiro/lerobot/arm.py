@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from lerobot.rollout import RolloutContext, RolloutStrategy
+from lerobot.rollout import RolloutContext
 from lerobot.utils import robot_utils
 from lerobot.utils.feature_utils import build_dataset_frame
 
@@ -17,6 +18,7 @@ from oneiro.robot.controller import Reading
 from oneiro.robot.session import Session
 
 FASTEST_HOMING_SECONDS, SLOWEST_HOMING_SECONDS = 2.0, 10.0
+HOMING_RATE = 50
 
 
 class LeRobotArm:
@@ -34,6 +36,10 @@ class LeRobotArm:
         require_robot(session, self._robot.robot_type, fps, self._pictures, self._names, state)
         self._observed: dict[str, Any] = {}
         self._sent: np.ndarray | None = None
+
+    @property
+    def is_away(self) -> bool:
+        return self._sent is not None
 
     def observe(self) -> Reading:
         self._observed = self._robot.get_observation()
@@ -60,23 +66,30 @@ class LeRobotArm:
         elif self._sent[~is_target].any():
             self.send(np.where(is_target, self._sent, 0))
 
-    def go_home(self) -> None:
-        """To the pose in which it was connected, at half of the demonstrations' top speed."""
-        hardware = self._context.hardware
+    def go_home(self, halted: Callable[[], bool]) -> bool:
+        """To the pose in which it was connected. LeRobot's own way there cannot be halted."""
         if self._sent is None or not self._context.runtime.cfg.return_to_initial_position:
-            return
-        steps = [
-            abs(hardware.initial_position[name] - sent) / most
-            for name, sent, most in zip(
-                self._names, self._sent, self._session.limits.step, strict=True
-            )
-            if name in hardware.initial_position and most > 0
-        ]
-        seconds = 2 * max(steps, default=0) / self._session.spec.fps
-        seconds = min(max(seconds, FASTEST_HOMING_SECONDS), SLOWEST_HOMING_SECONDS)
+            return True
+        first, spec = self._context.hardware.initial_position, self._session.spec
+        self._observed = self._robot.get_observation()
+        start = np.where(spec.action.is_absolute, self._sent, 0)
+        end = start.copy()
+        for number, name in enumerate(self._names):
+            if name in first and spec.action.is_absolute[number]:
+                start[number], end[number] = self._observed[name], first[name]
+        if not np.isfinite([start, end]).all():
+            raise OneiroError("The robot's pose is NaN or infinite. Check its motors and cables.")
+        # At half of the demonstrations' top speed, unless that would take very long.
+        most = np.array(self._session.limits.step)
+        steps = np.max(np.abs(end - start)[most > 0] / most[most > 0], initial=0)
+        seconds = np.clip(2 * steps / spec.fps, FASTEST_HOMING_SECONDS, SLOWEST_HOMING_SECONDS)
+        for target in np.linspace(start, end, round(seconds * HOMING_RATE) + 1)[1:]:
+            if halted():
+                return False
+            self.send(target)
+            self.wait(1 / HOMING_RATE)
         self._sent = None
-        if steps and not RolloutStrategy.return_to_initial_position(hardware, seconds):
-            raise OneiroError("The robot did not return to its first pose. Check its cables.")
+        return True
 
     def wait(self, seconds: float) -> None:
         robot_utils.precise_sleep(seconds)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from draccus.cfgparsing import load_config
 from lerobot.configs import parser
 from lerobot.policies import PreTrainedPolicy
 from lerobot.rollout import RolloutConfig
@@ -79,11 +80,26 @@ class OneiroPolicy(PreTrainedPolicy):
 
 def _check_flags(session: Session, folder: Path) -> None:
     """LeRobot tells a policy neither its rate nor its strategy, and the limits are per step."""
-    if parser.parse_arg("config_path"):
-        return
-    refuse_robot(rate_faults(session, float(parser.parse_arg("fps") or RolloutConfig.fps)))
-    if session.datasets and parser.parse_arg("strategy.type") != LEROBOT_TYPE:
+    stored = _stored_flags()
+    fps = _last_flag("fps") or stored.get("fps") or RolloutConfig.fps
+    refuse_robot(rate_faults(session, float(fps)))
+    strategy = _last_flag("strategy.type") or stored.get("strategy", {}).get("type")
+    if session.datasets and strategy != LEROBOT_TYPE:
         raise OneiroError(f"{folder} is a recording session. Add --strategy.type={LEROBOT_TYPE}.")
+
+
+def _last_flag(name: str) -> str | None:
+    """LeRobot obeys the last of a repeated flag, though its `parse_arg` gives the first."""
+    tails = (sys.argv[start:] for start in range(len(sys.argv) - 1, 0, -1))
+    return next(filter(None, (parser.parse_arg(name, tail) for tail in tails)), None)
+
+
+def _stored_flags() -> dict[str, Any]:
+    """Those of --config_path, which LeRobot has read already."""
+    if not (path := parser.parse_arg("config_path")):
+        return {}
+    with Path(path).open() as file:
+        return load_config(file, file=path) or {}
 
 
 def _reading(batch: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 from lerobot.configs.video import RGBEncoderConfig, rgb_encoder_defaults
 from lerobot.rollout import RolloutContext, RolloutStrategy, RolloutStrategyConfig
@@ -40,13 +41,18 @@ class OneiroStrategy(RolloutStrategy):
                 )
             if flags.interpolation_multiplier != 1:
                 raise OneiroError("This strategy does not interpolate. Leave out that flag.")
-            arm = LeRobotArm(ctx, policy.session)
+            session = policy.session
+            if flags.duration > 0 and session.datasets:
+                raise OneiroError("Leave out --duration. robot.episode_seconds ends an episode.")
+            if flags.duration > 0:
+                session = replace(session, max_steps=math.ceil(flags.duration * flags.fps))
+            arm = LeRobotArm(ctx, session)
             recorder = LeRobotRecorder(
                 ctx.data.dataset_features, ctx.hardware.robot_wrapper.robot_type, round(flags.fps),
                 self.config.rgb_encoder,
             )  # fmt: skip
             keys = Keys(ctx.runtime.shutdown_event.is_set)
-            sitting = Sitting(policy.session, policy.folder, policy.players, arm, recorder, keys)
+            sitting = Sitting(session, policy.folder, policy.players, arm, recorder, keys)
             if not sitting.run(flags.task):
                 raise SystemExit(1)
 

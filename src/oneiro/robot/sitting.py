@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -26,13 +26,19 @@ from oneiro.robot.spool import Spool
 
 LATE_SECONDS = 1.0
 OUTCOMES, AGAIN = {"s": True, "f": False}, "r"
+ANSWERS = "".join([*OUTCOMES, AGAIN])
 QUESTION = (
     "Stopped. S: success, F: failure, R: set it aside and play it again. Each sends the robot to "
     "its first pose. Q quits, and leaves it where it is."
 )
+HALTED = "Halted. Enter sends the robot on to its first pose. Q quits, and leaves it where it is."
 
 
 class Arm(Protocol):
+    @property
+    def is_away(self) -> bool:
+        """Whether it has left its first pose, in which it rested without power."""
+
     def observe(self) -> Reading: ...
 
     def send(self, action: np.ndarray) -> None: ...
@@ -40,7 +46,8 @@ class Arm(Protocol):
     def hold(self) -> None:
         """Keeps it where it was last sent."""
 
-    def go_home(self) -> None: ...
+    def go_home(self, halted: Callable[[], bool]) -> bool:
+        """False if it stopped on the way. It asks `halted` before each step."""
 
     def wait(self, seconds: float) -> None: ...
 
@@ -88,16 +95,14 @@ class Sitting:
                 prompt = f"{turn.prompt} Enter starts the robot, Q quits."
                 if self._keys.ask(prompt, ENTER) == QUIT:
                     break
-                if (key := self._episode(turn)) == QUIT:
-                    self._await_release()
+                if not self._episode(turn, played[turn.role]):
                     break
-                if key in OUTCOMES:
-                    played[turn.role].append(Played(turn.task, OUTCOMES[key]))
-                self._arm.go_home()
         except Exception as error:  # A driver may raise anything.
             self._stop_for(error)
             return False
-        if turn is None:
+        if self._arm.is_away:
+            self._await_release()
+        if next_turn(self._session, played, task) is None:
             _say("All are recorded. Run `oneiro improve` again, with --resume.")
         elif self._roots:
             _say("Run the same command to go on from here.")
@@ -120,30 +125,38 @@ class Sitting:
         for warning in pose_warnings(self._session, reading.get(layout.STATE, np.zeros(0))):
             _say(f"warning: {warning}")
 
-    def _episode(self, turn: Turn) -> str:
-        """The key that settled it. Whatever was played is saved, however it ends."""
-        if turn.role not in self._roots:
-            return self._play(turn, None) or AGAIN
-        spool, key = Spool(self._roots[turn.role]), None
-        spool.begin(turn.task)
+    def _episode(self, turn: Turn, played: list[Played]) -> bool:
+        """False if the person quits. Whatever was played is saved, however it ends."""
+        spool = Spool(self._roots[turn.role]) if self._roots else None
+        key: str | None = None
+        if spool:
+            spool.begin(turn.task)
         try:
-            key = self._play(turn, spool)
-            if key not in OUTCOMES and spool.has_rows():
-                key = self._keys.ask(QUESTION, "".join([*OUTCOMES, AGAIN]))
+            try:
+                key = self._control(turn, spool)
+            finally:
+                self._arm.hold()
+            if spool and not spool.has_rows():
+                return key != QUIT
+            if key not in OUTCOMES:
+                key = self._keys.ask(QUESTION, ANSWERS)
+            if key == QUIT:
+                return False
+            if key in OUTCOMES:
+                played.append(Played(turn.task, OUTCOMES[key]))
+            _say("Keep clear while the robot returns to its first pose. Space halts it.")
+            if spool:
+                self._settle(turn.role, OUTCOMES.get(key))
+            # Saving takes long enough for a person to have reached in, so the robot moves first.
+            return self._go_home()
         finally:
-            if was_played := spool.has_rows():
+            if spool and spool.has_rows():
                 self._save(turn.role, OUTCOMES.get(key or ""))
-            spool.discard()
-        return key if key and (was_played or key == QUIT) else AGAIN
-
-    def _play(self, turn: Turn, spool: Spool | None) -> str | None:
-        """Returns the key that ended it, if one did."""
-        try:
-            return self._control(turn, spool)
-        finally:
-            self._arm.hold()
+            elif spool:
+                spool.discard()
 
     def _control(self, turn: Turn, spool: Spool | None) -> str | None:
+        """Returns the key that ended the episode, if one did."""
         session, arm = self._session, self._arm
         controller = Controller(
             self._players[turn.role], Scene(session.seed, turn.number), turn.task
@@ -166,16 +179,36 @@ class Sitting:
             arm.wait(sent + 1 / session.spec.fps - seconds - time.perf_counter())
         return None
 
+    def _go_home(self) -> bool:
+        """False if the person quits on the way."""
+
+        def halted() -> bool:
+            key = self._keys.pressed()
+            return key is not None and key not in ANSWERS  # An answer may be pressed twice.
+
+        while not self._arm.go_home(halted):
+            self._arm.hold()
+            if self._keys.ask(HALTED, ENTER) == QUIT:
+                return False
+        return True
+
+    def _destination(self, role: str, success: bool | None) -> Path:
+        return set_aside_in(self._roots[role]) if success is None else self._roots[role]
+
+    def _settle(self, role: str, success: bool | None) -> None:
+        """Stores the spooled episode's outcome, unless that has been done."""
+        if (spool := Spool(self._roots[role])).read().number is None:
+            spool.end(success, episode_count(self._destination(role, success)))
+
     def _save(self, role: str, success: bool | None = None) -> None:
         """Moves the spooled episode into its dataset. After a kill, it goes on where it stopped."""
-        root = self._roots[role]
-        spool, datasets = Spool(root), {True: root, False: root, None: set_aside_in(root)}
-        if spool.read().number is None:
-            spool.end(success, episode_count(datasets[success]))
+        self._settle(role, success)
+        spool = Spool(root := self._roots[role])
         episode = spool.read()
-        destination = datasets[episode.success]
+        destination = self._destination(role, episode.success)
         assert episode.number is not None
         if episode_count(destination) <= episode.number:
+            _say("Saving the episode.")
             self._recorder.append(destination, self._columns(role), spool, episode.task)
         if episode.success is None:
             _say("Saved, and set aside: it has no outcome, and will be played again.")
