@@ -55,3 +55,8 @@ def test_nothing_is_sent_for_an_action_or_a_state_that_is_not_finite(fault):
     for chunks, state in ((wrong, fine[:, 0]), (fine, wrong[:, 0])):
         with pytest.raises(OneiroError, match="nothing was sent"):
             LIMITS.applied(ARM_SPEC, chunks, state, None)
+
+
+def test_a_short_quick_move_does_not_make_its_whole_range_the_bound():
+    actions = sweep(0.2).clip(max=1)
+    assert demonstrated_limits(ARM_SPEC, [actions], [actions]).bound[0] == pytest.approx(0.2)

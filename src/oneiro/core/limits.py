@@ -13,6 +13,8 @@ from oneiro.core.spec import FLOAT32_MAX, ActionSpec, Spec
 
 # A residual may move a target as far as a brisk demonstrator moves it in this time.
 BOUND_SECONDS = 0.15
+# And at most this share of half its range, which demonstrations span less widely than a simulator.
+MOST_TARGET_BOUND = 0.4
 # Not the maximum, which a single glitch in a recording would decide.
 BRISK, FASTEST = 0.99, 0.999
 
@@ -74,7 +76,8 @@ def demonstrated_limits(
     action, every = spec.action, np.concatenate(actions)
     low, high = every.min(axis=0), every.max(axis=0)
     apart = max(1, round(BOUND_SECONDS * spec.fps))
-    usual_bound = residual_bound(action) * (high - low) / 2
+    shares = np.maximum(residual_bound(action), MOST_TARGET_BOUND * action.is_absolute)
+    usual_bound = shares * (high - low) / 2
     # A delta is itself a speed, so its range is all the limit that it needs.
     bound = np.where(action.is_absolute, _travel(actions, apart, BRISK), usual_bound)
     step = np.where(action.is_absolute, _travel(actions, 1, FASTEST), high - low)
@@ -101,6 +104,16 @@ def describe_limits(limits: MotionLimits, names: Sequence[str]) -> list[str]:
     ]
 
 
+def pose_places(spec: Spec) -> list[int | None]:
+    """For each target, where the state gives the pose that it aims at."""
+    places = spec.action.measured_by(spec.state)
+    if all(place is None for place in places) and len(spec.state) == spec.action.size:
+        # The two lists have other names, but an arm's state of that size is its joints.
+        is_pose = spec.action.is_absolute & spec.action.rests_at_pose
+        places = [number if own else None for number, own in enumerate(is_pose)]
+    return places
+
+
 def _travel(actions: Sequence[np.ndarray], apart: int, quantile: float) -> np.ndarray:
     """[D] how far a number moves in so many steps, among the moments at which it moves at all."""
     moves = np.abs(np.concatenate([own[apart:] - own[:-apart] for own in actions]))
@@ -112,12 +125,7 @@ def _measured(spec: Spec, state: np.ndarray | None, actions: np.ndarray) -> np.n
     poses = actions.copy()
     if state is None:
         return poses
-    places = spec.action.measured_by(spec.state)
-    if all(place is None for place in places) and len(spec.state) == spec.action.size:
-        # The two lists have other names, but an arm's state of that size is its joints.
-        is_pose = spec.action.is_absolute & spec.action.rests_at_pose
-        places = [number if own else None for number, own in enumerate(is_pose)]
-    for number, place in enumerate(places):
+    for number, place in enumerate(pose_places(spec)):
         if place is not None:
             poses[:, number] = state[:, place]
     return poses

@@ -17,6 +17,9 @@ COLOUR_FEATURES = 3 * HUES
 # Added to each channel, so that noise does not decide the hue of a dark pixel.
 DARK = 8
 AREA_WEIGHT = 0.3
+# Broad hues: how sharply one's weight falls around the colour wheel, and the distances from grey
+# between which it rises from nothing to its full weight.
+SHARPNESS, PALE, VIVID, BROAD_WEIGHT = 8.0, 0.12, 0.32, 0.05
 
 
 def colour_moments(images: Tensor) -> Tensor:
@@ -35,29 +38,48 @@ def colour_moments(images: Tensor) -> Tensor:
     return torch.stack([*centroids, area], dim=2).flatten(1)
 
 
+def broad_hues() -> Tensor:
+    """[HUES, HUES] each narrow hue's weight in overlapping ones around the colour wheel.
+
+    Video compression and a change of light move pixels between narrow hues, and the centroid of a
+    rare one then jumps. They hardly move a pixel around the wheel.
+    """
+    shares = (torch.arange(STEPS) + 0.5) / STEPS - 1 / 3
+    red, green = torch.cartesian_prod(shares, shares).T
+    blue = -red - green
+    angle = torch.atan2(3**0.5 * (green - blue), 2 * red - green - blue)
+    nearness = torch.cos(angle[:, None] - 2 * torch.pi * torch.arange(HUES) / HUES) - 1
+    vividness = (torch.stack([red, green, blue]).norm(dim=0) - PALE) / (VIVID - PALE)
+    return BROAD_WEIGHT * torch.exp(SHARPNESS * nearness) * vividness.clamp(0, 1)[:, None] ** 2
+
+
 class ColourOffsets(nn.Module):
     """How far each hue is from its usual place. One that is hidden counts as being there."""
 
     centroid: Tensor
     area: Tensor
+    mixing: Tensor | None
 
-    def __init__(self, views: int) -> None:
+    def __init__(self, views: int, broad: bool) -> None:
         super().__init__()
+        self.register_buffer("mixing", broad_hues() if broad else None)
         self.register_buffer("centroid", torch.zeros(views, HUES, 2))
         self.register_buffer("area", torch.zeros(views, HUES, 1))
 
     def forward(self, moments: Tensor) -> Tensor:
         """[N, V, COLOUR_FEATURES] to the same shape."""
-        centroid, area = _split(moments)
+        centroid, area = self._split(moments)
         offset = (centroid - self.centroid) * area / (area + 1)
         return torch.cat([offset, AREA_WEIGHT * area / (area + self.area + 1)], dim=3).flatten(2)
 
     def fit(self, moments: Tensor) -> None:
-        centroid, area = _split(moments)
+        centroid, area = self._split(moments)
         self.centroid.copy_((centroid * area).sum(dim=0) / area.sum(dim=0).clamp(min=1))
         self.area.copy_(area.mean(dim=0))
 
-
-def _split(moments: Tensor) -> tuple[Tensor, Tensor]:
-    table = moments.float().unflatten(2, (HUES, 3))
-    return table[..., :2], table[..., 2:]
+    def _split(self, moments: Tensor) -> tuple[Tensor, Tensor]:
+        centroid, area = moments.float().unflatten(2, (HUES, 3)).split([2, 1], dim=3)
+        if self.mixing is None:
+            return centroid, area
+        total = self.mixing.T @ area
+        return self.mixing.T @ (centroid * area) / total.clamp(min=1e-4), total

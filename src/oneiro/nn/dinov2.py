@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -53,6 +53,11 @@ class EncoderFiles:
 
     folder: Path
     size: VitSize
+
+    def for_frames(self, side: int) -> EncoderFiles:
+        """Frames that fit in half of the patches on a side get no more, which is much faster."""
+        half = replace(self.size, grid=GRID // 2)
+        return replace(self, size=half) if side <= half.side else self
 
     def load(self, device: torch.device) -> ImageEncoder:
         path = self.folder / WEIGHTS_FILE

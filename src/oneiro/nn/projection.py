@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from oneiro.backend.device import sent_to
 from oneiro.backend.inputs import TEXT_FEATURES, text_features
+from oneiro.core.limits import pose_places
 from oneiro.core.spec import Spec
 from oneiro.nn.colours import COLOUR_FEATURES, ColourOffsets
 from oneiro.nn.image_encoder import feature_size
@@ -22,6 +23,10 @@ from oneiro.nn.sizes import LatentSize
 SEGMENTS = 4
 # The state is known exactly, and would otherwise be lost among the many image components.
 STATE_GAIN = 2.0
+# Filmed tokens also tell the light and the sitting, by which episodes are soon learned by heart.
+FILMED_TOKEN_GAIN = 0.25
+# Of half an action's range, so that the jitter of a joint at rest is not magnified.
+LEAST_MOTION = 0.02
 MOST_FITTED_ROWS = 4096
 
 
@@ -93,12 +98,17 @@ class Components(nn.Module):
 
 
 class Projection(nn.Module):
-    """A latent state is the proposal, the state, the cameras' components and the task's."""
+    """A latent state is the proposal, the state, the cameras' components and the task's.
+
+    A proposed target is given as the motion from the measured pose. Otherwise it would all but
+    repeat the state, and what the base policy intends would be lost in the difference.
+    """
 
     state_mean: Tensor
     state_scale: Tensor
     action_center: Tensor
     action_scale: Tensor
+    proposal_scale: Tensor
     free: Tensor
     """[D] 1 where a residual may act, and 0 for a delta that the base always leaves at 0."""
 
@@ -106,14 +116,17 @@ class Projection(nn.Module):
         super().__init__()
         views, state = len(spec.cameras), len(spec.state)
         self.tokens = Components(views, feature_size(size.encoder) - COLOUR_FEATURES, size.tokens)
-        self.colour_offsets = ColourOffsets(views)
+        self.colour_offsets = ColourOffsets(views, broad=size.filmed)
         self.colours = Components(views, COLOUR_FEATURES, size.colours)
         self.task = Components(1, TEXT_FEATURES, size.tasks)
         self.register_buffer("state_mean", torch.zeros(state))
         self.register_buffer("state_scale", torch.ones(state))
         self.register_buffer("action_center", torch.tensor(spec.action.center))
         self.register_buffer("action_scale", torch.tensor(spec.action.scale))
+        self.register_buffer("proposal_scale", torch.tensor(spec.action.scale))
         self.register_buffer("free", torch.ones(spec.action.size))
+        self._poses = [pair for pair in enumerate(pose_places(spec)) if pair[1] is not None]
+        self._token_gain = FILMED_TOKEN_GAIN if size.filmed else 1.0
         self._is_absolute = spec.action.is_absolute.tolist()
         self.changing = SEGMENTS * spec.action.size + state + views * (size.tokens + size.colours)
         self.size = self.changing + size.tasks
@@ -121,9 +134,9 @@ class Projection(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         """[N, size]"""
         parts = (
-            (inputs.proposal - self.action_center) / self.action_scale,
+            (inputs.proposal - self._origin(inputs.state)) / self.proposal_scale,
             (inputs.state - self.state_mean) / self.state_scale,
-            self.tokens(inputs.features[..., :-COLOUR_FEATURES]),
+            self._token_gain * self.tokens(inputs.features[..., :-COLOUR_FEATURES]),
             self.colours(self.colour_offsets(inputs.features[..., -COLOUR_FEATURES:])),
             self.task(inputs.text[:, None]),
         )
@@ -131,7 +144,11 @@ class Projection(nn.Module):
 
     def proposal_in(self, latents: Tensor) -> Tensor:
         """[..., SEGMENTS, D], where an action's range spans -1 to 1."""
-        return latents[..., : SEGMENTS * len(self.action_scale)].unflatten(-1, (SEGMENTS, -1))
+        size, scale = SEGMENTS * len(self.action_scale), self.action_scale
+        proposal = latents[..., :size].unflatten(-1, (SEGMENTS, -1))
+        state = latents[..., size : size + len(self.state_mean)] * self.state_scale
+        origin = self._origin(state + self.state_mean) - self.action_center
+        return proposal * (self.proposal_scale / scale) + origin / scale
 
     def gives_same_states(self, other: Projection) -> bool:
         """`free` is of the base policy, and plays no part in a latent state."""
@@ -141,7 +158,7 @@ class Projection(nn.Module):
     def fit(self, inputs: InputRows) -> None:
         """It reads no outcome, so held-out episodes may take part."""
         chosen = torch.randperm(len(inputs.proposal))[:MOST_FITTED_ROWS]
-        features, state, _, text = inputs.rows(chosen, self.state_mean.device)
+        features, state, proposal, text = inputs.rows(chosen, self.state_mean.device)
         self.tokens.fit(features[..., :-COLOUR_FEATURES])
         self.colour_offsets.fit(features[..., -COLOUR_FEATURES:])
         self.colours.fit(self.colour_offsets(features[..., -COLOUR_FEATURES:]))
@@ -149,9 +166,19 @@ class Projection(nn.Module):
         self.state_mean.copy_(state.mean(dim=0))
         spread = (state - self.state_mean).square().mean(dim=0).sqrt()
         self.state_scale.copy_(spread.where(spread > 1e-6, 1) / STATE_GAIN)
+        motion = (proposal - self._origin(state)).square().mean(dim=(0, 1)).sqrt()
+        for number, _ in self._poses:
+            self.proposal_scale[number] = motion.maximum(LEAST_MOTION * self.action_scale)[number]
         self.find_free_actions(inputs)
 
     def find_free_actions(self, inputs: InputRows) -> None:
         """A base cannot undo a drift in a direction in which it never moves."""
         moved = inputs.proposal.flatten(0, 1).any(dim=0)
         self.free.copy_(moved | torch.tensor(self._is_absolute, device=moved.device))
+
+    def _origin(self, state: Tensor) -> Tensor:
+        """[..., S] to [..., 1, D]: the measured pose, or else the middle of the action's range."""
+        origin = self.action_center.repeat(*state.shape[:-1], 1)
+        for number, place in self._poses:
+            origin[..., number] = state[..., place]
+        return origin.unsqueeze(-2)

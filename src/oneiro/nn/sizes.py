@@ -47,6 +47,8 @@ class LatentSize:
     """Those of each camera's colour moments."""
     hidden: int = 256
     """Width of every network that reads the latent state."""
+    filmed: bool = False
+    """The frames are a real robot's: compressed in its recordings, and under changing light."""
 
     def __post_init__(self) -> None:
         require_range(self, "tasks", "tokens", "colours", low=0, high=1024)

@@ -14,7 +14,7 @@ from oneiro.core.hub import is_hub_id
 from oneiro.core.migrations import require_resumable, retuned_settings
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.pipeline.finetune.settings import ROBOT_BUDGET, FinetuneRecipe
-from oneiro.pipeline.residual.settings import RESIDUAL_ROBOT_BUDGET, ResidualRecipe
+from oneiro.pipeline.residual.settings import ROBOT_DEFAULTS, ResidualRecipe
 from oneiro.runs.resume import without
 from oneiro.wire.urls import is_url
 
@@ -49,7 +49,7 @@ def resolve_improve(
         kept = without(stored, ("policy", "env", "simulator.python"))
         settings = resolve_settings(
             ResidualRecipe, "improve", recipe=recipe, overrides=given, stored=kept,
-            defaults=lambda chosen: {} if chosen.get("env") else {"budget": RESIDUAL_ROBOT_BUDGET},
+            defaults=lambda chosen: {} if chosen.get("env") else ROBOT_DEFAULTS,
         )  # fmt: skip
         earlier = [Path(name) for name in stored.get("datasets", ())]
         return replace(settings, datasets=_with_earlier(settings.datasets, earlier))

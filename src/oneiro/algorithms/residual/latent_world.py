@@ -40,6 +40,8 @@ from oneiro.world_model.latent.transitions import FOLDS, Transitions
 FEWEST_EPISODES = 2 * FOLDS
 MOST_TASK_COMPONENTS = 8
 USUAL_CHUNK = 8
+# A robot gives fewer episodes than a simulator does.
+ROBOT_HIDDEN = 128
 
 
 def fit_latent_world(
@@ -67,11 +69,15 @@ def fit_latent_world(
     corpus, spec, base = open_datasets(datasets, settings, robot)
     monitor.warn_each(corpus.warnings)
     torch.manual_seed(settings.seed)
-    encoder = open_encoder(settings.encoder).load(device)
-    config = _planned(corpus, spec, base, encoder, settings, max_steps)
     if robot is None and not any(dataset.origin for dataset in corpus.datasets):
         limits = motion_limits(corpus, spec)
-    config = replace(config, limits=limits)
+    files = open_encoder(settings.encoder)
+    # A robot waits for the encoder at every call.
+    encoder = (files.for_frames(max(spec.height, spec.width)) if limits else files).load(device)
+    config = _planned(corpus, spec, base, encoder, settings, max_steps)
+    if limits:
+        size = replace(config.size, hidden=ROBOT_HIDDEN, filmed=True)
+        config = replace(config, size=size, limits=limits)
     if resume and (out / WORLD_FILE).is_file():
         finished = read_latent_config(out)
         require_same(out, _identity(finished), _identity(config))
