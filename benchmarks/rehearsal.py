@@ -1,251 +1,244 @@
-"""The user who has an arm and no simulator, played from their demonstrations to a verdict.
+"""A user of docs/real-arm.md, played from their demonstrations to a verdict.
 
-python benchmarks/rehearsal.py --out runs/rehearsal --jobs 3 --workers 4
-python benchmarks/rehearsal.py --out runs/tuning --validation --seeds 1 -- "train.iterations = 30"
+python benchmarks/rehearsal.py --out runs/rehearsal
+python benchmarks/rehearsal.py --out runs/rehearsal --policy diffusion --seeds 201 --no-cloning
 
-`improve` gets datasets and files of outcomes, and asks for more. Afterwards the policies are
-measured in `tabletop/arm` on further scenes, which teach and choose nothing.
+It needs `lerobot`. That records every episode, through the plug-in in `rehearsal_robot`, and trains
+the base policy. Oneiro gets the recordings, and never the simulator.
 """
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import json
-import time
-import tomllib
-from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+import multiprocessing
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import rehearsal_training
 import tyro
-from rehearsal_robot import ENV, Robot
+from lerobot.datasets.aggregate import aggregate_datasets
+from lerobot.scripts import lerobot_record, lerobot_rollout
+from rehearsal_measure import measure
 
-from oneiro.config.recipes import merged
-from oneiro.core.errors import NothingToLearnError
+from oneiro.cli.main import main as oneiro_main
 from oneiro.core.files import read_json, write_json
-from oneiro.core.processes import CONTEXT
 from oneiro.envs.tabletop.spec import ARM_TASKS
 
-RECIPE, DEMONSTRATIONS = "tabletop-arm", 80
-# The first seed, and the first of the seeds of the scenes that are measured.
-VALIDATION, FRESH = (1000, 600_000), (102, 6_000_002)
-CHUNK, WEAK, LEAST_GAIN = 48, (0.25, 0.6), 0.15
-TINY = """
-budget = 48
-eval.episodes = 6
-clone.steps = 3
-fit = { videos = 0, codec_fit.steps = 3, dynamics_fit.steps = 3, head_fit.steps = 3 }
-audit.videos = 0
-train = { iterations = 1, ignore_audit = true, grpo.groups = 2, eval.episodes = 2 }
+GUIDE = Path(__file__).parents[1] / "docs/real-arm.md"
+WEAK, LEAST_GAIN = (25, 60), 20
+PROGRAMS = {
+    "oneiro": oneiro_main,
+    "lerobot-record": lerobot_record.main,
+    "lerobot-rollout": lerobot_rollout.main,
+    "lerobot-train": rehearsal_training.train,
+}
+RECORDING = """
+--dataset.push_to_hub=false --dataset.reset_time_s=0 --play_sounds=false
+--dataset.streaming_encoding=true --dataset.encoder_queue_maxsize=1000 --dataset.encoder_threads=1
 """
+TRAINING = """
+--policy.device=cpu --policy.push_to_hub=false --trackio.enable=false --num_workers=0
+--batch_size=32 --use_policy_training_preset=false --optimizer.type=adamw
+--optimizer.weight_decay=0.05 --scheduler.type=cosine_annealing_with_warmup
+--scheduler.num_warmup_steps=100
+"""
+# Each runs 12 actions from a call, as a residual does, so no gain comes from a shorter chunk.
+NETWORKS = {
+    "act": """
+        --policy.chunk_size=12 --policy.dim_model=96 --policy.n_heads=4 --policy.dim_feedforward=256
+        --policy.n_encoder_layers=2 --policy.use_vae=false --policy.dropout=0 --policy.pre_norm=true
+    """,
+    "diffusion": """
+        --policy.horizon=16 --policy.down_dims=[32,64] --policy.diffusion_step_embed_dim=32
+        --policy.noise_scheduler_type=DDIM --policy.num_inference_steps=4
+        --policy.prediction_type=sample --policy.drop_n_last_frames=3
+    """,
+}
 
 
 @dataclass(frozen=True)
 class Rehearsal:
+    """Run again with the same `out`, it goes on where it stopped."""
+
     out: Path
-    seed: int
-    scenes: int
-    """The seed of those that are measured."""
-    changes: str
-    """To the recipe, as TOML, with semicolons for line ends."""
-    episodes: int
-    tiny: bool
-    device: str
-    workers: int
+    policy: Literal["act", "diffusion"] = "act"
+    seeds: tuple[int, ...] = (201, 202, 203)
+    """They share the demonstrations and the base policy."""
+    cloning: bool = True
+    demonstrations: int = 24
+    steps: int = 1200
+    """Of the base policy's training. Cloning gets half as many."""
+    rollouts: int = 200
+    """For cloning."""
+    scenes: int = 500
+    flags: str = ""
+    """Further ones for `oneiro improve`."""
 
-    @property
-    def home(self) -> Path:
-        """Rehearsals of one seed share the demonstrations and the baseline."""
-        return self.out / f"seed-{self.seed}"
+    def run(self, *words: object) -> str:
+        """What the command printed."""
+        printed = self.out / f"printed-{os.getpid()}"
 
-    @property
-    def folder(self) -> Path:
-        name = hashlib.sha256(self.changes.encode()).hexdigest()[:8]
-        return self.home / (f"changed-{name}" if self.changes else "recipe")
+        def command() -> None:
+            with printed.open("w") as output, (self.out / "log").open("a") as log:
+                os.dup2(output.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+            sys.argv = list(map(str, words))
+            sys.exit(PROGRAMS[sys.argv[0]]())
 
-    def oneiro(self, *words: object, device: str | None = None) -> dict[str, Any]:
-        # Imported here, since every simulator's process imports this file again.
-        from oneiro.cli.demo import command_runner
+        in_fork(command, f"`{words[0]} {words[1]}` failed. See {self.out / 'log'}.")
+        text = printed.read_text()
+        printed.unlink()
+        return text
 
-        return command_runner(device or self.device, self.workers)(*words)
+    def record(self, root: Path, episodes: int, seed: int, *command: object) -> list[int]:
+        """With LeRobot alone. Returns the numbers of the successes."""
+        notes, parts = root.with_suffix(".jsonl"), [root.with_name(task) for task in ARM_TASKS]
+        if not root.exists():
+            notes.unlink(missing_ok=True)
+            for part, instruction in zip(parts, ARM_TASKS.values(), strict=True):
+                shutil.rmtree(part, ignore_errors=True)
+                self.run(
+                    *command, *robot_flags(seed, notes), *RECORDING.split(),
+                    f"--dataset.root={part}", f"--dataset.repo_id=local/rollout_{part.name}",
+                    f"--dataset.single_task={instruction}",
+                    f"--dataset.num_episodes={episodes // len(parts)}",
+                )  # fmt: skip
+            merge(parts, root)
+        outcomes = map(json.loads, notes.read_text().splitlines())
+        return [number for number, own in enumerate(outcomes) if own["succeeded_at"] is not None]
 
-    def begin(self) -> None:
+    def train(self, out: Path, dataset: Path, *flags: str) -> Path:
+        if not (out / rehearsal_training.WHOLE).exists():
+            shutil.rmtree(out, ignore_errors=True)
+            data = "--dataset.repo_id=local/episodes", f"--dataset.root={dataset}"
+            self.run("lerobot-train", f"--output_dir={out}", *data, *TRAINING.split(), *flags)
+        return out / rehearsal_training.WHOLE
+
+    def base(self) -> Path:
         """What the user has before they meet Oneiro."""
-        demos, baseline = self.home / "demos", self.home / "baseline"
-        robot = Robot(self.home / "robot", self.workers)
-        robot.demonstrate(demos, 8 if self.tiny else DEMONSTRATIONS, 100 * self.seed)
-        if not baseline.exists():
-            self.oneiro("inspect", demos)
-            self.oneiro("label", demos, "--all-success")
-            self.oneiro(
-                "fit", "policy", demos, "--state", "--actions", "absolute", "--size.chunk", CHUNK,
-                "--seed", self.seed, "--out", baseline, *("--steps", 20) * self.tiny,
-            )  # fmt: skip
-        self.measure(baseline, self.home / "baseline.json")
+        demos = self.out / "demos"
+        teleoperation = "lerobot-record", "--teleop.type=tabletop_leader"
+        self.record(demos, self.demonstrations, 1, *teleoperation)
+        return self.train(
+            self.out / self.policy / "base", demos, f"--policy.type={self.policy}",
+            "--policy.pretrained_backbone_weights=null", "--policy.n_action_steps=12",
+            *NETWORKS[self.policy].split(), f"--steps={self.steps}", "--optimizer.lr=1e-3",
+        )  # fmt: skip
 
-    def improve(self) -> dict[str, Any]:
-        """Does whatever `improve` asks, until it has finished."""
-        robot, recipe = Robot(self.folder / "robot", self.workers), self.folder / "recipe.toml"
-        changes = tomllib.loads(self.changes.replace(";", "\n"))
-        table = merged(tomllib.loads(TINY * self.tiny), changes) | {"extends": RECIPE}
-        recipe.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in table.items()))
-        line = "improve", recipe, "--policy", self.home / "baseline", "--seed", self.seed
-        line += "--datasets", self.home / "demos", "--out", self.folder / "run", "--resume"
-        while waiting := (result := self.oneiro(*line))["waiting"]:
+    def clone(self, base: Path) -> Path:
+        """The base, trained further on the demonstrations and its own successes."""
+        folder = self.out / self.policy / "cloning"
+        folder.mkdir(exist_ok=True)
+        playing = "lerobot-rollout", "--strategy.type=episodic", f"--policy.path={base}"
+        successes = self.record(folder / "rollouts", self.rollouts, 2, *playing)
+        merge([self.out / "demos", folder / "rollouts"], folder / "all")
+        kept = [*range(self.demonstrations), *(self.demonstrations + n for n in successes)]
+        return self.train(
+            folder / "clone", folder / "all", f"--dataset.episodes={kept}",
+            f"--policy.path={base.parent / rehearsal_training.NARROW}",
+            f"--steps={self.steps // 2}", "--optimizer.lr=5e-4",
+        )  # fmt: skip
+
+    def improve(self, base: Path, folder: Path, seed: int) -> dict[str, Any]:
+        """The guide's commands, with its recipe. Only the robot's flags differ."""
+        os.chdir(folder)
+        for name, target in (("demos", self.out / "demos"), ("policy", base)):
+            if not Path(name).exists():
+                shutil.copytree(target, name)
+        recipe = re.search(r"```toml\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1]
+        flags = json.dumps(robot_flags(10 * seed, Path("notes.jsonl")))
+        recipe = re.sub(r"flags = \[.*?\n\]", f"flags = {flags}", recipe, flags=re.DOTALL)
+        Path("arm.toml").write_text(recipe)
+        self.run("oneiro", "label", "demos", "--all-success")
+        line = "oneiro", "improve", "arm.toml", "--out", "run", "--seed", seed, "--resume", "--json"
+        line += tuple(shlex.split(self.flags))
+        while waiting := (result := json.loads(self.run(*line)))["waiting"]:
             if not waiting["record"]:
                 raise RuntimeError(f"There is nothing to record, and yet: {waiting['causes']}")
-            tasks = defaultdict(list)
-            for take in waiting["record"]:
-                tasks[take["dataset"], take["policy"]] += [take["task"]] * take["episodes"]
-            # Both policies of a trial meet the same scenes.
-            seed = 100 * self.seed + 2 * waiting["round"] + (waiting["stage"] == "trials")
-            for (dataset, policy), instructions in tasks.items():
-                robot.run(Path(dataset), policy, instructions, seed)
+            self.run(*waiting["record"][0]["command"])  # This is all that run/record.sh holds.
+        if result["promoted"] and not Path("better").exists():
+            self.run("oneiro", "export", "run", "--out", "better")
         return result
 
-    def rivals(self) -> dict[str, Path]:
-        """No world, and as many rollouts: all by the baseline, or in rounds by the latest clone.
-
-        They also get the baseline's trials, which teach `improve` nothing.
-        """
-        from oneiro.evaluation.rounds import ImproveFolder
-
-        run, robot = ImproveFolder(self.folder / "run"), Robot(self.folder / "robot", self.workers)
-        settings, rounds = run.read().settings["clone"], run.finished_rounds()
-        baseline, demos, rival = self.home / "baseline", self.home / "demos", self.folder / "rivals"
-        flags = [f"--{name}={settings[name]}" for name in ("steps", "rate", "batch", "every")]
-
-        def record(name: str, policy: Path, number: int, episodes: int) -> Path:
-            if not (rival / name).exists():
-                tasks = list(islice(cycle(ARM_TASKS.values()), episodes))
-                robot.run(rival / name, str(policy), tasks, 100 * self.seed + 2 * number)
-            return rival / name
-
-        def clone(name: str, datasets: list[Path]) -> Path:
-            if not (rival / name).exists():
-                given = "--init", baseline, "--successes-only", "--seed", self.seed, *flags
-                try:
-                    self.oneiro("fit", "policy", *datasets, *given, "--out", rival / name)
-                except NothingToLearnError:
-                    return baseline
-            return rival / name
-
-        first = [run.recordings_of(1).rollouts]
-        trials = list(filter(Path.exists, [run.recordings_of(len(rounds)).trials["baseline"]]))
-        at_once, in_rounds = [*first, *trials], [*first, demos]
-        for later in rounds[1:]:
-            share = later.number, later.recorded_episodes
-            at_once.append(record(f"baseline-{later.number}", baseline, *share))
-            player = clone(f"player-{later.number}", in_rounds)
-            in_rounds.append(record(f"rollouts-{later.number}", player, *share))
-        return {
-            "cloning": clone("at-once", at_once),
-            "cloning+demos": clone("with-demos", [*at_once, demos]),
-            "cloning+rounds": clone("in-rounds", [*in_rounds, *trials]),
-        }
-
-    def measure(self, policy: Path, saved: Path) -> dict[str, float]:
-        """Success in all, and in each task."""
+    def measured(self, policy: Path, saved: Path, seed: int) -> dict[str, float]:
+        """Success in %, in all and in each task."""
         if not saved.exists():
-            scenes = "--episodes", self.episodes, "--seed", self.scenes, "--videos", 0
-            write_json(saved, self.oneiro("eval", ENV, "--policy", policy, *scenes, device="cpu"))
-        found = read_json(saved)
-        tasks = {name.split("/")[-1]: task["success"] for name, task in found["tasks"].items()}
-        return {"all": found["success"]} | tasks
+            in_fork(
+                lambda: write_json(saved, measure(policy, 10 * seed + 2, self.scenes)),
+                f"{policy} could not be measured.",
+            )
+        outcomes = read_json(saved)
+        outcomes = {"all": [one for own in outcomes.values() for one in own]} | outcomes
+        return {task: 100 * sum(own) / len(own) for task, own in outcomes.items()}
 
-    def play(self) -> dict[str, Any]:
-        if not (saved := self.folder / "result.json").exists():
-            self.folder.mkdir(exist_ok=True)
-            began, run = time.monotonic(), self.improve()
-            policies = self.rivals() | {"oneiro": Path(run["policy"])}
-            # A candidate that its trials did not promote is not the user's, but is worth knowing.
-            folder = self.folder / f"run/rounds/{len(run['rounds'])}"
-            last = folder / "train/policy"
-            policies |= {"unpromoted": last} if last.exists() and not run["promoted"] else {}
-            policies |= {"before training": folder / "clone"} if (folder / "clone").exists() else {}
-            rates = {"baseline": self.measure(self.home / "baseline", self.home / "baseline.json")}
-            rates |= {n: self.measure(p, self.folder / f"{n}.json") for n, p in policies.items()}
-            found = {"seed": self.seed, "changes": self.changes, "measured": rates, "improve": run}
-            write_json(saved, found | {"seconds": round(time.monotonic() - began)})
-        return read_json(saved)
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + "}"
-    return json.dumps(value)
+    def play(self, seed: int) -> dict[str, Any]:
+        base, folder = self.base(), self.out / self.policy / f"seed-{seed}"
+        folder.mkdir(exist_ok=True)
+        result = self.improve(base, folder, seed)
+        policies = {"base": base}
+        if result["promoted"]:
+            policies["oneiro"] = folder / "better"
+        elif (last := folder / f"run/rounds/{len(result['rounds'])}/train/policy").exists():
+            policies["unpromoted"] = last  # It is not the user's, but is worth knowing.
+        if self.cloning:
+            policies["cloning"] = self.clone(base)
+        rates = {n: self.measured(p, folder / f"{n}.json", seed) for n, p in policies.items()}
+        write_json(folder / "result.json", {"seed": seed, "measured": rates, "improve": result})
+        return read_json(folder / "result.json")
 
 
-def _logged(rehearsal: Rehearsal, step: str) -> Any:
-    import torch
+def in_fork(work: Callable[[], object], failure: str) -> None:
+    """A fresh interpreter would spend ten seconds on importing LeRobot."""
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise RuntimeError(failure)
 
-    torch.set_num_threads(1)
-    path = rehearsal.home / f"{'begin' if step == 'begin' else rehearsal.folder.name}.log"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", buffering=1) as log, contextlib.redirect_stderr(log):
-        return getattr(rehearsal, step)()
+
+def robot_flags(seed: int, notes: Path) -> list[str]:
+    plugin = "--robot.discover_packages_path=rehearsal_robot", "--robot.type=tabletop_arm"
+    return [*plugin, f"--robot.seed={seed}", f"--robot.notes={notes}"]
 
 
-def shortfalls(result: dict[str, Any]) -> list[str]:
-    rates = result["measured"]
-    before, after = rates["baseline"], rates["oneiro"]
+def merge(roots: list[Path], out: Path) -> None:
+    names = [f"local/{root.name}" for root in roots]
+    if not out.exists():
+        in_fork(lambda: aggregate_datasets(names, "local/all", roots, out), f"{out} is unfinished.")
+
+
+def shortfalls(rates: dict[str, dict[str, float]]) -> list[str]:
+    before, after = rates["base"], rates.get("oneiro", rates["base"])
     checks = {
-        "the baseline is not 25 to 60 %": WEAK[0] <= before["all"] <= WEAK[1],
-        "it gained under 15 points": after["all"] - before["all"] >= LEAST_GAIN - 1e-9,
+        "the base is not 25 to 60 %": WEAK[0] <= before["all"] <= WEAK[1],
+        f"it gained under {LEAST_GAIN} points": after["all"] - before["all"] >= LEAST_GAIN - 1e-9,
         "a task got worse": all(after[task] >= before[task] for task in before),
-        "cloning did as well": all(after["all"] > rates[n]["all"] for n in rates if "cloning" in n),
-        "it recorded over 500 episodes": result["improve"]["real_episodes"] <= 500,
     }
     return [fault for fault, holds in checks.items() if not holds]
 
 
 def describe(result: dict[str, Any]) -> str:
-    lines = [
-        f"Seed {result['seed']} {result['changes']}: {result['improve']['real_episodes']} "
-        f"recorded episodes, {result['seconds']} s. Measured success, %:"
-    ]
+    episodes = result["improve"]["real_episodes"]
+    lines = [f"Seed {result['seed']}: {episodes} recorded episodes. Measured success, %:"]
     for name, rates in result["measured"].items():
-        lines.append(f"  {name:<16}" + "  ".join(f"{k} {100 * v:.1f}" for k, v in rates.items()))
-    for found in result["improve"]["rounds"]:
-        imagined = found["imagined"] and f"{found['imagined']['success']:.0%}"
-        said = " ".join([found["reason"], *found["warnings"]])
-        lines.append(
-            f"  Round {found['number']}: audit {found['audit']}, imagined {imagined}. {said}"
-        )
-    faults = shortfalls(result)
+        lines.append(f"  {name:<12}" + "  ".join(f"{k} {v:.1f}" for k, v in rates.items()))
+    for played in result["improve"]["rounds"]:
+        imagined = played["imagined"] and f"{played['imagined']['success']:.0%}"
+        lines.append(f"  Round {played['number']}: audit {played['audit']}, imagined {imagined}.")
+    faults = shortfalls(result["measured"])
     return "\n".join([*lines, f"  Missed: {'; '.join(faults)}." if faults else "  The bar is met."])
 
 
-def main(
-    changes: tuple[str, ...] = ("",),
-    /,
-    *,
-    out: Path,
-    seeds: int = 3,
-    validation: bool = False,
-    episodes: int = 500,
-    tiny: bool = False,
-    jobs: int = 1,
-    workers: int = 1,
-    device: str = "auto",
-) -> None:
-    """Run again with the same `out`, it goes on where it stopped. `tiny` only checks the script."""
-    seed, scenes = VALIDATION if validation or tiny else FRESH
-    rest = 10 if tiny else episodes, tiny, device, workers
-    rehearsals = [
-        Rehearsal(out.absolute(), seed + number, scenes + number, change, *rest)
-        for number in range(seeds)
-        for change in changes
-    ]
-    with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
-        list(pool.map(_logged, rehearsals[:: len(changes)], ["begin"] * seeds))
-        for result in pool.map(_logged, rehearsals, ["play"] * len(rehearsals)):
-            print(describe(result), flush=True)
-
-
 if __name__ == "__main__":
-    tyro.cli(main)
+    rehearsal = tyro.cli(Rehearsal)
+    rehearsal = Rehearsal(**vars(rehearsal) | {"out": rehearsal.out.absolute()})
+    rehearsal.out.mkdir(parents=True, exist_ok=True)
+    for seed in rehearsal.seeds:
+        print(describe(rehearsal.play(seed)), flush=True)
