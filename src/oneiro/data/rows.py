@@ -195,14 +195,15 @@ def _decode_camera(
         else:
             frames = (_picture(rows[key][step].as_py(), step) for step in steps)
         for count, frame in enumerate(frames, start=1):
-            size = (frame.height, frame.width) if clip else frame.shape[:2]
+            size = frame.shape[:2] if isinstance(frame, np.ndarray) else (frame.height, frame.width)
             if size != stored:
                 raise OneiroError(
                     f"{path}: episode {entry.number}, camera {key} has frames of {size}, but "
                     f"{layout.INFO} says {stored}. Correct the shape there."
                 )
             if (place := places.get(steps[count - 1])) is not None:
-                pictures[place] = scaled(rgb_of(frame) if clip else frame, pictures.shape[1:3])
+                rgb = frame if isinstance(frame, np.ndarray) else rgb_of(frame)
+                pictures[place] = scaled(rgb, pictures.shape[1:3])
         if count < len(steps):
             raise OneiroError(
                 f"{path} has no frame at {times[count]:.3f} s, the time of row {steps[count]} "
