@@ -1,6 +1,7 @@
 """What holds for every page: its commands parse, its links lead somewhere, and it can be found."""
 
 import re
+import runpy
 import tomllib
 from functools import reduce
 from operator import getitem
@@ -90,6 +91,11 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_command_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
+    assert text_of("commands.md") == page, "Run `python docs/reference.py`."
 
 
 def test_the_readme_links_to_every_page():
