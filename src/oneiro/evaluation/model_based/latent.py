@@ -54,6 +54,9 @@ def _nearest_dataset(world: LatentWorld, data: Transitions, act: Act, task: int 
         among = among & (data.tasks[data.first_rows] == task)
     groups = [among & (datasets == number) for number in datasets.unique()]
     groups = [group for group in groups if group.sum() >= FEWEST_EPISODES] or [among]
+    if world.config.limits:
+        # A base repeats its own demonstrations, so they seem to be rollouts of it that never fail.
+        groups = [group for group in groups if not data.outcomes[group, 0].all()] or groups
     return min(groups, key=lambda group: float(gaps[group].mean())).nonzero()[:, 0]
 
 
