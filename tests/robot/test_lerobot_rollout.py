@@ -15,6 +15,7 @@ from toy_arm import TASKS, Bench, write_inputs
 from oneiro.data.dataset import Dataset
 from oneiro.data.label_file import Label
 from oneiro.data.recorded_proposals import read_proposals
+from oneiro.policies.folders import own_config
 from oneiro.robot.session import open_session
 
 pytestmark = pytest.mark.slow
@@ -115,6 +116,7 @@ def test_from_the_recipe_to_an_export_that_lerobot_runs(oneiro, lerobot, command
         assert "1 of the baseline's trials and 0 of" in " ".join(warned["warnings"])
 
     oneiro("export", "run", "--out", "better")
+    assert set(own_config(Path("better")).residual.instructions) == set(TASKS)
     shutil.rmtree("policy")
     plain = [word for word in command if not word.startswith(("--strategy.", "--policy.path"))]
     plain += [command[1], f"--policy.path={Path('better').absolute()}", f"--task={TASKS[0]}"]

@@ -3,12 +3,14 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from places import ROOT
 from toy_arm import Bench, write_inputs
 
+from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.evaluation.comparison.schedule import ScheduleSettings, plan_schedule
 from oneiro.robot.agenda import Played, trials_are_over
@@ -72,6 +74,30 @@ def test_the_rows_of_an_episode_that_a_kill_cut_short_are_set_aside(oneiro):
     (episode,) = bench.held[root.with_name("rollouts-set-aside")]
     assert (episode.instruction, episode.actions[:, 0].tolist()) == ("reach", [0, 1, 2])
     assert not spool.folder.exists()
+
+
+@pytest.mark.usefixtures("inputs")
+def test_no_action_is_sent_after_a_stall(oneiro, monkeypatch, capsys):
+    oneiro(*LINE)
+    bench = Bench("s")
+
+    def clock():
+        return 60.0 * (len(bench.sent) == 1 and len(bench.sent[0]) >= 3)
+
+    monkeypatch.setattr("oneiro.robot.sitting.time", SimpleNamespace(perf_counter=clock))
+    assert not bench.sit()
+    assert (len(bench.sent[0]), "stalled for 60 s" in capsys.readouterr().out) == (3, True)
+
+
+@pytest.mark.usefixtures("inputs")
+def test_a_residual_of_several_tasks_refuses_another_instruction(oneiro):
+    oneiro(*LINE)
+    player = load_players(open_session(SESSION), SESSION, "cpu")[PLAYER]
+    Controller(replace(player, instructions=("push",)), Scene(0, 0), "")
+    of_two = replace(player, instructions=("push", "pull"))
+    Controller(of_two, Scene(0, 0), "Pull")
+    with pytest.raises(OneiroError, match="Give as --task: 'push', 'pull'"):
+        Controller(of_two, Scene(0, 0), "shove")
 
 
 def test_trials_go_on_while_a_winner_is_behind_in_safety_though_the_latest_are_unchecked():

@@ -107,6 +107,8 @@ class Residual:
     changes: tuple[ActionChange, ...] = ()
     limits: MotionLimits | None = None
     """For a real robot. A simulator limits motion by itself."""
+    instructions: tuple[str, ...] = ()
+    """Those that it was trained on."""
 
     def __post_init__(self) -> None:
         require_range(self, "chunk", low=1, high=self.base.chunk)

@@ -15,6 +15,7 @@ from oneiro.core.interfaces import Observation, Policy, Scene
 from oneiro.core.limits import MotionLimits
 from oneiro.core.spec import CAMERA_PREFIX, Spec
 from oneiro.data import layout
+from oneiro.data.instructions import task_key
 from oneiro.data.media import scaled
 from oneiro.policies.acting import History, episode_actor
 from oneiro.policies.folders import own_config
@@ -36,22 +37,21 @@ class Player:
     """None for a trial's baseline, which runs just as it would without Oneiro."""
     correction: Correction | None = None
     exploration: float = 0.0
+    instructions: tuple[str, ...] = ()
+    """Those that the residual was trained on."""
 
 
 def load_players(session: Session, folder: Path, device: str) -> dict[str, Player]:
     """Each role's. They share one copy of the base."""
     frozen = find_base(session.base, folder, session.spec)
     base = Player(session.spec, frozen.load(device), frozen.history, frozen.chunk)
-    correction = None
+    new = replace(base, chunk=session.chunk, limits=session.limits, exploration=session.exploration)
     if session.residual:
         residual = folder / session.residual
         if not (config := own_config(residual)) or not config.residual:
             raise OneiroError(f"{residual} is no residual. Restore it, or copy the run again.")
         correction = Correction(config, residual, pick_device(device))
-    new = replace(
-        base, chunk=session.chunk, limits=session.limits, correction=correction,
-        exploration=session.exploration,
-    )  # fmt: skip
+        new = replace(new, correction=correction, instructions=config.residual.instructions)
     return {"baseline": base, "new": new} if session.schedule else {PLAYER: new}
 
 
@@ -62,6 +62,7 @@ class Controller:
     """[chunk, D] what the base gave at its latest call."""
 
     def __init__(self, player: Player, scene: Scene, task: str) -> None:
+        _require_known(task, player.instructions)
         self._player, self._task, self._steps = player, task, 0
         self._propose = episode_actor(player.base, [scene], player.chunk)
         self._generator = np.random.default_rng(derive_seed(scene.seed, "explore", scene.number))
@@ -97,6 +98,14 @@ class Controller:
         actions = spec.action.nudged(proposal, offset.clip(-bound, bound))
         previous = None if self._actions is None else self._actions[-1:]
         return limits.applied(spec, actions, observation.state, previous)[0]
+
+
+def _require_known(task: str, instructions: tuple[str, ...]) -> None:
+    """A residual of one task does not read its instruction."""
+    known = set(map(task_key, instructions))
+    if len(known) > 1 and task_key(task) not in known:
+        choices = ", ".join(map(repr, instructions))
+        raise OneiroError(f"The residual was not trained on {task!r}. Give as --task: {choices}.")
 
 
 def _require_whole(reading: Reading, spec: Spec) -> None:

@@ -25,6 +25,8 @@ from oneiro.robot.session import Session
 from oneiro.robot.spool import Spool
 
 LATE_SECONDS = 1.0
+# A pause between two actions may last this long, and this many calls of the policy besides.
+STALL_SECONDS, STALL_CALLS = 3.0, 3
 OUTCOMES, AGAIN = {"s": True, "f": False}, "r"
 ANSWERS = "".join([*OUTCOMES, AGAIN])
 QUESTION = (
@@ -76,6 +78,7 @@ class Sitting:
         self._arm, self._recorder, self._keys = arm, recorder, keys
         self._roots = {role: (folder / path).resolve() for role, path in session.datasets.items()}
         self._key = proposal_key(session.base.fingerprint or session.base.policy)
+        self._longest_pause = STALL_SECONDS
 
     def run(self, task: str = "") -> bool:
         """False after a fault, which has been shown. `task` is for a session with none."""
@@ -117,7 +120,9 @@ class Sitting:
         for _ in range(2):
             began = time.perf_counter()
             Controller(player, Scene(self._session.seed, 0), task).step(reading)
-        if (seconds := time.perf_counter() - began) * player.spec.fps > 1:
+        seconds = time.perf_counter() - began
+        self._longest_pause = STALL_SECONDS + STALL_CALLS * seconds
+        if seconds * player.spec.fps > 1:
             _say(
                 f"A call of the policy takes {1000 * seconds:.0f} ms. The robot waits that long at "
                 f"its last target, every {player.chunk} steps."
@@ -162,6 +167,7 @@ class Sitting:
             self._players[turn.role], Scene(session.seed, turn.number), turn.task
         )
         _say("Running. S: success, F: failure, any other key stops the robot.")
+        sent = time.perf_counter()
         for _ in range(session.max_steps) if session.max_steps else count():
             began = time.perf_counter()
             reading = arm.observe()
@@ -170,6 +176,9 @@ class Sitting:
             action = controller.step(reading)
             if key := self._keys.pressed():
                 return key
+            # The rest of the chunk was planned for a scene that may have changed since.
+            if (pause := time.perf_counter() - sent) > self._longest_pause:
+                raise OneiroError(f"This computer stalled for {pause:.0f} s. Close other programs.")
             sent = time.perf_counter()
             arm.send(action)
             if spool:

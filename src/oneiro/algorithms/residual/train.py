@@ -96,7 +96,9 @@ def train_residual(
 
     config = world.model.config
     changes = _changes(world, actor)
-    residual = Residual(plan.base.record, config.size, config.chunk, changes, config.limits)
+    residual = Residual(
+        plan.base.record, config.size, config.chunk, changes, config.limits, config.instructions
+    )
     seen = tuple(sorted({*config.seen_scenes, *plan.base.seen_scenes}))
     spec = replace(config.spec, cost_channels=())
     with staged_folder(run.policy) as folder:
