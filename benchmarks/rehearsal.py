@@ -1,7 +1,8 @@
 """A user of docs/real-arm.md, played from their demonstrations to a verdict.
 
 python benchmarks/rehearsal.py --out runs/rehearsal
-python benchmarks/rehearsal.py --out runs/rehearsal --policy diffusion --seeds 201 --no-cloning
+python benchmarks/rehearsal.py --out runs/rehearsal --policy diffusion --seeds 204 --no-cloning
+    --scenes 200 "--flags=--rounds 1 --budget 160"
 
 It needs `lerobot`. That records every episode, through the plug-in in `rehearsal_robot`, and trains
 the base policy. Oneiro gets the recordings, and never the simulator.
