@@ -22,14 +22,17 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
+import fuzzing_models
+import fuzzing_samples
 import numpy as np
 import tyro
 from fuzzing_mutations import damaged
-from fuzzing_samples import TARGETS, MisreadError, Target, require
+from fuzzing_samples import MisreadError, Target, require
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.processes import CONTEXT
 
+TARGETS = fuzzing_samples.TARGETS | fuzzing_models.TARGETS
 MEMORY_BYTES, CPU_SECONDS, WAITING_SECONDS = 2 * 2**30, 2, 60
 # These are whole after any line.
 OPEN_ENDED = (".toml", ".csv", ".jsonl")

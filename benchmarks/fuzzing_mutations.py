@@ -10,6 +10,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from random import Random
 from typing import Any
 
@@ -17,6 +18,8 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import safetensors.torch
+import torch
 
 NAN, INFINITY = float("nan"), float("inf")
 SIZES = [0, -1, 1, 2, 255, 4097, 100_001, 10**7, 2**31, 2**40, 2**63 - 1, -(2**63)]
@@ -24,6 +27,7 @@ FRACTIONS = [0.5, -0.0, 1e-320, 1e39, 1e308, NAN, INFINITY, -INFINITY]
 TEXTS = ["", " ", "1", "nan", "../x", "~nobody-at-all/x", "{x}", "a\0b", "点", "x" * 5000]
 OTHERS = [None, True, False, [], {}, [[]], [None], [1, "a"], {"a": 1}, [0] * 100]
 TYPES = ["|b1", "|i1", "<u8", "<f2", "<f8", ">f4", "<c8", "<U3", "|S3", "|V4", "<M8[s]", "|O"]
+TENSOR_TYPES = [torch.bfloat16, torch.float8_e4m3fn, torch.uint16, torch.int32, torch.bool]
 # What only text can spell.
 JSON_WORDS = ["9" * 400, "9" * 5000, '"\\ud800"', *("[" * n + "]" * n for n in (600, 5000))]
 TOML_WORDS = ["nan", "-inf", "1979-05-27", "07:32:00", "{}", "[{}]", "{a" + ".a" * 2000 + " = 1}"]
@@ -219,6 +223,26 @@ def _parquet(content: bytes, chance: Random) -> bytes:
     return bytes(out.getvalue())
 
 
+def _safetensors(content: bytes, chance: Random) -> bytes:
+    """Another header, or a whole file with one tensor changed, missing or surplus."""
+    end, draw = 8 + int.from_bytes(content[:8], "little"), chance.random()
+    if draw < 0.25:
+        header = _json(content[8:end], chance)
+        return struct.pack("<Q", len(header)) + header + content[end:]
+    tensors = safetensors.torch.load(content)
+    name = chance.choice(sorted(tensors))
+    tensor = tensors.pop(name)
+    if draw < 0.3:
+        tensors[chance.choice([name.upper(), *TEXTS])] = tensor
+    elif draw < 0.45:
+        tensors[name] = tensor.to(chance.choice(TENSOR_TYPES))
+    elif draw < 0.95 and tensor.ndim and tensor.numel():
+        changed = _array((tensor.float() if tensor.is_floating_point() else tensor).numpy(), chance)
+        with suppress(TypeError, ValueError):  # No tensor has that type, so it is missing.
+            tensors[name] = torch.from_numpy(changed.copy())
+    return safetensors.torch.save(tensors, json.loads(content[8:end]).get("__metadata__"))
+
+
 def _png(content: bytes, chance: Random) -> bytes:
     """Another size, depth or kind of colour, with the checksum put right."""
     fields = list(struct.unpack(">IIBB", content[16:26]))
@@ -255,6 +279,7 @@ BY_SUFFIX: dict[str, Callable[[bytes, Random], bytes]] = {
     "npz": _zip,
     "pruned_init": _zip,
     "parquet": _parquet,
+    "safetensors": _safetensors,
     "png": _png,
     "binary": _binary,
     "msgpack": _msgpack,

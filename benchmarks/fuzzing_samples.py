@@ -91,7 +91,7 @@ def _storable(record: object) -> str:
     return json.dumps(to_plain(record), indent=1, ensure_ascii=False).encode().decode()
 
 
-def _episode(number: int) -> Episode:
+def sample_episode(number: int) -> Episode:
     """Each frame is of one grey, which tells its episode and step."""
     steps, random = np.arange(STEPS), np.random.default_rng(number)
     greys = (12 * (number * STEPS + steps)).astype(np.uint8)
@@ -107,12 +107,12 @@ def _episode(number: int) -> Episode:
 
 
 def _picture(number: int = 0, step: int = 0) -> np.ndarray:
-    return media.stack_views(_episode(number).frames)[step]
+    return media.stack_views(sample_episode(number).frames)[step]
 
 
 def _write_dataset(folder: Path, video: bool = False) -> None:
     with closing(DatasetWriter(folder, layout.Origin("sample", SPEC, STEPS, {}), video)) as writer:
-        writer.append([_episode(number) for number in range(EPISODES)])
+        writer.append([sample_episode(number) for number in range(EPISODES)])
     (folder / layout.STATS).unlink()  # Only LeRobot reads it.
 
 
@@ -135,8 +135,8 @@ def _write_v2_dataset(folder: Path) -> None:
 
 
 def _write_arrays(folder: Path) -> None:
-    np.save(folder / "rgb.npy", _episode(1).frames)
-    np.save(folder / "actions.npy", np.stack([_episode(n).actions for n in range(2)], axis=1))
+    np.save(folder / "rgb.npy", sample_episode(1).frames)
+    np.save(folder / "actions.npy", np.stack([sample_episode(n).actions for n in range(2)], axis=1))
 
 
 def _write_flags(folder: Path) -> None:
@@ -167,7 +167,7 @@ def _read_metadata(folder: Path) -> Any:
     """It only says where episodes lie, so each must still have its own frames and actions."""
     found = _read_dataset(folder)
     for number, episode in enumerate(found[0]):
-        own = _episode(number)
+        own = sample_episode(number)
         require(np.array_equal(episode.actions, own.actions), "another episode's actions")
         greys = episode.frames[:, :, 8, 8].astype(int) - own.frames[:, :1, 8, 8]
         require(np.abs(greys).max() < 6, "other frames")
@@ -201,7 +201,7 @@ def _read_starts(folder: Path) -> Any:
 def _write_start_files(folder: Path) -> None:
     records = [
         {"image": _picture(0, step), "delta_action": action, "instruction": "task"}
-        for step, action in enumerate(_episode(0).actions[:5])
+        for step, action in enumerate(sample_episode(0).actions[:5])
     ]
     np.save(folder / "late_kir.npy", np.array(records))
     np.save(folder / "small.npy", np.array([records[0] | {"image": _picture()[::2, ::2]}]))
@@ -209,13 +209,15 @@ def _write_start_files(folder: Path) -> None:
 
 def _write_starts(folder: Path) -> None:
     moments = [starts.Moment(0, 0, "initial"), starts.Moment(1, 4, "success")]
-    batches = (starts.StartBatch.at(_episode(m.episode), m.step, SPEC.action.rest) for m in moments)
+    batches = (
+        starts.StartBatch.at(sample_episode(m.episode), m.step, SPEC.action.rest) for m in moments
+    )
     in_cells = (replace(batch, cells=(starts.Cell("cell", 1),)) for batch in batches)
     starts.write_starts(folder, starts.StartsConfig(SPEC), map(starts.start_row, moments, in_cells))
 
 
 def _write_keyframes(folder: Path) -> None:
-    episode, numbers = _episode(0), np.arange(EPISODES)
+    episode, numbers = sample_episode(0), np.arange(EPISODES)
     np.savez_compressed(
         folder / "meta.npz",
         mem_actions=np.stack([episode.actions[:4]] * EPISODES),
@@ -243,7 +245,7 @@ def _read_keyframes(folder: Path) -> Any:
 def _write_pictures_and_actions(folder: Path) -> None:
     (folder / "start.png").write_bytes(media.encode_png(_picture(1)))
     (folder / "start.jpg").write_bytes(media.encode_jpeg(_picture(1)))
-    np.save(folder / "actions.npy", _episode(0).actions)
+    np.save(folder / "actions.npy", sample_episode(0).actions)
 
 
 def _read_pictures_and_actions(folder: Path) -> Any:
@@ -256,9 +258,9 @@ def _read_pictures_and_actions(folder: Path) -> Any:
 def _write_init_states(folder: Path) -> None:
     import torch
 
-    torch.save(torch.tensor(_episode(0).states), folder / "tensor.pruned_init")
-    torch.save(list(_episode(0).states), folder / "arrays.pruned_init")
-    np.save(folder / "plain.npy", _episode(0).states)
+    torch.save(torch.tensor(sample_episode(0).states), folder / "tensor.pruned_init")
+    torch.save(list(sample_episode(0).states), folder / "arrays.pruned_init")
+    np.save(folder / "plain.npy", sample_episode(0).states)
 
 
 def _read_init_states(folder: Path) -> Any:
@@ -334,7 +336,7 @@ def _read_results(folder: Path) -> Any:
 
 
 def _message() -> dict[str, Any]:
-    arrays = {"image": _picture()[:2, :2], "state": _episode(0).states[0]}
+    arrays = {"image": _picture()[:2, :2], "state": sample_episode(0).states[0]}
     return arrays | {"actions": [[0.5, 1], [0, 1]], "prompt": "task", "scene": [7, 0], "on": True}
 
 
