@@ -11,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from places import ROOT
+from safetensors.torch import load, save
 
 from oneiro import OneiroError
 from oneiro.algorithms.grpo.settings import TrainSettings
@@ -23,8 +25,12 @@ from oneiro.data.dataset import Dataset
 from oneiro.data.flags import read_flags
 from oneiro.data.label_file import Label
 from oneiro.data.starts import Starts
+from oneiro.nn.dinov2 import POSITIONS
 
 TABLE, DATA = "meta/episodes/chunk-000/file-000.parquet", "data/chunk-000/file-000.parquet"
+WEIGHTS, TRANSITIONS = "model.safetensors", "world/transitions.safetensors"
+STATISTICS = "policy/assets/cloned/norm_stats.json"
+FIRST_QUANTILE = "norm_stats", "actions", "q01", 0
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +75,14 @@ def saved(array):
 
 def member(name, array):
     return lambda path: np.savez(path, **dict(np.load(path)) | {name: array})
+
+
+def tensor(name, changed):
+    def change(path):
+        tensors = load(path.read_bytes())
+        path.write_bytes(save(tensors | {name: changed(tensors[name]).contiguous()}))
+
+    return change
 
 
 def claim_terabytes(path):
@@ -140,6 +154,20 @@ FAULTS = {
         ("new.json", key("success_interval", to=[0.5]), "two numbers"),
         ("new.json", key("success", to=1), "'success' disagrees with its outcomes"),
     ],
+    "encoder": [
+        ("config.json", key("num_attention_heads", to=3), "must divide"),
+        ("config.json", key("patch_size", to=-1), "patch_size is -1"),
+        ("config.json", key("mlp_ratio", to=1e308), "mlp_ratio is"),
+        (WEIGHTS, tensor(POSITIONS, lambda table: table[:, :1]), "[1, 1, 8], not"),
+        (WEIGHTS, tensor(POSITIONS, torch.sum), "is [], not"),
+    ],
+    "tokenizers": [("tokenizer.json", key("model", "unk_token", to="?"), "cannot spell")],
+    "latent-world": [
+        (TRANSITIONS, tensor("remaining", lambda rows: rows * 2**40), "episodes are not"),
+        (TRANSITIONS, tensor("events", lambda events: events + 2), "episodes are not"),
+        (TRANSITIONS, tensor("latents", lambda t: (t * torch.nan).to(torch.float8_e4m3fn)), "NaN"),
+    ],
+    "pi05": [(STATISTICS, key(*FIRST_QUANTILE, to=10**400), "does not hold stat")],
 }
 
 
@@ -170,6 +198,14 @@ def test_a_little_fuzzing_of_every_kind_finds_no_fault(fuzzing, tmp_path):
             verdicts.add(fuzzing.judged(target, folder, None)[0])
             path.write_bytes(whole)
         assert verdicts - {"read"} == {"refused"}, kind
+
+
+def test_a_tokenizer_in_the_home_of_an_unknown_user_is_refused(fuzzing, tmp_path):
+    (target := fuzzing.TARGETS["pi05"]).write(tmp_path)
+    key("vla", "tokenizer", to="~nobody-at-all/x/y")(tmp_path / "policy/policy.json")
+    verdict, message = fuzzing.judged(target, tmp_path, None)
+    assert verdict == "refused", message
+    assert "--vla.tokenizer" in message
 
 
 def test_half_a_surrogate_pair_is_replaced_and_a_whole_one_kept(tmp_path):

@@ -128,7 +128,9 @@ def misfits(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> lis
 
 
 def non_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    return [f"{n} holds NaN or infinity" for n, t in tensors.items() if not t.isfinite().all()]
+    # PyTorch cannot test every kind of 8-bit float.
+    widened = ((n, t.float() if t.element_size() == 1 else t) for n, t in tensors.items())
+    return [f"{name} holds NaN or infinity" for name, t in widened if not t.isfinite().all()]
 
 
 def refuse_faults(path: Path, faults: list[str]) -> None:

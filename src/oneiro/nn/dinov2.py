@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.backend.weights import read_tensors
-from oneiro.core.errors import OneiroError
+from oneiro.backend.weights import misfits, read_tensors, refuse_faults
+from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.files import read_json
 from oneiro.core.hub import local_folder
 from oneiro.core.records import from_known
@@ -24,6 +24,7 @@ CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 GRID = 16
 # Later blocks say no more about where things are.
 BLOCKS = 5
+POSITIONS, CLASS_TOKEN = "embeddings.position_embeddings", "embeddings.cls_token"
 BLOCK_NAMES = {
     "norm1": "norm1",
     "norm2": "norm2",
@@ -46,6 +47,14 @@ class _Config:
     mlp_ratio: float = 4.0
     use_swiglu_ffn: bool = False
 
+    def __post_init__(self) -> None:
+        sizes = "hidden_size", "num_hidden_layers", "num_attention_heads"
+        require_range(self, *sizes, low=1, high=2048)
+        require_range(self, "patch_size", low=1, high=64)
+        require_range(self, "mlp_ratio", low=1, high=4)
+        if self.hidden_size % self.num_attention_heads:
+            raise OneiroError("'num_attention_heads' must divide 'hidden_size'. Download it again.")
+
 
 @dataclass(frozen=True)
 class EncoderFiles:
@@ -62,7 +71,7 @@ class EncoderFiles:
     def load(self, device: torch.device) -> ImageEncoder:
         path = self.folder / WEIGHTS_FILE
         try:
-            tensors = _our_tensors(read_tensors(path), self.size)
+            tensors = _our_tensors(path, self.size)
         except KeyError as missing:
             raise OneiroError(f"{path} lacks {missing.args[0]}. Download it again.") from None
         # Rounded as they will be stored, so that a saved policy sees what its training saw.
@@ -99,14 +108,21 @@ def open_encoder(name: Path) -> EncoderFiles:
     return EncoderFiles(folder, size)
 
 
-def _our_tensors(stored: dict[str, Tensor], size: VitSize) -> dict[str, Tensor]:
-    positions = stored["embeddings.position_embeddings"][0].float()  # [1 + patches, width]
-    side = math.isqrt(len(positions) - 1)
+def _our_tensors(path: Path, size: VitSize) -> dict[str, Tensor]:
+    stored = read_tensors(path)
+    embeddings = {name: stored[name] for name in (POSITIONS, CLASS_TOKEN)}
+    side = max(1, math.isqrt(max(0, stored[POSITIONS].numel() // size.width - 1)))
+    expected = {
+        POSITIONS: torch.empty(1, 1 + side**2, size.width),
+        CLASS_TOKEN: torch.empty(1, 1, size.width),
+    }
+    refuse_faults(path, misfits(embeddings, expected))
+    positions = stored[POSITIONS][0].float()  # [1 + patches, width]
     table = positions[1:].T.reshape(1, -1, side, side)
     table = F.interpolate(table, (size.grid, size.grid), mode="bicubic")
     tensors = {
         "positions": table[0].flatten(1).T,
-        "class_token": stored["embeddings.cls_token"] + positions[0],
+        "class_token": stored[CLASS_TOKEN].float() + positions[0],
         "registers": torch.zeros(1, 0, size.width),
     }
     for kind in ("weight", "bias"):

@@ -242,6 +242,7 @@ class PolicyCheckpoint(ABC):
         """Makes paths under `folder` absolute, so that a trained policy finds its files."""
         paths: dict[str, Any] = {}
         for key in cls.file_options:
-            if (name := getattr(options, key)) and (folder / Path(name).expanduser()).exists():
-                paths[key] = os.path.abspath(folder / Path(name).expanduser())
+            name = getattr(options, key)
+            if name and os.path.exists(path := folder / os.path.expanduser(name)):
+                paths[key] = os.path.abspath(path)
         return replace(options, **paths)

@@ -201,7 +201,7 @@ def set_up(
     """An interrupted setup goes on, and a finished one is only proven again."""
     if assets and simulator not in MARKS:
         raise OneiroError(f"The package of {simulator} holds its assets. Leave out --assets.")
-    assets = assets and _assets_in(assets.expanduser().absolute(), simulator)
+    assets = assets and _assets_in(Path(os.path.expanduser(assets)).absolute(), simulator)
     if assets and simulator == "robocasa" and (packs := robocasa.missing_packs(assets)):
         raise OneiroError(
             f"{assets} lacks RoboCasa's {_folders_of(packs)}. Complete that copy, or leave out "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -118,7 +119,7 @@ def _init_states(options: SimulatorOptions) -> str:
     choice = options.init_states or OFFICIAL
     if choice in NAMED_CHOICES:
         return choice
-    if not (folder := Path(choice).expanduser()).is_dir():
+    if not (folder := Path(os.path.expanduser(choice))).is_dir():
         choices = ", ".join(NAMED_CHOICES)
         raise OneiroError(f"--init-states is '{choice}'. Give {choices} or a folder.")
     return str(folder.absolute())

@@ -87,7 +87,7 @@ def read_ranges(path: Path, action_size: int | None) -> tuple[Range, Range | Non
             state = _lerobot(steps.normalising, STATE, "STATE")
         else:
             actions, state = (_openpi(content, name, action_size) for name in ("actions", "state"))
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
         raise OneiroError(
             f"{path} does not hold statistics as openpi or LeRobot writes them ({error!r:.80}). "
             "Download it again, or give --vla.statistics."

@@ -23,8 +23,8 @@ def find_tokenizer(folder: Path, given: str | None) -> Path | None:
     path = next((p for p in (place, *(place / n for n in TOKENIZER_FILES)) if p.is_file()), None)
     if given and not path:
         raise OneiroError(
-            f"--vla.tokenizer {given} is not a tokenizer's file, and holds none of "
-            f"{', '.join(TOKENIZER_FILES)}. Check the path."
+            f"{given}, which is to be the tokenizer of {folder}, is no file and holds none of "
+            f"{', '.join(TOKENIZER_FILES)}. Give the right path with --vla.tokenizer."
         )
     return path
 
@@ -55,7 +55,12 @@ class Tokenizer:
             ) from None
 
     def __call__(self, text: str) -> list[int]:
-        ids = list(self._encode(text))
+        try:
+            ids = list(self._encode(text))
+        except Exception as error:
+            raise OneiroError(
+                f"{self._path} cannot spell {text!r:.80} ({error!s:.100}). Download it again."
+            ) from None
         if max(ids, default=0) >= self._vocabulary:
             raise OneiroError(
                 f"{self._path} gives token {max(ids)}, and the policy knows {self._vocabulary}. "

@@ -66,9 +66,12 @@ def _read_transitions(path: Path, model: LatentWorld, device: torch.device) -> T
     missing = [f"{name} is missing" for name in expected if name not in stored]
     refuse_faults(path, missing + misfits(stored, expected) + non_finite(stored))
     data = Transitions(**{n: stored[n].to(device, expected[n].dtype) for n in expected})
+    numbers = torch.arange(rows, device=device)
     is_whole = (
         len(data.last_rows) == len(config.episodes) > 0
         and data.last_rows[-1] == rows - 1
+        and torch.equal(data.remaining, data.last_rows[data.episodes] - numbers)
+        and ((data.events == 0) | (data.events == 1)).all()
         and 0 <= data.folds.min() <= data.folds.max() < FOLDS
     )
     refuse_faults(path, [] if is_whole else ["its episodes are not those of the world model"])
