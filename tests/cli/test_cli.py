@@ -138,6 +138,8 @@ def test_the_docs_name_only_flags_that_exist(oneiro):
     known = {"--nproc-per-node", "--repo-type", "--local-dir", "--include"}  # Of other programs.
     known |= {"--nnodes", "--rdzv-backend", "--rdzv-endpoint", "--no-deps", "--rm", "--gpus"}
     known |= {"--robot.type", "--robot.port", "--robot.id", "--robot.cameras"}
+    known |= {"--strategy.type", "--strategy.discover_packages_path", "--policy.path"}
+    known |= {"--task", "--fps"}
     known |= {"--help", "--help-all", "--completion"}
     improve = find_command(["improve"])[1]
     tables = accepted_flags(improve, [f"--{table}." for table in improve.TABLES])
@@ -145,6 +147,7 @@ def test_the_docs_name_only_flags_that_exist(oneiro):
     for command in COMMANDS:
         assert oneiro.call(*command.split(), "--help-all") == 0
         known |= set(re.findall(r"--[a-z][\w.-]*\w", oneiro.out))
+    known |= {flag.rpartition(".")[0] for flag in known}  # A whole table, such as `--vla.*`.
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         lines = [line for line in page.read_text("utf-8").splitlines() if "benchmarks/" not in line]
         assert set(re.findall(r"(?<![\w-])--[a-z][\w.-]*\w", "\n".join(lines))) <= known, page

@@ -494,7 +494,9 @@ def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train
             == open_policy(trained).checkpoint_spec.fingerprints()
         )
     (out / "notes.txt").write_text("mine")
-    (out / ".oneiro-files").unlink()  # As the first release wrote it.
+    (out / ".oneiro-files").unlink()
+    assert "README.md" in oneiro.refuses("export", run.path, "--out", out, "--overwrite")
+    (out / "README.md").unlink()  # The first release wrote neither a record nor a model card.
     oneiro("export", run.path, "--out", out, "--overwrite")
     assert (out / "notes.txt").read_text() == "mine"
 
