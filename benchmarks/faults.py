@@ -37,6 +37,7 @@ SECONDS_TO_BEGIN = 0.05
 SAVE_EVERY_SECONDS = 0.2
 STOPS = {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT, "sigterm": signal.SIGTERM}
 STATUS = {"kill": -signal.SIGKILL, "ctrl-c": 130, "sigterm": 143, "full disk": 1}
+HIDDEN = ".fitted.json", ".oneiro-files"
 FORK = multiprocessing.get_context("fork")
 # The commands are forked from a process that has these, so that no moment falls in an import.
 IMPORTS = (
@@ -45,7 +46,15 @@ IMPORTS = (
     "oneiro.envs.tabletop.simulator", "oneiro.pipeline.finetune.stages", "oneiro.pipeline.improve",
 )  # fmt: skip
 
-RECIPE = """
+RESIDUAL = """
+budget = 52
+rounds = 2
+cameras = ["front"]
+eval = { episodes = 6, videos = 0 }
+residual.fit = { steps = 100, critic_steps = 20, batch = 32 }
+residual.train = { iterations = 20, batch = 16 }
+"""
+FINETUNE = """
 extends = "tabletop"
 budget = 26
 rounds = 1
@@ -80,7 +89,8 @@ class Settings:
     interrupts: int = 2
     terminations: int = 2
     rivals: int = 1
-    commands: tuple[str, ...] = ("collect", "fit policy", "fit world", "train", "improve")
+    commands: tuple[str, ...] = ()
+    """All of them by default."""
 
 
 @dataclass(frozen=True)
@@ -124,8 +134,28 @@ def commands(inputs: Path, starter: Path) -> dict[str, Command]:
             ("policy/*", "checkpoints/000004/**/*.safetensors", "metrics.jsonl"),
             lambda out: files(out, "checkpoints/[0-9]*/**/*"),
         ),
-        "improve": Command(
-            ("improve", inputs / "recipe.toml", *alone),
+        "distill": Command(
+            ("distill", starter / "world", "--policy", baseline, "--rollouts", 8,
+             "--fidelity-groups", 1, *stages, *alone),
+            ("*.safetensors", "starts/*"),
+            lambda out: [],
+        ),
+        "eval": Command(
+            ("eval", "tabletop", "--policy", baseline, "--baseline", "random", "--episodes", 6,
+             "--videos", 1, "--violation-videos", 1, *alone),
+            ("result.json", "episodes/*/data/**/*", "videos/*", "violations/*",
+             "records/*/*.png", "records/*/*.mp4"),
+            lambda out: [],
+        ),
+        "residual": Command(
+            ("improve", inputs / "residual.toml", "--env", "tabletop", "--policy", baseline,
+             "--encoder", inputs / "encoder", *alone),
+            ("rounds/*/episodes/data/**/*", "rounds/*/world/*.safetensors", "rounds/*/round.json",
+             "rounds/*/train/policy/*.safetensors", "rounds/*/train/metrics.jsonl"),
+            finished_stages,
+        ),
+        "finetune": Command(
+            ("improve", inputs / "finetune.toml", *alone),
             ("rounds/*/episodes/data/**/*", "rounds/*/[cw]*/*.safetensors", "rounds/*/round.json",
              "rounds/*/train/policy/*.safetensors", "rounds/*/train/metrics.jsonl"),
             finished_stages,
@@ -360,7 +390,7 @@ class Trials:
     def _differences(self) -> Iterator[str]:
         if changed := contents(self._out, self._command.results).items() ^ self._expected.items():
             yield f"the result differs in {sorted({name for name, _ in changed})}"
-        if litter := [path for path in self._place.rglob(".*") if path.name != ".fitted.json"]:
+        if litter := [path for path in self._place.rglob(".*") if path.name not in HIDDEN]:
             yield f"it left {litter[0]}"
 
 
@@ -371,12 +401,17 @@ def succeeding(run: Run) -> Run:
 
 
 def campaign(settings: Settings, scratch: Path) -> dict[str, Any]:
+    from fuzzing_models import write_encoder
+
     from oneiro.workflows.demo import STARTER
 
     known = commands(scratch, STARTER)
     recording = *known["collect"].words, "--frames", "png", "--episodes", 10, "--workers", 1
     succeeding(Run(recording, scratch / "episodes").wait())
-    (scratch / "recipe.toml").write_text(RECIPE.format(world=json.dumps(str(STARTER / "world"))))
+    world = json.dumps(str(STARTER / "world"))
+    (scratch / "finetune.toml").write_text(FINETUNE.format(world=world))
+    (scratch / "residual.toml").write_text(RESIDUAL)
+    write_encoder(scratch / "encoder")
     wanted = settings.kills, settings.full_disks, settings.interrupts, settings.terminations
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     slowest: dict[str, float] = defaultdict(float)
@@ -387,7 +422,7 @@ def campaign(settings: Settings, scratch: Path) -> dict[str, Any]:
         faults.extend(f"{name}, {trial}: {fault}" for fault in found)
         print(name, trial, *(found or ["passed"]), sep=" | ", file=sys.stderr, flush=True)
 
-    for name in settings.commands:
+    for name in settings.commands or known:
         trials = Trials(known[name], scratch / "trial")
         for kind, count in zip(("kill", "full disk", "ctrl-c", "sigterm"), wanted, strict=True):
             chance = random.Random(f"{settings.seed} {name} {kind}")

@@ -66,7 +66,7 @@ def _read_policy(folder: Path) -> Any:
     return actions
 
 
-def _write_encoder(folder: Path) -> None:
+def write_encoder(folder: Path) -> None:
     from transformers import Dinov2Config, Dinov2Model
 
     torch.manual_seed(0)
@@ -81,7 +81,7 @@ def _read_encoder(folder: Path) -> Any:
 def _write_latent_world(folder: Path) -> None:
     _write_policy(folder, name="base")
     with _inputs() as inputs:
-        _write_encoder(inputs / "encoder")
+        write_encoder(inputs / "encoder")
         given = {"policy": folder / "base", "encoder": inputs / "encoder", "kind": "latent"}
         short = {"steps": 1, "critic_steps": 1, "batch": 4}
         oneiro.fit_world(inputs / "episodes", out=folder / "world", **given, **short, **HERE)
@@ -127,7 +127,7 @@ TARGETS = {
         for name in ("mini", "pi05", "openvla_oft")
     },
     "residual": Target(_write_residual, _read_policy, POLICY),
-    "encoder": Target(_write_encoder, _read_encoder),
+    "encoder": Target(write_encoder, _read_encoder),
     "latent-world": Target(_write_latent_world, _read_world, WORLD),
     "video-world": Target(_write_video_world, _read_world, WORLD),
     "tokenizers": Target(_write_tokenizers, _read_tokenizers),
