@@ -334,6 +334,14 @@ def test_an_export_lists_the_cameras_that_it_saw(oneiro, whole, tmp_path, camera
     assert list(listed) == [f"observation.images.{name}" for name in cameras]
 
 
+def test_an_export_leaves_out_the_records_of_training(oneiro, whole, tmp_path):
+    write(whole, "train_config.json", {"output_dir": "/home/me"})
+    (whole / "wandb").mkdir()
+    oneiro("export", trained(whole, tmp_path / "run", 0.1), "--out", out := tmp_path / "out")
+    names = {path.name for path in out.iterdir()}
+    assert names & {"config.json", "train_config.json", "wandb"} == {"config.json"}
+
+
 def test_an_adapters_base_is_neither_replaced_nor_changed_unseen(oneiro, whole, adapter, tmp_path):
     policy = trained(adapter, tmp_path / "trained", 0.1)
     write(whole, "policy.json", {})  # The base may be an earlier export.

@@ -143,6 +143,13 @@ def test_an_export_keeps_its_files_and_remembers_its_options(oneiro, written, tm
     assert (facts["chunk"], facts["cameras"]) == (5, ["top", "front"])
 
 
+def test_an_export_leaves_out_the_records_of_training(oneiro, written, tmp_path):
+    ((folder := written()) / "train_config.json").write_text('{"output_dir": "/home/me"}')
+    oneiro("export", folder, "--out", tmp_path / "out")
+    assert (tmp_path / "out/config.json").exists()
+    assert not (tmp_path / "out/train_config.json").exists()
+
+
 def test_the_random_policy_is_told_why_it_is_no_base(oneiro, tmp_path):
     words = "improve", "--env", "tabletop", "--policy", "random", "--out", tmp_path / "run"
     assert "cannot be a base policy" in oneiro.refuses(*words)

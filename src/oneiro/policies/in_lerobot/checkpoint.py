@@ -42,6 +42,7 @@ from oneiro.policies.lerobot.names import (
     PROCESSOR_FILE,
     RENAME,
     RESTORE,
+    TRAINING_RECORDS,
     WITHOUT_EFFECT,
 )
 from oneiro.policies.lerobot.settings import Settings, known_part
@@ -131,7 +132,7 @@ class LeRobotCheckpoint:
         for path in self.folder.rglob("*"):
             inside = path.relative_to(self.folder)
             idle = path.name[0] == "." or any(map(IDLE_FOLDERS.fullmatch, inside.parent.parts))
-            if path.is_file() and not idle:
+            if path.is_file() and not idle and path.name not in TRAINING_RECORDS:
                 (out / inside).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, out / inside)
         write_document(out / POLICY_FILE, "policy", self.config)
@@ -144,7 +145,7 @@ def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> Le
     table = read_json(path := folder / CONFIG_FILE)
     weights, config = _weights(folder), known_part(_Config, table, path)
     for other in folder.rglob("*config*.json"):
-        if other.name != "train_config.json":  # Only training reads that.
+        if other.name not in TRAINING_RECORDS:
             refuse_code(read_json(other), other)
     before, after = (vetted_steps(folder / name) for name in SETTINGS_FILES[1:])
     renaming = known_part(steps.Renaming, before.get(RENAME, {}), folder / PROCESSOR_FILE)

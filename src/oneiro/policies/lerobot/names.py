@@ -3,6 +3,8 @@
 import re
 
 CONFIG_FILE = "config.json"
+# Only training reads these. They name folders and accounts, so no export carries them.
+TRAINING_RECORDS = ("train_config.json", "wandb")
 PROCESSOR_FILE, POSTPROCESSOR_FILE = "policy_preprocessor.json", "policy_postprocessor.json"
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WRAPPERS = re.compile(r"^((model|module)\.)+|(_(fsdp|checkpoint)_wrapped_module|_orig_mod)\.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
+from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, TRAINING_RECORDS
 from oneiro.policies.lerobot.settings import update_settings
 from oneiro.policies.papers import set_card_aside
 from oneiro.policies.plugins.saved import OUR_NAMES
@@ -19,7 +19,8 @@ from oneiro.policies.vla.stored import rewrite
 
 def write_checkpoint(source: SmolVlaSpec, trained: Mapping[str, Tensor], out: Path) -> None:
     """An adapter is merged in, so the result needs no base."""
-    adapter, left_out = source.adapter, (*OUR_NAMES, ADAPTER_FILE, ADAPTER_WEIGHTS)
+    adapter = source.adapter
+    left_out = (*OUR_NAMES, *TRAINING_RECORDS, ADAPTER_FILE, ADAPTER_WEIGHTS)
     for path in source.folder.rglob("*"):
         inside = path.relative_to(source.folder)
         skipped = inside.parts[0] in left_out or any(part[0] == "." for part in inside.parts)

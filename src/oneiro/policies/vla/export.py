@@ -15,13 +15,13 @@ from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.folders import NORM_STATS_FILE, RLINF_SHARDED, weight_files
-from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS
+from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, TRAINING_RECORDS
 from oneiro.policies.papers import set_card_aside
 from oneiro.policies.vla.merging import BEARABLE_ROUNDING, merged, survey
 from oneiro.policies.vla.spec import CheckpointSpec
 from oneiro.policies.vla.stored import rewrite
 
-LEFT_BEHIND = ("train_state", *RLINF_SHARDED)
+LEFT_BEHIND = ("train_state", *TRAINING_RECORDS, *RLINF_SHARDED)
 
 
 @dataclass(frozen=True)
