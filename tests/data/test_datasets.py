@@ -196,9 +196,8 @@ def test_a_hugging_face_id_is_read_from_the_hubs_cache(oneiro, dataset, tmp_path
     monkeypatch.chdir(tmp_path)
     assert Dataset(Path("lab/dots")).frames == 33
     assert model_or_dataset_folder(Path("lab/dots")) == repository / "snapshots" / commit
-    assert "lab/other is not a folder here" in oneiro.refuses(
-        "keyframes", "lab/other", "--out", "s"
-    )
+    assert f"There is no folder lab/other in {tmp_path}." in oneiro.refuses("label", "lab/other")
+    assert "no folder" not in oneiro.refuses("keyframes", "hf:lab/other", "--out", "s")
 
 
 def test_without_pyav_video_says_what_to_install(dataset, monkeypatch):

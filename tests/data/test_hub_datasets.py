@@ -58,7 +58,7 @@ def test_a_name_may_choose_its_revision(oneiro, publish):
     counts = {"lab/dots": 3, "lab/dots@main": 2, "hf:lab/dots@refs/pr/1": 4}
     for name, episodes in (counts | {f"lab/dots@{main.name}": 2}).items():
         assert oneiro("inspect", name, "--workers", 1)["episodes"] == episodes
-    assert "lab/dots@other is not a folder" in oneiro.refuses("inspect", "lab/dots@other")
+    assert "no folder lab/dots@other" in oneiro.refuses("inspect", "lab/dots@other")
     weights = publish("step-5", 1, kind="models")
     assert local_folder(Path("lab/dots@step-5")) == weights
 

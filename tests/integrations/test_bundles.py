@@ -209,4 +209,4 @@ def test_a_hugging_face_id_is_read_from_the_hubs_cache(bundle, tmp_path):
         for name in ("lab/world", "lab/other")
     )  # fmt: skip
     assert json.loads(found.stdout)["starts"]["keyframe"] == 1
-    assert absent.stderr.startswith("error: lab/other is not a folder here")
+    assert absent.stderr.startswith("error: There is no folder lab/other")

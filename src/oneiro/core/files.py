@@ -77,6 +77,13 @@ def refuse_placeholder(path: Path) -> None:
             )
 
 
+def what_is_missing(folder: Path, contents: str) -> str:
+    """Why a folder is not what it was given as. A mistyped path is likelier than missing files."""
+    if folder.is_dir():
+        return f"it has no {contents}"
+    return "it is a file, and not a folder" if folder.exists() else "there is no such folder"
+
+
 def read_text(path: Path) -> str:
     """Read UTF-8 or UTF-16, with or without a byte-order mark."""
     if not path.is_file():

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from oneiro.core.errors import OneiroError
@@ -108,7 +109,11 @@ def _fetch(name: Path, kind: str, only: Sequence[str] = (), revision: str | None
         )
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        failure = f"could not be downloaded from Hugging Face ({shorten(reason, 200)})"
+        remedy = "the name, the network and `hf auth login`"
+        if name.as_posix().startswith(HUB_PREFIX):
+            raise OneiroError(f"{name} {failure}. Check {remedy}.") from None
         raise OneiroError(
-            f"{name} is not a folder here, and could not be downloaded from Hugging Face "
-            f"({reason:.200}). Check the name, the network and `hf auth login`."
+            f"There is no folder {name} in {Path.cwd()}. Check the path. It was then tried as an "
+            f"id, and {failure}. If you meant that id, check {remedy}."
         ) from None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow.parquet as pq
 
 from oneiro.core.errors import OneiroError, require_positive
-from oneiro.core.files import read_json, read_text
+from oneiro.core.files import read_json, read_text, what_is_missing
 from oneiro.core.interfaces import Scene
 from oneiro.core.parsing import parse_json
 from oneiro.core.records import from_plain
@@ -152,7 +152,7 @@ def read_info(root: Path) -> Info:
     path = root / layout.INFO
     if not path.is_file():
         raise OneiroError(
-            f"{root} is not a LeRobot dataset: it has no {layout.INFO}. "
+            f"{root} is not a LeRobot dataset: {what_is_missing(root, layout.INFO)}. "
             "Give the dataset's top folder, or record one with `oneiro collect`."
         )
     content = read_json(path)

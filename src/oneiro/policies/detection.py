@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import refuse_placeholder
+from oneiro.core.files import refuse_placeholder, what_is_missing
 from oneiro.policies.config import POLICY_FILE
 from oneiro.policies.folders import (
     OFT_ADAPTER,
@@ -27,6 +27,7 @@ from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, CONFIG_FILE
 from oneiro.policies.plugins.naming import factory_in, flagged_plugin
 from oneiro.policies.registry import ARCHITECTURES, LEROBOT, PLUGIN
 
+EXPERT, RANDOM = "expert", "random"
 MOST_NAME_BYTES = 16 * 2**20
 
 
@@ -121,8 +122,14 @@ def architecture_of(folder: Path) -> str:
             raise OneiroError(f"{folder} is not a policy. Did you mean {folder / nested}?")
     if architecture := find_architecture(folder):
         return architecture
+    if (name := folder.as_posix().casefold()) in (EXPERT, RANDOM):
+        raise OneiroError(
+            f"The {name} policy is a script, and this needs a policy's weights. Clone a policy "
+            "from demonstrations with `oneiro fit policy`, and give its folder."
+        )
+    contents = f"{POLICY_FILE}, and no weights of OpenVLA-OFT, pi0.5 or a LeRobot policy"
     raise OneiroError(
-        f"{folder} is not a policy: it has no {POLICY_FILE}, and no weights of OpenVLA-OFT, pi0.5 "
-        "or a LeRobot policy. Give such a checkpoint, a folder written by `oneiro fit policy`, or "
-        "a run's `policy` folder. For a policy of another kind, add --plugin module:factory."
+        f"{folder} is not a policy: {what_is_missing(folder, contents)}. Give a checkpoint's "
+        "folder, one written by `oneiro fit policy`, or a run's `policy` folder. For a policy of "
+        "another kind, add --plugin module:factory."
     )

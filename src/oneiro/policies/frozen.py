@@ -16,7 +16,7 @@ from oneiro.core.spec import Spec, require_compatible
 from oneiro.core.units import require_units_of_robot
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.detection import find_architecture
+from oneiro.policies.detection import EXPERT, RANDOM, find_architecture
 from oneiro.policies.folders import checkpoint_of, own_config
 from oneiro.policies.in_lerobot.choice import runs_in_lerobot
 from oneiro.policies.plugins.naming import factory_in
@@ -82,12 +82,12 @@ def open_frozen(
 
 def open_base(name: str, options: VlaOptions, robot: Spec, named: object) -> FrozenPolicy:
     """The policy that a residual is to be trained over, on the robot that is `named`."""
-    if name.casefold() == "expert":
+    if name.casefold() == EXPERT:
         raise OneiroError(
             "The scripted expert reads the simulator and no frame, so it cannot be a base policy. "
             "Clone it with `oneiro collect --policy expert` and `oneiro fit policy`."
         )
-    if name.casefold() == "random" and not (Path(name).is_dir() and find_architecture(Path(name))):
+    if name.casefold() == RANDOM and not (Path(name).is_dir() and find_architecture(Path(name))):
         raise OneiroError(
             "The random policy ignores what it sees, so a small correction to it cannot do a task, "
             "and it cannot be a base policy. Give one that sometimes succeeds, such as a clone "

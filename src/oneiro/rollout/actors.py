@@ -23,13 +23,13 @@ from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import EnvKind
 from oneiro.policies.acting import episode_actor, exploring_actor
+from oneiro.policies.detection import EXPERT, RANDOM
 from oneiro.policies.folders import own_config
 from oneiro.policies.frozen import open_frozen
 from oneiro.rollout.instructions import asking_for_instruction
 from oneiro.rollout.loop import Actor
 from oneiro.rollout.random_policy import random_actor
 
-EXPERT, RANDOM = "expert", "random"
 EXPERT_CHUNK = 8
 
 

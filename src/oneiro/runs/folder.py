@@ -15,6 +15,7 @@ from oneiro.core.files import (
     read_document,
     read_text,
     remove,
+    what_is_missing,
     write_document,
 )
 from oneiro.core.ownership import RECORD, begin_record, own_files, require_own
@@ -83,7 +84,8 @@ class RunFolder:
     def read(self) -> RunRecord:
         if not self.exists():
             raise OneiroError(
-                f"{self.path} is not a run: it has no {RUN_FILE}. Give the --out of `oneiro train`."
+                f"{self.path} is not a run: {what_is_missing(self.path, RUN_FILE)}. "
+                "Give the --out of `oneiro train`."
             )
         return read_document(self.path / RUN_FILE, "run", RunRecord)
 

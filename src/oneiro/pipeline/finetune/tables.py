@@ -26,7 +26,7 @@ from oneiro.pipeline.tables import (
     resolve_table,
 )
 from oneiro.policies.base import PolicyCheckpoint
-from oneiro.rollout.actors import EXPERT
+from oneiro.policies.detection import EXPERT
 from oneiro.rollout.settings import CollectSettings
 from oneiro.world_model.video.config import SuccessChoice, SuccessRule
 

@@ -39,8 +39,9 @@ from oneiro.pipeline.tables import (
     resolve_optional_table,
     resolve_table,
 )
+from oneiro.policies.detection import EXPERT
 from oneiro.policies.frozen import open_base
-from oneiro.rollout.actors import EXPERT, open_player
+from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
 from oneiro.rollout.encoding import require_history_in
 from oneiro.rollout.settings import CollectSettings

@@ -9,7 +9,7 @@ import torch
 
 from oneiro.backend.weights import load_module
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import read_document
+from oneiro.core.files import read_document, what_is_missing
 from oneiro.core.residual import is_latent_world
 from oneiro.core.wan import WOVR_DIT_FILE
 from oneiro.data.starts import StartPool
@@ -60,8 +60,9 @@ def open_world(folder: Path) -> tuple[WorldConfig, dict[str, Part]]:
         return read_document(folder / WORLD_FILE, "world", WorldConfig), {}
     if bundle := _bundle_in(folder):
         return bundle.open(folder)
+    missing = what_is_missing(folder, f"{WORLD_FILE} or {WOVR_DIT_FILE}")
     raise OneiroError(
-        f"{folder} is not a world: it has no {WORLD_FILE} or {WOVR_DIT_FILE}. "
+        f"{folder} is not a world: {missing}. "
         "Give a folder written by `oneiro fit world`, one of WoVR's bundles or CodeWorld-Safe's."
     )
 
