@@ -132,6 +132,7 @@ def test_a_users_env_answers_liberos_queries(kind):
     ("name", "message"),
     [
         ("no_such_module:make", "cannot be imported"),
+        ("corridor.py:make", "without .py, as in corridor:make"),
         ("corridor:nothing", "no function 'nothing'"),
         ("os:getcwd", "must return a Gymnasium env"),
         ("corridor:blind", "gives no frames"),

@@ -21,6 +21,8 @@ def import_factory(name: str, remedy: str) -> Callable[..., Any]:
             importlib.import_module(module), function, None
         )
     except ModuleNotFoundError as error:
+        if module.endswith(".py") and error.name == module:
+            remedy = f"Name the module without .py, as in {module[:-3]}:{function}."
         raise OneiroError(
             f"{name} cannot be imported by {sys.executable}: {error}. {remedy}"
         ) from None
