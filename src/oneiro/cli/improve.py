@@ -8,7 +8,7 @@ from typing import Any
 from oneiro.algorithms.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.api.improve import ImproveOptions, improve
-from oneiro.cli.rounds import describe_plan, describe_rounds
+from oneiro.cli.rounds import describe_plan, describe_rounds, in_rounds
 from oneiro.data.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
 from oneiro.pipeline.finetune.settings import FinetuneOnlyFlags
@@ -47,6 +47,6 @@ def summarise(result: dict[str, Any]) -> str:
     if result["settings"]["method"] == "residual":
         return describe_plan(result)
     return json.dumps(result["settings"], indent=2, ensure_ascii=False) + (
-        "\nThe inputs fit together. The rounds would record {recorded_episodes} episodes, and "
-        "promote at p < {promotion_level:.2g}.".format(**result)
+        f"\nThe inputs fit together. The run would record {in_rounds(result['recorded_episodes'])}"
+        f", and promote at p < {result['promotion_level']:.2g}."
     )

@@ -43,7 +43,7 @@ def _describe_budgets(checks: dict[str, Any]) -> list[str]:
 def _describe_round(found: dict[str, Any]) -> list[str]:
     head = f"Round {found['number']}: {'promoted' if found['promoted'] else 'not promoted'}."
     if exploring := found.get("exploring"):
-        head += " Measured {success:.1%} while exploring, over {episodes}.".format(**exploring)
+        head += " Measured {success:.1%} in {episodes} exploring episodes.".format(**exploring)
     if measured := found["measured"]:
         head += (
             f" Measured {found['measured_before']['success']:.1%} before and "
@@ -55,10 +55,14 @@ def _describe_round(found: dict[str, Any]) -> list[str]:
                 f"{measured['unsafe']:.1%} after."
             )
     if imagined := found["imagined"]:
-        head += " Imagined {success:.1%}, over {episodes}.".format(**imagined)
+        head += " Imagined {success:.1%}, over {episodes} episodes.".format(**imagined)
     warnings = (f"warning: {text}" for text in found["warnings"])
     details = found["reason"], *_describe_budgets(found["safety_budgets"]), *warnings
     return [head, *(f"  {line}" for line in details)]
+
+
+def in_rounds(episodes: list[int]) -> str:
+    return f"{sum(episodes)} episodes, in rounds of {', '.join(map(str, episodes))}"
 
 
 def describe_plan(result: dict[str, Any]) -> str:
@@ -68,7 +72,7 @@ def describe_plan(result: dict[str, Any]) -> str:
     faster = ", which a simulator plays faster" if settings["env"] else ", with laying out"
     rows = [
         ("Method", f"a residual that reads {', '.join(settings['cameras'])}, {place}"),
-        ("Learning", f"{sum(recorded)} episodes, in rounds of {', '.join(map(str, recorded))}"),
+        ("Learning", in_rounds(recorded)),
         (
             "Measuring",
             "{measured_episodes} episodes, in pairs; promotion takes p < {promotion_level:.2g}",

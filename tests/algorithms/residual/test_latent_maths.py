@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from oneiro.core.residual import residual_bound
 from oneiro.envs.tabletop.spec import ARM_SPEC, SPEC
-from oneiro.evaluation.audits.cross_validation import area_under_curve
+from oneiro.evaluation.audits.cross_validation import MOST_ERROR, _high_error, area_under_curve
 from oneiro.world_model.latent.model import Rollout
 from oneiro.world_model.latent.transitions import FOLDS, FoldSampler, Transitions, joined
 
@@ -88,3 +88,8 @@ def test_a_demonstration_is_out_of_a_residuals_reach():
 def test_the_bound_tells_deltas_targets_and_grippers_apart():
     assert residual_bound(SPEC.action).tolist() == pytest.approx([0.3, 0.3, 0.3, 0.6])
     assert residual_bound(ARM_SPEC.action).tolist() == pytest.approx([0.15, 0.15, 0.15, 0.6])
+
+
+def test_an_error_just_over_the_limit_does_not_read_as_the_limit():
+    (reason,) = _high_error(MOST_ERROR + 0.003)
+    assert "have 80.3% of" in reason

@@ -142,7 +142,7 @@ def _high_error(error: float | None) -> list[str]:
     if error is None or error <= MOST_ERROR:
         return []
     return [
-        f"Its short predictions have {error:.0%} of the error of predicting no change. The limit "
+        f"Its short predictions have {error:.1%} of the error of predicting no change. The limit "
         f"is {MOST_ERROR:.0%}."
     ]
 
