@@ -66,6 +66,13 @@ def test_the_dashboard_shows_them_too(run, serve, page):  # noqa: F811
     page.goto(serve(run.path))
     sees(page, "#unsafe-legend", "5.0 % budget")
     sees(page, "#safety-charts", f"Multiplier for {ODD_CHANNEL}")
+    lines = """values => values.map(value => {
+        value.before("a title that needs all of the room beside its value ".repeat(4));
+        const text = document.createRange();
+        text.selectNodeContents(value);
+        return text.getClientRects().length;
+    })"""
+    assert set(page.eval_on_selector_all("#safety-charts figcaption b", lines)) == {1}
     assert all(text in page.inner_text(".result") for text in BUDGETS)
     assert ODD_CHANNEL in page.inner_text(".channels")
     page.click("#episode-list button:has-text('baseline again, scene 9'):has-text('unsafe')")
