@@ -95,6 +95,7 @@ MISTAKES = {
     "dance": "not a command",
     "fit": "fit policy",
     "inspect nowhere": "nowhere does not exist",
+    "inspect nowhere --checksums": "nowhere does not exist",
     "inspect .": "not a dataset, policy, world or run",
     "collect moon --policy expert --out d": "Choose from: tabletop",
     "collect tabletop --policy nowhere --out d": "nowhere is not a policy: there is no such",

@@ -34,6 +34,7 @@ from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import own_config
 from oneiro.policies.in_lerobot.choice import runs_in_lerobot
+from oneiro.policies.plugins.naming import factory_in
 from oneiro.policies.plugins.saved import Saved, unnamed_plugin
 from oneiro.policies.registry import LEROBOT
 from oneiro.runs.folder import RUN_FILE, RunFolder
@@ -50,6 +51,8 @@ def inspect(
     checksums: bool = False,
 ) -> dict[str, Any]:
     path = model_or_dataset_folder(path)
+    if not path.exists() and not factory_in(path):
+        raise OneiroError(f"{path} does not exist. Check the path.")
     if not checksums:
         return _recognised(path, workers, monitor, options)
     if not (store := find_keyframe_store(path) or codeworld.find(path, codeworld.KEYFRAMES_FOLDER)):
@@ -82,8 +85,6 @@ def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions)
         return _described(KeyframeStore(store))
     if start_files(path):
         return _described(open_starts(path, LIBERO, "WoVR's worlds"))
-    if not path.exists():
-        raise OneiroError(f"{path} does not exist. Check the path.")
     raise OneiroError(
         f"{path} is not a dataset, policy, world or run. Give a folder that holds "
         f"{layout.INFO}, {POLICY_FILE}, {WORLD_FILE} or {RUN_FILE}."
