@@ -14,8 +14,8 @@ import oneiro as api
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import copy_folder, fingerprint, write_document, write_json
 from oneiro.core.protocol import Protocol
-from oneiro.evaluation.comparison.verdict import with_verdict
-from oneiro.evaluation.results import Rates, Score
+from oneiro.evaluation.comparison.verdict import explain, with_verdict
+from oneiro.evaluation.results import Rates, Score, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord, Round
 from oneiro.evaluation.tally import tally
 from oneiro.runs.folder import RunFolder, RunRecord
@@ -103,6 +103,10 @@ def test_held_out_scenes_come_before_those_that_promoted_it(base, tmp_path):
     assert re.match(r"35 episodes.*were held out", final, re.S)
     assert re.match(r"42 episodes.*round 1 promoted: better.*may flatter", selecting, re.S)
     assert "not promoted. It could be luck." in card_of(policy, tmp_path / "out")
+
+    evidence = explain(read_evaluation(folder.evaluation).comparison)
+    write_document(folder.record, "round", replace(record, reason=evidence))
+    assert card_of(policy, tmp_path / "out").count("alone succeeded in") == 1
 
 
 def test_a_result_from_elsewhere_must_be_of_these_weights(run, base, tmp_path):

@@ -12,4 +12,5 @@ Args, FUNCTION = ExportOptions, export
 def summarise(result: dict[str, Any]) -> str:
     if "base" in result:
         return "Wrote {policy}: a residual, whose base policy is at `{base}`.".format(**result)
-    return "Wrote {policy}: {architecture}, in the layout `{layout}`.".format(**result)
+    text = "Wrote {policy}. Its architecture is `{architecture}`, and its file format `{layout}`."
+    return text.format(**result)

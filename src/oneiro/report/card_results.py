@@ -54,7 +54,8 @@ def _measured(measurement: Measurement, as_text: Callable[[str], str]) -> Iterat
     sentences = [measurement.remark]
     if result.comparison:
         verdict = f"The verdict on success against {measurement.baseline}: {result.verdict}."
-        sentences[:0] = verdict, explain(result.comparison)
+        evidence = explain(result.comparison)  # Why a round promoted nothing may quote it.
+        sentences[:0] = [verdict] if evidence in measurement.remark else [verdict, evidence]
     else:
         sentences.append("It was not compared with another policy.")
     if result.protocol.seed is not None:
