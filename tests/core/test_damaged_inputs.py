@@ -200,12 +200,13 @@ def test_a_little_fuzzing_of_every_kind_finds_no_fault(fuzzing, tmp_path):
         assert verdicts - {"read"} == {"refused"}, kind
 
 
-def test_a_tokenizer_in_the_home_of_an_unknown_user_is_refused(fuzzing, tmp_path):
+@pytest.mark.parametrize("option", ["tokenizer", "statistics"])
+def test_a_policys_file_in_the_home_of_an_unknown_user_is_refused(fuzzing, tmp_path, option):
     (target := fuzzing.TARGETS["pi05"]).write(tmp_path)
-    key("vla", "tokenizer", to="~nobody-at-all/x/y")(tmp_path / "policy/policy.json")
+    key("vla", option, to="~nobody-at-all/x/y")(tmp_path / "policy/policy.json")
     verdict, message = fuzzing.judged(target, tmp_path, None)
     assert verdict == "refused", message
-    assert "--vla.tokenizer" in message
+    assert f"--vla.{option}" in message
 
 
 def test_half_a_surrogate_pair_is_replaced_and_a_whole_one_kept(tmp_path):

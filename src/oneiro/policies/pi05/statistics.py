@@ -60,7 +60,10 @@ class StandardScore(Range):
 
 def find_statistics(folder: Path, given: str | None) -> Path:
     if given and not Path(given).is_file():
-        raise OneiroError(f"--vla.statistics {given} is not a file. Give a {NORM_STATS_FILE}.")
+        raise OneiroError(
+            f"{given}, which is to hold the statistics of {folder}, is not a file. "
+            f"Give a {NORM_STATS_FILE} with --vla.statistics."
+        )
     if given or (folder / PROCESSOR_FILE).is_file():
         return Path(given or folder / PROCESSOR_FILE)
     paths = sorted(folder.rglob(NORM_STATS_FILE))
