@@ -493,12 +493,12 @@ def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train
             baseline.checkpoint_spec.fingerprints()
             == open_policy(trained).checkpoint_spec.fingerprints()
         )
-    (out / "notes.txt").write_text("mine")
-    (out / ".oneiro-files").unlink()
-    assert "README.md" in oneiro.refuses("export", run.path, "--out", out, "--overwrite")
-    (out / "README.md").unlink()  # The first release wrote neither a record nor a model card.
+    mine = [out / "notes.txt", out / "README.md"]
+    for path in mine:
+        path.write_text("mine")
+    (out / ".oneiro-files").unlink()  # The first release wrote neither a record nor a model card.
     oneiro("export", run.path, "--out", out, "--overwrite")
-    assert (out / "notes.txt").read_text() == "mine"
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
 
 
 def test_changed_statistics_or_another_rank_are_refused(oneiro, vlas, dot_world, train, tmp_path):
