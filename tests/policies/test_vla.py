@@ -499,6 +499,11 @@ def test_what_was_given_from_outside_travels_with_the_policy(oneiro, vlas, train
     (out / ".oneiro-files").unlink()  # The first release wrote neither a record nor a model card.
     oneiro("export", run.path, "--out", out, "--overwrite")
     assert [path.read_text() for path in mine] == ["mine", "mine"]
+    for name in (".oneiro-files", "README.md"):
+        (out / name).unlink()
+    oneiro("export", run.path, "--out", out, "--overwrite")
+    assert (out / "notes.txt").read_text() == "mine"
+    assert "# A robot policy" in (out / "README.md").read_text()
 
 
 def test_changed_statistics_or_another_rank_are_refused(oneiro, vlas, dot_world, train, tmp_path):
