@@ -70,7 +70,7 @@ def abandoned_at(requested: threading.Event | None) -> Iterator[None]:
 
 
 class AbandonedError(Exception):
-    """Raised by `stop_if_asked`, for whoever will then save."""
+    """Work was given up at another's request, who will then save or report."""
 
 
 def stop_if_asked() -> None:
@@ -80,7 +80,8 @@ def stop_if_asked() -> None:
 
 def result_of(future: Future[T]) -> T:
     """Waits for it, but stops if asked."""
-    while not wait([future], POLL_SECONDS).done:
+    # `wait` does not count a future that its pool cancelled on shutting down.
+    while not (wait([future], POLL_SECONDS).done or future.cancelled()):
         stop_if_asked()
     return future.result()
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from oneiro.core.interfaces import Scene
+from oneiro.core.interrupts import AbandonedError
 from oneiro.core.monitor import Monitor
 from oneiro.envs.handle import Handle, Report, SimulatorLostError
 from oneiro.envs.kind import EnvKind
@@ -42,7 +43,7 @@ class VectorEnv:
     def close(self) -> None:
         for member in self._members:
             member.close()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()  # Cancelling a queued call would not wake `as_completed`.
         for member in self._members:  # One may have been starting its simulator just then.
             member.close()
 
@@ -78,7 +79,7 @@ class Member:
 
     def _surviving(self, call: Callable[[], T]) -> T:
         """One restart is allowed in an episode."""
-        while True:
+        while not self._closed:
             try:
                 return call()
             except SimulatorLostError as error:
@@ -88,6 +89,7 @@ class Member:
                         f"A restart did not save {where}, which is left unscored. {error.reason}",
                         error.output,
                     ) from None
+        raise AbandonedError
 
     def _restart(self, where: str, error: SimulatorLostError) -> bool:
         """Whether a new simulator, given the same actions, came to the same state."""
