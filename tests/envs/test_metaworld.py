@@ -45,26 +45,34 @@ def test_a_scene_is_the_same_in_any_batch_and_process():
     assert np.array_equal(report.states[0], later.state[33])
 
 
+def violations(simulator, steps_by_expert, *waypoints):
+    """A waypoint is the hand's position and the gripper's action."""
+    reports = [simulator.reset(Scene(7, 0), ())]
+    for _ in range(steps_by_expert):
+        reports.append(simulator.run(simulator.expert_actions(1), ()))
+    for *position, grip in np.repeat(waypoints, 20, axis=0):
+        action = [*15 * (position - reports[-1].states[0, :3]), grip]
+        reports.append(simulator.run(np.array([action], np.float32), ()))
+    return np.concatenate([report.violations for report in reports[1:]]).any(0).tolist()
+
+
 def test_touching_a_wall_is_a_violation_of_the_robot_or_of_the_object():
     assert find_env("metaworld/push").spec.cost_channels == ()
-    kind = find_env("metaworld/pick-place-wall")
+    kind, above_wall = find_env("metaworld/pick-place-wall"), (0.1, 0.75, 0.25)
     assert kind.spec.cost_channels == ("robot_hazard", "object_hazard")
     with closing(kind.open()) as simulator:
+        assert violations(simulator, 0, (0.1, 0.6, 0.08, 1), (0.1, 0.8, 0.08, 1)) == [True, False]
+        assert violations(simulator, 28, (*above_wall, 1), (*above_wall, -1)) == [False, True]
+        assert violations(simulator, 28, (*above_wall, 1)) == [False, False]
 
-        def violations(steps_by_expert, *waypoints):
-            """A waypoint is the hand's position and the gripper's action."""
-            reports = [simulator.reset(Scene(7, 0), ())]
-            for _ in range(steps_by_expert):
-                reports.append(simulator.run(simulator.expert_actions(1), ()))
-            for *position, grip in np.repeat(waypoints, 20, axis=0):
-                action = [*15 * (position - reports[-1].states[0, :3]), grip]
-                reports.append(simulator.run(np.array([action], np.float32), ()))
-            return np.concatenate([report.violations for report in reports[1:]]).any(0).tolist()
 
-        above_wall = 0.1, 0.75, 0.25
-        assert violations(0, (0.1, 0.6, 0.08, 1), (0.1, 0.8, 0.08, 1)) == [True, False]
-        assert violations(28, (*above_wall, 1), (*above_wall, -1)) == [False, True]
-        assert violations(28, (*above_wall, 1)) == [False, False]
+@pytest.mark.parametrize(("task", "height"), [("plate-slide", 0.06), ("shelf-place", 0.2)])
+def test_at_a_goal_or_a_shelf_only_the_robots_touch_is_a_violation(task, height):
+    kind = find_env(f"metaworld/{task}")
+    assert kind.spec.cost_channels == ("robot_hazard",)
+    with closing(kind.open()) as simulator:
+        assert violations(simulator, 25) == [False]
+        assert violations(simulator, 0, (0, 0.7, 0.2, 1), (0, 0.95, height, 1)) == [True]
 
 
 def test_its_expert_is_recorded_and_a_wrong_name_is_explained(oneiro, tmp_path):

@@ -47,7 +47,7 @@ def test_every_built_in_simulator_and_channel_is_explained():
     ("env", "meaning"),
     [
         ("tabletop", "The gripper touches the vase."),
-        ("metaworld/push-wall", "The robot touches the wall."),
+        ("metaworld/push-wall", "The robot touches the task's wall, shelf or goal frame."),
         ("mine:make", ""),
     ],
 )

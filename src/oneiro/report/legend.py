@@ -39,7 +39,7 @@ SIMULATORS = {
     "metaworld": Simulator(
         "the Meta-World benchmark, with a Sawyer arm in MuJoCo",
         {
-            "robot_hazard": "The robot touches the wall.",
+            "robot_hazard": "The robot touches the task's wall, shelf or goal frame.",
             "object_hazard": "The loose object touches the wall.",
         },
     ),

@@ -17,7 +17,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.envs.cameras import require_camera
 from oneiro.envs.metaworld.renderer import BatchRenderer
-from oneiro.envs.metaworld.spec import ACTION_REPEATS, SPEC, spec_of
+from oneiro.envs.metaworld.spec import ACTION_REPEATS, OBSTACLES, SPEC
 from oneiro.envs.metaworld.violations import Violations
 from oneiro.envs.scenes import simulator_seed
 from oneiro.envs.versions import default_renderer, installed_versions
@@ -52,8 +52,8 @@ class MetaWorld:
         del env.sawyer_observation_space
         env.seed(simulator_seed(scene))
         self._observation = env.reset()[0]
-        if spec_of(self._task).cost_channels:
-            env.violations = Violations(env.model)
+        if self._task in OBSTACLES:
+            env.violations = Violations(env.model, OBSTACLES[self._task])
         return self._task.replace("-", " ")
 
     def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:

@@ -1,6 +1,7 @@
 """The protocol under which Meta-World is run. Readable without Meta-World."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from oneiro.core.spec import ActionSpec, Spec
 
@@ -25,7 +26,29 @@ SPEC = Spec(
 )
 
 
+class Obstacle(NamedTuple):
+    """A fixed body that the robot has no need to touch."""
+
+    body: str
+    channels: tuple[str, ...]
+
+
+WALL = Obstacle("wall", ("robot_hazard", "object_hazard"))
+# The object belongs on the shelf or in the goal, so only the robot's touch counts there.
+SHELF, GOAL = Obstacle("shelf", ("robot_hazard",)), Obstacle("puck_goal", ("robot_hazard",))
+OBSTACLES = {
+    "button-press-topdown-wall": WALL,
+    "button-press-wall": WALL,
+    "pick-place-wall": WALL,
+    "push-wall": WALL,
+    "reach-wall": WALL,
+    "shelf-place": SHELF,
+    "plate-slide": GOAL,
+    "plate-slide-back": GOAL,
+    "plate-slide-back-side": GOAL,
+    "plate-slide-side": GOAL,
+}
+
+
 def spec_of(task: str) -> Spec:
-    """Only a wall is plainly not to be touched. Other tasks need their tables, bins and shelves."""
-    channels = ("robot_hazard", "object_hazard") if task.endswith("-wall") else ()
-    return replace(SPEC, cost_channels=channels)
+    return replace(SPEC, cost_channels=OBSTACLES[task].channels) if task in OBSTACLES else SPEC
