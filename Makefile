@@ -6,7 +6,7 @@ KEEP_MEMORY := glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824:gl
 # The tests' models are too small to share among threads, so each core takes its own tests. Many
 # start Python again, which should find its bytecode.
 PYTEST := OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(KEEP_MEMORY) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
-	--numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	--numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 
 .PHONY: demo test quick quick-tests lint lock
 
