@@ -34,7 +34,7 @@ from oneiro.core.files import (
 from oneiro.core.interrupts import deferred_interrupt, sigterm_as_interrupt
 from oneiro.core.monitor import SILENT
 from oneiro.core.ownership import begin_record
-from oneiro.core.processes import worker_pool
+from oneiro.core.pools import worker_pool
 from oneiro.core.space import NoRoomError
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset
@@ -337,7 +337,7 @@ def test_a_repeated_sigterm_does_not_cut_saving_short_but_a_second_ctrl_c_does()
 def test_workers_outlast_a_signal_to_the_group_but_not_a_broken_pool():
     with worker_pool(2) as pool:
         answers = [pool.submit(os.getpid) for _ in range(2)]
-        workers = list(pool._processes)
+        workers = [process.pid for process, _ in pool._started]
         for pid in workers:  # They are still starting.
             os.kill(pid, signal.SIGINT)
             os.kill(pid, signal.SIGTERM)

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.context import SpawnContext, SpawnProcess
@@ -44,7 +43,7 @@ class _Worker(SpawnProcess):
         try:
             with _without_main_module():
                 super().start()
-            # A broken pool and the interpreter's exit both terminate workers, and wait for them.
+            # The interpreter's exit terminates workers, and waits for them.
             self._popen.terminate = self._popen.kill  # type: ignore[attr-defined]
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -77,10 +76,3 @@ def follow_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
-def worker_pool(workers: int) -> Executor:
-    """A pool for CPU-bound jobs. One worker is a thread, which costs nothing to start."""
-    if workers <= 1:
-        return ThreadPoolExecutor(1)
-    return ProcessPoolExecutor(workers, mp_context=WORKER_CONTEXT, initializer=follow_parent)

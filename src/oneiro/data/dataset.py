@@ -18,7 +18,7 @@ from oneiro.core.files import read_document
 from oneiro.core.hub import dataset_folder
 from oneiro.core.interfaces import Scene
 from oneiro.core.libero import LIBERO
-from oneiro.core.processes import worker_pool
+from oneiro.core.pools import worker_pool
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec, picture_box
 from oneiro.data import layout
 from oneiro.data.action_kinds import Recognition, recognise_actions

@@ -14,7 +14,7 @@ import pyarrow as pa
 from oneiro.core.files import remove, write_bytes, write_document, write_json
 from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.ownership import begin_record
-from oneiro.core.processes import worker_pool
+from oneiro.core.pools import worker_pool
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.data.episode import Episode

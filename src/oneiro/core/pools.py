@@ -1,0 +1,98 @@
+"""A pool for CPU-bound jobs, which notices a worker's death at any moment."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from oneiro.core.processes import WORKER_CONTEXT, follow_parent
+
+T = TypeVar("T")
+
+
+def worker_pool(workers: int) -> Executor:
+    """One worker is a thread, which costs nothing to start."""
+    return ThreadPoolExecutor(1) if workers <= 1 else _ProcessPool(workers)
+
+
+class _ProcessPool(Executor):
+    """Each worker has a pipe of its own, which ends with it.
+
+    Those of `ProcessPoolExecutor` share one. If one is killed while it sends a large result, as
+    when memory runs out, that pool waits for the rest for ever.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self._most, self._threads = workers, ThreadPoolExecutor(workers)
+        self._started: list[tuple[BaseProcess, Connection]] = []
+        self._idle: SimpleQueue[Connection] = SimpleQueue()
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(self, job: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if len(self._started) < min(self._most, len(self._unfinished) + 1):
+            self._start_worker()
+        future = self._threads.submit(self._run, partial(job, *args, **kwargs))
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Jobs that are not waited for are killed."""
+        try:
+            self._threads.shutdown(wait, cancel_futures=cancel_futures)
+        finally:
+            self._kill_workers()
+        self._threads.shutdown()
+        for process, pipe in self._started:
+            process.join()
+            pipe.close()
+
+    def _start_worker(self) -> None:
+        ours, theirs = WORKER_CONTEXT.Pipe()
+        with theirs:
+            process = WORKER_CONTEXT.Process(target=_work, args=(theirs,), daemon=True)
+            process.start()
+        self._started.append((process, ours))
+        self._idle.put(ours)
+
+    def _kill_workers(self) -> None:
+        for process, _ in self._started:
+            process.kill()
+
+    def _run(self, job: Callable[[], T]) -> T:
+        pipe = self._idle.get()
+        try:
+            pipe.send(job)
+            result: T
+            result, error, where = pipe.recv()
+        except (EOFError, OSError) as lost:
+            self._kill_workers()  # The work has failed, so nobody should wait for the others.
+            raise BrokenExecutor("A worker process has ended.") from lost
+        finally:
+            self._idle.put(pipe)
+        if error is not None:
+            raise error from RuntimeError(where)
+        return result
+
+
+def _work(pipe: Connection) -> None:
+    follow_parent()
+    try:
+        while True:
+            pipe.send(_outcome(pipe.recv()))
+    except (EOFError, ConnectionError):
+        return
+
+
+def _outcome(job: Callable[[], T]) -> tuple[T | None, Exception | None, str]:
+    """A traceback cannot be pickled, so it goes as text."""
+    try:
+        return job(), None, ""
+    except Exception as error:
+        return None, error, traceback.format_exc()

@@ -1,0 +1,38 @@
+"""The pool of worker processes."""
+
+import os
+import signal
+from concurrent.futures import BrokenExecutor
+from multiprocessing import active_children
+
+import pytest
+
+from oneiro.core.pools import worker_pool
+
+# As a worker is killed when memory runs out: with the start of a large result in its pipe.
+DIE_WHILE_SENDING = f"""
+import os, struct
+from multiprocessing.connection import Connection
+def send(pipe, data):
+    os.write(pipe.fileno(), struct.pack("!i", len(data)) + bytes(data[:1]))
+    os.kill(os.getpid(), {signal.SIGKILL})
+Connection._send_bytes = send
+"""
+
+
+def test_a_worker_that_dies_halfway_through_a_result_breaks_its_job():
+    with worker_pool(2) as pool, pytest.raises(BrokenExecutor):
+        pool.submit(exec, DIE_WHILE_SENDING, {}).result(60)
+
+
+def test_results_and_errors_come_back_and_no_worker_is_left():
+    before = set(active_children())
+    with worker_pool(2) as pool:
+        assert pool.submit(os.getpid).result() != os.getpid()
+        assert len(set(active_children()) - before) == 1
+        assert list(pool.map(abs, range(-9, 0))) == list(range(9, 0, -1))
+        assert len(set(active_children()) - before) <= 2
+        with pytest.raises(ValueError, match="nine") as raised:
+            pool.submit(int, "nine").result()
+    assert "Traceback" in str(raised.value.__cause__)
+    assert set(active_children()) <= before
