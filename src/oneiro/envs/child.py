@@ -74,11 +74,11 @@ class Child:
         """From any thread, any number of times. Returns the exit status."""
         with self._ending:
             if not self._ended:
-                self._ended = True
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(grace)
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, signal.SIGKILL)
+                self._ended = True  # Only now, since Ctrl-C may cut the wait short.
                 os.close(self._lifeline)
             return self._process.wait()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, fields
@@ -106,10 +107,12 @@ class RemoteHandle:
         self._caller = Caller(url, in_binary=True)
         self._spec, self._seconds_per_step, self._training = spec, seconds_per_step, training
         self._stream: socket.socket | None = None
+        self._streaming, self._has_session = threading.Lock(), False
 
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
         with self._asking(START_ALLOWANCE + RESET_ALLOWANCE) as caller:
             caller.open_session()
+            self._has_session = True
             stream = caller.open_stream()  # First, since a session without one may be closed.
             self._drop_stream()
             self._stream = stream
@@ -151,15 +154,17 @@ class RemoteHandle:
     def close(self) -> None:
         self._drop_stream()
         self._caller.close()
-        if self._caller.session:
+        had_session, self._has_session = self._has_session, False
+        if had_session:
             self._caller.call_aside("session.close")
 
     def _exchange(self, stream: socket.socket, request: list[Any]) -> Any:
         channel = Channel(stream)
         try:
-            stream.settimeout(self._caller.timeout_s)
-            channel.send(request)
-            return channel.receive()
+            with self._streaming:
+                stream.settimeout(self._caller.timeout_s)
+                channel.send(request)
+                return channel.receive()
         except BaseException:
             self._drop_stream()  # A late reply would be taken for the next chunk's.
             raise
@@ -167,8 +172,10 @@ class RemoteHandle:
     def _drop_stream(self) -> None:
         stream, self._stream = self._stream, None
         if stream is not None:
-            with stream, suppress(OSError):
+            with suppress(OSError):
                 stream.shutdown(socket.SHUT_RDWR)
+            with self._streaming:  # Its reader would wait on whatever next takes the descriptor.
+                stream.close()
 
     @contextmanager
     def _asking(self, steps: int) -> Iterator[Caller]:

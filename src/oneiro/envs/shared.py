@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from oneiro.envs.process import Launch, SimulatorProcess
+from oneiro.envs.waiters import Waiters
 
 
 class SharedProcesses:
@@ -13,7 +13,7 @@ class SharedProcesses:
 
     def __init__(self, launch: Launch, count: int) -> None:
         self._processes = [SimulatorProcess(launch) for _ in range(count)]
-        self._threads = ThreadPoolExecutor(count)
+        self._threads = Waiters([process.close for process in self._processes])
 
     def call(self, method: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
         shares: dict[SimulatorProcess, dict[int, Any]] = {}
@@ -26,8 +26,4 @@ class SharedProcesses:
         return {row: reply for call in calls for row, reply in call.result().items()}
 
     def close(self) -> None:
-        for process in self._processes:
-            process.close()
-        self._threads.shutdown(cancel_futures=True)
-        for process in self._processes:  # One may have been starting just then.
-            process.close()
+        self._threads.close()

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from oneiro.core.interfaces import Scene
-from oneiro.core.interrupts import AbandonedError
 from oneiro.core.monitor import Monitor
 from oneiro.envs.handle import Handle, Report, SimulatorLostError
 from oneiro.envs.kind import EnvKind
+from oneiro.envs.waiters import Waiters
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class VectorEnv:
 
     def __init__(self, kind: EnvKind, size: int, monitor: Monitor) -> None:
         self._members = [Member(kind, monitor) for _ in range(size)]
-        self._threads = ThreadPoolExecutor(size)
+        self._threads = Waiters([member.close for member in self._members])
 
     def call(self, method: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
         rows = {
@@ -41,11 +41,7 @@ class VectorEnv:
         return parts
 
     def close(self) -> None:
-        for member in self._members:
-            member.close()
-        self._threads.shutdown()  # Cancelling a queued call would not wake `as_completed`.
-        for member in self._members:  # One may have been starting its simulator just then.
-            member.close()
+        self._threads.close()
 
 
 class Member:
@@ -79,7 +75,7 @@ class Member:
 
     def _surviving(self, call: Callable[[], T]) -> T:
         """One restart is allowed in an episode."""
-        while not self._closed:
+        while True:
             try:
                 return call()
             except SimulatorLostError as error:
@@ -89,7 +85,6 @@ class Member:
                         f"A restart did not save {where}, which is left unscored. {error.reason}",
                         error.output,
                     ) from None
-        raise AbandonedError
 
     def _restart(self, where: str, error: SimulatorLostError) -> bool:
         """Whether a new simulator, given the same actions, came to the same state."""

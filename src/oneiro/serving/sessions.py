@@ -164,10 +164,11 @@ class Sessions(Generic[S]):
     def cancel(self, session_id: str | None, episode: bool) -> int:
         """Takes no lock, and no later call is affected. Returns how many calls it reached."""
         session = self._find(session_id)
+        reached = len(session.calls)  # First, since a cancelled call may leave at once.
         session.cancel_calls()
         if episode:
             session.state.abort(closing=False)
-        return len(session.calls)
+        return reached
 
     async def close(self, session_id: str | None) -> None:
         session = self._open.get(session_id) or self._find(session_id)
