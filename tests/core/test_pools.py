@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import BrokenExecutor
 from multiprocessing import active_children
+from multiprocessing.connection import Connection
 
 import pytest
 
@@ -36,3 +37,15 @@ def test_results_and_errors_come_back_and_no_worker_is_left():
             pool.submit(int, "nine").result()
     assert "Traceback" in str(raised.value.__cause__)
     assert set(active_children()) <= before
+
+
+def test_no_job_reads_the_rest_of_a_result_that_did_not_fit_in_memory(monkeypatch):
+    def run_out(pipe):
+        os.read(pipe.fileno(), 5)
+        raise MemoryError
+
+    with worker_pool(2) as pool:
+        monkeypatch.setattr(Connection, "recv", run_out)
+        assert isinstance(pool.submit(bytes, 99).exception(60), BrokenExecutor)
+        monkeypatch.undo()
+        assert isinstance(pool.submit(abs, 1).exception(60), BrokenExecutor)

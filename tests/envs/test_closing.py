@@ -26,7 +26,7 @@ from oneiro.envs.vector import VectorEnv
 from oneiro.envs.waiters import Waiters
 from oneiro.serving.env.server import env_server
 from oneiro.serving.settings import EnvServerSettings
-from oneiro.wire.calls import Caller
+from oneiro.wire.calls import Caller, NoAnswerError
 
 PATIENCE = 20
 
@@ -144,3 +144,17 @@ def test_a_simulator_is_ended_though_ctrl_c_cut_the_first_try_short(monkeypatch)
         child.end(grace=1)
     monkeypatch.undo()
     assert begun(child.end).result(PATIENCE) < 0
+
+
+def test_a_session_is_closed_though_the_answer_to_opening_it_was_lost(monkeypatch):
+    def lose_answer(caller):
+        raise NoAnswerError("It hung up.")
+
+    asked = []
+    monkeypatch.setattr(Caller, "open_session", lose_answer)
+    monkeypatch.setattr(Caller, "call_aside", lambda caller, method: asked.append(method))
+    handle = RemoteHandle("http://127.0.0.1:1", COUNTER_SPEC, PATIENCE, training=False)
+    with pytest.raises(SimulatorLostError):
+        handle.reset(Scene(0, 0), ())
+    handle.close()
+    assert asked == ["session.close"]

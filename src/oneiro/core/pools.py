@@ -30,6 +30,8 @@ class _ProcessPool(Executor):
 
     def __init__(self, workers: int) -> None:
         self._most, self._threads = workers, ThreadPoolExecutor(workers)
+        # Threads that each received for themselves would each keep the memory of a result.
+        self._receiver = ThreadPoolExecutor(1)
         self._started: list[tuple[BaseProcess, Connection]] = []
         self._idle: SimpleQueue[Connection] = SimpleQueue()
         self._unfinished: set[Future[Any]] = set()
@@ -49,6 +51,7 @@ class _ProcessPool(Executor):
         finally:
             self._kill_workers()
         self._threads.shutdown()
+        self._receiver.shutdown()
         for process, pipe in self._started:
             process.join()
             pipe.close()
@@ -69,9 +72,10 @@ class _ProcessPool(Executor):
         pipe = self._idle.get()
         try:
             pipe.send(job)
+            pipe.poll(None)
             result: T
-            result, error, where = pipe.recv()
-        except (EOFError, OSError) as lost:
+            result, error, where = self._receiver.submit(pipe.recv).result()
+        except Exception as lost:  # Whatever it was, half a message may be left in the pipe.
             self._kill_workers()  # The work has failed, so nobody should wait for the others.
             raise BrokenExecutor("A worker process has ended.") from lost
         finally:

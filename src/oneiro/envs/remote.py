@@ -111,8 +111,10 @@ class RemoteHandle:
 
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
         with self._asking(START_ALLOWANCE + RESET_ALLOWANCE) as caller:
-            caller.open_session()
-            self._has_session = True
+            try:
+                caller.open_session()
+            finally:  # The server may have opened it, though its answer was cut off.
+                self._has_session = True
             stream = caller.open_stream()  # First, since a session without one may be closed.
             self._drop_stream()
             self._stream = stream
