@@ -1,4 +1,4 @@
-"""A weak Meta-World policy for `residual.py`, chosen by a rule that knows nothing of the method."""
+"""A weak Meta-World policy, chosen by a rule that knows nothing of the method."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ CLONING = CloneSettings(
 )
 
 
-def make_baseline(env: EnvKind, folder: Path, device: torch.device, workers: int) -> None:
+def make_baseline(
+    env: EnvKind, folder: Path, device: torch.device, workers: int, cloning: CloneSettings = CLONING
+) -> None:
     """Leaves in `folder/baseline` the clone of the fewest demonstrations that is good enough."""
     shown, clone, tried = folder / "demonstrations", folder / "clone", {}
     recording = CollectSettings(policy="expert", seed=DEMONSTRATION_SEED, frames="png")
@@ -35,7 +37,7 @@ def make_baseline(env: EnvKind, folder: Path, device: torch.device, workers: int
     for count in DEMONSTRATIONS:
         collect(env, replace(recording, episodes=count), shown, workers=workers, resume=True)
         try:
-            clone_policy([shown], CLONING, clone, device, overwrite=True)
+            clone_policy([shown], cloning, clone, device, overwrite=True)
         except NothingToLearnError:
             continue
         tried[count] = evaluate(env, validation, None, workers=workers, device=str(device)).success
