@@ -1,9 +1,11 @@
 """Decoding only the frames that are wanted, in as many workers as memory allows."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from scenes import dot_episode, write_dataset
 
@@ -87,6 +89,20 @@ def test_checking_decodes_every_frame_and_keeps_none(filmed, monkeypatch):
     monkeypatch.setattr(rows, "rgb_of", None)
     assert summarise_dataset(Dataset(filmed), decode=True)["episodes"] == 8
     assert asked == [LENGTH] * 16
+
+
+def test_a_files_metadata_is_freed_without_waiting_for_the_garbage_collector(filmed):
+    def held():
+        return sum(type(one) is pq.FileMetaData for one in gc.get_objects())
+
+    dataset = Dataset(filmed)
+    gc.disable()
+    try:
+        before = held()
+        list(dataset.stream(range(8), cameras=()))
+        assert held() == before
+    finally:
+        gc.enable()
 
 
 def test_larger_frames_get_fewer_workers(filmed, monkeypatch):

@@ -118,7 +118,9 @@ def _scalars(rows: pa.Table, name: str) -> np.ndarray:
 
 def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
     numbers = [entry.number for entry in entries]
-    column = [leaf.path for leaf in file.schema].index("episode_index")
+    # `file.schema` makes a reference cycle, which would keep megabytes of metadata for every job.
+    leaves = pq.ParquetSchema(file.metadata)
+    column = [leaf.path for leaf in leaves].index("episode_index")
     bounds = (
         file.metadata.row_group(g).column(column).statistics for g in range(file.num_row_groups)
     )
