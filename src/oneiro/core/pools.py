@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from oneiro.core.processes import WORKER_CONTEXT, follow_parent
+from oneiro.core.processes import follow_parent, start_worker
 
 T = TypeVar("T")
 
@@ -38,7 +38,9 @@ class _ProcessPool(Executor):
 
     def submit(self, job: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         if len(self._started) < min(self._most, len(self._unfinished) + 1):
-            self._start_worker()
+            process, pipe = start_worker(_work)
+            self._started.append((process, pipe))
+            self._idle.put(pipe)
         future = self._threads.submit(self._run, partial(job, *args, **kwargs))
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
@@ -55,14 +57,6 @@ class _ProcessPool(Executor):
         for process, pipe in self._started:
             process.join()
             pipe.close()
-
-    def _start_worker(self) -> None:
-        ours, theirs = WORKER_CONTEXT.Pipe()
-        with theirs:
-            process = WORKER_CONTEXT.Process(target=_work, args=(theirs,), daemon=True)
-            process.start()
-        self._started.append((process, ours))
-        self._idle.put(ours)
 
     def _kill_workers(self) -> None:
         for process, _ in self._started:

@@ -7,10 +7,12 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnContext, SpawnProcess
+from multiprocessing.process import BaseProcess
 from types import ModuleType
 
 MAX_WORKERS = 256
@@ -57,6 +59,15 @@ class _Context(SpawnContext):
 CONTEXT = multiprocessing.get_context("spawn")
 # For processes that call `follow_parent`.
 WORKER_CONTEXT = _Context()
+
+
+def start_worker(serve: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
+    """A process that runs `serve` on one end of a pipe, and the other end."""
+    ours, theirs = WORKER_CONTEXT.Pipe()
+    with theirs:  # Or the pipe would outlast the worker.
+        process = WORKER_CONTEXT.Process(target=serve, args=(theirs,), daemon=True)
+        process.start()
+    return process, ours
 
 
 def usable_cores() -> int:

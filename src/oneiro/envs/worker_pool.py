@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.processes import WORKER_CONTEXT, follow_parent
+from oneiro.core.processes import follow_parent, start_worker
 from oneiro.envs.worker import Worker
 
 
@@ -19,11 +20,8 @@ class WorkerPool:
         self._pipes: list[Connection] = []
         self._processes = []
         for _ in range(0 if self._local else count):
-            ours, theirs = WORKER_CONTEXT.Pipe()
-            process = WORKER_CONTEXT.Process(target=_serve, args=(make_worker, theirs), daemon=True)
-            process.start()
-            theirs.close()
-            self._pipes.append(ours)
+            process, pipe = start_worker(partial(_serve, make_worker))
+            self._pipes.append(pipe)
             self._processes.append(process)
 
     def call(self, method: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
