@@ -102,6 +102,7 @@ MISTAKES = {
     "collect tabletop --policy . --out d": "is not a policy: it has no policy.json",
     "improve --env tabletop --policy random --out r": "cannot be a base policy",
     "improve --env tabletop --policy random --method finetune --out r": "random policy is a script",
+    "eval tabletop --policy localhost:8002": "write ws://localhost:8002",
     "export expert --out e": "expert policy is a script",
     "audit nowhere": "nowhere is not a world: there is no such folder",
     "collect tabletop --policy expert --out d --episodes 0": "episodes is 0",

@@ -195,7 +195,9 @@ def test_flags_win_over_the_recipe_and_its_tables_extend_others(oneiro, improve,
     assert found["recorded_episodes"] == [102, 101]  # Each round also takes five looks of 200.
     assert found["settings"]["fit"]["huber"] == 0.03
     assert found["settings"]["clone"]["every"] == 8
-    assert "record 203 episodes, in rounds of 102, 101," in summarise(found)
+    assert found["measured_episodes"] == 2283 - 203
+    assert "203 episodes, in rounds of 102, 101" in summarise(found)
+    assert len(summarise(found).splitlines()) < 10
     assert not (tmp_path / "run").exists()
 
 

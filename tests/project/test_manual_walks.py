@@ -8,7 +8,7 @@ import pytest
 from manual import blocks, commands
 from reaching import write_base, write_recipe
 
-from oneiro.cli.rounds import describe_plan
+from oneiro.cli.plan import describe_plan
 from oneiro.core.files import fingerprint
 from oneiro.data.dataset import Dataset
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from oneiro.algorithms.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
 from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.api.improve import ImproveOptions, improve
-from oneiro.cli.rounds import describe_plan, describe_rounds, in_rounds
+from oneiro.cli.plan import describe_plan
+from oneiro.cli.rounds import describe_rounds
 from oneiro.data.settings import KeyframeSettings
 from oneiro.evaluation.settings import AuditSettings, EvalSettings
 from oneiro.pipeline.finetune.settings import FinetuneOnlyFlags
@@ -42,11 +42,4 @@ NOTES = (
 
 
 def summarise(result: dict[str, Any]) -> str:
-    if "dry_run" not in result:
-        return describe_rounds(result)
-    if result["settings"]["method"] == "residual":
-        return describe_plan(result)
-    return json.dumps(result["settings"], indent=2, ensure_ascii=False) + (
-        f"\nThe inputs fit together. The run would record {in_rounds(result['recorded_episodes'])}"
-        f", and promote at p < {result['promotion_level']:.2g}."
-    )
+    return describe_plan(result) if "dry_run" in result else describe_rounds(result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from oneiro.cli.scores import columns, describe_scores
+from oneiro.cli.scores import describe_scores
 from oneiro.cli.waiting import describe_waiting
 from oneiro.core.records import from_plain
 from oneiro.evaluation.comparison.safety import explain_budget, unmeasured_budget
@@ -59,38 +59,3 @@ def _describe_round(found: dict[str, Any]) -> list[str]:
     warnings = (f"warning: {text}" for text in found["warnings"])
     details = found["reason"], *_describe_budgets(found["safety_budgets"]), *warnings
     return [head, *(f"  {line}" for line in details)]
-
-
-def in_rounds(episodes: list[int]) -> str:
-    return f"{sum(episodes)} episodes, in rounds of {', '.join(map(str, episodes))}"
-
-
-def describe_plan(result: dict[str, Any]) -> str:
-    """Of a dry run of the residual method."""
-    settings, recorded = result["settings"], result["recorded_episodes"]
-    place = f"in {settings['env']}" if settings["env"] else "on your robot"
-    faster = ", which a simulator plays faster" if settings["env"] else ", with laying out"
-    rows = [
-        ("Method", f"a residual that reads {', '.join(settings['cameras'])}, {place}"),
-        ("Learning", in_rounds(recorded)),
-        (
-            "Measuring",
-            "{measured_episodes} episodes, in pairs; promotion takes p < {promotion_level:.2g}",
-        ),
-        ("Robot time", "at most {robot_minutes:.0f} minutes" + faster),
-        (
-            "Computing",
-            "about {computing_minutes:.0f} minutes on {device}, beside policy and simulator",
-        ),
-    ]
-    # The first two hold users' names, which must not be read as a format.
-    rows[2:] = [(name, text.format(**result)) for name, text in rows[2:]]
-    if for_baseline := settings["budget"] - sum(recorded) - result["measured_episodes"]:
-        rows.insert(1, ("Baseline", f"at most {for_baseline} episodes"))
-    total = (
-        f"at most {settings['budget']}"
-        if for_baseline or not settings["env"]
-        else settings["budget"]
-    )
-    closing = f"The inputs fit together. The run would take {total} real episodes."
-    return "\n".join([*columns(rows), closing])

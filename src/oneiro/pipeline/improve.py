@@ -19,7 +19,7 @@ from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.pipeline.loop import run_rounds
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.resolve import ImproveSettings
-from oneiro.pipeline.robot.briefing import briefing, robot_minutes
+from oneiro.pipeline.robot.briefing import briefing
 from oneiro.pipeline.robot.source import OperatorSource
 from oneiro.pipeline.simulator import SimulatorSource
 from oneiro.pipeline.stage import EpisodeSource, RunContext, Stage
@@ -113,8 +113,9 @@ def _forecast(plan: Plan, device: torch.device) -> dict[str, Any]:
         "settings": record.settings,
         "recorded_episodes": list(plan.recorded),
         "promotion_level": promotion_level(plan.settings.verdicts, bool(plan.safety.budgets)),
-        **plan.forecast(device),
-        **({"robot_minutes": robot_minutes(plan)} if plan.robot else {}),
+        "measured_episodes": plan.measured_episodes,
+        "robot_minutes": plan.robot_minutes,
+        "computing_minutes": plan.computing_minutes(device),
     }
 
 

@@ -37,6 +37,8 @@ class Plan(ABC):
     """The first policy: the user's, or the baseline that the run will clone."""
     recorded: tuple[int, ...]
     """Episodes that each round records."""
+    before_rounds: int
+    """The most episodes that it spends on making a baseline."""
     inputs: dict[str, Any]
     """Fingerprints and versions, by which a resumed run knows that its inputs are the same."""
     pretrained: Path | None
@@ -68,9 +70,23 @@ class Plan(ABC):
         """`table` with the run's policy options and safety budgets."""
         return replace(table, vla=self.settings.vla, **vars(self.safety))
 
-    def forecast(self, device: torch.device) -> dict[str, Any]:
-        """The method's own figures for a dry run."""
-        return {}
+    @property
+    def measured_episodes(self) -> int:
+        return self.settings.budget - self.before_rounds - sum(self.recorded)
+
+    @property
+    def robot_minutes(self) -> float:
+        """If every episode lasts to its limit, and every trial is played."""
+        seconds = self.env.max_steps / self.env.spec.fps
+        if self.robot:
+            recording = self.robot.recording
+            assert recording.episode_seconds is not None
+            seconds = recording.episode_seconds + recording.reset_seconds
+        return self.settings.budget * seconds / 60
+
+    def computing_minutes(self, device: torch.device) -> float | None:
+        """None where it depends too much on the models to be foretold."""
+        return None
 
     def acting_device(self, device: torch.device) -> str:
         """The device on which policies play real episodes."""

@@ -127,6 +127,8 @@ def architecture_of(folder: Path) -> str:
             f"The {name} policy is a script, and this needs a policy's weights. Clone a policy "
             "from demonstrations with `oneiro fit policy`, and give its folder."
         )
+    if re.fullmatch(r"[\w.-]+:\d+", folder.as_posix()) and not folder.exists():
+        raise OneiroError(f"There is no folder {folder}. For a server, write ws://{folder}.")
     contents = f"{POLICY_FILE}, and no weights of OpenVLA-OFT, pi0.5 or a LeRobot policy"
     raise OneiroError(
         f"{folder} is not a policy: {what_is_missing(folder, contents)}. Give a checkpoint's "

@@ -151,7 +151,8 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         safety = BudgetSettings(
             safety_budget=train.safety_budget, channel_budgets=train.channel_budgets
         )
-    shares = episodes_per_round(recipe, tables, bool(safety.budgets))
+    before_rounds = tables.demonstrations.episodes if tables.demonstrations else 0
+    shares = episodes_per_round(recipe, tables, bool(safety.budgets), before_rounds)
     if recording:
         check_shares(recording, min(shares), tables.eval.episodes)
     return FinetunePlan(
@@ -161,6 +162,7 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         policy=policy.folder,
         policy_is_tiny=ARCHITECTURES[policy.config.architecture].tiny,
         recorded=shares,
+        before_rounds=before_rounds,
         inputs=inputs,
         pretrained=tables.fit.init,
         safety=safety,

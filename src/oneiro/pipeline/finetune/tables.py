@@ -110,15 +110,14 @@ def resolve_tables(
 
 
 def episodes_per_round(
-    recipe: FinetuneRecipe, tables: FinetuneTables, budgeted: bool
+    recipe: FinetuneRecipe, tables: FinetuneTables, budgeted: bool, before_rounds: int
 ) -> tuple[int, ...]:
     """The episodes that each round records."""
     measured, periodic = episodes_of(tables.final), tables.train.eval
     if periodic.env:
         evaluations = 1 + math.ceil(tables.train.iterations / periodic.every)
         measured += recipe.rounds * evaluations * periodic.episodes
-    demonstrations = tables.demonstrations.episodes if tables.demonstrations else 0
-    shares = divide_budget(recipe, tables.eval, budgeted, demonstrations, measured)
+    shares = divide_budget(recipe, tables.eval, budgeted, before_rounds, measured)
     scenes = min(min(shares) // tables.collect.takes, tables.keyframes.initial)
     if tables.distill and scenes < FEWEST_TO_DISTIL:
         raise OneiroError(

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -97,18 +96,12 @@ class ResidualRunPlan(Plan):
             monitor.info("The last round gave no policy, so it is fitted again on its episodes.")
             fruitless.reopen(["fit"])
 
-    def forecast(self, device: torch.device) -> dict[str, Any]:
-        """Both times suppose that every episode lasts to its limit."""
-        settings, env = self.settings, self.env
-        measured = episodes_of(self.tables.eval) + episodes_of(self.tables.final)
+    def computing_minutes(self, device: torch.device) -> float:
+        """If every episode lasts to its limit."""
         # Recorded frames are encoded for the fit, and those that a residual plays also as it acts.
-        encoded = sum(self.recorded) + sum(self.recorded[1:]) + measured / 2
-        pictures = encoded * math.ceil(env.max_steps / self.chunk) * len(settings.cameras)
-        return {
-            "measured_episodes": measured,
-            "computing_minutes": computing_minutes(settings, pictures, device),
-            "robot_minutes": settings.budget * env.max_steps / env.spec.fps / 60,
-        }
+        encoded = sum(self.recorded) + sum(self.recorded[1:]) + self.measured_episodes / 2
+        pictures = encoded * math.ceil(self.env.max_steps / self.chunk) * len(self.settings.cameras)
+        return computing_minutes(self.settings, pictures, device)
 
 
 def plan_residual_run(
@@ -180,6 +173,7 @@ def plan_residual_run(
         base=base.record if base else None,
         chunk=chunk,
         recorded=recorded,
+        before_rounds=before_rounds,
         inputs={
             "policy": identity,
             "chunk": base_chunk,

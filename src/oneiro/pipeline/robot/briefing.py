@@ -26,18 +26,10 @@ def trial_schedule(plan: Plan, gain: float = EXAMPLE_GAIN) -> Schedule:
     )
 
 
-def robot_minutes(plan: Plan) -> float:
-    """If every episode lasts to its limit, and every trial is played."""
-    assert plan.robot is not None
-    recording = plan.robot.recording
-    assert recording.episode_seconds is not None
-    return plan.settings.budget * (recording.episode_seconds + recording.reset_seconds) / 60
-
-
 def briefing(plan: Plan) -> list[str]:
     assert plan.robot is not None
     recording, trials = plan.robot.recording, plan.settings.budget - sum(plan.recorded)
-    hours = math.ceil(robot_minutes(plan) / 6) / 10
+    hours = math.ceil(plan.robot_minutes / 6) / 10
     chances = [
         f"{trial_schedule(plan, gain).power:.0%} at {EXAMPLE_SUCCESS + gain:.0%}"
         for gain in (LESSER_GAIN, EXAMPLE_GAIN)
