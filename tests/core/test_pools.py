@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from concurrent.futures import BrokenExecutor
 from multiprocessing import active_children
 from multiprocessing.connection import Connection
@@ -49,3 +51,33 @@ def test_no_job_reads_the_rest_of_a_result_that_did_not_fit_in_memory(monkeypatc
         assert isinstance(pool.submit(bytes, 99).exception(60), BrokenExecutor)
         monkeypatch.undo()
         assert isinstance(pool.submit(abs, 1).exception(60), BrokenExecutor)
+
+
+def test_a_job_that_cannot_be_pickled_says_so_and_spares_the_others():
+    with worker_pool(2) as pool:
+        with pytest.raises(TypeError, match="pickle"):
+            pool.submit(repr, threading.Lock()).result(60)
+        assert pool.submit(abs, -1).result(60) == 1
+
+
+def test_an_error_kills_the_jobs_that_nobody_will_read():
+    pool = worker_pool(2)
+    sleeping = pool.submit(time.sleep, 30)
+    with pytest.raises(KeyboardInterrupt), pool:
+        raise KeyboardInterrupt
+    assert isinstance(sleeping.exception(60), BrokenExecutor)
+
+
+def test_a_generator_that_holds_a_pool_may_be_collected_by_the_pools_own_thread(monkeypatch):
+    def holding():
+        with worker_pool(2) as pool:
+            yield pool
+
+    generator, receive = holding(), Connection.recv
+
+    def collecting(pipe):
+        generator.close()
+        return receive(pipe)
+
+    monkeypatch.setattr(Connection, "recv", collecting)
+    assert next(generator).submit(abs, -1).result(60) == 1

@@ -101,6 +101,26 @@ def test_closing_ends_a_simulator_that_starts_just_after_it_was_closed():
     assert call.result()
 
 
+def test_a_simulator_that_starts_and_answers_just_after_it_was_closed_is_closed_again():
+    called, missed, steps = threading.Event(), threading.Event(), []
+
+    def start():
+        called.set()
+        missed.wait(PATIENCE)
+        steps.append("started")
+
+    def close():
+        steps.append("closed")
+        missed.set()
+        call.result(PATIENCE)
+
+    waiters = Waiters([close])
+    call = waiters.submit(start)
+    assert called.wait(PATIENCE)
+    waiters.close()
+    assert steps == ["closed", "started", "closed"]
+
+
 def test_a_stalled_server_is_asked_once_for_each_session_and_for_all_at_once(monkeypatch):
     together, asked = threading.Barrier(2, timeout=PATIENCE), []
     with serving(env_server(counter_env(), EnvServerSettings())) as url:

@@ -8,6 +8,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -46,26 +47,32 @@ class _ProcessPool(Executor):
         future.add_done_callback(self._unfinished.discard)
         return future
 
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # After an error nobody reads the results. If it is the closing of a dropped generator,
+        # the garbage collector may be running this in the very thread that would be waited for.
+        self.shutdown(wait=error_type is None)
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Jobs that are not waited for are killed."""
         try:
             self._threads.shutdown(wait, cancel_futures=cancel_futures)
         finally:
             self._kill_workers()
-        self._threads.shutdown()
-        self._receiver.shutdown()
+        self._receiver.shutdown(wait)
         for process, pipe in self._started:
             process.join()
-            pipe.close()
+            if wait:  # Otherwise a thread may still be reading it.
+                pipe.close()
 
     def _kill_workers(self) -> None:
         for process, _ in self._started:
             process.kill()
 
     def _run(self, job: Callable[[], T]) -> T:
+        message = ForkingPickler.dumps(job)  # Its error is the job's, and no worker's death.
         pipe = self._idle.get()
         try:
-            pipe.send(job)
+            pipe.send_bytes(message)
             pipe.poll(None)
             result: T
             result, error, where = self._receiver.submit(pipe.recv).result()
