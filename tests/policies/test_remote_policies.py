@@ -13,7 +13,8 @@ from servers import COUNTER_SPEC, Counter, counter_env, eventually, tag, untag
 from websockets.sync.server import serve
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Scene
+from oneiro.core.interfaces import Observation, Scene
+from oneiro.core.interrupts import AbandonedError, abandoned_at
 from oneiro.core.spec import ActionSpec
 from oneiro.core.vla import VlaOptions
 from oneiro.data.dataset import Dataset
@@ -21,6 +22,7 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.envs.robocasa.spec import SENSORS
 from oneiro.envs.robocasa.spec import SPEC as ROBOCASA
+from oneiro.policies.remote.policy import RemotePolicy
 from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import collect
 from oneiro.rollout.recording import play
@@ -139,6 +141,34 @@ KITCHEN_SPEC = replace(
     action=ActionSpec(tuple("abcdefghijkl"), ("delta",) * 12, (0,) * 12, (-9,) * 12, (9,) * 12),
     state=tuple("abcdefghijklmnop"),
 )
+
+
+@pytest.mark.parametrize("stalls", ["before its greeting", "before its answer"])
+def test_giving_up_on_a_stalled_server_leaves_no_thread_that_would_delay_the_exit(stalls):
+    connections, given_up, over = [], threading.Event(), threading.Event()
+
+    def talk(connection):
+        connections.append(connection)
+        if len(connections) == 1:  # It only asks what the server is.
+            return connection.send(msgpack.packb({}))
+        if stalls == "before its answer":
+            connection.send(msgpack.packb({}))
+            connection.recv()
+        given_up.set()
+        over.wait()
+
+    def asking():
+        return {one for one in threading.enumerate() if one.name.startswith("policy")}
+
+    frames, before = np.zeros((1, len(COUNTER_SPEC.cameras), 8, 8, 3), np.uint8), asking()
+    with running(serve(talk, "127.0.0.1", 0)) as address:
+        actor = RemotePolicy(f"ws://{address}", COUNTER_SPEC).actor(SCENES, 1)
+        try:
+            with pytest.raises(AbandonedError), abandoned_at(given_up):
+                actor(Observation(np.arange(1), frames, None, ("count",)))
+            eventually(lambda: asking() <= before)
+        finally:
+            over.set()
 
 
 class Kitchen(Counter):

@@ -86,6 +86,20 @@ def result_of(future: Future[T]) -> T:
     return future.result()
 
 
+def in_daemon_thread(call: Callable[[], T]) -> Future[T]:
+    """For a call that nothing can cut short. Python's exit would wait for a pool's thread."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 @contextmanager
 def _handling(number: int, handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from socket import SHUT_RDWR
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class _Session:
 
 class _Socket:
     def __init__(self, url: str, seconds: float) -> None:
-        self._url, self._seconds = url, seconds
+        self._url, self._seconds, self._unanswered = url, seconds, False
         with self._explaining(), ExitStack() as opened:
             connecting = connect(
                 url,
@@ -90,12 +91,21 @@ class _Socket:
             )
             self._connection = opened.enter_context(connecting)
             self.greeting = self._receive()
-            self.close = opened.pop_all().close
+            self._opened = opened.pop_all()
+
+    def close(self) -> None:
+        if self._unanswered:  # A polite close would wait for a server that may have stalled.
+            with suppress(OSError):
+                self._connection.socket.shutdown(SHUT_RDWR)
+        self._opened.close()
 
     def exchange(self, request: dict[str, Any]) -> dict[str, Any]:
         with self._explaining():
+            self._unanswered = True
             self._connection.send(openpi.encode(request))
-            return self._receive()
+            reply = self._receive()
+            self._unanswered = False
+            return reply
 
     def _receive(self) -> dict[str, Any]:
         message = self._connection.recv(self._seconds)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import replace
 from itertools import count
@@ -16,7 +17,7 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Scene
-from oneiro.core.interrupts import result_of
+from oneiro.core.interrupts import abandoned_at, in_daemon_thread, result_of
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.acting import require_earlier
@@ -97,6 +98,8 @@ class RemoteActor:
             ]
             return np.stack([result_of(answer) for answer in asked])
         except BaseException:
+            # Side by side, since a stalled server takes seconds for each.
+            wait([in_daemon_thread(self._rows.pop(row).close) for row in list(self._rows)])
             self.close()
             raise
 
@@ -108,7 +111,7 @@ class _Row:
         self._frames: deque[np.ndarray] = deque(maxlen=max(self._pieces_back) + 1)
         self._planned = np.empty((0, 0), np.float32)
         self._session: Session | None = None
-        self._calls, self._closed = count(), False
+        self._calls, self._closed = count(), threading.Event()
 
     def act(self, observation: Observation[Any], place: int) -> np.ndarray:
         """`place` is this row's in the batch."""
@@ -126,19 +129,23 @@ class _Row:
         return piece
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         if self._session:
             self._session.close()
 
+    def _begin(self) -> Session:
+        self._session = self._policy.link.begin(self._policy.spec, self._scene)
+        if self._closed.is_set():  # Another row failed meanwhile.
+            self.close()
+            raise OneiroError("The episode was given up.")
+        return self._session
+
     def _ask(self, inputs: PolicyInput) -> np.ndarray:
         policy = self._policy
-        if self._session is None:
-            self._session = policy.link.begin(policy.spec, self._scene)
-            if self._closed:  # Another row failed meanwhile.
-                self.close()
-                raise OneiroError("The episode was given up.")
+        with abandoned_at(self._closed):  # A session that is still opening cannot be closed.
+            session = self._session or result_of(in_daemon_thread(self._begin))
         try:
-            actions = self._session.ask(inputs)
+            actions = session.ask(inputs)
         except MessageError as error:
             raise OneiroError(
                 f"{policy.url} gave a bad reply in episode {self._scene.number}: {error} "
