@@ -52,6 +52,24 @@ def test_outcomes_are_those_of_collect_with_any_number_of_workers(oneiro, starte
     assert set(recorded) == {0, 1}
 
 
+def test_resuming_a_finished_evaluation_plays_nothing_and_refuses_other_settings(
+    oneiro, starter, tmp_path, monkeypatch
+):
+    policy, out = shutil.copytree(starter / "baseline", tmp_path / "policy"), tmp_path / "out"
+    line = "eval", "tabletop", "--episodes", 2, "--videos", 0, "--workers", 1, "--out", out
+    first = oneiro(*line, "--policy", policy, "--resume")
+    monkeypatch.setattr(RealEnv, "reset", None)
+    moved = policy.rename(tmp_path / "moved")
+    assert oneiro(*line, "--policy", moved, "--resume") == first
+    for changed, flags in {
+        "episodes: 2 against 3": ("--policy", moved, "--episodes", 3),
+        "policy: ": ("--policy", "expert"),
+        "baseline: ": ("--policy", moved, "--baseline", "expert"),
+    }.items():
+        assert changed in oneiro.refuses(*line, *flags, "--resume")
+    assert oneiro("compare", out, out)["verdict"] == "inconclusive"
+
+
 @pytest.mark.slow
 def test_scenes_that_trained_the_world_are_flagged(oneiro, short_run, tmp_path):
     flags = "eval", "tabletop", "--policy", short_run / "policy", "--episodes", 1, "--workers", 1

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import staged_folder, write_bytes, write_json
+from oneiro.core.files import read_json, staged_folder, write_bytes, write_json
 from oneiro.core.migrations import hashed_vla_options
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
@@ -28,11 +29,13 @@ from oneiro.evaluation.real.pooling import Outcome, pool, protocol_of
 from oneiro.evaluation.real.preflight import preflight
 from oneiro.evaluation.real.step_records import keep_records, live_records
 from oneiro.evaluation.real.violation_videos import ViolationVideos
-from oneiro.evaluation.results import RESULT_FILE, Evaluation
+from oneiro.evaluation.results import RESULT_FILE, Evaluation, read_evaluation
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rollout.actors import Player, is_scripted, open_player
-from oneiro.runs.resume import check_output_folder
+from oneiro.runs.resume import check_output_folder, require_same
 from oneiro.wire.urls import is_url
+
+REQUEST_FILE = "request.json"
 
 
 def recordings_folder(evaluation: Path, role: str) -> Path:
@@ -54,8 +57,9 @@ def evaluate(
     monitor: Monitor = SILENT,
 ) -> Evaluation:
     """Several envs are pooled, and the first is filmed. `check_against` is for a preflight."""
+    finished = out if out and resume and (out / REQUEST_FILE).is_file() else None
     if out:
-        check_output_folder(out, RESULT_FILE, overwrite)
+        check_output_folder(out, RESULT_FILE, overwrite, resume=True if finished else None)
     elif resume:
         raise OneiroError("--resume continues the evaluation for an --out. Give that too.")
     given = [envs] if isinstance(envs, EnvKind) else envs
@@ -70,13 +74,19 @@ def evaluate(
         preflight(given[0], check_against, picture, monitor)
     players = _open_players(kinds, settings, device, monitor)
     filmed, journal = settings.videos if out else 0, Journal(out, resume)
+    request = _request(kinds, players, settings)
+    if finished:
+        require_same(finished, read_json(finished / REQUEST_FILE), request)
+        monitor.info(f"{finished} is already measured.")
+        journal.discard()  # A kill may have left it.
+        return read_evaluation(finished)
     played: dict[str, list[list[Outcome]]] = {role: [] for role in players}
     films: dict[str, list[Episode]] = {role: [] for role in players}
     with live_records(out, filmed > 0, monitor) as recorder, _keeping_outcomes(journal, out):
         violations = ViolationVideos(settings, filmed > 0, recorder, monitor)
         for kind in kinds:
             with closing(RealEnv(kind, (), min(workers, settings.episodes), monitor)) as env:
-                finished = []
+                to_film = []
                 for role, player in players.items():
                     protocol = to_plain(protocol_of([kind], player, settings.seed))
                     del protocol["whole_chunk"]  # The policy and its chunk already say so.
@@ -90,8 +100,8 @@ def evaluate(
                     )  # fmt: skip
                     played[role].append(outcomes)
                     films[role] += episodes
-                    finished.append((role, env, player, outcomes, episodes))
-                for entry in finished:  # Last, so that a failure here cannot cost a score.
+                    to_film.append((role, env, player, outcomes, episodes))
+                for entry in to_film:  # Last, so that a failure here cannot cost a score.
                     violations.add(*entry)
         scores = {role: pool(kinds, played[role], players[role], settings.seed) for role in players}
         result = Evaluation(**vars(scores["policy"]), saved_to=str(out) if out else None)
@@ -107,11 +117,21 @@ def evaluate(
                     repeated_episodes=violations.repeated or None,
                 )
                 write_json(folder / RESULT_FILE, result.to_json())
+                write_json(folder / REQUEST_FILE, request)
                 for role, episodes in films.items():
                     _save_recordings(folder, role, episodes, kinds[0])
                 keep_records(recorder, folder)
     journal.discard()
     return result
+
+
+def _request(
+    kinds: list[EnvKind], players: dict[str, Player], settings: EvalSettings
+) -> dict[str, Any]:
+    """All that decides the result. Policies may move, so each is known by its fingerprint."""
+    protocol = protocol_of(kinds, players["policy"], settings.seed)
+    weights = {role: player.fingerprint for role, player in players.items()}
+    return dict(to_plain(settings), **weights, env=protocol.env, versions=protocol.versions)
 
 
 def _require_poolable(kinds: list[EnvKind]) -> None:
