@@ -14,7 +14,7 @@ from places import SUPPORT
 from safetensors.torch import load_file, save_file
 from scenes import TINY_WORLD
 
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import OneiroError, install_advice
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.smolvla.saving import rounded_fairly
 from oneiro.policies.smolvla.spec import read_spec, text_folder
@@ -58,8 +58,7 @@ def test_without_the_extra_the_error_says_what_to_install(oneiro, described, mon
     monkeypatch.setitem(sys.modules, "draccus", None)
     message = oneiro.refuses("inspect", described())
     assert "is a SmolVLA" in message
-    assert "pip install 'oneiro[smolvla]'" in message
-    assert ("Python 3.12" in message) == (sys.version_info < (3, 12))
+    assert install_advice("smolvla") in message
 
 
 REFUSED = {

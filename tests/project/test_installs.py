@@ -12,7 +12,7 @@ import zipfile
 import pytest
 from manual import PAGES, ROOT, shell_lines, text_of
 
-from oneiro.core.errors import OneiroError, needing_extra
+from oneiro.core.errors import OneiroError, install_advice, needing_extra
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = set(PROJECT["optional-dependencies"])
@@ -40,6 +40,20 @@ def test_a_missing_extra_names_the_cause_and_this_interpreters_pip(monkeypatch):
     assert "a_package_that_peft_needs" in str(refusal.value)
     command = shlex.split(str(refusal.value).split("`")[1])
     assert command == ["/my robots/bin/python", "-m", "pip", "install", "oneiro[vla]"]
+
+
+@pytest.mark.parametrize("extra", sorted(EXTRAS - {"dev"}))
+@pytest.mark.parametrize("version", [(3, 11), (3, 12)])
+def test_an_extra_is_offered_only_to_a_python_for_which_it_installs_something(
+    monkeypatch, extra, version
+):
+    is_empty = version < (3, 12) and all(
+        "python_version >= '3.12'" in line for line in PROJECT["optional-dependencies"][extra]
+    )
+    with monkeypatch.context() as patched:
+        patched.setattr(sys, "version_info", version)
+        advice = install_advice(extra)
+    assert (sys.executable in advice, "Python 3.12" in advice) == (not is_empty, is_empty)
 
 
 def test_the_errors_and_the_manual_name_the_extras_that_exist():

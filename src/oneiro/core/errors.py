@@ -21,9 +21,14 @@ class SettingError(OneiroError):
     """A value is out of range. The message begins with its key, so a table's name can go first."""
 
 
-def install_command(extra: str) -> str:
+def install_advice(extra: str) -> str:
     """Names this interpreter: another's pip has no Oneiro, and would look for the name on PyPI."""
-    return f"{shlex.quote(sys.executable)} -m pip install 'oneiro[{extra}]'"
+    if extra in ("lerobot", "smolvla") and sys.version_info < (3, 12):  # pip would install nothing.
+        return (
+            "LeRobot needs Python 3.12 or later. Make an environment with that, and in Oneiro's "
+            f"checkout run `pip install '.[{extra}]'`."
+        )
+    return f"Run `{shlex.quote(sys.executable)} -m pip install 'oneiro[{extra}]'`."
 
 
 @contextmanager
@@ -33,7 +38,7 @@ def needing_extra(purpose: str, package: str, extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise OneiroError(
-            f"{purpose} needs {package} ({error!s:.200}). Run `{install_command(extra)}`."
+            f"{purpose} needs {package} ({error!s:.200}). {install_advice(extra)}"
         ) from None
 
 

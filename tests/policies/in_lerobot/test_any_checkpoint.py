@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from oneiro.core.errors import OneiroError
+from oneiro.core.errors import OneiroError, install_advice
 from oneiro.core.monitor import SILENT
 from oneiro.core.spec import Padded
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
@@ -78,7 +78,7 @@ def test_a_dry_run_needs_no_lerobot_and_a_run_says_how_to_get_it(
     monkeypatch.setitem(sys.modules, "draccus", None)
     given = "--policy", written(), "--encoder", tiny_encoder, "--out", tmp_path / "run"
     assert oneiro("improve", "--env", "tabletop", *given, "--dry-run")["recorded_episodes"]
-    assert "pip install 'oneiro[lerobot]'" in oneiro.refuses("eval", "tabletop", *given[:2])
+    assert install_advice("lerobot") in oneiro.refuses("eval", "tabletop", *given[:2])
 
 
 REFUSED = {

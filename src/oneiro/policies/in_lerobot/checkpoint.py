@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
-from oneiro.core.errors import OneiroError, install_command, require_range
+from oneiro.core.errors import OneiroError, install_advice, require_range
 from oneiro.core.files import fingerprint, read_json, write_document
 from oneiro.core.interfaces import MOST_HISTORY
 from oneiro.core.libero import LIBERO
@@ -50,7 +50,6 @@ from oneiro.policies.needs import needed_of
 from oneiro.policies.registry import LEROBOT
 
 SETTINGS_FILES = (CONFIG_FILE, PROCESSOR_FILE, POSTPROCESSOR_FILE)
-PACKAGE = "lerobot" if sys.version_info >= (3, 12) else "lerobot, and so Python 3.12 or later"
 DENOISING_KEYS = ("num_inference_steps", "num_steps")
 
 
@@ -117,7 +116,7 @@ class LeRobotCheckpoint:
         """So that a plan or a dry run says what a run would lack."""
         if "lerobot" in sys.modules or find_spec("lerobot"):
             return ()
-        return (f"{self.folder} runs only with {PACKAGE}. Run `{install_command('lerobot')}`.",)
+        return (f"{self.folder} runs only with lerobot. {install_advice('lerobot')}",)
 
     def describe(self) -> dict[str, Any]:
         stored = {n: t for path in self.weights for n, t in read_tensors(path).items()}

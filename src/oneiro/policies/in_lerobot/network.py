@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
-from oneiro.core.errors import OneiroError, install_command, needing_extra
-from oneiro.policies.in_lerobot.checkpoint import PACKAGE, LeRobotCheckpoint
+from oneiro.core.errors import OneiroError, install_advice, needing_extra
+from oneiro.policies.in_lerobot.checkpoint import LeRobotCheckpoint
 from oneiro.policies.in_lerobot.vetting import vetted_steps
 from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE, plain_name
 
@@ -29,7 +29,7 @@ class Parts(NamedTuple):
 
 
 def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> Parts:
-    with needing_extra(f"{checkpoint.folder} is a LeRobot policy, which", PACKAGE, "lerobot"):
+    with needing_extra(f"{checkpoint.folder} is a LeRobot policy, which", "lerobot", "lerobot"):
         import draccus
         from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
@@ -66,8 +66,8 @@ def guarded(folder: Path, verb: str) -> Iterator[None]:
         raise
     except ImportError as error:
         raise OneiroError(
-            f"LeRobot lacks a package to {verb} {folder} ({error!s:.400}). Install it, or run "
-            f"`{install_command('lerobot')}` for what ACT and Diffusion Policy need."
+            f"LeRobot lacks a package to {verb} {folder} ({error!s:.400}). Install it, or "
+            f"the extra that ACT and Diffusion Policy need. {install_advice('lerobot')}"
         ) from None
     except Exception as error:  # LeRobot and transformers raise whatever a bad file leads to.
         raise OneiroError(

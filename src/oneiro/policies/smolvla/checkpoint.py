@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from oneiro.backend.weights import misfits, non_finite, read_tensors, refuse_faults
-from oneiro.core.errors import OneiroError, install_command, needing_extra
+from oneiro.core.errors import OneiroError, install_advice, needing_extra
 from oneiro.core.files import fingerprint, read_json
 from oneiro.core.interfaces import Plugin
 from oneiro.core.residual import BaseRecord
@@ -54,8 +53,7 @@ class SmolVlaCheckpoint(PluginCheckpoint):
 
 def _build(spec: SmolVlaSpec, robot: Spec) -> SmolVla:
     folder = spec.folder
-    package = "lerobot" if sys.version_info >= (3, 12) else "lerobot, and so Python 3.12 or later"
-    with needing_extra(f"{folder} is a SmolVLA, which", package, "smolvla"):
+    with needing_extra(f"{folder} is a SmolVLA, which", "lerobot", "smolvla"):
         import draccus
         from lerobot.policies.factory import make_pre_post_processors
         from lerobot.policies.smolvla.configuration_smolvla import SmolVLAConfig
@@ -101,7 +99,7 @@ def _explained(spec: SmolVlaSpec) -> Iterator[None]:
     except Exception as error:  # LeRobot and transformers raise whatever a bad file leads to.
         raise OneiroError(
             f"LeRobot could not read {spec.folder} ({type(error).__name__}: {error!s:.400}). "
-            f"Restore its files, and run `{install_command('smolvla')}` for the right packages."
+            f"Restore its files, or install the right packages. {install_advice('smolvla')}"
         ) from None
 
 
