@@ -264,6 +264,20 @@ def test_a_served_episode_leaves_a_record_of_each_command(tmp_path):
     assert all((folder / name).is_file() for name in (*steps[0]["frames"], steps[2]["video"]))
 
 
+def test_a_record_has_every_camera_of_the_reset_though_the_client_wants_fewer(tmp_path):
+    kind, actions = counter_env(), np.array([[1.0, 0.0]] * 2)
+    cameras, wanted = ("top", "wrist"), ("wrist",)
+    with served(kind, records=tmp_path) as url:
+        reports = []
+        for source in (kind, find_env(url)):
+            with closing(source.open()) as handle:
+                handle.reset(Scene(0, 0), cameras)
+                reports.append(handle.run(actions, wanted))
+    np.testing.assert_array_equal(*(report.frames for report in reports), strict=True)
+    lines = (RecordsFolder(tmp_path).episode(1) / "steps.jsonl").read_text().splitlines()
+    assert [len(json.loads(line)["frames"]) for line in lines] == [len(cameras)] * 2
+
+
 def test_robocasas_resets_draw_new_scenes_and_its_episodes_outlast_success_and_limit(tmp_path):
     class Kitchen(Counter):
         @property

@@ -100,19 +100,22 @@ class EnvSession:
             raise OneiroError(f"The episode {episode.over}. Reset before stepping again.")
         assert self._kind is not None
         spec = self._kind.spec
-        frame_bytes = len(cameras) * spec.height * spec.width * 3 if every_frame else 0
+        # A record shows the cameras of the reset, though the client may now want fewer.
+        recorded = episode.writer and cameras and set(cameras) <= set(episode.cameras)
+        drawn = episode.cameras if recorded else cameras
+        frame_bytes = len(drawn) * spec.height * spec.width * 3 if every_frame else 0
         most = min(MAX_CHUNK, max(1, MAX_FRAME_BYTES // max(1, frame_bytes)))
         if len(actions) > most:
             raise OneiroError(f"The chunk has {len(actions)} actions. Send at most {most} at once.")
         with self._simulator() as handle:
-            report = handle.run(actions, cameras, every_frame, self.cancelled)
+            report = handle.run(actions, drawn, every_frame, self.cancelled)
         episode.steps += len(report.success)
         episode.succeeded |= bool(report.success.any())
         out_of_steps = episode.steps >= episode.limit
         if episode.writer:
             episode.writer.add(
                 command,
-                frames=report.frames if tuple(cameras) == episode.cameras else None,
+                frames=report.frames if recorded else None,
                 state=report.states[-1],
                 actions=actions[: len(report.success)],
                 success=bool(report.success.any()),
@@ -122,7 +125,7 @@ class EnvSession:
             )
         if report.ended or (not episode.endless and (episode.succeeded or out_of_steps)):
             self.end("failure")
-        return report
+        return report._replace(frames=report.frames[:, [drawn.index(name) for name in cameras]])
 
     def violated(self, report: Report) -> list[str]:
         assert self._kind is not None
