@@ -69,7 +69,7 @@ def _draw_unsafe(
 ) -> None:
     for channel, colour in colours.items():
         key = "imagined/rollouts_unsafe" if channel == ANY else f"unsafe/{channel}"
-        label = f"Imagined while exploring: {_short(channel)}"
+        label = f"Imagined while exploring, smoothed: {_short(channel)}"
         _draw_smoothed(rows, key, axes, color=colour, label=label, linewidth=1 + (channel == ANY))
     _draw_looks(rows, "unsafe", axes)
     by_name = {channel.casefold(): colour for channel, colour in colours.items()} | {ANY: BUDGET}

@@ -35,7 +35,10 @@ export function offer(menu, names, chosen) {
   menu.hidden = names.length < 2;
 }
 
-export const percent = (rate) => `${(100 * rate).toFixed(1)} %`;
+// Python rounds an exact tie such as 31.25 to the even digit, and the pages must agree with it.
+export const points = (rate) => (100 * rate * (Math.abs(100 * rate) % 1 === 0.25 ? 0.9999 : 1)).toFixed(1);
+
+export const percent = (rate) => `${points(rate)} %`;
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 export function brief(value) {

@@ -1,11 +1,11 @@
 // Finished evaluations, and the rounds of `improve`.
 
-import { badge, byId, html, percent, quiet, row, update } from "./dom.js";
+import { badge, byId, html, percent, points, quiet, row, update } from "./dom.js";
 
 const TONES = { better: "good", worse: "bad", inconclusive: "open", met: "good", "not met": "bad", "cannot tell": "open" };
 
 const rate = ([value, low, high]) =>
-  [html("b", {}, percent(value)), quiet(` ${(100 * low).toFixed(1)}–${(100 * high).toFixed(1)}`)];
+  [html("b", {}, percent(value)), quiet(` ${points(low)}–${points(high)}`)];
 
 const budget = ({ verdict, text }) => html("p", { class: "budget" }, badge(verdict, TONES[verdict]), ` ${text}`);
 
@@ -37,7 +37,7 @@ function table(lines) {
 function safetyTable(lines) {
   const compared = lines.some(({ before }) => before);
   const change = ({ change, comparison }) => (comparison
-    ? [`${change < 0 ? "" : "+"}${(100 * change).toFixed(1)} points `, badge(comparison.verdict, TONES[comparison.verdict]), quiet(comparison.p)]
+    ? [`${change < 0 ? "" : "+"}${points(change)} points `, badge(comparison.verdict, TONES[comparison.verdict]), quiet(comparison.p)]
     : "–");
   return html("div", { class: "scroll" }, html("table", { class: "channels" },
     html("thead", {}, row(compared ? ["Measured", "Baseline", "Policy", "Change"] : ["Measured", "Policy"], "th")),

@@ -43,7 +43,7 @@ function draw(curves, key) {
     ...looked.map(([source, looks]) => headline(source, "success", looks.at(-1))),
     ...returns.slice(-1).map(([at, value]) => html("p", { class: "return" },
       html("b", {}, brief(value)), " imagined return ", quiet(`at iteration ${at}`))),
-    success.measured.length || !curves.can_measure ? "" : quiet("No real episode has been measured. train --eval.env ENV adds them."),
+    success.measured.length || !curves.can_measure ? "" : quiet("No real episode has been measured during training. train --eval.env ENV adds them."),
   ]);
   byId("gap").hidden = !gap;
   update(byId("gap"), gap, () =>
