@@ -1,5 +1,6 @@
 """A new architecture of policy: one linear layer from coarse pictures to a chunk of actions."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.weights import load_module
+from oneiro.cli.main import main
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
@@ -78,3 +80,6 @@ class LinearCheckpoint(PolicyCheckpoint):
 ARCHITECTURES["linear"] = Architecture(
     f"{__name__}:LinearCheckpoint", creatable=True, reads_state=False
 )
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -42,7 +42,8 @@ class TrainOptions(FromRecipe, Resumable, OnDevice, Parallel, Tracked):
     out: Path
     """The run's folder. The result is RUN/policy."""
     dry_run: FlagCreatePairsOff[bool] = False
-    """Check the inputs and print the settings, without loading weights or writing anything."""
+    """Check the inputs and print the settings, without loading weights or writing a run. Inputs on
+    Hugging Face are downloaded."""
 
 
 def train(

@@ -262,8 +262,9 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
     if needs.state and len(needs.state) != len(offers.state):
         problems.append(
             f"it needs a robot state of {len(needs.state)} numbers, and is offered "
-            f"{len(offers.state) or 'none'} (fit the policy without --state, "
-            "or pass --vla.prompt plain if it was trained so)"
+            f"{len(offers.state) or 'none'} (a world model offers it only after "
+            "`fit world --state`; else fit the policy without --state, or pass --vla.prompt plain "
+            "if it was trained so)"
         )
     if needs.action.size != offers.action.size:
         problems.append(

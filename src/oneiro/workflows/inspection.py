@@ -57,7 +57,8 @@ def inspect(
         return _recognised(path, workers, monitor, options)
     if not (store := find_keyframe_store(path) or codeworld.find(path, codeworld.KEYFRAMES_FOLDER)):
         raise OneiroError(
-            f"--checksums is for CodeWorld-Safe's keyframes, and {path} holds none. Leave it out."
+            f"--checksums is for CodeWorld-Safe's keyframes, and {path} holds no "
+            f"{codeworld.KEYFRAMES_FOLDER}. Download that, or leave the flag out."
         )
     found = _recognised(path, workers, monitor, options)
     KeyframeStore(store).check_sums(monitor)

@@ -38,6 +38,7 @@ def test_missing_inputs_are_named_before_weights_load(oneiro, starter, tmp_path)
     )
     assert "camera wrist" in message
     assert "robot state" in message
+    assert "fit world --state" in message
     assert not (tmp_path / "run").exists()
 
 

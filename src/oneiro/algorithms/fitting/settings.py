@@ -131,7 +131,7 @@ class WorldFitSettings(WorldTraining):
     from. It keeps its sizes, sampler and codec, and the rest trains on. A world model also keeps
     its cameras and its --robot settings. Given new ones, it may be another robot's."""
     cameras: tuple[str, ...] = ()
-    """Cameras that the world model imagines; all by default."""
+    """Cameras that the world model imagines; by default all, or those of --init."""
     robot: RobotSettings = RobotSettings()
     train_codec: bool = False
     """With --init: the codec trains on too, as other cameras need. Not for a large world model."""

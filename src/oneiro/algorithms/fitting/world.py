@@ -88,6 +88,8 @@ def fit_world(
     if init:
         kind = "mapped" if settings.map_actions else "new" if learners.new_actions else "its own"
         monitor.info(f"Starting from {settings.init}, with {kind} action layers.")
+        if init.cameras == config.spec.cameras != corpus.datasets[0].spec.cameras:
+            monitor.info(f"Like that model, it imagines only {', '.join(init.cameras)}.")
 
     torch.manual_seed(settings.seed)
     world = (

@@ -243,6 +243,6 @@ def explain(comparison: Comparison) -> str:
         text += f" Episodes that share one of {comparison.clusters} scenes count together."
     if comparison.episodes_to_settle:
         text += f" About {comparison.episodes_to_settle} episodes of each would settle it."
-    if comparison.protocol_differences:
-        text += f" The protocols differ: {'; '.join(comparison.protocol_differences)}."
+    if differing := "; ".join(comparison.protocol_differences):
+        text += f" They also differ in how they were run ({differing})."
     return text

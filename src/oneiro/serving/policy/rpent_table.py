@@ -163,7 +163,9 @@ def _latest(obs: dict[str, Any], key: str) -> np.ndarray:
 
 
 def _png(image: Any, name: str) -> np.ndarray:
-    content = tagged_json.from_base64(values.table(image, name).get("data"), f"'{name}'")
+    if not isinstance(image, dict):
+        raise OneiroError(f"""'{name}' must be {{"format": "png", "data": BASE64}}.""")
+    content = tagged_json.from_base64(image.get("data"), f"'{name}'")
     try:
         with Image.open(io.BytesIO(content), formats=["PNG"]) as opened:
             if max(opened.size) <= MAX_FRAME_SIDE:  # Known before any pixel is unpacked.
