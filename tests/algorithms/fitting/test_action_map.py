@@ -97,6 +97,13 @@ def test_the_old_action_layers_are_kept(mapped, dot_world):
         assert torch.cosine_similarity(old[name].flatten(), new[name].flatten(), dim=0) > 0.9
 
 
+def test_a_refit_says_when_it_leaves_out_a_camera(oneiro, dots, tmp_path):
+    fit = "fit", "world", dots, "--videos", 0, *TINY_WORLD
+    oneiro(*fit, "--cameras", "left", "--out", tmp_path / "first")
+    oneiro(*fit, "--init", tmp_path / "first", "--out", tmp_path / "next")
+    assert "imagines only left" in oneiro.err
+
+
 @pytest.mark.parametrize("new", [False, True])
 def test_the_success_head_begins_afresh_only_if_asked(oneiro, dots, dot_world, tmp_path, new):
     given = "--init", dot_world, "--out", tmp_path / "next", "--videos", 0, "--seed", 5
