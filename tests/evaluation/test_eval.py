@@ -63,11 +63,30 @@ def test_resuming_a_finished_evaluation_plays_nothing_and_refuses_other_settings
     assert oneiro(*line, "--policy", moved, "--resume") == first
     for changed, flags in {
         "episodes: 2 against 3": ("--policy", moved, "--episodes", 3),
-        "policy: ": ("--policy", "expert"),
-        "baseline: ": ("--policy", moved, "--baseline", "expert"),
+        "policy.fingerprint: ": ("--policy", "expert"),
+        "baseline.fingerprint: ": ("--policy", moved, "--baseline", "expert"),
     }.items():
         assert changed in oneiro.refuses(*line, *flags, "--resume")
-    assert oneiro("compare", out, out)["verdict"] == "inconclusive"
+    assert "--resume to continue" in oneiro.refuses(*line, "--policy", moved)
+    config = moved / "policy.json"
+    config.write_text(config.read_text().replace('"front"', '"wrist"'))
+    assert "policy.cameras" in oneiro.refuses(*line, "--policy", moved, "--resume")
+
+
+def test_an_interrupted_overwrite_is_resumed_in_place_of_the_earlier_result(
+    oneiro, tmp_path, monkeypatch
+):
+    def fail(*given):
+        raise OneiroError("It broke.")
+
+    out = tmp_path / "e"
+    line = "eval", "tabletop", "--episodes", 2, "--videos", 0, "--workers", 1, "--out", out
+    assert oneiro(*line, "--policy", "expert")["success"] == 1
+    with monkeypatch.context() as patched:
+        patched.setattr("oneiro.evaluation.real.evaluate.pool", fail)
+        assert "--resume" in oneiro.refuses(*line, "--policy", "random", "--overwrite")
+    assert oneiro(*line, "--policy", "random", "--resume")["success"] == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["e"]
 
 
 @pytest.mark.slow

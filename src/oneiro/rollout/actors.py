@@ -47,6 +47,8 @@ class Player:
     whole_chunk: bool = True
     """Whether `chunk` is all that the policy gives."""
     history: int = 1
+    statistics: str | None = None
+    """A hash of a large policy's action statistics."""
     needs_batches: bool = True
     """Whether asking for one episode's actions at a time would be much slower."""
     lock: AbstractContextManager[Any] = field(default_factory=threading.Lock, compare=False)
@@ -115,7 +117,7 @@ def open_player(
     chunk = chunk or found.chunk
     return Player(
         name, found.fingerprint, policy, chunk, found.seen_scenes,
-        whole_chunk=chunk == found.chunk, history=found.history,
+        whole_chunk=chunk == found.chunk, history=found.history, statistics=found.record.statistics,
         needs_batches=not (found.served or found.tiny) and _is_gpu(device),
         lock=nullcontext() if found.served else threading.Lock(),
     )  # fmt: skip

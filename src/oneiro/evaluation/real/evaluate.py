@@ -57,9 +57,12 @@ def evaluate(
     monitor: Monitor = SILENT,
 ) -> Evaluation:
     """Several envs are pooled, and the first is filmed. `check_against` is for a preflight."""
-    finished = out if out and resume and (out / REQUEST_FILE).is_file() else None
+    journal, finished = Journal(out, resume), None
     if out:
-        check_output_folder(out, RESULT_FILE, overwrite, resume=True if finished else None)
+        resumable = (out / REQUEST_FILE).is_file()
+        check_output_folder(out, RESULT_FILE, overwrite, resume if resumable else None)
+        # A journal beside a result is that of an interrupted --overwrite, which goes on.
+        finished = out if resume and resumable and not journal.outcomes else None
     elif resume:
         raise OneiroError("--resume continues the evaluation for an --out. Give that too.")
     given = [envs] if isinstance(envs, EnvKind) else envs
@@ -69,17 +72,16 @@ def evaluate(
         measurable_budgets(settings.budgets, kind.spec.cost_channels, kind.name)
     for warning in dict.fromkeys(warning for kind in kinds for warning in kind.warnings):
         monitor.warn(warning)  # The result repeats it, but that may be hours away.
-    if check_against:
+    if check_against and not finished:
         picture = out and out.resolve().with_name(f"{out.resolve().name}-preflight.png")
         preflight(given[0], check_against, picture, monitor)
     players = _open_players(kinds, settings, device, monitor)
-    filmed, journal = settings.videos if out else 0, Journal(out, resume)
     request = _request(kinds, players, settings)
     if finished:
         require_same(finished, read_json(finished / REQUEST_FILE), request)
-        monitor.info(f"{finished} is already measured.")
-        journal.discard()  # A kill may have left it.
-        return read_evaluation(finished)
+        monitor.info(f"{finished} is already measured. --overwrite would measure again.")
+        return replace(read_evaluation(finished), saved_to=str(finished))
+    filmed = settings.videos if out else 0
     played: dict[str, list[list[Outcome]]] = {role: [] for role in players}
     films: dict[str, list[Episode]] = {role: [] for role in players}
     with live_records(out, filmed > 0, monitor) as recorder, _keeping_outcomes(journal, out):
@@ -128,10 +130,14 @@ def evaluate(
 def _request(
     kinds: list[EnvKind], players: dict[str, Player], settings: EvalSettings
 ) -> dict[str, Any]:
-    """All that decides the result. Policies may move, so each is known by its fingerprint."""
-    protocol = protocol_of(kinds, players["policy"], settings.seed)
-    weights = {role: player.fingerprint for role, player in players.items()}
-    return dict(to_plain(settings), **weights, env=protocol.env, versions=protocol.versions)
+    """What a resumed evaluation must repeat. A policy may move, so its path is left out."""
+    request = dict(to_plain(settings))
+    for role, player in players.items():
+        protocol = to_plain(protocol_of(kinds, player, settings.seed))
+        request |= {key: protocol[key] for key in ("env", "max_steps", "rest_action", "versions")}
+        known_by = "fingerprint", "statistics", "cameras", "chunk"
+        request[role] = {key: to_plain(getattr(player, key)) for key in known_by}
+    return request
 
 
 def _require_poolable(kinds: list[EnvKind]) -> None:
