@@ -31,7 +31,8 @@ class ImproveOptions(Resumable, OnDevice, Parallel, Tracked):
     own weights. The default is `residual`, unless the recipe has [fit], [keyframes], [distill] or
     [train]."""
     dry_run: FlagCreatePairsOff[bool] = False
-    """Check the inputs and print the plan, without spending an episode or writing anything."""
+    """Check the inputs and print the plan, without spending an episode or writing a run. Inputs on
+    Hugging Face are downloaded."""
 
 
 def improve(

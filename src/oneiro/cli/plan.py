@@ -13,7 +13,7 @@ def describe_plan(result: dict[str, Any]) -> str:
     for_baseline = budget - sum(recorded) - measured
     rounds = ", ".join(map(str, recorded))
     level = result["promotion_level"]
-    pace = "which a simulator plays faster" if settings["env"] else "with laying out"
+    pace = "which a simulator plays faster" if settings["env"] else "including setting scenes up"
 
     rows = [("Method", _describe_method(settings))]
     if for_baseline:
@@ -24,8 +24,8 @@ def describe_plan(result: dict[str, Any]) -> str:
         ("Robot time", f"at most {result['robot_minutes']:.0f} minutes, {pace}"),
     ]
     if minutes := result["computing_minutes"]:
-        time = f"about {minutes:.0f} minutes on {result['device']}, beside policy and simulator"
-        rows.append(("Computing", time))
+        time = f"about {minutes:.0f} minutes on {result['device']}"
+        rows.append(("Computing", f"{time}, not counting the policy and the simulator"))
     closing = f"The inputs fit together. The run would take at most {budget} real episodes."
     return "\n".join([*columns(rows), closing, "Add --json to see every setting."])
 
