@@ -23,6 +23,11 @@ NAMES = (
 )  # fmt: skip
 
 
+def as_first_release(out, copy):
+    """It wrote no record of its files, and none of an evaluation's request."""
+    return shutil.copytree(out, copy, ignore=shutil.ignore_patterns(RECORD, "request.json"))
+
+
 def plant(out, seed, count=6):
     chance = random.Random(seed)
     folders = [out, *(path for path in sorted(out.rglob("*")) if path.is_dir())]
@@ -189,8 +194,7 @@ def test_foreign_files_outlast_resume_and_overwrite(oneiro, lines, tmp_path, com
     oneiro(*line, *["--resume"] * resumes)
     assert foreign_files(out) == []
 
-    # As the first release left it, with no record.
-    earlier = shutil.copytree(out, tmp_path / "earlier", ignore=shutil.ignore_patterns(RECORD))
+    earlier = as_first_release(out, tmp_path / "earlier")
     # It had no model card, and no residual method.
     (earlier / "README.md").unlink(missing_ok=True)
     assert [path for path in foreign_files(earlier) if command != "improve"] == []
@@ -231,9 +235,7 @@ def test_a_longer_run_prunes_its_checkpoints_around_foreign_files(oneiro, lines,
 def test_the_demo_keeps_foreign_files(oneiro, short_run, short_looks, tmp_path):
     out = shutil.copytree(short_run, tmp_path / "demo")
     planted = plant(out, 1, 12)
-    earlier = shutil.copytree(
-        short_run, tmp_path / "earlier", ignore=shutil.ignore_patterns(RECORD)
-    )
+    earlier = as_first_release(short_run, tmp_path / "earlier")
     assert foreign_files(short_run) == foreign_files(earlier) == []
     line = "demo", "--out", out, "--iterations", 2, "--episodes", 12, "--workers", 1
     oneiro(*line, "--resume")

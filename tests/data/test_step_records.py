@@ -229,4 +229,5 @@ def test_without_videos_eval_records_nothing_and_renders_no_more(tmp_path):
         settings = EvalSettings(policy="expert", episodes=2, videos=0)
         evaluate(replace(DOT_ENV, make_simulator=Counting), settings, out)
     assert rendered[0] == rendered[1]
-    assert [path.name for path in tmp_path.rglob("[!.]*")] == ["result", "result.json"]
+    written = {path.name for path in tmp_path.rglob("[!.]*")}
+    assert written == {"result", "request.json", "result.json"}

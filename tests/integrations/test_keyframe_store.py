@@ -113,7 +113,7 @@ def test_checksums_are_checked_only_on_request(oneiro, store, tmp_path):
     sums.write_text("")
     assert "lists no checksum of anchor.npy" in oneiro.refuses("inspect", store, "--checksums")
     (tmp_path / "other").mkdir()
-    assert "holds none" in oneiro.refuses("inspect", tmp_path / "other", "--checksums")
+    assert "holds no keyframes_v1" in oneiro.refuses("inspect", tmp_path / "other", "--checksums")
 
 
 @pytest.mark.parametrize(
