@@ -73,20 +73,62 @@ def test_resuming_a_finished_evaluation_plays_nothing_and_refuses_other_settings
     assert "policy.cameras" in oneiro.refuses(*line, "--policy", moved, "--resume")
 
 
-def test_an_interrupted_overwrite_is_resumed_in_place_of_the_earlier_result(
-    oneiro, tmp_path, monkeypatch
-):
-    def fail(*given):
+@pytest.fixture
+def evaluating(oneiro, tmp_path, monkeypatch):
+    """Runs `eval` into one folder. With `breaks`, that function of it fails."""
+
+    def fail(*given, **options):
         raise OneiroError("It broke.")
 
-    out = tmp_path / "e"
-    line = "eval", "tabletop", "--episodes", 2, "--videos", 0, "--workers", 1, "--out", out
-    assert oneiro(*line, "--policy", "expert")["success"] == 1
-    with monkeypatch.context() as patched:
-        patched.setattr("oneiro.evaluation.real.evaluate.pool", fail)
-        assert "--resume" in oneiro.refuses(*line, "--policy", "random", "--overwrite")
-    assert oneiro(*line, "--policy", "random", "--resume")["success"] == 0
+    def run(*flags, breaks=None, call=oneiro):
+        line = "eval", "tabletop", "--videos", 0, "--workers", 1, "--out", tmp_path / "e"
+        with monkeypatch.context() as patched:
+            if breaks:
+                patched.setattr(f"oneiro.evaluation.real.evaluate.{breaks}", fail)
+            return (oneiro.refuses if breaks else call)(*line, "--episodes", 2, *flags)
+
+    return run
+
+
+@pytest.mark.parametrize("has_request", [True, False])
+@pytest.mark.parametrize("breaks", ["play_scenes", "pool"])
+def test_an_interrupted_overwrite_is_resumed_in_place_of_the_earlier_result(
+    evaluating, tmp_path, breaks, has_request
+):
+    assert evaluating("--policy", "expert")["success"] == 1
+    if not has_request:
+        (tmp_path / "e/request.json").unlink()
+    evaluating("--policy", "random", "--overwrite", breaks=breaks)
+    assert evaluating("--policy", "random", "--resume")["success"] == 0
     assert [path.name for path in tmp_path.iterdir()] == ["e"]
+
+
+def test_an_abandoned_overwrite_lets_no_other_command_replace_the_result(oneiro, evaluating):
+    first = evaluating("--policy", "expert")
+    evaluating("--policy", "random", "--overwrite", breaks="pool")
+    other = "--policy", "expert", "--seed", 9, "--resume"
+    assert "seed: " in evaluating(*other, call=oneiro.refuses)
+    assert evaluating("--policy", "expert", "--resume") == first
+
+
+@pytest.mark.parametrize("breaks", [None, "pool"])
+def test_an_overwrite_that_played_nothing_still_forgets_the_old_outcomes(evaluating, breaks):
+    evaluating("--policy", "expert", breaks=breaks)
+    evaluating("--policy", "expert", "--overwrite", breaks="play_scenes")
+    said = evaluating("--policy", "expert", "--resume", breaks="play_scenes")
+    assert "It broke." in said
+    assert "had finished" not in said
+
+
+def test_the_same_weights_with_another_camera_play_their_episodes_again(
+    evaluating, starter, tmp_path
+):
+    policy = shutil.copytree(starter / "baseline", tmp_path / "policy")
+    evaluating("--policy", policy, breaks="pool")
+    assert "2 episodes had" in evaluating("--policy", policy, "--resume", breaks="play_scenes")
+    config = policy / "policy.json"
+    config.write_text(config.read_text().replace('"front"', '"wrist"'))
+    assert "had finished" not in evaluating("--policy", policy, "--resume", breaks="play_scenes")
 
 
 @pytest.mark.slow

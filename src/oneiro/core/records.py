@@ -57,6 +57,8 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
             found += differences(before, after, f"{prefix}{key}.")
         elif before is None and isinstance(after, dict):
             found += differences({}, after, f"{prefix}{key}.")
+        elif isinstance(before, dict) and after is None:
+            found += differences(before, {}, f"{prefix}{key}.")
         elif before not in (after, NOT_RECORDED):
             found.append(f"{prefix}{key}: {before} against {after}")
     return found

@@ -59,10 +59,9 @@ def evaluate(
     """Several envs are pooled, and the first is filmed. `check_against` is for a preflight."""
     journal, finished = Journal(out, resume), None
     if out:
-        resumable = (out / REQUEST_FILE).is_file()
+        resumable = (out / REQUEST_FILE).is_file() or journal.request is not None
         check_output_folder(out, RESULT_FILE, overwrite, resume if resumable else None)
-        # A journal beside a result is that of an interrupted --overwrite, which goes on.
-        finished = out if resume and resumable and not journal.outcomes else None
+        finished = out if resume and (out / RESULT_FILE).is_file() else None
     elif resume:
         raise OneiroError("--resume continues the evaluation for an --out. Give that too.")
     given = [envs] if isinstance(envs, EnvKind) else envs
@@ -77,10 +76,10 @@ def evaluate(
         preflight(given[0], check_against, picture, monitor)
     players = _open_players(kinds, settings, device, monitor)
     request = _request(kinds, players, settings)
-    if finished:
-        require_same(finished, read_json(finished / REQUEST_FILE), request)
-        monitor.info(f"{finished} is already measured. --overwrite would measure again.")
-        return replace(read_evaluation(finished), saved_to=str(finished))
+    # Beside a result, a journal of this request is that of an interrupted --overwrite.
+    if finished and journal.request != request:
+        return _stored_result(finished, request, monitor)
+    journal.begin(request, overwrite)
     filmed = settings.videos if out else 0
     played: dict[str, list[list[Outcome]]] = {role: [] for role in players}
     films: dict[str, list[Episode]] = {role: [] for role in players}
@@ -93,7 +92,7 @@ def evaluate(
                     protocol = to_plain(protocol_of([kind], player, settings.seed))
                     del protocol["whole_chunk"]  # The policy and its chunk already say so.
                     options = hashed_vla_options(to_plain(settings.vla))
-                    page = journal.page(role, player.fingerprint, options, protocol)
+                    page = journal.page(request[role], role, player.fingerprint, options, protocol)
                     outcomes, episodes = play_scenes(
                         env, player, settings.seed, settings.episodes, page,
                         filmed=filmed if kind is kinds[0] else 0, after_batch=journal.save,
@@ -125,6 +124,14 @@ def evaluate(
                 keep_records(recorder, folder)
     journal.discard()
     return result
+
+
+def _stored_result(out: Path, request: dict[str, Any], monitor: Monitor) -> Evaluation:
+    if not (out / REQUEST_FILE).is_file():  # Nothing says what it was asked.
+        check_output_folder(out, RESULT_FILE, overwrite=False)
+    require_same(out, read_json(out / REQUEST_FILE), request)
+    monitor.info(f"{out} is already measured. --overwrite would measure again.")
+    return replace(read_evaluation(out), saved_to=str(out))
 
 
 def _request(
