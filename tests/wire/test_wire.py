@@ -145,6 +145,7 @@ def test_cameras_get_roles_by_name_and_order():
         ("http://", "HOST:PORT"),
         ("http://127.0.0.1:port", "HOST:PORT"),
         ("http://me:secret@127.0.0.1:9", "ONEIRO_TOKEN"),
+        ("http://:secret@127.0.0.1:9", "ONEIRO_TOKEN"),
     ],
 )
 def test_a_bad_url_is_explained(url, said):

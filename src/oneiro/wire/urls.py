@@ -23,9 +23,9 @@ def split_url(url: str, *schemes: str) -> SplitResult:
             f"'{url}' is not the URL of a server. Write {' or '.join(f'{s}://' for s in schemes)} "
             f"and then HOST:PORT.{pickles if url.startswith('socket:') else ''}"
         )
-    if parts.username or parts.query:
+    if "@" in parts.netloc or parts.query:
         raise OneiroError(
-            "A server's URL is kept in results, so it may hold no user name or query. "
+            "A server's URL is kept in results, so it may hold no user name, password or query. "
             "Put a token in ONEIRO_TOKEN."
         )
     return parts
