@@ -33,7 +33,7 @@ from oneiro.core.files import (
 )
 from oneiro.core.interrupts import deferred_interrupt, sigterm_as_interrupt
 from oneiro.core.monitor import SILENT
-from oneiro.core.ownership import begin_record
+from oneiro.core.ownership import RECORD, begin_record, foreign_files
 from oneiro.core.pools import worker_pool
 from oneiro.core.space import NoRoomError
 from oneiro.data import layout
@@ -200,6 +200,13 @@ def test_a_full_disk_is_recognised_under_a_torch_file(tmp_path):
     with pytest.raises(NoRoomError, match="out"), size_limit(2**16), staged_folder(out) as folder:
         save_as_torch_does(folder / "a.pt")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_is_not_begun_if_only_part_of_its_name_fits_in_the_record(tmp_path):
+    begin_record(tmp_path)
+    with pytest.raises(NoRoomError), size_limit((tmp_path / RECORD).stat().st_size + 3):
+        write_bytes(tmp_path / "small.txt", b"a")
+    assert foreign_files(tmp_path) == []
 
 
 def test_a_full_disk_under_tensorboard_fails_the_caller_and_no_thread(tmp_path):

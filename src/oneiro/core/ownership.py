@@ -139,7 +139,9 @@ def _write_record(record: Path, names: Iterable[Path]) -> None:
 
 
 def _append(record: Path, name: bytes, flushed: bool = True) -> None:
-    with record.open("ab", buffering=0) as file:
+    # Buffered, since a raw write to a nearly full disk stores part of the name and raises nothing.
+    with record.open("ab") as file:
         file.write(b"\n" + name)
+        file.flush()
         if flushed:
             os.fsync(file.fileno())
