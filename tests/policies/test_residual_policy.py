@@ -90,6 +90,16 @@ def test_it_shifts_a_whole_chunk_within_its_bound_and_the_range(residual_over, t
     assert found.max() == 1
 
 
+def test_an_action_does_not_depend_on_the_other_rows_of_its_batch(residual_over, tmp_path):
+    residual = residual_over(write_base(tmp_path / "base"))
+    policy, seen = open_frozen(str(residual), offered=SPEC).load("cpu"), observation(SPEC)
+    proposal = np.zeros((6, CHUNK, 2), np.float32)
+    together = policy.correct(seen, proposal)
+    for size in range(1, 6):
+        few = Observation(seen.rows[:size], seen.frames[:size], seen.state[:size], ("a",) * size)
+        assert np.array_equal(policy.correct(few, proposal[:size]), together[:size])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["mini", "openvla_oft", "pi05"])
 def test_an_export_holds_its_base_and_acts_alike(

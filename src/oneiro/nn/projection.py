@@ -41,6 +41,9 @@ class Inputs(NamedTuple):
     def rows(self, chosen: Tensor, device: torch.device) -> Inputs:
         return Inputs(*(part[chosen].to(device) for part in self))
 
+    def split(self, size: int) -> list[Inputs]:
+        return [Inputs(*parts) for parts in zip(*(part.split(size) for part in self), strict=True)]
+
 
 class InputRows(Protocol):
     """`Inputs`, or what reads their large features only for the rows that are asked for."""

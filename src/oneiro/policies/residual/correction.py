@@ -49,7 +49,11 @@ class Correction:
         """[B, D] what to add to every action of the [B, K, D] proposal, in the robot's units."""
         features = self._encoder(torch.as_tensor(observation.frames))
         inputs = inputs_of(features, observation.state, proposal, observation.instructions)
-        residuals: np.ndarray = self._network(self._network.projection(inputs)).cpu().numpy()
+        # A product's rounding depends on its number of rows. A CPU takes them one at a time, so
+        # that no episode depends on the others in its batch.
+        batches = inputs.split(1) if features.is_cpu else [inputs]
+        outputs = [self._network(self._network.projection(batch)) for batch in batches]
+        residuals = torch.cat(outputs).cpu().numpy()
         if not np.isfinite(residuals).all():
             raise OneiroError(
                 f"The residual {self._folder} gave NaN, so nothing was sent. Check that the "
