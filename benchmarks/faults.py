@@ -100,6 +100,8 @@ class Command:
     """Patterns of the files that must equal those of an undisturbed run."""
     finished: Callable[[Path], list[Path]]
     """The files of finished work, which resuming must neither lose nor write again."""
+    unsaved_steps: int = 0
+    """Those of its longest stage that keeps no checkpoint, and so begins again after Ctrl-C."""
 
 
 def commands(inputs: Path, starter: Path) -> dict[str, Command]:
@@ -153,6 +155,7 @@ def commands(inputs: Path, starter: Path) -> dict[str, Command]:
             ("rounds/*/episodes/data/**/*", "rounds/*/world/*.safetensors", "rounds/*/round.json",
              "rounds/*/train/policy/*.safetensors", "rounds/*/train/metrics.jsonl"),
             finished_stages,
+            unsaved_steps=120,
         ),
         "finetune": Command(
             ("improve", inputs / "finetune.toml", *alone),
@@ -383,7 +386,7 @@ class Trials:
         if changed := before.items() - stamps(list(before)).items():
             yield f"finished work was lost or redone: {min(changed)[0]}"
         repeated = run.steps + resumed.steps - self._whole.steps
-        if repeated and blow.kind in ("ctrl-c", "sigterm"):
+        if blow.kind in ("ctrl-c", "sigterm") and not 0 <= repeated <= self._command.unsaved_steps:
             yield f"{repeated} optimiser steps were not saved"
         yield from self._differences()
 

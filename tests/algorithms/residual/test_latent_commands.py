@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from dataclasses import replace
 
 import pytest
@@ -18,7 +19,7 @@ from oneiro.data.dataset import Dataset
 from oneiro.evaluation.audits.cross_validation import cross_validate
 from oneiro.nn.image_encoder import ImageEncoder
 from oneiro.runs.fit_folder import FitFolder
-from oneiro.world_model.latent.folder import TRANSITIONS_FILE, load_latent_world
+from oneiro.world_model.latent.folder import TRANSITIONS_FILE, FittedWorld, load_latent_world
 from oneiro.world_model.latent.model import LatentWorld
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("reach")]
@@ -179,6 +180,19 @@ def test_it_spares_a_video_fit_and_resumes_only_with_its_encoder(oneiro, home, f
     other = "--encoder", write_encoder(tmp_path / "other", width=4)
     assert "encoder_weights" in oneiro.refuses(*fit(home / "shown"), "--resume", *other)
     assert "--episodes" in oneiro.refuses("audit", tmp_path / "world", "--episodes", 3)
+
+
+def test_ctrl_c_does_not_cost_a_finished_fit_or_training(oneiro, home, fit, tmp_path, monkeypatch):
+    def interrupted(save):
+        return lambda *given: (signal.raise_signal(signal.SIGINT), save(*given))
+
+    monkeypatch.setattr(FittedWorld, "save", interrupted(FittedWorld.save))
+    assert oneiro.call(*fit(home / "shown")) == 130
+    assert load_latent_world(tmp_path / "world", CPU)
+    monkeypatch.setattr(residual, "save_residual", interrupted(residual.save_residual))
+    line = "train", "--world", home / "world", "--iterations", 2, "--out", tmp_path / "run"
+    assert oneiro.call(*line) == 130
+    assert (tmp_path / "run/policy/policy.json").is_file()
 
 
 def test_features_are_computed_once_whatever_the_policy(oneiro, home, fit, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from oneiro.algorithms.residual.optimise import Bursts
 from oneiro.algorithms.residual.settings import DynamicsSettings, LatentFitSettings
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import beside, remove, staged_folder
+from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.limits import MotionLimits
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import from_known, to_plain
@@ -90,7 +91,7 @@ def fit_latent_world(
     model.projection.fit(encoded.inputs)
     data = encoded.transitions(model.projection)
     fit_model(model, data, settings, monitor)
-    with staged_folder(out) as folder:
+    with deferred_interrupt(), staged_folder(out) as folder:
         FittedWorld(model, encoder, data).save(folder)
     remove(unfinished)
     return config

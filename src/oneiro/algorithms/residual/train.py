@@ -19,6 +19,7 @@ from oneiro.core.budgets import ANY, match_budgets
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint, staged_folder
 from oneiro.core.hub import local_folder
+from oneiro.core.interrupts import deferred_interrupt
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.evaluation.audits.cross_validation import cost_faults, cross_validate
@@ -92,8 +93,12 @@ def train_residual(
         run.clear()
     run.write(record)
     log = MetricLog(run, first_iteration=0)
-    actor = _train(world, plan, log, monitor)
+    _save(world, plan, _train(world, plan, log, monitor), run.policy)
+    return log.rows
 
+
+@deferred_interrupt()
+def _save(world: FittedWorld, plan: ResidualPlan, actor: Actor, out: Path) -> None:
     config = world.model.config
     changes = _changes(world, actor)
     residual = Residual(
@@ -101,11 +106,10 @@ def train_residual(
     )
     seen = tuple(sorted({*config.seen_scenes, *plan.base.seen_scenes}))
     spec = replace(config.spec, cost_channels=())
-    with staged_folder(run.policy) as folder:
+    with staged_folder(out) as folder:
         described = PolicyConfig("residual", spec, seen_scenes=seen, residual=residual)
         network = ResidualNetwork(world.model.projection, actor, _support(world))
         save_residual(folder, described, world.encoder, network)
-    return log.rows
 
 
 def _train(world: FittedWorld, plan: ResidualPlan, log: MetricLog, monitor: Monitor) -> Actor:
