@@ -55,7 +55,7 @@ def with_verdict(result: Round, evaluation: Evaluation, plan: Plan) -> Round:
     if result.imagined and (gap := result.imagined.success - evaluation.success) > WORRYING_GAP:
         warnings.append(
             f"Imagined success is {100 * gap:.0f} points above measured success. "
-            "The policy may be exploiting the world."
+            "The policy may be exploiting the world model."
         )
     return replace(
         result,

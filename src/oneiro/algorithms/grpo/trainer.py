@@ -322,7 +322,7 @@ class _Loop:
         ):
             self._monitor.warn(
                 f"Imagined success is {100 * gap:.0f} points above measured success. "
-                "The policy may be exploiting the world."
+                "The policy may be exploiting the world model."
             )
         return metrics
 

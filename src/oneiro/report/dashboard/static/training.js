@@ -47,7 +47,7 @@ function draw(curves, key) {
   ]);
   byId("gap").hidden = !gap;
   update(byId("gap"), gap, () =>
-    `Imagined success is ${Math.round(100 * gap)} points above measured success. The policy may be exploiting the world.`);
+    `Imagined success is ${Math.round(100 * gap)} points above measured success. The policy may be exploiting the world model.`);
   // A return need not lie between 0 and 1, so it has an axis of its own.
   const values = returns.map(([, value]) => value);
   const [low, high] = [Math.floor(Math.min(0, ...values)), Math.ceil(Math.max(1, ...values))];
