@@ -209,6 +209,15 @@ def test_a_file_is_not_begun_if_only_part_of_its_name_fits_in_the_record(tmp_pat
     assert foreign_files(tmp_path) == []
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_full_disk_names_the_output_whose_record_it_stopped(tmp_path, nested):
+    if nested:
+        begin_record(tmp_path)
+    with pytest.raises(NoRoomError) as lack, size_limit(1):
+        begin_record(tmp_path / "out")
+    assert lack.value.filename == str(tmp_path / "out")
+
+
 def test_a_full_disk_under_tensorboard_fails_the_caller_and_no_thread(tmp_path):
     log = MetricLog(RunFolder(tmp_path), 0)
     (events,) = tmp_path.glob("tensorboard/*")

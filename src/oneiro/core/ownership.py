@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.space import writing
 from oneiro.core.unrecorded import RECORD, is_stamped, unrecorded_files
 
 HEADER = b"# oneiro.files 1: what Oneiro wrote in this folder. It deletes nothing else."
@@ -26,8 +27,9 @@ def begin_record(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not (record := folder / RECORD).is_file():
         earlier = unrecorded_files(folder)
-        note_output(folder)
-        _write_record(record, earlier)
+        with writing(folder):
+            note_output(folder)
+            _write_record(record, earlier)
 
 
 def record_all(folder: Path) -> None:
