@@ -1,86 +1,111 @@
 """What the recipe `libero-spatial-0` gains on LIBERO tasks, beside cloning the successes.
 
-    python benchmarks/libero_gain.py --out runs/libero --envs libero/spatial/0 libero/object/0
+    python benchmarks/libero_gain.py --out runs/libero --jobs 6 --workers 4
 
 Finished parts are kept, so it can be run again to go on, or only to print the table.
 """
 
 from __future__ import annotations
 
-import json
-from contextlib import closing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-import torch
 import tyro
-from residual_rivals import Trial
+from residual_rivals import CLONING_STEPS, cloning_bursts
 
-from oneiro.backend.device import pick_device
-from oneiro.backend.noise import derive_seed
-from oneiro.cli.main import execute
-from oneiro.core.files import write_json
-from oneiro.core.processes import usable_cores
-from oneiro.envs.options import SimulatorOptions
-from oneiro.envs.real import RealEnv
-from oneiro.envs.registry import find_env
+import oneiro
+from oneiro.algorithms.residual.base import Algorithm
+from oneiro.algorithms.residual.optimise import Bursts
+from oneiro.algorithms.residual.registry import ALGORITHMS
+from oneiro.core.processes import CONTEXT
+from oneiro.data.dataset import Dataset
+from oneiro.evaluation.results import read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.nn.dinov2 import open_encoder
-from oneiro.rollout.actors import open_player
 
-COLUMNS = "Task", "Seed", "Audit", "Baseline", "Oneiro", "Imagined", "Cloning"
+COLUMNS = "Task", "Seed", "Demonstrations", "Audit", "Baseline", "Oneiro", "Imagined", "Cloning"
 NOTE = "Cells are success in %, measured unless imagined. * promoted nothing, and so gains 0."
 
 
-def score_cloning(run: ImproveFolder, workers: int) -> dict[str, float]:
-    """It records as many episodes as the run did, and plays the run's final scenes."""
-    settings, final = run.read().settings, run.read_final()
-    name, scenes, seed = settings["env"], settings["final"]["episodes"], settings["seed"]
-    recorded = [one.recorded_episodes for one in run.finished_rounds()]
-    seeds = [derive_seed(seed, "rivals", number) % 2**32 for number in range(len(recorded))]
-    encoder = open_encoder(Path(settings["encoder"])).load(pick_device())
-    base = open_player(str(run.baseline), find_env(name), "auto")
-    torch.manual_seed(seed)
-    with closing(RealEnv(find_env(name).with_training_layouts(), (), workers)) as env:
-        cloned = Trial(env, base, encoder).improve(seeds, recorded[0], ["cloning"])["cloning"]
+class Cloning(Algorithm):
+    """Imitates the residuals of the recorded successes, and imagines nothing."""
 
-    kind = find_env(name, SimulatorOptions(init_states=settings["final"]["init_states"]))
-    with closing(RealEnv(kind, (), workers)) as env:
-        trial = Trial(env, base, encoder)
-        if final is None or final.baseline is None:  # Nothing was promoted.
-            before = after = trial.successes(seed, scenes, None) / scenes
-        else:
-            seed, before, after = final.protocol.seed, final.baseline.success, final.success
-        cloning = trial.successes(seed, scenes, cloned) / scenes
-    return {"baseline": before, "oneiro": after, "cloning": cloning}
+    def train(self) -> Bursts:
+        within_reach = self.data.within_reach[self.data.last_rows]
+        return cloning_bursts(self.data.of_episodes(within_reach), self.actor)
+
+
+ALGORITHMS["cloning"] = Cloning
+
+
+@dataclass(frozen=True)
+class Run:
+    env: str
+    seed: int
+    out: Path
+    recipe: str
+    workers: int | None
+
+    @property
+    def folder(self) -> ImproveFolder:
+        return ImproveFolder(self.out / f"{self.env.replace('/', '-')}-{self.seed}")
+
+    def beside(self, name: str) -> Path:
+        return Path(f"{self.folder.path}-{name}")
+
+    def play(self) -> None:
+        """The rival learns from the run's own episodes, and plays its final scenes."""
+        run, shared = self.folder, {"workers": self.workers, "resume": True}
+        with self.beside("log").open("a") as log, redirect_stderr(log):
+            oneiro.improve(self.recipe, env=self.env, seed=self.seed, out=run.path, **shared)
+            oneiro.train(
+                world=run.round(len(run.finished_rounds())).world, algorithm="cloning",
+                iterations=CLONING_STEPS, ignore_audit=True, out=self.beside("clone"), resume=True,
+            )  # fmt: skip
+            final, table = run.read_final(), run.read().settings["final"]
+            oneiro.evaluate(
+                self.env, policy=self.beside("clone") / "policy",
+                baseline=None if final else run.baseline,
+                seed=final.protocol.seed if final else self.seed, episodes=table["episodes"],
+                init_states=table["init_states"], videos=0, out=self.beside("cloning"), **shared,
+            )  # fmt: skip
+
+    def scores(self) -> tuple[float, float, float]:
+        """Of the baseline, of the policy that the run kept, and of the rival, in %."""
+        final, cloning = self.folder.read_final(), read_evaluation(self.beside("cloning"))
+        baseline = (final or cloning).baseline
+        assert baseline is not None
+        return 100 * baseline.success, 100 * (final or baseline).success, 100 * cloning.success
+
+    def row(self) -> tuple[str, ...]:
+        last, (before, after, cloning) = self.folder.finished_rounds()[-1], self.scores()
+        shown = len(Dataset(self.folder.demonstrations).entries)
+        imagined = f"{100 * last.imagined.success:.0f}" if last.imagined else ""
+        ours = f"{after:.1f}" if last.promoted else f"{after:.1f}*"
+        cells = f"{before:.1f}", ours, imagined, f"{cloning:.1f}"
+        return self.env, str(self.seed), str(shown), str(last.audit), *cells
 
 
 def main(
     *,
     out: Path,
-    envs: tuple[str, ...] = ("libero/spatial/0",),
+    envs: tuple[str, ...] = ("libero/spatial/0", "libero/spatial/2", "libero/object/0"),
     seeds: tuple[int, ...] = (0, 1),
     recipe: str = "libero-spatial-0",
+    jobs: int = 1,
     workers: int | None = None,
 ) -> None:
-    workers = workers or usable_cores()
-    rows, gains = [COLUMNS, ("---",) * len(COLUMNS)], []
-    for env in envs:
-        for seed in seeds:
-            run = ImproveFolder(out / f"{env.replace('/', '-')}-{seed}")
-            flags = "--env", env, "--seed", seed, "--out", run.path, "--workers", workers
-            execute(["improve", recipe, *map(str, flags), "--resume"])
-            if not (kept := run.path.with_suffix(".json")).exists():
-                write_json(kept, score_cloning(run, workers))
-            scores, last = json.loads(kept.read_text()), run.finished_rounds()[-1]
-            before, after, cloning = (100 * scores[k] for k in ("baseline", "oneiro", "cloning"))
-            imagined = f"{100 * last.imagined.success:.0f}" if last.imagined else ""
-            ours = f"{after:.1f}" if last.promoted else f"{after:.1f}*"
-            cells = f"{before:.1f}", ours, imagined, f"{cloning:.1f}"
-            rows.append((env, str(seed), str(last.audit), *cells))
-            gains.append((after - before, max(0, cloning - before)))
-    ours_gain, cloning_gain = np.mean(gains, axis=0)
-    rows.append(("Mean gain", "", "", "", f"{ours_gain:+.1f}", "", f"{cloning_gain:+.1f}"))
+    out.mkdir(parents=True, exist_ok=True)
+    runs = [Run(env, seed, out, recipe, workers) for env, seed in product(envs, seeds)]
+    with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
+        list((pool.map if jobs > 1 else map)(Run.play, runs))
+    before, after, cloning = np.array([run.scores() for run in runs]).T
+    ours, theirs = np.mean(after - before), np.maximum(0, cloning - before).mean()
+    gains = "Mean gain", "", "", "", "", f"{ours:+.1f}", "", f"{theirs:+.1f}"
+    rows = [COLUMNS, ("---",) * len(COLUMNS), *(run.row() for run in runs), gains]
     print("\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", NOTE]))
 
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.algorithms.residual import actor_critic, critic
-from oneiro.algorithms.residual.optimise import optimise
+from oneiro.algorithms.residual.optimise import Bursts, optimise
 from oneiro.algorithms.residual.settings import AlgorithmSettings
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.residual import residual_bound
@@ -43,9 +43,13 @@ Learner = Callable[[LatentWorld, Transitions, Actor], None]
 """Of the world it may use only the projection's layout and the discount: it is never fitted."""
 
 
-def clone_successes(world: LatentWorld, data: Transitions, actor: Actor) -> None:
+def cloning_bursts(data: Transitions, actor: Actor) -> Bursts:
     loss = _imitation(data, actor, CLONING_NOISE)
-    deque(optimise(loss, [(actor.parameters(), CLONING_RATE, 0.1)], CLONING_STEPS))
+    return optimise(loss, [(actor.parameters(), CLONING_RATE, 0.1)], CLONING_STEPS)
+
+
+def clone_successes(world: LatentWorld, data: Transitions, actor: Actor) -> None:
+    deque(cloning_bursts(data, actor))
 
 
 def learn_q_function(world: LatentWorld, data: Transitions, actor: Actor) -> None:

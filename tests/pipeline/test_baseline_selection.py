@@ -55,7 +55,7 @@ def test_the_first_clone_in_range_is_the_baseline(oneiro, recipe, monkeypatch, c
     import_module("libero_gain").main(
         out=Path("runs"), envs=("reach/open",), seeds=(0,), recipe=str(recipe), workers=1
     )
-    assert "| reach/open | 0 | too few episodes |" in capsys.readouterr().out
+    assert "| reach/open | 0 | 2 | too few episodes |" in capsys.readouterr().out
 
     run = Path("runs/reach-open-0")
     clones = [run / f"rounds/clones/{number}" for number in (1, 2, 3)]

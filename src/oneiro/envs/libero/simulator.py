@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ import numpy as np
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
+from oneiro.core.libero import LIBERO_CONTROLLER
 from oneiro.core.libero import LIBERO_ENV as SPEC
 from oneiro.envs.cameras import LIBERO_CAMERAS, camera_meta, require_camera
+from oneiro.envs.libero.arm import LeanArm
 from oneiro.envs.libero.compiling import Compiler
+from oneiro.envs.libero.controller import installed_controller
 from oneiro.envs.libero.expert import Expert, expert_for
 from oneiro.envs.libero.init_states import read_init_states
 from oneiro.envs.libero.lookahead import in_a_fork
@@ -38,6 +42,7 @@ class Libero:
         self._renderer, self._compiler = Renderer(), Compiler()
         self._expert: Expert | None = None
         self._laid_out = False
+        self._has_usual_arm = installed_controller() == LIBERO_CONTROLLER
         self.queries = {
             "raw_obs": self.raw_obs,
             "render_camera": self.render_camera,
@@ -50,15 +55,18 @@ class Libero:
             if self._task:
                 self.env.close()
             self._task = None
+            gc.unfreeze()
             self._build(task["file"])
+            gc.freeze()  # Each reset collects garbage, and would search all that is loaded.
             self._task = task
         self._lay_out(simulator_seed(scene))
         self._renderer.attach(self.env.sim, scenery=task["file"])
         self._laid_out = True
         if "init_file" in task:
             self._restore(Path(task["init_file"]), scene, task["once"])
+        self._arm = LeanArm(self.env.robots[0]) if self._has_usual_arm else None
         for _ in range(SETTLE_STEPS):
-            self.observation = lean_step(self.env, np.array(SPEC.action.rest))[0]
+            self.observation = lean_step(self.env, np.array(SPEC.action.rest), self._arm)[0]
         self._expert = expert_for(self.env.parsed_problem["goal_state"], self.observation)
         return str(task["instruction"])
 
@@ -67,7 +75,8 @@ class Libero:
             raise OneiroError(
                 f"LIBERO's actions have {SPEC.action.size} numbers, not {action.size}."
             )
-        self.observation, _, success, self.info = lean_step(self.env, action.astype(np.float64))
+        outcome = lean_step(self.env, action.astype(np.float64), self._arm)
+        self.observation, _, success, self.info = outcome
         if self._expert:
             self._expert.follow(self.observation)
         return bool(success), np.zeros(0, bool)

@@ -7,12 +7,14 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from oneiro.envs.libero.arm import LeanArm
+
 # In earlier versions each solve seeds the next, so leaving one out would change the rounding.
 FIRST_EXACT_VERSION = (3, 3, 7)
 _EXACT = tuple(map(int, mujoco.__version__.split(".")[:3])) >= FIRST_EXACT_VERSION
 
 
-def lean_step(env: Any, action: np.ndarray) -> Any:
+def lean_step(env: Any, action: np.ndarray, arm: LeanArm | None) -> Any:
     """`env.step`. For each tick that solves the scene three times: in the env, in the controller
     and in the tick itself. The controller needs only the tick's first half, so it gets that.
     """
@@ -34,8 +36,10 @@ def lean_step(env: Any, action: np.ndarray) -> Any:
         mujoco.mj_step2(model, data)
         begun = False
 
+    robot = env.robots[0]
     sim.forward, sim.step = begin_tick, finish_tick
+    robot.control = (arm or robot).control
     try:
         return env.step(action)
     finally:
-        del sim.forward, sim.step
+        del sim.forward, sim.step, robot.control
