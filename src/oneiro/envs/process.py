@@ -53,7 +53,7 @@ class SimulatorProcess:
     """
 
     def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+        self.launch = launch
         self._child: Child | None = None
         self._has_stepped = False
 
@@ -69,7 +69,7 @@ class SimulatorProcess:
         if self.pid is not None:
             return
         self.close()
-        launch, self._has_stepped = self._launch, False
+        launch, self._has_stepped = self.launch, False
         environ = ONE_THREAD | dict(os.environ) | launch.environ
         self._child = Child(launch.python, {k: v for k, v in environ.items() if v is not None})
         try:
@@ -95,7 +95,7 @@ class SimulatorProcess:
         cancel: Flag | None = None,
     ) -> Report:
         chunk = {"actions": actions, "cameras": cameras, "record": record}
-        allowance = START_ALLOWANCE if self._launch.compiles and not self._has_stepped else 1
+        allowance = START_ALLOWANCE if self.launch.compiles and not self._has_stepped else 1
         report = Report(*self._call("run", allowance, cancel, **chunk))
         self._has_stepped = True
         return report
@@ -128,7 +128,7 @@ class SimulatorProcess:
     def _call(self, method: str, allowance: int, cancel: Flag | None = None, **given: Any) -> Any:
         if (child := self._child) is None:
             raise OneiroError("No episode has begun. Reset first.")
-        seconds = allowance * self._launch.timeout
+        seconds = allowance * self.launch.timeout
         try:
             child.connection.settimeout(seconds)
             Channel(child.connection).send([method, given])

@@ -14,6 +14,7 @@ from oneiro.core.interfaces import Scene
 from oneiro.core.monitor import Monitor
 from oneiro.envs.handle import Handle, Report, SimulatorLostError
 from oneiro.envs.kind import EnvKind
+from oneiro.envs.spares import keep, take_or_open
 from oneiro.envs.waiters import Waiters
 
 T = TypeVar("T")
@@ -41,6 +42,9 @@ class VectorEnv:
         return parts
 
     def close(self) -> None:
+        if self._threads.stop():
+            for member in self._members:
+                member.release()
         self._threads.close()
 
 
@@ -49,7 +53,7 @@ class Member:
 
     def __init__(self, kind: EnvKind, monitor: Monitor) -> None:
         self._kind, self._monitor = kind, monitor
-        self._handle: Handle = kind.open()
+        self._handle: Handle = take_or_open(kind)
         self._closed = False
 
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
@@ -68,6 +72,11 @@ class Member:
 
     def expert_actions(self, steps: int) -> np.ndarray:
         return self._surviving(partial(self._handle.expert_actions, steps))
+
+    def release(self) -> None:
+        """Between calls. It offers the running simulator to a later stage."""
+        if keep(self._kind, self._handle):
+            self._handle = self._kind.open()  # One that has not started.
 
     def close(self) -> None:
         self._closed = True

@@ -22,10 +22,15 @@ class Waiters:
     def submit(self, call: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._threads.submit(self._run, call, arguments)
 
-    def close(self) -> None:
-        """From any thread, any number of times."""
+    def stop(self) -> bool:
+        """Lets no further call begin. Returns whether none is under way."""
         with self._changed:
             self._closed = True
+            return not self._under_way
+
+    def close(self) -> None:
+        """From any thread, any number of times."""
+        self.stop()
         # A call may start its simulator just after that was closed, so closing is repeated.
         self._close_all()
         while not self._await_calls():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from oneiro.core.files import is_vacant, remove, write_document
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.ownership import begin_record
 from oneiro.core.records import to_plain
+from oneiro.envs.spares import keeping_simulators
 from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.rounds import ImproveFolder, Waiting, budgets_of_kept
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
@@ -63,8 +65,10 @@ def improve(
                 remove(path)
         plan.reopen(run, changed, monitor)
         write_document(run.record, "improve", plan.record(device))
-        episodes = _episode_source(plan)
-        waiting = run_rounds(RunContext(plan, episodes, run, device, workers, monitor), stages)
+        context = RunContext(plan, _episode_source(plan), run, device, workers, monitor)
+        # Fine-tuning needs the memory that idle simulators would hold.
+        with nullcontext() if isinstance(settings, FinetuneRecipe) else keeping_simulators():
+            waiting = run_rounds(context, stages)
         return _summary(plan, run, waiting)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 
 class LeanArm:
-    """A `control` for robosuite 1.4's robot, until its next reset. The torques are the same to
-    the last bit, since its own controller computes them from the same readings.
+    """It stands in for robosuite 1.4's robot until the next reset. The torques are the same to
+    the last bit, since robosuite's own controller computes them from the same readings.
     """
 
     def __init__(self, robot: Any) -> None:
@@ -29,7 +29,7 @@ class LeanArm:
 
     def control(self, action: np.ndarray, policy_step: bool = False) -> None:
         if policy_step:  # It sets the goal, which the step's other 24 ticks only follow.
-            type(self._robot).control(self._robot, action, policy_step)
+            self._robot.control(action, policy_step)
             return
         self._read_arm()
         torques = self._controller.run_controller()

@@ -48,6 +48,9 @@ class LiberoSafety(Libero):
 
         self.env._update_observables = watching
 
+    def _lean_arm(self) -> None:
+        """The benchmark has a robosuite of its own, and may do more at a tick than move the arm."""
+
     def _sensed(self, camera: str, depth: bool = False) -> list[Any]:
         """The benchmark's wrapper disturbs the main camera, by the last of a task's kinds."""
         picture, depths = super()._sensed(camera, depth)

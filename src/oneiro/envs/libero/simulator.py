@@ -64,7 +64,7 @@ class Libero:
         self._laid_out = True
         if "init_file" in task:
             self._restore(Path(task["init_file"]), scene, task["once"])
-        self._arm = LeanArm(self.env.robots[0]) if self._has_usual_arm else None
+        self._arm = self._lean_arm()
         for _ in range(SETTLE_STEPS):
             self.observation = lean_step(self.env, np.array(SPEC.action.rest), self._arm)[0]
         self._expert = expert_for(self.env.parsed_problem["goal_state"], self.observation)
@@ -121,6 +121,9 @@ class Libero:
         renderer = self._renderer
         name = require_camera(camera_name, renderer.cameras)
         return camera_meta(renderer.model, renderer.data, name, height, width)
+
+    def _lean_arm(self) -> LeanArm | None:
+        return LeanArm(self.env.robots[0]) if self._has_usual_arm else None
 
     def _sensed(self, camera: str, depth: bool = False) -> list[Any]:
         """The picture and the depth that LIBERO's own observation would hold."""

@@ -36,10 +36,9 @@ def lean_step(env: Any, action: np.ndarray, arm: LeanArm | None) -> Any:
         mujoco.mj_step2(model, data)
         begun = False
 
-    robot = env.robots[0]
     sim.forward, sim.step = begin_tick, finish_tick
-    robot.control = (arm or robot).control
+    env._pre_action = arm.control if arm else env._pre_action
     try:
         return env.step(action)
     finally:
-        del sim.forward, sim.step, robot.control
+        del sim.forward, sim.step, env._pre_action
