@@ -8,9 +8,12 @@ import pytest
 from places import ROOT
 from reaching import write_recipe
 
-from oneiro.core.files import fingerprint
-from oneiro.data.dataset import Dataset
+from oneiro.core.errors import OneiroError
+from oneiro.core.files import fingerprint, read_json
+from oneiro.evaluation.rounds import Clone
 from oneiro.pipeline import bootstrap
+from oneiro.pipeline.selection import next_clone
+from oneiro.pipeline.settings import SelectionSettings
 
 pytestmark = pytest.mark.usefixtures("reach")
 
@@ -18,10 +21,10 @@ TABLES = """
 [demonstrations]
 episodes = 2
 [baseline]
-steps = 1
+steps = 4
 size = { chunk = 2 }
 [selection]
-episodes = 5
+episodes = 10
 clones = 4
 [final]
 episodes = 10
@@ -32,48 +35,73 @@ videos = 0
 @pytest.fixture
 def recipe(tiny_encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    path = write_recipe(Path("recipe.toml"), budget=84)
+    path = write_recipe(Path("recipe.toml"), budget=95)
     head = f'env = "reach/open"\nrounds = 1\nencoder = "{tiny_encoder}"\n'
     path.write_text(head + path.read_text() + TABLES)
     return path
 
 
 def measuring(monkeypatch, *rates):
-    """Makes the clones' validation give these rates in turn."""
-    read = bootstrap.read_evaluation
-    monkeypatch.setattr(
-        bootstrap,
-        "read_evaluation",
-        lambda folder: replace(read(folder), success=rates[int(folder.parent.name) - 1]),
-    )
+    """Makes the clones' validation give these rates in turn, or raise these errors."""
+    evaluate = bootstrap.evaluate
+
+    def measured(env, settings, out, **options):
+        if isinstance(rate := rates[int(out.parent.name) - 1], BaseException):
+            raise rate
+        return replace(evaluate(env, settings, out, **options), success=rate)
+
+    monkeypatch.setattr(bootstrap, "evaluate", measured)
+
+
+def tried(run):
+    clones = read_json(run / "rounds/clones/selection.json")["clones"]
+    return [(one["demonstrations"], one["steps"], one["episodes"]) for one in clones]
 
 
 @pytest.mark.slow
 def test_the_first_clone_in_range_is_the_baseline(oneiro, recipe, monkeypatch, capsys):
-    measuring(monkeypatch, 0.2, 0.8, 0.4)
+    measuring(monkeypatch, 0.0, 1.0, 0.5)
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import_module("libero_gain").main(
         out=Path("runs"), envs=("reach/open",), seeds=(0,), recipe=str(recipe), workers=1
     )
-    assert "| reach/open | 0 | 2 | too few episodes |" in capsys.readouterr().out
+    assert "| reach/open | 0 | 3 | too few episodes |" in capsys.readouterr().out
 
     run = Path("runs/reach-open-0")
-    clones = [run / f"rounds/clones/{number}" for number in (1, 2, 3)]
-    assert [len(Dataset(clone / "demonstrations").entries) for clone in clones] == [2, 3, 2]
-    assert fingerprint(run / "rounds/baseline") == fingerprint(clones[2] / "policy")
-    assert oneiro("inspect", run / "rounds/1/world")["episodes"] == 14 + 2
+    assert tried(run) == [(2, 4, 2), (3, 8, 2), (3, 6, 10)]
+    assert fingerprint(run / "rounds/baseline") == fingerprint(run / "rounds/clones/3/policy")
+    assert oneiro("inspect", run / "rounds/1/world")["episodes"] == 14 + 3
     found = oneiro("improve", recipe, "--out", run, "--resume", "--workers", 1)
-    assert found["real_episodes"] == (2 + 3 + 2) + 3 * 5 + 14 + 2 * 8
+    assert found["real_episodes"] == 3 + (2 + 2 + 10) + 14 + 2 * 8
 
 
 @pytest.mark.slow
-def test_no_clone_in_range_stops_the_run(oneiro, recipe, monkeypatch):
-    measuring(monkeypatch, 0.8, 1.0, 0.8, 0.0)
-    message = oneiro.refuses("improve", recipe, "--out", "run", "--workers", 1)
-    assert "80%, 100%, 80%, 0%" in message
+def test_no_clone_in_range_stops_the_run_even_if_it_was_resumed(oneiro, recipe, monkeypatch):
+    command = "improve", recipe, "--out", "run", "--workers", 1, "--resume"
+    with monkeypatch.context() as patch:
+        measuring(patch, 0.0, OneiroError("The simulator broke."))
+        assert "broke" in oneiro.refuses(*command)
+    measuring(monkeypatch, 0.5, 0.0, 1.0, 0.7)  # The first is not measured again.
+    message = oneiro.refuses(*command)
+    assert "0%, 0%, 100%, 70%" in message
     assert "lower --budget" in message
     assert not Path("run/rounds/1").exists()
-    assert oneiro("inspect", "run")["real_episodes"] == (2 + 1 + 1 + 1) + 4 * 5
+    assert tried(Path("run")) == [(2, 4, 2), (3, 8, 2), (4, 16, 2), (4, 11, 10)]
+    assert oneiro("inspect", "run")["real_episodes"] == 4 + 16
+
+
+@pytest.mark.parametrize("middle", [15, 60, 200, 900, 3000])
+def test_bisection_finds_a_clone_in_range_wherever_success_rises(middle):
+    settings, clones, count, steps = SelectionSettings(), [], 2, 200
+    while not settings.accepts(rate := 1 / (1 + (middle / steps) ** 4)):
+        clones.append(Clone(count, steps, rate, 50))
+        assert len(clones) < settings.clones
+        count, steps = next_clone(clones, settings.success[1])
+    assert 0.8 * middle <= steps <= 1.11 * middle
+
+
+def test_a_clone_with_nothing_to_learn_is_followed_by_one_more_demonstration():
+    assert next_clone([Clone(2, 200, None, 0)], 0.6) == (3, 200)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +110,7 @@ def test_no_clone_in_range_stops_the_run(oneiro, recipe, monkeypatch):
         ("clones = 4", "success = [0.6, 0.3]", "two rates in order"),
         ("[eval]", "[eval]\nchunk = 3", "eval.chunk is 3, but the residual runs 2 actions"),
         ("[final]", "[final]\nchunk = 3", "final.chunk is 3"),
-        ("clones = 4", "clones = 5", "budget is 84"),
+        ("clones = 4", "clones = 5", "budget is 95"),
     ],
 )
 def test_a_mistake_is_refused_before_any_episode(oneiro, recipe, old, new, cause):

@@ -75,6 +75,8 @@ class Round:
 @dataclass(frozen=True)
 class Clone:
     demonstrations: int
+    """The first so many of the run's."""
+    steps: int
     success: float | None
     """Measured on validation scenes. None if no demonstration succeeded."""
     episodes: int
@@ -242,7 +244,7 @@ class ImproveFolder:
         spent = sum(result.real_episodes for result in self.finished_rounds())
         if self.selection.exists():
             clones = read_document(self.selection, "selection", Selection).clones
-            spent += sum(clone.demonstrations + clone.episodes for clone in clones)
+            spent += clones[-1].demonstrations + sum(clone.episodes for clone in clones)
         elif shown and self.demonstrations.exists():
             spent += shown["episodes"]
         return int(spent + (episodes_spent(final) if final else 0))

@@ -82,7 +82,10 @@ class SelectionSettings:
 
     def most_episodes(self, demonstrations: int) -> int:
         """Each clone may have one demonstration more than the last."""
-        return sum(demonstrations + added + self.episodes for added in range(self.clones))
+        return demonstrations + self.clones - 1 + self.clones * self.episodes
+
+    def accepts(self, success: float | None) -> bool:
+        return success is not None and self.success[0] <= success <= self.success[1]
 
 
 @dataclass(frozen=True, kw_only=True)
