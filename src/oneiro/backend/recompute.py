@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ class Layers(nn.ModuleList):
     recompute = False
     """Keep only each layer's input for the backward pass, and work the rest out again."""
 
-    def run(self, layer: nn.Module, *inputs: Any) -> Any:
+    def run(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
         return layer(*inputs)

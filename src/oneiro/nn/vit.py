@@ -48,12 +48,12 @@ class _Block(nn.Module):
         parts = (
             layer(normed).unflatten(2, (self._heads, -1)) for layer in (self.q, self.k, self.v)
         )
-        x = _add(x, self.o(attend(*parts)), self.scale1)
+        x = add_scaled(x, self.o(attend(*parts)), self.scale1)
         hidden = F.gelu(self.fc1(self.norm2(x)), approximate=self._gelu)
-        return _add(x, self.fc2(hidden), self.scale2)
+        return add_scaled(x, self.fc2(hidden), self.scale2)
 
 
-def _add(x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
+def add_scaled(x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
     return x + branch if scale is None else torch.addcmul(x, branch, scale)
 
 
@@ -73,6 +73,13 @@ class Vit(nn.Module):
 
         `dtype` is that of the blocks, where the patches are kept in another.
         """
+        x = self.embed(images, dtype)
+        for block in self.blocks:
+            x = self.blocks.run(block, x)
+        return x[:, -(self.size.grid**2) :]
+
+    def embed(self, images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The [B, tokens, width] input of the first block, which ends with the patches."""
         size, weight = self.size, self.patches.weight
         cells = images.unflatten(3, (size.grid, -1)).unflatten(2, (size.grid, -1))
         rows = cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2).to(weight.dtype)
@@ -81,9 +88,7 @@ class Vit(nn.Module):
         if size.registers is not None:
             extra = torch.cat([self.class_token, self.registers], dim=1)
             x = torch.cat([extra.expand(len(x), -1, -1), x], dim=1)
-        for block in self.blocks:
-            x = self.blocks.run(block, x)
-        return x[:, -(size.grid**2) :]
+        return x
 
 
 def _smooth_positions(size: VitSize) -> Tensor:

@@ -28,6 +28,7 @@ from oneiro.backend.device import sent_to
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Trace
 from oneiro.policies.base import TrainablePolicy
+from oneiro.policies.repeats import REPEATS, split_by_observation
 from oneiro.training.parallel import Alone, own_part, whole
 from oneiro.training.ranks import Ranks
 
@@ -168,7 +169,7 @@ class Grpo:
             self.optimizer.zero_grad()
 
     def _accumulate(self, chunks: _Chunks, minibatch: Tensor, first: bool) -> Tensor:
-        pieces = self._pieces(minibatch[minibatch >= 0])
+        pieces = self._pieces(chunks, minibatch[minibatch >= 0])
         passes, terms = self._parallel.passes(len(pieces)), []
         for number in range(passes):
             rows = pieces[number] if number < len(pieces) else torch.zeros(1, dtype=torch.long)
@@ -195,17 +196,20 @@ class Grpo:
         drift = log_ratios(log_prob.detach(), sampled, self.settings.loss).expm1().abs().mean()
         return torch.stack([loss.value + self.settings.kl * kl, *loss[1:], kl, drift])
 
-    def _pieces(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return (
-            rows.tensor_split(-(-len(rows) // (self.micro_batch or len(rows)))) if len(rows) else ()
-        )
+    def _pieces(self, chunks: _Chunks, rows: Tensor) -> tuple[Tensor, ...]:
+        if not len(rows):
+            return ()
+        most = self.micro_batch or len(rows)
+        if REPEATS in chunks.trace:
+            return split_by_observation(rows, chunks.trace[REPEATS], most)
+        return rows.tensor_split(-(-len(rows) // most))
 
     @torch.no_grad()
     def _at_start(self, chunks: _Chunks, useful: Tensor) -> Tensor:
         """The starting policy's log-probabilities. The device never holds both policies."""
         log_prob = chunks.trace["log_prob"].to(chunks.advantages.device, copy=True)
         with self._starting_weights(), self._parallel.acting():
-            for rows in self._pieces(useful):
+            for rows in self._pieces(chunks, useful):
                 log_prob[rows] = self.policy.log_prob(chunks.part(rows))
         return log_prob
 

@@ -74,8 +74,25 @@ class OpenVlaNetwork(nn.Module):
         stop: int | None = None,
     ) -> Tensor:
         """[B, count, width]. A [B, 1, width] `state` follows the images, and `stop` ends all."""
+        x, mask = self.embed(self.features(images.flatten(0, 1)), tokens, mask, count, state, stop)
+        turn = rotation(mask.cumsum(dim=1) - 1, self.size.llama.head_size)
+        for layer in self.layers:
+            x = self.layers.run(layer, x, turn, mask)[0]
+        # As in a causal model, each token is read one place before its own.
+        return self.norm(x[:, -count - 1 - (stop is not None) :][:, :count])[0]
+
+    def embed(
+        self,
+        features: Tensor,
+        tokens: Tensor,
+        mask: Tensor,
+        count: int,
+        state: Tensor | None = None,
+        stop: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """From all views' `features`, the [B, T, width] input of the first layer and its mask."""
         words = self.embedding(tokens)
-        seen = self.project(self.features(images.flatten(0, 1))).to(words.dtype)
+        seen = self.project(features).to(words.dtype)
         seen = seen.unflatten(0, (len(tokens), -1)).flatten(1, 2)
         if state is not None:
             seen = torch.cat([seen, state.to(words.dtype)], dim=1)
@@ -83,9 +100,4 @@ class OpenVlaNetwork(nn.Module):
         if stop is not None:
             ending = torch.cat([ending, self.embedding(torch.full_like(tokens[:, :1], stop))], 1)
         x = torch.cat([words[:, :1], seen, words[:, 1:], ending], dim=1)
-        mask = F.pad(mask[:, 1:], (1 + seen.shape[1], ending.shape[1]), value=True)
-        turn = rotation(mask.cumsum(dim=1) - 1, self.size.llama.head_size)
-        for layer in self.layers:
-            x = self.layers.run(layer, x, turn, mask)[0]
-        # As in a causal model, each token is read one place before its own.
-        return self.norm(x[:, -ending.shape[1] - 1 :][:, :count])[0]
+        return x, F.pad(mask[:, 1:], (1 + seen.shape[1], ending.shape[1]), value=True)

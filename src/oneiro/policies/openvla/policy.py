@@ -12,15 +12,19 @@ from torch import Tensor
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.nn.lora import LoraLinear
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
 from oneiro.policies.openvla.network import OpenVlaNetwork
 from oneiro.policies.openvla.spec import OpenVlaSpec
+from oneiro.policies.openvla.tuned import tuned_logits
+from oneiro.policies.repeats import REPEATS, repeated_rows
 from oneiro.policies.vla import adapters
 from oneiro.policies.vla.policy import VlaPolicy
 
 PROMPT = "In: What action should the robot take to {}?\nOut: "
 BOS, PROMPT_TOKENS = 1, 128
+INPUTS = "frames", "tokens", "mask"
 # Behaviour cloning spreads a target over about this many bins, so that neighbours learn together.
 TARGET_SPREAD = 3.0
 
@@ -93,6 +97,24 @@ class OpenVla(VlaPolicy):
         logits = self.network(images, inputs["tokens"], inputs["mask"], shape[0] * shape[1])
         return logits.unflatten(1, shape)
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether GRPO runs the tuned path. A small policy would not repay its compilation."""
+        return self.footprint.is_large and isinstance(self.network.action_head, LoraLinear)
+
+    def _grpo_logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        """What `logits` gives. The tuned path runs equal neighbours as one row."""
+        if not self.is_tuned:
+            return self.logits(inputs)
+        frames, tokens, mask = (inputs[name] for name in INPUTS)
+        is_new = ~repeated_rows(frames, tokens, mask)
+        # Prompts of one length share a call of attention if they are neighbours.
+        order = mask[is_new].sum(dim=1).argsort(stable=True)
+        rows, shape = is_new.nonzero()[order, 0], (self.chunk, self.spec.action.size)
+        images = self.images({"frames": frames[rows]})
+        logits = tuned_logits(self.network, images, tokens[rows], mask[rows], shape[0] * shape[1])
+        return logits[order.argsort()[is_new.cumsum(dim=0) - 1]].unflatten(1, shape)
+
     def decode(self, tokens: Tensor) -> Tensor:
         return self.table[tokens, torch.arange(tokens.shape[-1], device=tokens.device)]
 
@@ -107,16 +129,19 @@ class OpenVla(VlaPolicy):
         self, observation: Observation[Any], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:
         inputs = self._inputs(observation)
-        (logits,) = self._in_passes(lambda part: (self.logits(part)[:, :steps],), inputs)
+        (logits,) = self._in_passes(lambda part: (self._grpo_logits(part)[:, :steps],), inputs)
         shares = torch.special.ndtr(noise.normal(observation.rows, *logits.shape[1:3], 1))
         below = (logits / self.exploration).softmax(dim=3).cumsum(dim=3)
         sampled = (below < shares.to(below.device) * below[..., -1:]).sum(dim=3)
         log_prob = token_log_prob(logits, sampled, self.exploration)
-        return self.decode(sampled), self._kept(inputs | {"sampled": sampled, "log_prob": log_prob})
+        trace = inputs | {"sampled": sampled, "log_prob": log_prob}
+        if self.is_tuned:
+            trace[REPEATS] = repeated_rows(*(inputs[name].to(self.device) for name in INPUTS))
+        return self.decode(sampled), self._kept(trace)
 
     def log_prob(self, trace: Trace) -> Tensor:
         placed = self._placed(trace)
-        logits = self.logits(placed)[:, : placed["sampled"].shape[1]]
+        logits = self._grpo_logits(placed)[:, : placed["sampled"].shape[1]]
         return token_log_prob(logits, placed["sampled"], self.exploration)
 
     def cloning_targets(self, actions: np.ndarray) -> Tensor:
