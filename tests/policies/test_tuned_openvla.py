@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from oneiro.policies.base import NewPolicy
 from oneiro.policies.config import VlaSize
 from oneiro.policies.loading import create_policy, open_policy
 from oneiro.policies.repeats import REPEATS, repeated_rows, split_by_observation
-from oneiro.training.parallel import Alone
+from oneiro.training.parallel import Alone, Replicated
 from oneiro.training.ranks import Ranks
 
 pytest.importorskip("sentencepiece", reason="needs the extra `vla`")
@@ -128,7 +129,24 @@ def test_a_micro_batch_counts_observations_and_keeps_equal_rows_together():
     assert [part.tolist() for part in parts] == [[0, 2, 3, 4], [5, 7]]
 
 
-def test_an_update_learns_what_the_plain_path_does(plain):
+@pytest.fixture
+def one_rank(tmp_path):
+    """DDP insists that every weight gets its gradient once, even on one rank."""
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("variant", "micro_batch"),
+    [("usual", 1), ("usual", 2), ("frozen vision", 2), ("ddp", 1), ("ddp", 2)],
+)
+def test_an_update_learns_what_the_plain_path_does(plain, variant, micro_batch, request):
+    if variant == "frozen vision":
+        plain.freeze_vision()
+    if variant == "ddp":
+        request.getfixturevalue("one_rank")
     # A large epsilon keeps Adam from magnifying rounding errors.
     settings = GrpoSettings(
         2, 4, 1.6, rate=1e-2, epsilon=1e-3, minibatches=2, loss=LossSettings("token")
@@ -136,7 +154,10 @@ def test_an_update_learns_what_the_plain_path_does(plain):
     rewards, results = torch.zeros(8, 2, 5), []
     rewards[::3, -1, -1] = 1
     for policy in (as_large(plain), plain):
-        grpo = Grpo(policy, settings, Alone(policy.log_prob), Ranks(CPU, 0, 1), micro_batch=2)
+        parallel = (
+            Replicated(policy.log_prob, policy) if variant == "ddp" else Alone(policy.log_prob)
+        )
+        grpo = Grpo(policy, settings, parallel, Ranks(CPU, 0, 1), micro_batch)
         trace = sample(policy, [0] * 4 + [1] * 4 + [*range(2, 10)], ([0] * 4 + [1] * 4) * 2)
         assert (REPEATS in trace) == policy.is_tuned
         nothing = torch.zeros(8, 2, 5, 0)
@@ -153,6 +174,10 @@ def test_an_update_learns_what_the_plain_path_does(plain):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_compiled_in_bf16_it_rounds_no_worse_and_compiles_once(plain, device, monkeypatch):
     monkeypatch.setattr(compiled, "has_kernels", lambda _: True)
+    if device == "cpu":  # It traces the same graphs, but is spared building them as C++.
+        monkeypatch.setattr(
+            compiled, "_compiled", cache(partial(torch.compile, backend="aot_eager"))
+        )
     trace = sample(plain, *MIXED)
     exact = scores_and_gradients(plain, trace)
     for weight in plain.to(device).parameters():

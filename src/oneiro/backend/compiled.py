@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, wraps
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,23 +12,24 @@ from torch import Tensor
 from oneiro.backend.fused import has_kernels
 
 # Such small kernels gain nothing from autotuning, nor from a pool of compiler processes.
-OPTIONS: dict[str, str | int | bool] = {"triton.autotune_pointwise": False, "compile_threads": 1}
+OPTIONS: dict[str, Any] = {"triton.autotune_pointwise": False, "compile_threads": 1}
 
 
 def compiled_on_gpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For a pure function of [N, ...] tensors. Another N compiles nothing."""
 
-    @cache
-    def compiled() -> Callable[..., Tensor]:  # Importing the compiler takes seconds.
-        return torch.compile(function, options=OPTIONS)
-
     @wraps(function)
     def run(*tensors: Tensor) -> Tensor:
         if not has_kernels(tensors[0].device):
             return function(*tensors)
-        fused = compiled()
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return fused(*tensors)
+        return _compiled(function)(*tensors)
 
     return run
+
+
+@cache
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Made on first use, since importing the compiler takes seconds."""
+    return torch.compile(function, options=OPTIONS)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -107,6 +107,14 @@ class TrainablePolicy(nn.Module, ABC):
 
     def begin_rollouts(self, cache_bytes: int) -> None:
         """No earlier trace will be scored again. Later ones may cache this much of their work."""
+
+    def micro_batches(self, parts: Iterable[Trace]) -> Iterator[Trace]:
+        """What `log_prob` is to get for each part of a minibatch, so that they can share work.
+
+        The caller backpropagates through each before it asks for the next. Only after the last
+        request are the gradients complete.
+        """
+        return iter(parts)
 
     @property
     def trained_module(self) -> nn.Module:

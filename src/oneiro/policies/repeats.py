@@ -11,15 +11,15 @@ REPEATS = "repeats"
 
 
 def repeated_rows(*inputs: Tensor) -> Tensor:
-    """[B] whether a row equals the one before it in all of the [B, ...] `inputs`."""
-    equal = [(values[1:] == values[:-1]).flatten(1).all(dim=1) for values in inputs]
+    """[B] on the host: whether a row equals the one before it in all of the [B, ...] `inputs`."""
+    equal = [(values[1:] == values[:-1]).flatten(1).all(dim=1).cpu() for values in inputs]
     return F.pad(torch.stack(equal).all(dim=0), (1, 0), value=False)
 
 
 def split_by_observation(rows: Tensor, repeats: Tensor, most: int) -> tuple[Tensor, ...]:
     """Parts of a trace's `rows` with at most `most` observations. Equal rows become neighbours."""
     rows = rows.sort().values
-    observations = (~repeats.cpu()).cumsum(dim=0)[rows]
+    observations = (~repeats).cumsum(dim=0)[rows]
     counts = observations.unique_consecutive(return_counts=True)[1]
     parts = counts.tensor_split(-(-len(counts) // most))
     return rows.split([int(part.sum()) for part in parts])

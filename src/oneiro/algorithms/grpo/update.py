@@ -171,18 +171,19 @@ class Grpo:
     def _accumulate(self, chunks: _Chunks, minibatch: Tensor, first: bool) -> Tensor:
         pieces = self._pieces(chunks, minibatch[minibatch >= 0])
         passes, terms = self._parallel.passes(len(pieces)), []
-        for number in range(passes):
-            rows = pieces[number] if number < len(pieces) else torch.zeros(1, dtype=torch.long)
+        padded = pieces + (torch.zeros(1, dtype=torch.long),) * (passes - len(pieces))
+        for number, trace in enumerate(self.policy.micro_batches(map(chunks.part, padded))):
+            rows = padded[number]
             share = len(rows) / len(minibatch) if number < len(pieces) else 0.0
             with self._parallel.accumulating(last=number == passes - 1):
-                means = self._means(chunks, rows, first)
+                means = self._means(chunks, rows, trace, first)
                 (means[0] * (share * self._ranks.count)).backward()
             terms.append(means.detach() * share)
         return torch.stack(terms).sum(dim=0)
 
-    def _means(self, chunks: _Chunks, rows: Tensor, first: bool) -> Tensor:
-        trace, device = chunks.part(rows), chunks.advantages.device
-        log_prob, sampled = self._parallel.forward(trace), trace["log_prob"].to(device)
+    def _means(self, chunks: _Chunks, rows: Tensor, trace: Trace, first: bool) -> Tensor:
+        device = chunks.advantages.device
+        log_prob, sampled = self._parallel.forward(trace), sent_to(device, trace["log_prob"])
         # Before any step the weights are those that sampled, and the rest would be rounding.
         old = log_prob.detach() if first else sampled
         rows = sent_to(device, rows)

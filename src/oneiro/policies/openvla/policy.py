@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oneiro.backend.device import sent_to
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.nn.lora import LoraLinear
@@ -17,7 +19,7 @@ from oneiro.policies.config import PolicyConfig
 from oneiro.policies.openvla.actions import decoding_table, nearest_tokens
 from oneiro.policies.openvla.network import OpenVlaNetwork
 from oneiro.policies.openvla.spec import OpenVlaSpec
-from oneiro.policies.openvla.tuned import tuned_logits
+from oneiro.policies.openvla.tuned import tuned_features, tuned_logits
 from oneiro.policies.repeats import REPEATS, repeated_rows
 from oneiro.policies.vla import adapters
 from oneiro.policies.vla.policy import VlaPolicy
@@ -25,6 +27,10 @@ from oneiro.policies.vla.policy import VlaPolicy
 PROMPT = "In: What action should the robot take to {}?\nOut: "
 BOS, PROMPT_TOKENS = 1, 128
 INPUTS = "frames", "tokens", "mask"
+# The towers' output for a micro-batch's distinct rows, where it has been computed beforehand.
+FEATURES = "features"
+# The tuned towers keep an eighth of the activations that the memory plan allows a row.
+TOWER_MICRO_BATCHES = 6
 # Behaviour cloning spreads a target over about this many bins, so that neighbours learn together.
 TARGET_SPREAD = 3.0
 
@@ -33,6 +39,14 @@ def token_log_prob(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor
     """From [..., vocabulary] logits, the [...] log-probability of `tokens`."""
     log_probs = (logits.float() / temperature).log_softmax(dim=-1)
     return log_probs.gather(-1, tokens[..., None]).squeeze(-1)
+
+
+def _distinct_rows(inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The [M] rows that need to be run, and for each of all [B] its place among those."""
+    is_new = ~repeated_rows(*(inputs[name] for name in INPUTS))
+    # Prompts of one length share a call of attention if they are neighbours.
+    order = inputs["mask"].cpu()[is_new].sum(dim=1).argsort(stable=True)
+    return is_new.nonzero()[order, 0], order.argsort()[is_new.cumsum(dim=0) - 1]
 
 
 class OpenVla(VlaPolicy):
@@ -103,17 +117,41 @@ class OpenVla(VlaPolicy):
         return self.footprint.is_large and isinstance(self.network.action_head, LoraLinear)
 
     def _grpo_logits(self, inputs: dict[str, Tensor]) -> Tensor:
-        """What `logits` gives. The tuned path runs equal neighbours as one row."""
+        """What `logits` gives, for `inputs` on any device."""
         if not self.is_tuned:
-            return self.logits(inputs)
-        frames, tokens, mask = (inputs[name] for name in INPUTS)
-        is_new = ~repeated_rows(frames, tokens, mask)
-        # Prompts of one length share a call of attention if they are neighbours.
-        order = mask[is_new].sum(dim=1).argsort(stable=True)
-        rows, shape = is_new.nonzero()[order, 0], (self.chunk, self.spec.action.size)
-        images = self.images({"frames": frames[rows]})
-        logits = tuned_logits(self.network, images, tokens[rows], mask[rows], shape[0] * shape[1])
-        return logits[order.argsort()[is_new.cumsum(dim=0) - 1]].unflatten(1, shape)
+            return self.logits(self._placed(inputs))
+        inputs, shape = self.trim_padding(inputs), (self.chunk, self.spec.action.size)
+        rows, copies = _distinct_rows(inputs)
+        features = inputs.get(FEATURES)
+        if features is None:
+            features = self._features(inputs["frames"][rows])
+        tokens, mask = inputs["tokens"][rows], inputs["mask"][rows]
+        logits = tuned_logits(self.network, features, tokens, mask, shape[0] * shape[1])
+        return logits[sent_to(self.device, copies)].unflatten(1, shape)
+
+    def _features(self, frames: Tensor) -> Tensor:
+        return tuned_features(self.network, self.images({"frames": frames.to(self.device)}))
+
+    def micro_batches(self, parts: Iterable[Trace]) -> Iterator[Trace]:
+        """On one micro-batch, the towers' kernels take longer to launch than to run.
+
+        So the tuned path runs them for several at once, and again once those have their gradients.
+        """
+        parts = iter(parts)
+        while together := list(islice(parts, TOWER_MICRO_BATCHES if self.is_tuned else 1)):
+            if len(together) == 1:
+                yield together[0]
+                continue
+            frames = [part["frames"][_distinct_rows(part)[0]] for part in together]
+            joined = torch.cat(frames).to(self.device)
+            with torch.no_grad():
+                features = self._features(joined)
+            learns = any(weight.requires_grad for weight in self.network.dino.parameters())
+            shares = features.requires_grad_(learns).split([len(part) for part in frames])
+            for part, share in zip(together, shares, strict=True):
+                yield part | {FEATURES: share}
+            if learns:
+                torch.autograd.backward(self._features(joined), features.grad)
 
     def decode(self, tokens: Tensor) -> Tensor:
         return self.table[tokens, torch.arange(tokens.shape[-1], device=tokens.device)]
@@ -136,13 +174,13 @@ class OpenVla(VlaPolicy):
         log_prob = token_log_prob(logits, sampled, self.exploration)
         trace = inputs | {"sampled": sampled, "log_prob": log_prob}
         if self.is_tuned:
-            trace[REPEATS] = repeated_rows(*(inputs[name].to(self.device) for name in INPUTS))
+            trace[REPEATS] = repeated_rows(*(inputs[name] for name in INPUTS))
         return self.decode(sampled), self._kept(trace)
 
     def log_prob(self, trace: Trace) -> Tensor:
-        placed = self._placed(trace)
-        logits = self._grpo_logits(placed)[:, : placed["sampled"].shape[1]]
-        return token_log_prob(logits, placed["sampled"], self.exploration)
+        sampled = sent_to(self.device, trace["sampled"])
+        logits = self._grpo_logits(trace)[:, : sampled.shape[1]]
+        return token_log_prob(logits, sampled, self.exploration)
 
     def cloning_targets(self, actions: np.ndarray) -> Tensor:
         return torch.from_numpy(nearest_tokens(actions, *self._coding))

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.backend.compiled import compiled_on_gpu
+from oneiro.backend.device import sent_to
 from oneiro.nn.attention import attend
 from oneiro.nn.lora_products import Product, products
 from oneiro.nn.vit import Vit, add_scaled
@@ -27,14 +28,23 @@ Runs = list[tuple[int, int]]
 """For each run of neighbouring rows of one length, their number and that length."""
 
 
-def tuned_logits(
-    network: OpenVlaNetwork, images: Tensor, tokens: Tensor, mask: Tensor, count: int
-) -> Tensor:
-    """[B, V, 6, side, side] and [B, S] (BOS, padding, prompt) to [B, count, bins] logits."""
-    prompts = mask.sum(dim=1).tolist()  # This waits for the GPU, so it comes before the work.
+def tuned_features(network: OpenVlaNetwork, images: Tensor) -> Tensor:
+    """[B, V, 6, side, side] to [B, V, patches, both widths]."""
     pictures = images.flatten(0, 1)
     seen = _tower(network.dino, pictures[:, :3]), _tower(network.siglip, pictures[:, 3:])
-    x, full_mask = network.embed(torch.cat(seen, dim=2), tokens, mask, count)
+    return torch.cat(seen, dim=2).unflatten(0, images.shape[:2])
+
+
+def tuned_logits(
+    network: OpenVlaNetwork, features: Tensor, tokens: Tensor, mask: Tensor, count: int
+) -> Tensor:
+    """From the `features` and [B, S] (BOS, padding, prompt), the [B, count, bins] logits.
+
+    With the prompts on the host, it never waits for the GPU.
+    """
+    prompts = mask.sum(dim=1).tolist()
+    tokens, mask = sent_to(features.device, tokens), sent_to(features.device, mask)
+    x, full_mask = network.embed(features.flatten(0, 1), tokens, mask, count)
     others = full_mask.shape[1] - mask.shape[1]
     runs = [(len(list(rows)), others + length) for length, rows in groupby(prompts)]
     hidden = _decoder(network, x, full_mask, runs, count)
@@ -62,15 +72,13 @@ def _decoder(network: OpenVlaNetwork, x: Tensor, mask: Tensor, runs: Runs, count
     # `nonzero` would give the same, but wait for the GPU.
     kept = (~mask).flatten().byte().argsort(stable=True)[:total]
     positions = (mask.cumsum(dim=1) - 1).flatten()[kept]
-    cos, sin = (
-        part[0].to(x.dtype) for part in rotation(positions[None], network.size.llama.head_size)
-    )
+    turn = rotation(positions[None], network.size.llama.head_size)
+    cos, sin = (part[0].to(x.dtype) for part in turn)
     # As in a causal model, each token is read one place before its own.
     read = mask.sum(dim=1).cumsum(dim=0)[:, None] + torch.arange(-count - 1, -1, device=x.device)
     x = x.flatten(0, 1).index_select(0, kept)
-    for layer, *parts in zip(
-        layers, *(products(layers, *names) for names in DECODER_PRODUCTS), strict=True
-    ):
+    adapted = (products(layers, *names) for names in DECODER_PRODUCTS)
+    for layer, *parts in zip(layers, *adapted, strict=True):
         wanted = read if layer is layers[-1] else None
         x = layers.run(_layer, x, (cos, sin), runs, wanted, layer, *parts)
     return x.unflatten(0, read.shape)
