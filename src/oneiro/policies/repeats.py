@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 # A policy that runs equal neighbours once keeps `repeated_rows` in its trace, under this name.
@@ -12,8 +13,8 @@ REPEATS = "repeats"
 
 def repeated_rows(*inputs: Tensor) -> Tensor:
     """[B] on the host: whether a row equals the one before it in all of the [B, ...] `inputs`."""
-    equal = [(values[1:] == values[:-1]).flatten(1).all(dim=1).cpu() for values in inputs]
-    return F.pad(torch.stack(equal).all(dim=0), (1, 0), value=False)
+    neighbours = pairwise(zip(*inputs, strict=True))
+    return torch.tensor([False, *(all(map(torch.equal, *pair)) for pair in neighbours)])
 
 
 def split_by_observation(rows: Tensor, repeats: Tensor, most: int) -> tuple[Tensor, ...]:
