@@ -12,7 +12,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, read_json
 from oneiro.evaluation.rounds import Clone
 from oneiro.pipeline import bootstrap
-from oneiro.pipeline.selection import next_clone
+from oneiro.pipeline.selection import nearest_clone, next_clone
 from oneiro.pipeline.settings import SelectionSettings
 
 pytestmark = pytest.mark.usefixtures("reach")
@@ -81,13 +81,13 @@ def test_no_clone_in_range_stops_the_run_even_if_it_was_resumed(oneiro, recipe, 
     with monkeypatch.context() as patch:
         measuring(patch, 0.0, OneiroError("The simulator broke."))
         assert "broke" in oneiro.refuses(*command)
-    measuring(monkeypatch, 0.5, 0.0, 1.0, 0.7)  # The first is not measured again.
+    measuring(monkeypatch, 0.5, 0.0, 1.0, 1.0)  # The first is not measured again.
     message = oneiro.refuses(*command)
-    assert "0%, 0%, 100%, 70%" in message
+    assert "0%, 0%, 100%, 100%" in message
     assert "lower --budget" in message
     assert not Path("run/rounds/1").exists()
-    assert tried(Path("run")) == [(2, 4, 2), (3, 8, 2), (4, 16, 2), (4, 11, 10)]
-    assert oneiro("inspect", "run")["real_episodes"] == 4 + 16
+    assert tried(Path("run")) == [(2, 4, 2), (3, 8, 2), (4, 16, 2), (4, 11, 2)]
+    assert oneiro("inspect", "run")["real_episodes"] == 4 + 4 * 2
 
 
 @pytest.mark.parametrize("middle", [15, 60, 200, 900, 3000])
@@ -98,6 +98,15 @@ def test_bisection_finds_a_clone_in_range_wherever_success_rises(middle):
         assert len(clones) < settings.clones
         count, steps = next_clone(clones, settings.success[1])
     assert 0.8 * middle <= steps <= 1.11 * middle
+
+
+@pytest.mark.parametrize(
+    ("rates", "taken"),
+    [((0.66, 0.2, 0.58), 3), ((0.66, 0.28, 0.78), 2), ((0.7, 0.1), 1), ((0.72, 0.18), None)],
+)
+def test_the_nearest_clone_is_taken_unless_it_is_far_from_the_range(rates, taken):
+    clones = [Clone(2, 200, rate, 50) for rate in rates]
+    assert nearest_clone(clones, SelectionSettings()) == taken
 
 
 def test_a_clone_with_nothing_to_learn_is_followed_by_one_more_demonstration():

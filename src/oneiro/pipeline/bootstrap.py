@@ -13,7 +13,7 @@ from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.rounds import Clone, Selection
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.pipeline.plan import Plan
-from oneiro.pipeline.selection import next_clone
+from oneiro.pipeline.selection import nearest_clone, next_clone
 from oneiro.pipeline.settings import SelectionSettings
 from oneiro.pipeline.stage import RunContext
 from oneiro.rollout.collect import collect
@@ -58,15 +58,20 @@ class Bootstrap(RunContext[Plan]):
         if run.selection.exists():
             clones += read_document(run.selection, "selection", Selection).clones
         count, steps = tables.demonstrations.episodes, tables.baseline.steps
-        while not (clones and settings.accepts(clones[-1].success)):
-            if len(clones) == settings.clones:
-                raise self._none_in_range(clones, settings)
+        while len(clones) < settings.clones:
+            if clones and settings.accepts(clones[-1].success):
+                break
             if clones:
                 count, steps = next_clone(clones, settings.success[1])
             cloning = replace(tables.baseline, steps=steps)
             clones.append(self._clone_and_measure(count, cloning, len(clones) + 1, settings))
             write_document(run.selection, "selection", Selection(tuple(clones)))
-        copy_folder(run.clones / str(len(clones)) / "policy", run.baseline)
+        if (chosen := nearest_clone(clones, settings)) is None:
+            raise self._none_in_range(clones, settings)
+        self.monitor.info(
+            f"Clone {chosen} measured {clones[chosen - 1].success:.0%}, and is taken."
+        )
+        copy_folder(run.clones / str(chosen) / "policy", run.baseline)
 
     def _none_in_range(self, clones: list[Clone], settings: SelectionSettings) -> OneiroError:
         low, high = settings.success

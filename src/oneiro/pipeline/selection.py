@@ -1,4 +1,4 @@
-"""The rule of [selection]: which baseline to clone next, given how the earlier ones measured."""
+"""The rule of [selection]: which baseline to clone next, and which of the clones to take."""
 
 from __future__ import annotations
 
@@ -6,6 +6,22 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from oneiro.evaluation.rounds import Clone
+from oneiro.pipeline.settings import SelectionSettings
+
+# Success can leap with a single step, so that no clone at all falls within the range.
+TOLERANCE = 0.1
+
+
+def nearest_clone(tried: Sequence[Clone], settings: SelectionSettings) -> int | None:
+    """The number of the one nearest to the range, from 1. None if all are far from it."""
+    low, high = settings.success
+    misses = {
+        number: round(max(low - clone.success, clone.success - high), 6)
+        for number, clone in enumerate(tried, start=1)
+        if clone.success is not None and clone.episodes == settings.episodes
+    }
+    near = [number for number, miss in misses.items() if miss <= TOLERANCE]
+    return min(near, key=misses.__getitem__, default=None)
 
 
 def next_clone(tried: Sequence[Clone], most_success: float) -> tuple[int, int]:

@@ -71,7 +71,7 @@ class SelectionSettings:
     episodes: int = 50
     """Validation scenes for each clone."""
     clones: int = 8
-    """The most that are tried."""
+    """The most that are tried. If none is in range, the nearest within 10 points is taken."""
 
     def __post_init__(self) -> None:
         require_range(self, "episodes", "clones", low=1, high=1000)
