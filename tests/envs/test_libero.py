@@ -173,6 +173,12 @@ def test_the_pinned_mujoco_leaves_the_bowl_on_its_ramekin(simulator, spatial):
     assert (spatial.warnings, spatial.spec.action.controller) == ((), "LIBERO")
 
 
+def test_no_earlier_task_stays_in_memory(simulator):
+    for task in (ON_RAMEKIN, FRESH_BOWL):
+        simulator.reset(scene_of(task, 0), ())
+    assert simulator.query("envs_in_memory") == 1
+
+
 def test_training_gets_layouts_that_are_no_official_ones(simulator, spatial):
     official = read_init_states(Path(spatial.launch.arguments["tasks"][0]["init_file"]))
     assert official.shape == (50, 92)

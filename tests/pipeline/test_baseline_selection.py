@@ -24,7 +24,7 @@ episodes = 2
 steps = 4
 size = { chunk = 2 }
 [selection]
-episodes = 10
+episodes = 12
 clones = 4
 [final]
 episodes = 10
@@ -35,7 +35,7 @@ videos = 0
 @pytest.fixture
 def recipe(tiny_encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    path = write_recipe(Path("recipe.toml"), budget=95)
+    path = write_recipe(Path("recipe.toml"), budget=103)
     head = f'env = "reach/open"\nrounds = 1\nencoder = "{tiny_encoder}"\n'
     path.write_text(head + path.read_text() + TABLES)
     return path
@@ -68,11 +68,11 @@ def test_the_first_clone_in_range_is_the_baseline(oneiro, recipe, monkeypatch, c
     assert "| reach/open | 0 | 3 | too few episodes |" in capsys.readouterr().out
 
     run = Path("runs/reach-open-0")
-    assert tried(run) == [(2, 4, 2), (3, 8, 2), (3, 6, 10)]
+    assert tried(run) == [(2, 4, 10), (3, 8, 10), (3, 6, 12)]
     assert fingerprint(run / "rounds/baseline") == fingerprint(run / "rounds/clones/3/policy")
     assert oneiro("inspect", run / "rounds/1/world")["episodes"] == 14 + 3
     found = oneiro("improve", recipe, "--out", run, "--resume", "--workers", 1)
-    assert found["real_episodes"] == 3 + (2 + 2 + 10) + 14 + 2 * 8
+    assert found["real_episodes"] == 3 + (10 + 10 + 12) + 14 + 2 * 8
 
 
 @pytest.mark.slow
@@ -86,8 +86,8 @@ def test_no_clone_in_range_stops_the_run_even_if_it_was_resumed(oneiro, recipe, 
     assert "0%, 0%, 100%, 100%" in message
     assert "lower --budget" in message
     assert not Path("run/rounds/1").exists()
-    assert tried(Path("run")) == [(2, 4, 2), (3, 8, 2), (4, 16, 2), (4, 11, 2)]
-    assert oneiro("inspect", "run")["real_episodes"] == 4 + 4 * 2
+    assert tried(Path("run")) == [(2, 4, 10), (3, 8, 10), (4, 16, 10), (4, 11, 10)]
+    assert oneiro("inspect", "run")["real_episodes"] == 4 + 4 * 10
 
 
 @pytest.mark.parametrize("middle", [15, 60, 200, 900, 3000])
@@ -109,6 +109,10 @@ def test_the_nearest_clone_is_taken_unless_it_is_far_from_the_range(rates, taken
     assert nearest_clone(clones, SelectionSettings()) == taken
 
 
+def test_no_clone_is_made_twice():
+    assert next_clone([Clone(2, 121, 0.1, 50), Clone(2, 122, 0.8, 50)], 0.6) == (2, 123)
+
+
 def test_a_clone_with_nothing_to_learn_is_followed_by_one_more_demonstration():
     assert next_clone([Clone(2, 200, None, 0)], 0.6) == (3, 200)
 
@@ -119,7 +123,7 @@ def test_a_clone_with_nothing_to_learn_is_followed_by_one_more_demonstration():
         ("clones = 4", "success = [0.6, 0.3]", "two rates in order"),
         ("[eval]", "[eval]\nchunk = 3", "eval.chunk is 3, but the residual runs 2 actions"),
         ("[final]", "[final]\nchunk = 3", "final.chunk is 3"),
-        ("clones = 4", "clones = 5", "budget is 95"),
+        ("clones = 4", "clones = 5", "budget is 103"),
     ],
 )
 def test_a_mistake_is_refused_before_any_episode(oneiro, recipe, old, new, cause):

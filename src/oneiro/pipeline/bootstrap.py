@@ -18,6 +18,9 @@ from oneiro.pipeline.settings import SelectionSettings
 from oneiro.pipeline.stage import RunContext
 from oneiro.rollout.collect import collect
 
+# A clone that fails or succeeds in all of these first scenes plays no more.
+SCREENING_SCENES = 10
+
 
 class Bootstrap(RunContext[Plan]):
     def prepare(self) -> None:
@@ -86,8 +89,7 @@ class Bootstrap(RunContext[Plan]):
     def _clone_and_measure(
         self, count: int, cloning: CloneSettings, attempt: int, settings: SelectionSettings
     ) -> Clone:
-        """A first fifth of the scenes dismisses a clone that fails or succeeds in all of them."""
-        folder, first = self.run.clones / str(attempt), settings.episodes // 5
+        folder, first = self.run.clones / str(attempt), min(SCREENING_SCENES, settings.episodes)
         self._demonstrate(count)
         try:
             self._clone(cloning, folder / "policy")

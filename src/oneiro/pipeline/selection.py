@@ -38,6 +38,7 @@ def next_clone(tried: Sequence[Clone], most_success: float) -> tuple[int, int]:
     weak = [steps for steps in rates if steps not in strong]
     if not strong:
         return last.demonstrations + 1, 2 * last.steps
-    if not weak:
-        return last.demonstrations, max(1, last.steps // 2)
-    return last.demonstrations, round(geometric_mean([max(weak), min(strong)]))
+    steps = round(geometric_mean([max(weak), min(strong)])) if weak else max(1, last.steps // 2)
+    while steps in rates:  # The same steps would give the same clone.
+        steps += 1
+    return last.demonstrations, steps

@@ -55,9 +55,8 @@ class Libero:
             if self._task:
                 self.env.close()
             self._task = None
-            gc.unfreeze()
             self._build(task["file"])
-            gc.freeze()  # Each reset collects garbage, and would search all that is loaded.
+            _freeze_live_objects()
             self._task = task
         self._lay_out(simulator_seed(scene))
         self._renderer.attach(self.env.sim, scenery=task["file"])
@@ -180,6 +179,13 @@ def axis_angle(quaternion: np.ndarray) -> np.ndarray:
     w = np.clip(quaternion[3], -1, 1)
     sine = np.sqrt(1 - w * w)
     return np.asarray(quaternion[:3] * 2 * np.arccos(w) / sine) if sine else np.zeros(3)
+
+
+def _freeze_live_objects() -> None:
+    """Each reset collects garbage, and would search all that is loaded. A closed env must go."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def _with_retries(lay_out: Any) -> Any:

@@ -1,5 +1,6 @@
 """The LIBERO adapter, with queries that look inside it and spring its traps."""
 
+import gc
 import sys
 
 import mujoco
@@ -11,7 +12,8 @@ from oneiro.envs.libero.simulator import Libero
 class ProbedLibero(Libero):
     def __init__(self, tasks, **options):
         super().__init__(tasks, **options)
-        for name in ("place", "both_ways", "imports", "grow_old", "open_another_window", "spoil"):
+        looks = "place", "both_ways", "imports", "envs_in_memory"
+        for name in (*looks, "grow_old", "open_another_window", "spoil"):
             self.queries[name] = getattr(self, name)
 
     def place(self, name):
@@ -26,6 +28,14 @@ class ProbedLibero(Libero):
             return self.env.sim.get_state().flatten()
 
         return [in_a_fork(lambda: play(self.env.step)), play(self.step)]
+
+    def envs_in_memory(self):
+        from robosuite.environments.base import MujocoEnv
+
+        gc.unfreeze()
+        count = sum(issubclass(type(one), MujocoEnv) for one in gc.get_objects())
+        gc.freeze()
+        return count
 
     def imports(self):
         return list(sys.modules), sys.modules["libero.libero"].config_file
