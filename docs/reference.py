@@ -71,8 +71,10 @@ OTHER_DEFAULTS = """\
 ### Defaults that depend on the model
 
 These replace the defaults above, and a recipe overrides them. Keys under `train` are for that
-command, those under `clone` for `fit policy`, and those under `tune` for `fit policy --init`. The
-row `wan` is for a `fit world` that begins from Wan2.2 or another large world model.
+command, those under `clone` for `fit policy`, and those under `tune` for `fit policy` with
+`--init` or `--teacher`. With `--teacher`, a policy of at most 0.5 B weights also takes
+`distil_small`. The row `wan` is for a `fit world` that begins from Wan2.2 or another large world
+model.
 """
 
 Row = tuple[str, ...]

@@ -85,6 +85,8 @@ def _distil(args: FitPolicyOptions, name: Path, overrides: Table) -> dict[str, A
     teacher = open_teacher(name, resolve_settings(CloneSettings, "policy", overrides=overrides).vla)
     student = teacher.student
     defaults = architecture_defaults(student.config.architecture, "tune")
+    if student.footprint and not student.footprint.is_large:
+        defaults |= architecture_defaults(student.config.architecture, "distil_small")
     settings = resolve_settings(
         CloneSettings, "policy", overrides=overrides, defaults=lambda given: defaults
     )

@@ -20,6 +20,8 @@ from oneiro.algorithms.fitting import imitation, residual_distillation
 from oneiro.algorithms.fitting.teacher import open_teacher
 from oneiro.backend.noise import RowNoise, derive_seed
 from oneiro.backend.weights import CPU
+from oneiro.config.recipes import architecture_defaults
+from oneiro.core.errors import OneiroError
 from oneiro.core.files import fingerprint, write_document
 from oneiro.core.interfaces import Observation
 from oneiro.core.limits import MotionLimits
@@ -189,6 +191,22 @@ def test_pi05_keeps_its_layout_and_its_plan_beyond_the_chunk(
     assert next(files) == next(files)
     assert own_config(out).vla == replace(own_config(base).vla, chunk=3)
     assert not np.allclose(actions_of(out, seen, DOTS), plans[:, :3])
+
+
+@pytest.mark.slow
+def test_only_a_small_pi05_learns_faster_than_in_fine_tuning(
+    oneiro, residual_over, vlas, dots, tmp_path, monkeypatch
+):
+    def refuse(teacher, datasets, settings, *others, **options):
+        rates.append(settings.rate)
+        raise OneiroError("That is enough.")
+
+    rates, teacher = [], residual_over(vlas / "pi05", DOTS)
+    monkeypatch.setattr("oneiro.algorithms.fitting.residual_distillation.distil_residual", refuse)
+    for largest_small in (10**9, 1):
+        monkeypatch.setattr("oneiro.policies.footprint.LARGEST_SMALL", largest_small)
+        oneiro.refuses("fit", "policy", dots, "--teacher", teacher, "--out", tmp_path / "out")
+    assert rates[0] > rates[1] == architecture_defaults("pi05", "tune")["rate"]
 
 
 @pytest.mark.slow
