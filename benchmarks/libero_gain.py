@@ -1,6 +1,6 @@
 """What the recipe `libero-spatial-0` gains on LIBERO tasks, beside cloning the successes.
 
-    python benchmarks/libero_gain.py --out runs/libero --jobs 6 --workers 4
+    python benchmarks/libero_gain.py --out runs/libero --jobs 6 --workers 5
 
 Finished parts are kept, so it can be run again to go on, or only to print the table.
 """
@@ -100,8 +100,12 @@ def main(
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
     runs = [Run(env, seed, out, recipe, workers) for env, seed in product(envs, seeds)]
-    with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
-        list((pool.map if jobs > 1 else map)(Run.play, runs))
+    if jobs > 1:
+        with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
+            list(pool.map(Run.play, runs))
+    else:
+        for run in runs:
+            run.play()
     before, after, cloning = np.array([run.scores() for run in runs]).T
     ours, theirs = np.mean(after - before), np.maximum(0, cloning - before).mean()
     gains = "Mean gain", "", "", "", "", f"{ours:+.1f}", "", f"{theirs:+.1f}"

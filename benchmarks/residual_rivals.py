@@ -7,7 +7,7 @@ with its own latest policy. Their settings are the best of those tried on the va
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,14 +120,12 @@ class Trial:
     base: Player
     encoder: ImageEncoder
 
-    def improve(
-        self, seeds: list[int], episodes: int, rivals: Iterable[str] = tuple(RIVALS)
-    ) -> dict[str, Residual]:
+    def improve(self, seeds: list[int], episodes: int) -> dict[str, Residual]:
         """One round for each seed. The rivals share the first, which only the base plays."""
         first = self.play(seeds[0], episodes, None, EXPLORATION.first_exploration)
         found = {}
-        for name in rivals:
-            learn, rounds = RIVALS[name], [first]
+        for name, learn in RIVALS.items():
+            rounds = [first]
             for seed in seeds[1:]:
                 residual = self._fit(learn, rounds)
                 rounds.append(self.play(seed, episodes, residual, EXPLORATION.exploration))

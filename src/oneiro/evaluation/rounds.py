@@ -235,6 +235,11 @@ class ImproveFolder:
         records = takewhile(Path.is_file, (self.round(number).record for number in count(1)))
         return [read_document(path, "round", Round) for path in records]
 
+    def read_clones(self) -> list[Clone]:
+        if not self.selection.exists():
+            return []
+        return list(read_document(self.selection, "selection", Selection).clones)
+
     def read_final(self) -> Evaluation | None:
         return read_evaluation(self.final) if self.final.exists() else None
 
@@ -242,8 +247,7 @@ class ImproveFolder:
         """Those spent on the baseline, the finished rounds and the final evaluation."""
         shown, final = self.read().settings.get("demonstrations"), self.read_final()
         spent = sum(result.real_episodes for result in self.finished_rounds())
-        if self.selection.exists():
-            clones = read_document(self.selection, "selection", Selection).clones
+        if clones := self.read_clones():
             spent += clones[-1].demonstrations + sum(clone.episodes for clone in clones)
         elif shown and self.demonstrations.exists():
             spent += shown["episodes"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from oneiro.algorithms.fitting.cloning import clone_policy
 from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.core.errors import NothingToLearnError, OneiroError
-from oneiro.core.files import copy_folder, read_document, write_document
+from oneiro.core.files import copy_folder, write_document
 from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.rounds import Clone, Selection
 from oneiro.evaluation.settings import EvalSettings
@@ -55,17 +55,18 @@ class Bootstrap(RunContext[Plan]):
         )  # fmt: skip
 
     def _select(self, settings: SelectionSettings) -> None:
-        run, tables, clones = self.run, self.plan.tables, list[Clone]()
+        run, tables, clones = self.run, self.plan.tables, self.run.read_clones()
         assert tables.demonstrations is not None
         assert tables.baseline is not None
-        if run.selection.exists():
-            clones += read_document(run.selection, "selection", Selection).clones
-        count, steps = tables.demonstrations.episodes, tables.baseline.steps
         while len(clones) < settings.clones:
-            if clones and settings.accepts(clones[-1].success):
+            if not clones:
+                count, steps = tables.demonstrations.episodes, tables.baseline.steps
+            elif settings.accepts(clones[-1].success):
                 break
-            if clones:
+            else:
                 count, steps = next_clone(clones, settings.success[1])
+            if not clones or count > clones[-1].demonstrations:
+                self._demonstrate(count)
             cloning = replace(tables.baseline, steps=steps)
             clones.append(self._clone_and_measure(count, cloning, len(clones) + 1, settings))
             write_document(run.selection, "selection", Selection(tuple(clones)))
@@ -90,19 +91,16 @@ class Bootstrap(RunContext[Plan]):
         self, count: int, cloning: CloneSettings, attempt: int, settings: SelectionSettings
     ) -> Clone:
         folder, first = self.run.clones / str(attempt), min(SCREENING_SCENES, settings.episodes)
-        self._demonstrate(count)
         try:
             self._clone(cloning, folder / "policy")
         except NothingToLearnError:  # The expert failed every time.
             return Clone(count, cloning.steps, None, 0)
-        successes = played = 0
-        for part, scenes in (("screening", first), ("validation", settings.episodes - first)):
-            if scenes:
-                successes += self._successes(folder, part, scenes, attempt)
-                played += scenes
-                if successes in (0, played) and not settings.accepts(successes / played):
-                    break
-        return Clone(count, cloning.steps, successes / played, played)
+        successes = self._successes(folder, "screening", first, attempt)
+        if successes in (0, first) and not settings.accepts(successes / first):
+            return Clone(count, cloning.steps, successes / first, first)
+        if rest := settings.episodes - first:
+            successes += self._successes(folder, "validation", rest, attempt)
+        return Clone(count, cloning.steps, successes / settings.episodes, settings.episodes)
 
     def _successes(self, folder: Path, part: str, scenes: int, attempt: int) -> int:
         self.monitor.stage(f"Measuring it on {scenes} validation scenes.")

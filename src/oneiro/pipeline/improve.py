@@ -66,8 +66,7 @@ def improve(
         plan.reopen(run, changed, monitor)
         write_document(run.record, "improve", plan.record(device))
         context = RunContext(plan, _episode_source(plan), run, device, workers, monitor)
-        # Fine-tuning needs the memory that idle simulators would hold.
-        with nullcontext() if isinstance(settings, FinetuneRecipe) else keeping_simulators():
+        with keeping_simulators() if plan.keeps_simulators else nullcontext():
             waiting = run_rounds(context, stages)
         return _summary(plan, run, waiting)
 

@@ -28,6 +28,8 @@ class Plan(ABC):
 
     why_unmeasured: ClassVar[str]
     """The reason in the record of a round whose policy is not measured."""
+    keeps_simulators: ClassVar[bool]
+    """Whether its fits leave the memory for simulators to go on running between stages."""
 
     settings: RunSettings
     tables: SharedTables

@@ -51,6 +51,7 @@ from oneiro.world_model.video.imagination import steps_per_call
 
 @dataclass(frozen=True, kw_only=True)
 class FinetunePlan(Plan):
+    keeps_simulators = False
     why_unmeasured = (
         "It was a data-collection round: its policy is not measured, and records the next one's "
         "episodes."

@@ -66,6 +66,7 @@ class ResidualTables(SharedTables):
 
 @dataclass(frozen=True, kw_only=True)
 class ResidualRunPlan(Plan):
+    keeps_simulators = True
     why_unmeasured = (
         "Only the last round's policy is measured. This one records the next round's episodes."
     )
