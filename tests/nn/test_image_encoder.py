@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,7 @@ from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
 from oneiro.nn.colours import HUES, colour_moments
 from oneiro.nn.dinov2 import BLOCKS, open_encoder
-from oneiro.nn.image_encoder import ENCODER_FILE, load_encoder
+from oneiro.nn.image_encoder import ENCODER_FILE, load_encoder, subsampled_chroma
 from oneiro.nn.projection import SEGMENTS, Components, segments_of
 
 
@@ -36,6 +37,28 @@ def test_the_tokens_are_those_of_transformers(dinov2):
     expected = torch.nn.functional.layer_norm(hidden, hidden.shape[-1:])
     # Ours are stored in bf16. A wrong block or position table is off by 0.3 or more.
     assert (ours.tokens(images) - expected).norm() / expected.norm() < 0.03
+
+
+def test_a_robots_encoder_reads_a_live_picture_as_it_reads_its_video(tiny_encoder):
+    live = torch.full((1, 32, 32, 3), 200, dtype=torch.uint8)
+    live[:, 9:12, 9:12], live[:, 21:24, 5:8] = torch.tensor([[220, 40, 40], [40, 90, 220]]).byte()
+    video = av.VideoFrame.from_ndarray(live[0].numpy(), format="rgb24").reformat(format="yuv420p")
+    recorded, files = (
+        torch.from_numpy(video.to_ndarray(format="rgb24"))[None],
+        open_encoder(tiny_encoder),
+    )
+    plain, filmed = (
+        (encoder(live).float() - encoder(recorded).float()).norm()
+        for encoder in (files.load(CPU), files.for_robot(32).load(CPU))
+    )
+    assert filmed < plain / 2
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (5, 7), (1, 1)])
+def test_subsampling_chroma_again_changes_nothing(shape):
+    once = subsampled_chroma(pictures(2, *shape) // 4 + 96)
+    assert once.shape == (2, *shape, 3)
+    assert (subsampled_chroma(once).int() - once).abs().max() <= 1
 
 
 def test_a_saved_encoder_gives_the_same_features_for_any_shape_of_picture(tiny_encoder, tmp_path):

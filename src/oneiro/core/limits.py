@@ -114,6 +114,12 @@ def pose_places(spec: Spec) -> list[int | None]:
     return places
 
 
+def measured_joints(spec: Spec) -> dict[int, int]:
+    """From each target's number to its pose's place in the state. Grippers are left out."""
+    places = enumerate(pose_places(spec))
+    return {n: at for n, at in places if at is not None and not spec.action.is_gripper[n]}
+
+
 def _travel(actions: Sequence[np.ndarray], apart: int, quantile: float) -> np.ndarray:
     """[D] how far a number moves in so many steps, among the moments at which it moves at all."""
     moves = np.abs(np.concatenate([own[apart:] - own[:-apart] for own in actions]))

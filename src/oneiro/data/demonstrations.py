@@ -1,4 +1,4 @@
-"""The motion limits that a real robot's demonstrations give."""
+"""Which of a real robot's episodes are demonstrations, and the motion limits that they give."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from oneiro.data.corpus import Corpus
 from oneiro.data.recorded_proposals import has_proposals
 
 
+def unexplored(corpus: Corpus) -> list[int]:
+    """The episodes that were not recorded through Oneiro's plug-in."""
+    return [n for n in range(len(corpus)) if not has_proposals(corpus.dataset_of(n))]
+
+
 def motion_limits(corpus: Corpus, spec: Spec) -> MotionLimits:
     """Explored rollouts count only where there is nothing else, lest the limits grow by rounds."""
-    every = range(len(corpus))
-    shown = [number for number in every if not has_proposals(corpus.dataset_of(number))]
-    episodes = list(corpus.stream(shown or every, frames=False))
+    episodes = list(corpus.stream(unexplored(corpus) or range(len(corpus)), frames=False))
     return demonstrated_limits(spec, [e.actions for e in episodes], [e.states for e in episodes])

@@ -62,11 +62,12 @@ class EncoderFiles:
 
     folder: Path
     size: VitSize
+    filmed: bool = False
 
-    def for_frames(self, side: int) -> EncoderFiles:
-        """Frames that fit in half of the patches on a side get no more, which is much faster."""
+    def for_robot(self, side: int) -> EncoderFiles:
+        """A robot waits at every call, so frames that fit in half of the patches get no more."""
         half = replace(self.size, grid=GRID // 2)
-        return replace(self, size=half) if side <= half.side else self
+        return replace(self, size=half if side <= half.side else self.size, filmed=True)
 
     def load(self, device: torch.device) -> ImageEncoder:
         path = self.folder / WEIGHTS_FILE
@@ -76,7 +77,7 @@ class EncoderFiles:
             raise OneiroError(f"{path} lacks {missing.args[0]}. Download it again.") from None
         # Rounded as they will be stored, so that a saved policy sees what its training saw.
         rounded = {name: tensor.bfloat16() for name, tensor in tensors.items()}
-        return load_encoder(path, self.size, device, rounded)
+        return load_encoder(path, self.size, device, rounded, self.filmed)
 
 
 def open_encoder(name: Path) -> EncoderFiles:

@@ -17,6 +17,7 @@ from oneiro.nn.sizes import CELLS, VitSize
 from oneiro.nn.vit import Vit
 
 ENCODER_FILE = "encoder.safetensors"
+LUMA = (0.299, 0.587, 0.114)
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PIXELS_PER_PASS = {"cpu": 2**19, "cuda": 2**23}
 
@@ -31,9 +32,9 @@ class ImageEncoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, vit: Vit) -> None:
+    def __init__(self, vit: Vit, filmed: bool) -> None:
         super().__init__()
-        self.vit = vit.requires_grad_(False)
+        self.vit, self._filmed = vit.requires_grad_(False), filmed
         for name, values in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
             self.register_buffer(name, 255 * vit.positions.new_tensor(values, dtype=torch.float32))
 
@@ -66,14 +67,31 @@ class ImageEncoder(nn.Module):
 
     def _features(self, images: Tensor) -> Tensor:
         group = self.vit.size.grid // CELLS
+        images = subsampled_chroma(images) if self._filmed else images
         cells = self.tokens(images).view(len(images), CELLS, group, CELLS, group, -1).mean((2, 4))
         return torch.cat([cells.flatten(1), colour_moments(images)], dim=1).half()
 
 
+def subsampled_chroma(images: Tensor) -> Tensor:
+    """[N, H, W, 3] uint8 with one colour for each 2 x 2 pixels, as a video stores them.
+
+    A residual learns from a robot's videos, but acts on its cameras' own, sharper pictures.
+    """
+    pixels, (height, width) = images.permute(0, 3, 1, 2).float(), images.shape[1:3]
+    luma = sum(weight * pixels[:, [channel]] for channel, weight in enumerate(LUMA))
+    chroma = F.interpolate(F.avg_pool2d(pixels - luma, 2, ceil_mode=True), scale_factor=2)
+    return (luma + chroma[..., :height, :width]).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+
+
 def load_encoder(
-    path: Path, size: VitSize, device: torch.device, tensors: dict[str, Tensor] | None = None
+    path: Path,
+    size: VitSize,
+    device: torch.device,
+    tensors: dict[str, Tensor] | None = None,
+    filmed: bool = False,
 ) -> ImageEncoder:
     """From a file that `save` wrote, or from the `tensors` that were made of another."""
     with cpu_bf16(allowed=True):
         dtype = fast_dtype(device)
-    return ImageEncoder(load_module(lambda: Vit(size, "none"), path, device, dtype, tensors))
+    vit = load_module(lambda: Vit(size, "none"), path, device, dtype, tensors)
+    return ImageEncoder(vit, filmed)

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from oneiro.backend.device import sent_to
 from oneiro.backend.inputs import TEXT_FEATURES, text_features
-from oneiro.core.limits import pose_places
+from oneiro.core.limits import measured_joints, pose_places
 from oneiro.core.spec import Spec
 from oneiro.nn.colours import COLOUR_FEATURES, ColourOffsets
 from oneiro.nn.image_encoder import feature_size
 from oneiro.nn.sizes import LatentSize
+from oneiro.nn.waypoints import Waypoints
 
 # A chunk of any length is averaged down to this many actions.
 SEGMENTS = 4
@@ -101,7 +102,7 @@ class Components(nn.Module):
 
 
 class Projection(nn.Module):
-    """A latent state is the proposal, the state, the cameras' components and the task's.
+    """A latent state is the proposal, the state, the cameras' components, waypoints and the task.
 
     A proposed target is given as the motion from the measured pose. Otherwise it would all but
     repeat the state, and what the base policy intends would be lost in the difference.
@@ -128,29 +129,53 @@ class Projection(nn.Module):
         self.register_buffer("action_scale", torch.tensor(spec.action.scale))
         self.register_buffer("proposal_scale", torch.tensor(spec.action.scale))
         self.register_buffer("free", torch.ones(spec.action.size))
-        self._poses = [pair for pair in enumerate(pose_places(spec)) if pair[1] is not None]
+        self._poses = [(n, at) for n, at in enumerate(pose_places(spec)) if at is not None]
         self._token_gain = FILMED_TOKEN_GAIN if size.filmed else 1.0
         self._is_absolute = spec.action.is_absolute.tolist()
-        self.changing = SEGMENTS * spec.action.size + state + views * (size.tokens + size.colours)
+        self.joints, pictures = measured_joints(spec), views * (size.tokens + size.colours)
+        shape = pictures, size.tasks, size.waypoints, len(self.joints)
+        self.waypoints = Waypoints(*shape) if size.waypoints else None
+        self._first_way = SEGMENTS * spec.action.size + state + pictures
+        self.changing = self._first_way + size.waypoints * len(self.joints)
         self.size = self.changing + size.tasks
 
     def forward(self, inputs: Inputs) -> Tensor:
         """[N, size]"""
-        parts = (
-            (inputs.proposal - self._origin(inputs.state)) / self.proposal_scale,
+        pictures, task = self.scene(inputs)
+        parts = [
+            (inputs.proposal - self.origin(inputs.state)) / self.proposal_scale,
             (inputs.state - self.state_mean) / self.state_scale,
-            self._token_gain * self.tokens(inputs.features[..., :-COLOUR_FEATURES]),
-            self.colours(self.colour_offsets(inputs.features[..., -COLOUR_FEATURES:])),
-            self.task(inputs.text[:, None]),
-        )
-        return torch.cat([part.flatten(1) for part in parts], dim=1)
+            pictures,
+        ]
+        if self.waypoints:
+            parts.append(self.waypoints(pictures, task, inputs.state[:, [*self.joints.values()]]))
+        return torch.cat([part.flatten(1) for part in (*parts, task)], dim=1)
+
+    def scene(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The [N, C] components of the pictures, and the [N, T] of the task."""
+        tokens = self._token_gain * self.tokens(inputs.features[..., :-COLOUR_FEATURES])
+        colours = self.colours(self.colour_offsets(inputs.features[..., -COLOUR_FEATURES:]))
+        pictures = torch.cat([tokens.flatten(1), colours.flatten(1)], dim=1)
+        return pictures, self.task(inputs.text[:, None])[:, 0]
+
+    def progress_in(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """The [..., K * J] ways to the waypoints, and the grippers' poses followed by the task."""
+        first = SEGMENTS * len(self.action_scale)
+        grippers = [first + place for number, place in self._poses if number not in self.joints]
+        others = [latents[..., place, None] for place in grippers] + [latents[..., self.changing :]]
+        return latents[..., self._first_way : self.changing], torch.cat(others, dim=-1)
+
+    def motion_in(self, latents: Tensor) -> Tensor:
+        """[..., D] from the origin to the proposal's mean, in the robot's units."""
+        proposal = latents[..., : SEGMENTS * len(self.action_scale)].unflatten(-1, (SEGMENTS, -1))
+        return proposal.mean(dim=-2) * self.proposal_scale
 
     def proposal_in(self, latents: Tensor) -> Tensor:
         """[..., SEGMENTS, D], where an action's range spans -1 to 1."""
         size, scale = SEGMENTS * len(self.action_scale), self.action_scale
         proposal = latents[..., :size].unflatten(-1, (SEGMENTS, -1))
         state = latents[..., size : size + len(self.state_mean)] * self.state_scale
-        origin = self._origin(state + self.state_mean) - self.action_center
+        origin = self.origin(state + self.state_mean) - self.action_center
         return proposal * (self.proposal_scale / scale) + origin / scale
 
     def gives_same_states(self, other: Projection) -> bool:
@@ -169,7 +194,7 @@ class Projection(nn.Module):
         self.state_mean.copy_(state.mean(dim=0))
         spread = (state - self.state_mean).square().mean(dim=0).sqrt()
         self.state_scale.copy_(spread.where(spread > 1e-6, 1) / STATE_GAIN)
-        motion = (proposal - self._origin(state)).square().mean(dim=(0, 1)).sqrt()
+        motion = (proposal - self.origin(state)).square().mean(dim=(0, 1)).sqrt()
         for number, _ in self._poses:
             self.proposal_scale[number] = motion.maximum(LEAST_MOTION * self.action_scale)[number]
         self.find_free_actions(inputs)
@@ -179,7 +204,7 @@ class Projection(nn.Module):
         moved = inputs.proposal.flatten(0, 1).any(dim=0)
         self.free.copy_(moved | torch.tensor(self._is_absolute, device=moved.device))
 
-    def _origin(self, state: Tensor) -> Tensor:
+    def origin(self, state: Tensor) -> Tensor:
         """[..., S] to [..., 1, D]: the measured pose, or else the middle of the action's range."""
         origin = self.action_center.repeat(*state.shape[:-1], 1)
         for number, place in self._poses:

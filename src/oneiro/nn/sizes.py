@@ -49,8 +49,11 @@ class LatentSize:
     """Width of every network that reads the latent state."""
     filmed: bool = False
     """The frames are a real robot's: compressed in its recordings, and under changing light."""
+    waypoints: int = 0
+    """Poses along the way that a demonstrator would take. With them comes a behaviour prior."""
 
     def __post_init__(self) -> None:
+        require_range(self, "waypoints", low=0, high=64)
         require_range(self, "tasks", "tokens", "colours", low=0, high=1024)
         require_range(self, "hidden", low=1, high=4096)
         encoder = self.encoder

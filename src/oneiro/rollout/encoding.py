@@ -19,7 +19,6 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.data.corpus import Corpus
 from oneiro.data.dataset import Dataset
 from oneiro.data.episode import Episode, episode_hash
-from oneiro.data.instructions import task_key
 from oneiro.data.recorded_proposals import read_proposals
 from oneiro.nn.image_encoder import ImageEncoder, feature_size
 from oneiro.nn.projection import InputRows, Inputs, Projection, inputs_of
@@ -139,7 +138,8 @@ class EpisodeEncoder:
             number: (episode_hash(episode), self.corpus.stored_as(number), config.chunk)
             for number, episode in episodes.items()
         }
-        features = CachedValues(self.cache, frames, (self.encoder.fingerprint, config.spec.cameras))
+        seen_by = self.encoder.fingerprint, config.size.filmed, config.spec.cameras
+        features = CachedValues(self.cache, frames, seen_by)
         asked = {n: (frames[n], episodes[n].instruction, episodes[n].scene) for n in episodes}
         proposals = CachedValues(self.cache, asked, (self.base and self.base.record, config.spec))
         proposals.found |= self._recorded_proposals(episodes)
@@ -245,14 +245,12 @@ class EpisodeEncoder:
             columns, known = [np.any(columns, axis=0), *columns], [all(known), *known]
         events = np.logical_or.reduceat(np.stack([episode.success, *columns], 1)[:steps], firsts)
 
-        tasks = [task_key(text) for text in config.instructions]
-        key = task_key(episode.instruction)
         return {
             "residuals": torch.tensor(residuals).float().clamp(-MOST_RESIDUAL, MOST_RESIDUAL),
             "events": torch.tensor(events).float(),
             "labelled": torch.tensor([True, *known]).expand(calls, -1),
             "remaining": torch.arange(calls).flip(0),
             "folds": torch.full((calls,), fold),
-            "tasks": torch.full((calls,), tasks.index(key) if key in tasks else -1),
+            "tasks": torch.full((calls,), config.task_of(episode.instruction)),
             "datasets": torch.full((calls,), self.corpus.datasets.index(dataset)),
         }

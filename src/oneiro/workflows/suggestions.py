@@ -21,7 +21,6 @@ from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import require_compatible
 from oneiro.data.corpus import Corpus
 from oneiro.data.episode import Episode
-from oneiro.data.instructions import task_key
 from oneiro.data.label_changes import Outcome
 from oneiro.nn.projection import inputs_of
 from oneiro.report.labelling.server import Suggestions
@@ -97,7 +96,7 @@ def suggesting(suggester: Suggester, numbers: Sequence[int]) -> Iterator[Suggest
 def _latent_outcome(world: FittedWorld, episode: Episode) -> Outcome | None:
     """The actions that ran stand for the proposal, with no residual, so no policy is needed."""
     model, config = world.model, world.model.config
-    if task_key(episode.instruction) not in map(task_key, config.instructions):
+    if config.task_of(episode.instruction) < 0:
         return None
     frames = torch.tensor(episode.frames)  # Only each call's was decoded.
     calls, size = len(frames), config.spec.action.size

@@ -11,6 +11,7 @@ import torch
 from oneiro.algorithms.residual.critic import fit_critic
 from oneiro.algorithms.residual.dynamics import fit_dynamics
 from oneiro.algorithms.residual.optimise import Bursts
+from oneiro.algorithms.residual.prior import with_prior
 from oneiro.algorithms.residual.settings import DynamicsSettings, LatentFitSettings
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import beside, remove, staged_folder
@@ -73,8 +74,7 @@ def fit_latent_world(
     if robot is None and not any(dataset.origin for dataset in corpus.datasets):
         limits = motion_limits(corpus, spec)
     files = open_encoder(settings.encoder)
-    # A robot waits for the encoder at every call.
-    encoder = (files.for_frames(max(spec.height, spec.width)) if limits else files).load(device)
+    encoder = (files.for_robot(max(spec.height, spec.width)) if limits else files).load(device)
     config = _planned(corpus, spec, base, encoder, settings, max_steps)
     if limits:
         size = replace(config.size, hidden=ROBOT_HIDDEN, filmed=True)
@@ -89,12 +89,14 @@ def fit_latent_world(
     encoded = reader.encode(_distinct(corpus))
     model = LatentWorld(config).to(device)
     model.projection.fit(encoded.inputs)
+    if limits:
+        model = with_prior(model, reader)
     data = encoded.transitions(model.projection)
     fit_model(model, data, settings, monitor)
     with deferred_interrupt(), staged_folder(out) as folder:
         FittedWorld(model, encoder, data).save(folder)
     remove(unfinished)
-    return config
+    return model.config
 
 
 def fit_model(
@@ -137,7 +139,7 @@ def fitted_for(base: FrozenPolicy, world: FittedWorld, name: Path, monitor: Moni
     data = encoded.transitions(world.model.projection)
     torch.manual_seed(settings.seed)
     model = LatentWorld(config).to(data.latents.device)
-    model.projection = world.model.projection
+    model.projection, model.prior = world.model.projection, world.model.prior
     fit_model(model, data, settings, monitor)
     return FittedWorld(model, world.encoder, data)
 

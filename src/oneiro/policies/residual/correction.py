@@ -39,8 +39,9 @@ class ResidualNetwork(nn.Module):
 class Correction:
     def __init__(self, config: PolicyConfig, folder: Path, device: torch.device) -> None:
         assert config.residual is not None
-        self._folder, action = folder, config.spec.action
-        self._encoder = load_encoder(folder / ENCODER_FILE, config.residual.size.encoder, device)
+        self._folder, action, size = folder, config.spec.action, config.residual.size
+        path = folder / ENCODER_FILE
+        self._encoder = load_encoder(path, size.encoder, device, filmed=size.filmed)
         self._network = load_network(config, folder, device)
         self._bound = bound_shares(action, config.residual.limits) * action.scale
 

@@ -15,6 +15,7 @@ from oneiro.core.files import read_document
 from oneiro.core.limits import MotionLimits, bound_shares
 from oneiro.core.residual import LATENT_WORLD, BaseRecord
 from oneiro.core.spec import WORLD_FILE, Spec
+from oneiro.data.instructions import task_key
 from oneiro.nn.sizes import LatentSize
 
 SUCCESS = "success"
@@ -46,6 +47,11 @@ class LatentWorldConfig:
         require_range(self, "chunk", "max_steps", low=1, high=10**6)
         if self.limits:
             self.limits.require_size(self.spec.action.size)
+
+    def task_of(self, instruction: str) -> int:
+        """Its place among `instructions`, or -1."""
+        keys, key = list(map(task_key, self.instructions)), task_key(instruction)
+        return keys.index(key) if key in keys else -1
 
     @property
     def bound(self) -> np.ndarray:

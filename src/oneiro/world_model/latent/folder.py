@@ -46,7 +46,8 @@ class FittedWorld:
 def load_latent_world(folder: Path, device: torch.device) -> FittedWorld:
     config = read_latent_config(folder)
     model = load_module(lambda: LatentWorld(config), folder / MODEL_FILE, device)
-    encoder = load_encoder(folder / ENCODER_FILE, config.size.encoder, device)
+    size = config.size
+    encoder = load_encoder(folder / ENCODER_FILE, size.encoder, device, filmed=size.filmed)
     return FittedWorld(model, encoder, _read_transitions(folder / TRANSITIONS_FILE, model, device))
 
 

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.nn.ensemble import Ensemble
-from oneiro.nn.projection import Projection
+from oneiro.nn.prior import BehaviourPrior
+from oneiro.nn.projection import LEAST_MOTION, Projection
 from oneiro.world_model.latent.config import LatentWorldConfig
 from oneiro.world_model.latent.transitions import FOLDS
 
@@ -54,6 +55,22 @@ class LatentWorld(nn.Module):
         self.dynamics = Ensemble(FOLDS, inputs, config.size.hidden, outputs)
         self.critic = Ensemble(FOLDS, latent, config.size.hidden, events)
         self.register_buffer("bound", torch.tensor(config.bound))
+        known = sum(map(len, self.projection.progress_in(torch.zeros(latent))))
+        has_prior = config.size.waypoints > 0
+        self.prior = BehaviourPrior(known, config.spec.action.size) if has_prior else None
+
+    @property
+    def unit(self) -> Tensor:
+        """[D] of the waypoints and the prior: the bound in the robot's units, but never tiny."""
+        return self.bound.clamp(min=LEAST_MOTION) * self.projection.action_scale
+
+    def demonstrated(self, latents: Tensor) -> Tensor:
+        """[..., D] the residuals that bring the proposal nearest to the behaviour prior."""
+        assert self.prior is not None
+        projection = self.projection
+        motion = self.unit * self.prior(torch.cat(projection.progress_in(latents), dim=-1))
+        missing = (motion - projection.motion_in(latents)) / (self.bound * projection.action_scale)
+        return torch.clamp(missing, -1, 1) * projection.free
 
     def forward(
         self, latents: Tensor, residuals: Tensor, frozen: bool = False
