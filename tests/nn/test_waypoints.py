@@ -17,7 +17,8 @@ def fitted(seed):
     truth = torch.einsum("nc,nkcj->nkj", pictures, maps[second.long()]) + origins[second.long()]
     ahead, task = torch.rand(ROWS, COUNT) < 0.7, 2.0 * second[:, None] - 1
     waypoints = Waypoints(COMPONENTS, 1, COUNT, JOINTS)
-    waypoints.fit(pictures, task, Route(truth.where(ahead[..., None], 999), ahead), UNIT)
+    waypoints.fit(pictures, task, Route(truth.where(ahead[..., None], 999), ahead))
+    waypoints.unit.copy_(UNIT)
     return waypoints, pictures, task, truth
 
 

@@ -138,6 +138,8 @@ class Projection(nn.Module):
         self._first_way = SEGMENTS * spec.action.size + state + pictures
         self.changing = self._first_way + size.waypoints * len(self.joints)
         self.size = self.changing + size.tasks
+        self._grippers = [place for number, place in self._poses if number not in self.joints]
+        self.progress_size = self.size - self._first_way + len(self._grippers)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """[N, size]"""
@@ -161,9 +163,9 @@ class Projection(nn.Module):
     def progress_in(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """The [..., K * J] ways to the waypoints, and the grippers' poses followed by the task."""
         first = SEGMENTS * len(self.action_scale)
-        grippers = [first + place for number, place in self._poses if number not in self.joints]
-        others = [latents[..., place, None] for place in grippers] + [latents[..., self.changing :]]
-        return latents[..., self._first_way : self.changing], torch.cat(others, dim=-1)
+        grippers = [latents[..., first + place, None] for place in self._grippers]
+        others = torch.cat([*grippers, latents[..., self.changing :]], dim=-1)
+        return latents[..., self._first_way : self.changing], others
 
     def motion_in(self, latents: Tensor) -> Tensor:
         """[..., D] from the origin to the proposal's mean, in the robot's units."""
@@ -181,7 +183,8 @@ class Projection(nn.Module):
     def gives_same_states(self, other: Projection) -> bool:
         """`free` is of the base policy, and plays no part in a latent state."""
         ours, theirs = self.state_dict(), other.state_dict()
-        return all(torch.equal(ours[name], theirs[name]) for name in ours if name != "free")
+        names = ours.keys() - {"free"}
+        return ours.keys() == theirs.keys() and all(torch.equal(ours[n], theirs[n]) for n in names)
 
     def fit(self, inputs: InputRows) -> None:
         """It reads no outcome, so held-out episodes may take part."""

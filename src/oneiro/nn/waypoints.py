@@ -30,23 +30,28 @@ class Route(NamedTuple):
 class Waypoints(nn.Module):
     weights: Tensor
     unit: Tensor
+    moving: Tensor
+    """[J] 0 for a joint at rest, whose jitter must not count."""
 
     def __init__(self, components: int, tasks: int, count: int, joints: int) -> None:
         super().__init__()
         self.register_buffer("weights", torch.zeros(count, (1 + tasks) * (1 + components), joints))
         self.register_buffer("unit", torch.ones(joints))
+        self.register_buffer("moving", torch.ones(joints))
 
     def forward(self, pictures: Tensor, task: Tensor, pose: Tensor) -> Tensor:
         """[N, C], [N, T] and [N, J] to [N, K, J], the way from the pose to each waypoint."""
-        return _compressed((self.places(pictures, task) - pose[:, None]) / self.unit)
+        return _compressed(self.in_units(self.places(pictures, task) - pose[:, None]))
+
+    def in_units(self, distances: Tensor) -> Tensor:
+        return distances / self.unit * self.moving
 
     def places(self, pictures: Tensor, task: Tensor) -> Tensor:
         """[N, K, J] in the robot's units."""
         return torch.einsum("nf,kfj->nkj", _regressors(pictures, task), self.weights)
 
-    def fit(self, pictures: Tensor, task: Tensor, route: Route, unit: Tensor) -> None:
+    def fit(self, pictures: Tensor, task: Tensor, route: Route) -> None:
         """A waypoint learns only from the frames before it, since things are moved there."""
-        self.unit.copy_(unit)
         regressors = _regressors(pictures, task).double()
         # Each task has an intercept, which is all but free.
         free_first = F.pad(torch.ones_like(pictures[0]), (1, 0), value=1e-4)

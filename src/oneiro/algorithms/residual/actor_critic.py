@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from oneiro.algorithms.residual import critic
@@ -19,8 +18,8 @@ ACTOR_WEIGHT_DECAY = 0.01
 EXPLORATION, INPUT_NOISE = 0.25, 0.2
 # A return counts as the ensemble's mean, less this many of its standard deviations.
 PESSIMISM = 0.5
-# The weight of the mean squared departure from a behaviour prior, which the actor first copies.
-PRIOR_WEIGHT, COPYING_STEPS, COPYING_RATE = 0.3, 1000, 2e-3
+# The actor begins as a copy of the behaviour prior, if there is one.
+COPYING_STEPS, COPYING_RATE = 1000, 2e-3
 
 
 class ActorCritic(Algorithm):
@@ -36,9 +35,10 @@ class ActorCritic(Algorithm):
         self._outcomes = data.outcomes[data.episodes]  # [N, E]
         self._successes = (data.within_reach & self._outcomes[:, 0]).nonzero()[:, 0]
         self._members = torch.arange(FOLDS, device=data.folds.device)[:, None]
+        self._follows_prior = world.prior is not None and settings.prior > 0
 
     def train(self) -> Bursts:
-        if self.world.prior:
+        if self._follows_prior:
             weights = self.actor.parameters(), COPYING_RATE, ACTOR_WEIGHT_DECAY
             for _ in optimise(self._copying_loss, [weights], COPYING_STEPS):
                 pass
@@ -62,14 +62,14 @@ class ActorCritic(Algorithm):
         worth = scores.mean(dim=0) - PESSIMISM * (scores.var(dim=0) + 1e-6).sqrt()
         size = rollout.residuals.square().mean()
         actor_loss = settings.penalty * size + settings.imitation * self._departure() - worth.mean()
-        if world.prior:
-            gap = F.mse_loss(rollout.residuals[0, 0], world.demonstrated(starts[0]))
-            actor_loss = actor_loss + PRIOR_WEIGHT * gap
+        if self._follows_prior:
+            gaps = world.prior_gaps(starts[0], rollout.residuals[0, 0])
+            actor_loss = actor_loss + settings.prior * gaps.square().mean()
         return actor_loss + self._critic_loss(rows, starts, returns.detach())
 
     def _copying_loss(self) -> Tensor:
         latents = self._noisy(self._draw(len(self.data)))
-        return F.mse_loss(self.actor(latents), self.world.demonstrated(latents))
+        return self.world.prior_gaps(latents, self.actor(latents)).square().mean()
 
     def _departure(self) -> Tensor | float:
         """From the residuals of real successes. It guards against what the latent state omits."""

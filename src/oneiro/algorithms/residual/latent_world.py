@@ -11,7 +11,7 @@ import torch
 from oneiro.algorithms.residual.critic import fit_critic
 from oneiro.algorithms.residual.dynamics import fit_dynamics
 from oneiro.algorithms.residual.optimise import Bursts
-from oneiro.algorithms.residual.prior import with_prior
+from oneiro.algorithms.residual.prior import refit_prior, with_prior
 from oneiro.algorithms.residual.settings import DynamicsSettings, LatentFitSettings
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import beside, remove, staged_folder
@@ -139,7 +139,9 @@ def fitted_for(base: FrozenPolicy, world: FittedWorld, name: Path, monitor: Moni
     data = encoded.transitions(world.model.projection)
     torch.manual_seed(settings.seed)
     model = LatentWorld(config).to(data.latents.device)
-    model.projection, model.prior = world.model.projection, world.model.prior
+    model.projection = world.model.projection
+    if model.prior:
+        refit_prior(model, reader)
     fit_model(model, data, settings, monitor)
     return FittedWorld(model, world.encoder, data)
 

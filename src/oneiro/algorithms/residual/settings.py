@@ -76,12 +76,14 @@ class AlgorithmSettings:
     """The weight of the residual's mean square, which pulls it towards zero."""
     imitation: float = 0.15
     """The weight of a behaviour cloning loss towards the residuals of recorded successes."""
+    prior: float = 0.3
+    """The weight of a real robot's behaviour prior, which its demonstrations give. 0 ignores it."""
 
     def __post_init__(self) -> None:
         require_positive(self, "iterations", "learning_rate")
         require_range(self, "batch", low=1, high=MOST_BATCH)
         require_range(self, "rollout", low=1, high=MOST_ROLLOUT)
-        require_range(self, "penalty", "imitation", low=0)
+        require_range(self, "penalty", "imitation", "prior", low=0)
 
     @property
     def algorithm_class(self) -> Any:

@@ -55,22 +55,22 @@ class LatentWorld(nn.Module):
         self.dynamics = Ensemble(FOLDS, inputs, config.size.hidden, outputs)
         self.critic = Ensemble(FOLDS, latent, config.size.hidden, events)
         self.register_buffer("bound", torch.tensor(config.bound))
-        known = sum(map(len, self.projection.progress_in(torch.zeros(latent))))
-        has_prior = config.size.waypoints > 0
-        self.prior = BehaviourPrior(known, config.spec.action.size) if has_prior else None
+        self.prior: BehaviourPrior | None = None
+        if config.size.waypoints:
+            self.prior = BehaviourPrior(self.projection.progress_size, config.spec.action.size)
 
     @property
     def unit(self) -> Tensor:
         """[D] of the waypoints and the prior: the bound in the robot's units, but never tiny."""
         return self.bound.clamp(min=LEAST_MOTION) * self.projection.action_scale
 
-    def demonstrated(self, latents: Tensor) -> Tensor:
-        """[..., D] the residuals that bring the proposal nearest to the behaviour prior."""
+    def prior_gaps(self, latents: Tensor, residuals: Tensor) -> Tensor:
+        """[..., D] from the residuals that would bring the proposal nearest to the prior."""
         assert self.prior is not None
         projection = self.projection
         motion = self.unit * self.prior(torch.cat(projection.progress_in(latents), dim=-1))
         missing = (motion - projection.motion_in(latents)) / (self.bound * projection.action_scale)
-        return torch.clamp(missing, -1, 1) * projection.free
+        return (residuals - torch.clamp(missing, -1, 1)) * self.prior.steered
 
     def forward(
         self, latents: Tensor, residuals: Tensor, frozen: bool = False
