@@ -36,8 +36,8 @@ def test_the_guides_recipe_states_its_hours_and_limits_and_checks_its_cameras(on
     assert "camera front has width 640 and height 480, not 32 and 32" in oneiro.refuses(*LINE)
     Path("arm.toml").write_text(recipe.replace("640", "32").replace("480", "32"))
     plan = oneiro(*LINE, "--dry-run")
-    assert (sum(plan["recorded_episodes"]), plan["robot_minutes"]) == (200, 320 * 16 / 60)
-    assert "up to 1.5 hours at the robot: 200 rollouts and at most 120 trials" in oneiro.err
+    assert (sum(plan["recorded_episodes"]), plan["robot_minutes"]) == (200, 400 * 16 / 60)
+    assert "up to 1.8 hours at the robot: 200 rollouts and at most 200 trials" in oneiro.err
     assert "x.pos: corrected by at most 2, kept from -9.6 to 10" in oneiro.err
     assert not Path("run").exists()
 

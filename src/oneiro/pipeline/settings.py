@@ -30,7 +30,7 @@ class RunSettings(BudgetSettings):
     and the budget is not charged."""
     budget: int = 600
     """Real episodes in all. What measuring leaves is recorded to learn from, in equal shares.
-    With no env the default is 320. Fine-tuning's is 3000, or 500 with no env."""
+    With no env the default is 400. Fine-tuning's is 3000, or 500 with no env."""
     rounds: int = 3
     """Each records episodes, fits a world model to all so far, and trains in it. Fine-tuning's
     default is 2."""

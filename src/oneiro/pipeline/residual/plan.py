@@ -48,7 +48,7 @@ from oneiro.runs.resume import require_same
 
 # The verdict takes this many paired scenes, or this share of a small budget for each policy.
 VERDICT_SCENES, VERDICT_SHARE, FEWEST_VERDICT_SCENES = 150, 3 / 8, 8
-ROBOT_VERDICT_SHARE = 3 / 16
+ROBOT_VERDICT_SHARE = 1 / 4
 FILMED_SCENES = 3
 # These may move, or change nothing that is learned. A run may be given further datasets, since
 # that is the remedy for a policy that never succeeds.

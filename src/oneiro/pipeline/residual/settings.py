@@ -10,9 +10,9 @@ from oneiro.core.errors import require_range
 from oneiro.core.residual import DEFAULT_ENCODER
 from oneiro.pipeline.settings import RunSettings, SelectionSettings
 
-# 200 rollouts, and both policies' trials in 60 scenes. Beside the hours that those take, a longer
-# fit costs nothing.
-ROBOT_DEFAULTS = {"budget": 320, "residual": {"fit": {"steps": 3000}}}
+# 200 rollouts, and both policies' trials in up to 100 scenes. Beside the hours that those take, a
+# longer fit costs nothing.
+ROBOT_DEFAULTS = {"budget": 400, "residual": {"fit": {"steps": 3000}}}
 
 
 @dataclass(frozen=True, kw_only=True)
