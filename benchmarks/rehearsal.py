@@ -1,8 +1,8 @@
 """A user of docs/real-arm.md, played from their demonstrations to a verdict.
 
 python benchmarks/rehearsal.py --out runs/rehearsal
-python benchmarks/rehearsal.py --out runs/rehearsal --policy diffusion --seeds 204 --no-cloning
-    --scenes 200 "--flags=--rounds 1 --budget 160"
+python benchmarks/rehearsal.py --out runs/rehearsal --policy diffusion --seeds 224 --no-cloning
+    --scenes 200 "--flags=--rounds 1 --budget 200"
 
 It needs `lerobot`. That records every episode, through the plug-in in `rehearsal_robot`, and trains
 the base policy. Oneiro gets the recordings, and never the simulator.
@@ -70,7 +70,7 @@ class Rehearsal:
 
     out: Path
     policy: Literal["act", "diffusion"] = "act"
-    seeds: tuple[int, ...] = (201, 202, 203)
+    seeds: tuple[int, ...] = (221, 222, 223)
     """They share the demonstrations and the base policy."""
     cloning: bool = True
     demonstrations: int = 24

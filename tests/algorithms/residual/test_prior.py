@@ -188,3 +188,13 @@ def test_a_pause_moves_no_waypoint(guided):
     plain, slow = (route_of(one, world, np.zeros(1, int), moving).places for one in episodes)
     assert torch.equal(plain, slow)
     assert np.allclose(plain[0, -1, :2], FRESH[0] * REACH)
+
+
+@pytest.mark.parametrize("jitter", ["rare ticks", "noise"])
+def test_a_jittering_joint_does_not_count_as_moving(guided, jitter):
+    world, random = load_latent_world(guided / "world", CPU).model, np.random.default_rng(0)
+    episodes = demonstrations(300)
+    for episode in episodes:
+        ticks = np.cumsum(random.random(len(episode)) < 0.01) % 2
+        episode.states[:, 2] = random.normal(size=len(episode)) if jitter == "noise" else ticks
+    assert moving_poses(episodes, world).tolist() == [1, 1, 0, 0]

@@ -54,7 +54,7 @@ def encode_demonstrations(
 ) -> Demonstrated:
     config, device = world.config, world.bound.device
     stride = min(config.chunk, math.ceil(sum(map(len, episodes.values())) / DENSE_FRAMES))
-    if stride < config.chunk:  # Otherwise the reader has cached these very frames.
+    if stride < config.chunk:  # Otherwise a cache would already hold these very rows.
         reader = replace(reader, config=replace(config, chunk=stride), base=None)
     inputs, moving = reader.encode([*episodes]).inputs, moving_poses(episodes.values(), world)
 
@@ -86,7 +86,9 @@ def encode_demonstrations(
 def moving_poses(episodes: Iterable[Episode], world: LatentWorld) -> Tensor:
     paths = [_poses(episode, world) for episode in episodes]
     poses, steps = torch.cat(paths), torch.cat([path.diff(dim=0) for path in paths])
-    span, usual_step = poses.amax(dim=0) - poses.amin(dim=0), steps.square().mean(dim=0).sqrt()
+    # Neither a rare glitch nor an encoder that seldom flips by one tick may pass for motion.
+    span = poses.quantile(0.99, dim=0) - poses.quantile(0.01, dim=0)
+    usual_step = (steps.square().sum(dim=0) / steps.count_nonzero(dim=0).clamp(min=1)).sqrt()
     return (span > FEWEST_STEPS_IN_RANGE * usual_step).float()
 
 

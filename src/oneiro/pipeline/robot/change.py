@@ -31,7 +31,8 @@ def require_small_change(state: RoundState[Any], robot: Robot) -> None:
         old = robot.limits.applied(spec, old, seen.state, None)
     change = action_change(old, new, spec.action, robot.limits)
     if change.bounds > most:
-        gentler = "raise residual.train.penalty" if robot.is_limited else "train less"
+        weights = "lower residual.train.prior and raise residual.train.penalty"
+        gentler = weights if robot.is_limited else "train less"
         raise OneiroError(
             f"{change}, and the limit is {most * change.unit:.3g}. It may have learned a fault of "
             f"the world model, so {state.newest_policy} is not offered for the robot. Every "
