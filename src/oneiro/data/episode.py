@@ -40,6 +40,11 @@ class Episode:
     def succeeded(self) -> bool:
         return bool(self.success.any())
 
+    @property
+    def steps_until_success(self) -> int:
+        """With the step that first succeeds, or all steps if none does."""
+        return int(self.success.argmax()) + 1 if self.succeeded else len(self)
+
 
 def episode_hash(episode: Episode) -> str:
     """Not of the frames, which change when a dataset is encoded again."""

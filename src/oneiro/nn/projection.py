@@ -169,13 +169,12 @@ class Projection(nn.Module):
 
     def motion_in(self, latents: Tensor) -> Tensor:
         """[..., D] from the origin to the proposal's mean, in the robot's units."""
-        proposal = latents[..., : SEGMENTS * len(self.action_scale)].unflatten(-1, (SEGMENTS, -1))
-        return proposal.mean(dim=-2) * self.proposal_scale
+        return self._segments_in(latents).mean(dim=-2) * self.proposal_scale
 
     def proposal_in(self, latents: Tensor) -> Tensor:
         """[..., SEGMENTS, D], where an action's range spans -1 to 1."""
         size, scale = SEGMENTS * len(self.action_scale), self.action_scale
-        proposal = latents[..., :size].unflatten(-1, (SEGMENTS, -1))
+        proposal = self._segments_in(latents)
         state = latents[..., size : size + len(self.state_mean)] * self.state_scale
         origin = self.origin(state + self.state_mean) - self.action_center
         return proposal * (self.proposal_scale / scale) + origin / scale
@@ -206,6 +205,10 @@ class Projection(nn.Module):
         """A base cannot undo a drift in a direction in which it never moves."""
         moved = inputs.proposal.flatten(0, 1).any(dim=0)
         self.free.copy_(moved | torch.tensor(self._is_absolute, device=moved.device))
+
+    def _segments_in(self, latents: Tensor) -> Tensor:
+        """[..., SEGMENTS, D] the proposal as a latent state holds it."""
+        return latents[..., : SEGMENTS * len(self.action_scale)].unflatten(-1, (SEGMENTS, -1))
 
     def origin(self, state: Tensor) -> Tensor:
         """[..., S] to [..., 1, D]: the measured pose, or else the middle of the action's range."""

@@ -128,8 +128,7 @@ class EpisodeEncoder:
 
     def _calls(self, episode: Episode) -> int:
         """Up to the one that first succeeds."""
-        steps = int(episode.success.argmax()) + 1 if episode.succeeded else len(episode)
-        return -(-steps // self.config.chunk)
+        return -(-episode.steps_until_success // self.config.chunk)
 
     def _looked_at(self, episodes: dict[int, Episode]) -> tuple[CachedValues, CachedValues]:
         """Each episode's [calls, V, F] features and [calls, K, D] proposals."""

@@ -60,7 +60,7 @@ def encode_demonstrations(
 
     parts, tasks = [], []
     for episode in episodes.values():
-        steps = np.arange(0, episode.success.argmax() + 1, stride)
+        steps = np.arange(0, episode.steps_until_success, stride)
         actions = config.spec.action.pad(episode.actions, len(episode) + config.chunk)
         route = route_of(episode, world, steps, moving)
         tasks.append(config.task_of(episode.instruction))
@@ -94,7 +94,7 @@ def moving_poses(episodes: Iterable[Episode], world: LatentWorld) -> Tensor:
 
 def route_of(episode: Episode, world: LatentWorld, steps: np.ndarray, moving: Tensor) -> Route:
     """The waypoints divide the path to success evenly, so that a pause moves none of them."""
-    poses = _poses(episode, world)[: episode.success.argmax() + 1] / world.unit * moving
+    poses = _poses(episode, world)[: episode.steps_until_success] / world.unit * moving
     travelled = F.pad(poses.diff(dim=0).norm(dim=1).cumsum(dim=0), (1, 0)).cpu()
     shares = torch.linspace(0, 1, world.config.size.waypoints + 1)[1:]
     times = torch.searchsorted(travelled, shares * travelled[-1])
