@@ -61,6 +61,28 @@ def test_add_norm_silu_pad(monkeypatch, width, parts):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("frames", [3, 12])
+def test_norm_silu_to_points(monkeypatch, width, frames):
+    def compute(draw):
+        x, anchors = draw(3, frames, 3, 5, width), draw(4, 3, 5, width)
+        x[0, 0, 0, 0] = 0
+        slots = torch.tensor([3, 0, 3], device=DEVICE)
+        return x, fused.norm_silu_to_points(x, draw(width), anchors, slots, torch.float32)
+
+    torch.testing.assert_close(*both_ways(monkeypatch, compute), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("skips", [False, True])
+def test_frames_from_points(monkeypatch, width, skips):
+    def compute(draw):
+        points, skip = [draw(4, 3, 5, width) for _ in range(5)], draw(2, 6, 3, 5, width)
+        return fused.frames_from_points(points, draw(width), draw(width), skip if skips else None)
+
+    torch.testing.assert_close(*both_ways(monkeypatch, compute), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize(("repeats", "spread"), [(2, 1), (1, 2)])
 def test_join_corners(monkeypatch, width, repeats, spread):
     def compute(draw):

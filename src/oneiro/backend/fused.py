@@ -7,6 +7,7 @@ beside it runs. Inputs are contiguous unless a function says otherwise.
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from itertools import product
 from typing import Any
@@ -18,6 +19,11 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 LARGEST_FP8 = 448.0
 SMALLEST_TILE, ELEMENTS_PER_WARP = 2048, 512
+# Winograd's F(3, 3) at the points 0, 1, -1, 2 and infinity: from five frames, and back to three.
+TO_POINTS = (
+    (2, -1, -2, 1, 0), (0, -2, -1, 1, 0), (0, 2, -3, 1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1),
+)  # fmt: skip
+FROM_POINTS = ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1))
 
 
 @cache
@@ -114,6 +120,35 @@ def add_norm_silu_pad(
     out[:, 0], out[:, 1] = 0, anchors[slots]
     out[:, 2:] = F.silu(F.rms_norm(x, x.shape[-1:], gamma, 1e-24 / x.shape[-1]))
     return out
+
+
+def norm_silu_to_points(
+    x: Tensor, gamma: Tensor, anchors: Tensor, slots: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """`add_norm_silu_pad` of [B, T, H, W, C] `x`, at Winograd's points: [5, B * T / 3, H, W, C]."""
+    clips, triples = len(x), x.shape[1] // 3
+    if has_kernels(x.device):
+        out = x.new_empty(5, clips * triples, *x.shape[2:], dtype=dtype)
+        arguments = x, gamma, anchors, slots, out
+        _launch("norm_silu_to_points", x[0, 0], arguments, matrices=clips, TRIPLES=triples)
+        return out
+    padded = add_norm_silu_pad(x.float(), None, None, gamma.float(), anchors, slots, False)
+    windows = padded.unfold(1, 5, 3).flatten(0, 1)  # [B * T / 3, H, W, C, 5]
+    return torch.tensordot(padded.new_tensor(TO_POINTS), windows, ([1], [4])).to(dtype)
+
+
+def frames_from_points(
+    points: Sequence[Tensor], scales: Tensor, bias: Tensor, skip: Tensor | None
+) -> Tensor:
+    """From five of [N, H, W, C], their [3N, H, W, C] frames `* scales + bias + skip`."""
+    triples, *picture = points[0].shape
+    if has_kernels(bias.device):
+        out = bias.new_empty(3 * triples, *picture)
+        _launch("frames_from_points", out[0], (tuple(points), scales, bias, skip, out), triples)
+        return out
+    frames = torch.tensordot(scales.new_tensor(FROM_POINTS), torch.stack([*points]).float(), 1)
+    frames = frames.transpose(0, 1).flatten(0, 1) * scales + bias
+    return (frames if skip is None else frames + skip.view_as(frames)).to(bias.dtype)
 
 
 def join_corners(corners: Tensor, bias: Tensor, entry: Tensor) -> Tensor:

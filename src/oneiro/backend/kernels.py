@@ -20,6 +20,12 @@ def _read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def _norm_silu(value: tl.tensor, gamma: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    value *= tl.rsqrt(tl.maximum(tl.sum(value * value, 1)[:, None], 1e-24) / WIDTH) * gamma
+    return value * tl.sigmoid(value)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def add_layer_norm(
     x: tl.tensor,
@@ -112,10 +118,68 @@ def add_norm_silu_pad(
             value += _read(skip + place, inside)
         if KEEP_SUM:
             tl.store(x + place, value, inside)
-        value *= tl.rsqrt(tl.maximum(tl.sum(value * value, 1)[:, None], 1e-24) / WIDTH)
-        value *= _read(gamma + channel, inside)
-        value *= tl.sigmoid(value)
+        value = _norm_silu(value, _read(gamma + channel, inside), WIDTH)
     tl.store(out + picture * size + cell, value, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_silu_to_points(
+    x: tl.tensor,
+    gamma: tl.tensor,
+    anchors: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    TRIPLES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    pixel, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    clip, cell, size = tl.program_id(1), pixel * WIDTH + column, tl.cast(rows, tl.int64) * WIDTH
+    point = tl.num_programs(1) * TRIPLES * size
+    gain = _read(gamma + tl.broadcast_to(column, (ROWS, COLUMNS)), inside)
+    # a to e are five frames in a row, of which the next triple needs the last two again.
+    b = _read(anchors + tl.load(slots + clip) * size + cell, inside)
+    a = tl.zeros_like(b)
+    for triple in tl.static_range(TRIPLES):
+        source = x + 3 * (clip * TRIPLES + triple) * size + cell
+        c = _norm_silu(_read(source, inside), gain, WIDTH)
+        d = _norm_silu(_read(source + size, inside), gain, WIDTH)
+        e = _norm_silu(_read(source + 2 * size, inside), gain, WIDTH)
+        target = out + (clip * TRIPLES + triple) * size + cell
+        tl.store(target, 2 * a - b - 2 * c + d, inside)
+        tl.store(target + point, d - 2 * b - c, inside)
+        tl.store(target + 2 * point, 2 * b - 3 * c + d, inside)
+        tl.store(target + 3 * point, d - b, inside)
+        tl.store(target + 4 * point, 2 * b - c - 2 * d + e, inside)
+        a, b = d, e
+
+
+@triton.jit(do_not_specialize=["rows"])
+def frames_from_points(
+    points: tl.tuple,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    skip: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    pixel, column, inside = _tile(rows, WIDTH, ROWS, COLUMNS)
+    triple, cell, size = tl.program_id(1), pixel * WIDTH + column, tl.cast(rows, tl.int64) * WIDTH
+    channel, source = tl.broadcast_to(column, (ROWS, COLUMNS)), triple * size + cell
+    scale, shift = _read(scales + channel, inside), _read(bias + channel, inside)
+    a, b = _read(points[0] + source, inside), _read(points[1] + source, inside)
+    c, d = _read(points[2] + source, inside), _read(points[3] + source, inside)
+    frames = a + b + c + d, b - c + 2 * d, b + c + 4 * d + _read(points[4] + source, inside)
+    for frame in tl.static_range(3):
+        place, value = (3 * triple + frame) * size + cell, frames[frame] * scale + shift
+        if skip is not None:
+            value += _read(skip + place, inside)
+        tl.store(out + place, value, inside)
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "repeats"])

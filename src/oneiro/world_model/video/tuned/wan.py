@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from oneiro.backend.fused import add_norm_silu_pad, join_corners
 from oneiro.world_model.video.codecs import wan_layers as plain
 from oneiro.world_model.video.codecs.wan import Decoder, Encoder, WanCodec
+from oneiro.world_model.video.tuned.winograd import WinogradConv, suits
 
 # cuDNN's fast kernels need channels in multiples of this.
 ALIGNMENT = 8
@@ -54,6 +55,14 @@ class TunedWan:
         codec.store_channels_last()
         ups = [layer for layer in codec.modules() if isinstance(layer, plain.Up)]
         self._folded = {up: _fold_doubling(_layers(up.resample)[1].weight) for up in ups}
+        # The first stage has the most weights to copy, and the least work to save.
+        stages = _layers(codec.decoder.upsamples)[1:]
+        self._winograd = {
+            block: _winograd_convs(block)
+            for stage in stages
+            for block in stage.upsamples
+            if isinstance(block, plain.ResidualBlock) and suits(block)
+        }
 
     def encode(self, pictures: Tensor, bank: Sequence[Tensor], slots: Tensor) -> Tensor:
         codec, anchors = self._codec, _Anchors(iter(bank), slots)
@@ -91,7 +100,10 @@ class TunedWan:
         for layer in _layers(stage.upsamples):
             if isinstance(layer, plain.Up):
                 return _Sum(self._up(layer, stream.formed(), entry))
-            stream = _residual_block(layer, stream, anchors)
+            if layer in self._winograd:
+                stream = _winograd_block(layer, self._winograd[layer], stream.formed(), anchors)
+            else:
+                stream = _residual_block(layer, stream, anchors)
         return stream
 
     def _up(self, up: plain.Up, x: Tensor, entry: Tensor) -> Tensor:
@@ -122,10 +134,26 @@ def _residual_block(block: plain.ResidualBlock, stream: _Sum, anchors: _Anchors)
     first_norm, _, first, second_norm, _, _, second = _layers(block.residual)
     hidden = _convolve(_activate(stream, first_norm, anchors, keep_sum=True), first.weight)
     padded = _activate(_Sum(hidden, first.bias), second_norm, anchors, keep_sum=False)
-    skip = stream.x
+    return _Sum(_convolve(padded, second.weight), second.bias, _shortcut(block, stream.x))
+
+
+def _winograd_convs(block: plain.ResidualBlock) -> tuple[WinogradConv, WinogradConv]:
+    first_norm, _, first, second_norm, _, _, second = _layers(block.residual)
+    return WinogradConv(first_norm, first), WinogradConv(second_norm, second)
+
+
+def _winograd_block(
+    block: plain.ResidualBlock, convs: Sequence[WinogradConv], x: Tensor, anchors: _Anchors
+) -> _Sum:
+    first, second = convs
+    hidden = first(x, next(anchors.layers), anchors.slots)
+    return _Sum(second(hidden, next(anchors.layers), anchors.slots, _shortcut(block, x)))
+
+
+def _shortcut(block: plain.ResidualBlock, x: Tensor) -> Tensor:
     if isinstance(block.shortcut, nn.Conv3d):
-        skip = F.linear(skip, block.shortcut.weight.flatten(1), block.shortcut.bias)
-    return _Sum(_convolve(padded, second.weight), second.bias, skip)
+        return F.linear(x, block.shortcut.weight.flatten(1), block.shortcut.bias)
+    return x
 
 
 def _activate(stream: _Sum, norm: plain.Norm, anchors: _Anchors, keep_sum: bool) -> Tensor:
