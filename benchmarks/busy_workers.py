@@ -1,17 +1,21 @@
 """How busy `eval` and `collect` keep simulators that each have a process to themselves.
 
-    python benchmarks/busy_workers.py --env libero/spatial/0 --policy POLICY [--workers 16]
+    python benchmarks/busy_workers.py --env libero/spatial/0 --policy POLICY [--beside CHECKOUT]
     python benchmarks/busy_workers.py
 
-Each command runs twice on the same scenes: in batches that wait for their slowest episode, as in
-the first release, and in lanes. A worker is busy while its simulator is answering a call. With no
---env, simulators that only sleep stand in, so that 16 of them need no 16 cores.
+A worker is busy while its simulator is answering a call. The time runs from starting the workers
+to closing them and the dataset. --beside times another checkout's command line on the first scenes,
+and compares their outcomes. With no --env, simulators that only sleep stand in, so that 16 of them
+need no 16 cores.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,18 +28,30 @@ from unittest.mock import patch
 import numpy as np
 
 from oneiro.core.interfaces import Scene
+from oneiro.data.dataset import Dataset
 from oneiro.data.episode import episode_hash
 from oneiro.envs.handle import Handle, Stepper
 from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.envs.registry import find_env
 from oneiro.evaluation.real.measure import play_scenes
+from oneiro.evaluation.results import read_evaluation
 from oneiro.rollout import collect
 from oneiro.rollout.actors import Player, open_player
 from oneiro.rollout.settings import CollectSettings
 
 SEED = 1_000_000
 STEP_SECONDS, RESET_SECONDS, MAX_STEPS, SIDE = 0.04, 1.0, 220, 16
+# Like ours, its time leaves out importing PyTorch and starting CUDA.
+TIMED_COMMAND = """
+import sys, time, torch
+from oneiro.cli.main import main
+torch.zeros(1, device="cuda" if torch.cuda.is_available() else "cpu")
+began = time.monotonic()
+if not (status := main(sys.argv[1:])):
+    print(time.monotonic() - began)
+sys.exit(status)
+"""
 
 
 class Sleeper:
@@ -86,41 +102,65 @@ def sleeping_env() -> EnvKind:
     return replace(kind, connect=lambda: Stepper(Sleeper(kind)))  # type: ignore[arg-type]
 
 
-def evaluated(kind: EnvKind, player: Player, episodes: int, workers: int) -> list[tuple[bool, Any]]:
+def evaluated(kind: EnvKind, player: Player, episodes: int, workers: int, out: Path) -> list[Any]:
     with closing(RealEnv(kind, (), workers)) as env:
-        return [(one.success, one) for one in play_scenes(env, player, SEED, episodes, {})[0]]
+        return [(one.success,) for one in play_scenes(env, player, SEED, episodes, {})[0]]
 
 
-def collected(kind: EnvKind, player: Player, episodes: int, workers: int) -> list[tuple[bool, Any]]:
-    settings = CollectSettings(policy=player.name, episodes=episodes, seed=0)
-    with (
-        tempfile.TemporaryDirectory() as out,
-        patch.object(collect, "open_player", return_value=player),
-    ):
-        dataset = collect.collect(kind, settings, Path(out), workers=workers)
-        return [(one.succeeded, episode_hash(one)) for one in dataset.stream(range(episodes), ())]
+def collected(kind: EnvKind, player: Player, episodes: int, workers: int, out: Path) -> None:
+    settings = CollectSettings(policy=player.name, episodes=episodes, seed=SEED)
+    with patch.object(collect, "open_player", return_value=player):
+        collect.collect(kind, settings, out, workers=workers)
+
+
+def outcomes_in(command: str, out: Path) -> list[Any]:
+    """Each episode's success, and for a dataset also its actions and states."""
+    if command == "eval":
+        return [(success,) for success in read_evaluation(out).outcomes]
+    dataset = Dataset(out)
+    return [(one.succeeded, episode_hash(one)) for one in dataset.stream(range(len(dataset)), ())]
 
 
 COMMANDS = {"eval": evaluated, "collect": collected}
 
 
-def compare(command: str, kind: EnvKind, args: argparse.Namespace) -> dict[str, Any]:
+def time_ours(
+    command: str, kind: EnvKind, args: argparse.Namespace, out: Path
+) -> tuple[dict[str, Any], list[Any]]:
     kind = kind.with_training_layouts() if command == "collect" else kind
     player, seconds = open_player(args.policy, kind, args.device), list[float]()
     timed = replace(kind, connect=lambda: Timed(kind.open(), seconds), for_training=None)
-    result: dict[str, Any] = {"command": command, "env": kind.name}
-    outcomes = []
-    for name, needs_batches in (("batches", True), ("lanes", False)):
-        seconds.clear()
-        began, own = time.monotonic(), replace(player, needs_batches=needs_batches)
-        outcomes.append(COMMANDS[command](timed, own, args.episodes, args.workers))
-        spent = time.monotonic() - began
-        result[name] = {
-            "busy": round(sum(seconds) / (args.workers * spent), 3),
-            "episodes_per_second": round(args.episodes / spent, 3),
-        }
-    successes = sum(success for success, _ in outcomes[0])
-    return result | {"successes": successes, "same_outcomes": outcomes[0] == outcomes[1]}
+    began = time.monotonic()
+    outcomes = COMMANDS[command](timed, player, args.episodes, args.workers, out)
+    spent = time.monotonic() - began
+    outcomes = outcomes or outcomes_in(command, out)
+    result = {
+        "episodes": args.episodes,
+        "successes": sum(outcome[0] for outcome in outcomes),
+        "busy": round(sum(seconds) / (args.workers * spent), 3),
+        "episodes_per_second": round(args.episodes / spent, 3),
+    }
+    return result, outcomes
+
+
+def time_theirs(
+    command: str, args: argparse.Namespace, out: Path, ours: list[Any]
+) -> dict[str, Any]:
+    episodes = min(args.episodes, args.beside_episodes)
+    line = (
+        command, args.env, "--policy", args.policy, "--episodes", episodes, "--seed", SEED,
+        "--workers", args.workers, "--device", args.device, "--out", out,
+        *(("--videos", 0) if command == "eval" else ()),
+    )  # fmt: skip
+    printed = subprocess.check_output(
+        [sys.executable, "-c", TIMED_COMMAND, *map(str, line)],
+        env=os.environ | {"PYTHONPATH": str(args.beside / "src")},
+    )
+    return {
+        "episodes": episodes,
+        "episodes_per_second": round(episodes / float(printed.split()[-1]), 3),
+        "same_outcomes": outcomes_in(command, out) == ours[:episodes],
+    }
 
 
 def main() -> None:
@@ -128,13 +168,20 @@ def main() -> None:
     parser.add_argument("--env")
     parser.add_argument("--policy", default="random")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--episodes", type=int, default=320)
+    parser.add_argument("--episodes", type=int, default=500)
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--beside", type=Path)
+    parser.add_argument("--beside-episodes", type=int, default=128)
     args = parser.parse_args()
     kind = find_env(args.env) if args.env else sleeping_env()
     for command in args.commands:
-        print(json.dumps(compare(command, kind, args)), flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            result, outcomes = time_ours(command, kind, args, Path(folder, "ours"))
+            print(command, json.dumps(result), flush=True)
+            if args.beside:
+                result = time_theirs(command, args, Path(folder, "theirs"), outcomes)
+                print(command, "in", args.beside, json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from oneiro.workflows.demo import STARTER
 from oneiro.workflows.starter import CLUMSINESS, EXPLORATION
 
 BASELINE = STARTER / "baseline"
-COLLECTION_SEED, TEST_SCENES, FIRST_SEED = 950_000, 3_000_000, 2000
+COLLECTION_SEED, TEST_SCENES, FIRST_SEED = 950_000, 3_000_000, 2100
 
 
 def fit_teacher(out: Path) -> None:
@@ -60,11 +60,11 @@ def distil(out: Path, workers: int, number: int, flags: str) -> Path:
     return student
 
 
-def gain(episodes: int, world: Path, seed: int) -> float:
+def gain(episodes: int, workers: int, world: Path, seed: int) -> float:
     import torch
 
     torch.set_num_threads(1)
-    command, run = command_runner("auto", workers=1), world.with_name(f"{world.name}-run-{seed}")
+    command, run = command_runner("auto", workers), world.with_name(f"{world.name}-run-{seed}")
     with contextlib.redirect_stderr(io.StringIO()):
         trained = command(
             "train", "--recipe", "demo", "--policy", BASELINE, "--world", world, "--out", run,
@@ -83,7 +83,7 @@ def gain(episodes: int, world: Path, seed: int) -> float:
 
 
 def main(
-    students: tuple[str, ...] = ("--recipe tabletop",),
+    students: tuple[str, ...] = ("",),
     /,
     out: Path = Path("runs/distilling"),
     seeds: int = 3,
@@ -94,10 +94,11 @@ def main(
     if not (out / "teacher/starts").exists():
         fit_teacher(out)
     workers = max(1, usable_cores() // (1 + len(students)))
+    measure = partial(gain, episodes, max(1, usable_cores() // (1 + seeds)))
     with ProcessPoolExecutor(jobs, mp_context=CONTEXT) as pool:
 
         def train_in(world: Path) -> list:
-            return [pool.submit(gain, episodes, world, FIRST_SEED + n) for n in range(seeds)]
+            return [pool.submit(measure, world, FIRST_SEED + n) for n in range(seeds)]
 
         distilled = pool.map(partial(distil, out, workers), range(len(students)), students)
         runs = {out / "teacher": train_in(out / "teacher")}

@@ -30,6 +30,11 @@ LATENT = (
     "fit world rollouts --kind latent --encoder encoder --policy mini --steps 4 --critic-steps 3 "
     "--batch 8"
 )
+# The defaults of `distill` when its losses were pinned.
+FIRST_STUDENT = (
+    "--pure-noise-share 0.9 --huber None --memory-noise 0.15 --head-noise 0.15 "
+    "--dynamics-fit.rate 1e-3"
+)
 # Each begins from stored files, so that a change to one trainer fails only its own test.
 TRAINERS = {
     "cloning": f"fit policy demos {MINI} --steps 5",
@@ -39,7 +44,7 @@ TRAINERS = {
     "world-points": f"fit world rollouts --recipe tabletop {POINTS} {DYNAMICS} {BRIEF}",
     "world-wan": f"fit world rollouts {WAN} {DYNAMICS} {BRIEF} {stored.NO_READERS}",
     "world-adapters": f"fit world rollouts --init world --adapter-rank 2 --videos 0 {BRIEF}",
-    "distillation": f"distill teacher rollouts --policy mini {STUDENT} {BRIEF}",
+    "distillation": f"distill teacher rollouts --policy mini {STUDENT} {BRIEF} {FIRST_STUDENT}",
     "grpo": f"{BUILT_IN} --world world --grpo.exploration 0.5 --keyframe-share 0.3",
     "grpo-safe": f"{BUILT_IN} --world checked --grpo.exploration 0.5 --safety-budget 0.05",
     "grpo-openvla": f"train --policy openvla_oft {VLA_GRPO} --iterations 2 --grpo.rate 1e-2",

@@ -19,6 +19,7 @@ from oneiro.api.options import (
 from oneiro.api.results import Result
 from oneiro.api.terminal import Terminal
 from oneiro.config.resolve import resolve_settings
+from oneiro.core.migrations import retuned_distillation
 from oneiro.core.records import to_plain
 
 
@@ -34,13 +35,18 @@ class Args(FromRecipe, Resumable, OnDevice, Parallel):
 
 def distill(**given: Any) -> Result:
     from oneiro.algorithms.fitting.distill import distill as fit_student
+    from oneiro.algorithms.fitting.job import stored_settings
     from oneiro.backend.device import pick_device
 
     with command(Args, given, DistillSettings) as (args, overrides):
+        stored = retuned_distillation(stored_settings(args.out)) if args.resume else None
+        settings = resolve_settings(
+            DistillSettings, "distill", recipe=args.recipe, overrides=overrides, stored=stored
+        )
         config = fit_student(
             args.world,
             args.datasets,
-            resolve_settings(DistillSettings, "distill", recipe=args.recipe, overrides=overrides),
+            settings,
             args.out,
             pick_device(args.device),
             workers=args.worker_count,

@@ -140,6 +140,12 @@ def retuned_settings(train: Table) -> Table:
     return {"grpo": {name: grpo[name] for name in names if name in grpo}}
 
 
+def retuned_distillation(distill: Table) -> Table:
+    """A job's own values of the `distill` settings whose defaults have changed."""
+    names = "rollouts", "pure_noise_share", "huber", "memory_noise", "head_noise", "dynamics_fit"
+    return {name: distill[name] for name in names if name in distill}
+
+
 def with_assumptions_stated(stored: Table, given: Table) -> Table:
     """A run's `vla` options, with those assumptions of version 1 that `given` spells out."""
     if "relative" in stored:  # Version 2 added it.

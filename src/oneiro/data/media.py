@@ -31,7 +31,12 @@ DEPTH_MODES = ("I", "I;16", "I;16B", "I;16L", "F")
 Encoding = Literal["dataset", "mp4", "live", "webm"]
 # Container, codec, pixel format and options. Small objects need a dataset's full colour resolution.
 _ENCODINGS: dict[str, tuple[str, str, str, dict[str, str]]] = {
-    "dataset": ("mp4", "libx264", "yuv444p", {"crf": "10", "g": "8", "bf": "0"}),
+    "dataset": (
+        "mp4",
+        "libx264",
+        "yuv444p",
+        {"crf": "8", "preset": "veryfast", "g": "8", "bf": "0"},
+    ),
     "mp4": ("mp4", "libx264", "yuv420p", {"crf": "18", "preset": "veryfast"}),
     "live": ("mp4", "libx264", "yuv420p", {"crf": "20", "preset": "ultrafast"}),
     "webm": ("webm", "libvpx-vp9", "yuv420p", {"crf": "24", "b": "0", "deadline": "realtime"}),

@@ -12,7 +12,7 @@ from oneiro.data.dataset import Dataset
 QUANTILES = (1, 10, 50, 90, 99)
 # Like LeRobot, estimate the cameras' statistics from a sample.
 SAMPLED_EPISODES, SAMPLED_PIXELS = 8, 100_000
-MOST_DECODED_PIXELS = 2**26
+MOST_DECODED_PIXELS = 2**23
 
 
 def dataset_statistics(dataset: Dataset, workers: int = 1) -> dict[str, Any]:

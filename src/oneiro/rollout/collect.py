@@ -37,6 +37,8 @@ from oneiro.runs.resume import check_output_folder, require_same
 # Scenes that are played together and stored as one file. An interruption costs only these.
 SCENES_PER_WORKER = 8
 SCENES_PER_FILE = 16
+# One core encodes a file, so large frames make for fewer scenes, or all would wait for the last.
+PIXELS_PER_FILE = 2**24
 # Such episodes take little memory, and their time goes on calling the policy.
 SCENES_OBSERVED_AT_CALLS = 128
 # How far a lane may get ahead of the oldest episode under way. Its frames wait in memory.
@@ -103,17 +105,17 @@ def collect(
     cameras = (*spec.cameras, *player.cameras)
     with (
         closing(RealEnv(kind, cameras, workers, monitor)) as env,
-        closing(DatasetWriter(out, origin, video, workers // 2, overwrite)) as writer,
+        closing(DatasetWriter(out, origin, video, workers, overwrite)) as writer,
         monitor.task("collect", 1.0, max(start / settings.episodes, played / limit)) as progress,
         Lanes(env, player) as lanes,
     ):
 
         @deferred_interrupt()
         def store(families: list[list[Episode]]) -> None:
-            for offset in range(0, len(families), SCENES_PER_FILE):
+            for file in _in_files(families):
                 episodes = [
                     replace(episode, frames=episode.frames[:, : len(spec.cameras)])
-                    for family in families[offset : offset + SCENES_PER_FILE]
+                    for family in file
                     for episode in family
                 ]
                 if not kind.built_in:
@@ -126,7 +128,8 @@ def collect(
             for families in _in_order(lanes, player, settings, batch, start, limit - played):
                 start, played = start + len(families), played + sum(map(len, families))
                 successes += [family[0].succeeded for family in families]
-                if len(unstored := unstored + families) >= lanes.count:
+                unstored += families
+                if len(unstored) >= lanes.count or _pixels(unstored) >= PIXELS_PER_FILE:
                     store(unstored)
                     unstored = []
                 done = max(start / settings.episodes, played / limit)
@@ -162,6 +165,21 @@ def _in_order(
             families = pending.popleft()()
             room += len(families) * takes - sum(map(len, families))
             yield families
+
+
+def _in_files(families: list[list[Episode]]) -> Iterator[list[list[Episode]]]:
+    file: list[list[Episode]] = []
+    for family in families:
+        if file and (len(file) == SCENES_PER_FILE or _pixels([*file, family]) > PIXELS_PER_FILE):
+            yield file
+            file = []
+        file.append(family)
+    if file:
+        yield file
+
+
+def _pixels(families: list[list[Episode]]) -> int:
+    return sum(episode.frames.size // 3 for family in families for episode in family)
 
 
 def _require_unlabelled(out: Path) -> None:

@@ -129,6 +129,22 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
 
 
 @pytest.mark.slow
+def test_a_distillation_that_began_with_other_defaults_resumes_with_its_own(
+    oneiro, teacher, wide, coin, tmp_path, monkeypatch
+):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    flags = "distill", teacher, wide, "--out", tmp_path / "student", *QUICK
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "dynamics_loss", interrupt)
+        assert oneiro.call(*flags, "--huber", "None", "--pure-noise-share", 0.9) == 130
+    assert "huber" in oneiro.refuses(*flags, "--resume", "--huber", 0.2)
+    settings = oneiro(*flags, "--resume")["settings"]
+    assert (settings["huber"], settings["pure_noise_share"]) == (None, 0.9)
+
+
+@pytest.mark.slow
 def test_imagining_stops_where_fitting_would_run_out_of_memory(
     oneiro, teacher, wide, dot_world, coin, tmp_path, monkeypatch
 ):
@@ -175,9 +191,9 @@ def test_a_bundle_and_a_policy_are_enough(oneiro, bundle, coin, tmp_path, monkey
 def test_adapters_change_the_blocks_by_their_rank_and_nothing_else(
     oneiro, teacher, wide, coin, tmp_path
 ):
-    recipe = "--recipe", "tabletop", "--adapter-rank", 1, "--dynamics-fit.rate", 0.05
-    found = oneiro("distill", teacher, wide, "--out", tmp_path / "student", *QUICK, *recipe)
-    assert (found["adapter_rank"], found["settings"]["huber"]) == (1, 0.1)
+    adapters = "--adapter-rank", 1, "--dynamics-fit.rate", 0.05
+    found = oneiro("distill", teacher, wide, "--out", tmp_path / "student", *QUICK, *adapters)
+    assert found["adapter_rank"] == 1
     old, new = (load_file(w / "dynamics.safetensors") for w in (teacher, tmp_path / "student"))
     changes = {name: (new[name] - old[name]).float() for name in old}
     changed = {name for name, change in changes.items() if change.any()}

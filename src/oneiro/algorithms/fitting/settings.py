@@ -198,11 +198,21 @@ class WorldFitSettings(WorldTraining):
 class DistillSettings(WorldTraining):
     minutes: float | None = None
     """Imagine and fit for about this long. The fidelity report comes on top."""
+    memory_noise: float = 0.08
+    """The most noise that training mixes into the memory, so that errors do not build up."""
+    pure_noise_share: float = 1.0
+    """The share of training that starts from pure noise. Below 1, the student can also sample in
+    several steps."""
+    huber: float | None = 0.1
+    """The threshold of a Huber loss for the dynamics. With it, the student imagines the teacher's
+    likelier outcome instead of a blur of several."""
+    head_noise: float = 0.1
+    """The standard deviation of noise on the latents that the reward model learns from."""
     policy: Path | None = None
     """A policy whose rollouts in the teacher are learned from."""
     starts: Path | None = None
     """Where those rollouts begin; by default the teacher's own initial states."""
-    rollouts: int = 4000
+    rollouts: int = 8000
     """Episodes that the teacher imagines for the student."""
     exploration: float = 0.08
     """The standard deviation of the noise on each chunk of actions, where an action spans -1 to 1.
@@ -217,7 +227,7 @@ class DistillSettings(WorldTraining):
     adapter_rank: int | None = None
     """Train only adapters of this rank in the dynamics, and merge them. 0 trains every weight.
     By default 64 for dynamics of more than 0.5 B weights, and otherwise 0."""
-    dynamics_fit: Stage = Stage(steps=6000, batch=256, rate=1e-3)
+    dynamics_fit: Stage = Stage(steps=3000, batch=512, rate=5e-4)
     vla: VlaOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
