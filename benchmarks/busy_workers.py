@@ -4,9 +4,9 @@
     python benchmarks/busy_workers.py
 
 A worker is busy while its simulator is answering a call. The time runs from starting the workers
-to closing them and the dataset. --beside times another checkout's command line on the first scenes,
-and compares their outcomes. With no --env, simulators that only sleep stand in, so that 16 of them
-need no 16 cores.
+to closing them and the dataset. --beside also times another checkout's command line, on the last
+number of --episodes, and compares the outcomes. With no --env, simulators that only sleep stand in,
+so that 16 of them need no 16 cores.
 """
 
 from __future__ import annotations
@@ -125,20 +125,20 @@ COMMANDS = {"eval": evaluated, "collect": collected}
 
 
 def time_ours(
-    command: str, kind: EnvKind, args: argparse.Namespace, out: Path
+    command: str, kind: EnvKind, args: argparse.Namespace, episodes: int, out: Path
 ) -> tuple[dict[str, Any], list[Any]]:
     kind = kind.with_training_layouts() if command == "collect" else kind
     player, seconds = open_player(args.policy, kind, args.device), list[float]()
     timed = replace(kind, connect=lambda: Timed(kind.open(), seconds), for_training=None)
     began = time.monotonic()
-    outcomes = COMMANDS[command](timed, player, args.episodes, args.workers, out)
+    outcomes = COMMANDS[command](timed, player, episodes, args.workers, out)
     spent = time.monotonic() - began
     outcomes = outcomes or outcomes_in(command, out)
     result = {
-        "episodes": args.episodes,
+        "episodes": episodes,
         "successes": sum(outcome[0] for outcome in outcomes),
         "busy": round(sum(seconds) / (args.workers * spent), 3),
-        "episodes_per_second": round(args.episodes / spent, 3),
+        "episodes_per_second": round(episodes / spent, 3),
     }
     return result, outcomes
 
@@ -146,7 +146,7 @@ def time_ours(
 def time_theirs(
     command: str, args: argparse.Namespace, out: Path, ours: list[Any]
 ) -> dict[str, Any]:
-    episodes = min(args.episodes, args.beside_episodes)
+    episodes = len(ours)
     line = (
         command, args.env, "--policy", args.policy, "--episodes", episodes, "--seed", SEED,
         "--workers", args.workers, "--device", args.device, "--out", out,
@@ -159,7 +159,7 @@ def time_theirs(
     return {
         "episodes": episodes,
         "episodes_per_second": round(episodes / float(printed.split()[-1]), 3),
-        "same_outcomes": outcomes_in(command, out) == ours[:episodes],
+        "same_outcomes": outcomes_in(command, out) == ours,
     }
 
 
@@ -168,20 +168,20 @@ def main() -> None:
     parser.add_argument("--env")
     parser.add_argument("--policy", default="random")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--episodes", type=int, default=500)
+    parser.add_argument("--episodes", type=int, nargs="+", default=[500])
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--beside", type=Path)
-    parser.add_argument("--beside-episodes", type=int, default=128)
     args = parser.parse_args()
     kind = find_env(args.env) if args.env else sleeping_env()
     for command in args.commands:
-        with tempfile.TemporaryDirectory() as folder:
-            result, outcomes = time_ours(command, kind, args, Path(folder, "ours"))
-            print(command, json.dumps(result), flush=True)
-            if args.beside:
-                result = time_theirs(command, args, Path(folder, "theirs"), outcomes)
-                print(command, "in", args.beside, json.dumps(result), flush=True)
+        for episodes in args.episodes:
+            with tempfile.TemporaryDirectory() as folder:
+                result, outcomes = time_ours(command, kind, args, episodes, Path(folder, "ours"))
+                print(command, json.dumps(result), flush=True)
+                if args.beside and episodes == args.episodes[-1]:
+                    result = time_theirs(command, args, Path(folder, "theirs"), outcomes)
+                    print(command, "in", args.beside, json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from scenes import TINY_SIZES, WIDE_SPEC, dot_episode, widened, write_dataset
 from oneiro.algorithms.fitting.distill import student_config
 from oneiro.algorithms.fitting.settings import DistillSettings
 from oneiro.backend.graphs import bucket_size
+from oneiro.core.interfaces import Observation
 from oneiro.data.starts import Starts
+from oneiro.policies.loading import open_policy
 from oneiro.workflows.bench.errors import rounding_errors
 from oneiro.workflows.bench.inputs import random_actions, random_starts, random_world
 from oneiro.workflows.bench.settings import INSTRUCTIONS, sized_config
@@ -43,6 +45,15 @@ def test_the_tuned_path_imagines_what_the_plain_one_does_as_the_batch_shrinks(st
         results.append(torch.cat(frames))
     moved = (results[0][:35] - results[0][40:75]).abs().mean()
     assert (results[0] - results[1]).abs().mean() < 0.1 * moved
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [1, 8, 9])
+def test_a_deployed_policy_acts_as_the_loaded_one_does(starter, rows):
+    files, device = open_policy(starter / "baseline"), torch.device("cuda")
+    starts = Starts(starter / "world/starts").draw(rows, 0.5, seed=0)
+    seen = Observation(np.arange(rows), starts.frames[:, -1], None, tuple(starts.instructions))
+    np.testing.assert_array_equal(files.deploy(device).act(seen), files.load(device).act(seen))
 
 
 @needs_gpu

@@ -1,5 +1,6 @@
 """The pool of worker processes."""
 
+import operator
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ from concurrent.futures import BrokenExecutor
 from multiprocessing import active_children
 from multiprocessing.connection import Connection
 
+import numpy as np
 import pytest
 
 from oneiro.core.pools import worker_pool
@@ -39,6 +41,14 @@ def test_results_and_errors_come_back_and_no_worker_is_left():
             pool.submit(int, "nine").result()
     assert "Traceback" in str(raised.value.__cause__)
     assert set(active_children()) <= before
+
+
+def test_a_jobs_arrays_arrive_whole_and_writable():
+    numbers = np.arange(600_000).reshape(100, -1)
+    with worker_pool(2) as pool:
+        for array in (numbers, numbers.T, numbers[:, ::7], numbers[:0]):
+            doubled = pool.submit(operator.iadd, array, array.copy()).result()
+            np.testing.assert_array_equal(doubled, 2 * array)
 
 
 def test_no_job_reads_the_rest_of_a_result_that_did_not_fit_in_memory(monkeypatch):

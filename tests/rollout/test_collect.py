@@ -10,6 +10,7 @@ pytest.importorskip("mujoco", reason="needs the MuJoCo simulator")
 
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset
+from oneiro.rollout import collect
 
 COLLECT = ("collect", "tabletop", "--frames", "png", "--cameras", "front", "--seed", 5)
 
@@ -43,6 +44,17 @@ def test_an_episode_depends_on_neither_workers_nor_its_neighbours(oneiro, starte
     oneiro(*flags, "--episodes", 5, "--workers", 3, "--out", tmp_path / "three")
     fewer = episodes(tmp_path / "three")
     assert_same(episodes(tmp_path / "one")[: len(fewer)], fewer)
+
+
+@pytest.mark.slow
+def test_large_episodes_get_files_of_their_own_with_their_replays(oneiro, tmp_path, monkeypatch):
+    flags = *COLLECT, "--policy", "expert", "--episodes", 3, "--replays", 1, "--workers", 2
+    oneiro(*flags, "--out", tmp_path / "together")
+    monkeypatch.setattr(collect, "PIXELS_PER_FILE", 1)
+    oneiro(*flags, "--out", tmp_path / "apart")
+    for name, files in (("together", 1), ("apart", 3)):
+        assert len(list(tmp_path.glob(f"{name}/data/*/*.parquet"))) == files
+    assert_same(episodes(tmp_path / "together"), episodes(tmp_path / "apart"))
 
 
 @pytest.mark.slow

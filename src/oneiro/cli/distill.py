@@ -8,7 +8,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from oneiro.algorithms.fitting.settings import DistillSettings
+from oneiro.algorithms.fitting.settings import DistillSettings, student_defaults
 from oneiro.api.calls import command
 from oneiro.api.options import (
     FromRecipe,
@@ -41,8 +41,9 @@ def distill(**given: Any) -> Result:
     with command(Args, given, DistillSettings) as (args, overrides):
         stored = retuned_distillation(stored_settings(args.out)) if args.resume else None
         settings = resolve_settings(
-            DistillSettings, "distill", recipe=args.recipe, overrides=overrides, stored=stored
-        )
+            DistillSettings, "distill", recipe=args.recipe, overrides=overrides, stored=stored,
+            defaults=student_defaults,
+        )  # fmt: skip
         config = fit_student(
             args.world,
             args.datasets,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
 import traceback
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -69,10 +69,14 @@ class _ProcessPool(Executor):
             process.kill()
 
     def _run(self, job: Callable[[], T]) -> T:
-        message = ForkingPickler.dumps(job)  # Its error is the job's, and no worker's death.
+        # Arrays go beside the pickle, since copying them into it would stall every other thread.
+        arrays: list[pickle.PickleBuffer] = []
+        message = pickle.dumps(job, 5, buffer_callback=arrays.append)  # Its error is the job's.
         pipe = self._idle.get()
         try:
-            pipe.send_bytes(message)
+            pipe.send((message, len(arrays)))
+            for array in arrays:
+                pipe.send_bytes(array.raw())
             pipe.poll(None)
             result: T
             result, error, where = self._receiver.submit(pipe.recv).result()
@@ -90,9 +94,16 @@ def _work(pipe: Connection) -> None:
     follow_parent()
     try:
         while True:
-            pipe.send(_outcome(pipe.recv()))
+            pipe.send(_outcome(_next_job(pipe)))
     except (EOFError, ConnectionError):
         return
+
+
+def _next_job(pipe: Connection) -> Callable[[], Any]:
+    message, count = pipe.recv()
+    arrays = [bytearray(pipe.recv_bytes()) for _ in range(count)]
+    job: Callable[[], Any] = pickle.loads(message, buffers=arrays)
+    return job
 
 
 def _outcome(job: Callable[[], T]) -> tuple[T | None, Exception | None, str]:

@@ -26,19 +26,23 @@ class VectorEnv:
     def __init__(self, kind: EnvKind, size: int, monitor: Monitor) -> None:
         self._members = [Member(kind, monitor) for _ in range(size)]
         self._threads = Waiters([member.close for member in self._members])
+        self._is_lane = False
 
     def call(self, method: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
+        if self._is_lane:  # Its simulator would stand still while two threads wake each other.
+            call = getattr(self._members[0], method)
+            return {row: self._threads.run(call, by_row[row], *arguments) for row in by_row}
         rows = {
             self._threads.submit(getattr(self._members[row], method), value, *arguments): row
             for row, value in by_row.items()
         }
-        return {rows[call]: call.result() for call in as_completed(rows)}
+        return {rows[future]: future.result() for future in as_completed(rows)}
 
     def split(self) -> list[VectorEnv]:
-        """One for each simulator. They are closed with this one."""
+        """One for each simulator, to be called from a thread each. They close with this one."""
         parts = [copy.copy(self) for _ in self._members]
         for part, member in zip(parts, self._members, strict=True):
-            part._members = [member]
+            part._members, part._is_lane = [member], len(parts) > 1
         return parts
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ class Waiters:
         self._changed, self._under_way, self._closed = threading.Condition(), 0, False
 
     def submit(self, call: Callable[..., T], *arguments: Any) -> Future[T]:
-        return self._threads.submit(self._run, call, arguments)
+        return self._threads.submit(self.run, call, *arguments)
 
     def stop(self) -> bool:
         """Lets no further call begin. Returns whether none is under way."""
@@ -38,7 +38,8 @@ class Waiters:
         self._close_all()
         self._threads.shutdown()  # Cancelling a queued call would not wake `as_completed`.
 
-    def _run(self, call: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def run(self, call: Callable[..., T], *arguments: Any) -> T:
+        """In the caller's own thread."""
         with self._changed:
             if self._closed:
                 raise AbandonedError

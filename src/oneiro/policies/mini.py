@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shutil
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from oneiro.backend.graphs import bucket_size
+from oneiro.backend.graphs import SMALLEST_BUCKET, GraphedBatches, bucket_size
 from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
 from oneiro.backend.weights import CPU, load_module
 from oneiro.core.files import read_document
@@ -85,6 +86,7 @@ class MiniPolicy(TrainablePolicy):
         super().__init__(config)
         assert config.size is not None
         self.exploration = 0.1
+        self._graph: GraphedBatches | None = None
         spec, size = config.spec, config.size
         self.eyes = nn.ModuleList(Keypoints(size) for _ in spec.cameras)
         self.text = nn.Linear(TEXT_FEATURES, TEXT_WIDTH)
@@ -127,11 +129,28 @@ class MiniPolicy(TrainablePolicy):
 
     @torch.no_grad()
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
+        inputs = self._inputs(observation)
+        rows, _, *size, _ = inputs["frames"].shape
+        fits = rows <= SMALLEST_BUCKET and size == [self.spec.height, self.spec.width]
+        compute = self._graph if self._graph and fits else self._exact_actions
+        return compute(*inputs.values())[0].cpu().numpy()
+
+    @torch.no_grad()
+    def capture_acting(self) -> None:
+        """On a GPU, a few rows then take one launch. Simulators that ask in turn wait for those."""
+        spec, device = self.spec, self.action_center.device
+        shape = 1, len(spec.cameras), spec.height, spec.width, 3
+        others = self.encode_inputs([""], np.zeros((1, len(spec.state))))
+        # Of a copy, since a graph would go on reading where moved weights once lay.
+        self._graph = GraphedBatches(deepcopy(self)._exact_actions)
+        # Now, since capturing in one of several threads would fail the others' calls.
+        self._graph(torch.zeros(shape, dtype=torch.uint8, device=device), *others.values())
+
+    def _exact_actions(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         # fp32 results vary in their last digit with the batch size, and contacts amplify that.
         # In fp64 the variation vanishes on rounding, so an episode never depends on its batch.
         exact = {name: tensor.double() for name, tensor in self.state_dict().items()}
-        mean = torch.func.functional_call(self, exact, kwargs=self._inputs(observation))
-        return self._to_actions(mean.float()).cpu().numpy()
+        return (self._to_actions(torch.func.functional_call(self, exact, inputs).float()),)
 
     @torch.no_grad()
     def sample(
@@ -233,6 +252,12 @@ class MiniCheckpoint(PolicyCheckpoint):
             # Only the last layer is smaller. Its rows give the actions in their order.
             tensor.copy_(weights[name][: len(tensor)])
         return short
+
+    def deploy(self, device: torch.device) -> MiniPolicy:
+        policy = self.load(device)
+        if device.type == "cuda":
+            policy.capture_acting()
+        return policy
 
     def shortened(self, chunk: int) -> MiniCheckpoint:
         assert self.config.size is not None

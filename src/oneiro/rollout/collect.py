@@ -104,8 +104,8 @@ def collect(
         batch = SCENES_OBSERVED_AT_CALLS
     cameras = (*spec.cameras, *player.cameras)
     with (
-        closing(RealEnv(kind, cameras, workers, monitor)) as env,
         closing(DatasetWriter(out, origin, video, workers, overwrite)) as writer,
+        closing(RealEnv(kind, cameras, workers, monitor)) as env,
         monitor.task("collect", 1.0, max(start / settings.episodes, played / limit)) as progress,
         Lanes(env, player) as lanes,
     ):

@@ -145,6 +145,15 @@ def test_a_distillation_that_began_with_other_defaults_resumes_with_its_own(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("steps", "share"), [(1, 1), (2, 0.9)])
+def test_a_student_learns_from_the_noise_that_its_sampler_meets(
+    oneiro, teacher, wide, coin, tmp_path, steps, share
+):
+    flags = "--out", tmp_path / "student", *QUICK, "--sampler.steps", steps
+    assert oneiro("distill", teacher, wide, *flags)["settings"]["pure_noise_share"] == share
+
+
+@pytest.mark.slow
 def test_imagining_stops_where_fitting_would_run_out_of_memory(
     oneiro, teacher, wide, dot_world, coin, tmp_path, monkeypatch
 ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from oneiro.algorithms.fitting.robot import RobotSettings
 from oneiro.core.errors import OneiroError, require_positive, require_range, require_seed
@@ -201,8 +202,8 @@ class DistillSettings(WorldTraining):
     memory_noise: float = 0.08
     """The most noise that training mixes into the memory, so that errors do not build up."""
     pure_noise_share: float = 1.0
-    """The share of training that starts from pure noise. Below 1, the student can also sample in
-    several steps."""
+    """The share of training that starts from pure noise. At 1 the student can sample in only one
+    step, so with more --sampler.steps the default is 0.9."""
     huber: float | None = 0.1
     """The threshold of a Huber loss for the dynamics. With it, the student imagines the teacher's
     likelier outcome instead of a blur of several."""
@@ -240,3 +241,10 @@ class DistillSettings(WorldTraining):
             raise OneiroError(
                 "encoder_widths may have at most 5 entries: the latent is 16 x smaller."
             )
+
+
+def student_defaults(table: dict[str, Any]) -> dict[str, Any]:
+    """A student that is to sample in several steps must also learn from less than pure noise."""
+    sampler = table.get("sampler")
+    several = isinstance(sampler, dict) and sampler.get("steps", 1) != 1
+    return {"pure_noise_share": WorldTraining.pure_noise_share} if several else {}

@@ -7,7 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from oneiro.algorithms.fitting.pretrained import PretrainedInit
-from oneiro.algorithms.fitting.settings import CloneSettings, DistillSettings, WorldFitSettings
+from oneiro.algorithms.fitting.settings import (
+    CloneSettings,
+    DistillSettings,
+    WorldFitSettings,
+    student_defaults,
+)
 from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.config.recipes import architecture_defaults, merged
 from oneiro.core.errors import OneiroError
@@ -91,6 +96,8 @@ def resolve_tables(
     cloning = {"every": robot_chunk or policy.config.chunk, "actions": fit.robot.actions}
     eval_defaults = {"policy": "", "chunk": chunk, "repeat_unsafe": False}
     expert_defaults = {"policy": EXPERT, "cameras": cameras}
+    student = to_plain(DistillSettings(success=fit.success))
+    student |= student_defaults(recipe.distill or {})
 
     return FinetuneTables(
         collect=table("collect", CollectSettings, recording),
@@ -100,9 +107,7 @@ def resolve_tables(
         audit=table("audit", AuditSettings, {"success": to_plain(train.success)}),
         train=train,
         eval=table("eval", EvalSettings, eval_defaults),
-        distill=optional(
-            "distill", DistillSettings, to_plain(DistillSettings(success=fit.success))
-        ),
+        distill=optional("distill", DistillSettings, student),
         demonstrations=optional("demonstrations", CollectSettings, expert_defaults),
         baseline=baseline,
         final=optional("final", FinalSettings, eval_defaults),
