@@ -17,9 +17,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,21 @@ class Timed:
         return timed
 
 
+class TimedLock:
+    """A player's lock that adds up the seconds of waiting for it and of holding it."""
+
+    def __init__(self, lock: AbstractContextManager[Any]) -> None:
+        self._lock, self._began, self.seconds = lock, threading.local(), list[float]()
+
+    def __enter__(self) -> None:
+        self._began.at = time.monotonic()
+        self._lock.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._lock.__exit__(*failure)
+        self.seconds.append(time.monotonic() - self._began.at)
+
+
 def sleeping_env() -> EnvKind:
     spec = find_env("tabletop").spec
     spec = replace(spec, height=SIDE, width=SIDE, cameras=spec.cameras[:1])
@@ -130,14 +146,15 @@ def time_ours(
     kind = kind.with_training_layouts() if command == "collect" else kind
     player, seconds = open_player(args.policy, kind, args.device), list[float]()
     timed = replace(kind, connect=lambda: Timed(kind.open(), seconds), for_training=None)
-    began = time.monotonic()
-    outcomes = COMMANDS[command](timed, player, episodes, args.workers, out)
+    began, lock = time.monotonic(), TimedLock(player.lock)
+    outcomes = COMMANDS[command](timed, replace(player, lock=lock), episodes, args.workers, out)
     spent = time.monotonic() - began
     outcomes = outcomes or outcomes_in(command, out)
     result = {
         "episodes": episodes,
         "successes": sum(outcome[0] for outcome in outcomes),
         "busy": round(sum(seconds) / (args.workers * spent), 3),
+        "waiting_for_the_policy": round(sum(lock.seconds) / (args.workers * spent), 3),
         "episodes_per_second": round(episodes / spent, 3),
     }
     return result, outcomes
@@ -152,9 +169,10 @@ def time_theirs(
         "--workers", args.workers, "--device", args.device, "--out", out,
         *(("--videos", 0) if command == "eval" else ()),
     )  # fmt: skip
+    paths = os.pathsep.join([str(args.beside / "src"), os.environ.get("PYTHONPATH", "")])
     printed = subprocess.check_output(
         [sys.executable, "-c", TIMED_COMMAND, *map(str, line)],
-        env=os.environ | {"PYTHONPATH": str(args.beside / "src")},
+        env=os.environ | {"PYTHONPATH": paths},
     )
     return {
         "episodes": episodes,

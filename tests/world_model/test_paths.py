@@ -1,5 +1,7 @@
 """The tuned ways of imagining with the Wan VAE give what the plain way gives."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,15 +9,22 @@ from scenes import REST, WIDE_SPEC, dot_episode, stored, widened
 
 from oneiro import OneiroError
 from oneiro.algorithms.fitting.dynamics import replay
+from oneiro.backend.offload import Parkable
 from oneiro.backend.passes import InPasses
 from oneiro.data.starts import StartBatch
 from oneiro.integrations.wovr import released
 from oneiro.rollout.imagined import replay_actions
 from oneiro.world_model.video.codecs.config import CodecConfig, WanConfig
-from oneiro.world_model.video.config import RewardModelConfig, SamplerConfig, WorldConfig
+from oneiro.world_model.video.config import (
+    RewardModelConfig,
+    SamplerConfig,
+    SuccessRule,
+    WorldConfig,
+)
+from oneiro.world_model.video.env import ImaginedEnv
 from oneiro.world_model.video.imagination import Imagination
 from oneiro.world_model.video.model import World
-from oneiro.world_model.video.tuned import anchors
+from oneiro.world_model.video.tuned import anchors, winograd
 from oneiro.world_model.video.tuned.dit import TunedDiT
 
 
@@ -55,6 +64,17 @@ def test_sharing_the_anchors_work_changes_nothing(world, monkeypatch, steps, cac
     assert difference.max() <= 1
     assert difference.float().mean() < 0.01
     assert (plain[1][1] != plain[1][2]).float().mean() > 0.3
+
+
+def test_parking_frees_the_derived_weights_too_and_changes_nothing(world, monkeypatch):
+    monkeypatch.setattr(winograd, "LEAST_CHANNELS", 1)
+    imagination = Imagination(copy.deepcopy(world))
+    before, derived = play(imagination, 8), imagination.path.derived_weights
+    parkable = Parkable(ImaginedEnv(imagination, SuccessRule()).weights)
+    parkable.park()
+    assert [weight.untyped_storage().nbytes() for weight in derived] == [0] * (3 + 9 * 2 * 5)
+    parkable.fetch()
+    torch.testing.assert_close(play(imagination, 8), before, atol=0, rtol=0)
 
 
 def test_each_anchor_is_worked_out_once_for_its_group(world):

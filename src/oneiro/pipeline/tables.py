@@ -123,7 +123,8 @@ def divide_budget(
         raise OneiroError(
             f"budget is {settings.budget}, but measuring takes {measured} episodes, and each of "
             f"{settings.rounds} rounds records at least {FEWEST_RECORDED}. Raise it above "
-            f"{least - 1}, or lower rounds or eval.episodes."
+            f"{least - 1} with --eval.episodes {evaluation.episodes}, or lower rounds or "
+            "eval.episodes."
         )
     if share >= MAX_EPISODES:
         raise OneiroError(f"A round records fewer than {MAX_EPISODES:,} episodes. Lower budget.")

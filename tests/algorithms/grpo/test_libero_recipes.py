@@ -87,11 +87,11 @@ def test_training_every_weight_needs_several_gpus(full_size):
 
 @pytest.mark.slow
 def test_the_calculated_time_is_near_the_measured_one(full_size):
-    """`bench train --size released` took 24.2 s."""
+    """`bench train --size released` took 18.0 s, with its groups' first observations shared."""
     settings, footprint = recipe("libero-goal"), open_policy(full_size).footprint
     settings = replace(settings, horizon=32, grpo=replace(settings.grpo, groups=8))
     memory = plan_memory(footprint, WORLD, settings, 79 * GIB, 1)
-    assert h100_seconds(footprint, WORLD, settings, memory) == pytest.approx(24.2, rel=0.05)
+    assert 18.0 < h100_seconds(footprint, WORLD, settings, memory) < 1.1 * 18.0
 
 
 @pytest.mark.slow

@@ -17,9 +17,9 @@ USABLE_SHARE, CACHE_SHARE = 0.85, 0.3
 MOST_TOKENS, MOST_ROWS, FEWEST_ROWS, CPU_ROWS = 4500, 256, 4, 64
 KEPT_MARGIN, RECOMPUTED_SHARE = 1.15, 1 / 6
 SMALLEST_ROLLOUT_BYTES = 4 * GIB
-# Measured on an H100 at the released sizes. docs/speed.md has the method.
-WORLD_FLOP_PER_SECOND, POLICY_FLOP_PER_SECOND = 600e12, 285e12
-REFERENCE_SLOWDOWN = 1.5
+# The plain networks' arithmetic, over the times on an H100 that docs/speed.md gives.
+WORLD_FLOP_PER_SECOND, POLICY_FLOP_PER_SECOND, TUNED_POLICY_FLOP_PER_SECOND = 690e12, 285e12, 390e12
+REFERENCE_SLOWDOWN = 1.75
 RELEASED_VAE_FLOP, RELEASED_VAE_SIZE = 14.3e12, 256**2 * 256**2
 
 
@@ -116,10 +116,11 @@ def h100_seconds(
     per_call = world.robot_chunk or CHUNK * world.spec.frame_stride
     calls = math.ceil(world.steps_within(settings.horizon) / per_call)
     chunks = math.ceil(world.frames_within(settings.horizon) / CHUNK)
-    passes = grpo.epochs * (2 + trains_whole(footprint, settings) + memory.recompute) + bool(
-        grpo.kl
-    )
-    policy = (footprint.acting_flop + passes * footprint.scoring_flop) / POLICY_FLOP_PER_SECOND
+    whole = trains_whole(footprint, settings)
+    passes = grpo.epochs * (2 + whole + memory.recompute) + bool(grpo.kl)
+    tuned = footprint.adapter_weights_per_rank and not whole
+    rate = TUNED_POLICY_FLOP_PER_SECOND if tuned else POLICY_FLOP_PER_SECOND
+    policy = (footprint.acting_flop + passes * footprint.scoring_flop) / rate
     imagining = _world_flop(world) / WORLD_FLOP_PER_SECOND
     imagining *= REFERENCE_SLOWDOWN if settings.reference else 1
     return grpo.groups * grpo.group_size * (calls * policy + chunks * imagining)

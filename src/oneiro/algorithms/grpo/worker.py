@@ -40,7 +40,7 @@ class Worker:
     ) -> None:
         self._env, self.spec, self.max_steps = env, env.spec, env.max_steps
         self._settings, self._memory, self.ranks = settings, memory, ranks
-        self._world = Parkable(env.world.parameters() if memory.offload != "never" else ())
+        self._world = Parkable(env.weights if memory.offload != "never" else ())
         self._world.park()
         self.policy = policy = load_policy()
         _prepare(policy, settings, memory)

@@ -36,6 +36,10 @@ class ImaginedEnv:
         self._imagination, self._rule = imagination, rule
         self._device = imagination.world.device
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [*self.world.parameters(), *self._imagination.path.derived_weights]
+
     def reset(
         self, starts: StartBatch, group_size: int = 1, seed: int = 0, place: Place | None = None
     ) -> Observation[Tensor]:

@@ -6,7 +6,7 @@ A path's state is one tensor for the anchor and one for the memory, with a row f
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -28,6 +28,9 @@ PIECE_PIXELS = 2**19
 
 
 class Path(ABC):
+    derived_weights: Sequence[Tensor] = ()
+    """Those that it has worked out from the world model's, and holds beside them."""
+
     def __init__(self, world: World) -> None:
         self._world = world
 
@@ -95,6 +98,7 @@ class SharedAnchorPath(Path):
 
     def __init__(self, world: World, codec: WanCodec, moved: Callable[[], None]) -> None:
         self._world, self._vae = world, TunedWan(codec)
+        self.derived_weights = self._vae.derived_weights
         self._piece = max(1, scaled_to_card(PIECE_PIXELS, world.device) // world.config.spec.pixels)
         self._bank = AnchorBank(codec, self._piece, moved)
 

@@ -7,6 +7,7 @@ clip has a slot, so the clips of a group share it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,11 @@ class TunedWan:
             for block in stage.upsamples
             if isinstance(block, plain.ResidualBlock) and suits(block)
         }
+
+    @property
+    def derived_weights(self) -> list[Tensor]:
+        convs = chain.from_iterable(self._winograd.values())
+        return [*self._folded.values(), *(weight for conv in convs for weight in conv.weights)]
 
     def encode(self, pictures: Tensor, bank: Sequence[Tensor], slots: Tensor) -> Tensor:
         codec, anchors = self._codec, _Anchors(iter(bank), slots)
@@ -181,8 +187,8 @@ def _fold_doubling(weight: Tensor) -> Tensor:
     return folded.to(weight.dtype).contiguous(memory_format=torch.channels_last)
 
 
-def _layers(chain: nn.Sequential) -> list[Any]:
-    return list(chain)
+def _layers(sequence: nn.Sequential) -> list[Any]:
+    return list(sequence)
 
 
 def _channels_first(video: Tensor) -> Tensor:

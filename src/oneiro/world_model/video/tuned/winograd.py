@@ -35,7 +35,7 @@ class WinogradConv:
         # By Cauchy-Schwarz no product passes this bound, whatever the video.
         bound = _longest_pixel(norm) * points.norm(dim=2).sum(dim=(2, 3)).amax(dim=0)  # [outputs]
         self._scales = (bound / LARGEST_VALUE).clamp(min=1e-20)
-        self._weights = [
+        self.weights = [
             point.to(self._dtype).contiguous(memory_format=torch.channels_last)
             for point in points / self._scales[:, None, None, None]
         ]
@@ -48,7 +48,7 @@ class WinogradConv:
         points = norm_silu_to_points(x, self._gamma, anchors, slots, self._dtype)
         products = [
             F.conv2d(point.permute(0, 3, 1, 2), weight, padding=1).permute(0, 2, 3, 1).contiguous()
-            for point, weight in zip(points, self._weights, strict=True)
+            for point, weight in zip(points, self.weights, strict=True)
         ]
         frames = frames_from_points(products, self._scales, self._bias, skip)
         return frames.unflatten(0, x.shape[:2])
