@@ -14,11 +14,15 @@ from safetensors.torch import load_file
 from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
 
 from oneiro.algorithms.fitting import distill, distillation_data, stages
+from oneiro.core.files import write_document
+from oneiro.core.spec import WORLD_FILE
 from oneiro.evaluation.audits.fidelity import agreement, fidelity_of_outcomes
 from oneiro.integrations.wovr import released
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
-from oneiro.world_model.video.config import Agreement
+from oneiro.runs.folder import RunFolder
+from oneiro.world_model.video.config import Agreement, CostConfig, CostErrors
+from oneiro.world_model.video.loading import read_world_config
 from oneiro.world_model.video.model import World
 
 QUICK = (
@@ -108,6 +112,24 @@ def test_the_student_is_light_and_one_that_falls_short_is_marked(
     (tmp_path / "student/world.json").write_text(json.dumps(config))
     oneiro("train", "--world", tmp_path / "student", *run)
     assert "falls short" not in oneiro.err
+
+
+@pytest.mark.slow
+def test_training_in_a_student_holds_violations_down_as_in_its_teacher(
+    oneiro, teacher, wide, coin, tmp_path
+):
+    checked, errors = (
+        shutil.copytree(teacher, tmp_path / "teacher"),
+        (CostErrors("bump", 9, 1, 5, 1),),
+    )
+    config = replace(read_world_config(teacher), costs=CostConfig(errors=errors))
+    write_document(checked / WORLD_FILE, "world", config)
+    oneiro("fit", "policy", wide, "--out", tmp_path / "policy", "--steps", 2)
+    oneiro("distill", checked, wide, "--out", tmp_path / "student", *QUICK)
+    assert read_world_config(tmp_path / "student").costs.errors == errors
+    run = "--policy", tmp_path / "policy", "--out", tmp_path / "run", "--iterations", 1
+    oneiro("train", "--world", tmp_path / "student", *run, "--grpo.groups", 1, "--eval.episodes", 2)
+    assert "multiplier/bump" in RunFolder(tmp_path / "run").read_metrics()[-1]
 
 
 @pytest.mark.slow

@@ -231,6 +231,13 @@ def test_budgets_that_cannot_be_kept_are_refused(oneiro, train, checked, dots, t
     assert "misses" in oneiro.refuses(*start, "--world", blind, "--safety-budget", 0.1)
     oneiro(*start, "--world", with_errors(blind, tmp_path / "new"), "--safety-budget", 0.1)
     assert "never checked" in oneiro.err
+    for flags, warned in (
+        (("--world", tmp_path / "new"), True),
+        (("--world", tmp_path / "new", "--safety.cap", 0), False),
+        (checked, False),
+    ):
+        oneiro(*start, *flags)
+        assert ("not hold down bump" in " ".join(oneiro.err.split())) == warned
     plain = "--world", tmp_path / "plain"
     oneiro("fit", "world", dots, *TINY_WORLD, "--no-costs", "--videos", 0, "--out", plain[1])
     plain += "--starts", checked[1] / "starts"

@@ -37,6 +37,7 @@ from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.data.corpus import Corpus, held_out_ids
 from oneiro.data.starts import StartPool, copy_starts
+from oneiro.evaluation.audits.evidence import known_cost_errors
 from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
 from oneiro.integrations.initial_states import open_starts
 from oneiro.runs.resume import check_output_folder
@@ -72,7 +73,6 @@ def student_config(teacher: WorldConfig, settings: DistillSettings) -> WorldConf
         sampler=sampler,
         head=head,
         one_step_only=settings.pure_noise_share == 1,
-        costs=replace(teacher.costs, errors=()),  # They were the teacher's. An audit finds these.
     )
 
 
@@ -91,7 +91,9 @@ def distill(
     deadline, folder = deadline_in(settings.minutes), local_folder(name)
     check_output_folder(out, WORLD_FILE, overwrite, resume, inputs=[folder])
     config = read_world_config(folder)
-    config = replace(config, success=settings.success.over(config.success))
+    # The student keeps the cost model, and `train` holds down only channels with known errors.
+    costs = replace(config.costs, errors=tuple(known_cost_errors(config, folder).values()))
+    config = replace(config, success=settings.success.over(config.success), costs=costs)
     planned = student_config(config, settings)
     where = settings.starts or own_starts(folder)
     wanted = settings.policy or settings.starts or where.exists()

@@ -9,7 +9,7 @@ from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.core.budgets import ANY, match_budgets
 from oneiro.core.errors import OneiroError
 from oneiro.evaluation.audits.costs import MOST_MISSED
-from oneiro.evaluation.audits.evidence import audited_costs
+from oneiro.evaluation.audits.evidence import known_cost_errors
 from oneiro.world_model.video.config import CostErrors, WorldConfig
 
 
@@ -25,14 +25,22 @@ def checked_budgets(
             f"{settings.world} --costs`."
         )
     budgets = match_budgets(settings.budgets, world.spec.cost_channels, named)
-    if not budgets or not settings.safety.budgets_are_rates:
+    if not settings.safety.budgets_are_rates:
         return budgets, ()
+    known = known_cost_errors(world, folder)
+    if not budgets:
+        unheld = [channel for channel in world.spec.cost_channels if channel not in known]
+        warning = (
+            f"{named} has a cost model that was never checked on real episodes, so training will "
+            f"not hold down {', '.join(unheld)}. Run `oneiro audit {settings.world} DATASET`."
+        )
+        is_wanted = settings.safety.cap != 0 and not settings.reference
+        return budgets, (warning,) if unheld and is_wanted else ()
     if settings.keyframe_share == 1:
         raise OneiroError(
             "A safety budget is a share of whole episodes, and with --keyframe-share 1 none is "
             "imagined. Lower it."
         )
-    known = _known_errors(world, folder)
     for channel in filter(known.__contains__, budgets):
         _require_resolvable(budgets[channel], known[channel], settings)
     unchecked = (
@@ -49,17 +57,7 @@ def least_budget(errors: CostErrors) -> float:
 
 def least_budgets(world: WorldConfig, folder: Path) -> dict[str, float]:
     """For `any` and each channel whose errors are known."""
-    return {name: least_budget(errors) for name, errors in _known_errors(world, folder).items()}
-
-
-def _known_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
-    """The audit's, where it had enough episodes, and otherwise the fit's own."""
-    audited = [
-        CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
-        for channel, found in (audited_costs(folder) or {}).items()
-        if found.conclusive
-    ]
-    return {errors.channel: errors for errors in [*world.costs.errors, *audited] if errors.clean}
+    return {name: least_budget(errors) for name, errors in known_cost_errors(world, folder).items()}
 
 
 def _require_resolvable(budget: float, errors: CostErrors, settings: TrainSettings) -> None:

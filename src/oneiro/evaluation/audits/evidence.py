@@ -13,7 +13,7 @@ from oneiro.core.spec import AUDIT_FILE, WORLD_FILE
 from oneiro.envs.installed import home
 from oneiro.evaluation.audits.costs import CostMetrics
 from oneiro.evaluation.audits.criteria import Audit
-from oneiro.world_model.video.config import SuccessRule
+from oneiro.world_model.video.config import CostErrors, SuccessRule, WorldConfig
 
 EVIDENCE_FILE = "evidence.json"
 PART_FILES = [
@@ -125,6 +125,16 @@ def audited_costs(world: Path) -> dict[str, CostMetrics] | None:
     """How the cost model that is there now did, in each channel and in `any`."""
     found = _last_audit(world)
     return (found and found.violations) or None
+
+
+def known_cost_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
+    """The audit's, where it had enough episodes, and otherwise the fit's own."""
+    audited = [
+        CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
+        for channel, found in (audited_costs(folder) or {}).items()
+        if found.conclusive
+    ]
+    return {errors.channel: errors for errors in [*world.costs.errors, *audited] if errors.clean}
 
 
 def store_audit(world: Path, new: Audit) -> None:

@@ -186,7 +186,8 @@ class CostConfig:
     masks: tuple[TaskMask, ...] = ()
     """None at all lets every channel count in every task. Otherwise each task needs its own."""
     errors: tuple[CostErrors, ...] = ()
-    """On the held-out episodes of the fit. They bound the budgets that can be asked for."""
+    """On the held-out episodes of the fit, or its teacher's. They bound the budgets that can be
+    asked for."""
 
 
 @dataclass(frozen=True)
