@@ -3,10 +3,10 @@
     python benchmarks/busy_workers.py --env libero/spatial/0 --policy POLICY [--beside CHECKOUT]
     python benchmarks/busy_workers.py
 
-A worker is busy while its simulator is answering a call. The time runs from starting the workers
-to closing them and the dataset. --beside also times another checkout's command line, on the last
-number of --episodes, and compares the outcomes. With no --env, simulators that only sleep stand in,
-so that 16 of them need no 16 cores.
+A worker is busy while its simulator is answering a call. The time runs from starting the workers to
+closing them and the dataset. --beside also times the command lines of this checkout and of another,
+and compares their outcomes. With no --env, simulators that only sleep stand in, so that 16 of them
+need no 16 cores.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ from oneiro.rollout.settings import CollectSettings
 
 SEED = 1_000_000
 STEP_SECONDS, RESET_SECONDS, MAX_STEPS, SIDE = 0.04, 1.0, 220, 16
-# Like ours, its time leaves out importing PyTorch and starting CUDA.
+CHECKOUT = Path(__file__).resolve().parents[1]
+# Its time leaves out importing PyTorch and starting CUDA.
 TIMED_COMMAND = """
 import sys, time, torch
 from oneiro.cli.main import main
@@ -140,45 +141,42 @@ def outcomes_in(command: str, out: Path) -> list[Any]:
 COMMANDS = {"eval": evaluated, "collect": collected}
 
 
-def time_ours(
-    command: str, kind: EnvKind, args: argparse.Namespace, episodes: int, out: Path
-) -> tuple[dict[str, Any], list[Any]]:
+def time_workers(
+    command: str, kind: EnvKind, args: argparse.Namespace, episodes: int
+) -> dict[str, Any]:
     kind = kind.with_training_layouts() if command == "collect" else kind
     player, seconds = open_player(args.policy, kind, args.device), list[float]()
     timed = replace(kind, connect=lambda: Timed(kind.open(), seconds), for_training=None)
-    began, lock = time.monotonic(), TimedLock(player.lock)
-    outcomes = COMMANDS[command](timed, replace(player, lock=lock), episodes, args.workers, out)
-    spent = time.monotonic() - began
-    outcomes = outcomes or outcomes_in(command, out)
-    result = {
+    with tempfile.TemporaryDirectory() as folder:
+        began, lock, out = time.monotonic(), TimedLock(player.lock), Path(folder)
+        outcomes = COMMANDS[command](timed, replace(player, lock=lock), episodes, args.workers, out)
+        spent = time.monotonic() - began
+        outcomes = outcomes or outcomes_in(command, out)
+    return {
         "episodes": episodes,
         "successes": sum(outcome[0] for outcome in outcomes),
         "busy": round(sum(seconds) / (args.workers * spent), 3),
         "waiting_for_the_policy": round(sum(lock.seconds) / (args.workers * spent), 3),
         "episodes_per_second": round(episodes / spent, 3),
     }
-    return result, outcomes
 
 
-def time_theirs(
-    command: str, args: argparse.Namespace, out: Path, ours: list[Any]
-) -> dict[str, Any]:
-    episodes = len(ours)
-    line = (
-        command, args.env, "--policy", args.policy, "--episodes", episodes, "--seed", SEED,
-        "--workers", args.workers, "--device", args.device, "--out", out,
-        *(("--videos", 0) if command == "eval" else ()),
-    )  # fmt: skip
-    paths = os.pathsep.join([str(args.beside / "src"), os.environ.get("PYTHONPATH", "")])
-    printed = subprocess.check_output(
-        [sys.executable, "-c", TIMED_COMMAND, *map(str, line)],
-        env=os.environ | {"PYTHONPATH": paths},
-    )
-    return {
-        "episodes": episodes,
-        "episodes_per_second": round(episodes / float(printed.split()[-1]), 3),
-        "same_outcomes": outcomes_in(command, out) == ours,
-    }
+def time_checkout(checkout: Path, command: str, args: argparse.Namespace) -> list[Any]:
+    """Prints the speed of its whole command, and returns the outcomes."""
+    paths = os.pathsep.join([str(checkout / "src"), os.environ.get("PYTHONPATH", "")])
+    with tempfile.TemporaryDirectory() as folder:
+        line = (
+            command, args.env, "--policy", args.policy, "--episodes", args.beside_episodes,
+            "--seed", SEED, "--workers", args.workers, "--device", args.device, "--out", folder,
+            *(("--videos", 0) if command == "eval" else ()),
+        )  # fmt: skip
+        printed = subprocess.check_output(
+            [sys.executable, "-c", TIMED_COMMAND, *map(str, line)],
+            env=os.environ | {"PYTHONPATH": paths},
+        )
+        speed = args.beside_episodes / float(printed.split()[-1])
+        print(f"{command} in {checkout}: {speed:.3f} episodes a second", flush=True)
+        return outcomes_in(command, Path(folder))
 
 
 def main() -> None:
@@ -190,16 +188,17 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--beside", type=Path)
+    parser.add_argument("--beside-episodes", type=int, default=64)
     args = parser.parse_args()
     kind = find_env(args.env) if args.env else sleeping_env()
+    if kind.make_simulator or (kind.launch and kind.launch.shared):
+        parser.error(f"The simulators of {kind.name} share their processes. Name another --env.")
     for command in args.commands:
         for episodes in args.episodes:
-            with tempfile.TemporaryDirectory() as folder:
-                result, outcomes = time_ours(command, kind, args, episodes, Path(folder, "ours"))
-                print(command, json.dumps(result), flush=True)
-                if args.beside and episodes == args.episodes[-1]:
-                    result = time_theirs(command, args, Path(folder, "theirs"), outcomes)
-                    print(command, "in", args.beside, json.dumps(result), flush=True)
+            print(command, json.dumps(time_workers(command, kind, args, episodes)), flush=True)
+        if args.beside:
+            ours, theirs = (time_checkout(one, command, args) for one in (CHECKOUT, args.beside))
+            print(f"The outcomes {'are the same' if ours == theirs else 'differ'}.", flush=True)
 
 
 if __name__ == "__main__":

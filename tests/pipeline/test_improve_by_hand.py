@@ -378,6 +378,19 @@ def halved(_name, tensor):
     return 0.5 * tensor
 
 
+def test_a_resumed_student_keeps_the_earlier_defaults_and_nothing_else(oneiro, person):
+    def resumed_with(table, *flags):
+        Path("recipe.toml").write_text(RECIPE.replace("budget = 26", "budget = 100") + table)
+        oneiro(*LINE, *flags)
+        return json.loads(Path("run/improve.json").read_text())["settings"].get("distill")
+
+    resumed_with("[distill]\nrollouts = 16\nmemory_noise = 0.15\n", "--distill.huber", "None")
+    student = resumed_with("[distill]\nsampler = { steps = 2 }\n")
+    assert (student["rollouts"], student["memory_noise"]) == (8000, 0.15)
+    assert (student["huber"], student["pure_noise_share"]) == (None, 0.9)
+    assert resumed_with("") is None
+
+
 def test_the_worlds_pace_reaches_the_robot_and_a_stage_to_come_may_change(oneiro, person):
     def resumed_with(fit, more=""):
         Path("recipe.toml").write_text(RECIPE.replace("{}", f"{{ {fit} }}") + more)

@@ -58,6 +58,16 @@ def test_large_episodes_get_files_of_their_own_with_their_replays(oneiro, tmp_pa
 
 
 @pytest.mark.slow
+def test_videos_are_cut_into_the_same_files_by_any_workers(oneiro, tmp_path, monkeypatch):
+    monkeypatch.setattr(collect, "PIXELS_PER_FILE", 2**20)
+    flags = "collect", "tabletop", "--cameras", "front", "--policy", "expert", "--episodes", 24
+    for workers in (1, 3):
+        oneiro(*flags, "--workers", workers, "--out", tmp_path / str(workers))
+    assert len(list(tmp_path.glob("1/videos/*/*/*.mp4"))) > 2
+    assert_same(episodes(tmp_path / "1"), episodes(tmp_path / "3"))
+
+
+@pytest.mark.slow
 def test_replays_repeat_a_success_with_one_offset_for_each_chunk(oneiro, tmp_path):
     flags = "--policy", "expert", "--episodes", 6, "--replays", 2, "--replay-noise", 0.15
     oneiro(*COLLECT, *flags, "--out", tmp_path, "--workers", 1)

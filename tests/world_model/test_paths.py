@@ -58,6 +58,7 @@ def play(imagination, steps):
 @pytest.mark.parametrize("cache", [0, 2**30])
 def test_sharing_the_anchors_work_changes_nothing(world, monkeypatch, steps, cache):
     monkeypatch.setattr(anchors, "BANK_BYTES", cache)
+    monkeypatch.setattr(winograd, "LEAST_CHANNELS", 8)  # So that layers of both kinds run.
     plain, shared = (play(Imagination(world, tuned), steps) for tuned in (False, True))
     torch.testing.assert_close(shared[0], plain[0], atol=1e-3, rtol=0)
     difference = (shared[1].int() - plain[1].int()).abs()

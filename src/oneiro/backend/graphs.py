@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -23,7 +24,7 @@ def capture(function: Callable[[], T], pool: Any = None) -> Callable[[], T]:
             function()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):
+    with torch.cuda.graph(graph, pool, _capturing_stream(torch.cuda.current_device())):
         result = function()
 
     def replay() -> T:
@@ -31,6 +32,12 @@ def capture(function: Callable[[], T], pool: Any = None) -> Callable[[], T]:
         return result
 
     return replay
+
+
+@cache
+def _capturing_stream(device: int) -> torch.cuda.Stream:
+    """PyTorch's own stays on the first GPU. Graphs share memory only within one stream."""
+    return torch.cuda.Stream(device)
 
 
 def bucket_size(rows: int) -> int:

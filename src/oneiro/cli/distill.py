@@ -19,7 +19,7 @@ from oneiro.api.options import (
 from oneiro.api.results import Result
 from oneiro.api.terminal import Terminal
 from oneiro.config.resolve import resolve_settings
-from oneiro.core.migrations import retuned_distillation
+from oneiro.core.migrations import earlier_distill_defaults
 from oneiro.core.records import to_plain
 
 
@@ -39,7 +39,7 @@ def distill(**given: Any) -> Result:
     from oneiro.backend.device import pick_device
 
     with command(Args, given, DistillSettings) as (args, overrides):
-        stored = retuned_distillation(stored_settings(args.out)) if args.resume else None
+        stored = earlier_distill_defaults(stored_settings(args.out)) if args.resume else None
         settings = resolve_settings(
             DistillSettings, "distill", recipe=args.recipe, overrides=overrides, stored=stored,
             defaults=student_defaults,

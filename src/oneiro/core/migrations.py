@@ -19,6 +19,10 @@ Table = dict[str, Any]
 REMOVED_SETTINGS = "coach", "match_policy", "revisit_share", "log_ratio_limit"
 # What version 1 assumed of a large policy, and what a user is now asked to state.
 ASSUMED_VLA_OPTIONS = {"prompt": "plain", "horizon": 10, "relative": [False], "flip_gripper": True}
+EARLIER_DISTILL_DEFAULTS = {
+    "rollouts": 4000, "pure_noise_share": 0.9, "huber": None, "memory_noise": 0.15,
+    "head_noise": 0.15, "dynamics_fit": {"steps": 6000, "batch": 256, "rate": 1e-3},
+}  # fmt: skip
 
 
 def latest_version(kind: str) -> int:
@@ -140,10 +144,17 @@ def retuned_settings(train: Table) -> Table:
     return {"grpo": {name: grpo[name] for name in names if name in grpo}}
 
 
-def retuned_distillation(distill: Table) -> Table:
-    """A job's own values of the `distill` settings whose defaults have changed."""
-    names = "rollouts", "pure_noise_share", "huber", "memory_noise", "head_noise", "dynamics_fit"
-    return {name: distill[name] for name in names if name in distill}
+def earlier_distill_defaults(stored: Table) -> Table:
+    """Those that a job's `stored` settings still hold. It resumes with them."""
+    return _in_common(stored, EARLIER_DISTILL_DEFAULTS)
+
+
+def _in_common(first: Table, second: Table) -> Table:
+    return {
+        name: _in_common(_table(first, name), value) if isinstance(value, dict) else value
+        for name, value in second.items()
+        if name in first and (isinstance(value, dict) or first[name] == value)
+    }
 
 
 def with_assumptions_stated(stored: Table, given: Table) -> Table:

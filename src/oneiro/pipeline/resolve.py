@@ -11,7 +11,7 @@ from oneiro.config.recipes import read_recipe
 from oneiro.config.resolve import override_table, resolve_settings
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
-from oneiro.core.migrations import require_resumable, retuned_distillation, retuned_settings
+from oneiro.core.migrations import earlier_distill_defaults, require_resumable, retuned_settings
 from oneiro.evaluation.rounds import ImproveFolder
 from oneiro.pipeline.finetune.settings import ROBOT_BUDGET, FinetuneRecipe
 from oneiro.pipeline.residual.settings import ROBOT_DEFAULTS, ResidualRecipe
@@ -55,11 +55,11 @@ def resolve_improve(
         return replace(settings, datasets=_with_earlier(settings.datasets, earlier))
     if is_url(str(given.get("policy"))):
         raise OneiroError("A served policy cannot be fine-tuned. Pass --method residual.")
-    retuned = {
-        name: own_values(stored[name])
-        for name, own_values in (("train", retuned_settings), ("distill", retuned_distillation))
-        if isinstance(stored.get(name), dict)
-    }
+    train, distill = stored.get("train"), stored.get("distill")
+    retuned = {"train": retuned_settings(train)} if isinstance(train, dict) else {}
+    # A recipe that has dropped its student does not get it back.
+    if isinstance(distill, dict) and "distill" in table | override_table(None, given):
+        retuned["distill"] = earlier_distill_defaults(distill)
     return resolve_settings(
         FinetuneRecipe,
         "improve",

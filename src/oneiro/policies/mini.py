@@ -135,6 +135,7 @@ class MiniPolicy(TrainablePolicy):
         compute = self._graph if self._graph and fits else self._exact_actions
         return compute(*inputs.values())[0].cpu().numpy()
 
+    @torch.inference_mode(False)  # Its buffers are written at each call, in any mode.
     @torch.no_grad()
     def capture_acting(self) -> None:
         """On a GPU, a few rows then take one launch. Simulators that ask in turn wait for those."""

@@ -168,9 +168,10 @@ def _in_order(
 
 
 def _in_files(families: list[list[Episode]]) -> Iterator[list[list[Episode]]]:
+    """A video's pixels depend on its file's other episodes, so a larger batch is cut alike."""
     file: list[list[Episode]] = []
-    for family in families:
-        if file and (len(file) == SCENES_PER_FILE or _pixels([*file, family]) > PIXELS_PER_FILE):
+    for number, family in enumerate(families):
+        if file and (number % SCENES_PER_FILE == 0 or _pixels([*file, family]) > PIXELS_PER_FILE):
             yield file
             file = []
         file.append(family)

@@ -151,7 +151,7 @@ def test_an_interrupted_distillation_keeps_the_teachers_rollouts(
 
 
 @pytest.mark.slow
-def test_a_distillation_that_began_with_other_defaults_resumes_with_its_own(
+def test_a_distillation_that_began_with_the_earlier_defaults_resumes_with_them(
     oneiro, teacher, wide, coin, tmp_path, monkeypatch
 ):
     def interrupt(*_, **__):

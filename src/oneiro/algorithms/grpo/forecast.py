@@ -127,7 +127,8 @@ def h100_seconds(
 
 
 def _world_bytes(world: WorldConfig, fp8: bool) -> int:
-    return (2 + fp8) * count_weights(world, "dynamics") + 2 * count_weights(world, "codec")
+    """The tuned decoder's derived weights add about a byte for each of the codec's own."""
+    return (2 + fp8) * count_weights(world, "dynamics") + 3 * count_weights(world, "codec")
 
 
 def _world_flop(world: WorldConfig) -> float:

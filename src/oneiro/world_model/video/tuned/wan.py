@@ -106,7 +106,8 @@ class TunedWan:
         for layer in _layers(stage.upsamples):
             if isinstance(layer, plain.Up):
                 return _Sum(self._up(layer, stream.formed(), entry))
-            if layer in self._winograd:
+            # The frames of a short chunk do not come in threes.
+            if layer in self._winograd and entry.shape[1] % 3 == 0:
                 stream = _winograd_block(layer, self._winograd[layer], stream.formed(), anchors)
             else:
                 stream = _residual_block(layer, stream, anchors)
