@@ -364,7 +364,7 @@ def test_a_budget_is_judged_in_real_episodes_for_the_policy_that_is_kept(
         return checked(settings, config, world)
 
     monkeypatch.setattr(stages, "checked_budgets", refusing)
-    monkeypatch.setattr(budgeting, "_known_errors", lambda *_: {})
+    monkeypatch.setattr(budgeting, "known_cost_errors", lambda *_: {})
     changes = "eval = { repeat_unsafe = true, violation_videos = 1 }\ntrain.ignore_audit = true"
     found = oneiro(*improve(changes), "--safety-budget", 0.001)
     first, second = found["rounds"]
