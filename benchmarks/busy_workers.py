@@ -19,7 +19,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
@@ -119,21 +119,27 @@ def sleeping_env() -> EnvKind:
     return replace(kind, connect=lambda: Stepper(Sleeper(kind)))  # type: ignore[arg-type]
 
 
-def evaluated(kind: EnvKind, player: Player, episodes: int, workers: int, out: Path) -> list[Any]:
+def evaluated(
+    kind: EnvKind, player: Player, episodes: int, workers: int, _out: Path
+) -> Iterable[bool]:
     with closing(RealEnv(kind, (), workers)) as env:
-        return [(one.success,) for one in play_scenes(env, player, SEED, episodes, {})[0]]
+        return [one.success for one in play_scenes(env, player, SEED, episodes, {})[0]]
 
 
-def collected(kind: EnvKind, player: Player, episodes: int, workers: int, out: Path) -> None:
+def collected(
+    kind: EnvKind, player: Player, episodes: int, workers: int, out: Path
+) -> Iterable[bool]:
+    """The successes are read back only when they are asked for, after the clock has stopped."""
     settings = CollectSettings(policy=player.name, episodes=episodes, seed=SEED)
     with patch.object(collect, "open_player", return_value=player):
-        collect.collect(kind, settings, out, workers=workers)
+        dataset = collect.collect(kind, settings, out, workers=workers)
+    return (one.succeeded for one in dataset.stream(range(episodes), ()))
 
 
 def outcomes_in(command: str, out: Path) -> list[Any]:
     """Each episode's success, and for a dataset also its actions and states."""
     if command == "eval":
-        return [(success,) for success in read_evaluation(out).outcomes]
+        return list(read_evaluation(out).outcomes)
     dataset = Dataset(out)
     return [(one.succeeded, episode_hash(one)) for one in dataset.stream(range(len(dataset)), ())]
 
@@ -151,10 +157,10 @@ def time_workers(
         began, lock, out = time.monotonic(), TimedLock(player.lock), Path(folder)
         outcomes = COMMANDS[command](timed, replace(player, lock=lock), episodes, args.workers, out)
         spent = time.monotonic() - began
-        outcomes = outcomes or outcomes_in(command, out)
+        successes = sum(outcomes)
     return {
         "episodes": episodes,
-        "successes": sum(outcome[0] for outcome in outcomes),
+        "successes": successes,
         "busy": round(sum(seconds) / (args.workers * spent), 3),
         "waiting_for_the_policy": round(sum(lock.seconds) / (args.workers * spent), 3),
         "episodes_per_second": round(episodes / spent, 3),

@@ -1,6 +1,7 @@
 """A scene whose pictures can be read back exactly: a dot, a marked corner and two counters."""
 
 import json
+import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from oneiro.algorithms.fitting.encoding import encode_episodes
 from oneiro.algorithms.fitting.latents import LatentStore
-from oneiro.core.spec import ActionSpec, Spec
+from oneiro.core.files import write_document
+from oneiro.core.spec import WORLD_FILE, ActionSpec, Spec
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.data.episode import Episode
@@ -20,6 +22,8 @@ from oneiro.data.writer import DatasetWriter
 from oneiro.envs.registry import EnvKind
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
+from oneiro.world_model.video.config import CostConfig
+from oneiro.world_model.video.loading import read_world_config
 
 SIDE = 16
 REST = (0.0, -1.0)
@@ -132,6 +136,13 @@ def arm_dataset(root, count, tasks=("push the dot",), first=0, video=False, spec
 
 def stored(world, episodes):
     return LatentStore(world, [encode_episodes(world, episodes)])
+
+
+def with_errors(world, out, *errors):
+    shutil.copytree(world, out)
+    config = replace(read_world_config(world), costs=CostConfig(errors=errors))
+    write_document(out / WORLD_FILE, "world", config)
+    return out
 
 
 def make_policy(chunk=8, **spec):

@@ -11,17 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from safetensors.torch import load_file
-from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, write_dataset
+from scenes import TINY_WORLD, WIDE_SPEC, dot_episode, widened, with_errors, write_dataset
 
 from oneiro.algorithms.fitting import distill, distillation_data, stages
-from oneiro.core.files import write_document
-from oneiro.core.spec import WORLD_FILE
 from oneiro.evaluation.audits.fidelity import agreement, fidelity_of_outcomes
 from oneiro.integrations.wovr import released
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.runs.folder import RunFolder
-from oneiro.world_model.video.config import Agreement, CostConfig, CostErrors
+from oneiro.world_model.video.config import Agreement, CostErrors
 from oneiro.world_model.video.loading import read_world_config
 from oneiro.world_model.video.model import World
 
@@ -118,12 +116,8 @@ def test_the_student_is_light_and_one_that_falls_short_is_marked(
 def test_training_in_a_student_holds_violations_down_as_in_its_teacher(
     oneiro, teacher, wide, coin, tmp_path
 ):
-    checked, errors = (
-        shutil.copytree(teacher, tmp_path / "teacher"),
-        (CostErrors("bump", 9, 1, 5, 1),),
-    )
-    config = replace(read_world_config(teacher), costs=CostConfig(errors=errors))
-    write_document(checked / WORLD_FILE, "world", config)
+    errors = (CostErrors("bump", 9, 1, 5, 1),)
+    checked = with_errors(teacher, tmp_path / "teacher", *errors)
     oneiro("fit", "policy", wide, "--out", tmp_path / "policy", "--steps", 2)
     oneiro("distill", checked, wide, "--out", tmp_path / "student", *QUICK)
     assert read_world_config(tmp_path / "student").costs.errors == errors

@@ -1,7 +1,6 @@
 """The safety constraint: its maths, its Lagrange multipliers, and `train` under a budget."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from paying import pay_now_and_then, torchrun
-from scenes import TINY_WORLD, make_policy
+from scenes import TINY_WORLD, make_policy, with_errors
 
 from oneiro.algorithms.grpo.advantages import group_advantages, valid_steps
 from oneiro.algorithms.grpo.codeworld import CodeWorldConstraint, top_costs
@@ -27,13 +26,11 @@ from oneiro.algorithms.lagrangian import Multiplier
 from oneiro.backend.weights import CPU
 from oneiro.core.budgets import match_budgets, parse_budgets
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import write_document
 from oneiro.integrations.codeworld.rules import codeworld_success
 from oneiro.runs.folder import RunFolder
 from oneiro.training.ranks import Ranks
-from oneiro.world_model.video.config import WORLD_FILE, CostConfig, CostErrors
+from oneiro.world_model.video.config import CostErrors
 from oneiro.world_model.video.imagination import Imagination
-from oneiro.world_model.video.loading import read_world_config
 
 GROUP = GrpoSettings(group_size=4, deviation_floor=0.25)
 
@@ -197,13 +194,6 @@ def test_budgets_are_read_as_people_write_them():
     ):  # fmt: skip
         with pytest.raises(OneiroError, match=cause):
             parse_budgets(0.05, words)
-
-
-def with_errors(world, out, *errors):
-    shutil.copytree(world, out)
-    config = replace(read_world_config(world), costs=CostConfig(errors=errors))
-    write_document(out / WORLD_FILE, "world", config)
-    return out
 
 
 @pytest.fixture

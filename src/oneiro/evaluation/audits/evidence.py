@@ -129,6 +129,8 @@ def audited_costs(world: Path) -> dict[str, CostMetrics] | None:
 
 def known_cost_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
     """The audit's, where it had enough episodes, and otherwise the fit's own."""
+    if not world.spec.cost_channels:  # Finding the audit would hash the weights.
+        return {}
     audited = [
         CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
         for channel, found in (audited_costs(folder) or {}).items()
