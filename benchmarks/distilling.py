@@ -23,7 +23,7 @@ from oneiro.workflows.demo import STARTER
 from oneiro.workflows.starter import CLUMSINESS, EXPLORATION
 
 BASELINE = STARTER / "baseline"
-COLLECTION_SEED, TEST_SCENES, FIRST_SEED = 950_000, 3_000_000, 2100
+COLLECTION_SEED, TEST_SCENES, FIRST_SEED = 950_000, 3_000_000, 2200
 
 
 def fit_teacher(out: Path) -> None:
