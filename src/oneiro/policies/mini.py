@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oneiro.backend.device import sent_to
 from oneiro.backend.graphs import SMALLEST_BUCKET, GraphedBatches, bucket_size
 from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
 from oneiro.backend.weights import CPU, load_module
@@ -207,7 +208,7 @@ class MiniPolicy(TrainablePolicy):
         device = self.action_center.device
         inputs = {"text": text_features(instructions, device)}
         if self.spec.state:
-            inputs["state"] = torch.as_tensor(state, device=device)
+            inputs["state"] = sent_to(device, state)
         return inputs
 
     def cloning_targets(self, actions: np.ndarray) -> Tensor:
@@ -217,7 +218,7 @@ class MiniPolicy(TrainablePolicy):
         return nn.functional.smooth_l1_loss(self(**inputs), targets, beta=0.1)
 
     def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
-        frames = torch.as_tensor(observation.frames, device=self.action_center.device)
+        frames = sent_to(self.action_center.device, observation.frames)
         return {"frames": frames} | self.encode_inputs(observation.instructions, observation.state)
 
     def _to_actions(self, normalised: Tensor) -> Tensor:
