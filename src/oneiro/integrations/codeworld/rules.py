@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from oneiro.data.starts import StartBatch
 from oneiro.world_model.video.config import SuccessRule
 from oneiro.world_model.video.env import ImaginedEnv, paid_once
 from oneiro.world_model.video.imagination import Imagination
@@ -17,11 +15,10 @@ CODEWORLD_STEPS, CODEWORLD_THRESHOLD = 64, 0.2
 class CodeWorldEnv(ImaginedEnv):
     """CodeWorld-Safe's rules: two likely frames within one chunk, and 64 steps from any start."""
 
+    counts_earlier_steps = False
+
     def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
         super().__init__(imagination, SuccessRule(frames=2), horizon or CODEWORLD_STEPS)
-
-    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
-        return np.zeros_like(starts.steps)
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
         success = codeworld_success(recent[:, 1:]) & in_time

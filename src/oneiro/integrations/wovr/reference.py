@@ -13,11 +13,11 @@ from torch import Tensor
 
 from oneiro.backend.noise import Place
 from oneiro.core.interfaces import Noise, Observation
-from oneiro.data.starts import StartBatch
 from oneiro.world_model.video.codecs.wan import WanCodec
 from oneiro.world_model.video.config import CLEAN_LATENTS, SuccessRule
 from oneiro.world_model.video.env import ImaginedEnv
 from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.model import World
 from oneiro.world_model.video.paths import PlainPath
 
 REWARD_SCALE = 5.0
@@ -48,13 +48,11 @@ def relative_rewards(success: Tensor, before: Tensor) -> Tensor:
 class FixedNoise:
     """The same draw for every chunk: seed 0, on the CPU, and over the clean latents too."""
 
-    def __init__(
-        self, batch: int, latent_shape: tuple[int, int, int], device: torch.device, first: int = 0
-    ) -> None:
-        channels, *cells = latent_shape
+    def __init__(self, world: World, place: Place) -> None:
+        channels, *cells = world.config.latent_shape
         generator = torch.Generator().manual_seed(0)
-        whole = torch.randn(batch, channels, 2 * CLEAN_LATENTS, *cells, generator=generator)
-        self._draws = whole[first:, :, CLEAN_LATENTS:].to(device)
+        whole = torch.randn(place.total, channels, 2 * CLEAN_LATENTS, *cells, generator=generator)
+        self._draws = whole[place.first :, :, CLEAN_LATENTS:].to(world.device)
 
     def normal(self, rows: np.ndarray, *shape: int) -> Tensor:
         return self._draws[torch.as_tensor(rows, device=self._draws.device)]
@@ -79,23 +77,21 @@ class WovrPath(WanPipelinePath):
         return super().encode(round_trip(anchor), round_trip(memory))
 
     def noise(self, seed: int, place: Place) -> Noise:
-        world = self._world
-        return FixedNoise(place.total, world.config.latent_shape, world.device, place.first)
+        return FixedNoise(self._world, place)
 
 
 class ReferenceEnv(ImaginedEnv):
     """WoVR's rules: one frame is a success, changes are paid, and a keyframe gets every step."""
 
+    counts_earlier_steps = False
+
     def __init__(self, imagination: Imagination, horizon: int | None = None) -> None:
         # Two frames only make the environment remember the last chunk's final one.
         super().__init__(imagination, SuccessRule(frames=2), horizon)
-
-    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
-        return np.zeros_like(starts.steps)
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
         bits = recent > 0.5
         return bits[:, 1:], relative_rewards(bits[:, 1:], bits[:, 0])
 
-    def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
-        return super()._observe(round_trip(frames), state)
+    def _observe(self, rows: np.ndarray, frames: Tensor, state: Tensor) -> Observation[Tensor]:
+        return super()._observe(rows, round_trip(frames), state)

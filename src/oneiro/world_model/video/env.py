@@ -25,13 +25,15 @@ class ImaginedEnv:
 
     drops_finished = True
     """Otherwise a finished row is still observed and stepped, until it is restarted."""
+    counts_earlier_steps = True
+    """Otherwise an episode that starts from a keyframe gets all the steps of a whole one."""
 
     def __init__(
         self, imagination: Imagination, rule: SuccessRule, horizon: int | None = None
     ) -> None:
         config = imagination.world.config
         self.spec, self.max_steps = config.spec.robot, config.steps_within(horizon)
-        self._seen = config.spec
+        self._world_spec = config.spec
         self.world, self.recording = imagination.world, False
         self._imagination, self._rule = imagination, rule
         self._device = imagination.world.device
@@ -50,7 +52,7 @@ class ImaginedEnv:
         self._recent = torch.zeros(rows, self._rule.frames - 1, device=self._device)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
         frames = latest.repeat_interleave(group_size, dim=0)
-        return self._observe(frames, self._imagination.first_state)
+        return self._observe(self._imagination.rows, frames, self._imagination.first_state)
 
     def restart(self, rows: np.ndarray, starts: StartBatch) -> Observation[Tensor]:
         """Begin these rows again, in a batch without groups from which no row was dropped.
@@ -63,11 +65,10 @@ class ImaginedEnv:
         self._frames_left[rows] = self._frames_allowed(starts)
         self._recent = self._recent.index_fill(0, sent_to(self._device, rows), 0)
         latest = torch.as_tensor(starts.frames[:, -1], device=self._device)
-        frames = robot_frames(latest, self._seen)
-        return Observation(rows, frames, state if self.spec.state else None, starts.instructions)
+        return self._observe(rows, latest, state)
 
     def step(self, actions: Tensor) -> Step[Tensor]:
-        stride = self._seen.frame_stride
+        stride = self._world_spec.frame_stride
         actions = mean_actions(torch.as_tensor(actions, device=self._device), stride)
         steps = actions.shape[1]
         probabilities, frames, costs, state = self._imagination.advance(
@@ -85,31 +86,29 @@ class ImaginedEnv:
         self._frames_left = self._frames_left[live] - steps
         chosen = sent_to(self._device, live)
         self._recent = recent[chosen, steps:]
-        filmed = robot_frames(frames, self._seen) if self.recording else None
+        recorded = robot_frames(frames, self._world_spec) if self.recording else None
+        latest = frames[chosen, -1:].flatten(1, 2)
         return Step(
             reward=at_last_steps(reward, stride),
             success=at_last_steps(success, stride),
             costs=at_last_steps(costs * in_time[..., None], stride),
             done=done,
-            observation=self._observe(frames[chosen, -1:].flatten(1, 2), state[chosen]),
-            frames=None if filmed is None else filmed.repeat_interleave(stride, dim=1),
+            observation=self._observe(self._imagination.rows, latest, state[chosen]),
+            frames=None if recorded is None else recorded.repeat_interleave(stride, dim=1),
         )
 
     def _frames_allowed(self, starts: StartBatch) -> np.ndarray:
-        return -(-self.max_steps // self._seen.frame_stride) - self._frames_taken(starts)
-
-    def _frames_taken(self, starts: StartBatch) -> np.ndarray:
-        return starts.steps
+        taken = starts.steps if self.counts_earlier_steps else np.zeros_like(starts.steps)
+        return self.world.config.frames_within(self.max_steps) - taken
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
         """[B, K] success and reward, from probabilities that begin with the last chunk's end."""
         success = lasting_success(recent, self._rule) & in_time
         return success, paid_once(success)
 
-    def _observe(self, frames: Tensor, state: Tensor) -> Observation[Tensor]:
-        rows = self._imagination.rows
+    def _observe(self, rows: np.ndarray, frames: Tensor, state: Tensor) -> Observation[Tensor]:
         instructions = tuple(self._instructions[row] for row in rows)
-        frames = robot_frames(frames, self._seen)
+        frames = robot_frames(frames, self._world_spec)
         return Observation(rows, frames, state if self.spec.state else None, instructions)
 
 
