@@ -8,15 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from oneiro.core.records import from_plain
+from oneiro.core.spec import WORLD_FILE
 from oneiro.data.starts import Cell, StartBatch
 from oneiro.integrations.codeworld.config import CostModelConfig
-from oneiro.world_model.video.config import (
-    CHUNK,
-    CLEAN_LATENTS,
-    NEW_LATENTS,
-    WORLD_FILE,
-    WorldConfig,
-)
+from oneiro.world_model.video.config import CHUNK, CLEAN_LATENTS, NEW_LATENTS, WorldConfig
 from oneiro.world_model.video.readers import CostModel
 
 STEM_WIDTH, STEM_STRIDE, FFN_WIDTHS = 128, 2, 4

@@ -1,1 +1,1 @@
-"""The latent world model. The video one is in `world`."""
+"""The latent world model. The video one is in `video`."""

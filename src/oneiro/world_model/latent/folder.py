@@ -75,5 +75,6 @@ def _read_transitions(path: Path, model: LatentWorld, device: torch.device) -> T
         and ((data.events == 0) | (data.events == 1)).all()
         and 0 <= data.folds.min() <= data.folds.max() < FOLDS
     )
-    refuse_faults(path, [] if is_whole else ["its episodes are not those of the world model"])
+    if not is_whole:
+        refuse_faults(path, ["its episodes are not those of the world model"])
     return data

@@ -98,7 +98,8 @@ class FoldSampler:
     def __init__(self, transitions: Transitions, among: Tensor | None = None) -> None:
         members = torch.arange(FOLDS, device=transitions.folds.device)
         allowed = transitions.folds != members[:, None]  # [M, N]
-        allowed &= True if among is None else among
+        if among is not None:
+            allowed &= among
         self._rows = allowed.byte().argsort(dim=1, descending=True, stable=True)
         self._counts = allowed.sum(dim=1, keepdim=True)
 

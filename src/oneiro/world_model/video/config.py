@@ -149,9 +149,8 @@ class SuccessChoice:
         self.over(SuccessRule())
 
     def over(self, rule: SuccessRule) -> SuccessRule:
-        return replace(
-            rule, **{key: value for key, value in vars(self).items() if value is not None}
-        )
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        return replace(rule, **given)
 
 
 VIOLATION_THRESHOLD = 0.5
@@ -317,7 +316,6 @@ class WorldConfig:
     @property
     def latent_shape(self) -> tuple[int, int, int]:
         """Channels, rows and columns of one latent frame. Views are stacked top to bottom."""
-        channels, rows, columns = self.codec.settings.latent_shape(
-            self.spec.height, self.spec.width
-        )
-        return channels, len(self.spec.cameras) * rows, columns
+        spec = self.spec
+        channels, rows, columns = self.codec.settings.latent_shape(spec.height, spec.width)
+        return channels, len(spec.cameras) * rows, columns

@@ -20,8 +20,7 @@ from oneiro.world_model.video.config import (
     WINDOW_FRAMES,
     DynamicsConfig,
 )
-from oneiro.world_model.video.dit_block import Block, mlp, modulate
-from oneiro.world_model.video.rotary import rotary_turns
+from oneiro.world_model.video.dit_block import Block, mlp, modulate, rotary_turns
 
 LATENTS = CLEAN_LATENTS + NEW_LATENTS
 

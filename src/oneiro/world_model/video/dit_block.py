@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from oneiro.world_model.video.rotary import rotate
 
 EPSILON = 1e-6
 FEW_QUERIES = 32
@@ -18,6 +18,32 @@ def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Seq
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPSILON), 1 + scale)
+
+
+@cache
+def rotary_turns(grid: tuple[int, int, int], head_size: int, device: torch.device) -> Tensor:
+    """The rotary position code over frame, row and column, as unit complex numbers.
+
+    It is [frames, rows * columns, 1, head_size / 2]. It is not a buffer, since casting a model to
+    bf16 would round it.
+    """
+    spatial = head_size // 6
+    pairs = (head_size // 2 - 2 * spatial, spatial, spatial)
+    positions = torch.meshgrid(*(torch.arange(n, dtype=torch.float64) for n in grid), indexing="ij")
+    angles = torch.cat(
+        [
+            position[..., None] * 10000 ** (-torch.arange(count, dtype=torch.float64) / count)
+            for position, count in zip(positions, pairs, strict=True)
+        ],
+        dim=-1,
+    ).flatten(1, 2)
+    return torch.polar(torch.ones_like(angles), angles)[:, :, None].to(device, torch.complex64)
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn each adjacent pair of channels in [B, frames, tokens, heads, head_size]."""
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -48,7 +74,7 @@ class Attention(nn.Module):
             for part in (self.norm_q(self.q(x)), self.norm_k(self.k(source)), self.v(source))
         )
         if turns is not None:
-            query, key = rotate(query, turns[-x.shape[1] :]), rotate(key, turns)
+            query, key = _rotate(query, turns[-x.shape[1] :]), _rotate(key, turns)
         query, key, value = (part.flatten(1, 2).transpose(1, 2) for part in (query, key, value))
         attended = _attend(query, key, value)  # [B, heads, F * N, size]
         return self.o(attended.transpose(1, 2).reshape(x.shape))

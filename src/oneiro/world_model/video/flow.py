@@ -65,8 +65,9 @@ def flow_loss(
     noisy = window.lerp(noise, levels[:, None, :, None, None])
     target = noise - window if dit.config.prediction == "velocity" else window
     output = dit(noisy, 1000 * sigma, actions, first=CLEAN_LATENTS)
-    pair = output.float(), target[:, :, CLEAN_LATENTS:]
-    errors = (
-        F.smooth_l1_loss(*pair, reduction="none", beta=huber) if huber else torch.sub(*pair) ** 2
-    )
+    output, target = output.float(), target[:, :, CLEAN_LATENTS:]
+    if huber:
+        errors = F.smooth_l1_loss(output, target, reduction="none", beta=huber)
+    else:
+        errors = (output - target) ** 2
     return errors.flatten(1).mean(dim=1)

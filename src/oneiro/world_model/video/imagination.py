@@ -102,13 +102,16 @@ class Imagination:
         self.world = world.cast(fast_dtype(world.device)) if tuned else world
         self._kernels: dict[tuple[int, int], RowWise] = {}
         self.path = choose_path(world, tuned, reference, self._kernels.clear)
-        self.rows, self.reference = np.zeros(0, int), reference
+        self.rows = np.zeros(0, int)
         rearranged = tuned and not reference
         self._dynamics = TunedDiT(world.dynamics, fp8) if rearranged else None
         reads_frames = world.reward_model.reads_frames or world.config.state_regressor
         # A chunk that nobody looks at is not drawn, unless the next one or a model reads it.
         self._fewest_frames = int(reads_frames or not isinstance(self.path, CarriedPath))
-        self._graphed = graphs and rearranged and world.device.type == "cuda"
+        on_gpu = world.device.type == "cuda"
+        self._graphed = graphs and rearranged and on_gpu
+        pixels = GPU_PASS_PIXELS if on_gpu else CPU_PASS_PIXELS
+        self._rows_per_pass = max(1, pixels // world.config.spec.pixels)
 
     @torch.no_grad()
     def begin(
@@ -210,12 +213,8 @@ class Imagination:
 
         return InPasses(read, self._rows_per_pass)(anchor, memory, frames[:, -1])[0]
 
-    @property
-    def _rows_per_pass(self) -> int:
-        pixels = GPU_PASS_PIXELS if self.world.device.type == "cuda" else CPU_PASS_PIXELS
-        return max(1, pixels // self.world.config.spec.pixels)
-
     def _passes(self, steps: int, frames: int, watch: Watcher | None) -> RowWise:
+        """What runs a chunk. Unless it is watched, it is kept with its graphs and pass size."""
         if not watch and (steps, frames) in self._kernels:
             return self._kernels[steps, frames]
         kernel: RowWise = partial(self._chunk, steps, frames, watch or _unwatched)

@@ -11,10 +11,11 @@ from oneiro.backend.weights import load_module
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, what_is_missing
 from oneiro.core.residual import is_latent_world
+from oneiro.core.spec import WORLD_FILE
 from oneiro.core.wan import WOVR_DIT_FILE
 from oneiro.data.starts import StartPool
 from oneiro.world_model.video.bundles import Bundle, Part
-from oneiro.world_model.video.config import STARTS_FOLDER, WORLD_FILE, WorldConfig
+from oneiro.world_model.video.config import STARTS_FOLDER, WorldConfig
 from oneiro.world_model.video.model import PART_FILES, World, part_builders
 from oneiro.world_model.video.registry import BUNDLES, registered_class
 
@@ -83,9 +84,11 @@ def load_parts(
     """Those of the named networks that it has. Those that `World.cast` leaves stay in fp32."""
     config, given = open_world(folder)
     build, parts = part_builders(config), {}
-    for name in filter(build.__contains__, dtypes):
+    for name, dtype in dtypes.items():
+        if name not in build:
+            continue
         path, tensors = given.get(name, (folder / PART_FILES[name], None))
         exact = name in READERS or (name == "reward_model" and config.head.model.reads_frames)
-        precision = torch.float32 if exact else dtypes[name]
+        precision = torch.float32 if exact else dtype
         parts[name] = load_module(build[name], path, device, precision, tensors)
     return config, parts

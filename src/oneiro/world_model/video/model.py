@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from oneiro.backend.inputs import from_pixels
 from oneiro.backend.weights import save_weights, write_tensors
 from oneiro.core.files import write_document
+from oneiro.core.spec import WORLD_FILE
 from oneiro.world_model.video import flow
 from oneiro.world_model.video.codecs.base import Codec
-from oneiro.world_model.video.config import WORLD_FILE, WorldConfig
+from oneiro.world_model.video.config import WorldConfig
 from oneiro.world_model.video.dit import DiT, Dynamics
 from oneiro.world_model.video.readers import CostModel, LatentCostModel, StateReader
 from oneiro.world_model.video.registry import CODECS, registered_class

@@ -27,7 +27,7 @@ from oneiro.world_model.video.tuned.wan import TunedWan
 PIECE_PIXELS = 2**19
 
 
-class Path(ABC):
+class CodecPath(ABC):
     derived_weights: Sequence[Tensor] = ()
     """Those that it has worked out from the world model's, and holds beside them."""
 
@@ -58,7 +58,7 @@ class Path(ABC):
         """The next memory, and at least the `last` frames as [B, T, V, H, W, 3] uint8."""
 
 
-class CarriedPath(Path):
+class CarriedPath(CodecPath):
     """For codecs whose blocks are independent: the last latent is the next memory."""
 
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +76,7 @@ class CarriedPath(Path):
         return window[:, :, -1], self._world.decode(window, last)
 
 
-class PlainPath(Path):
+class PlainPath(CodecPath):
     """For a causal codec: the state is frames, and every chunk encodes and decodes a whole clip."""
 
     def begin(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,11 +93,12 @@ class PlainPath(Path):
         return self._world.decode(window, 1 + FRAMES_PER_LATENT * (window.shape[2] - 1))
 
 
-class SharedAnchorPath(Path):
+class SharedAnchorPath(CodecPath):
     """The plain path, tuned for the Wan VAE: each anchor is worked out once for its group."""
 
     def __init__(self, world: World, codec: WanCodec, moved: Callable[[], None]) -> None:
-        self._world, self._vae = world, TunedWan(codec)
+        super().__init__(world)
+        self._vae = TunedWan(codec)
         self.derived_weights = self._vae.derived_weights
         self._piece = max(1, scaled_to_card(PIECE_PIXELS, world.device) // world.config.spec.pixels)
         self._bank = AnchorBank(codec, self._piece, moved)
@@ -131,7 +132,7 @@ class SharedAnchorPath(Path):
         return frames[:, -MEMORY_FRAMES:], frames
 
 
-def choose_path(world: World, tuned: bool, reference: bool, moved: Callable[[], None]) -> Path:
+def choose_path(world: World, tuned: bool, reference: bool, moved: Callable[[], None]) -> CodecPath:
     """`moved` is called when tensors that a captured graph may read are replaced."""
     if not world.config.codec.settings.causal:
         return CarriedPath(world)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from oneiro.backend.inputs import TEXT_FEATURES, text_features
-from oneiro.core.spec import ActionSpec
 from oneiro.data.starts import Cell, StartBatch
 from oneiro.world_model.video.config import FRAMES_PER_LATENT, NEW_LATENTS, WorldConfig
 
@@ -72,7 +71,7 @@ class LatentCostModel(CostModel):
 
     def __init__(self, config: WorldConfig) -> None:
         super().__init__()
-        action: ActionSpec = config.spec.action
+        action = config.spec.action
         self.trunk = _Trunk(config, latents=2)
         self.context = nn.Linear(TEXT_FEATURES + FRAMES_PER_LATENT * action.size, self.trunk.hidden)
         outputs = FRAMES_PER_LATENT * len(config.spec.cost_channels)

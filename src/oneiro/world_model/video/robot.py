@@ -23,7 +23,7 @@ def robot_frames(frames: Tensor, spec: Spec) -> Tensor:
 
 
 def mean_actions(actions: Tensor, stride: int) -> Tensor:
-    """[B, K, D] to [B, K / stride, D], as `episodes.timing.frame_actions` does for recordings."""
+    """[B, K, D] to [B, K / stride, D], as `data.timing.frame_actions` does for recordings."""
     return actions if stride == 1 else actions.unflatten(1, (-1, stride)).mean(dim=2)
 
 

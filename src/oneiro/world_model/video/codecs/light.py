@@ -61,19 +61,15 @@ class LightCodec(BlockCodec):
         def loss(_done: Tensor) -> Tensor:
             numbers = pool.choose(batch)
             blocks = pool.take(numbers, FRAMES_PER_LATENT)
+            mismatch: Tensor | float = 0.0
             with mixed_precision(pool.device):
                 if pool.teacher_latents is None:
-                    latents, mismatch = (
-                        self.batch_standardised(self.raw_latents(blocks).float()),
-                        0.0,
-                    )
+                    latents = self.batch_standardised(self.raw_latents(blocks).float())
                 else:
-                    own, theirs = (
-                        self.encode_blocks(blocks).float(),
-                        pool.teacher_latents[numbers].float(),
-                    )
+                    own = self.encode_blocks(blocks).float()
+                    theirs = pool.teacher_latents[numbers].float()
                     latents = torch.cat([own[: batch // 2], theirs[batch // 2 :]])
-                    mismatch = F.mse_loss(own, theirs)  # type: ignore[assignment]
+                    mismatch = F.mse_loss(own, theirs)
                 decoded = self.decode_blocks(with_noise(latents))
             return picture_loss(decoded.float() - from_pixels(blocks)) + mismatch
 

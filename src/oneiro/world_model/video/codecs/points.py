@@ -119,22 +119,21 @@ class PointCodec(BlockCodec):
         self.background.copy_(pictures.flatten(0, 2).median(dim=0).values)
         if self.backdrop is not None:
             self.backdrop.data.copy_(pictures.median(dim=0).values)
-        watched = batch // 2
+        tracked = batch // 2
 
         def loss(done: Tensor) -> Tensor:
             clips = pool.draw(batch)
             frames = clips[:, 3]
+            neighbours = clips[:tracked, 2], clips[:tracked, 4]
             with mixed_precision(clips.device):
-                places, log_weights = self.find(
-                    torch.cat([frames, *clips[:watched, 2::2].unbind(1)])
-                )
-                points, before, after = places.split([batch, watched, watched])
+                places, log_weights = self.find(torch.cat([frames, *neighbours]))
+                points, before, after = places.split([batch, tracked, tracked])
                 drawn = self.draw(with_noise(points, MAX_POINT_NOISE))
             self._track_statistics(points.detach().flatten(1))
             error = drawn.float() - from_pixels(frames)
             uncovered = _uncovered(error.detach(), log_weights[:batch], self.share_logits)
             # A point that jitters or jumps between objects is one that no dynamics can predict.
-            jerks = (before + after - 2 * points[:watched]).abs().clamp(max=LARGEST_JUMP).mean()
+            jerks = (before + after - 2 * points[:tracked]).abs().clamp(max=LARGEST_JUMP).mean()
             return (
                 picture_loss(error)
                 + COVERAGE_WEIGHT * (1 - done / COVERAGE_ENDS).clamp(min=0) * uncovered

@@ -81,9 +81,8 @@ class FrameAttention(nn.Module):
         frames = _as_frames(x)
         pixels = self.to_qkv(self.norm(frames)).flatten(2).transpose(1, 2).contiguous()
         attended = F.scaled_dot_product_attention(*pixels[:, None].chunk(3, dim=3))
-        return x + _as_video(
-            self.proj(attended[:, 0].transpose(1, 2).reshape(frames.shape)), len(x)
-        )
+        change = self.proj(attended[:, 0].transpose(1, 2).reshape(frames.shape))
+        return x + _as_video(change, len(x))
 
 
 class Down(nn.Module):
