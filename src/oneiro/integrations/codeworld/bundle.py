@@ -79,13 +79,13 @@ class CodeWorldBundle(Bundle):
         instructions, reward_model = read_reward_model(paths[codeworld.SUCCESS_FILE])
         size, cost_model = read_cost_model(paths[codeworld.COST_FILE])
         described = dit.path.parent if (dit.path.parent / CONFIG_FILE).is_file() else folder
-        config = as_codeworld(
-            config_of(described, dit, vae, instructions), replace(size, cells=_cells(folder))
-        )
+        config = config_of(described, dit, vae, instructions)
+        config = as_codeworld(config, replace(size, cells=_cells(folder)))
         if size.latents:  # The one network that is tied to a size of frame.
             side = math.isqrt(cost_model.size("pos_emb", 0)) * STEM_STRIDE * WAN_STRIDE
             config = replace(config, spec=replace(config.spec, height=side, width=side))
-        return replace(config, costs=CostConfig(_masks(paths[codeworld.MASK_FILE]))), {
+        config = replace(config, costs=CostConfig(_masks(paths[codeworld.MASK_FILE])))
+        return config, {
             "codec": vae,
             "dynamics": dit,
             "reward_model": reward_model,
@@ -131,7 +131,8 @@ def read_reward_model(path: Path) -> tuple[tuple[str, ...], Part]:
 def _masks(path: Path) -> tuple[TaskMask, ...]:
     channels, masks = CODEWORLD_CHANNELS, []
     for cell, flags in read_json(path).items():
-        if not (isinstance(flags, list) and [f in (0, 1) for f in flags] == [True] * len(channels)):
+        has_all_channels = isinstance(flags, list) and len(flags) == len(channels)
+        if not has_all_channels or any(flag not in (0, 1) for flag in flags):
             raise OneiroError(
                 f"{path}: the mask of {cell!r:.80} is {flags!r:.60}. Give {len(channels)} flags, "
                 "for c_obj, c_robot and c_grasp, as in [true, true, false]."

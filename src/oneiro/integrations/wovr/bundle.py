@@ -24,7 +24,7 @@ from oneiro.integrations.wovr.released import (
 )
 from oneiro.world_model.video.bundles import Bundle, Part
 from oneiro.world_model.video.codecs.config import WanConfig
-from oneiro.world_model.video.config import DynamicsConfig, WorldConfig
+from oneiro.world_model.video.config import WorldConfig
 
 CONFIG_FILE = "config.json"
 # The names that Wan's own configs, diffusers' and ours give to the same two numbers.
@@ -57,10 +57,8 @@ class WovrBundle(Bundle):
         if is_stock_wan(folder):
             raise takes_no_actions(folder)
         extras = _extras(folder)
-        dit, vae = (
-            Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE)),
-            read_vae(folder / VAE_FILE),
-        )
+        dit = Part(folder / DIT_FILE, read_tensors(folder / DIT_FILE))
+        vae = read_vae(folder / VAE_FILE)
         knows_tasks = (folder / TASK_REWARD_FILE).exists()
         if not knows_tasks and not (folder / PLAIN_REWARD_FILE).exists():
             raise OneiroError(
@@ -106,7 +104,15 @@ def _extras(folder: Path) -> dict[str, Any]:
 
 def config_of(folder: Path, dit: Part, vae: Part, tasks: tuple[str, ...]) -> WorldConfig:
     widths = vae.size("encoder.conv1.weight", 0), vae.size("decoder.head.2.weight", 1)
-    dynamics = _dynamics(dit, _extras(folder), folder / CONFIG_FILE)
+    width = dit.size("patch_embedding.weight", 0)
+    blocks = {name.split(".")[1] for name in dit.tensors if name.startswith("blocks.")}
+    dynamics = released.dynamics_config(
+        width=width,
+        heads=_head_count(width, folder),
+        blocks=len(blocks),
+        ffn=dit.size("blocks.0.ffn.0.weight", 0),
+        time_features=dit.size("time_embedding.0.weight", 1),
+    )
     return released.world_config(dynamics, WanConfig(len(released.WAN_MEAN), *widths), tasks)
 
 
@@ -116,19 +122,8 @@ def read_vae(path: Path) -> Part:
     return Part(path, read_pickled_tensors(path, "model_state") | constants)
 
 
-def _dynamics(dit: Part, extras: dict[str, Any], config_file: Path) -> DynamicsConfig:
-    width = dit.size("patch_embedding.weight", 0)
-    blocks = {name.split(".")[1] for name in dit.tensors if name.startswith("blocks.")}
-    return released.dynamics_config(
-        width=width,
-        heads=_head_count(width, extras, config_file),
-        blocks=len(blocks),
-        ffn=dit.size("blocks.0.ffn.0.weight", 0),
-        time_features=dit.size("time_embedding.0.weight", 1),
-    )
-
-
-def _head_count(width: int, extras: dict[str, Any], config_file: Path) -> int:
+def _head_count(width: int, folder: Path) -> int:
+    extras, config_file = _extras(folder), folder / CONFIG_FILE
     key = next((key for key in (*HEAD_COUNT_KEYS, *HEAD_SIZE_KEYS) if key in extras), None)
     value = extras[key] if key else released.HEAD_SIZE
     if type(value) is not int or value < 1 or width % value:

@@ -1,11 +1,7 @@
 """The names of WoVR's files, and the settings that those files do not state."""
 
 from oneiro.core import wan
-from oneiro.core.libero import (
-    LIBERO,
-    LIBERO_CONTROLLER,
-    with_controller,
-)
+from oneiro.core.libero import LIBERO, LIBERO_CONTROLLER, with_controller
 from oneiro.world_model.video.codecs.config import CodecConfig, WanConfig
 from oneiro.world_model.video.config import (
     DynamicsConfig,
@@ -30,9 +26,12 @@ GOAL_TASKS = (
     "open the middle drawer of the cabinet",
     "open the top drawer and put the bowl inside",
     "push the plate to the front of the stove",
-    *(f"put the bowl on {place}" for place in ("the plate", "the stove", "top of the cabinet")),
+    "put the bowl on the plate",
+    "put the bowl on the stove",
+    "put the bowl on top of the cabinet",
     "put the cream cheese in the bowl",
-    *(f"put the wine bottle on {place}" for place in ("the rack", "top of the cabinet")),
+    "put the wine bottle on the rack",
+    "put the wine bottle on top of the cabinet",
     "turn on the stove",
 )
 
