@@ -65,8 +65,10 @@ def add_layer_norm(
             TOKENS=x.shape[2], SCALE_OFFSET=float(modulated), EPSILON=epsilon,
         )  # fmt: skip
         return out
-    if change is not None:
-        x.add_(change) if gate is None else x.addcmul_(gate, change)
+    if change is not None and gate is not None:
+        x.addcmul_(gate, change)
+    elif change is not None:
+        x.add_(change)
     if not modulated:
         return F.layer_norm(x, x.shape[-1:], scale, shift, epsilon)
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=epsilon), 1 + scale)

@@ -22,15 +22,17 @@ class Parkable:
             storage = tensor.untyped_storage()
             copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=tensor.is_cuda)
             self._pairs.append((storage, copy.untyped_storage().copy_(storage)))
-        self.parked = False
+        self._parked = False
 
     def park(self) -> None:
         for storage, _ in self._pairs:
             storage.resize_(0)
-        self.parked = True
+        self._parked = True
 
     def fetch(self) -> None:
-        for storage, copy in self._pairs if self.parked else ():
+        if not self._parked:
+            return
+        for storage, copy in self._pairs:
             storage.resize_(copy.nbytes())
             storage.copy_(copy, non_blocking=True)
-        self.parked = False
+        self._parked = False

@@ -27,9 +27,9 @@ class InPasses:
             except torch.OutOfMemoryError:
                 pass  # Retrying in here would keep the failed pass's tensors alive.
             else:
-                return (
-                    results[0] if passes == 1 else tuple(map(torch.cat, zip(*results, strict=True)))
-                )
+                if passes == 1:
+                    return results[0]
+                return tuple(map(torch.cat, zip(*results, strict=True)))
             if passes == len(inputs[0]):
                 raise OneiroError(
                     f"The GPU has no room to {self._task} even one episode. Free its memory, or "

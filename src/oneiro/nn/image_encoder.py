@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oneiro.backend.device import cpu_bf16, fast_dtype
-from oneiro.backend.weights import load_module, write_tensors
+from oneiro.backend.weights import load_module, save_weights
 from oneiro.nn.colours import COLOUR_FEATURES, colour_moments
 from oneiro.nn.sizes import CELLS, VitSize
 from oneiro.nn.vit import Vit
@@ -62,8 +62,7 @@ class ImageEncoder(nn.Module):
         return digest.hexdigest()[:16]
 
     def save(self, folder: Path) -> None:
-        weights = {name: tensor.bfloat16() for name, tensor in self.vit.state_dict().items()}
-        write_tensors(folder / ENCODER_FILE, weights)
+        save_weights(self.vit, folder / ENCODER_FILE, torch.bfloat16)
 
     def _features(self, images: Tensor) -> Tensor:
         group = self.vit.size.grid // CELLS

@@ -24,7 +24,7 @@ from oneiro.nn.waypoints import Waypoints
 SEGMENTS = 4
 # The state is known exactly, and would otherwise be lost among the many image components.
 STATE_GAIN = 2.0
-# Filmed tokens also tell the light and the sitting, by which episodes are soon learned by heart.
+# Filmed tokens also tell the light and the session, by which episodes are soon memorised.
 FILMED_TOKEN_GAIN = 0.25
 # Of half an action's range, so that the jitter of a joint at rest is not magnified.
 LEAST_MOTION = 0.02
@@ -60,9 +60,10 @@ def inputs_of(
 ) -> Inputs:
     """On the device of the [N, V, F] `features`. `proposal` is [N, K, D]."""
     state = np.zeros((len(features), 0)) if state is None else state
-    numbers = [sent_to(features.device, np.array(part, np.float32)) for part in (state, proposal)]
+    states = sent_to(features.device, np.array(state, np.float32))
+    chunks = sent_to(features.device, np.array(proposal, np.float32))
     text = text_features(instructions, features.device)
-    return Inputs(features, numbers[0], segments_of(numbers[1]), text)
+    return Inputs(features, states, segments_of(chunks), text)
 
 
 def segments_of(chunks: Tensor) -> Tensor:
@@ -135,7 +136,8 @@ class Projection(nn.Module):
         self.joints, pictures = measured_joints(spec), views * (size.tokens + size.colours)
         shape = pictures, size.tasks, size.waypoints, len(self.joints)
         self.waypoints = Waypoints(*shape) if size.waypoints else None
-        self._first_way = SEGMENTS * spec.action.size + state + pictures
+        self._first_state = SEGMENTS * spec.action.size
+        self._first_way = self._first_state + state + pictures
         self.changing = self._first_way + size.waypoints * len(self.joints)
         self.size = self.changing + size.tasks
         self._grippers = [place for number, place in self._poses if number not in self.joints]
@@ -162,8 +164,7 @@ class Projection(nn.Module):
 
     def progress_in(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """The [..., K * J] ways to the waypoints, and the grippers' poses followed by the task."""
-        first = SEGMENTS * len(self.action_scale)
-        grippers = [latents[..., first + place, None] for place in self._grippers]
+        grippers = [latents[..., self._first_state + place, None] for place in self._grippers]
         others = torch.cat([*grippers, latents[..., self.changing :]], dim=-1)
         return latents[..., self._first_way : self.changing], others
 
@@ -173,9 +174,9 @@ class Projection(nn.Module):
 
     def proposal_in(self, latents: Tensor) -> Tensor:
         """[..., SEGMENTS, D], where an action's range spans -1 to 1."""
-        size, scale = SEGMENTS * len(self.action_scale), self.action_scale
+        first, scale = self._first_state, self.action_scale
         proposal = self._segments_in(latents)
-        state = latents[..., size : size + len(self.state_mean)] * self.state_scale
+        state = latents[..., first : first + len(self.state_mean)] * self.state_scale
         origin = self.origin(state + self.state_mean) - self.action_center
         return proposal * (self.proposal_scale / scale) + origin / scale
 
@@ -208,7 +209,7 @@ class Projection(nn.Module):
 
     def _segments_in(self, latents: Tensor) -> Tensor:
         """[..., SEGMENTS, D] the proposal as a latent state holds it."""
-        return latents[..., : SEGMENTS * len(self.action_scale)].unflatten(-1, (SEGMENTS, -1))
+        return latents[..., : self._first_state].unflatten(-1, (SEGMENTS, -1))
 
     def origin(self, state: Tensor) -> Tensor:
         """[..., S] to [..., 1, D]: the measured pose, or else the middle of the action's range."""
