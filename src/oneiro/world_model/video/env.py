@@ -99,7 +99,7 @@ class ImaginedEnv:
 
     def _frames_allowed(self, starts: StartBatch) -> np.ndarray:
         taken = starts.steps if self.counts_earlier_steps else np.zeros_like(starts.steps)
-        return self.world.config.frames_within(self.max_steps) - taken
+        return -(-self.max_steps // self._world_spec.frame_stride) - taken
 
     def _score(self, recent: Tensor, in_time: Tensor) -> tuple[Tensor, Tensor]:
         """[B, K] success and reward, from probabilities that begin with the last chunk's end."""
