@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from multiprocessing.context import SpawnContext, SpawnProcess
+from multiprocessing.context import SpawnProcess
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 
@@ -51,21 +51,18 @@ class _Worker(SpawnProcess):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class _Context(SpawnContext):
-    Process = _Worker
-
-
 # Forking a process that holds CUDA or OpenMP threads is unsafe.
 CONTEXT = multiprocessing.get_context("spawn")
-# For processes that call `follow_parent`.
-WORKER_CONTEXT = _Context()
 
 
 def start_worker(serve: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
-    """A process that runs `serve` on one end of a pipe, and the other end."""
-    ours, theirs = WORKER_CONTEXT.Pipe()
+    """A process that runs `serve` on one end of a pipe, and the other end.
+
+    `serve` must call `follow_parent`.
+    """
+    ours, theirs = CONTEXT.Pipe()
     with theirs:  # Or the pipe would outlast the worker.
-        process = WORKER_CONTEXT.Process(target=serve, args=(theirs,), daemon=True)
+        process = _Worker(target=serve, args=(theirs,), daemon=True)
         process.start()
     return process, ours
 
