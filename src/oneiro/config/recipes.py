@@ -12,7 +12,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_text
 from oneiro.core.hub import is_hub_id
 from oneiro.core.naming import require_named
-from oneiro.core.parsing import MAX_NESTING, require_shallow
+from oneiro.core.parsing import parse_shallow
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
 MOST_NESTING = 4
@@ -38,24 +38,16 @@ def read_recipe(
 def _read(
     path: Path, command: str, depth: int, begun_with: dict[str, Any] | None
 ) -> dict[str, Any]:
-    table = _parsed(path)
-    for key, own_command in STAGES.items() if command == "improve" else ():
-        if isinstance(table.get(key), dict):
-            table[key] = _extended(
-                table[key], path, own_command, depth, (begun_with or {}).get(key)
-            )
+    try:
+        table = _tidied(parse_shallow(tomllib.loads, read_text(path)))
+    except ValueError as error:
+        raise OneiroError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    for key, own_command in STAGES.items():
+        if command == "improve" and isinstance(table.get(key), dict):
+            own_begun_with = (begun_with or {}).get(key)
+            table[key] = _extended(table[key], path, own_command, depth, own_begun_with)
     table = _extended(table, path, command, depth, begun_with)
     return merged(table, begun_with) if begun_with and path.is_relative_to(SHIPPED) else table
-
-
-def _parsed(path: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(read_text(path))
-        require_shallow(table)
-        return _tidied(table)
-    except (ValueError, RecursionError) as error:
-        reason = error if isinstance(error, ValueError) else f"it nests over {MAX_NESTING} deep"
-        raise OneiroError(f"{path} is not valid TOML: {reason}. Correct that line.") from None
 
 
 def _extended(
@@ -115,25 +107,19 @@ def anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
             return name
         return str(folder / os.path.expanduser(name))
 
+    table = dict(table)
     if isinstance(table.get("datasets"), list):
-        table = table | {"datasets": [located(name, True) for name in table["datasets"]]}
+        table["datasets"] = [located(name, True) for name in table["datasets"]]
     if isinstance(bundle := table.get("bundle"), dict):
-        table = table | {"bundle": {key: located(bundle[key], key == "vae") for key in bundle}}
+        table["bundle"] = {key: located(bundle[key], key == "vae") for key in bundle}
     if isinstance(simulator := table.get("simulator"), dict) and "python" in simulator:
-        table = table | {"simulator": simulator | {"python": located(simulator["python"], False)}}
-    if isinstance(vla := table.get("vla"), dict):  # These may also be a key or an id.
-        files = [
-            k
-            for k in ("tokenizer", "statistics")
-            if vla.get(k) and _is_given(folder / str(vla[k]), k)
-        ]
-        table = table | {"vla": vla | {key: str(folder / str(vla[key])) for key in files}}
+        table["simulator"] = simulator | {"python": located(simulator["python"], False)}
+    if isinstance(vla := table.get("vla"), dict):
+        # These may also be an id or a key, and such a key often names its dataset's folder too.
+        for key, is_there in (("tokenizer", os.path.exists), ("statistics", os.path.isfile)):
+            if vla.get(key) and is_there(path := folder / str(vla[key])):
+                table["vla"] = table["vla"] | {key: str(path)}
     return table | {key: located(table[key], key in HUB_KEYS) for key in PATH_KEYS if key in table}
-
-
-def _is_given(path: Path, key: str) -> bool:
-    """A statistics key is often also the name of its dataset's folder."""
-    return os.path.isfile(path) if key == "statistics" else os.path.exists(path)
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

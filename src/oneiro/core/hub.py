@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
 
 from oneiro.core.errors import OneiroError
 from oneiro.core.wan import DIFFUSERS_FILE, VideoModelError, refuse_video_model
@@ -61,8 +60,8 @@ def dataset_folder(name: Path) -> Path:
                 return _fetch(name, "dataset", revision=revision)
         return _fetch(name, "dataset")
     names = {ref.name for ref in (*refs.branches, *refs.tags)}
-    tagged = [revision for revision in DATASET_REVISIONS if revision in names]
-    return _fetch(name, "dataset", revision=tagged[0] if tagged else None)
+    newest = next((revision for revision in DATASET_REVISIONS if revision in names), None)
+    return _fetch(name, "dataset", revision=newest)
 
 
 def cached_dataset_id(folder: Path) -> str | None:
@@ -101,11 +100,10 @@ def _fetch(name: Path, kind: str, only: Sequence[str] = (), revision: str | None
     from huggingface_hub import snapshot_download
 
     plain, named = split_revision(name)
-    revision = named or revision
-    chosen: dict[str, Any] = {"revision": revision} if revision else {}
+    revision, patterns = named or revision or None, list(only) or None
     try:
         return Path(
-            snapshot_download(plain, repo_type=kind, allow_patterns=list(only) or None, **chosen)
+            snapshot_download(plain, repo_type=kind, allow_patterns=patterns, revision=revision)
         )
     except Exception as error:  # Its errors come from whichever HTTP library it uses.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
