@@ -42,26 +42,27 @@ def from_plain(kind: type[T], value: Any, source: object = None) -> T:
 
 def from_known(kind: type[T], table: Any, source: object) -> T:
     """The same for another's file, which holds more than we read: other keys are passed over."""
-    if isinstance(table, dict):
-        names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
-        table = {name: table[name] for name in names if name in table}
-    return from_plain(kind, table, source)
+    return from_plain(kind, known_part(kind, table), source)
+
+
+def known_part(kind: Any, table: Any) -> Any:
+    """Without the keys that the dataclass `kind` lacks. Anything but a table is left as it is."""
+    if not isinstance(table, dict):
+        return table
+    names = [field.name for field in dataclasses.fields(kind)]
+    return {name: table[name] for name in names if name in table}
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
     """One phrase for each key whose value differs, such as `seed: 1 against 2`."""
-    found = []
+    phrases = []
     for key in sorted(old.keys() | new.keys()):
         before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict):
-            found += differences(before, after, f"{prefix}{key}.")
-        elif before is None and isinstance(after, dict):
-            found += differences({}, after, f"{prefix}{key}.")
-        elif isinstance(before, dict) and after is None:
-            found += differences(before, {}, f"{prefix}{key}.")
+        if isinstance(before, dict | None) and isinstance(after, dict | None):
+            phrases += differences(before or {}, after or {}, f"{prefix}{key}.")
         elif before not in (after, NOT_RECORDED):
-            found.append(f"{prefix}{key}: {before} against {after}")
-    return found
+            phrases.append(f"{prefix}{key}: {before} against {after}")
+    return phrases
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json, read_text, what_is_missing
 from oneiro.core.interfaces import Scene
 from oneiro.core.parsing import parse_json
-from oneiro.core.records import from_plain
+from oneiro.core.records import from_known, known_part
 from oneiro.data import layout
 from oneiro.data.faults import name_episodes, reading, refuse_episodes
 
@@ -162,9 +162,10 @@ def read_info(root: Path) -> Info:
             f"{path} says version {version}, and Oneiro reads LeRobot {', '.join(VERSIONS)} in "
             "parquet. Convert the dataset with LeRobot's own converter."
         )
+    # LeRobot adds keys between releases, so those that we do not read are passed over.
     if isinstance(features := content.get("features"), dict):
-        content["features"] = {key: _known(Feature, value) for key, value in features.items()}
-    return from_plain(Info, _known(Info, content), path)
+        content["features"] = {key: known_part(Feature, value) for key, value in features.items()}
+    return from_known(Info, content, path)
 
 
 def read_tasks(root: Path, info: Info) -> dict[int, list[str]]:
@@ -254,12 +255,6 @@ def _flat_names(names: Any) -> list[str]:
 def _listed_tasks(row: dict[str, Any]) -> tuple[str, ...]:
     tasks = row.get("tasks") or []
     return tuple(map(str, tasks if isinstance(tasks, list) else [tasks]))
-
-
-def _known(record: Any, table: Any) -> Any:
-    """LeRobot adds keys between releases, so ignore those that we do not read."""
-    names = {field.name for field in fields(record)}
-    return {k: v for k, v in table.items() if k in names} if isinstance(table, dict) else table
 
 
 def _json_lines(path: Path) -> Iterator[Any]:
