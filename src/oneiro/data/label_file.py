@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from oneiro.core.budgets import ANY
 from oneiro.core.errors import OneiroError, require_range
-from oneiro.core.files import MAX_TEXT_BYTES, format_stamp, read_document, staged_file
+from oneiro.core.files import MAX_TEXT_BYTES, format_stamp, read_document, write_bytes
 from oneiro.core.records import to_plain
 from oneiro.data import layout
 from oneiro.data.label_folder import find_labels, label_folder
@@ -154,7 +153,4 @@ class LabelFile:
                 f"{self.path} would pass the limit of {MAX_TEXT_BYTES >> 20} MiB, so this label "
                 "was not saved. Split the dataset."
             )
-        with staged_file(self.path) as aside, aside.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())  # Unlike our other files, it cannot be computed again.
+        write_bytes(self.path, content)
