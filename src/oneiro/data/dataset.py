@@ -11,8 +11,6 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.hub import dataset_folder
@@ -33,7 +31,7 @@ from oneiro.data.label_file import Identity, Label, LabelFile
 from oneiro.data.label_folder import find_labels, label_folder
 from oneiro.data.labels import flagged, labelled, success_column
 from oneiro.data.metadata import Entry, Info, read_entries, read_info, read_tasks
-from oneiro.data.rows import Columns, Steps, read_episodes
+from oneiro.data.rows import Camera, Columns, Steps, read_episodes
 from oneiro.data.trajectories import describe_trajectories, read_trajectories, trajectory_files
 from oneiro.data.units import Ranges, require_one_unit
 
@@ -67,9 +65,7 @@ class Dataset:
         self._has_labels = use_flags and find_labels(root) is not None
         self.camera_keys = {key.removeprefix(CAMERA_PREFIX): key for key in self.info.camera_keys}
         self.recorded_channels = tuple(
-            key.removeprefix(layout.VIOLATION_PREFIX)
-            for key in self.info.features
-            if key.startswith(layout.VIOLATION_PREFIX)
+            key.removeprefix(layout.VIOLATION_PREFIX) for key in self.info.violation_keys
         )
         if self.info.action_key not in self.info.features or not self.camera_keys:
             raise OneiroError(
@@ -141,7 +137,7 @@ class Dataset:
 
     @cached_property
     def label_file(self) -> LabelFile:
-        episodes = self._read(list(range(len(self))), (), 1, None)
+        episodes = self._read(range(len(self)))
         return LabelFile(self.root, [Identity(episode_hash(e), len(e)) for e in episodes])
 
     @cached_property
@@ -202,7 +198,7 @@ class Dataset:
     def spec(self) -> Spec:
         declared = self.origin.spec if self.origin else None
         action = declared.action if declared else self.recognition.action
-        if action.size != len(self._names(self.info.action_key)):
+        if action.size != self.info.size_of(self.info.action_key):
             raise OneiroError(
                 f"{self.root}: {layout.INFO} and {layout.ORIGIN} disagree on the action's size. "
                 "Restore both from the same source."
@@ -250,35 +246,22 @@ class Dataset:
 
     def _read(
         self,
-        numbers: list[int],
-        names: Sequence[str],
-        workers: int,
-        steps: Steps | None,
+        numbers: Iterable[int],
+        names: Sequence[str] = (),
+        workers: int = 1,
+        steps: Steps | None = None,
         size: tuple[int, int] | None = None,
         check_all: bool = False,
     ) -> Iterator[Episode]:
-        height, width = size or self.frame_size
+        """As the columns have them, without flags or labels. `names` are the cameras'."""
+        size = size or self.frame_size
         read = read_trajectories if self._is_wovr else read_episodes
+        cameras = tuple(self._camera(name, size) for name in names)
         columns = Columns(
-            cameras=tuple(self.camera_keys[name] for name in names),
-            stored_sizes={self.camera_keys[name]: self.camera_sizes[name] for name in names},
-            scaled_size=(height, width),
-            boxes={
-                self.camera_keys[n]: picture_box(self._padded, n, self.frame_size, (height, width))
-                for n in names
-            },
-            action_key=self.info.action_key,
-            action_size=len(self._names(self.info.action_key)),
-            state_key=self.info.state_key,
-            state_size=len(self.state_names),
-            success_key=self._success_key,
-            cost_channels=self.recorded_channels,
-            tasks=self._task_texts,
-            fps=self.info.fps,
-            check_all=check_all,
+            self.info, cameras, size, self._success_key, self._task_texts, check_all=check_all
         )
         jobs = list(self._jobs(numbers, len(names) * math.prod(self.frame_size) * 3))
-        held = (self._held_bytes(job, steps, len(names) * height * width * 3) for job in jobs)
+        held = (self._held_bytes(job, steps, len(names) * math.prod(size) * 3) for job in jobs)
         affordable = DECODING_BYTES // (WORKER_BYTES + COPIES_OF_A_JOB * max(held, default=0))
         workers = min(workers, len(jobs) // JOBS_PER_WORKER, affordable)
         with worker_pool(workers) as pool:
@@ -290,6 +273,10 @@ class Dataset:
                     yield from pending.popleft().result()
             while pending:
                 yield from pending.popleft().result()
+
+    def _camera(self, name: str, size: tuple[int, int]) -> Camera:
+        box = picture_box(self._padded, name, self.frame_size, size)
+        return Camera(self.camera_keys[name], self.camera_sizes[name], box)
 
     def _jobs(self, numbers: Iterable[int], frame_bytes: int) -> Iterator[list[Entry]]:
         entries = (self.entries[number] for number in numbers)
@@ -336,9 +323,9 @@ class Dataset:
     def ranges(self) -> tuple[Ranges, Ranges]:
         """Of the actions and of the states."""
         actions, states = [], []
-        for episode in self._read(list(range(len(self))), (), 1, None):
-            actions.append(np.stack([episode.actions.min(axis=0), episode.actions.max(axis=0)]))
-            states.append(np.stack([episode.states.min(axis=0), episode.states.max(axis=0)]))
+        for episode in self._read(range(len(self))):
+            actions.append((episode.actions.min(axis=0), episode.actions.max(axis=0)))
+            states.append((episode.states.min(axis=0), episode.states.max(axis=0)))
         return Ranges.of(actions), Ranges.of(states)
 
     @cached_property
@@ -356,8 +343,7 @@ class Dataset:
             high=tuple(actions.high.max(axis=0).tolist()),
             assumed=True,
         )
-        numbers = list(range(0, len(self), -(-len(self) // SAMPLED_EPISODES)))
-        sample = list(self._read(numbers, (), 1, None))
+        sample = list(self._read(range(0, len(self), math.ceil(len(self) / SAMPLED_EPISODES))))
         return recognise_actions(deltas, self.state_names, sample, self.info.fps)
 
 

@@ -69,9 +69,9 @@ class Info:
         if self.file_per_episode and self.chunks_size is not None:
             require_positive(self, "chunks_size")
         for key, least in ((self.action_key, 1), (self.state_key, 0)):
-            if (found := self.features.get(key)) and not least <= found.size <= MAX_VECTOR:
+            if (feature := self.features.get(key)) and not least <= feature.size <= MAX_VECTOR:
                 raise OneiroError(
-                    f"'{key}' has the shape {list(found.shape)!s:.60}, but must hold {least} to "
+                    f"'{key}' has the shape {list(feature.shape)!s:.60}, but must hold {least} to "
                     f"{MAX_VECTOR:,} numbers."
                 )
 
@@ -98,6 +98,14 @@ class Info:
     @property
     def video_keys(self) -> list[str]:
         return [key for key in self.camera_keys if self.features[key].dtype == "video"]
+
+    @property
+    def violation_keys(self) -> list[str]:
+        return [key for key in self.features if key.startswith(layout.VIOLATION_PREFIX)]
+
+    def size_of(self, key: str) -> int:
+        """0 for a feature that the dataset lacks."""
+        return self.features[key].size if key in self.features else 0
 
     def first_of(self, keys: Sequence[str]) -> str | None:
         return next((key for key in keys if key in self.features), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,30 +16,29 @@ from oneiro.data import layout
 from oneiro.data.episode import Episode
 from oneiro.data.faults import DELETE, RESTORE, reading
 from oneiro.data.media import decode_image, rgb_of, scaled, video_frames
-from oneiro.data.metadata import Entry
+from oneiro.data.metadata import Entry, Info
 from oneiro.data.npy import as_float32, first_non_finite
 
 Steps = Mapping[int, Collection[int]]
 """For each episode, the steps whose frames are wanted. It then holds only those, in order."""
 
 
+class Camera(NamedTuple):
+    key: str
+    stored_size: tuple[int, ...]
+    box: tuple[slice, slice]
+    """Where its picture lies in a scaled frame."""
+
+
 @dataclass(frozen=True)
 class Columns:
-    """Which features to read, and the sizes that they must have."""
+    """What to read: the actions, states and violations that `info` lists, and these."""
 
-    cameras: tuple[str, ...]
-    stored_sizes: Mapping[str, tuple[int, ...]]
+    info: Info
+    cameras: tuple[Camera, ...]
     scaled_size: tuple[int, int]
-    boxes: Mapping[str, tuple[slice, slice]]
-    """Where each camera's picture lies in a scaled frame."""
-    action_key: str
-    action_size: int
-    state_key: str
-    state_size: int
     success_key: str | None
-    cost_channels: tuple[str, ...]
     tasks: Mapping[int, str]
-    fps: float
     steps: Steps | None = None
     check_all: bool = False
     """Decode the frames that are not wanted too, to find any that is damaged."""
@@ -52,12 +51,13 @@ class Columns:
 
 def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
     """All `entries` share a data file, and have passed `check_episodes`."""
-    path = entries[0].data_path
-    flags = [layout.VIOLATION_PREFIX + name for name in columns.cost_channels]
-    wanted = [columns.action_key, *flags]
-    wanted += [columns.state_key] * bool(columns.state_size)
-    wanted += [columns.success_key] if columns.success_key else []
-    wanted += [key for key in columns.cameras if key not in entries[0].videos]
+    path, info = entries[0].data_path, columns.info
+    wanted = [info.action_key, *info.violation_keys]
+    if info.size_of(info.state_key):
+        wanted.append(info.state_key)
+    if columns.success_key:
+        wanted.append(columns.success_key)
+    wanted += [camera.key for camera in columns.cameras if camera.key not in entries[0].videos]
     with reading(path, f"episode {entries[0].number}"):
         file = pq.ParquetFile(path.absolute())
         if missing := [name for name in wanted if name not in file.schema_arrow.names]:
@@ -70,7 +70,7 @@ def read_episodes(entries: list[Entry], columns: Columns) -> list[Episode]:
     episodes = []
     for entry in entries:
         with reading(path, f"episode {entry.number}", f"Correct those rows, or {DELETE}."):
-            episodes.append(_episode(entry, episode_rows(table, entry.number), columns, flags))
+            episodes.append(_episode(entry, episode_rows(table, entry.number), columns))
     return episodes
 
 
@@ -133,20 +133,21 @@ def _row_groups(file: pq.ParquetFile, entries: list[Entry]) -> list[int]:
     ]
 
 
-def _episode(entry: Entry, rows: pa.Table, columns: Columns, flags: list[str]) -> Episode:
+def _episode(entry: Entry, rows: pa.Table, columns: Columns) -> Episode:
+    info = columns.info
     shape = len(columns.wanted(entry)), len(columns.cameras), *columns.scaled_size, 3
     frames = np.zeros(shape, np.uint8)
-    for view, key in enumerate(columns.cameras):
-        _decode_camera(entry, rows, key, columns, frames[:, view])
-    violations = np.zeros((entry.length, len(flags)), bool)
-    for channel, flag in enumerate(flags):
-        violations[:, channel] = _numbers(rows, flag, 1)[:, 0]
+    for view, camera in enumerate(columns.cameras):
+        _decode_camera(entry, rows, camera, columns, frames[:, view])
+    violations = np.zeros((entry.length, len(info.violation_keys)), bool)
+    for channel, key in enumerate(info.violation_keys):
+        violations[:, channel] = _numbers(rows, key, 1)[:, 0]
     label, unlabelled = columns.success_key, np.zeros(0, bool)
     return Episode(
         instruction=columns.tasks[row_tasks(rows)[0]],
         frames=frames,
-        states=_numbers(rows, columns.state_key, columns.state_size),
-        actions=_numbers(rows, columns.action_key, columns.action_size),
+        states=_numbers(rows, info.state_key, info.size_of(info.state_key)),
+        actions=_numbers(rows, info.action_key, info.size_of(info.action_key)),
         success=_numbers(rows, label, 1)[:, 0] > 0 if label else unlabelled,
         violations=violations,
         scene=entry.scene,
@@ -178,22 +179,23 @@ def _numbers(rows: pa.Table, name: str, size: int) -> np.ndarray:
 
 
 def _decode_camera(
-    entry: Entry, rows: pa.Table, key: str, columns: Columns, out: np.ndarray
+    entry: Entry, rows: pa.Table, camera: Camera, columns: Columns, out: np.ndarray
 ) -> None:
     """Fills [wanted, H, W, 3] a frame at a time, so that full-size ones never pile up."""
-    clip = entry.videos.get(key)
+    key, stored, box = camera
+    clip, fps = entry.videos.get(key), columns.info.fps
     path, count = clip.path if clip else entry.data_path, 0
     places = {step: place for place, step in enumerate(columns.wanted(entry))}
     steps = list(range(entry.length) if columns.check_all else places)
-    stored, pictures = columns.stored_sizes[key], out[:, *columns.boxes[key]]
+    pictures = out[:, *box]
     remedy = f"{RESTORE} A command that takes --cameras can also do without this one."
     with reading(path, f"episode {entry.number}, camera {key}", remedy):
         frames: Iterator[Any]
         if clip:
             # A video that lost frames ends early, and none of its rows can then be trusted.
             steps = sorted({*steps, entry.length - 1})
-            times = clip.start + row_times(rows, columns.fps)[steps]
-            frames = video_frames(path, times, columns.fps, clip.next_start)
+            times = clip.start + row_times(rows, fps)[steps]
+            frames = video_frames(path, times, fps, clip.next_start)
         else:
             frames = (_picture(rows[key][step].as_py(), step) for step in steps)
         for count, frame in enumerate(frames, start=1):

@@ -21,12 +21,10 @@ class Ranges:
     high: np.ndarray
 
     @classmethod
-    def of(cls, episodes: Sequence[np.ndarray]) -> Ranges:
-        """From each episode's [T, D] values."""
-        return cls(
-            np.array([values.min(axis=0) for values in episodes], float),
-            np.array([values.max(axis=0) for values in episodes], float),
-        )
+    def of(cls, extremes: Sequence[tuple[np.ndarray, np.ndarray]]) -> Ranges:
+        """From each episode's least and greatest [D] values."""
+        low, high = zip(*extremes, strict=True)
+        return cls(np.array(low, float), np.array(high, float))
 
     @property
     def reach(self) -> np.ndarray:
