@@ -94,7 +94,7 @@ def test_a_world_learns_from_labelled_demonstrations_and_trials(oneiro, tmp_path
     assert "--all-success" in oneiro.refuses(*fit)
     oneiro("label", shown, "--all-success")
     Labelling(tried).save(*(Label(n, False, violations={"spill": (9,)}) for n in range(4)))
-    assert "no outcome for episode 4, 5 (2 of 6 are unlabelled)" in oneiro.refuses(*fit)
+    assert "no outcome for episodes 4, 5 (2 of 6 are unlabelled)" in oneiro.refuses(*fit)
     Labelling(tried).save(Label(4, True, 7), Label(5, False))
     oneiro(*fit)
     assert read_world_config(tmp_path / "world").spec.cost_channels == ("spill",)

@@ -14,7 +14,6 @@ from pathlib import Path
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document
 from oneiro.core.hub import dataset_folder
-from oneiro.core.interfaces import Scene
 from oneiro.core.libero import LIBERO
 from oneiro.core.pools import worker_pool
 from oneiro.core.spec import CAMERA_PREFIX, ActionSpec, Spec, picture_box
@@ -23,14 +22,14 @@ from oneiro.data.action_kinds import Recognition, recognise_actions
 from oneiro.data.cameras import unusable_pictures
 from oneiro.data.consistency import check_episodes
 from oneiro.data.episode import Episode, episode_hash
-from oneiro.data.faults import MOST_NAMED
+from oneiro.data.faults import name_episodes
 from oneiro.data.flags import find_flags, read_flags
 from oneiro.data.framing import camera_sizes, shared_frame
 from oneiro.data.groot import Modality, read_modality
 from oneiro.data.label_file import Identity, Label, LabelFile
 from oneiro.data.label_folder import find_labels, label_folder
 from oneiro.data.labels import flagged, labelled, success_column
-from oneiro.data.metadata import Entry, Info, read_entries, read_info, read_tasks
+from oneiro.data.metadata import Entry, read_entries, read_info, read_tasks
 from oneiro.data.rows import Camera, Columns, Steps, read_episodes
 from oneiro.data.trajectories import describe_trajectories, read_trajectories, trajectory_files
 from oneiro.data.units import Ranges, require_one_unit
@@ -56,7 +55,11 @@ class Dataset:
         self.root = root = dataset_folder(name)
         arrays = [] if (root / layout.INFO).is_file() else trajectory_files(root)
         self._is_wovr = bool(arrays)
-        self.info, self.entries = describe_trajectories(root, arrays) if arrays else _describe(root)
+        if arrays:
+            self.info, self.entries = describe_trajectories(root, arrays)
+        else:
+            self.info = read_info(root)
+            self.entries = read_entries(root, self.info)
         ours = root / layout.ORIGIN
         self.origin = read_document(ours, "dataset", layout.Origin) if ours.is_file() else None
         self.modality = Modality() if arrays else read_modality(root, self.info)
@@ -106,10 +109,10 @@ class Dataset:
     @property
     def success_source(self) -> str | None:
         """The files or the column that say which episodes succeeded, if all have an outcome."""
-        if len(self._judged) == len(self):
+        if len(self.labelled_outcomes) == len(self):
             return layout.LABELS
         rest = layout.FLAGS if self._flags else self._success_key
-        return f"{layout.LABELS} and {rest}" if rest and self._judged else rest
+        return f"{layout.LABELS} and {rest}" if rest and self.labelled_outcomes else rest
 
     @property
     def has_success(self) -> bool:
@@ -119,12 +122,10 @@ class Dataset:
         if self.has_success:
             return
         label = f"`oneiro label {self.root}`"
-        if self._judged:
-            missing = [number for number in range(len(self)) if number not in self._judged]
-            named = ", ".join(map(str, missing[:MOST_NAMED]))
-            more = " and more" if len(missing) > MOST_NAMED else ""
+        if self.labelled_outcomes:
+            missing = set(range(len(self))) - self.labelled_outcomes
             raise OneiroError(
-                f"{self.root} has no outcome for episode {named}{more} ({len(missing)} of "
+                f"{self.root} has no outcome for {name_episodes(missing)} ({len(missing)} of "
                 f"{len(self)} are unlabelled). Go on with {label}."
             )
         raise OneiroError(
@@ -145,12 +146,14 @@ class Dataset:
         return self.label_file.read() if self._has_labels else {}
 
     @cached_property
-    def _judged(self) -> set[int]:
+    def labelled_outcomes(self) -> set[int]:
+        """The episodes whose label says whether they succeeded."""
         return {number for number, label in self.labels.items() if label.success is not None}
 
     @cached_property
     def _flags(self) -> list[bool | None] | None:
-        return read_flags(self._flags_file, len(self), self._judged) if self._flags_file else None
+        path = self._flags_file
+        return read_flags(path, len(self), self.labelled_outcomes) if path else None
 
     @cached_property
     def cost_channels(self) -> tuple[str, ...]:
@@ -188,11 +191,9 @@ class Dataset:
 
     @property
     def seen_scenes(self) -> set[str]:
-        return {self.scene_name(entry.scene) for entry in self.entries if entry.scene}
-
-    def scene_name(self, scene: Scene) -> str:
-        """Shared by all scenes of one collection's seed."""
-        return f"{self.origin.env if self.origin else 'unknown'}:{scene.seed}"
+        """One name, such as `tabletop:7`, stands for all scenes of a collection's seed."""
+        env = self.origin.env if self.origin else "unknown"
+        return {f"{env}:{entry.scene.seed}" for entry in self.entries if entry.scene}
 
     @cached_property
     def spec(self) -> Spec:
@@ -345,8 +346,3 @@ class Dataset:
         )
         sample = list(self._read(range(0, len(self), math.ceil(len(self) / SAMPLED_EPISODES))))
         return recognise_actions(deltas, self.state_names, sample, self.info.fps)
-
-
-def _describe(root: Path) -> tuple[Info, list[Entry]]:
-    info = read_info(root)
-    return info, read_entries(root, info)

@@ -21,8 +21,7 @@ def summarise_dataset(
             successes += episode.succeeded
             unsafe += bool(episode.violations.any())
             progress(count)
-    judged = sum(label.success is not None for label in dataset.labels.values())
-    labelled = len(dataset) if dataset.has_success else judged
+    labelled = len(dataset) if dataset.has_success else len(dataset.labelled_outcomes)
     return {
         "episodes": len(dataset),
         "frames": dataset.frames,
