@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ LONE_CAMERA, REWARD = "observation.image", layout.REWARD_KEYS[0]
 
 @dataclass(frozen=True)
 class ShardPlace:
-    """Where a shard falls in its dataset."""
+    """Where a shard, or one of its episodes, falls in the dataset."""
 
     number: int
     first_episode: int
@@ -33,6 +33,11 @@ class ShardPlace:
     def indices(self) -> dict[str, int]:
         chunk, file = divmod(self.number, layout.FILES_PER_CHUNK)
         return {"chunk_index": chunk, "file_index": file}
+
+    def past(self, episodes: list[Episode]) -> ShardPlace:
+        """The place in the same shard that follows these episodes."""
+        frames = self.first_frame + sum(map(len, episodes))
+        return replace(self, first_episode=self.first_episode + len(episodes), first_frame=frames)
 
 
 def camera_key(camera: str) -> str:
@@ -71,12 +76,11 @@ def encode_shard(
     The episodes hold one frame for every `origin.observed_every` steps.
     """
     spec, every = origin.spec, origin.observed_every
-    tables, rows, offset = [], [], 0
-    for number, episode in enumerate(episodes, start=place.first_episode):
-        first_frame = place.first_frame + offset
-        tables.append(_frame_table(episode, origin, video, place, number, first_frame))
-        rows.append(_episode_row(episode, spec, video, place, number, offset))
-        offset += len(episode)
+    tables, rows, own = [], [], place
+    for episode in episodes:
+        tables.append(_frame_table(episode, origin, video, own))
+        rows.append(_episode_row(episode, spec, video, own, own.first_frame - place.first_frame))
+        own = own.past([episode])
     files = {
         layout.DATA_PATH.format(**place.indices): parquet_bytes(tables),
         layout.EPISODES_PATH.format(**place.indices): parquet_bytes([pa.Table.from_pylist(rows)]),
@@ -98,12 +102,7 @@ def parquet_bytes(tables: list[pa.Table]) -> bytes:
 
 
 def _frame_table(
-    episode: Episode,
-    origin: layout.Origin,
-    video: bool,
-    place: ShardPlace,
-    number: int,
-    first_frame: int,
+    episode: Episode, origin: layout.Origin, video: bool, place: ShardPlace
 ) -> pa.Table:
     spec, steps = origin.spec, np.arange(len(episode))
     columns: dict[str, Any] = {}
@@ -122,7 +121,8 @@ def _frame_table(
     if episode.rewards is not None:
         columns[REWARD] = episode.rewards.astype(np.float32)
     columns["timestamp"] = (steps / spec.fps).astype(np.float32)
-    counters = (steps, number, first_frame + steps, place.tasks.index(episode.instruction))
+    task = place.tasks.index(episode.instruction)
+    counters = (steps, place.first_episode, place.first_frame + steps, task)
     for name, value in zip(COUNTERS, counters, strict=True):
         columns[name] = np.full(len(steps), value, np.int64)
     return pa.table(columns)
@@ -130,21 +130,21 @@ def _frame_table(
 
 def _vectors(values: np.ndarray) -> pa.Array:
     flat = pa.array(values.astype(np.float32).ravel())
-    # LeRobot stores a feature of shape [1] as a plain scalar.
-    return (
-        flat if values.shape[1] == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
-    )
+    if values.shape[1] == 1:  # LeRobot stores a feature of shape [1] as a plain scalar.
+        return flat
+    return pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
 
 
 def _episode_row(
-    episode: Episode, spec: Spec, video: bool, place: ShardPlace, number: int, offset: int
+    episode: Episode, spec: Spec, video: bool, place: ShardPlace, offset: int
 ) -> dict[str, Any]:
+    """`offset` counts the frames before it in the shard's videos."""
     row: dict[str, Any] = {
-        "episode_index": number,
+        "episode_index": place.first_episode,
         "tasks": [episode.instruction],
         "length": len(episode),
-        "dataset_from_index": place.first_frame + offset,
-        "dataset_to_index": place.first_frame + offset + len(episode),
+        "dataset_from_index": place.first_frame,
+        "dataset_to_index": place.first_frame + len(episode),
     }
     videos = [f"videos/{camera_key(camera)}" for camera in spec.cameras] if video else []
     for prefix in ("data", "meta/episodes", *videos):

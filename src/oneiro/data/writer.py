@@ -18,13 +18,7 @@ from oneiro.core.pools import worker_pool
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.data.episode import Episode
-from oneiro.data.shards import (
-    REWARD,
-    ShardPlace,
-    describe_features,
-    encode_shard,
-    parquet_bytes,
-)
+from oneiro.data.shards import REWARD, ShardPlace, describe_features, encode_shard, parquet_bytes
 from oneiro.data.statistics import dataset_statistics
 
 # What `info.json` is called while its dataset is being replaced.
@@ -77,12 +71,7 @@ class DatasetWriter:
             episodes = [replace(episode, rewards=None) for episode in episodes]
         instructions = (episode.instruction for episode in episodes)
         place = replace(self._next, tasks=tuple(dict.fromkeys([*self._next.tasks, *instructions])))
-        self._next = ShardPlace(
-            place.number + 1,
-            place.first_episode + len(episodes),
-            place.first_frame + sum(map(len, episodes)),
-            place.tasks,
-        )
+        self._next = replace(place.past(episodes), number=place.number + 1)
         job = self._pool.submit(encode_shard, episodes, self._origin, self._video, place)
         self._pending.append((job, self._next))
         self._commit(at_most_pending=self._workers - 1)
