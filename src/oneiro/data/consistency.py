@@ -23,28 +23,31 @@ SET_TASKS = "`lerobot-edit-dataset --operation.type modify_tasks`"
 
 
 class _Rows(NamedTuple):
+    """One episode's."""
+
+    entry: Entry
     times: np.ndarray
-    tasks: np.ndarray
+    task_indices: np.ndarray
 
 
 def check_episodes(root: Path, info: Info, entries: Sequence[Entry]) -> dict[int, str]:
     """Refuse every contradiction. Returns the text of each task that a row names, by its index."""
-    rows = _read_rows(root, info, entries)
+    episodes = _read_rows(root, info, entries)
     if info.video_keys:
         _check_overlaps(root, info, entries)
-        _check_times(root, info, entries, rows)
-    tasks = _used_tasks(root, info, rows)
-    _check_one_task_each(root, rows, tasks)
+        _check_times(root, info, episodes)
+    tasks = _used_tasks(root, info, episodes)
+    _check_one_task_each(root, episodes, tasks)
     if not (root / layout.MODALITY).exists():  # GR00T lists every kind of annotation as a task.
-        _check_listed_tasks(root, info, entries, rows, tasks)
+        _check_listed_tasks(root, info, episodes, tasks)
     return tasks
 
 
-def _read_rows(root: Path, info: Info, entries: Sequence[Entry]) -> dict[int, _Rows]:
+def _read_rows(root: Path, info: Info, entries: Sequence[Entry]) -> list[_Rows]:
     files = defaultdict(list)
     for entry in entries:
         files[entry.data_path].append(entry)
-    found, miscounted, repeated = {}, {}, {}
+    episodes, miscounted, repeated = [], {}, {}
     for path, own in files.items():
         with reading(path, name_episodes([entry.number for entry in own])):
             file = pq.ParquetFile(path.absolute())
@@ -61,7 +64,7 @@ def _read_rows(root: Path, info: Info, entries: Sequence[Entry]) -> dict[int, _R
                 numbered = "frame_index" in rows.column_names
                 if numbered and (count := len(rows["frame_index"].unique())) < len(rows):
                     repeated[entry.number] = f"has {count} frame numbers for {len(rows)} rows"
-                found[entry.number] = _Rows(row_times(rows, info.fps), row_tasks(rows))
+                episodes.append(_Rows(entry, row_times(rows, info.fps), row_tasks(rows)))
     refuse_episodes(
         root,
         f"the rows disagree with {info.episodes_table}",
@@ -75,7 +78,7 @@ def _read_rows(root: Path, info: Info, entries: Sequence[Entry]) -> dict[int, _R
         repeated,
         f"Give each recording an episode_index of its own, or {DELETE}.",
     )
-    return found
+    return episodes
 
 
 def _check_overlaps(root: Path, info: Info, entries: Sequence[Entry]) -> None:
@@ -114,12 +117,9 @@ def _span(clip: Clip) -> str:
     return f"{clip.start:.3f} s to " + ("the end" if clip.end is None else f"{clip.end:.3f} s")
 
 
-def _check_times(
-    root: Path, info: Info, entries: Sequence[Entry], rows: Mapping[int, _Rows]
-) -> None:
+def _check_times(root: Path, info: Info, episodes: Sequence[_Rows]) -> None:
     disordered, outside = {}, {}
-    for entry in entries:
-        times = rows[entry.number].times
+    for entry, times, _ in episodes:
         rising = np.isfinite(times) & (times > np.append(-FRAME_TOLERANCE / info.fps, times[:-1]))
         if not rising.all():
             row = int(rising.argmin())
@@ -154,16 +154,16 @@ def _check_times(
     )
 
 
-def _used_tasks(root: Path, info: Info, rows: Mapping[int, _Rows]) -> dict[int, str]:
+def _used_tasks(root: Path, info: Info, episodes: Sequence[_Rows]) -> dict[int, str]:
     table, used, unclear = read_tasks(root, info), {}, {}
-    for number, own in rows.items():
-        for index in np.unique(own.tasks).tolist():
+    for entry, _, indices in episodes:
+        for index in np.unique(indices).tolist():
             texts = table.get(index, [])
             if len(texts) == 1:
                 used[index] = texts[0]
             else:
                 meant = " or ".join(f"{text!r:.100}" for text in texts[:4]) or "not among its tasks"
-                unclear[number] = f"has the task_index {index}, which is {meant}"
+                unclear[entry.number] = f"has the task_index {index}, which is {meant}"
     refuse_episodes(
         root,
         f"{info.tasks_file} does not give one task",
@@ -174,13 +174,13 @@ def _used_tasks(root: Path, info: Info, rows: Mapping[int, _Rows]) -> dict[int, 
     return dict(sorted(used.items()))
 
 
-def _check_one_task_each(root: Path, rows: Mapping[int, _Rows], tasks: Mapping[int, str]) -> None:
+def _check_one_task_each(root: Path, episodes: Sequence[_Rows], tasks: Mapping[int, str]) -> None:
     changing = {}
-    for number, own in rows.items():
-        first = tasks[own.tasks[0]]
-        for row in np.flatnonzero(np.diff(own.tasks)) + 1:
-            if task_key(later := tasks[own.tasks[row]]) != task_key(first):
-                changing[number] = f"goes from {first!r:.100} to {later!r:.100} in row {row}"
+    for entry, _, indices in episodes:
+        first = tasks[indices[0]]
+        for row in np.flatnonzero(np.diff(indices)) + 1:
+            if task_key(later := tasks[indices[row]]) != task_key(first):
+                changing[entry.number] = f"goes from {first!r:.100} to {later!r:.100} in row {row}"
                 break
     refuse_episodes(
         root,
@@ -192,18 +192,14 @@ def _check_one_task_each(root: Path, rows: Mapping[int, _Rows], tasks: Mapping[i
 
 
 def _check_listed_tasks(
-    root: Path,
-    info: Info,
-    entries: Sequence[Entry],
-    rows: Mapping[int, _Rows],
-    tasks: Mapping[int, str],
+    root: Path, info: Info, episodes: Sequence[_Rows], tasks: Mapping[int, str]
 ) -> None:
     """A task that was only reworded in the table of tasks is no contradiction."""
     known = {task_key(text) for texts in read_tasks(root, info).values() for text in texts}
-    listed = {task_key(text) for entry in entries for text in entry.tasks}
+    listed = {task_key(text) for rows in episodes for text in rows.entry.tasks}
     swapped = {}
-    for entry in entries:
-        own, text = set(map(task_key, entry.tasks)), tasks[rows[entry.number].tasks[0]]
+    for entry, _, indices in episodes:
+        own, text = set(map(task_key, entry.tasks)), tasks[indices[0]]
         if own and task_key(text) not in own and (task_key(text) in listed or own <= known):
             swapped[entry.number] = (
                 f"is listed as {entry.tasks[0]!r:.100}, but its rows say {text!r:.100}"
