@@ -22,7 +22,7 @@ RECOGNISED_DEPTH = 2
 NESTED_WEIGHTS = tuple(
     "*/" * depth + name
     for name in (DIT_FILE, VAE_FILE, *SCORING_FILES)
-    for depth in range(name not in SCORING_FILES, MOST_DEPTH + 1)
+    for depth in range(0 if name in SCORING_FILES else 1, MOST_DEPTH + 1)
 )
 
 

@@ -92,9 +92,9 @@ Storages = Callable[[str], bytes]
 
 def stand_ins() -> Iterator[tuple[Callable[..., Any], str]]:
     """For PyTorch's weights-only loader: each stand-in, and a name that it takes the place of."""
-    for name, found in _ALLOWED.items():
+    for name, stand_in in _ALLOWED.items():
         if name.startswith("numpy."):
-            yield from ((found, name.replace(".core.", core)) for core in (".core.", "._core."))
+            yield from ((stand_in, name.replace(".core.", core)) for core in (".core.", "._core."))
 
 
 class _Unpickler(pickle.Unpickler):
@@ -112,11 +112,11 @@ class _Unpickler(pickle.Unpickler):
         if self._storages and module == "torch" and name in _STORAGE_TYPES:
             return _STORAGE_TYPES[name]
         allowed = _ALLOWED_WITH_TENSORS if self._storages else _ALLOWED
-        found = allowed.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
-        if found is None:
+        stand_in = allowed.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
+        if stand_in is None:
             raise ValueError(f"it names {module:.60}.{name:.60}, and only arrays are allowed")
         # A fresh wrapper, since a pickle can set attributes on whatever it is handed.
-        return lambda *arguments: found(*arguments)
+        return lambda *arguments: stand_in(*arguments)
 
 
 def unpickle(file: io.BytesIO, storages: Storages | None = None) -> Any:

@@ -40,10 +40,10 @@ def conflicts(first: Protocol, second: Protocol, same_weights: bool) -> list[str
     if first.whole_chunk and second.whole_chunk and not same_weights and "chunk" in keys:
         keys.remove("chunk")
     keys += ["env", "exploration"]
-    found = differences({key: old[key] for key in keys}, {key: new[key] for key in keys})
+    phrases = differences({key: old[key] for key in keys}, {key: new[key] for key in keys})
     if first.versions and second.versions:
-        found += version_differences(first.versions, second.versions)
-    return found
+        phrases += version_differences(first.versions, second.versions)
+    return phrases
 
 
 def version_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -278,13 +278,13 @@ def require_compatible(needs: Spec, needer: object, offers: Spec, offerer: objec
     needed, offered = needs.action.controller, offers.action.controller
     if needed and offered and needed != offered:
         problems.append(f"its actions are for the controller of {needed}, not that of {offered}")
-    if needs.fps != offers.fps and needs.frame_stride == offers.frame_stride:
-        problems.append(f"it runs at {needs.fps:g} fps, not {offers.fps:g} fps")
-    elif needs.frame_stride != offers.frame_stride:
+    if needs.frame_stride != offers.frame_stride:
         problems.append(
             f"it runs at {needs.fps:g} fps with stride {needs.frame_stride}, not "
             f"{offers.fps:g} fps with stride {offers.frame_stride}"
         )
+    elif needs.fps != offers.fps:
+        problems.append(f"it runs at {needs.fps:g} fps, not {offers.fps:g} fps")
     if problems:
         raise OneiroError(
             f"{needer} does not fit {offerer}: {'; '.join(problems)}. "

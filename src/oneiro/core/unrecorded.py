@@ -83,16 +83,16 @@ def unrecorded_files(folder: Path) -> list[Path]:
     """Relative to `folder`. Empty if it is not an output."""
     if not (document := document_of(folder)):
         return []
-    layout, found = LAYOUTS[document], _named_by_a_plugin(folder)
+    layout, paths = LAYOUTS[document], _named_by_a_plugin(folder)
     for place, folders, files in os.walk(folder):
         within = Path(place).relative_to(folder)
-        found += [within / name for name in files if re.fullmatch(layout.files, str(within / name))]
+        paths += [within / name for name in files if re.fullmatch(layout.files, str(within / name))]
         for name in [name for name in folders if re.fullmatch(layout.outputs, str(within / name))]:
             folders.remove(name)
             inner = folder / within / name
             own = [Path(RECORD)] if (inner / RECORD).is_file() else unrecorded_files(inner)
-            found += [within / name / path for path in own]
-    return found
+            paths += [within / name / path for path in own]
+    return paths
 
 
 def _named_by_a_plugin(folder: Path) -> list[Path]:

@@ -47,7 +47,6 @@ class VlaOptions:
     """pi0.5: denoising steps; by default 5, or a LeRobot config's."""
     exact_gelu: bool | None = None
     """pi0.5: use the exact GELU, as RLinf's own model does, and not openpi's tanh form."""
-
     unsmoothed: tuple[str, ...] | None = None
     """pi0.5: cameras whose frames are shrunk without antialiasing, as CodeWorld-Safe does with
     `wrist_image`. By default none, or all for LeRobot's checkpoints."""

@@ -88,29 +88,32 @@ def recognise_actions(
         _kind_by_name(name) or _read_state(motion, number, name, state)
         for number, name in enumerate(deltas.names)
     ]
-    found = [
+    kinds = [
         _kind_of(reading) or _kind_by_range(low, high)
         for reading, low, high in zip(readings, deltas.low, deltas.high, strict=True)
     ]
-    targets = found.count("absolute")
+    targets = kinds.count("absolute")
     # In an arm of targets, a joint that shows nothing, as one that hardly moved, is a target too.
     is_arm = targets > min(deltas.size / 2, GRIPPERS)
-    otherwise: Kind = "absolute" if is_arm and targets > found.count("delta") else "delta"
-    action = replace(deltas, kinds=tuple(kind or otherwise for kind in found), rests_at_pose=is_arm)
+    otherwise: Kind = "absolute" if is_arm and targets > kinds.count("delta") else "delta"
+    action = replace(deltas, kinds=tuple(kind or otherwise for kind in kinds), rests_at_pose=is_arm)
     usual = np.median([episode.actions[0] for episode in episodes], axis=0)
     action = replace(action, rest=tuple(np.where(action.is_absolute, usual, 0).tolist()))
     reach = np.maximum(np.abs(deltas.low), np.abs(deltas.high))
-    paths = [kind is None for kind in found] & (reach > 1) & _is_smooth(episodes)
-    either = otherwise == "delta" and ("either", None) in zip(readings, found, strict=True)
-    # A base that turns has a forward speed which explains no one coordinate's change.
-    either |= "velocity" in readings and any(
-        reading == "absolute" and low < 0 < high and not re.search(r"grip|\.pos$", name.casefold())
-        for reading, name, low, high in zip(
-            readings, deltas.names, deltas.low, deltas.high, strict=True
-        )
-    )
+    paths = [kind is None for kind in kinds] & (reach > 1) & _is_smooth(episodes)
     unexplained = otherwise == "delta" and int(paths.sum()) >= deltas.size / 2
-    return Recognition(action, either or unexplained, either)
+    undecided = otherwise == "delta" and ("either", None) in zip(readings, kinds, strict=True)
+    may_be_velocities = undecided or _may_hide_a_speed(deltas, readings)
+    return Recognition(action, may_be_velocities or unexplained, may_be_velocities)
+
+
+def _may_hide_a_speed(action: ActionSpec, readings: Sequence[Reading | None]) -> bool:
+    """A base that turns has a forward speed which explains no one coordinate's change."""
+    numbers = zip(readings, action.names, action.low, action.high, strict=True)
+    return "velocity" in readings and any(
+        reading == "absolute" and low < 0 < high and not re.search(r"grip|\.pos$", name.casefold())
+        for reading, name, low, high in numbers
+    )
 
 
 def _kind_of(reading: Reading | None) -> Kind | None:

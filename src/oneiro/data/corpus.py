@@ -191,11 +191,8 @@ class Corpus:
     def stored_as(self, number: int) -> tuple[object, ...]:
         """It changes whenever the files of the episode's frames do."""
         entry = self.entries[number]
-        files = [
-            path.stat()
-            for path in (entry.data_path, *(c.path for c in entry.videos.values()))
-            if path.exists()
-        ]
+        paths = entry.data_path, *(clip.path for clip in entry.videos.values())
+        files = [path.stat() for path in paths if path.exists()]
         return entry.number, entry.length, *((file.st_size, file.st_mtime_ns) for file in files)
 
     def stream(
@@ -237,9 +234,8 @@ def _split_by_task(dataset: Dataset) -> Iterator[Entry]:
         yield from dataset.entries
         return
     counts: Counter[str] = Counter()
-    for entry, episode in zip(
-        dataset.entries, dataset.stream(range(len(dataset)), ()), strict=True
-    ):
+    episodes = dataset.stream(range(len(dataset)), cameras=())
+    for entry, episode in zip(dataset.entries, episodes, strict=True):
         counts[episode.instruction] += 1
         yield replace(entry, reserved=counts[episode.instruction] % HELD_OUT_EVERY == 0)
 

@@ -42,15 +42,15 @@ def find_flags(root: Path) -> Path | None:
 
 
 def _find_among(*folders: Path) -> Path | None:
-    found = [
+    paths = [
         path
         for folder in folders
         for path in sorted(folder.glob("*"))
         if path.name.casefold() == layout.FLAGS
     ]
-    if len(found) > 1:
-        raise OneiroError(f"Both {found[0]} and {found[1]} exist. Keep only one.")
-    return found[0] if found else None
+    if len(paths) > 1:
+        raise OneiroError(f"Both {paths[0]} and {paths[1]} exist. Keep only one.")
+    return paths[0] if paths else None
 
 
 def read_flags(path: Path, episodes: int, optional: Container[int] = ()) -> list[bool | None]:
@@ -128,9 +128,9 @@ def _find_columns(
         has_header = not words and _headed(rows[0], _FLAG_HEADING)
         return rows[1:] if has_header else rows, None, 0
     for position, row in enumerate(rows):  # A title may stand above the header.
-        flag = _headed(row, _FLAG_HEADING)
-        # pandas leaves its index without a heading.
-        episode = _headed(row, _EPISODE_HEADING) or [0] * (position == 0 and not row.cells[0])
+        flag, episode = _headed(row, _FLAG_HEADING), _headed(row, _EPISODE_HEADING)
+        if not episode and position == 0 and not row.cells[0]:
+            episode = [0]  # pandas leaves its index without a heading.
         if len(flag) == len(episode) == 1:
             return rows[position + 1 :], episode[0], flag[0]
     for row in rows:

@@ -37,10 +37,10 @@ def read_modality(root: Path, info: Info) -> Modality:
 
 
 def _names(parts: dict[str, Any], key: str, size: int) -> tuple[str, ...]:
-    found = {}
+    names = {}
     for name, part in parts.items():
         start, end = int(part["start"]), int(part["end"])
         if dict(part).get("original_key") in (None, key) and 0 <= start < end <= size:
             for place in range(start, end):
-                found[place] = name if end - start == 1 else f"{name}.{place - start}"
-    return tuple(found[place] for place in range(size)) if len(found) == size else ()
+                names[place] = name if end - start == 1 else f"{name}.{place - start}"
+    return tuple(names[place] for place in range(size)) if len(names) == size else ()

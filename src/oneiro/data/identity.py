@@ -14,10 +14,8 @@ BLOCK, SAME_LEVELS = 4, 8.0
 
 def scene_hash(frames: np.ndarray, state: np.ndarray, instruction: str) -> str:
     """Of all that can be observed before the first action."""
-    content = (
-        frames.tobytes() + state.astype("<f4").tobytes() + instruction.encode(errors="replace")
-    )
-    return hashlib.blake2b(content, digest_size=6).hexdigest()
+    parts = frames.tobytes(), state.astype("<f4").tobytes(), instruction.encode(errors="replace")
+    return hashlib.blake2b(b"".join(parts), digest_size=6).hexdigest()
 
 
 def scene_numbers(episodes: Iterable[Episode]) -> list[int]:
@@ -25,24 +23,18 @@ def scene_numbers(episodes: Iterable[Episode]) -> list[int]:
 
     Video never gives back quite the same frame twice, so these are compared and not hashed.
     """
-    known: dict[tuple[str, bytes], tuple[list[int], list[np.ndarray]]] = {}
+    # By instruction and first state, the first picture of each numbered scene.
+    known: dict[tuple[str, bytes], dict[int, np.ndarray]] = {}
     numbers, count = [], 0
     for episode in episodes:
         # [V, H, W, 3] to the mean of each block, which evens out the codec's errors.
         picture = episode.frames[0].astype(np.float32)
         for axis in (1, 2):
             picture = np.add.reduceat(picture, range(0, picture.shape[axis], BLOCK), axis) / BLOCK
-        own, pictures = known.setdefault(
-            (episode.instruction, episode.states[0].tobytes()), ([], [])
-        )
-        alike = (
-            n
-            for n, other in zip(own, pictures, strict=True)
-            if abs(other - picture).max() < SAME_LEVELS
-        )
+        pictures = known.setdefault((episode.instruction, episode.states[0].tobytes()), {})
+        alike = (n for n, other in pictures.items() if abs(other - picture).max() < SAME_LEVELS)
         if (number := next(alike, count)) == count:
-            own.append(count)
-            pictures.append(picture)
+            pictures[number] = picture
             count += 1
         numbers.append(number)
     return numbers

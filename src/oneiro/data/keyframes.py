@@ -66,7 +66,7 @@ def mine_starts(
     moments.sort(key=lambda moment: (moment.episode, moment.step))
 
     spec = corpus.spec
-    frames = sum(1 + MEMORY_FRAMES * bool(moment.step) for moment in moments)
+    frames = sum(1 + MEMORY_FRAMES if moment.step else 1 for moment in moments)
     if frames * spec.pixels * 3 > MAX_STORE_BYTES:
         raise OneiroError(
             f"{len(moments)} starts would pass the limit of {MAX_STORE_BYTES >> 30} GiB. "
@@ -125,13 +125,13 @@ def _choose_keyframes(
             insort(own, (place[number], episode), key=lambda pair: pair[0])
             del own[MAX_SUCCESSES:]
     clocks = {task: FailureClock([e for _, e in own]) for task, own in successes.items()}
-    found = [
+    moments = [
         Moment(number, max(0, event - settings.lead) // settings.align * settings.align, kind)
         for number, episode in episodes()
         for kind, event in _events(episode, clocks[episode.instruction])
     ]
     by_kind: dict[Kind, list[Moment]] = defaultdict(list)
-    for moment in sorted(found, key=lambda moment: place[moment.episode]):
+    for moment in sorted(moments, key=lambda moment: place[moment.episode]):
         by_kind[moment.kind].append(moment)
     in_turn = chain.from_iterable(zip_longest(*by_kind.values()))
     return list(islice(filter(None, in_turn), settings.keyframes))

@@ -25,17 +25,17 @@ def success_column(info: Info, entries: Sequence[Entry], ours: bool) -> str | No
     A reward serves only if it is always 0 or 1: a shaped one does not say what success is.
     """
     # A column that is missing from a file is named when that is read.
-    shown = (found is None or found.any() for found in _values(entries, layout.SUCCESS))
+    shown = (values is None or values.any() for values in _values(entries, layout.SUCCESS))
     if layout.SUCCESS in info.features and (ours or any(shown)):
         return layout.SUCCESS
     key = info.first_of(layout.REWARD_KEYS)
     if key is None or info.features[key].dtype == "string" or info.features[key].size != 1:
         return None
     paid = False
-    for found in _values(entries, key):
-        if found is None or not np.isin(found, (0, 1)).all():
+    for values in _values(entries, key):
+        if values is None or not np.isin(values, (0, 1)).all():
             return None
-        paid = paid or bool(found.any())
+        paid = paid or bool(values.any())
     return key if paid else None
 
 
@@ -44,8 +44,8 @@ def _values(entries: Sequence[Entry], key: str) -> Iterator[np.ndarray | None]:
     for path in dict.fromkeys(entry.data_path for entry in entries):
         with reading(path):
             rows = pq.ParquetFile(path.absolute()).read([key], use_threads=False)
-            found = read_numbers(rows, key) if key in rows.column_names else None
-        yield found
+            values = read_numbers(rows, key) if key in rows.column_names else None
+        yield values
 
 
 def flagged(episode: Episode, succeeded: bool, stride: int = 1) -> Episode:

@@ -119,7 +119,7 @@ class StartsConfig:
 
 def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
     clip = start.frames[0]
-    return {
+    row: dict[str, object] = {
         "kind": moment.kind,
         "episode": moment.episode,
         "step": moment.step,
@@ -128,7 +128,10 @@ def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
         "frames": (clip[0] if (clip == clip[0]).all() else clip).tobytes(),
         "actions": start.actions.ravel().tolist(),
         "state": start.states[0].tolist() if start.states is not None else [],
-    } | ({"cell": start.cells[0].name, "cell_row": start.cells[0].row} if start.cells else {})
+    }
+    if start.cells:
+        row["cell"], row["cell_row"] = start.cells[0]
+    return row
 
 
 def write_starts(folder: Path, config: StartsConfig, rows: Iterable[dict[str, Any]]) -> None:
@@ -263,8 +266,9 @@ def _checked(table: pa.Table, spec: Spec) -> pa.Table:
         require(name, not table[name].null_count, "a value")
     table = table.cast(pa.schema(types))
     require("kind", set(table["kind"].to_pylist()) <= set(get_args(Kind)), "a known kind")
-    for name in (name for name in types if types[name] == pa.int64()):
-        require(name, (table[name].to_numpy() >= 0).all(), "a whole number from 0")
+    for name, kind in types.items():
+        if kind == pa.int64():
+            require(name, (table[name].to_numpy() >= 0).all(), "a whole number from 0")
     actions = numbers("actions", MEMORY_FRAMES * spec.action.size)
     require("actions", np.isfinite(actions).all(), "finite numbers")
     if spec.state:  # NaN stands for a state that is not known.
