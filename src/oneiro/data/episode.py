@@ -6,7 +6,6 @@ import hashlib
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from oneiro.core.interfaces import Scene
 
@@ -50,15 +49,3 @@ def episode_hash(episode: Episode) -> str:
     """Not of the frames, which change when a dataset is encoded again."""
     numbers = np.concatenate([episode.actions, episode.states], axis=1).astype("<f4")
     return hashlib.blake2b(numbers.tobytes(), digest_size=6).hexdigest()
-
-
-def history(
-    frames: np.ndarray, actions: np.ndarray, step: int, length: int, rest: ArrayLike
-) -> tuple[np.ndarray, np.ndarray]:
-    """The `length` frames that end at frame `step`, and the action that led to each.
-
-    Before the episode began, the robot is taken to have held still at frame 0.
-    """
-    numbers = np.arange(step - length + 1, step + 1)
-    led_here = np.where((numbers > 0)[:, None], actions[np.maximum(numbers - 1, 0)], rest)
-    return frames[np.maximum(numbers, 0)], led_here.astype(np.float32)

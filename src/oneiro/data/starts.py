@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_stamp, format_stamp, read_document, write_document
 from oneiro.core.spec import MEMORY_FRAMES, Spec
-from oneiro.data.episode import Episode, history
+from oneiro.data.episode import Episode
 from oneiro.data.faults import reading
 from oneiro.data.npy import as_float32
 
@@ -85,10 +85,15 @@ class StartBatch:
 
     @classmethod
     def at(cls, episode: Episode, step: int, rest: tuple[float, ...]) -> StartBatch:
-        """`rest` counts only for an episode that has none of its own."""
+        """Before the episode began, the robot is taken to have held still at frame 0.
+
+        `rest` counts only for an episode that has none of its own.
+        """
         held = rest if episode.rest is None else episode.rest
-        memory, actions = history(episode.frames, episode.actions, step, MEMORY_FRAMES, held)
-        frames = np.concatenate([episode.frames[:1], memory])
+        memory = np.maximum(np.arange(step - MEMORY_FRAMES + 1, step + 1), 0)
+        frames = episode.frames[[0, *memory]]
+        led_there = episode.actions[np.maximum(memory - 1, 0)]
+        actions = np.where((memory > 0)[:, None], led_there, held).astype(np.float32)
         state = episode.states[None, step] if episode.states.size else None
         return cls(frames[None], actions[None], np.array([step]), (episode.instruction,), state)
 
