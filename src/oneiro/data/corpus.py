@@ -59,7 +59,6 @@ class Corpus:
         self.seen_scenes = set().union(*(dataset.seen_scenes for dataset in self.datasets))
         self._owners = [dataset for dataset in self.datasets for _ in dataset.entries]
         self._recorded, self._stride = self, 1
-        self._hashes: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self._owners)
@@ -137,14 +136,12 @@ class Corpus:
         for dataset in self.datasets:
             dataset.require_success()
 
-    @property
+    @cached_property
     def hashes(self) -> list[str]:
         """Of the episodes as recorded, so that any world model knows them again."""
-        recorded = self._recorded
-        if recorded._hashes is None:
-            episodes = recorded.stream(range(len(self)), frames=False)
-            recorded._hashes = list(map(episode_hash, episodes))
-        return recorded._hashes
+        if self._recorded is not self:
+            return self._recorded.hashes
+        return list(map(episode_hash, self.stream(range(len(self)), frames=False)))
 
     def distinct(self, numbers: Iterable[int]) -> list[int]:
         """Without those that repeat an earlier one."""
