@@ -59,7 +59,6 @@ class Corpus:
         self.seen_scenes = set().union(*(dataset.seen_scenes for dataset in self.datasets))
         self._owners = [dataset for dataset in self.datasets for _ in dataset.entries]
         self._recorded, self._stride = self, 1
-        self._hashes: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self._owners)
@@ -137,14 +136,12 @@ class Corpus:
         for dataset in self.datasets:
             dataset.require_success()
 
-    @property
+    @cached_property
     def hashes(self) -> list[str]:
         """Of the episodes as recorded, so that any world model knows them again."""
-        recorded = self._recorded
-        if recorded._hashes is None:
-            episodes = recorded.stream(range(len(self)), frames=False)
-            recorded._hashes = list(map(episode_hash, episodes))
-        return recorded._hashes
+        if self._recorded is not self:
+            return self._recorded.hashes
+        return list(map(episode_hash, self.stream(range(len(self)), frames=False)))
 
     def distinct(self, numbers: Iterable[int]) -> list[int]:
         """Without those that repeat an earlier one."""
@@ -191,11 +188,8 @@ class Corpus:
     def stored_as(self, number: int) -> tuple[object, ...]:
         """It changes whenever the files of the episode's frames do."""
         entry = self.entries[number]
-        files = [
-            path.stat()
-            for path in (entry.data_path, *(c.path for c in entry.videos.values()))
-            if path.exists()
-        ]
+        paths = entry.data_path, *(clip.path for clip in entry.videos.values())
+        files = [path.stat() for path in paths if path.exists()]
         return entry.number, entry.length, *((file.st_size, file.st_mtime_ns) for file in files)
 
     def stream(
@@ -237,9 +231,8 @@ def _split_by_task(dataset: Dataset) -> Iterator[Entry]:
         yield from dataset.entries
         return
     counts: Counter[str] = Counter()
-    for entry, episode in zip(
-        dataset.entries, dataset.stream(range(len(dataset)), ()), strict=True
-    ):
+    episodes = dataset.stream(range(len(dataset)), cameras=())
+    for entry, episode in zip(dataset.entries, episodes, strict=True):
         counts[episode.instruction] += 1
         yield replace(entry, reserved=counts[episode.instruction] % HELD_OUT_EVERY == 0)
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import check_stamp, format_stamp, read_document, write_document
 from oneiro.core.spec import MEMORY_FRAMES, Spec
-from oneiro.data.episode import Episode, history
+from oneiro.data.episode import Episode
 from oneiro.data.faults import reading
 from oneiro.data.npy import as_float32
 
@@ -85,10 +85,15 @@ class StartBatch:
 
     @classmethod
     def at(cls, episode: Episode, step: int, rest: tuple[float, ...]) -> StartBatch:
-        """`rest` counts only for an episode that has none of its own."""
+        """Before the episode began, the robot is taken to have held still at frame 0.
+
+        `rest` counts only for an episode that has none of its own.
+        """
         held = rest if episode.rest is None else episode.rest
-        memory, actions = history(episode.frames, episode.actions, step, MEMORY_FRAMES, held)
-        frames = np.concatenate([episode.frames[:1], memory])
+        memory = np.maximum(np.arange(step - MEMORY_FRAMES + 1, step + 1), 0)
+        frames = episode.frames[[0, *memory]]
+        led_there = episode.actions[np.maximum(memory - 1, 0)]
+        actions = np.where((memory > 0)[:, None], led_there, held).astype(np.float32)
         state = episode.states[None, step] if episode.states.size else None
         return cls(frames[None], actions[None], np.array([step]), (episode.instruction,), state)
 
@@ -119,7 +124,7 @@ class StartsConfig:
 
 def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
     clip = start.frames[0]
-    return {
+    row: dict[str, object] = {
         "kind": moment.kind,
         "episode": moment.episode,
         "step": moment.step,
@@ -128,7 +133,10 @@ def start_row(moment: Moment, start: StartBatch) -> dict[str, object]:
         "frames": (clip[0] if (clip == clip[0]).all() else clip).tobytes(),
         "actions": start.actions.ravel().tolist(),
         "state": start.states[0].tolist() if start.states is not None else [],
-    } | ({"cell": start.cells[0].name, "cell_row": start.cells[0].row} if start.cells else {})
+    }
+    if start.cells:
+        row["cell"], row["cell_row"] = start.cells[0]
+    return row
 
 
 def write_starts(folder: Path, config: StartsConfig, rows: Iterable[dict[str, Any]]) -> None:
@@ -263,8 +271,9 @@ def _checked(table: pa.Table, spec: Spec) -> pa.Table:
         require(name, not table[name].null_count, "a value")
     table = table.cast(pa.schema(types))
     require("kind", set(table["kind"].to_pylist()) <= set(get_args(Kind)), "a known kind")
-    for name in (name for name in types if types[name] == pa.int64()):
-        require(name, (table[name].to_numpy() >= 0).all(), "a whole number from 0")
+    for name, kind in types.items():
+        if kind == pa.int64():
+            require(name, (table[name].to_numpy() >= 0).all(), "a whole number from 0")
     actions = numbers("actions", MEMORY_FRAMES * spec.action.size)
     require("actions", np.isfinite(actions).all(), "finite numbers")
     if spec.state:  # NaN stands for a state that is not known.
