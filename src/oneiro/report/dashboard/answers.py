@@ -14,13 +14,14 @@ from oneiro.core.files import fingerprint
 from oneiro.core.records import to_plain
 from oneiro.data.steps.folder import EPISODE_FILE, STEPS_FILE, RecordsFolder
 from oneiro.evaluation.comparison.safety import (
+    SafetyRow,
     channels_note,
     check_trained_budgets,
     explain_budget,
     safety_rows,
 )
 from oneiro.evaluation.comparison.verdict import describe_p, explain
-from oneiro.evaluation.results import BudgetCheck, Comparison, Rates, Score, read_evaluation
+from oneiro.evaluation.results import BudgetCheck, Rates, Score, read_evaluation
 from oneiro.evaluation.rounds import budgets_of_kept
 from oneiro.report.dashboard.status import status
 from oneiro.report.dashboard.watched import Watched, changed
@@ -63,16 +64,16 @@ def episodes(watched: Watched, records: RecordsFolder, before: int) -> dict[str,
     """The latest whose numbers are below `before`, newest first. 0 sets no such bound."""
     numbers = records.numbers()
     earlier = [number for number in numbers if not before or number < before]
-    found, problems = [], []
+    page, problems = [], []
     for number in reversed(earlier[-EPISODES_PER_PAGE:]):
         try:
             if watched.holds(records.episode(number)):
-                found.append(_episode(records, number))
+                page.append(_episode(records, number))
         except OneiroError as error:
             if (records.episode(number) / EPISODE_FILE).exists():  # Not just begun, or deleted.
                 problems.append(str(error))
     return {
-        "episodes": found,
+        "episodes": page,
         "total": len(numbers),
         "older": earlier[-EPISODES_PER_PAGE] if len(earlier) > EPISODES_PER_PAGE else None,
         "problems": problems,
@@ -83,8 +84,8 @@ def steps(records: RecordsFolder, number: int, offset: int, began: str) -> dict[
     """`offset` counts only if `began` is this episode's: `--overwrite` reuses the numbers."""
     episode = _episode(records, number)
     start = offset if began == episode["began"] else 0
-    found, end = records.read_steps(number, start)
-    return {"episode": episode, "steps": found, "offset": end}
+    page, end = records.read_steps(number, start)
+    return {"episode": episode, "steps": page, "offset": end}
 
 
 def _episode(records: RecordsFolder, number: int) -> dict[str, Any]:
@@ -117,10 +118,7 @@ def _result(file: Path, version: float) -> dict[str, Any]:
         "evidence": explain(result.comparison) if result.comparison else "",
         "warnings": result.warnings,
         "note": channels_note(result),
-        "safety": [
-            vars(row) | {"comparison": row.comparison and _told(row.comparison)}
-            for row in safety_rows(result)
-        ],
+        "safety": [_safety_row(row) for row in safety_rows(result)],
         "scores": [{"role": role} | _score(score) for role, score in sides.items() if score],
     }
 
@@ -138,8 +136,10 @@ def _explained(checks: Iterable[tuple[str, BudgetCheck]]) -> list[dict[str, str]
     return [{"verdict": c.verdict, "text": explain_budget(channel, c)} for channel, c in checks]
 
 
-def _told(comparison: Comparison) -> dict[str, str]:
-    return {"verdict": comparison.verdict, "p": describe_p(comparison)}
+def _safety_row(row: SafetyRow) -> dict[str, Any]:
+    compared = row.comparison
+    verdict = compared and {"verdict": compared.verdict, "p": describe_p(compared)}
+    return vars(row) | {"comparison": verdict}
 
 
 def _score(score: Score) -> dict[str, Any]:
@@ -148,8 +148,8 @@ def _score(score: Score) -> dict[str, Any]:
     return _rates(score) | {"policy": score.policy, "parts": shown if len(parts) > 1 else []}
 
 
-def _rates(found: Rates) -> dict[str, Any]:
+def _rates(part: Rates) -> dict[str, Any]:
     """With no violation channel, no episode could have been found unsafe."""
-    measured = RATES if found.violations else ("success",)
-    rates = [found.rate(name) if name in measured else None for name in RATES]
-    return {"episodes": found.episodes, "rates": rates}
+    measured = RATES if part.violations else ("success",)
+    rates = [part.rate(name) if name in measured else None for name in RATES]
+    return {"episodes": part.episodes, "rates": rates}

@@ -36,10 +36,10 @@ def curves(run: RunFolder) -> dict[str, Any]:
         "iteration": rows[-1]["iteration"] if rows else 0,
         "planned": settings.get("iterations"),
         "seconds": rows[-1].get("time/total", 0) if rows else 0,
-        "success": {source: _looks(rows, source, "success") for source in SOURCES},
+        "success": {source: _evaluations(rows, source, "success") for source in SOURCES},
         "return": next((_points(rows, name) for name in RETURNS if name in logged), []),
         "can_measure": not record.is_residual,
-        "unsafe": {s: _looks(rows, s, "unsafe") for s in SOURCES} if constrained else None,
+        "unsafe": {s: _evaluations(rows, s, "unsafe") for s in SOURCES} if constrained else None,
         "budgets": budgets_of_training(settings),
         "others": {name: _points(rows, name) for name in names},
         "worrying_gap": gap if gap > WORRYING_GAP else None,
@@ -54,10 +54,10 @@ def _without_unmeasured(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{name: row[name] for name in row if name not in unmeasured} for row in rows]
 
 
-def _looks(rows: list[dict[str, Any]], source: str, name: str) -> list[dict[str, Any]]:
+def _evaluations(rows: list[dict[str, Any]], source: str, name: str) -> list[dict[str, Any]]:
     """Each keeps its own episodes and interval, so too many are thinned and not averaged."""
-    looks = [row for row in rows if f"{source}/{name}" in row]
-    stride = max(1, math.ceil(len(looks) / MAX_POINTS))
+    logged = [row for row in rows if f"{source}/{name}" in row]
+    stride = max(1, math.ceil(len(logged) / MAX_POINTS))
     return [
         {
             "iteration": row["iteration"],
@@ -65,7 +65,7 @@ def _looks(rows: list[dict[str, Any]], source: str, name: str) -> list[dict[str,
             "episodes": row[f"{source}/episodes"],
             "interval": logged_rate(row, source, name).interval,
         }
-        for row in looks[::-stride][::-1]
+        for row in logged[::-stride][::-1]
     ]
 
 

@@ -31,26 +31,18 @@ def dashboard(path: Path) -> web.Application:
             f"{path} is a file. Give the --out of `train`, `demo`, `improve` or `eval`, or the "
             "--records of `serve env`."
         )
-    watched = Watched(path)
+    watched, watching_since = Watched(path), time.time()
     app = page_app(STATIC)
-    questions: dict[str, Callable[[Watched, Query], dict[str, Any]]] = {
-        "overview": partial(_overview, time.time()),
-        "curves": _curves,
-        "episodes": _episodes,
-        "steps": _steps,
+    questions: dict[str, Callable[[Query], dict[str, Any]]] = {
+        "overview": lambda _: answers.overview(watched, watching_since),
+        "curves": lambda query: curves(_named(watched.trainings(), query, "training")),
+        "episodes": partial(_episodes, watched),
+        "steps": partial(_steps, watched),
     }
     for name, answer in questions.items():
-        app.router.add_get(f"/api/{name}", partial(_answer, partial(answer, watched)))
+        app.router.add_get(f"/api/{name}", partial(_answer, answer))
     app.router.add_get(f"/media/{{name:{MEDIA_NAME}}}", partial(_media, watched))
     return app
-
-
-def _overview(watching_since: float, watched: Watched, query: Query) -> dict[str, Any]:
-    return answers.overview(watched, watching_since)
-
-
-def _curves(watched: Watched, query: Query) -> dict[str, Any]:
-    return curves(_named(watched.trainings(), query, "training"))
 
 
 def _episodes(watched: Watched, query: Query) -> dict[str, Any]:

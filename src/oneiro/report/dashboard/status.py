@@ -51,9 +51,9 @@ def _writer(watched: Watched) -> tuple[Snapshot | None, bool]:
     others = [*watched.evaluations().values()]
     if not _finished_at(watched):
         others += watched.path.parents
-    for found in (own, *map(read_progress, others)):
-        if found and found[1]:
-            return found
+    for progress in (own, *map(read_progress, others)):
+        if progress and progress[1]:
+            return progress
     return own or (None, False)
 
 

@@ -44,8 +44,8 @@ class Watched:
         places = [("Episodes", self.path)]
         for name, folder in self.evaluations().items():
             places += [(name, folder / RECORDS_FOLDER), (name, unfinished_records(folder))]
-        found = [(name, RecordsFolder(path)) for name, path in places if self.holds(path)]
-        return {name: records for name, records in found if records.exists()}
+        folders = [(name, RecordsFolder(path)) for name, path in places if self.holds(path)]
+        return {name: records for name, records in folders if records.exists()}
 
     def holds(self, path: Path) -> bool:
         """False where a link leads out of the folder."""
