@@ -1,4 +1,4 @@
-"""Success and safety, over training and over rounds. Each chart is an SVG picture."""
+"""Success and safety, over training and over rounds. Each chart is an SVG in a data URI."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from oneiro.evaluation.comparison.safety import describe_channel
 from oneiro.evaluation.rates import logged_rate
 from oneiro.evaluation.rounds import Round
 from oneiro.policies.config import ActionChange
+from oneiro.report.rendering import data_uri
 
 IMAGINED, MEASURED, INK, EARLIER = "#7a52d1", "#0b7f6b", "#4a5262", "#9aa2b1"
 BUDGET, CHANNELS = "#c0362c", ("#2563c9", "#d97b06", "#c2409a", "#5c8a12", "#1197b3")
@@ -34,20 +35,20 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def success_chart(rows: list[dict[str, Any]]) -> bytes:
+def success_chart(rows: list[dict[str, Any]]) -> str:
     return _chart("Iteration", partial(_draw_training, rows))
 
 
-def rounds_chart(rounds: Sequence[Round]) -> bytes:
+def rounds_chart(rounds: Sequence[Round]) -> str:
     return _chart("Round", partial(_draw_rounds, rounds))
 
 
-def changes_chart(changes: Sequence[ActionChange]) -> bytes:
+def changes_chart(changes: Sequence[ActionChange]) -> str:
     draw = partial(_draw_changes, changes)
     return _chart("Call of the policy", draw, "Mean residual, of its bound", 1, 2.8, bottom=-1)
 
 
-def safety_charts(rows: list[dict[str, Any]], budgets: dict[str, float]) -> dict[str, bytes]:
+def safety_charts(rows: list[dict[str, Any]], budgets: dict[str, float]) -> dict[str, str]:
     """By what each shows. A run in a world model with no cost model has none."""
     logged, charts = dict.fromkeys(name for row in rows for name in row), {}
     named = [
@@ -71,7 +72,7 @@ def _draw_unsafe(
         key = "imagined/rollouts_unsafe" if channel == ANY else f"unsafe/{channel}"
         label = f"Imagined while exploring, smoothed: {_short(channel)}"
         _draw_smoothed(rows, key, axes, color=colour, label=label, linewidth=1 + (channel == ANY))
-    _draw_looks(rows, "unsafe", axes)
+    _draw_evaluations(rows, "unsafe", axes)
     by_name = {channel.casefold(): colour for channel, colour in colours.items()} | {ANY: BUDGET}
     for channel, budget in budgets.items():
         colour = by_name.get(channel.casefold(), BUDGET)
@@ -83,7 +84,6 @@ def _draw_multipliers(rows: list[dict[str, Any]], colours: dict[str, str], axes:
         if points := _points(rows, f"multiplier/{channel}"):
             axes.plot(*np.transpose(points), color=colour, label=f"For {_short(channel)}")
     axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _short(channel: str) -> str:
@@ -105,21 +105,20 @@ def _draw_smoothed(rows: list[dict[str, Any]], key: str, axes: Axes, **style: An
 def _draw_training(rows: list[dict[str, Any]], axes: Axes) -> None:
     label = f"Imagined while exploring (mean of {SMOOTHING} iterations)"
     _draw_smoothed(rows, "imagined/return", axes, color=IMAGINED, alpha=0.35, label=label)
-    _draw_looks(rows, "success", axes)
+    _draw_evaluations(rows, "success", axes)
 
 
-def _draw_looks(rows: list[dict[str, Any]], name: str, axes: Axes) -> None:
+def _draw_evaluations(rows: list[dict[str, Any]], name: str, axes: Axes) -> None:
     for source, colour, line in (("imagined", IMAGINED, "--"), ("measured", MEASURED, "-")):
-        looks = [row for row in rows if f"{source}/{name}" in row]
-        if not looks:
+        logged = [row for row in rows if f"{source}/{name}" in row]
+        if not logged:
             continue
-        iterations = [row["iteration"] for row in looks]
-        shares, low, high = np.transpose([logged_rate(row, source, name) for row in looks])
-        label = f"{source.capitalize()} ({looks[-1][f'{source}/episodes']} episodes)"
+        iterations = [row["iteration"] for row in logged]
+        shares, low, high = np.transpose([logged_rate(row, source, name) for row in logged])
+        label = f"{source.capitalize()} ({logged[-1][f'{source}/episodes']} episodes)"
         axes.plot(iterations, shares, f"o{line}", color=colour, label=label)
         if source == "measured":
             axes.fill_between(iterations, low, high, color=colour, alpha=0.12, linewidth=0)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _draw_rounds(rounds: Sequence[Round], axes: Axes) -> None:
@@ -134,15 +133,15 @@ def _draw_rounds(rounds: Sequence[Round], axes: Axes) -> None:
             success = np.array([rate.success for rate in rates.values()])
             reach = np.abs(np.transpose([rate.interval for rate in rates.values()]) - success)
             axes.errorbar(list(rates), success, reach, fmt=marker, color=colour, label=label)
-    axes.set_xticks([found.number for found in rounds])
+    axes.set_xticks([result.number for result in rounds])
     axes.set_xlim(0.5, len(rounds) + 0.5)
 
 
 def _draw_changes(changes: Sequence[ActionChange], axes: Axes) -> None:
-    for change in (one for one in changes if one.bound):
-        shares = np.array(change.by_call) / change.bound
-        axes.plot(range(1, len(shares) + 1), shares, ".-", label=_short(change.name))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for change in changes:
+        if change.bound:
+            shares = np.array(change.by_call) / change.bound
+            axes.plot(range(1, len(shares) + 1), shares, ".-", label=_short(change.name))
 
 
 def _chart(
@@ -153,11 +152,13 @@ def _chart(
     height: float = 3.7,
     shares: bool = True,
     bottom: float = 0,
-) -> bytes:
+) -> str:
     with rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(9, height), layout="constrained")
-        draw(axes := figure.subplots())
+        axes = figure.subplots()
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        draw(axes)
         axes.set_ylim(bottom, top)
         axes.set_xlabel(across, color=INK)
         axes.set_ylabel(upward, color=INK)
@@ -169,7 +170,7 @@ def _chart(
         _add_legend(figure)
         buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return buffer.getvalue()
+    return data_uri(buffer.getvalue(), "image/svg+xml")
 
 
 def _add_legend(figure: Figure) -> None:

@@ -21,6 +21,7 @@ from oneiro.evaluation.real.evaluate import recordings_folder
 from oneiro.evaluation.real.violation_videos import VIOLATIONS_FOLDER
 from oneiro.evaluation.results import Evaluation, ViolationVideo
 from oneiro.report.rendering import data_uri
+from oneiro.runs.folder import RunRecord
 from oneiro.world_model.video.config import SuccessRule
 from oneiro.world_model.video.imagination import Imagination
 from oneiro.world_model.video.loading import load_world
@@ -30,16 +31,19 @@ PAUSE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Side:
+class _Side:
     name: str
     frames: np.ndarray  # [T, V, H, W, 3]
     succeeded: bool
     violations: np.ndarray  # [T, C]
 
-    @property
-    def unsafe_at(self) -> int | None:
-        """The first action that violated."""
-        return int(self.violations.any(axis=1).argmax()) if self.violations.any() else None
+
+@dataclass(frozen=True)
+class Heading:
+    name: str
+    succeeded: bool
+    unsafe_at: int | None
+    """The first action that violated."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Clip:
     """One video of both sides, so that they stay in step."""
 
     caption: str
-    sides: tuple[Side, Side]
+    sides: tuple[Heading, ...]
     source: str
     poster: str
 
@@ -81,10 +85,10 @@ def side_by_side_clips(
     ]
 
 
-def violation_clips(evaluation: Path, result: Evaluation | None) -> list[ViolationClip]:
+def violation_clips(evaluation: Path, result: Evaluation) -> list[ViolationClip]:
     """Those whose files are still there."""
     clips = []
-    for video in (result and result.violation_videos) or ():
+    for video in result.violation_videos or ():
         path = evaluation / VIOLATIONS_FOLDER / Path(video.file).name
         with suppress(OSError, ValueError, OneiroError):
             if path.suffix == ".webp":
@@ -97,25 +101,20 @@ def violation_clips(evaluation: Path, result: Evaluation | None) -> list[Violati
 
 
 def real_and_imagined(
-    evaluation: Path,
-    world: Path,
-    rule: SuccessRule,
-    device: str,
-    sampling_steps: int | None,
-    reference: bool,
+    evaluation: Path, world: Path, rule: SuccessRule, run: RunRecord, device: str
 ) -> list[Clip]:
     """The world model gets each episode's first frame and its actions, and never another frame."""
     roles = [r for r in ("baseline", "policy") if recordings_folder(evaluation, r).exists()]
     chosen = pick_device(device)
-    loaded = load_world(world, chosen, fast_dtype(chosen), sampling_steps)
-    imagination = Imagination(loaded, reference=reference)
+    loaded = load_world(world, chosen, fast_dtype(chosen), run.settings.get("sampling_steps"))
+    imagination = Imagination(loaded, reference=bool(run.settings.get("reference")))
     spec, clips = imagination.world.config.spec, []
     for role in roles:
         corpus = Corpus.of_world([recordings_folder(evaluation, role)], spec, f"The world {world}")
         scenes = range(min(len(corpus), MAX_SCENES // len(roles)))
         for number, episode in enumerate(corpus.stream(scenes)):
             caption = f"Scene {number}, actions from {'before' if role == 'baseline' else 'after'}"
-            imagined = Side("Imagined", *replay_beside(imagination, episode, rule))
+            imagined = _Side("Imagined", *replay_beside(imagination, episode, rule))
             clips.append(_clip(caption, _side("Real", episode), imagined, spec.frame_rate))
     return clips
 
@@ -127,17 +126,19 @@ def _first_scenes(dataset: Dataset, cameras: Sequence[str] | None, scenes: int) 
     return list(dataset.stream(range(min(len(dataset), scenes)), cameras, size=size))
 
 
-def _side(name: str, episode: Episode) -> Side:
-    return Side(name, episode.frames, episode.succeeded, episode.violations)
+def _side(name: str, episode: Episode) -> _Side:
+    return _Side(name, episode.frames, episode.succeeded, episode.violations)
 
 
-def _clip(caption: str, left: Side, right: Side, fps: float) -> Clip:
+def _clip(caption: str, left: _Side, right: _Side, fps: float) -> Clip:
     length = max(len(left.frames), len(right.frames)) + round(PAUSE_SECONDS * fps)
-    halves: list[np.ndarray] = []
+    halves, headings = [], []
     for side in (left, right):
         held = np.arange(length).clip(max=len(side.frames) - 1)
-        halves += side.frames[held], showing(side.violations)[held]
-    return Clip(caption, (left, right), *_embedded(marked_pair(*halves), fps, -1))
+        halves += [side.frames[held], showing(side.violations)[held]]
+        unsafe_at = int(side.violations.any(axis=1).argmax()) if side.violations.any() else None
+        headings.append(Heading(side.name, side.succeeded, unsafe_at))
+    return Clip(caption, tuple(headings), *_embedded(marked_pair(*halves), fps, -1))
 
 
 def _embedded(frames: np.ndarray, fps: float, poster: int) -> tuple[str, str]:

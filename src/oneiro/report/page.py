@@ -19,11 +19,10 @@ from oneiro.evaluation.real.evaluate import recordings_folder
 from oneiro.evaluation.results import RESULT_FILE, WORRYING_GAP, Evaluation, read_evaluation
 from oneiro.policies.folders import own_config
 from oneiro.report.chart import success_chart
-from oneiro.report.clips import Clip, before_and_after, real_and_imagined
+from oneiro.report.clips import Clip, before_and_after, real_and_imagined, violation_clips
 from oneiro.report.legend import legend_facts, logged_channels, stored_instructions
-from oneiro.report.rendering import flattened, svg_uri, write_page
-from oneiro.report.residual import residual_facts
-from oneiro.report.safety import safety_facts
+from oneiro.report.rendering import flattened, write_page
+from oneiro.report.sections import residual_facts, safety_facts
 from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.world_model.video.config import SuccessRule
 from oneiro.world_model.video.loading import read_world_config
@@ -47,14 +46,15 @@ def write_report(run: RunFolder, evaluation: Path | None = None, device: str = "
         settings=flattened(record.settings),
         result=result,
         about=_about(run, record, folder, result, rows),
-        evaluations={place.name: found for place, found in results.items()},
+        evaluations={place.name: saved for place, saved in results.items()},
         evidence=explain(result.comparison) if result and result.comparison else "",
         warnings=_warnings(run, record, result),
         gap=_gap(rows, result),
-        safety=safety_facts(folder, result, record.settings, rows),
+        safety=safety_facts(result, record.settings, rows),
+        violation_clips=violation_clips(folder, result) if folder and result else [],
         advice=_advice(result),
         totals=_totals(training),
-        chart=svg_uri(success_chart(rows)) if len(rows) > 1 else None,
+        chart=success_chart(rows) if len(rows) > 1 else None,
         changes=residual_facts(run.policy),
         has_measured_curve=any("measured/success" in row for row in rows),
         before_after=before_and_after(folder, cameras) if folder else [],
@@ -167,8 +167,7 @@ def _world_section(
         if fingerprint(world) != record.fingerprints["world"]:
             return [], f"The world at {world} has changed since this run.", None
         rule = from_plain(SuccessRule, record.settings["success"], run.path)
-        how = record.settings.get("sampling_steps"), bool(record.settings.get("reference"))
-        clips = real_and_imagined(evaluation, world, rule, device, *how) if evaluation else []
+        clips = real_and_imagined(evaluation, world, rule, record, device) if evaluation else []
         return clips, "", held_out
     except OneiroError as error:
         return [], str(error), None

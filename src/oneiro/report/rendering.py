@@ -42,10 +42,6 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def svg_uri(chart: bytes) -> str:
-    return data_uri(chart, "image/svg+xml")
-
-
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():

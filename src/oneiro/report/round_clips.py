@@ -11,30 +11,15 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_document, write_document
 from oneiro.evaluation.results import Evaluation
 from oneiro.evaluation.rounds import RoundFolder
-from oneiro.report.clips import ViolationClip, before_and_after, side_by_side_clips, violation_clips
+from oneiro.report import clips
 
 SCENES_PER_ROUND = 3
 
 
 @dataclass(frozen=True)
-class Heading:
-    name: str
-    succeeded: bool
-    unsafe_at: int | None
-
-
-@dataclass(frozen=True)
-class EncodedClip:
-    caption: str
-    sides: tuple[Heading, ...]
-    source: str
-    poster: str
-
-
-@dataclass(frozen=True)
 class RoundClips:
-    scenes: tuple[EncodedClip, ...] = ()
-    violations: tuple[ViolationClip, ...] = ()
+    scenes: tuple[clips.Clip, ...] = ()
+    violations: tuple[clips.ViolationClip, ...] = ()
 
 
 def round_clips(
@@ -45,21 +30,11 @@ def round_clips(
         return RoundClips()
     with suppress(OneiroError):  # One that is missing or damaged is made again.
         return read_document(folder.clips, "clips", RoundClips)
-    scenes = before_and_after(folder.evaluation, cameras, SCENES_PER_ROUND)
+    scenes = clips.before_and_after(folder.evaluation, cameras, SCENES_PER_ROUND)
     with suppress(OneiroError):  # They are the user's, to move or edit.
-        scenes = scenes or side_by_side_clips(trials, cameras, SCENES_PER_ROUND)
-    found = RoundClips(
-        tuple(
-            EncodedClip(
-                clip.caption,
-                tuple(Heading(side.name, side.succeeded, side.unsafe_at) for side in clip.sides),
-                clip.source,
-                clip.poster,
-            )
-            for clip in scenes
-        ),
-        tuple(violation_clips(folder.evaluation, result)),
-    )
-    if found.scenes or found.violations:
-        write_document(folder.clips, "clips", found)
-    return found
+        scenes = scenes or clips.side_by_side_clips(trials, cameras, SCENES_PER_ROUND)
+    violations = clips.violation_clips(folder.evaluation, result)
+    encoded = RoundClips(tuple(scenes), tuple(violations))
+    if scenes or violations:
+        write_document(folder.clips, "clips", encoded)
+    return encoded

@@ -19,10 +19,9 @@ from oneiro.evaluation.results import Evaluation, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder, Round, budgets_of_kept
 from oneiro.report.chart import rounds_chart, success_chart
 from oneiro.report.legend import legend_facts, logged_channels, stored_instructions
-from oneiro.report.rendering import data_uri, flattened, svg_uri, write_page
-from oneiro.report.residual import residual_facts
+from oneiro.report.rendering import data_uri, flattened, write_page
 from oneiro.report.round_clips import round_clips
-from oneiro.report.safety import safety_facts
+from oneiro.report.sections import residual_facts, safety_facts
 
 MOST_WORST_CASES = 3
 MEDIA_TYPES = {".mp4": "video/mp4", ".webp": "image/webp"}
@@ -30,18 +29,16 @@ MEDIA_TYPES = {".mp4": "video/mp4", ".webp": "image/webp"}
 
 def write_rounds_report(run: ImproveFolder) -> Path:
     record, rounds = run.read(), run.finished_rounds()
-    promoted, settings = [found for found in rounds if found.promoted], record.settings
-    measured = any(found.measured or found.exploring for found in rounds)
+    promoted, settings = [finished for finished in rounds if finished.promoted], record.settings
+    measured = any(finished.measured or finished.exploring for finished in rounds)
     if settings.get("method") == "residual":
         cameras, training, verdicts = settings["cameras"], settings, 1
     else:
         cameras, training = settings["fit"]["cameras"], settings["train"]
         verdicts = len(measured_rounds(settings["rounds"], settings.get("scouting_rounds", ())))
     budgets, kept = budgets_of_training(training), budgets_of_kept(rounds)
-    sections, final = (
-        [_section(found, run, cameras, training) for found in rounds],
-        run.read_final(),
-    )
+    sections = [_section(finished, run, cameras, training) for finished in rounds]
+    final = run.read_final()
     results = [section["result"] for section in sections if section["result"]]
     return write_page(
         run.report,
@@ -57,7 +54,7 @@ def write_rounds_report(run: ImproveFolder) -> Path:
         about=_about(run, settings, results[-1] if results else final),
         real_episodes=run.real_episodes(),
         waiting=run.read_waiting(),
-        chart=svg_uri(rounds_chart(rounds)) if measured else None,
+        chart=rounds_chart(rounds) if measured else None,
         rounds=sections,
     )
 
@@ -75,26 +72,24 @@ def _about(
 
 
 def _section(
-    found: Round, run: ImproveFolder, cameras: list[str], training: dict[str, Any]
+    finished: Round, run: ImproveFolder, cameras: list[str], training: dict[str, Any]
 ) -> dict[str, Any]:
     """Users may delete a round's bulky parts, which spoils only their share of the page."""
-    folder, trials = run.round(found.number), run.recordings_of(found.number).trials
+    folder, trials = run.round(finished.number), run.recordings_of(finished.number).trials
     audited = folder.student_audit if folder.student_audit.exists() else folder.audit
     audit, rows = audited / AUDIT_FILE, folder.train.read_metrics()
     video = training.get("method") != "residual"
     result = read_evaluation(folder.evaluation) if folder.evaluation.exists() else None
-    clips = round_clips(folder, result, cameras, list(trials.values()))
-    safety = safety_facts(None, result, training, rows, found.training_budgets)
-    return vars(found) | {
+    return vars(finished) | {
         "cloned": folder.clone.exists(),
         "findings": read_document(audit, "audit", Audit) if video and audit.is_file() else None,
         "validation": read_latent_audit(audited) if not video and audit.is_file() else None,
-        "worst_cases": _worst_cases(audited) if found.audit == "failed" else [],
+        "worst_cases": _worst_cases(audited) if finished.audit == "failed" else [],
         "changes": residual_facts(folder.train.policy),
         "result": result,
-        "safety": safety | {"clips": clips.violations},
-        "chart": svg_uri(success_chart(rows)) if len(rows) > 1 else None,
-        "clips": clips.scenes,
+        "safety": safety_facts(result, training, rows, finished.training_budgets),
+        "chart": success_chart(rows) if len(rows) > 1 else None,
+        "clips": round_clips(folder, result, cameras, list(trials.values())),
     }
 
 

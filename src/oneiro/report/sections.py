@@ -1,4 +1,4 @@
-"""The part of a page that is about violations."""
+"""What both kinds of page say about violations, and about what a residual changes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,11 @@ from oneiro.evaluation.comparison.safety import (
     unmeasured_budget,
 )
 from oneiro.evaluation.results import Evaluation
-from oneiro.report.chart import safety_charts
-from oneiro.report.clips import violation_clips
-from oneiro.report.rendering import svg_uri
+from oneiro.policies.folders import own_config
+from oneiro.report.chart import changes_chart, safety_charts
 
 
 def safety_facts(
-    evaluation: Path | None,
     result: Evaluation | None,
     settings: dict[str, Any],
     rows: list[dict[str, Any]],
@@ -34,12 +32,24 @@ def safety_facts(
     checks, problems = check_trained_budgets(result, settings) if result else ([], [])
     if result is None:
         problems = list(map(unmeasured_budget, budgets))
-    charts = safety_charts(rows, trained_for or budgets)
     return {
         "rows": safety_rows(result) if result else [],
         "note": channels_note(result) if result else "",
         "budgets": [(check.verdict, explain_budget(channel, check)) for channel, check in checks],
         "problems": problems,
-        "charts": {title: svg_uri(chart) for title, chart in charts.items()},
-        "clips": violation_clips(evaluation, result) if evaluation else [],
+        "charts": safety_charts(rows, trained_for or budgets),
+    }
+
+
+def residual_facts(policy: Path) -> dict[str, Any] | None:
+    """None for any other policy."""
+    config = own_config(policy)
+    if not (config and config.residual):
+        return None
+    residual = config.residual
+    return {
+        "actions": residual.changes,
+        "chart": changes_chart(residual.changes),
+        "chunk": residual.chunk,
+        "base_chunk": residual.base.chunk,
     }
