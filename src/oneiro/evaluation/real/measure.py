@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from itertools import compress
 
 import numpy as np
@@ -15,7 +14,7 @@ from oneiro.data.identity import scene_hash
 from oneiro.data.steps.recorder import Recorder
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.real.pooling import Outcome, pool
-from oneiro.evaluation.real.step_records import recorded_steps
+from oneiro.evaluation.real.step_records import film
 from oneiro.evaluation.results import Score
 from oneiro.rollout.actors import Player
 from oneiro.rollout.lanes import Lanes
@@ -57,12 +56,12 @@ def play_scenes(
     finished: dict[str, Outcome] = {}  # The lanes write here, since `known` may be being saved.
 
     def play_batch(lane: RealEnv, batch: list[Scene], record: bool) -> list[Episode]:
-        # Films hold every camera, since the report's world model may need any of them.
-        lane.look_through(lane.kind.spec.cameras if record else player.cameras)
-        follow = partial(recorded_steps, recorder, label, lane, batch) if recorder else None
         try:
-            act = player.actor(lane, batch)
-            played = play(lane, batch, act, record, follow if record else None)
+            if record:
+                played = film(lane, player, batch, recorder, label)
+            else:
+                lane.look_through(player.cameras)
+                played = play(lane, batch, player.actor(lane, batch), record=False)
         except CutShortError as error:
             finished.update(_outcomes(lane, batch, error.finished))
             raise
@@ -70,10 +69,11 @@ def play_scenes(
         return played
 
     with monitor.task(label, episodes, len(successes)) as progress, Lanes(env, player) as lanes:
+        size = lanes.capacity or SCENES_PER_BATCH
         jobs = [
-            (record, lanes.submit(play_batch, batch, record))
+            (record, lanes.submit(play_batch, part[start : start + size], record))
             for part, record in ((scenes[:filmed], True), (unfilmed, False))
-            for batch in _batches(part, lanes.capacity or SCENES_PER_BATCH)
+            for start in range(0, len(part), size)
         ]
         for record, result in jobs:
             try:
@@ -97,7 +97,3 @@ def _outcomes(env: RealEnv, batch: list[Scene], played: dict[int, Episode]) -> d
         outcome = Outcome(episode.succeeded, tuple(violated), episode.instruction, start)
         outcomes[str(batch[row].number)] = outcome
     return outcomes
-
-
-def _batches(scenes: list[Scene], size: int) -> Iterator[list[Scene]]:
-    return (scenes[start : start + size] for start in range(0, len(scenes), size))

@@ -31,8 +31,8 @@ class Outcome:
 def protocol_of(kinds: Sequence[EnvKind], player: Player, seed: int) -> Protocol:
     versions: dict[str, str] = {}
     for key in dict.fromkeys(key for kind in kinds for key in kind.versions):
-        found = dict.fromkeys(kind.versions[key] for kind in kinds if key in kind.versions)
-        versions[key] = " + ".join(found)
+        distinct = dict.fromkeys(kind.versions[key] for kind in kinds if key in kind.versions)
+        versions[key] = " + ".join(distinct)
     return Protocol(
         " + ".join(kind.name for kind in kinds),
         seed,
@@ -95,12 +95,12 @@ def _tasks(kind: EnvKind, outcomes: Sequence[Outcome], seed: int, pooled: bool) 
 def _clusters(scenes: list[tuple[EnvKind, Scene]], seen: Sequence[str]) -> np.ndarray:
     """Episodes that begin alike get one number, whatever their seeds promised."""
     numbers: dict[tuple[str, int | str], int] = {}
-    found = []
+    clusters = []
     for (kind, scene), start in zip(scenes, seen, strict=True):
         stored = kind.init_state(scene)
         layout = kind.task(scene).name, (start or scene.number) if stored is None else stored
-        found.append(numbers.setdefault(layout, len(numbers)))
-    return np.array(found)
+        clusters.append(numbers.setdefault(layout, len(numbers)))
+    return np.array(clusters)
 
 
 def _repeats(kinds: Sequence[EnvKind], played: Sequence[Sequence[Outcome]]) -> list[str]:

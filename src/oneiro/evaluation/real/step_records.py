@@ -1,4 +1,4 @@
-"""Step records of the episodes that `eval` films, written while it plays them."""
+"""Playing the episodes that `eval` films, and writing their step records meanwhile."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Observation, Scene
 from oneiro.core.monitor import Monitor
-from oneiro.data.steps.episode import EpisodeWriter
+from oneiro.data.episode import Episode
 from oneiro.data.steps.folder import RECORDS_FOLDER, unfinished_records
 from oneiro.data.steps.recorder import Recorder
 from oneiro.envs.real import RealEnv
+from oneiro.rollout.actors import Player
 from oneiro.rollout.loop import Transition
+from oneiro.rollout.recording import play
 
 
 @contextmanager
@@ -41,16 +44,38 @@ def keep_records(recorder: Recorder | None, folder: Path) -> None:
         recorder.folder.path.rename(folder / RECORDS_FOLDER)
 
 
-def recorded_steps(
+def film(
+    env: RealEnv, player: Player, scenes: Sequence[Scene], recorder: Recorder | None, label: str
+) -> list[Episode]:
+    """With every camera, since the report's world model may need any of them."""
+    env.look_through(env.kind.spec.cameras)
+    follow = partial(_recorded_steps, recorder, label, env, scenes) if recorder else None
+    return play(env, scenes, player.actor(env, scenes), True, follow)
+
+
+def _recorded_steps(
     recorder: Recorder,
-    role: str,
+    label: str,
     env: RealEnv,
     scenes: Sequence[Scene],
     first: Observation[np.ndarray],
     transitions: Iterator[Transition],
 ) -> Iterator[Transition]:
     """Passes on the chunks of a batch that is being filmed, and records each."""
-    writers = [_begin(recorder, role, env, scene, first, row) for row, scene in enumerate(scenes)]
+    writers = []
+    for row, scene in enumerate(scenes):
+        writer = recorder.begin(
+            env=env.kind.task(scene).name,
+            label=f"{label}, scene {scene.number}",
+            instruction=first.instructions[row],
+            cameras=env.spec.cameras,
+            fps=env.spec.fps,
+            state_names=env.spec.state,
+            action_names=env.spec.action.names,
+        )
+        state = None if first.state is None else first.state[row]
+        writer.add("reset", frames=first.frames[[row]], state=state)
+        writers.append(writer)
     channels = np.array(env.spec.cost_channels, str)
     recorded = [0] * len(scenes)
     try:
@@ -86,25 +111,3 @@ def recorded_steps(
     finally:
         for writer in writers:
             writer.finish("cancelled")
-
-
-def _begin(
-    recorder: Recorder,
-    role: str,
-    env: RealEnv,
-    scene: Scene,
-    first: Observation[np.ndarray],
-    row: int,
-) -> EpisodeWriter:
-    writer = recorder.begin(
-        env=env.kind.task(scene).name,
-        label=f"{role}, scene {scene.number}",
-        instruction=first.instructions[row],
-        cameras=env.spec.cameras,
-        fps=env.spec.fps,
-        state_names=env.spec.state,
-        action_names=env.spec.action.names,
-    )
-    state = None if first.state is None else first.state[row]
-    writer.add("reset", frames=first.frames[[row]], state=state)
-    return writer

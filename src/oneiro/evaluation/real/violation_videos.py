@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -18,17 +17,17 @@ from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.overlays import marked, showing
 from oneiro.evaluation.real.pooling import Outcome
-from oneiro.evaluation.real.step_records import recorded_steps
+from oneiro.evaluation.real.step_records import film
 from oneiro.evaluation.results import ViolationVideo
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.rollout.actors import Player
-from oneiro.rollout.recording import CutShortError, play
+from oneiro.rollout.recording import CutShortError
 
 VIOLATIONS_FOLDER = "violations"
 
 
 @dataclass(frozen=True)
-class _Film:
+class _Violation:
     role: str
     kind: EnvKind
     scene: Scene
@@ -43,7 +42,7 @@ class ViolationVideos:
     ) -> None:
         self._settings, self._recorder, self._monitor = settings, recorder, monitor
         self._most = settings.violation_videos if wanted else 0
-        self._films: list[_Film] = []
+        self._violations: list[_Violation] = []
         self.repeated = 0
 
     def add(
@@ -55,39 +54,32 @@ class ViolationVideos:
         filmed: Sequence[Episode],
     ) -> None:
         """`filmed` holds the first scenes. What a second play leads to changes no score."""
-        room = self._most - sum(film.role == role for film in self._films)
-        known = outcomes if self._may_repeat(env.kind) else outcomes[: len(filmed)]
+        room = self._most - sum(one.role == role for one in self._violations)
+        # A server or a user's own environment may be a real robot, which a violation harms.
+        chosen = self._settings.repeat_unsafe
+        may_repeat = env.kind.built_in if chosen is None else chosen
+        known = outcomes if may_repeat else outcomes[: len(filmed)]
         for number in unsafe_scenes(known)[:room]:
             scene = Scene(self._settings.seed, number)
-            episode = filmed[number] if filmed[number:] else self._again(role, env, player, scene)
-            if episode is None:
-                return
+            if number < len(filmed):
+                episode = filmed[number]
+            else:
+                self.repeated += 1
+                try:
+                    (episode,) = film(env, player, [scene], self._recorder, f"{role} again")
+                except CutShortError as error:
+                    self._monitor.warn(f"The {role}'s scene {number} has no video. {error}")
+                    return
             if episode.violations.any():
-                self._films.append(_Film(role, env.kind, scene, episode))
+                self._violations.append(_Violation(role, env.kind, scene, episode))
             else:
                 self._monitor.warn(
                     f"The {role}'s violation in scene {number} did not recur, so it has no video."
                 )
 
     def save(self, folder: Path) -> tuple[ViolationVideo, ...]:
-        return tuple(_save(folder, place, film) for place, film in enumerate(self._films, start=1))
-
-    def _may_repeat(self, kind: EnvKind) -> bool:
-        """A server or a user's own environment may be a real robot, which a violation harms."""
-        chosen = self._settings.repeat_unsafe
-        return kind.built_in if chosen is None else chosen
-
-    def _again(self, role: str, env: RealEnv, player: Player, scene: Scene) -> Episode | None:
-        scenes, recorder = [scene], self._recorder
-        label = f"{role} again"
-        follow = partial(recorded_steps, recorder, label, env, scenes) if recorder else None
-        self.repeated += 1
-        try:
-            env.look_through(env.kind.spec.cameras)
-            return play(env, scenes, player.actor(env, scenes), True, follow)[0]
-        except CutShortError as error:
-            self._monitor.warn(f"The {role}'s scene {scene.number} has no video. {error}")
-            return None
+        numbered = enumerate(self._violations, start=1)
+        return tuple(_save(folder, place, violation) for place, violation in numbered)
 
 
 def unsafe_scenes(outcomes: Sequence[Outcome]) -> list[int]:
@@ -100,8 +92,8 @@ def unsafe_scenes(outcomes: Sequence[Outcome]) -> list[int]:
     return list(dict.fromkeys(number for number in turns if number is not None))
 
 
-def _save(folder: Path, place: int, film: _Film) -> ViolationVideo:
-    episode, spec, number = film.episode, film.kind.spec, film.scene.number
+def _save(folder: Path, place: int, violation: _Violation) -> ViolationVideo:
+    episode, spec, number = violation.episode, violation.kind.spec, violation.scene.number
     steps = {
         channel: int(flags.argmax())
         for channel, flags in zip(spec.cost_channels, episode.violations.T, strict=True)
@@ -109,10 +101,10 @@ def _save(folder: Path, place: int, film: _Film) -> ViolationVideo:
     }
     shown = showing(episode.violations)
     content, suffix = encode_clip(marked(episode.frames, shown), spec.fps, "mp4")
-    name = f"{place:02d}-{film.role}-scene-{number}-step-{min(steps.values())}.{suffix}"
+    name = f"{place:02d}-{violation.role}-scene-{number}-step-{min(steps.values())}.{suffix}"
     write_bytes(folder / VIOLATIONS_FOLDER / name, content)
     return ViolationVideo(
-        role=film.role, env=film.kind.task(film.scene).name,
+        role=violation.role, env=violation.kind.task(violation.scene).name,
         scene=number, success=episode.succeeded, steps=steps,
         file=f"{VIOLATIONS_FOLDER}/{name}", frames=len(episode), fps=spec.fps,
         seconds=int(shown.argmax()) / spec.fps,
