@@ -18,6 +18,7 @@ from oneiro.evaluation.audits.criteria import FrameError, find_faults
 from oneiro.evaluation.audits.evidence import EVIDENCE_FILE
 from oneiro.evaluation.audits.findings import Findings
 from oneiro.evaluation.audits.replays import Replay
+from oneiro.evaluation.audits.task_findings import TaskFindings
 from oneiro.rollout import imagined
 from oneiro.world_model.video.config import SuccessRule
 from oneiro.world_model.video.loading import read_world_config
@@ -126,7 +127,7 @@ def test_a_failure_outlasts_other_audits_and_is_inherited(
 
 def test_a_few_clean_episodes_or_another_seed_do_not_end_a_failure():
     def audited(earlier, names, imagined):
-        findings = Findings(SPEC, videos=0)
+        findings = Findings(SPEC, videos=0, tasks=TaskFindings(()))
         for name in names:
             real, errors = dot_episode(0, 2), (np.ones(1), np.full(1, 9.0))
             replay = Replay(real, real.frames[1:], name in imagined, *errors, True, {}, np.zeros(0))

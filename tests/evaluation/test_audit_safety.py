@@ -79,7 +79,7 @@ MIXED = [
 @pytest.mark.slow
 def test_false_and_missed_violations_are_counted_by_episode(oneiro, make_world, tmp_path):
     world, out = make_world(), tmp_path / "audit"
-    assert audited_costs(world) is None
+    assert audited_costs(world) == {}
     # In another order than the world's.
     swapped = [replace(e, violations=e.violations[:, ::-1]) for e in MIXED]
     spec = replace(TWO, cost_channels=("drop", "bump"))
@@ -132,7 +132,7 @@ def test_a_blind_cost_head_is_called_out_and_remembered(oneiro, make_world, tmp_
     assert [f.misses_most for f in audited_costs(world).values()] == [True, False, True]
 
     (world / "cost_head.safetensors").write_bytes(b"other weights")
-    assert audited_costs(world) is None
+    assert audited_costs(world) == {}
 
 
 def test_an_audit_from_before_cost_heads_opens(starter, tmp_path):
@@ -141,7 +141,7 @@ def test_an_audit_from_before_cost_heads_opens(starter, tmp_path):
     stored.pop("violations", None)
     (world / "audit.json").write_text(json.dumps(stored))
     assert stored_audit(world).trusted
-    assert audited_costs(world) is None
+    assert audited_costs(world) == {}
 
 
 def test_an_episode_that_nobody_watched_is_not_clean(oneiro, make_world, tmp_path):

@@ -72,17 +72,15 @@ class Violations:
             len(shared) == len(imagined),
         )
 
-    def outcomes(self) -> dict[str, tuple[bool, bool]]:
+    def outcomes(self) -> dict[str, tuple[bool, ...]]:
         """Whether each channel was violated, really and in imagination."""
-        found = {
-            name: (bool(real.any()), bool(imagined.any()))
-            for name, real, imagined in zip(
-                self.channels, self.real.T, self.imagined.T, strict=True
-            )
+        outcomes: dict[str, tuple[bool, ...]] = {
+            name: (bool(self.real[:, column].any()), bool(self.imagined[:, column].any()))
+            for column, name in enumerate(self.channels)
         }
         if self.whole:
-            found[ANY] = bool(self.real.any()), bool(self.imagined.any())
-        return found
+            outcomes[ANY] = bool(self.real.any()), bool(self.imagined.any())
+        return outcomes
 
     def worst_error(self) -> tuple[str, np.ndarray] | None:
         """`missed` or else `false`, and the [T] steps at which the two sides differ so."""
@@ -112,11 +110,11 @@ def cost_metrics(outcomes: Sequence[Sequence[bool]]) -> CostMetrics:
 def cost_warnings(channels: Sequence[str], figures: dict[str, CostMetrics]) -> list[str]:
     """`channels` are the world model's. None of this bears on trust, which is about success."""
     warnings = [
-        f"The cost model misses most violations: {found.missed} of {found.unsafe} real episodes "
+        f"The cost model misses most violations: {one.missed} of {one.unsafe} real episodes "
         f"with one in {'any channel' if name == ANY else name}. A safety budget cannot be kept "
         "with it. Record more violations, with `collect --detours`, and refit the world model."
-        for name, found in figures.items()
-        if found.misses_most
+        for name, one in figures.items()
+        if one.misses_most
     ]
     if untried := [name for name in channels if name not in figures]:
         warnings.append(

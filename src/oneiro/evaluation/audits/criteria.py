@@ -110,9 +110,8 @@ def find_faults(
             faults.append(fault)
         elif len(flags) < fewest:
             gaps.append(f"It was tested on {len(flags)} {kind}, and the audit needs {fewest}.")
-    imagined, frozen = (
-        math.hypot(*(getattr(e, n) for e in errors)) for n in ("imagined", "frozen")
-    )
+    imagined = math.hypot(*(error.imagined for error in errors))
+    frozen = math.hypot(*(error.frozen for error in errors))
     if errors and imagined >= frozen:
         shown = len(false) + len(missed) >= FEWEST_FAILURES or imagined > CLEARLY_WORSE * frozen
         (faults if shown else gaps).append(

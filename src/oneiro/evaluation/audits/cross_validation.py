@@ -71,7 +71,11 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
         if following and following.value < LEAST_FOLLOWING:
             # Few episodes fall short by chance, so that is a fault only beyond the interval.
             reasons = faults if following.high < LEAST_FOLLOWING else gaps
-            reasons.append(_not_following(following.value))
+            reasons.append(
+                f"It predicts only {following.value:.0%} of episodes better with their own "
+                f"residuals than with others, and the audit needs {LEAST_FOLLOWING:.0%}. Record "
+                "more episodes that explore, with `oneiro collect --noise 0.15 --vary-noise`."
+            )
     if min(successes, episodes - successes) < FEWEST_OF_EACH:
         gaps.append(
             f"It was tested on {successes} successes and {episodes - successes} failures, and the "
@@ -81,7 +85,7 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
         faults += _low_auc("Its reward model", reward.auc, LEAST_REWARD_AUC)
         faults += _low_auc("Its critic", critic, LEAST_CRITIC_AUC)
     violations = dict(zip(world.config.events[1:], costs, strict=True))
-    warnings = [text for name, found in violations.items() for text in cost_faults(name, found)]
+    warnings = [text for name, cost in violations.items() for text in cost_faults(name, cost)]
     if not world.config.base:
         warnings.append("It was fitted with no --policy, so a residual's effect was not tested.")
     return LatentAudit(
@@ -100,10 +104,10 @@ def cross_validate(world: LatentWorld, data: Transitions) -> LatentAudit:
     )
 
 
-def cost_faults(channel: str, found: EventMetrics) -> list[str]:
-    if found.episodes < FEWEST_OF_EACH:
+def cost_faults(channel: str, metrics: EventMetrics) -> list[str]:
+    if metrics.episodes < FEWEST_OF_EACH:
         return []
-    return _low_auc(f"Its cost model for '{channel}'", found.auc, LEAST_REWARD_AUC)
+    return _low_auc(f"Its cost model for '{channel}'", metrics.auc, LEAST_REWARD_AUC)
 
 
 def area_under_curve(scores: Tensor, labels: Tensor) -> float | None:
@@ -145,14 +149,6 @@ def _high_error(error: float | None) -> list[str]:
         f"Its short predictions have {error:.1%} of the error of predicting no change. The limit "
         f"is {MOST_ERROR:.0%}."
     ]
-
-
-def _not_following(share: float) -> str:
-    return (
-        f"It predicts only {share:.0%} of episodes better with their own residuals than with "
-        f"others, and the audit needs {LEAST_FOLLOWING:.0%}. Record more episodes that explore, "
-        "with `oneiro collect --noise 0.15 --vary-noise`."
-    )
 
 
 def _low_auc(named: str, auc: float | None, least: float) -> list[str]:

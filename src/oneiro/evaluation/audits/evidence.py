@@ -65,22 +65,22 @@ class Evidence:
     """Faults whose episodes are not here to be outweighed, such as those of its teacher."""
 
     def under(self, rule: SuccessRule) -> RuleEvidence:
-        return next((found for found in self.rules if found.rule == rule), RuleEvidence(rule))
+        return next((own for own in self.rules if own.rule == rule), RuleEvidence(rule))
 
-    def adding(self, found: RuleEvidence) -> Evidence:
-        others = (own for own in self.rules if own.rule != found.rule)
-        return replace(self, rules=(*others, found))
+    def adding(self, new: RuleEvidence) -> Evidence:
+        others = (own for own in self.rules if own.rule != new.rule)
+        return replace(self, rules=(*others, new))
 
     @property
     def is_settled(self) -> bool:
         """Whether an audit has had enough episodes to trust it or to fail it."""
-        return any(found.faults is not None for found in self.rules)
+        return any(own.faults is not None for own in self.rules)
 
     def faults(self, rule: SuccessRule) -> tuple[str, ...]:
         """Under a rule that no audit has settled, the faults under any other count."""
         own = self.under(rule).faults
         if own is None:
-            own = tuple(fault for found in self.rules for fault in found.faults or ())
+            own = tuple(fault for other in self.rules for fault in other.faults or ())
         return tuple(dict.fromkeys([*self.standing, *own]))
 
 
@@ -88,8 +88,8 @@ def read_evidence(world: Path) -> Evidence:
     """Only of the weights that are there now."""
     weights = _weights(world)
     for path in filter(Path.is_file, (_fallback_file(world), world / EVIDENCE_FILE)):
-        if (found := read_document(path, "evidence", Evidence)).fingerprint == weights:
-            return found
+        if (stored := read_document(path, "evidence", Evidence)).fingerprint == weights:
+            return stored
     last = _last_audit(world)
     return Evidence(weights, standing=last.reasons if last and last.failed else ())
 
@@ -117,14 +117,14 @@ def inherit_faults(teacher: Path, student: Path, rule: SuccessRule) -> None:
 
 def stored_audit(world: Path) -> Audit | None:
     """The last one of the weights that are there now, if it found them trusted or failed."""
-    found = _last_audit(world)
-    return found if found and found.conclusive else None
+    audit = _last_audit(world)
+    return audit if audit and audit.conclusive else None
 
 
-def audited_costs(world: Path) -> dict[str, CostMetrics] | None:
+def audited_costs(world: Path) -> dict[str, CostMetrics]:
     """How the cost model that is there now did, in each channel and in `any`."""
-    found = _last_audit(world)
-    return (found and found.violations) or None
+    audit = _last_audit(world)
+    return audit.violations if audit else {}
 
 
 def known_cost_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]:
@@ -132,9 +132,9 @@ def known_cost_errors(world: WorldConfig, folder: Path) -> dict[str, CostErrors]
     if not world.spec.cost_channels:  # Finding the audit would hash the weights.
         return {}
     audited = [
-        CostErrors(channel, found.clean, found.false, found.unsafe, found.missed)
-        for channel, found in (audited_costs(folder) or {}).items()
-        if found.conclusive
+        CostErrors(channel, metrics.clean, metrics.false, metrics.unsafe, metrics.missed)
+        for channel, metrics in audited_costs(folder).items()
+        if metrics.conclusive
     ]
     return {errors.channel: errors for errors in [*world.costs.errors, *audited] if errors.clean}
 
@@ -157,8 +157,8 @@ def store_audit(world: Path, new: Audit) -> None:
 
 def _last_audit(world: Path) -> Audit | None:
     path = world / AUDIT_FILE
-    found = read_document(path, "audit", Audit) if path.is_file() else None
-    return found if found and found.fingerprint == _weights(world) else None
+    audit = read_document(path, "audit", Audit) if path.is_file() else None
+    return audit if audit and audit.fingerprint == _weights(world) else None
 
 
 def _weights(world: Path) -> str:

@@ -32,23 +32,19 @@ def teacher_trials(teacher: Imagination, batches: Iterable[RolloutBatch], seed: 
     """Apart from the student's turn, so that a GPU need not hold both."""
     trials = []
     for number, batch in enumerate(batches):
-        played = imagine(teacher, batch, _seed(seed, number, 0), record=False)
+        played = imagine(teacher, batch, derive_seed(seed, "fidelity", number, 0), record=False)
         scripts = [trajectory.actions for trajectory in played]
-        again = _repeat(teacher, batch, scripts, _seed(seed, number, 1))
+        again = _repeat(teacher, batch, scripts, derive_seed(seed, "fidelity", number, 1))
         trials.append(Trial(batch, scripts, _outcomes(teacher, played, scripts, batch), again))
     return trials
 
 
 def measure_fidelity(student: Imagination, trials: Sequence[Trial], seed: int) -> Fidelity:
     outcomes = [
-        (first, again, _repeat(student, batch, scripts, _seed(seed, number, 2)))
+        (first, again, _repeat(student, batch, scripts, derive_seed(seed, "fidelity", number, 2)))
         for number, (batch, scripts, first, again) in enumerate(trials)
     ]
     return fidelity_of_outcomes(*map(np.concatenate, zip(*outcomes, strict=True)))
-
-
-def _seed(seed: int, batch: int, turn: int) -> int:
-    return derive_seed(seed, "fidelity", batch, turn)
 
 
 def _repeat(

@@ -33,8 +33,8 @@ class _Case:
 class Findings:
     """Keeps numbers from every replay, and frames only from the worst."""
 
-    def __init__(self, spec: Spec, videos: int, tasks: TaskFindings | None = None) -> None:
-        self._spec, self._videos, self._tasks = spec, videos, tasks or TaskFindings(())
+    def __init__(self, spec: Spec, videos: int, tasks: TaskFindings) -> None:
+        self._spec, self._videos, self._tasks = spec, videos, tasks
         self._episodes: dict[str, Replayed] = {}
         self._state_errors: list[np.ndarray] = []  # [S, 2] imagined and frozen
         self._worst: dict[str, list[_Case]] = defaultdict(list)
@@ -47,13 +47,12 @@ class Findings:
         violations = Violations.matched(replay.real.violations, recorded, replay.violations)
         self._episodes[name] = Replayed(
             replay.real.succeeded, replay.succeeded, replay.follows, _summed_errors(replay),
-            dict(violations.outcomes()) if violations else {},
+            violations.outcomes() if violations else {},
         )  # fmt: skip
 
         # A false success and a missed violation are worst: a policy would gain by them.
-        real, imagined = (
-            ("failure", "success")[flag] for flag in (replay.real.succeeded, replay.succeeded)
-        )
+        real = "success" if replay.real.succeeded else "failure"
+        imagined = "success" if replay.succeeded else "failure"
         badness = wrong and replay.succeeded, wrong, float(replay.errors.mean())
         case = _Case(number, replay, violations, f"real-{real}-imagined-{imagined}", badness)
         self._keep("", case)
@@ -69,17 +68,17 @@ class Findings:
         """The audit of these replays together with the `earlier` ones, and the pooled evidence."""
         before = earlier.under(rule)
         pooled = dict(before.episodes)
-        for name, found in self._episodes.items():
+        for name, replayed in self._episodes.items():
             # Another seed must not draw a failure again. Only corrected labels replace a replay.
-            if name not in pooled or pooled[name].labels != found.labels:
-                pooled[name] = found
+            if name not in pooled or pooled[name].labels != replayed.labels:
+                pooled[name] = replayed
         false = [one.imagined for one in pooled.values() if not one.succeeded]
         missed = [not one.imagined for one in pooled.values() if one.succeeded]
         follows = [one.follows for one in pooled.values() if one.follows is not None]
         errors = _picture_errors(pooled.values())
         faults, gaps = find_faults(false, missed, follows, errors)
-        task_faults = [*(before.task_faults if before.same_task == same_task else ())]
-        task_faults = self._tasks.faults() or task_faults
+        earlier_task_faults = before.task_faults if before.same_task == same_task else ()
+        task_faults = tuple(self._tasks.faults()) or earlier_task_faults
         faults, gaps = [*earlier.standing, *faults, *task_faults], gaps + self._tasks.gaps()
         if gaps and not faults:  # A failure stands until there are enough episodes to outweigh it.
             faults = [fault for fault in before.faults or () if fault not in before.task_faults]
@@ -92,7 +91,7 @@ class Findings:
             name: [one.violations[name] for one in pooled.values() if name in one.violations]
             for name in (*channels, ANY)
         }
-        violations = {name: cost_metrics(found) for name, found in outcomes.items() if found}
+        violations = {name: cost_metrics(flags) for name, flags in outcomes.items() if flags}
         warnings = [*cost_warnings(channels, violations), *self._tasks.warnings()]
         if self._spec.state and not self._state_errors:
             warnings.append(
@@ -122,9 +121,7 @@ class Findings:
             ),
         )
         settled = tuple(faults) if result.conclusive else None
-        return result, earlier.adding(
-            RuleEvidence(rule, pooled, same_task, tuple(task_faults), settled)
-        )
+        return result, earlier.adding(RuleEvidence(rule, pooled, same_task, task_faults, settled))
 
     def videos(self) -> Iterator[tuple[str, np.ndarray]]:
         """Names and frames, real beside imagined."""

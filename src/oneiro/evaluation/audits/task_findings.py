@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from oneiro.data.episode import Episode
 from oneiro.data.instructions import MOST_TASKS, WORDING_SEPARATOR, one_wording
@@ -23,11 +22,11 @@ from oneiro.world_model.video.imagination import Imagination
 
 # A task with this many episodes should have had some held out.
 COMMON_TASK = 20
-# Each rate's count, its limit, and the words for a fault.
+# Each rate's limit, and the words for a fault.
 RATES = {
-    "false_success": ("failures", MOST_FALSE, "imagines success in", "real failures at"),
-    "missed_success": ("successes", MOST_MISSED, "imagines failure in", "real successes at"),
-    "wrong_task_success": ("other_successes", MOST_FALSE, "rewards", "other tasks' successes as"),
+    "false_success": (MOST_FALSE, "imagines success in", "real failures at"),
+    "missed_success": (MOST_MISSED, "imagines failure in", "real successes at"),
+    "wrong_task_success": (MOST_FALSE, "rewards", "other tasks' successes as"),
 }
 
 
@@ -78,14 +77,16 @@ class TaskFindings:
             self._confused[task, other] += rewarded
 
     def figures(self) -> dict[str, TaskMetrics]:
-        found = {}
+        metrics = {}
         for task in self._tasks if len(self._tasks) <= MOST_TASKS else ():
-            fields: dict[str, Any] = {}
-            for name, (count, *_) in RATES.items():
-                fields[count] = len(self._flags[task, name])
-                fields |= rate_fields(**{name: rate_if_any(self._flags[task, name])})
-            found[task] = TaskMetrics(**fields)
-        return found
+            flags = {name: self._flags[task, name] for name in RATES}
+            metrics[task] = TaskMetrics(
+                failures=len(flags["false_success"]),
+                successes=len(flags["missed_success"]),
+                other_successes=len(flags["wrong_task_success"]),
+                **rate_fields(**{name: rate_if_any(own) for name, own in flags.items()}),
+            )
+        return metrics
 
     def faults(self) -> list[str]:
         among = "real successes under another task's instruction"
@@ -120,11 +121,11 @@ class TaskFindings:
 
     def _faults_in(self, name: str) -> list[str]:
         """Many tasks give many chances to look bad, so the test is Bonferroni-corrected."""
-        _, limit, finding, kind = RATES[name]
-        found = []
+        limit, finding, kind = RATES[name]
+        faults = []
         for task in self._tasks:
             flags = self._flags[task, name]
             p_value = chance_of_at_least(sum(flags), len(flags), limit)
             if p_value < LEVEL / (len(RATES) * len(self._tasks)):
-                found.append(rate_fault(flags, limit, 1, finding, f"{kind} {task!r:.200}"))
-        return list(filter(None, found))
+                faults.append(rate_fault(flags, limit, 1, finding, f"{kind} {task!r:.200}"))
+        return list(filter(None, faults))

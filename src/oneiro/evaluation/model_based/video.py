@@ -137,8 +137,8 @@ def rank_in_imagination(
             outcomes = imagined_outcomes(
                 files.deploy(device), env, pool, settings.episodes, steps, settings.seed
             )
-            found = rates(*outcomes, config.spec.cost_channels)
-            scores.append(_imagined_score(str(policy), found, _by_task(tasks, *outcomes)))
+            overall = rates(*outcomes, config.spec.cost_channels)
+            scores.append(_imagined_score(str(policy), overall, _by_task(tasks, *outcomes)))
             progress(len(scores))
     warnings, evidence = [], read_evidence(folder)
     if evidence.faults(rule):
@@ -146,11 +146,11 @@ def rank_in_imagination(
     elif not (evidence.is_settled or stored_audit(folder)):
         warnings.append(f"The world model {name} has not been audited on enough episodes.")
     warnings += [text for pairing in candidates.values() for text in pairing.warnings]
-    warnings += cost_warnings((), audited_costs(folder) or {})
+    warnings += cost_warnings((), audited_costs(folder))
     if settings.budgets:
         warnings.append("Only real episodes can say whether a safety budget is met.")
     scores.sort(key=lambda score: -score.imagined_success)
-    return Ranking("imagined", str(name), found.episodes, tuple(scores), tuple(warnings))
+    return Ranking("imagined", str(name), overall.episodes, tuple(scores), tuple(warnings))
 
 
 def _by_task(
@@ -163,20 +163,20 @@ def _by_task(
 
 
 def _imagined_score(
-    policy: str, found: Rates, tasks: dict[str, ImaginedTask] | None
+    policy: str, overall: Rates, tasks: dict[str, ImaginedTask] | None
 ) -> ImaginedScore:
     shown = {
         f"imagined_{name}": value
-        for name, value in vars(found).items()
-        if name.startswith("success") or (found.violations and name != "episodes")
+        for name, value in vars(overall).items()
+        if name.startswith("success") or (overall.violations and name != "episodes")
     }
     return ImaginedScore(policy, imagined_tasks=tasks, **shown)
 
 
 def _policies(names: Sequence[str]) -> list[Path]:
     """A run stands for its checkpoints."""
-    found = []
+    policies = []
     for path in map(Path, names):
         run = RunFolder(path)
-        found += (run.saved_checkpoints() or [run.policy]) if run.exists() else [path]
-    return found
+        policies += (run.saved_checkpoints() or [run.policy]) if run.exists() else [path]
+    return policies
