@@ -70,7 +70,7 @@ class Score(Rates):
             raise OneiroError("outcomes must hold one 0 or 1 for each episode.")
         if len(self.unsafe_outcomes) != self.episodes or not set(self.unsafe_outcomes) <= {0, 1}:
             raise OneiroError("unsafe_outcomes must hold one 0 or 1 for each episode.")
-        if not all(0 <= n < self.episodes for found in self.violated_in.values() for n in found):
+        if not all(0 <= n < self.episodes for own in self.violated_in.values() for n in own):
             raise OneiroError("violated_in must hold places in outcomes.")
         if not self.violated_in.keys() <= self.violations.keys():
             raise OneiroError("violated_in must name only the channels of violations.")
@@ -83,9 +83,8 @@ class Score(Rates):
             or set(self.task_of) - {None} != set(range(len(self.tasks or ())))
         ):
             raise OneiroError("task_of must hold each episode's place in tasks.")
-        if self.envs and {len(self.envs) * e.episodes for e in self.envs.values()} != {
-            self.episodes
-        }:
+        envs = list((self.envs or {}).values())
+        if any(len(envs) * env.episodes != self.episodes for env in envs):
             raise OneiroError("envs must share the episodes equally.")
 
 

@@ -268,12 +268,12 @@ class ImproveFolder:
 
     def fruitless_round(self) -> RoundFolder | None:
         """The last one, if it had no policy to measure and the next has not begun."""
-        for last in self.finished_rounds()[-1:]:
-            following = self.round(last.number + 1)
-            begun = following.accepted.exists() or following.episodes.exists()
-            if last.candidate is None and not begun:
-                return self.round(last.number)
-        return None
+        rounds = self.finished_rounds()
+        if not rounds or rounds[-1].candidate:
+            return None
+        following = self.round(rounds[-1].number + 1)
+        begun = following.accepted.exists() or following.episodes.exists()
+        return None if begun else self.round(rounds[-1].number)
 
     def was_set_back(self) -> bool:
         """Whether the last round failed its audit or gave no policy, or is being played again."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ class _Trials:
     """A dataset's episodes, less any replays."""
 
     dataset: Dataset
+    numbers: list[int]
     tasks: list[str]
     success: list[bool]
     violated: list[set[str]]
@@ -47,12 +49,11 @@ def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = Non
     if schedule:
         _require_pairs(schedule, schedule_file, datasets)
     sides = [_read(dataset) for dataset in datasets]
-    if schedule:
-        _require_scheduled_tasks(schedule, schedule_file, sides)
     watched = [watched_channels(dataset) for dataset in datasets]
     channels = [name for name in watched[0] if name in watched[1]]
     if schedule:
-        old, fresh = ([not found.isdisjoint(channels) for found in s.violated] for s in sides)
+        _require_scheduled_tasks(schedule, schedule_file, sides)
+        old, fresh = ([not own.isdisjoint(channels) for own in side.violated] for side in sides)
         if not may_stop(schedule, sides[0].success, sides[1].success, (old, fresh)):
             raise _unfinished(schedule, schedule_file, datasets)
     wordings = {task_key(task): task for side in sides for task in side.tasks}
@@ -62,10 +63,8 @@ def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = Non
     scenes = _scenes(sides, seeded)
     before, after = map(_score, sides, protocols, tasks, (channels, channels), scenes)
     if seeded:  # The pictures then say whether they are paired, whatever the seeds promised.
-        before, after = (
-            replace(before, scenes=tuple(scenes[0])),
-            replace(after, scenes=tuple(scenes[1])),
-        )
+        before = replace(before, scenes=tuple(scenes[0]))
+        after = replace(after, scenes=tuple(scenes[1]))
     test = schedule.test if schedule and schedule.sequential else None
     if test:
         before, after = widened(before), widened(after)
@@ -79,30 +78,26 @@ def compare_datasets(baseline: Path, new: Path, schedule_file: Path | None = Non
 
 def _read(dataset: Dataset) -> _Trials:
     dataset.require_success()
-    found, channels = _Trials(dataset, [], [], [], []), np.array(dataset.cost_channels, object)
-    for episode in dataset.stream(_originals(dataset), cameras=()):
-        found.tasks.append(episode.instruction)
-        found.success.append(episode.succeeded)
-        found.violated.append(set(channels[episode.violations.any(axis=0)]))
-        found.hashes.append(episode_hash(episode))
-    return found
-
-
-def _originals(dataset: Dataset) -> list[int]:
-    return [entry.number for entry in dataset.entries if not entry.replay]
+    numbers = [entry.number for entry in dataset.entries if not entry.replay]
+    side = _Trials(dataset, numbers, [], [], [], [])
+    channels = np.array(dataset.cost_channels, object)
+    for episode in dataset.stream(numbers, cameras=()):
+        side.tasks.append(episode.instruction)
+        side.success.append(episode.succeeded)
+        side.violated.append(set(channels[episode.violations.any(axis=0)]))
+        side.hashes.append(episode_hash(episode))
+    return side
 
 
 def _scenes(sides: list[_Trials], seeded: bool) -> list[list[str]]:
     """A name for each episode's start. On a robot, only the copies of an episode share one."""
     cameras = sides[0].dataset.spec.cameras
-    firsts = (
-        episode
+    firsts = chain.from_iterable(
+        side.dataset.stream(side.numbers, cameras, steps={n: {0} for n in side.numbers})
         for side in sides
-        for numbers in [_originals(side.dataset)]
-        for episode in side.dataset.stream(numbers, cameras, steps={n: {0} for n in numbers})
     )
-    numbers = iter(scene_numbers(firsts))
-    return [[f"{next(numbers)} {'' if seeded else own}".strip() for own in s.hashes] for s in sides]
+    numbers = map(str, scene_numbers(firsts))
+    return [[next(numbers) + ("" if seeded else f" {own}") for own in s.hashes] for s in sides]
 
 
 def _require_pairs(schedule: Schedule, file: Path | None, datasets: Sequence[Dataset]) -> None:
@@ -145,9 +140,9 @@ def _require_scheduled_tasks(schedule: Schedule, file: Path | None, sides: list[
             raise OneiroError(f"{side.dataset.root} holds replays. Leave out --schedule.")
     for trial in schedule.trials[: 2 * len(sides[0].tasks)]:
         side, planned = by_role[trial.policy], trial.task or sides[0].tasks[trial.scene]
-        if task_key(found := side.tasks[trial.scene]) != task_key(planned):
+        if task_key(task := side.tasks[trial.scene]) != task_key(planned):
             raise OneiroError(
-                f"{side.dataset.root}: episode {trial.scene} has the task {found!r:.200}, but that "
+                f"{side.dataset.root}: episode {trial.scene} has the task {task!r:.200}, but that "
                 f"scene of {file} has {planned!r:.200}. If a trial was skipped or repeated, the "
                 "scenes no longer match: leave out --schedule to compare them unpaired."
             )
@@ -163,7 +158,7 @@ def watched_channels(dataset: Dataset) -> list[str]:
 def _protocols(datasets: Sequence[Dataset], schedule: Schedule | None) -> list[Protocol]:
     names = [d.origin.env if d.origin else d.info.robot_type for d in datasets]
     named = str(next(filter(None, names), "the robot"))
-    found = []
+    protocols = []
     for dataset, name in zip(datasets, names, strict=True):
         settings = dataset.origin.settings if dataset.origin else {}
         scenes = [entry.scene for entry in dataset.entries if not entry.replay]
@@ -174,7 +169,7 @@ def _protocols(datasets: Sequence[Dataset], schedule: Schedule | None) -> list[P
         versions = {} if schedule else dict(settings.get("versions", {}))
         if exploration:  # One number does not say where the noise was put.
             versions["noise"] = str([settings.get(key) for key in (*NOISES, "vary_noise")])
-        found.append(
+        protocols.append(
             Protocol(
                 env=str(name or named),
                 seed=schedule.seed if schedule else seed,
@@ -185,14 +180,14 @@ def _protocols(datasets: Sequence[Dataset], schedule: Schedule | None) -> list[P
                 versions=versions,
             )
         )
-    return found
+    return protocols
 
 
 def _score(
     side: _Trials, protocol: Protocol, tasks: list[str], channels: list[str], scenes: list[str]
 ) -> Score:
     success = np.array(side.success)
-    violated = np.array([[name in found for name in channels] for found in side.violated], bool)
+    violated = np.array([[name in own for name in channels] for own in side.violated], bool)
     clusters = np.unique(scenes, return_inverse=True)[1]
     by_task = split_rates(tasks, list(dict.fromkeys(tasks)), success, violated, channels, clusters)
     origin = side.dataset.origin

@@ -39,19 +39,20 @@ def violation_rate(score: Score, channel: str) -> Rate:
 def safety_rows(result: Evaluation) -> list[SafetyRow]:
     """Each channel, and with a baseline also all together and safe success."""
     baseline, compared, rows = result.baseline, result.safety_comparison, []
+    # Adding 0, or subtracting from it, keeps "no change" from being printed as -0.0.
     for name in result.violations:
         shared = baseline is not None and name in baseline.violations
         before = violation_rate(baseline, name) if baseline and shared else None
-        found = compared.channels.get(name) if compared else None
-        change = 0 - found.gain if found else None
-        rows.append(SafetyRow(name, before, violation_rate(result, name), change, found))
+        tested = compared.channels.get(name) if compared else None
+        change = 0 - tested.gain if tested else None
+        rows.append(SafetyRow(name, before, violation_rate(result, name), change, tested))
     if baseline and compared:
-        for name, label, found, sign in (
+        for name, label, tested, sign in (
             ("unsafe", describe_channel(ANY), compared.unsafe, -1),
             ("safe_success", "safe success", compared.safe_success, 1),
         ):
             before, after = (score.rate(name) for score in (baseline, result))
-            rows.append(SafetyRow(label, before, after, sign * found.gain + 0, found))
+            rows.append(SafetyRow(label, before, after, sign * tested.gain + 0, tested))
     return rows
 
 

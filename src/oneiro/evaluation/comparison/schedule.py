@@ -79,12 +79,13 @@ class Schedule:
     @property
     def trials(self) -> list[Trial]:
         """Within each task the policies take turns to go first, so that drift favours neither."""
-        found = []
+        trials = []
         for scene in range(self.scenes):
             turn, place = divmod(scene, len(self.tasks) or 1)
             task = self.tasks[place] if self.tasks else None
-            found += [Trial(scene, role, task) for role in ROLES[:: (-1) ** (turn + place)]]
-        return found
+            order = reversed(ROLES) if (turn + place) % 2 else ROLES
+            trials += [Trial(scene, role, task) for role in order]
+        return trials
 
 
 def plan_schedule(settings: ScheduleSettings, level: float = LEVEL) -> Schedule:

@@ -24,9 +24,9 @@ def compare(baseline: Score, new: Score, test: SequentialTest | None = None) -> 
     `test` is that of trials which were free to stop early.
     """
     before, after = baseline.protocol, new.protocol
-    if found := conflicts(before, after, baseline.fingerprint == new.fingerprint):
+    if clashes := conflicts(before, after, baseline.fingerprint == new.fingerprint):
         raise OneiroError(
-            f"The two were measured differently ({'; '.join(found)}). That alone can change a "
+            f"The two were measured differently ({'; '.join(clashes)}). That alone can change a "
             "score, so there is no verdict. Measure both in one environment with the same "
             "settings, as `oneiro eval ENV --policy NEW --baseline OLD` does."
         )
@@ -143,10 +143,10 @@ def compare_tasks(
 def _bonferroni(comparisons: dict[str, Comparison]) -> dict[str, Comparison]:
     """Corrected so that together they are wrong no more often than one test is."""
     return {
-        name: found
-        if found.p_value < statistics.LEVEL / len(comparisons)
-        else replace(found, verdict="inconclusive", episodes_to_settle=None)
-        for name, found in comparisons.items()
+        name: compared
+        if compared.p_value < statistics.LEVEL / len(comparisons)
+        else replace(compared, verdict="inconclusive", episodes_to_settle=None)
+        for name, compared in comparisons.items()
     }
 
 
@@ -154,23 +154,23 @@ def task_warnings(result: Evaluation) -> list[str]:
     """A gain overall may hide a loss in one task."""
     comparisons = result.task_comparisons or {}
     return [
-        f"The new policy {loss} worse at {task!r:.200}, by {-100 * found.gain:.0f} "
-        f"points ({describe_p(found)})."
-        for task, found in comparisons.items()
-        if (loss := _loss(found, len(comparisons)))
+        f"The new policy {loss} worse at {task!r:.200}, by {-100 * compared.gain:.0f} "
+        f"points ({describe_p(compared)})."
+        for task, compared in comparisons.items()
+        if (loss := _loss(compared, len(comparisons)))
     ]
 
 
-def _loss(found: Comparison, tests: int) -> str | None:
+def _loss(compared: Comparison, tests: int) -> str | None:
     """The words for a loss that vetoes a promotion, or None.
 
     A sequential p-value is larger than the fixed test's. That must not let a loss through, so the
     fixed test vetoes too, in words that claim less.
     """
-    if found.verdict == "worse":
+    if compared.verdict == "worse":
         return "is measurably"
-    if found.most_scenes and found.gain < 0:
-        fixed = statistics.paired_p_value(found.wins or 0, found.losses or 0)
+    if compared.most_scenes and compared.gain < 0:
+        fixed = statistics.paired_p_value(compared.wins or 0, compared.losses or 0)
         return "may well be" if fixed < statistics.LEVEL / tests else None
     return None
 
@@ -181,11 +181,11 @@ def safety_warning(result: Evaluation) -> str | None:
     if baseline is None or compared is None:
         return None
     measures = [("a violation", compared.unsafe, baseline.unsafe, result.unsafe)] + [
-        (f"a violation of {name}", found, baseline.violations[name], result.violations[name])
-        for name, found in compared.channels.items()
+        (f"a violation of {name}", part, baseline.violations[name], result.violations[name])
+        for name, part in compared.channels.items()
     ]
-    for what, found, before, after in measures:
-        if loss := _loss(found, 1 if found is compared.unsafe else len(compared.channels)):
+    for what, part, before, after in measures:
+        if loss := _loss(part, 1 if part is compared.unsafe else len(compared.channels)):
             return (
                 f"The new policy {loss} less safe: {after:.0%} of its episodes had "
                 f"{what}, against {before:.0%} of the baseline's."
@@ -195,9 +195,9 @@ def safety_warning(result: Evaluation) -> str | None:
 
 def safely_better(result: Evaluation) -> bool:
     """Safer, and not by doing less."""
-    if (found := result.safety_comparison) is None or safety_warning(result):
+    if (safety := result.safety_comparison) is None or safety_warning(result):
         return False
-    return found.unsafe.verdict == found.safe_success.verdict == "better"
+    return safety.unsafe.verdict == safety.safe_success.verdict == "better"
 
 
 def with_verdict(new: Score, baseline: Score, test: SequentialTest | None = None) -> Evaluation:

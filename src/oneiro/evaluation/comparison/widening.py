@@ -29,9 +29,8 @@ def _widened(rates: AnyRates) -> AnyRates:
         return min(low, interval[0]), max(high, interval[1])
 
     changed: dict[str, Any] = {
-        f"{name}_interval": around(rate.value, rate.interval)
+        f"{name}_interval": around(getattr(rates, name), rates.rate(name).interval)
         for name in ("success", "unsafe", "safe_success")
-        for rate in [rates.rate(name)]
     }
     channels = {
         name: around(rates.violations[name], interval)
