@@ -17,7 +17,7 @@ from oneiro.workflows.starter import ENV, SAFE_STARTER, Command, StarterRecipe, 
 
 STARTER = Path(__file__).parents[1] / "starter"
 DEMO_FILE = "demo.json"
-# Each --seed is judged on scenes of its own, above every seed that built or tuned anything.
+# Each --seed is evaluated on scenes of its own, above every seed that built or tuned anything.
 FIRST_TEST_SEED = 2_000_000
 
 
@@ -80,14 +80,8 @@ def run_demo(
             copy_folder(settings.packaged / folder.name, folder)
 
     length: tuple[object, ...] = ()
-    if settings.iterations:
-        length = (
-            "--iterations",
-            settings.iterations,
-            "--grpo.decay",
-            settings.iterations // 2,
-            settings.iterations,
-        )
+    if iterations := settings.iterations:
+        length = "--iterations", iterations, "--grpo.decay", iterations // 2, iterations
     training = settings.training_recipe
     command(
         "train", "--recipe", training, "--policy", baseline, "--world", world, "--out", out,

@@ -35,8 +35,7 @@ from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import own_config
 from oneiro.policies.in_lerobot.choice import runs_in_lerobot
 from oneiro.policies.plugins.naming import factory_in
-from oneiro.policies.plugins.saved import Saved, unnamed_plugin
-from oneiro.policies.registry import LEROBOT
+from oneiro.policies.plugins.saved import unnamed_plugin
 from oneiro.runs.folder import RUN_FILE, RunFolder
 from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
 from oneiro.world_model.latent.config import read_latent_config
@@ -60,9 +59,9 @@ def inspect(
             f"--checksums is for CodeWorld-Safe's keyframes, and {path} holds no "
             f"{codeworld.KEYFRAMES_FOLDER}. Download that, or leave the flag out."
         )
-    found = _recognised(path, workers, monitor, options)
+    facts = _recognised(path, workers, monitor, options)
     KeyframeStore(store).check_sums(monitor)
-    return found | {"checksums": "match"}
+    return facts | {"checksums": "match"}
 
 
 def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions) -> dict[str, Any]:
@@ -73,7 +72,7 @@ def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions)
         IMPROVE_FILE: _rounds,
         WORLD_FILE: _world,
         POLICY_FILE: partial(_policy, options=options),
-        STARTS_FILE: lambda folder: _described(Starts(folder)),
+        STARTS_FILE: lambda folder: _start_pool(Starts(folder)),
     }
     for marker, read in (readers | dict.fromkeys(BUNDLE_FILES, _world)).items():
         if (path / marker).is_file():
@@ -83,9 +82,9 @@ def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions)
     if codeworld.find(path, codeworld.DIT_FILE, codeworld.RECOGNISED_DEPTH):
         return _world(path)
     if store := find_keyframe_store(path):
-        return _described(KeyframeStore(store))
+        return _start_pool(KeyframeStore(store))
     if start_files(path):
-        return _described(open_starts(path, LIBERO, "WoVR's worlds"))
+        return _start_pool(open_starts(path, LIBERO, "WoVR's worlds"))
     raise OneiroError(
         f"{path} is not a dataset, policy, world or run. Give a folder that holds "
         f"{layout.INFO}, {POLICY_FILE}, {WORLD_FILE} or {RUN_FILE}."
@@ -93,20 +92,20 @@ def _recognised(path: Path, workers: int, monitor: Monitor, options: VlaOptions)
 
 
 def _dataset(dataset: Dataset, workers: int, monitor: Monitor) -> dict[str, Any]:
-    found = {"kind": "dataset"} | summarise_dataset(dataset, True, workers, monitor)
+    facts = {"kind": "dataset"} | summarise_dataset(dataset, True, workers, monitor)
     if dataset.observed_every > 1:
-        found["observed_every"] = dataset.observed_every
+        facts["observed_every"] = dataset.observed_every
     if len(set(dataset.camera_sizes.values())) > 1:
-        found["camera_sizes"] = dataset.camera_sizes
+        facts["camera_sizes"] = dataset.camera_sizes
     if dataset.observed_every == 1 and (table := propose(dataset)):
-        found |= {"proposed": table, "proposed_flags": as_flags(table)}
-    found["action_kinds"] = list(dataset.spec.action.kinds)
+        facts |= {"proposed": table, "proposed_flags": as_flags(table)}
+    facts["action_kinds"] = list(dataset.spec.action.kinds)
     if dataset.spec.action.assumed and dataset.recognition.in_doubt:
-        found["action_kinds"] = None
-        found["actions"] = "may be targets or deltas: no state shows which, so a fit asks"
+        facts["action_kinds"] = None
+        facts["actions"] = "may be targets or deltas: no state shows which, so a fit asks"
     elif dataset.spec.action.assumed and not dataset.spec.state:
-        found["actions"] = "judged by their names and ranges, since there is no state"
-    return found | ({"warnings": dataset.warnings} if dataset.warnings else {})
+        facts["actions"] = "judged by their names and ranges, since there is no state"
+    return facts | ({"warnings": dataset.warnings} if dataset.warnings else {})
 
 
 def _spec(spec: Spec) -> dict[str, Any]:
@@ -125,38 +124,25 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
     if (own := own_config(path)) and own.residual:
         return inspect_residual(path, own, options) | _spec(own.spec)
     if saved := unnamed_plugin(path):
-        return _unopened_plugin(path, saved)
+        config = read_document(path / POLICY_FILE, "policy", PolicyConfig)
+        warning = f"Its weights were not read. If you trust the code, add --plugin {saved.factory}."
+        facts = _policy_facts(config, {"parameters": saved.parameters}, fingerprint(path))
+        return facts | {"warnings": [warning]}
     if runs_in_lerobot(path):
-        return _lerobot_policy(path, options)
+        from oneiro.policies.in_lerobot.checkpoint import open_checkpoint
+
+        foreign = open_checkpoint(path, options, None)
+        facts = _policy_facts(foreign.config, foreign.describe(), foreign.fingerprint)
+        facts["fps"] = None  # Its files do not say.
+        return facts if foreign.picture_sizes else facts | {"frame_size": None}
     checkpoint = open_policy(path, options)
-    config, facts = checkpoint.config, checkpoint.describe()
-    facts |= {"fingerprint": checkpoint.fingerprint, "chunk": config.chunk}
-    return {"kind": "policy", "architecture": config.architecture} | facts | _spec(config.spec)
+    return _policy_facts(checkpoint.config, checkpoint.describe(), checkpoint.fingerprint)
 
 
-def _lerobot_policy(path: Path, options: VlaOptions) -> dict[str, Any]:
-    from oneiro.policies.in_lerobot.checkpoint import open_checkpoint
-
-    checkpoint = open_checkpoint(path, options, None)
-    facts = {"kind": "policy", "architecture": LEROBOT} | checkpoint.describe()
-    facts |= {"fingerprint": checkpoint.fingerprint, "chunk": checkpoint.config.chunk}
-    facts |= _spec(checkpoint.config.spec) | {"fps": None}  # Its files do not say.
-    return facts if checkpoint.picture_sizes else facts | {"frame_size": None}
-
-
-def _unopened_plugin(path: Path, saved: Saved) -> dict[str, Any]:
-    config = read_document(path / POLICY_FILE, "policy", PolicyConfig)
-    return {
-        "kind": "policy",
-        "architecture": config.architecture,
-        "parameters": saved.parameters,
-        "fingerprint": fingerprint(path),
-        "chunk": config.chunk,
-        **_spec(config.spec),
-        "warnings": [
-            f"Its weights were not read. If you trust the code, add --plugin {saved.factory}."
-        ],
-    }
+def _policy_facts(config: PolicyConfig, own: dict[str, Any], weights: str) -> dict[str, Any]:
+    """`own` is what only its kind of policy says, and `weights` is their fingerprint."""
+    facts = {"kind": "policy", "architecture": config.architecture} | own
+    return facts | {"fingerprint": weights, "chunk": config.chunk} | _spec(config.spec)
 
 
 def _world(path: Path) -> dict[str, Any]:
@@ -193,9 +179,9 @@ def _world(path: Path) -> dict[str, Any]:
     }
 
 
-def _described(starts: StartPool) -> dict[str, Any]:
-    found = {"kind": "starts", "starts": len(starts), "kinds": _kinds(starts)}
-    return found | _spec(starts.config.spec) | _of_keyframe_store(starts)
+def _start_pool(starts: StartPool) -> dict[str, Any]:
+    facts = {"kind": "starts", "starts": len(starts), "kinds": _kinds(starts)}
+    return facts | _spec(starts.config.spec) | _of_keyframe_store(starts)
 
 
 def _of_keyframe_store(starts: StartPool | None) -> dict[str, Any]:
@@ -238,7 +224,7 @@ def _rounds(path: Path) -> dict[str, Any]:
         "kind": "run",
         "rounds": len(rounds),
         "planned_rounds": record.settings["rounds"],
-        "promoted_rounds": [found.number for found in rounds if found.promoted],
+        "promoted_rounds": [result.number for result in rounds if result.promoted],
         "real_episodes": run.real_episodes(),
         "device": record.device,
         "policy": _policy(run.policy)["fingerprint"] if run.policy.exists() else None,

@@ -76,8 +76,8 @@ def _as_residual(
 
 def _score(policy: str, world: FittedWorld, act: Act) -> tuple[ImaginedScore, int]:
     model, data, config = world.model, world.data, world.model.config
-    found = estimate(model, data, act)
-    success, *unsafe = (Rate.from_share(share, found.episodes) for share in found.rates)
+    overall = estimate(model, data, act)
+    success, *unsafe = (Rate.from_share(share, overall.episodes) for share in overall.rates)
     score = ImaginedScore(policy, **rate_fields(imagined_success=success))
     if unsafe:
         channels = dict(zip(config.spec.cost_channels, unsafe[1:], strict=True))
@@ -95,4 +95,4 @@ def _score(policy: str, world: FittedWorld, act: Act) -> tuple[ImaginedScore, in
             rate = Rate.from_share(own.rates[0], own.episodes)
             tasks[config.instructions[task]] = ImaginedTask(own.episodes, rate.value, rate.interval)
         score = replace(score, imagined_tasks=tasks)
-    return score, found.episodes
+    return score, overall.episodes

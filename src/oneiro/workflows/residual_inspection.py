@@ -24,7 +24,7 @@ def inspect_residual(path: Path, config: PolicyConfig, options: VlaOptions) -> d
     assert config.residual is not None
     base, network = config.residual.base, load_network(config, path, CPU)
     load_encoder(path / ENCODER_FILE, config.residual.size.encoder, CPU)
-    found = {
+    facts = {
         "kind": "policy",
         "architecture": "residual",
         "parameters": sum(weight.numel() for weight in network.parameters()),
@@ -34,8 +34,8 @@ def inspect_residual(path: Path, config: PolicyConfig, options: VlaOptions) -> d
         "chunk": config.chunk,
     }
     if flag := _missing_flag(base.policy, path):
-        return found | {"warnings": [f"Its base was not checked. If you trust it, add {flag}."]}
-    return found | {"base": find_base(base, path, config.spec, options).record.policy}
+        return facts | {"warnings": [f"Its base was not checked. If you trust it, add {flag}."]}
+    return facts | {"base": find_base(base, path, config.spec, options).record.policy}
 
 
 def _missing_flag(base: str, residual: Path) -> str | None:

@@ -51,12 +51,12 @@ def _play(imagination: Imagination) -> dict[str, Tensor]:
     imagination.begin(random_starts(imagination.world.config, GROUPS), GROUP_SIZE, seed=0)
     actions = random_actions(imagination.world, CHUNKS * GROUPS * GROUP_SIZE)
     for chunk in actions.chunk(CHUNKS):
-        found = imagination.advance(chunk, chunk.shape[1], watch)
+        imagined = imagination.advance(chunk, chunk.shape[1], watch)
         for name in ("frames", "success", "costs", "state"):
-            if (result := getattr(found, name)).numel():
+            if (result := getattr(imagined, name)).numel():
                 kept[name].append(result)
     return {name: torch.cat(parts).double() for name, parts in kept.items()}
 
 
-def _relative(found: Tensor, expected: Tensor) -> float:
-    return float((found - expected).norm() / (expected - expected.mean()).norm().clamp(min=1e-30))
+def _relative(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / (expected - expected.mean()).norm().clamp(min=1e-30))

@@ -45,12 +45,12 @@ def bench_world(settings: BenchSettings, device: torch.device, monitor: Monitor)
     for name, build in builders.items():
         monitor.info(f"Timing the {name} path.")
         fp8 = settings.fp8 and name == "fast"
-        found = _time_path(build(dtype), settings, tuned=name != "plain", fp8=fp8)
-        paths[name] = found | {"weights": "trained" if folder and name != "fast" else "random"}
+        timing = _time_path(build(dtype), settings, tuned=name != "plain", fp8=fp8)
+        paths[name] = timing | {"weights": "trained" if folder and name != "fast" else "random"}
         release_memory()
     limit = _matrix_rate(device, dtype)
-    for found in paths.values():
-        found["share_of_limit"] = found["flop_per_frame"] * found["frames_per_second"] / limit
+    for timing in paths.values():
+        timing["share_of_limit"] = timing["flop_per_frame"] * timing["frames_per_second"] / limit
     result = {
         "device": describe_device(device),
         "torch": str(torch.__version__),
