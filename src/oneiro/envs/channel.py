@@ -27,7 +27,9 @@ class Channel:
         parts.insert(0, _LENGTH.pack(length))
         # In one call where it fits, so that the other side wakes once.
         sent = self.connection.sendmsg(parts[:_MOST_PARTS])
-        for part in parts if sent < _LENGTH.size + length else ():
+        if sent == _LENGTH.size + length:
+            return
+        for part in parts:
             if sent < len(part):
                 self.connection.sendall(memoryview(part)[sent:])
             sent = max(0, sent - len(part))

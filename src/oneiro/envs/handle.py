@@ -69,13 +69,13 @@ class Stepper:
     """The `Handle` of a simulator in this process."""
 
     def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
+        self.simulator = simulator
         self._instruction: str | None = None
 
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
         self._instruction = None  # A reset that fails leaves no episode to go on with.
-        self._instruction = self._simulator.reset(scene)
-        return self._report([self._look(cameras)], [], [], [])
+        self._instruction = self.simulator.reset(scene)
+        return self._report([self._observe(cameras)], [], [], [])
 
     def run(
         self,
@@ -88,26 +88,26 @@ class Stepper:
         # MuJoCo only warns of a NaN, and then quietly resets the scene.
         if actions.ndim != 2 or not len(actions) or not np.isfinite(actions).all():
             raise OneiroError("Actions must be one or more rows of finite numbers.")
-        looks, success, violations, rewards = [], [], [], []
+        observations, success, violations, rewards = [], [], [], []
         for step, action in enumerate(actions, start=1):
-            succeeded, flags = self._simulator.step(action)
+            succeeded, flags = self.simulator.step(action)
             success.append(succeeded)
             violations.append(flags)
-            if (reward := getattr(self._simulator, "reward", None)) is not None:
+            if (reward := getattr(self.simulator, "reward", None)) is not None:
                 rewards.append(reward)
             last = step == len(actions) or self._ended or (cancel is not None and cancel.is_set())
             if record or last:  # Rendering is most of a step's cost.
-                looks.append(self._look(cameras))
+                observations.append(self._observe(cameras))
             if last:
                 break
-        return self._report(looks, success, violations, rewards)
+        return self._report(observations, success, violations, rewards)
 
     def expert_actions(self, steps: int) -> np.ndarray:
         self._require_episode()
-        return self._simulator.expert_actions(steps)
+        return self.simulator.expert_actions(steps)
 
     def query(self, name: str, /, **arguments: Any) -> Any:
-        queries = getattr(self._simulator, "queries", {})
+        queries = getattr(self.simulator, "queries", {})
         if name not in queries:
             known = ", ".join(queries) or "nothing further"
             raise OneiroError(f"This simulator does not answer '{name:.60}'. It answers: {known}.")
@@ -123,25 +123,25 @@ class Stepper:
 
     @property
     def _ended(self) -> bool:
-        return bool(getattr(self._simulator, "ended", False))
+        return bool(getattr(self.simulator, "ended", False))
 
     def _require_episode(self) -> None:
         if self._instruction is None:
             raise OneiroError("No episode has begun. Reset first.")
 
-    def _look(self, cameras: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        frames = np.array([self._simulator.render(name) for name in cameras], np.uint8)
-        return frames, self._simulator.state()
+    def _observe(self, cameras: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        frames = np.array([self.simulator.render(name) for name in cameras], np.uint8)
+        return frames, self.simulator.state()
 
     def _report(
         self,
-        looks: list[tuple[np.ndarray, np.ndarray]],
+        observations: list[tuple[np.ndarray, np.ndarray]],
         success: list[bool],
         violations: list[np.ndarray],
         rewards: list[float],
     ) -> Report:
         assert self._instruction is not None
-        frames, states = (np.stack(part) for part in zip(*looks, strict=True))
-        outcome = np.array(success, bool), np.array(violations, bool)
-        paid = np.array(rewards, np.float32) if rewards else None
-        return Report(self._instruction, frames, states, *outcome, self._ended, paid)
+        frames, states = (np.stack(part) for part in zip(*observations, strict=True))
+        flags = np.array(success, bool), np.array(violations, bool)
+        own_rewards = np.array(rewards, np.float32) if rewards else None
+        return Report(self._instruction, frames, states, *flags, self._ended, own_rewards)

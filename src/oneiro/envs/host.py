@@ -29,7 +29,7 @@ class Host:
         self._incoming = select.poll()
         self._incoming.register(channel.connection, select.POLLIN)
         self._last_beat = 0.0
-        self._simulator: Any = None
+        self._simulator: Any
         self._stepper: Stepper
         self._worker: Worker
 
@@ -37,7 +37,7 @@ class Host:
         methods: dict[str, Callable[..., Any]] = {
             "start": self._start,
             "describe": lambda: self._simulator.describe(),
-            "reset": self._reset,
+            "reset": lambda scene, cameras: self._stepper.reset(Scene(*scene), cameras),
             "run": self._run,
             "expert_actions": lambda steps: self._stepper.expert_actions(steps),
             "query": lambda name, arguments: self._stepper.query(name, **arguments),
@@ -48,7 +48,7 @@ class Host:
             if method == "cancel":  # It came after its chunk had ended.
                 continue
             try:
-                self._channel.send(["result", methods[method](**arguments)])
+                self._channel.send(["result", methods[method](*arguments)])
             except OneiroError as error:
                 self._channel.send(["refused", str(error)])
             except Exception as error:
@@ -69,16 +69,13 @@ class Host:
         self._simulator = make_simulator()
         self._stepper, self._worker = Stepper(self._simulator), Worker(make_simulator)
 
-    def _rows(self, name: str, by_row: list[tuple[int, Any]], arguments: list[Any]) -> Any:
+    def _rows(self, name: str, by_row: list[tuple[int, Any]], *arguments: Any) -> Any:
         given = {row: Scene(*value) if name == "reset" else value for row, value in by_row}
-        return list(getattr(self._worker, name)(given, *arguments).items())
+        return list(self._worker.call(name, given, *arguments).items())
 
-    def _reset(self, scene: list[int], cameras: list[str]) -> Any:
-        return self._stepper.reset(Scene(*scene), cameras)
-
-    def _run(self, **chunk: Any) -> Any:
+    def _run(self, actions: Any, cameras: list[str], record: bool) -> Any:
         self._last_beat = time.monotonic()
-        return self._stepper.run(**chunk, cancel=self)
+        return self._stepper.run(actions, cameras, record, cancel=self)
 
 
 def main() -> None:

@@ -73,7 +73,7 @@ class SimulatorProcess:
         environ = ONE_THREAD | dict(os.environ) | launch.environ
         self._child = Child(launch.python, {k: v for k, v in environ.items() if v is not None})
         try:
-            self._call("start", START_ALLOWANCE, target=launch.target, arguments=launch.arguments)
+            self._call("start", START_ALLOWANCE, launch.target, launch.arguments)
         except OneiroError:
             self.close()
             raise
@@ -85,7 +85,7 @@ class SimulatorProcess:
 
     def reset(self, scene: Scene, cameras: Sequence[str]) -> Report:
         self.start()
-        return Report(*self._call("reset", RESET_ALLOWANCE, scene=scene, cameras=cameras))
+        return Report(*self._call("reset", RESET_ALLOWANCE, scene, cameras))
 
     def run(
         self,
@@ -94,28 +94,22 @@ class SimulatorProcess:
         record: bool = False,
         cancel: Flag | None = None,
     ) -> Report:
-        chunk = {"actions": actions, "cameras": cameras, "record": record}
         allowance = START_ALLOWANCE if self.launch.compiles and not self._has_stepped else 1
-        report = Report(*self._call("run", allowance, cancel, **chunk))
+        report = Report(*self._call("run", allowance, actions, cameras, record, cancel=cancel))
         self._has_stepped = True
         return report
 
     def expert_actions(self, steps: int) -> np.ndarray:
-        return np.asarray(self._call("expert_actions", RESET_ALLOWANCE, steps=steps))
+        return np.asarray(self._call("expert_actions", RESET_ALLOWANCE, steps))
 
     def query(self, name: str, /, **arguments: Any) -> Any:
-        return self._call("query", RESET_ALLOWANCE, name=name, arguments=arguments)
+        return self._call("query", RESET_ALLOWANCE, name, arguments)
 
     def call_rows(self, name: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
         """Call a `Worker` method, with a simulator in this process for each row."""
         if name == "reset":
             self.start()
-        given: dict[str, Any] = {
-            "name": name,
-            "by_row": list(by_row.items()),
-            "arguments": arguments,
-        }
-        replies = self._call("rows", RESET_ALLOWANCE, **given)
+        replies = self._call("rows", RESET_ALLOWANCE, name, list(by_row.items()), *arguments)
         return {
             row: reply if name == "expert_actions" else Report(*reply) for row, reply in replies
         }
@@ -125,7 +119,7 @@ class SimulatorProcess:
         if child:
             child.end()
 
-    def _call(self, method: str, allowance: int, cancel: Flag | None = None, **given: Any) -> Any:
+    def _call(self, method: str, allowance: int, *given: Any, cancel: Flag | None = None) -> Any:
         if (child := self._child) is None:
             raise OneiroError("No episode has begun. Reset first.")
         seconds = allowance * self.launch.timeout
@@ -159,7 +153,7 @@ def _await_reply(child: Child, seconds: float, cancel: Flag | None) -> tuple[str
     deadline = time.monotonic() + seconds
     while True:
         if cancel is not None and cancel.is_set():
-            channel.send(["cancel", {}])
+            channel.send(["cancel", []])
             cancel = None
         if incoming.poll(POLL_MILLISECONDS):
             outcome, content = channel.receive()

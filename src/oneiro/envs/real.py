@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -15,10 +14,9 @@ from oneiro.core.interfaces import Observation, Scene, Step
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.handle import Report
 from oneiro.envs.kind import EnvKind
-from oneiro.envs.shared import SharedProcesses
 from oneiro.envs.vector import VectorEnv
 from oneiro.envs.worker import Worker
-from oneiro.envs.worker_pool import WorkerPool
+from oneiro.envs.worker_pool import SharedProcesses, WorkerPool
 
 
 class RealEnv:
@@ -45,9 +43,9 @@ class RealEnv:
         self.surveying = False
         """Whether a reset is drawn by every camera, so that `first_seen` can tell scenes apart."""
         self.first_seen: Observation[np.ndarray] | None = None
-        self._workers: WorkerPool | SharedProcesses | VectorEnv
-        if kind.make_simulator:
-            self._workers = WorkerPool(partial(Worker, kind.make_simulator), workers)
+        self._workers: Worker | WorkerPool | SharedProcesses | VectorEnv
+        if make := kind.make_simulator:
+            self._workers = Worker(make) if workers == 1 else WorkerPool(make, workers)
         elif kind.launch and kind.launch.shared:
             self._workers = SharedProcesses(kind.launch, workers)
         else:
@@ -80,7 +78,7 @@ class RealEnv:
         drawn = self.kind.spec.cameras if self.surveying else self.spec.cameras
         reports = self._workers.call("reset", dict(enumerate(self._scenes)), drawn)
         self.first_seen = seen = _observe(self._live, reports, np.ones(len(self._live), bool))
-        views = list(map(drawn.index, self.spec.cameras))
+        views = [drawn.index(camera) for camera in self.spec.cameras]
         self._latest = replace(seen, frames=seen.frames[:, views])
         return self._latest
 

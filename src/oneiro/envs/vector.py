@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class VectorEnv:
-    """Called like `WorkerPool`. Each row has a thread, which only waits for its simulator."""
+    """Called like a `Worker`. Each row has a thread, which only waits for its simulator."""
 
     def __init__(self, kind: EnvKind, size: int, monitor: Monitor) -> None:
         self._members = [Member(kind, monitor) for _ in range(size)]
@@ -64,15 +64,13 @@ class Member:
         self._scene, self._cameras, self._restarted = scene, cameras, False
         self._chunks: list[np.ndarray] = []
         self._latest: Report | None = None
-        report = self._surviving(partial(self._handle.reset, scene, cameras))
-        self._latest = report
-        return report
+        self._latest = self._surviving(partial(self._handle.reset, scene, cameras))
+        return self._latest
 
     def run(self, actions: np.ndarray, cameras: Sequence[str], record: bool) -> Report:
-        report = self._surviving(partial(self._handle.run, actions, cameras, record))
+        self._latest = self._surviving(partial(self._handle.run, actions, cameras, record))
         self._chunks.append(actions)
-        self._latest = report
-        return report
+        return self._latest
 
     def expert_actions(self, steps: int) -> np.ndarray:
         return self._surviving(partial(self._handle.expert_actions, steps))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,18 @@ class Worker:
 
     def __init__(self, make_simulator: Callable[[], Simulator]) -> None:
         self._make_simulator = make_simulator
-        self._simulators: dict[int, Simulator] = {}
         self._steppers: dict[int, Stepper] = {}
+
+    def call(self, method: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
+        """`method` is `reset`, `run` or `expert_actions`."""
+        return dict(getattr(self, method)(by_row, *arguments))
+
+    def close(self) -> None:
+        pass
 
     def reset(self, scenes: dict[int, Scene], cameras: Sequence[str]) -> dict[int, Report]:
         for row in scenes.keys() - self._steppers.keys():
-            self._simulators[row] = self._make_simulator()
-            self._steppers[row] = Stepper(self._simulators[row])
+            self._steppers[row] = Stepper(self._make_simulator())
         reports = {row: self._steppers[row].reset(scenes[row], ()) for row in scenes}
         return self._with_frames(reports, cameras)
 
@@ -40,7 +46,7 @@ class Worker:
         """Rendered last, so that a simulator may draw all rows in one go."""
         if not (reports and cameras):
             return reports
-        simulators = [self._simulators[row] for row in reports]
+        simulators = [self._steppers[row].simulator for row in reports]
         frames = getattr(simulators[0], "render_together", _render_each)(simulators, cameras)
         return {
             row: report._replace(frames=own[None])

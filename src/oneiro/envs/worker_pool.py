@@ -1,60 +1,73 @@
-"""Spreading a batch's rows over worker processes."""
+"""Spreading a batch over processes, many rows to each. A row always goes to the same one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from oneiro.core.errors import OneiroError
+from oneiro.core.interfaces import Simulator
 from oneiro.core.processes import follow_parent, start_worker
+from oneiro.envs.process import Launch, SimulatorProcess
+from oneiro.envs.waiters import Waiters
 from oneiro.envs.worker import Worker
 
 
 class WorkerPool:
-    """Calls a `Worker` method for some rows. A row always goes to the same worker."""
+    """Called like a `Worker`. Its processes run this interpreter."""
 
-    def __init__(self, make_worker: Callable[[], Worker], count: int) -> None:
-        self._local = make_worker() if count == 1 else None
-        self._pipes: list[Connection] = []
-        self._processes = []
-        for _ in range(0 if self._local else count):
-            process, pipe = start_worker(partial(_serve, make_worker))
-            self._pipes.append(pipe)
-            self._processes.append(process)
+    def __init__(self, make_simulator: Callable[[], Simulator], count: int) -> None:
+        self._workers = [start_worker(partial(_serve, make_simulator)) for _ in range(count)]
 
     def call(self, method: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
-        if self._local:
-            return dict(getattr(self._local, method)(by_row, *arguments))
-        replies: dict[int, Any] = {}
+        pipes = [pipe for _, pipe in self._workers]
         try:
-            for worker, pipe in enumerate(self._pipes):
-                share = {row: by_row[row] for row in by_row if row % len(self._pipes) == worker}
-                pipe.send((method, share, arguments))
-            for pipe in self._pipes:
-                replies |= pipe.recv()
+            for pipe, share in zip(pipes, _shares(by_row, len(pipes)), strict=True):
+                pipe.send((method, share, *arguments))
+            return {row: reply for pipe in pipes for row, reply in pipe.recv().items()}
         except (EOFError, ConnectionError):
             raise OneiroError(
                 "A simulator process ended unexpectedly; its last output is above. "
                 "Try again with fewer --workers if memory ran out."
             ) from None
-        return replies
 
     def close(self) -> None:
-        for process in self._processes:
+        for process, pipe in self._workers:
             process.kill()
             process.join()
-        for pipe in self._pipes:
             pipe.close()
 
 
-def _serve(make_worker: Callable[[], Worker], pipe: Connection) -> None:
+class SharedProcesses:
+    """The same in a simulator's own interpreter. Each process has a thread, which waits for it."""
+
+    def __init__(self, launch: Launch, count: int) -> None:
+        self._processes = [SimulatorProcess(launch) for _ in range(count)]
+        self._threads = Waiters([process.close for process in self._processes])
+
+    def call(self, method: str, by_row: dict[int, Any], *arguments: Any) -> dict[int, Any]:
+        shares = _shares(by_row, len(self._processes))
+        calls = [
+            self._threads.submit(process.call_rows, method, share, *arguments)
+            for process, share in zip(self._processes, shares, strict=True)
+            if share
+        ]
+        return {row: reply for call in calls for row, reply in call.result().items()}
+
+    def close(self) -> None:
+        self._threads.close()
+
+
+def _shares(by_row: dict[int, Any], count: int) -> list[dict[int, Any]]:
+    return [{row: by_row[row] for row in by_row if row % count == one} for one in range(count)]
+
+
+def _serve(make_simulator: Callable[[], Simulator], pipe: Connection) -> None:
     follow_parent()
-    worker = make_worker()
-    try:
+    worker = Worker(make_simulator)
+    with suppress(EOFError, ConnectionError):
         while True:
-            method, by_row, arguments = pipe.recv()
-            pipe.send(getattr(worker, method)(by_row, *arguments))
-    except (EOFError, ConnectionError):
-        return
+            pipe.send(worker.call(*pipe.recv()))
