@@ -72,7 +72,7 @@ def test_a_seed_repeats_its_scene_and_frames_stay_sound_after_resets(simulator):
     red, green, _ = again.frames[0, 0, row, column].tolist()
     assert abs(column - 128) > 30
     assert red > 2 * green
-    image, metres = simulator.query("render_raw", cam=CAMERA, h=256, w=256, depth=True)
+    image, metres = simulator.query("render_camera", **size, depth=True)
     np.testing.assert_array_equal(image[::-1], again.frames[0, 0])
     assert metres[::-1][row, column] == pytest.approx(ahead, abs=0.04)
     assert simulator.query("get_camera_meta", **size)["intrinsic"][0, 2] == 128
@@ -82,7 +82,6 @@ def test_actions_have_robocasas_layout(simulator):
     assert SPEC.action.names.index("grip") == 6
     assert SPEC.action.names.index("torso") == 10
     start = simulator.reset(Scene(0, 0), ()).states[0]
-    assert simulator.query("get_action_dim") == 12
     shut = simulator.run(acting(8, grip=1), ()).states[0]
     assert shut[LEFT_FINGER] < 0.005 < start[LEFT_FINGER]
     moved = simulator.run(acting(8, grip=1, base_dx=-1, base_mode=1), ()).states[0]

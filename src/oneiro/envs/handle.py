@@ -65,6 +65,12 @@ class Handle(Protocol):
     def close(self) -> None: ...
 
 
+def require_action(action: np.ndarray, size: int, env: str) -> None:
+    """For a simulator's `step`."""
+    if action.shape != (size,):
+        raise OneiroError(f"The actions of {env} have {size} numbers, not {action.size}.")
+
+
 class Stepper:
     """The `Handle` of a simulator in this process."""
 

@@ -21,12 +21,7 @@ from oneiro.envs.handle import Flag, Report, SimulatorLostError
 from oneiro.envs.kind import EnvKind, Task
 from oneiro.envs.options import DEFAULT_OPTIONS, SimulatorOptions
 from oneiro.envs.process import RESET_ALLOWANCE, START_ALLOWANCE
-from oneiro.wire.calls import (
-    SIMULATOR_LOST,
-    Caller,
-    NoAnswerError,
-    RefusalError,
-)
+from oneiro.wire.calls import SIMULATOR_LOST, Caller, NoAnswerError, RefusalError
 
 PROTOCOL = 1
 SECONDS_TO_DESCRIBE = 60.0
@@ -67,21 +62,21 @@ def remote_env(
         if given and option.name != "simulator_timeout":
             flag = option.name.replace("_", "-")
             raise OneiroError(f"--{flag} is for the server at {url} to choose. Pass it there.")
-    told = _describe(url, training)
-    offers_training = told.has_training_layouts and not training
+    served = _describe(url, training)
+    offers_training = served.has_training_layouts and not training
     return EnvKind(
-        told.name,
-        told.spec,
-        told.max_steps,
+        served.name,
+        served.spec,
+        served.max_steps,
         None,
-        told.versions,
-        connect=partial(RemoteHandle, url, told.spec, options.simulator_timeout, training),
-        tasks=told.tasks,
-        has_expert=told.has_expert,
-        has_pose=told.has_pose,
-        table=told.table,
-        meta=told.meta,
-        warnings=told.warnings,
+        served.versions,
+        connect=partial(RemoteHandle, url, served.spec, options.simulator_timeout, training),
+        tasks=served.tasks,
+        has_expert=served.has_expert,
+        has_pose=served.has_pose,
+        table=served.table,
+        meta=served.meta,
+        warnings=served.warnings,
         for_training=partial(remote_env, url, options, True) if offers_training else None,
     )
 
@@ -89,12 +84,12 @@ def remote_env(
 def _describe(url: str, training: bool) -> Description:
     with closing(Caller(url, in_binary=True, timeout_s=SECONDS_TO_DESCRIBE)) as caller:
         try:
-            told = caller.call("oneiro.describe", training=training)
+            reply = caller.call("oneiro.describe", training=training)
         except RefusalError as error:
             raise OneiroError(f"{error} An environment's URL is that of `serve env`.") from None
-    if not isinstance(told, dict) or told.get("protocol") != PROTOCOL:
+    if not isinstance(reply, dict) or reply.get("protocol") != PROTOCOL:
         raise OneiroError(f"{url} speaks another protocol. Install the same Oneiro on both sides.")
-    return from_plain(Description, told, url)
+    return from_plain(Description, reply, url)
 
 
 class RemoteHandle:
@@ -118,8 +113,8 @@ class RemoteHandle:
             stream = caller.open_stream()  # First, since a session without one may be closed.
             self._drop_stream()
             self._stream = stream
-            told = caller.call("oneiro.reset", scene, cameras, self._training)
-        return self._report(told, cameras)
+            reply = caller.call("oneiro.reset", scene, cameras, self._training)
+        return self._report(reply, cameras)
 
     def run(
         self,
@@ -135,11 +130,11 @@ class RemoteHandle:
         with self._asking(len(actions)) as caller:
             if cancel is None and (stream := self._stream) is not None:
                 exchange = partial(self._exchange, stream, [actions, cameras, record])
-                told = caller.result_of("oneiro.run", exchange)
+                reply = caller.result_of("oneiro.run", exchange)
             else:
                 poll = None if cancel is None else pass_on_cancellation
-                told = caller.call_polling(poll, "oneiro.run", actions, cameras, record)
-        report = self._report(told, cameras)
+                reply = caller.call_polling(poll, "oneiro.run", actions, cameras, record)
+        report = self._report(reply, cameras)
         stopped = report.ended or (cancel is not None and cancel.is_set())
         if len(report.success) < len(actions) and not stopped:
             raise SimulatorLostError(f"The server at {self._caller.url} cut a chunk short.")
@@ -190,11 +185,11 @@ class RemoteHandle:
                 raise SimulatorLostError(str(error)) from None
             raise
 
-    def _report(self, told: Any, cameras: Sequence[str]) -> Report:
+    def _report(self, reply: Any, cameras: Sequence[str]) -> Report:
         spec = self._spec
         views = (len(cameras), spec.height, spec.width, 3) if cameras else (0,)
-        if isinstance(told, dict) and told.keys() | {"rewards"} == set(Report._fields):
-            report = Report(**told)
+        if isinstance(reply, dict) and reply.keys() | {"rewards"} == set(Report._fields):
+            report = Report(**reply)
             frames, states = (np.shape(part)[1:] for part in (report.frames, report.states))
             if (frames, states) == (views, (len(spec.state),)):
                 return report

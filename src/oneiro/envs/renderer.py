@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.envs.cameras import require_camera, require_size
+from oneiro.envs.cameras import camera_meta, require_camera, require_size
 
 MAX_GEOMS = 10_000
 COLLISION_SHAPES, VISIBLE_SHAPES = 0, 1
@@ -39,10 +39,6 @@ class Renderer:
             self._uploaded = None
         self._scenery = scenery
 
-    @property
-    def cameras(self) -> list[str]:
-        return [self.model.camera(index).name for index in range(self.model.ncam)]
-
     def capture(self, camera: str) -> None:
         """Keep this moment for `captured`. That takes microseconds, and no OpenGL."""
         self._arrange(camera, slot=camera)
@@ -54,8 +50,14 @@ class Renderer:
     def present(self, camera: str, height: int, width: int, depth: bool = False) -> list[Any]:
         """The picture as things stand, and its depth from 0 to 1 or None."""
         require_size(height, width)
-        self._arrange(require_camera(camera, self.cameras), slot=None)
+        self._arrange(self._known(camera), slot=None)
         return self._draw(self._moments[None], height, width, depth)
+
+    def camera_meta(self, camera_name: str, height: int, width: int) -> dict[str, Any]:
+        return camera_meta(self.model, self.data, self._known(camera_name), height, width)
+
+    def _known(self, camera: str) -> str:
+        return require_camera(camera, [self.model.camera(n).name for n in range(self.model.ncam)])
 
     def _arrange(self, camera: str, slot: str | None) -> None:
         if slot not in self._moments:

@@ -15,10 +15,10 @@ def installed_versions(*distributions: str) -> dict[str, str]:
     versions = {}
     for name in distributions:
         with suppress(metadata.PackageNotFoundError):
-            found = metadata.distribution(name)
-            origin = json.loads(found.read_text("direct_url.json") or "{}")
+            package = metadata.distribution(name)
+            origin = json.loads(package.read_text("direct_url.json") or "{}")
             commit = origin.get("vcs_info", {}).get("commit_id")
-            versions[name] = f"{found.version}+{commit:.12}" if commit else found.version
+            versions[name] = f"{package.version}+{commit:.12}" if commit else package.version
     return versions
 
 
@@ -42,7 +42,7 @@ def default_renderer() -> dict[str, str]:
 
         window = mujoco.GLContext(1, 1)
         window.make_current()
-        found = renderer_in_use()
+        renderer = renderer_in_use()
         window.free()
-        return found
+        return renderer
     return {}

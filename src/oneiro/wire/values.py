@@ -80,14 +80,11 @@ def table(value: Any, name: str) -> dict[str, Any]:
     return value
 
 
-def entry(holder: dict[str, Any], *keys: str) -> Any:
-    """The value under the first of `keys` that is there."""
-    for key in keys:
-        if key in holder:
-            return holder[key]
-    raise MessageError(
-        f"The message lacks '{keys[0]}'. It has: {', '.join(map(str, holder)) or 'nothing':.300}."
-    )
+def entry(holder: dict[str, Any], key: str) -> Any:
+    if key not in holder:
+        keys = ", ".join(map(str, holder)) or "nothing"
+        raise MessageError(f"The message lacks '{key}'. It has: {keys:.300}.")
+    return holder[key]
 
 
 def scene_numbers(value: Any, name: str) -> tuple[int, int]:

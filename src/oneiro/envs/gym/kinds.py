@@ -27,18 +27,18 @@ def find_gym(name: str, options: SimulatorOptions) -> EnvKind:
     elif GYM_ID.fullmatch(name) and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         # MuJoCo would try to open a window, and an id has no factory in which to say otherwise.
         launch.environ["MUJOCO_GL"] = os.environ.get("MUJOCO_GL") or default_backend()
-    found = ask(launch, target, **arguments)
-    launch.arguments["spec"] = found["spec"]
+    described = ask(launch, target, **arguments)
+    launch.arguments["spec"] = described["spec"]
     return EnvKind(
         f"{name} ({instruction})" if instruction else name,  # Another wording is another task.
-        from_plain(Spec, found["spec"], name),
-        found["max_steps"],
+        from_plain(Spec, described["spec"], name),
+        described["max_steps"],
         None,
-        found["versions"] | ({"instruction": instruction} if instruction else {}),
+        described["versions"] | ({"instruction": instruction} if instruction else {}),
         launch,
-        has_expert=found["has_expert"],
-        has_pose=found["has_pose"],
+        has_expert=described["has_expert"],
+        has_pose=described["has_pose"],
         imported=True,
         meta={"suite": name, "task": 0},
-        warnings=(*warnings, *found["warnings"]),
+        warnings=(*warnings, *described["warnings"]),
     )

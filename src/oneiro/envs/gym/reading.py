@@ -17,47 +17,47 @@ MAX_STATE_SIZE = 4096
 ONLY_CAMERA = "image"
 
 
-class Sight(NamedTuple):
+class Observed(NamedTuple):
     pictures: dict[str, np.ndarray]
     numbers: dict[str, np.ndarray]
     texts: list[str]
 
 
-def read_observation(observation: Any, cameras: Mapping[str, str]) -> Sight:
+def read_observation(observation: Any, cameras: Mapping[str, str]) -> Observed:
     """An array, or dicts of them to any depth. Other arrays of two axes or more are left out.
 
     `cameras` renames pictures.
     """
-    sight = Sight({}, {}, [])
+    observed = Observed({}, {}, [])
 
     def visit(path: tuple[str, ...], value: Any) -> None:
         if isinstance(value, Mapping):
             for key in value:
                 visit((*path, str(key)), value[key])
         elif isinstance(value, str):
-            sight.texts.append(value)
+            observed.texts.append(value)
         elif is_picture(array := np.asarray(value)):
             name = path[-1].removeprefix(CAMERA_PREFIX) if path else ONLY_CAMERA
             name = cameras.get(name, name)
-            sight.pictures["_".join(path) if name in sight.pictures else name] = array
+            observed.pictures["_".join(path) if name in observed.pictures else name] = array
         elif array.ndim <= 1 and array.dtype.kind in "biuf":
-            sight.numbers[".".join(path) or "state"] = array.reshape(-1)
+            observed.numbers[".".join(path) or "state"] = array.reshape(-1)
 
     visit((), observation)
-    return sight
+    return observed
 
 
 def is_picture(array: np.ndarray) -> bool:
     return array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] == 3
 
 
-def state_names(sight: Sight, metadata: Mapping[str, Any], env_name: str) -> tuple[str, ...]:
-    if (size := sum(map(len, sight.numbers.values()))) > MAX_STATE_SIZE:
+def state_names(observed: Observed, metadata: Mapping[str, Any], env_name: str) -> tuple[str, ...]:
+    if (size := sum(map(len, observed.numbers.values()))) > MAX_STATE_SIZE:
         raise OneiroError(
             f"{env_name} has a state of {size} numbers, over the limit of {MAX_STATE_SIZE}. "
             "Leave out what the policy does not need."
         )
-    numbered = (f"{key}.{at}" for key, part in sight.numbers.items() for at in range(len(part)))
+    numbered = (f"{key}.{at}" for key, part in observed.numbers.items() for at in range(len(part)))
     if len(names := tuple(map(str, metadata.get("state_names", numbered)))) != size:
         raise OneiroError(
             f"{env_name} has {len(names)} state_names in its metadata, and a state of {size} "

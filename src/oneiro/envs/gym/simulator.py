@@ -15,6 +15,7 @@ from oneiro.core.spec import Spec
 from oneiro.envs.cameras import LIBERO_CAMERAS, own_camera, require_camera, require_size
 from oneiro.envs.gym import reading
 from oneiro.envs.gym.making import make_env
+from oneiro.envs.handle import require_action
 from oneiro.envs.scenes import simulator_seed
 from oneiro.envs.versions import installed_versions, renderer_in_use
 
@@ -54,10 +55,10 @@ class GymEnv:
         space, ranges = self._env.action_space, self._known.ranges
         action = reading.read_actions(space, self._metadata, ranges, self._name)
         self.reset(Scene(0, 0))
-        pictures = self._sight.pictures or {reading.ONLY_CAMERA: self._rendered()}
+        pictures = self._observed.pictures or {reading.ONLY_CAMERA: self._rendered()}
         if len(sizes := {picture.shape[:2] for picture in pictures.values()}) > 1:
             raise OneiroError(f"The cameras of {self._name} differ in size. Give them one size.")
-        state = reading.state_names(self._sight, self._metadata, self._name)
+        state = reading.state_names(self._observed, self._metadata, self._name)
         still = action.holding(state, self._numbers())
         if still is None and "rest_action" in self._metadata:
             still = np.array(action.rest)
@@ -74,8 +75,10 @@ class GymEnv:
         versions |= renderer_in_use()
         if "version" in self._metadata:
             versions["env"] = str(self._metadata["version"])
-        assumed = {"render_fps": (fps, USUAL_FPS)}
-        assumed["max_episode_steps"] = self._max_steps, USUAL_MAX_STEPS
+        defaults = (
+            ("render_fps", fps, USUAL_FPS),
+            ("max_episode_steps", self._max_steps, USUAL_MAX_STEPS),
+        )
         return {
             "spec": to_plain(spec),
             "max_steps": int(self._max_steps or USUAL_MAX_STEPS),
@@ -84,7 +87,7 @@ class GymEnv:
             "has_pose": still is not None,
             "warnings": [
                 f"{self._name} has no {key} in its metadata, so it is taken to be {usual}."
-                for key, (given, usual) in assumed.items()
+                for key, given, usual in defaults
                 if not given
             ],
         }
@@ -93,27 +96,29 @@ class GymEnv:
         reply = self._env.reset(seed=simulator_seed(scene))
         if not (isinstance(reply, tuple) and len(reply) == 2 and isinstance(reply[1], Mapping)):
             raise OneiroError(f"The reset of {self._name} must return (observation, info).")
-        self._sight = reading.read_observation(reply[0], self._known.cameras)
-        self.ended, self._steps, self._judged = False, 0, False
-        said = (reply[1].get("instruction"), *self._sight.texts, self._metadata.get("instruction"))
+        self._observed = reading.read_observation(reply[0], self._known.cameras)
+        self.ended, self._steps, self._has_verdict = False, 0, False
+        said = (
+            reply[1].get("instruction"),
+            *self._observed.texts,
+            self._metadata.get("instruction"),
+        )
         # With none, the name labels the task. `rollout.instructions` keeps it from being a prompt.
         return str(self._instruction or next(filter(None, said), self._name))
 
     def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
-        allowed, channels = self._spec.action, self._spec.cost_channels
-        if action.shape != (allowed.size,):
-            raise OneiroError(
-                f"The actions of {self._name} have {allowed.size} numbers, not {action.size}."
-            )
+        require_action(action, self._spec.action.size, self._name)
         info = self._advance(action)  # Not clipped: an env may take more than it declares.
         verdicts = [info[key] for key in SUCCESS_KEYS if key in info]
-        self._judged |= bool(verdicts)
-        if not self._judged and (self.ended or self._steps >= (self._max_steps or USUAL_MAX_STEPS)):
+        self._has_verdict |= bool(verdicts)
+        if not self._has_verdict and (
+            self.ended or self._steps >= (self._max_steps or USUAL_MAX_STEPS)
+        ):
             raise OneiroError(
                 f"An episode of {self._name} ended, and no step said whether it succeeded. "
                 "Put `success` or `is_success` in the step's info."
             )
-        costs = reading.read_costs(info)
+        costs, channels = reading.read_costs(info), self._spec.cost_channels
         if unknown := sorted(costs.keys() - channels):
             raise OneiroError(
                 f"{self._name} reported the cost '{unknown[0]}', which it did not at first. "
@@ -123,7 +128,9 @@ class GymEnv:
 
     def render(self, camera: str) -> np.ndarray:
         require_camera(camera, self._spec.cameras)
-        picture = self._sight.pictures.get(camera) if self._sight.pictures else self._rendered()
+        picture = (
+            self._observed.pictures.get(camera) if self._observed.pictures else self._rendered()
+        )
         size = self._spec.height, self._spec.width
         if picture is None or picture.shape[:2] != size:
             raise OneiroError(
@@ -151,7 +158,7 @@ class GymEnv:
         """As in LIBERO, pictures are bottom row first."""
         pictures = {name: self.render(name)[::-1] for name in self._spec.cameras}
         pictures |= dict(zip(LIBERO_CAMERAS, list(pictures.values()), strict=False))
-        return self._sight.numbers | {f"{name}_image": image for name, image in pictures.items()}
+        return self._observed.numbers | {f"{name}_image": image for name, image in pictures.items()}
 
     def render_camera(self, camera_name: str, height: int, width: int, depth: bool = False) -> Any:
         """The env's own method if it has one, and otherwise its frame, by nearest pixels."""
@@ -180,13 +187,13 @@ class GymEnv:
                 f"The step of {self._name} must return "
                 "(observation, reward, terminated, truncated, info)."
             )
-        self._sight = reading.read_observation(reply[0], self._known.cameras)
+        self._observed = reading.read_observation(reply[0], self._known.cameras)
         self.reward, self.ended = reading.read_reward(reply[1]), bool(reply[2] or reply[3])
         self._steps += 1
         return reply[4]
 
     def _numbers(self) -> np.ndarray:
-        return np.concatenate([np.zeros(0), *self._sight.numbers.values()]).astype(np.float32)
+        return np.concatenate([np.zeros(0), *self._observed.numbers.values()]).astype(np.float32)
 
     def _rendered(self) -> np.ndarray:
         try:

@@ -39,9 +39,11 @@ class Compiler:
 
 
 def _copy_arrays(model: Any) -> dict[str, np.ndarray]:
-    found = {name: getattr(model, name) for name in dir(model) if not name.startswith(CONSTANT)}
+    attributes = {
+        name: getattr(model, name) for name in dir(model) if not name.startswith(CONSTANT)
+    }
     return {
         name: values.copy()
-        for name, values in found.items()
+        for name, values in attributes.items()
         if isinstance(values, np.ndarray) and values.flags.writeable
     }

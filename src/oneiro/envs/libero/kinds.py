@@ -74,11 +74,11 @@ def _with_tasks(
     whole: EnvKind, launch: Launch, level: int | None, task: str | None, options: SimulatorOptions
 ) -> EnvKind:
     launch, warnings = with_graphics(launch, options.cuda_device)
-    found = ask(
+    catalog = ask(
         launch, "oneiro.envs.libero.catalog:Catalog",
         suite=whole.meta["suite"], level=level, task=task, init_states=_init_states(options),
     )  # fmt: skip
-    entries, versions = found["tasks"], found["versions"] | {"adapter": str(ADAPTER_VERSION)}
+    entries, versions = catalog["tasks"], catalog["versions"] | {"adapter": str(ADAPTER_VERSION)}
     tasks = tuple(
         Task(f"{whole.name}/{entry['number']}", whole.max_steps, entry.get("init_states"))
         for entry in entries
@@ -94,7 +94,7 @@ def _with_tasks(
             f"on {PROVEN_MUJOCO}, which `oneiro setup` installs, so scores may not compare.",
         )
     usual = whole.spec.action.controller
-    if (controller := found["controller"] or usual) != usual:
+    if (controller := catalog["controller"] or usual) != usual:
         versions["controller"] = controller
         warnings += (
             f"This interpreter's robosuite has the controller of {controller}, and not that of "

@@ -17,8 +17,8 @@ from oneiro.envs.installed import home
 
 
 def package_root() -> Path:
-    found = find_spec("libero")
-    places = found.submodule_search_locations if found else None
+    package = find_spec("libero")
+    places = package.submodule_search_locations if package else None
     if not places:
         raise OneiroError(f"{sys.executable} has no LIBERO. Run `oneiro setup`, or check --python.")
     return Path(next(iter(places))) / "libero"

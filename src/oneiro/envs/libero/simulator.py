@@ -13,7 +13,8 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.core.libero import LIBERO_CONTROLLER
 from oneiro.core.libero import LIBERO_ENV as SPEC
-from oneiro.envs.cameras import LIBERO_CAMERAS, camera_meta, require_camera
+from oneiro.envs.cameras import LIBERO_CAMERAS, require_camera
+from oneiro.envs.handle import require_action
 from oneiro.envs.libero.arm import LeanArm
 from oneiro.envs.libero.compiling import Compiler
 from oneiro.envs.libero.controller import installed_controller
@@ -46,7 +47,7 @@ class Libero:
         self.queries = {
             "raw_obs": self.raw_obs,
             "render_camera": self.render_camera,
-            "get_camera_meta": self.get_camera_meta,
+            "get_camera_meta": self._renderer.camera_meta,
         }
 
     def reset(self, scene: Scene) -> str:
@@ -70,10 +71,7 @@ class Libero:
         return str(task["instruction"])
 
     def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
-        if action.shape != (SPEC.action.size,):
-            raise OneiroError(
-                f"LIBERO's actions have {SPEC.action.size} numbers, not {action.size}."
-            )
+        require_action(action, SPEC.action.size, "LIBERO")
         outcome = lean_step(self.env, action.astype(np.float64), self._arm)
         self.observation, _, success, self.info = outcome
         if self._expert:
@@ -82,9 +80,8 @@ class Libero:
 
     def render(self, camera: str) -> np.ndarray:
         """Turned by 180 degrees, as in the released datasets: upright, but mirrored."""
-        return np.asarray(
-            self._sensed(CAMERAS[require_camera(camera, SPEC.cameras)])[0][::-1, ::-1]
-        )
+        picture, _ = self._sensed(CAMERAS[require_camera(camera, SPEC.cameras)])
+        return np.asarray(picture[::-1, ::-1])
 
     def state(self) -> np.ndarray:
         position, turn, fingers = (
@@ -106,20 +103,15 @@ class Libero:
         return in_a_fork(play)
 
     def raw_obs(self) -> dict[str, Any]:
-        found = {key: value for key, value in self.observation.items() if SHUTTER not in key}
+        raw = {key: value for key, value in self.observation.items() if SHUTTER not in key}
         for camera in LIBERO_CAMERAS:
             image, depth = self._sensed(camera, depth=True)
-            found |= {f"{camera}_image": image, f"{camera}_depth": depth[..., None]}
-        return found
+            raw |= {f"{camera}_image": image, f"{camera}_depth": depth[..., None]}
+        return raw
 
     def render_camera(self, camera_name: str, height: int, width: int, depth: bool = False) -> Any:
-        both = self._renderer.present(camera_name, height, width, depth)
-        return both if depth else both[0]
-
-    def get_camera_meta(self, camera_name: str, height: int, width: int) -> dict[str, Any]:
-        renderer = self._renderer
-        name = require_camera(camera_name, renderer.cameras)
-        return camera_meta(renderer.model, renderer.data, name, height, width)
+        picture, depths = self._renderer.present(camera_name, height, width, depth)
+        return [picture, depths] if depth else picture
 
     def _lean_arm(self) -> LeanArm | None:
         return LeanArm(self.env.robots[0]) if self._has_usual_arm else None
@@ -202,6 +194,6 @@ def _with_retries(lay_out: Any) -> Any:
                 "--assets DIR if they cannot be downloaded."
             ) from None
     raise OneiroError(
-        f"LIBERO found no room for its objects in {LAYOUT_ATTEMPTS} layouts. "
+        f"LIBERO raw no room for its objects in {LAYOUT_ATTEMPTS} layouts. "
         "Widen the regions in the task's BDDL file."
     )

@@ -17,18 +17,18 @@ MODULE = "oneiro.envs.metaworld.simulator"
 
 def find_metaworld(parts: list[str], options: SimulatorOptions) -> EnvKind:
     launch, warnings = with_graphics(launch_in("metaworld", options), options.cuda_device)
-    found = ask(launch, f"{MODULE}:Catalog")
+    catalog = ask(launch, f"{MODULE}:Catalog")
     task = "/".join(parts).casefold().replace("_", "-").removesuffix("-v3")
-    if task not in found["tasks"]:
-        close = difflib.get_close_matches(task, found["tasks"], n=1)
-        remedy = f"Did you mean {close[0]}?" if close else f"Use: {', '.join(found['tasks'])}."
+    if task not in catalog["tasks"]:
+        close = difflib.get_close_matches(task, catalog["tasks"], n=1)
+        remedy = f"Did you mean {close[0]}?" if close else f"Use: {', '.join(catalog['tasks'])}."
         raise OneiroError(f"'{task:.60}' is not a TASK of metaworld/TASK. {remedy}")
     return EnvKind(
         f"metaworld/{task}",
         spec_of(task),
         MAX_STEPS,
         None,
-        found["versions"] | {"adapter": str(ADAPTER_VERSION)},
+        catalog["versions"] | {"adapter": str(ADAPTER_VERSION)},
         replace(launch, target=f"{MODULE}:MetaWorld", arguments={"task": task}, shared=True),
         meta={"suite": "metaworld", "task": 0},
         warnings=warnings,

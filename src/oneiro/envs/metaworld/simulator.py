@@ -13,9 +13,9 @@ import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.policies import ENV_POLICY_MAP
 
-from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.envs.cameras import require_camera
+from oneiro.envs.handle import require_action
 from oneiro.envs.metaworld.renderer import BatchRenderer
 from oneiro.envs.metaworld.spec import ACTION_REPEATS, OBSTACLES, SPEC
 from oneiro.envs.metaworld.violations import Violations
@@ -57,10 +57,7 @@ class MetaWorld:
         return self._task.replace("-", " ")
 
     def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
-        if action.shape != (SPEC.action.size,):
-            raise OneiroError(
-                f"Meta-World's actions have {SPEC.action.size} numbers, not {action.size}."
-            )
+        require_action(action, SPEC.action.size, "Meta-World")
         env, action = self._env, SPEC.action.clip(action)
         # These are `env.step` without its observation and reward, which take twice the physics.
         for _ in range(ACTION_REPEATS - 1):

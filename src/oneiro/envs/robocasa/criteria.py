@@ -26,7 +26,7 @@ def source_text(env: Any) -> str:
 
 def progress(env: Any) -> dict[str, Any]:
     """The numbers and flags among the env's attributes that it reads, and its local variables."""
-    found = {
+    variables = {
         name.removeprefix("self.").replace(".", "_"): value
         for name, value in _mentioned(env)
         if name.startswith("self.")
@@ -35,7 +35,7 @@ def progress(env: Any) -> dict[str, Any]:
 
     def on_event(frame: FrameType, event: str, _value: Any) -> None:
         if event == "return" and frame.f_code is code:
-            found.update(frame.f_locals)
+            variables.update(frame.f_locals)
 
     earlier = sys.getprofile()
     sys.setprofile(on_event)
@@ -44,7 +44,7 @@ def progress(env: Any) -> dict[str, Any]:
     finally:
         sys.setprofile(earlier)
     scalars = (bool, int, float, np.bool_, np.integer, np.floating)
-    return {name: value for name, value in found.items() if isinstance(value, scalars)}
+    return {name: value for name, value in variables.items() if isinstance(value, scalars)}
 
 
 def _mentioned(env: Any) -> Iterator[tuple[str, Any]]:

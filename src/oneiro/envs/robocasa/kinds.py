@@ -25,16 +25,16 @@ def find_robocasa(parts: list[str], options: SimulatorOptions) -> EnvKind:
         )
     split, reset_seed = options.split or "target", _reset_seed()
     launch, warnings = with_graphics(launch_in("robocasa", options), options.cuda_device)
-    found = ask(launch, "oneiro.envs.robocasa.catalog:Catalog", name=parts[0])
-    horizons = found["horizons"]
-    versions = found["versions"] | {"split": split, "adapter": str(ADAPTER_VERSION)}
+    catalog = ask(launch, "oneiro.envs.robocasa.catalog:Catalog", name=parts[0])
+    horizons = catalog["horizons"]
+    versions = catalog["versions"] | {"split": split, "adapter": str(ADAPTER_VERSION)}
     if reset_seed is not None:
         versions["reset_seed"] = str(reset_seed)
         warnings += (f"{RESET_SEED_VARIABLE} is set, so every episode of a task has one scene.",)
     layouts = None if reset_seed is None else 1
     arguments = {"tasks": list(horizons), "split": split, "reset_seed": reset_seed}
     return EnvKind(
-        f"robocasa/{found['name']}",
+        f"robocasa/{catalog['name']}",
         SPEC,
         max(horizons.values()),
         None,
@@ -43,7 +43,7 @@ def find_robocasa(parts: list[str], options: SimulatorOptions) -> EnvKind:
         tasks=tuple(Task(f"robocasa/{task}", steps, layouts) for task, steps in horizons.items()),
         has_expert=False,
         table="robocasa",
-        meta={"task_name": found["name"], "split": split},
+        meta={"task_name": catalog["name"], "split": split},
         warnings=warnings,
     )
 

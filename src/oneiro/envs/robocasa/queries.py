@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from oneiro.core.errors import OneiroError
-from oneiro.envs.cameras import camera_meta, depth_range, require_camera
+from oneiro.envs.cameras import depth_range
 from oneiro.envs.renderer import Renderer
 from oneiro.envs.robocasa import criteria
 from oneiro.envs.robocasa.spec import PARTS
@@ -25,8 +25,8 @@ class Queries:
 
     def table(self) -> dict[str, Callable[..., Any]]:
         answers: tuple[Callable[..., Any], ...] = (
-            self.raw_obs, self.last_step, self.check_success, self.render_raw, self.get_camera_meta,
-            self.get_camera_transform, self.get_ep_meta, self.get_action_dim, self.grasp_contact,
+            self.raw_obs, self.last_step, self.check_success, self.render_camera,
+            self.get_camera_meta, self.get_camera_transform, self.get_ep_meta, self.grasp_contact,
             self.reassemble_env_action, self.get_success_criteria_text, self.get_task_progress,
         )  # fmt: skip
         return {answer.__name__: answer for answer in answers}
@@ -41,9 +41,9 @@ class Queries:
     def check_success(self) -> bool:
         return bool(self._env._check_success())
 
-    def render_raw(self, cam: str, h: int, w: int, depth: bool = False) -> Any:
+    def render_camera(self, camera_name: str, height: int, width: int, depth: bool = False) -> Any:
         """The picture, or the picture and its depth in metres."""
-        picture, scaled = self._renderer.present(cam, h, w, depth)
+        picture, scaled = self._renderer.present(camera_name, height, width, depth)
         if not depth:
             return picture
         near, far = depth_range(self._renderer.model)
@@ -51,9 +51,7 @@ class Queries:
         return [picture, near / (1 - scaled * (1 - near / far))]
 
     def get_camera_meta(self, camera_name: str, height: int, width: int) -> dict[str, Any]:
-        renderer = self._renderer
-        name = require_camera(camera_name, renderer.cameras)
-        meta = camera_meta(renderer.model, renderer.data, name, height, width)
+        meta = self._renderer.camera_meta(camera_name, height, width)
         meta["intrinsic"] = meta.pop("intrinsic_K")
         return meta
 
@@ -65,9 +63,6 @@ class Queries:
 
     def get_ep_meta(self) -> dict[str, Any]:
         return dict(_as_json(self._env.get_ep_meta()))
-
-    def get_action_dim(self) -> int:
-        return int(self._env.action_dim)
 
     def grasp_contact(self) -> list[Any]:
         """Whether both finger pads touch one object, and its name."""

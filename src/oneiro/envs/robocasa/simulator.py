@@ -11,6 +11,7 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.interfaces import Scene
 from oneiro.envs.cameras import require_camera
+from oneiro.envs.handle import require_action
 from oneiro.envs.renderer import Renderer
 from oneiro.envs.robocasa.queries import Queries
 from oneiro.envs.robocasa.spec import PARTS, SENSORS, SPEC
@@ -63,10 +64,7 @@ class RoboCasa:
         return str(env.get_ep_meta()["lang"])
 
     def step(self, action: np.ndarray) -> tuple[bool, np.ndarray]:
-        if action.shape != (SPEC.action.size,):
-            raise OneiroError(
-                f"RoboCasa's actions have {SPEC.action.size} numbers, not {action.size}."
-            )
+        require_action(action, SPEC.action.size, "RoboCasa")
         self._answers.observation, *self._answers.outcome = self._env.step(action.astype(float))
         return self._answers.check_success(), np.zeros(0, bool)  # Its `done` is never set.
 

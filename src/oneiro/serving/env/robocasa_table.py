@@ -76,8 +76,8 @@ class RoboCasaTable:
     def render_camera(
         self, session: EnvSession, /, camera_name: Any, height: Any, width: Any, depth: Any = False
     ) -> Any:
-        cam, h, w = camera_request(camera_name, height, width).values()
-        return session.query("render_raw", cam=cam, h=h, w=w, depth=values.flag(depth, "depth"))
+        wanted = camera_request(camera_name, height, width)
+        return session.query("render_camera", **wanted, depth=values.flag(depth, "depth"))
 
     def render_raw(
         self, session: EnvSession, /, cam: Any, h: Any, w: Any, depth: Any = False
