@@ -60,7 +60,6 @@ class Server:
 
     def run(self, announce: Callable[[str], None]) -> str:
         """Serves until it is stopped, and returns the URL that it had."""
-
         keep_freed_memory()
 
         async def serve() -> str:

@@ -170,13 +170,12 @@ class Sessions(Generic[S]):
             session.state.abort(closing=False)
         return reached
 
-    async def close(self, session_id: str | None) -> None:
-        session = self._open.get(session_id) or self._find(session_id)
-        # It goes on if the caller hangs up.
-        await asyncio.shield(self._begin_closing(session_id, session))
+    async def close(self, *session_ids: str | None) -> None:
+        """They refuse calls at once. Closing goes on if the caller hangs up."""
+        await asyncio.shield(asyncio.gather(*map(self._begin_closing, session_ids)))
 
     async def close_all(self) -> None:
-        await asyncio.gather(*map(self._close_if_open, list(self._open)))
+        await self.close(*self._open)
 
     async def sweep(self) -> None:
         """Closes idle and abandoned sessions until it is cancelled. The shared one stays."""
@@ -192,29 +191,21 @@ class Sessions(Generic[S]):
                 elif session.left_at is None:
                     session.left_at = time.monotonic()
                 elif time.monotonic() - session.left_at > SECONDS_TO_RETURN:
-                    self._begin_closing(session_id, session)
-
-    def _named(self) -> list[tuple[str, _Session[S]]]:
-        return [(key, session) for key, session in self._open.items() if key is not None]
+                    self._begin_closing(session_id)
 
     async def _sweep_idle(self) -> None:
         while True:
             await asyncio.sleep(self._settings.session_sweep_s)
-            await asyncio.gather(*map(self._close_if_idle, self._open.keys() - {None}))
+            latest = time.monotonic() - self._settings.session_timeout_s
+            idle = [key for key, one in self._named() if not one.calls and one.last_used < latest]
+            await self.close(*idle)  # No call can begin between that check and this.
             return_free_pages()
 
-    async def _close_if_open(self, session_id: str | None) -> None:
-        if session_id in self._open:
-            await self.close(session_id)
+    def _named(self) -> list[tuple[str, _Session[S]]]:
+        return [(key, session) for key, session in self._open.items() if key is not None]
 
-    async def _close_if_idle(self, session_id: str | None) -> None:
-        # Nothing else runs between this check and the moment the session refuses further calls.
-        session = self._open.get(session_id)
-        latest = time.monotonic() - self._settings.session_timeout_s
-        if session and not session.calls and session.last_used < latest:
-            await self.close(session_id)
-
-    def _begin_closing(self, session_id: str | None, session: _Session[S]) -> asyncio.Task[None]:
+    def _begin_closing(self, session_id: str | None) -> asyncio.Task[None]:
+        session = self._open.get(session_id) or self._find(session_id)
         if session.closing is None:
             session.cancel_calls()
             session.state.abort(closing=True)

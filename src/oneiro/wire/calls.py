@@ -60,13 +60,9 @@ class Caller:
         try:
             reply = exchange()
         except (OSError, EOFError, MessageError) as error:
-            reason = (
-                "timed out"
-                if isinstance(error, TimeoutError)
-                else f"{error!s:.200}" or "it hung up"
-            )
+            reason = "timed out" if isinstance(error, TimeoutError) else f"{error!s:.200}"
             raise NoAnswerError(
-                f"{self.url} gave no answer to {method} ({reason}). "
+                f"{self.url} gave no answer to {method} ({reason or 'it hung up'}). "
                 "Check that the server is running at that address, and see its log."
             ) from None
         if not reply["ok"]:
@@ -97,13 +93,12 @@ class Caller:
 
 
 def _read(response: Response) -> dict[str, Any]:
+    reply = None
     if response.content_type == binary.CONTENT_TYPE:
         reply = binary.decode(response.body)
     else:
-        try:
+        with suppress(MessageError):
             reply = tagged_json.decode(response.body)
-        except MessageError:
-            reply = None
     if not isinstance(reply, dict) or "ok" not in reply:
         raise MessageError(f"its reply, of status {response.status}, is in another protocol")
     return reply

@@ -38,10 +38,8 @@ class Connection:
     def __init__(self, url: str, path: str, headers: Mapping[str, str]) -> None:
         self._url = split_url(url, "http", "https")
         fields = {"Host": self._url.netloc, "Connection": "keep-alive", **headers}
-        lines = [
-            f"POST {self._url.path.rstrip('/')}{path} HTTP/1.0",
-            *map(": ".join, fields.items()),
-        ]
+        lines = [f"POST {self._url.path.rstrip('/')}{path} HTTP/1.0"]
+        lines += [f"{name}: {value}" for name, value in fields.items()]
         self._head = "\r\n".join([*lines, "Content-Length: "]).encode()
         self._socket: socket.socket | None = None
         self._in_use = threading.Lock()
@@ -80,11 +78,8 @@ class Connection:
 
     def _receive(self, link: socket.socket, received: bytes) -> Response:
         while b"\r\n\r\n" not in received:
-            if (
-                not received
-                or len(received) > MAX_HEAD_BYTES
-                or not (more := link.recv(MAX_HEAD_BYTES))
-            ):
+            more = link.recv(MAX_HEAD_BYTES) if 0 < len(received) <= MAX_HEAD_BYTES else b""
+            if not more:
                 raise MessageError("it hung up, or does not speak HTTP")
             received += more
         head, _, begun = received.partition(b"\r\n\r\n")

@@ -37,14 +37,14 @@ class Parts:
     """RoboCasa's for its robot. Any other's state and action travel whole, as `vector`."""
 
     def __init__(self, spec: Spec) -> None:
-        self.is_robocasa = (
+        is_robocasa = (
             spec.action.size == sum(ROBOCASA_ACTION.values())
             and len(spec.state) in (0, sum(ROBOCASA_STATE.values()))
             and all(camera.startswith("robot0_") for camera in spec.cameras)
         )
-        state = ROBOCASA_STATE if self.is_robocasa else {"state.vector": len(spec.state)}
+        state = ROBOCASA_STATE if is_robocasa else {"state.vector": len(spec.state)}
         self._state = state if spec.state else {}
-        self._action = ROBOCASA_ACTION if self.is_robocasa else {"action.vector": spec.action.size}
+        self._action = ROBOCASA_ACTION if is_robocasa else {"action.vector": spec.action.size}
 
     def cut_state(self, state: np.ndarray) -> dict[str, np.ndarray]:
         """[S] to parts of [1, 1, size]"""

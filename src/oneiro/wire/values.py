@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oneiro.core.interfaces import Scene
 from oneiro.core.parsing import printable
 from oneiro.core.spec import FLOAT32_MAX, MAX_FRAME_SIDE
 from oneiro.wire.arrays import MessageError
@@ -49,11 +50,8 @@ def picture(value: Any, name: str) -> np.ndarray:
 
 
 def whole_number(value: Any, name: str, low: int, high: int) -> int:
-    if (
-        not isinstance(value, (int, np.integer))
-        or isinstance(value, bool)
-        or not low <= value <= high
-    ):
+    is_whole = isinstance(value, (int, np.integer)) and not isinstance(value, bool)
+    if not (is_whole and low <= value <= high):
         raise MessageError(
             f"'{name}' is {_brief(value)}, but must be a whole number from {low} to {high}."
         )
@@ -87,11 +85,10 @@ def entry(holder: dict[str, Any], key: str) -> Any:
     return holder[key]
 
 
-def scene_numbers(value: Any, name: str) -> tuple[int, int]:
+def scene_numbers(value: Any, name: str) -> Scene:
     if not isinstance(value, list) or len(value) != 2:
         raise MessageError(f"'{name}' is {_brief(value)}, but must be [seed, number].")
-    seed, number = (whole_number(part, name, 0, 2**32 - 1) for part in value)
-    return seed, number
+    return Scene(*(whole_number(part, name, 0, 2**32 - 1) for part in value))
 
 
 def _from_lists(value: Any, axes: int) -> np.ndarray | None:

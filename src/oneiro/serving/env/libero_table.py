@@ -44,10 +44,9 @@ class LiberoTable:
     def get_env_meta(self, session: EnvSession, /) -> dict[str, Any]:
         """RPent's client refuses a server that adds any key."""
         require_one_task(self._kind)
-        named = {"suite": self._kind.name, "task": 0} | self._kind.meta
         return {
-            "suite": named["suite"],
-            "task": named["task"],
+            "suite": self._kind.meta.get("suite", self._kind.name),
+            "task": self._kind.meta.get("task", 0),
             "seed": self._scene.seed,
             "max_episode_steps": self._limit,
         }

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Scene
 from oneiro.core.records import to_plain
 from oneiro.envs.cameras import require_camera
 from oneiro.envs.kind import EnvKind
@@ -33,7 +32,7 @@ class OwnTable:
     def reset(
         self, session: EnvSession, /, scene: Any, cameras: Any = None, training: Any = False
     ) -> dict[str, Any]:
-        kind, scene = self._chosen(training), Scene(*values.scene_numbers(scene, "scene"))
+        kind, scene = self._chosen(training), values.scene_numbers(scene, "scene")
         return session.reset(kind, scene, self._cameras(cameras), kind.horizon(scene))._asdict()
 
     def run(

@@ -32,21 +32,18 @@ def env_server(kind: EnvKind, settings: EnvServerSettings, monitor: Monitor = SI
     monitor.warn_each(kind.warnings)
 
     def make_executor(number: int) -> SessionExecutor:
-        return SessionExecutor(
-            EnvSession(f"session {number}" if number else "shared session", recorder)
-        )
+        label = f"session {number}" if number else "shared session"
+        return SessionExecutor(EnvSession(label, recorder))
 
     sessions = Sessions(make_executor, settings)
     own = OwnTable(kind, settings.max_episode_steps)
-    rpent = (
-        RoboCasaTable(kind, settings) if kind.table == "robocasa" else LiberoTable(kind, settings)
-    )
+    rpent = RoboCasaTable if kind.table == "robocasa" else LiberoTable
 
     async def describe(call: Call, /, training: Any = False) -> dict[str, Any]:
         sessions.require_known(call)
         return own.describe(training)
 
-    table = rpent.methods() | own.methods()
+    table = rpent(kind, settings).methods() | own.methods()
     methods = {name: _at_session(sessions, method) for name, method in table.items()}
     methods["oneiro.describe"] = describe
     server = Server(sessions, methods, settings, MAX_REQUEST_BYTES, monitor)

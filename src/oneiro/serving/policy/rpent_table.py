@@ -10,7 +10,6 @@ import numpy as np
 from PIL import Image
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.interfaces import Scene
 from oneiro.core.records import to_plain
 from oneiro.core.spec import MAX_FRAME_SIDE
 from oneiro.serving.policy.served import Request
@@ -26,7 +25,8 @@ RLINF_IMAGES = {"main": "main_images", "wrist": "wrist_images", "extra": "extra_
 
 class RpentTable:
     def __init__(self, service: PolicyService) -> None:
-        self._service, self._spec = service, service.served.policy.spec
+        self._service, self._served = service, service.served
+        self._spec = service.served.policy.spec
         self._parts = rldx.Parts(self._spec)
         roles = {camera: role for role, camera in camera_roles(self._spec.cameras).items()}
         self._roles = [roles.get(camera, camera) for camera in self._spec.cameras]
@@ -48,24 +48,21 @@ class RpentTable:
         self, call: Call, /, instruction: Any, images: Any, state: Any = None, mode: Any = "eval"
     ) -> dict[str, Any]:
         _require_eval(mode)
-        if self._service.served.description.history > 1:
+        if self._served.description.history > 1:
             raise OneiroError("This policy reads earlier steps, which only `vla.predict` can send.")
         instruction, size = values.text(instruction, "instruction"), len(self._spec.state)
         state = values.numbers(state, "state", 1, size)[0] if size else None
         frames = await asyncio.to_thread(self._decoded, values.table(images, "images"))
-        actions = (await self._service.answer(call, Request(frames, state, instruction))).actions[
-            None
-        ]
+        answer = await self._service.answer(call, Request(frames, state, instruction))
+        actions = answer.actions[None]
         return {"actions": actions.tolist(), "shape": actions.shape, "dtype": actions.dtype.name}
 
     async def predict_from_observation(
         self, call: Call, /, obs: Any, options: Any = None
     ) -> np.ndarray | dict[str, Any]:
         """RPent calls both of its policies by this name. Their observations tell them apart."""
-        obs, options = (
-            values.table(obs, "obs"),
-            values.table({} if options is None else options, "options"),
-        )
+        obs = values.table(obs, "obs")
+        options = values.table({} if options is None else options, "options")
         if RLINF_IMAGES["main"] in obs:
             return await self._predict_as_pi05(call, obs, options)
         return await self._predict_as_rldx(call, obs, options)
@@ -75,19 +72,15 @@ class RpentTable:
     ) -> np.ndarray:
         """[1, K, D]"""
         _require_eval(options.get("mode", "eval"))
-        request = self._service.served.read(obs, self._pi05_moment)
+        request = self._served.read(obs, self._pi05_moment)
         return (await self._service.answer(call, request)).actions[None]
 
     def _pi05_moment(self, obs: dict[str, Any]) -> Request:
         instruction = _only(values.entry(obs, "task_descriptions"))
-        size = len(self._spec.state)
-        return Request(
-            self._service.served.fitted(
-                [_single(obs, RLINF_IMAGES.get(r, r)) for r in self._roles]
-            ),
-            values.numbers(values.entry(obs, "states"), "states", 1, size)[0] if size else None,
-            values.text(instruction, "task_descriptions"),
-        )
+        pictures = [_single(obs, RLINF_IMAGES.get(role, role)) for role in self._roles]
+        frames, size = self._served.fitted(pictures), len(self._spec.state)
+        state = values.numbers(values.entry(obs, "states"), "states", 1, size)[0] if size else None
+        return Request(frames, state, values.text(instruction, "task_descriptions"))
 
     async def _predict_as_rldx(
         self, call: Call, obs: dict[str, Any], options: dict[str, Any]
@@ -95,24 +88,19 @@ class RpentTable:
         if "session_ids" in options:
             self._require_own(call, options["session_ids"])
         afresh = values.flag(_only(options.get("reset_memory", False)), "reset_memory")
-        scene = (
-            Scene(*values.scene_numbers(options["scene"], "scene")) if "scene" in options else None
-        )
-        request = self._service.served.read(obs, self._rldx_moment)
-        return self._parts.cut_actions(
-            (await self._service.answer(call, request, afresh, scene)).actions
-        )
+        scene = values.scene_numbers(options["scene"], "scene") if "scene" in options else None
+        request = self._served.read(obs, self._rldx_moment)
+        answer = await self._service.answer(call, request, afresh, scene)
+        return self._parts.cut_actions(answer.actions)
 
     def _rldx_moment(self, obs: dict[str, Any]) -> Request:
         instruction = values.text(_only(values.entry(obs, rldx.INSTRUCTION)), rldx.INSTRUCTION)
         pictures = [_latest(obs, rldx.video_key(camera)) for camera in self._spec.cameras]
-        return Request(
-            self._service.served.fitted(pictures), self._parts.join_state(obs), instruction
-        )
+        return Request(self._served.fitted(pictures), self._parts.join_state(obs), instruction)
 
     async def get_modality_config(self, call: Call, /) -> dict[str, Any]:
         self._service.sessions.require_known(call)
-        ours = to_plain(self._service.served.description)
+        ours = to_plain(self._served.description)
         return {"video_delta_indices": [0], "hist_maxlen": 2, "oneiro": ours}
 
     async def reset_session(self, call: Call, /, session_id: Any = None) -> dict[str, Any]:
@@ -133,9 +121,8 @@ class RpentTable:
             )
 
     def _decoded(self, images: dict[str, Any]) -> np.ndarray:
-        return self._service.served.fitted(
-            [_png(values.entry(images, role), f"images.{role}") for role in self._roles]
-        )
+        pictures = [_png(values.entry(images, role), f"images.{role}") for role in self._roles]
+        return self._served.fitted(pictures)
 
 
 def _require_eval(mode: Any) -> None:

@@ -111,21 +111,21 @@ def open_served(
     if name.casefold() == "expert" or is_url(name):
         raise OneiroError(f"'{name}' cannot be served. Give a policy's folder or Hugging Face id.")
     offered = find_env(env).spec if env else None
-    found = open_frozen(name, options, offered)
+    frozen = open_frozen(name, options, offered)
     if offered:
-        require_compatible(found.spec, found.title, offered, env)
-    monitor.warn_each(found.warnings)
+        require_compatible(frozen.spec, frozen.title, offered, env)
+    monitor.warn_each(frozen.warnings)
     # A call that fails is undone or repeated here, which a session on the base's server cannot be.
     afresh = f"A server would ask the base of {name} in a new session at every call"
-    if found.served and found.remembers:
+    if frozen.served and frozen.remembers:
         raise OneiroError(
             f"{afresh}, but that base averages its plans over an episode. Give --base the folder "
             "that is served there, in place of its URL."
         )
-    if found.remembers is None:
+    if frozen.remembers is None:
         monitor.warn(f"{afresh}. If that base has a memory, use `oneiro.load_policy` instead.")
-    told = Description(
-        found.spec, found.chunk, found.fingerprint, found.seen_scenes,
-        history=found.history, remembers=bool(found.remembers),
+    description = Description(
+        frozen.spec, frozen.chunk, frozen.fingerprint, frozen.seen_scenes,
+        history=frozen.history, remembers=bool(frozen.remembers),
     )  # fmt: skip
-    return Served(found.load(device), told, resizes=found.resizes)
+    return Served(frozen.load(device), description, resizes=frozen.resizes)

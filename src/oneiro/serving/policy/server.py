@@ -18,9 +18,8 @@ def policy_server(
     served: Served, settings: PolicyServerSettings, monitor: Monitor = SILENT
 ) -> Server:
     service = PolicyService(served, settings)
-    server = Server(
-        service.sessions, RpentTable(service).methods(), settings, MAX_REQUEST_BYTES, monitor
-    )
+    methods = RpentTable(service).methods()
+    server = Server(service.sessions, methods, settings, MAX_REQUEST_BYTES, monitor)
     socket = OpenpiSocket(service, settings.session_timeout_s, monitor)
     server.app.router.add_get("/", socket.handle)
     server.app.on_shutdown.append(socket.close_all)

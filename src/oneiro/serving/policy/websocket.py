@@ -62,9 +62,8 @@ class OpenpiSocket:
             await socket.close(code=WSCloseCode.GOING_AWAY, drain=False)
 
     async def _converse(self, socket: web.WebSocketResponse, session_id: str) -> None:
-        await socket.send_bytes(
-            openpi.encode({openpi.OURS: to_plain(self._service.served.description)})
-        )
+        description = {openpi.OURS: to_plain(self._service.served.description)}
+        await socket.send_bytes(openpi.encode(description))
         earlier: dict[str, float] = {}
         while True:
             try:
@@ -79,9 +78,8 @@ class OpenpiSocket:
             request, scene = self._read(values.table(openpi.decode(message.data), "the request"))
             answer = await self._service.answer(Call(session_id), request, scene=scene)
             timing = {"infer_ms": _ms_since(began), "batch_size": answer.batch} | earlier
-            await socket.send_bytes(
-                openpi.encode({openpi.ACTIONS: answer.actions, "server_timing": timing})
-            )
+            reply = {openpi.ACTIONS: answer.actions, "server_timing": timing}
+            await socket.send_bytes(openpi.encode(reply))
             earlier = {"prev_total_ms": _ms_since(began)}
 
     def _read(self, message: dict[str, Any]) -> tuple[Request, Scene | None]:
@@ -89,7 +87,7 @@ class OpenpiSocket:
         if openpi.OURS not in message:
             return request, None
         named = values.table(message[openpi.OURS], openpi.OURS).get("scene")
-        return request, Scene(*values.scene_numbers(named, "scene"))
+        return request, values.scene_numbers(named, "scene")
 
     def _moment(self, message: dict[str, Any]) -> Request:
         served, pictures, state = self._service.served, [], None
