@@ -24,11 +24,9 @@ def with_graphics(launch: Launch, cuda_device: int | None) -> tuple[Launch, tupl
     environ = launch.environ | {"MUJOCO_GL": backend, "CUDA_VISIBLE_DEVICES": None}
     launch = replace(launch, environ=environ)
     first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0].strip()
-    wanted = (
-        int(first_visible) if cuda_device is None and first_visible.isdecimal() else cuda_device
-    )
-    if wanted is None:
+    if cuda_device is None and not first_visible.isdecimal():
         return launch, ()
+    wanted = int(first_visible) if cuda_device is None else cuda_device
     if backend != "egl":
         obstacle = f"MUJOCO_GL is {backend}"
     elif "MUJOCO_EGL_DEVICE_ID" in os.environ:

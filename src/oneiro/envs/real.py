@@ -77,7 +77,7 @@ class RealEnv:
         self._horizons = [self.kind.horizon(scene) for scene in self._scenes]
         drawn = self.kind.spec.cameras if self.surveying else self.spec.cameras
         reports = self._workers.call("reset", dict(enumerate(self._scenes)), drawn)
-        self.first_seen = seen = _observe(self._live, reports, np.ones(len(self._live), bool))
+        self.first_seen = seen = _observe(self._live, reports)
         views = [drawn.index(camera) for camera in self.spec.cameras]
         self._latest = replace(seen, frames=seen.frames[:, views])
         return self._latest
@@ -106,7 +106,7 @@ class RealEnv:
         over = [reports[row].ended or self.lengths[row] >= self._horizons[row] for row in chunks]
         done = success.any(axis=1) | np.array(over)
         rewarded = all(report.rewards is not None for report in reports.values())
-        observation = _observe(self._live, reports, ~done)
+        observation = _kept(_observe(self._live, reports), ~done)
         if self.history > 1 and not done.all():
             observation = replace(observation, earlier=self._earlier(reports, ~done))
         step = Step(
@@ -127,9 +127,9 @@ class RealEnv:
     ) -> tuple[Observation[np.ndarray], ...]:
         """The rows that go on have run the whole chunk, which may be shorter than the history."""
         rows, back = self._latest.rows[keep].tolist(), self.history - 1
-        steps, everyone = len(reports[rows[0]].frames), np.ones(len(rows), bool)
+        steps = len(reports[rows[0]].frames)
         before = [_kept(moment, keep) for moment in (*self._latest.earlier, self._latest)]
-        within = [_observe(rows, reports, everyone, step) for step in range(steps - 1)[-back:]]
+        within = [_observe(rows, reports, step) for step in range(steps - 1)[-back:]]
         return (*before, *within)[-back:]
 
     def expert_actions(self, steps: int) -> np.ndarray:
@@ -153,12 +153,11 @@ def _kept(seen: Observation[np.ndarray], keep: np.ndarray) -> Observation[np.nda
 
 
 def _observe(
-    rows: list[int], reports: dict[int, Report], keep: np.ndarray, step: int = -1
+    rows: list[int], reports: dict[int, Report], step: int = -1
 ) -> Observation[np.ndarray]:
-    kept = np.array(rows)[keep]
     return Observation(
-        rows=kept,
-        frames=np.stack([reports[row].frames[step] for row in rows])[keep],
-        state=np.stack([reports[row].states[step] for row in rows])[keep],
-        instructions=tuple(reports[row].instruction for row in kept),
+        rows=np.array(rows),
+        frames=np.stack([reports[row].frames[step] for row in rows]),
+        state=np.stack([reports[row].states[step] for row in rows]),
+        instructions=tuple(reports[row].instruction for row in rows),
     )

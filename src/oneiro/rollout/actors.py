@@ -20,8 +20,8 @@ from oneiro.core.interrupts import stop_if_asked
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.spec import ActionSpec, require_compatible
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
+from oneiro.envs.kind import EnvKind
 from oneiro.envs.real import RealEnv
-from oneiro.envs.registry import EnvKind
 from oneiro.policies.acting import episode_actor, exploring_actor
 from oneiro.policies.detection import EXPERT, RANDOM
 from oneiro.policies.folders import own_config
@@ -59,7 +59,8 @@ class Player:
         return self.policy.spec.cameras if self.policy else ()
 
     def actor(self, env: RealEnv, scenes: Sequence[Scene]) -> Actor:
-        policy, chunk, env.history = self.policy, self.chunk, self.history
+        policy, chunk = self.policy, self.chunk
+        env.history = self.history
         if policy is None and self.name == RANDOM:
             return random_actor(env.spec, scenes, chunk)
         if policy is None:
@@ -108,18 +109,19 @@ def open_player(
         whole = chunk in (None, EXPERT_CHUNK)
         chunk = chunk or EXPERT_CHUNK
         return Player(script, script, None, chunk, whole_chunk=whole, needs_batches=False)
-    found = open_frozen(name, options, kind.spec)
-    require_compatible(found.spec, found.title, kind.spec, kind.name)
-    if chunk and found.record.fingerprint and chunk > found.chunk:
-        raise OneiroError(f"--chunk is {chunk}, but {name} gives {found.chunk} actions.")
-    monitor.warn_each(found.warnings)
-    policy = found.load(device)
-    chunk = chunk or found.chunk
+    frozen = open_frozen(name, options, kind.spec)
+    require_compatible(frozen.spec, frozen.title, kind.spec, kind.name)
+    if chunk and frozen.record.fingerprint and chunk > frozen.chunk:
+        raise OneiroError(f"--chunk is {chunk}, but {name} gives {frozen.chunk} actions.")
+    monitor.warn_each(frozen.warnings)
+    policy = frozen.load(device)
+    chunk = chunk or frozen.chunk
     return Player(
-        name, found.fingerprint, policy, chunk, found.seen_scenes,
-        whole_chunk=chunk == found.chunk, history=found.history, statistics=found.record.statistics,
-        needs_batches=not (found.served or found.tiny) and _is_gpu(device),
-        lock=nullcontext() if found.served else threading.Lock(),
+        name, frozen.fingerprint, policy, chunk, frozen.seen_scenes,
+        whole_chunk=chunk == frozen.chunk, history=frozen.history,
+        statistics=frozen.record.statistics,
+        needs_batches=not (frozen.served or frozen.tiny) and _is_gpu(device),
+        lock=nullcontext() if frozen.served else threading.Lock(),
     )  # fmt: skip
 
 

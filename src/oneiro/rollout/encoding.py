@@ -97,7 +97,7 @@ class EpisodeEncoder:
         if self.base:
             require_history_in(self.corpus.datasets, self.base)
         episodes = dict(zip(numbers, self.corpus.stream(numbers, frames=False), strict=True))
-        features, proposals = self._looked_at(episodes)
+        features, proposals = self._features_and_proposals(episodes)
         scenes: dict[object, int] = {}
         inputs, labels, places = [], [], []
         for number, episode in episodes.items():
@@ -130,7 +130,9 @@ class EpisodeEncoder:
         """Up to the one that first succeeds."""
         return -(-episode.steps_until_success // self.config.chunk)
 
-    def _looked_at(self, episodes: dict[int, Episode]) -> tuple[CachedValues, CachedValues]:
+    def _features_and_proposals(
+        self, episodes: dict[int, Episode]
+    ) -> tuple[CachedValues, CachedValues]:
         """Each episode's [calls, V, F] features and [calls, K, D] proposals."""
         config = self.config
         frames = {

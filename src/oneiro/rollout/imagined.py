@@ -122,10 +122,8 @@ def imagine_episodes(imagination: Imagination, batch: RolloutBatch, seed: int) -
     for row, (actions, frames, success, violated, _) in enumerate(trajectories):
         start = row // batch.group_size
         frames = np.concatenate([batch.starts.frames[start, -1:], frames[:-1]])
-        instruction, states = (
-            batch.starts.instructions[start],
-            np.zeros((len(actions), 0), np.float32),
-        )
+        instruction = batch.starts.instructions[start]
+        states = np.zeros((len(actions), 0), np.float32)
         episodes.append(
             Episode(instruction, frames, states, actions, success > threshold, violated)
         )
@@ -141,8 +139,6 @@ def replay_actions(
     batch = RolloutBatch(starts, 1, act, lengths)
     played = imagine(imagination, batch, seed, record=True, until_success=False)
     return [
-        Trajectory(actions[:length], frames[:length], success[:length], violated[:length], states)
-        for (actions, frames, success, violated, states), length in zip(
-            played, lengths, strict=True
-        )
+        Trajectory(actions[:end], frames[:end], success[:end], violated[:end], states)
+        for (actions, frames, success, violated, states), end in zip(played, lengths, strict=True)
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -57,11 +58,11 @@ def play(
                     parts[row].setdefault(name, []).append(values[position])
                 if step.done[position]:
                     length, instruction = env.lengths[row], first.instructions[row]
-                    observed = every if record else None
+                    observed = every if record else 0
                     finished[row] = _episode(parts[row], length, observed, instruction, scenes[row])
                     parts[row].clear()
-            for position, row in enumerate(step.observation.rows if every > 1 else ()):
-                if env.lengths[row] % every == 0:
+            for position, row in enumerate(step.observation.rows):
+                if every > 1 and env.lengths[row] % every == 0:
                     parts[row]["frames"].append(step.observation.frames[[position]])
                     parts[row]["states"].append(np.asarray(step.observation.state)[[position]])
     except SimulatorLostError as error:
@@ -70,20 +71,13 @@ def play(
 
 
 def _episode(
-    part: dict[str, list[np.ndarray]],
-    length: int,
-    every: int | None,
-    instruction: str,
-    scene: Scene,
+    part: dict[str, list[np.ndarray]], length: int, every: int, instruction: str, scene: Scene
 ) -> Episode:
-    whole = {name: np.concatenate(values) for name, values in part.items()}
+    """`part` holds the pieces of each field. An `every` of 0 keeps no frames or states."""
+    fields = {name: np.concatenate(values) for name, values in part.items()}
     # LeRobot has one row for each action, so the frame after the last action has no place.
     count = -(-length // every) if every else 0
-    frames, states = whole["frames"][:count], whole["states"].repeat(every or 0, axis=0)[:length]
-    actions, success, violations = (
-        whole[name][:length] for name in ("actions", "success", "violations")
-    )
-    rewards = whole["rewards"][:length] if "rewards" in whole else None
-    return Episode(
-        instruction, frames, states, actions, success, violations, scene, rewards=rewards
-    )
+    frames = fields.pop("frames")[:count]
+    fields["states"] = fields["states"].repeat(every, axis=0)
+    by_step: dict[str, Any] = {name: values[:length] for name, values in fields.items()}
+    return Episode(instruction, frames, scene=scene, **by_step)

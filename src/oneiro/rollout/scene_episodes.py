@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,18 +33,19 @@ def play_families(
     families = {scene: [episode] for scene, episode in originals.items()}
     succeeded = [scene for scene in scenes if originals[scene].succeeded]
     unsafe = [scene for scene in scenes if originals[scene].violations.any()]
-    again: list[tuple[Callable[..., list[Episode]], list[Scene], range]] = [
+    again = (
         (recorder.replays, succeeded, range(1, 1 + settings.replays)),
         (recorder.detours, unsafe, range(1 + settings.replays, settings.takes)),
-    ]
+    )
     room = most - len(scenes)
     for repeat, chosen, numbers in again:
         ids = [(scene, number) for scene in chosen for number in numbers][:room]
         room -= len(ids)
         together = env.capacity or max(1, len(ids))
-        for lot in (ids[first : first + together] for first in range(0, len(ids), together)):
-            episodes = repeat(lot, [originals[scene] for scene, _ in lot])
-            for (scene, _), episode in zip(lot, episodes, strict=True):
+        for first in range(0, len(ids), together):
+            batch = ids[first : first + together]
+            episodes = repeat(batch, [originals[scene] for scene, _ in batch])
+            for (scene, _), episode in zip(batch, episodes, strict=True):
                 families[scene].append(replace(episode, replay=True))
     return list(families.values())
 
@@ -68,10 +68,11 @@ class _Recorder:
 
     def replays(self, ids: list[EpisodeId], originals: list[Episode]) -> list[Episode]:
         generators, first = _generators(ids), np.zeros(len(ids), int)
-        for row, episode in enumerate(originals if self.settings.late_replays else ()):
-            # By the chunk in which success is confirmed, the outcome is mostly settled.
-            chunks = int(episode.success.argmax()) // self.player.chunk
-            first[row] = generators[row].integers(max(1, chunks))
+        if self.settings.late_replays:
+            for row, episode in enumerate(originals):
+                # By the chunk in which success is confirmed, the outcome is mostly settled.
+                chunks = int(episode.success.argmax()) // self.player.chunk
+                first[row] = generators[row].integers(max(1, chunks))
         script = self._script(originals)
         return self._play(ids, self._noisy(script, self.settings.replay_noise, generators, first))
 

@@ -12,13 +12,7 @@ from oneiro.core.interfaces import Scene
 from oneiro.envs.scenes import task_of
 from oneiro.envs.tabletop.camera import RayCamera
 from oneiro.envs.tabletop.expert import expert_action
-from oneiro.envs.tabletop.physics import (
-    CUBE_HALF,
-    FINGER_TRAVEL,
-    STEP_LENGTH,
-    Physics,
-    read_model,
-)
+from oneiro.envs.tabletop.physics import CUBE_HALF, FINGER_TRAVEL, STEP_LENGTH, Physics, read_model
 from oneiro.envs.tabletop.spec import ARM_SPEC, ARM_TASKS
 
 CENTIMETRES = 100

@@ -18,11 +18,8 @@ def cast(
 ) -> Hits:
     if RELEASE < FIRST_SOUND_RELEASE:
         return cast_in_numpy(model, data, origin, rays)
-    geoms, lengths, normals = (
-        np.empty(len(rays), np.int32),
-        np.empty(len(rays)),
-        np.zeros(rays.shape),
-    )
+    geoms, lengths = np.empty(len(rays), np.int32), np.empty(len(rays))
+    normals = np.zeros(rays.shape)
     mujoco.mj_multiRay(
         model, data, origin, rays.ravel(), None, True, -1,
         geoms, lengths, normals.ravel(), len(rays), far,
