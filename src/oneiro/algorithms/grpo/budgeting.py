@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.core.budgets import ANY, match_budgets
@@ -13,10 +14,15 @@ from oneiro.evaluation.audits.evidence import known_cost_errors
 from oneiro.world_model.video.config import CostErrors, WorldConfig
 
 
-def checked_budgets(
-    settings: TrainSettings, world: WorldConfig, folder: Path
-) -> tuple[dict[str, float], tuple[str, ...]]:
-    """The budgets by the world model's names for its channels, and warnings."""
+class Budgets(NamedTuple):
+    given: dict[str, float]
+    """By the world model's names for its channels."""
+    least: dict[str, float]
+    """What the cost model can resolve, in `any` and each channel whose errors are known."""
+    warnings: tuple[str, ...]
+
+
+def checked_budgets(settings: TrainSettings, world: WorldConfig, folder: Path) -> Budgets:
     named = f"The world {settings.world}"
     if settings.constrained and not world.spec.cost_channels:
         raise OneiroError(
@@ -24,30 +30,32 @@ def checked_budgets(
             f"Refit it on episodes that record them: `oneiro fit world DATASET --init "
             f"{settings.world} --costs`."
         )
-    budgets = match_budgets(settings.budgets, world.spec.cost_channels, named)
+    given = match_budgets(settings.budgets, world.spec.cost_channels, named)
     if not settings.safety.budgets_are_rates:
-        return budgets, ()
+        return Budgets(given, {}, ())
     known = known_cost_errors(world, folder)
-    if not budgets:
-        unheld = [channel for channel in world.spec.cost_channels if channel not in known]
-        warning = (
-            f"{named} has a cost model that was never checked on real episodes, so training will "
-            f"not hold down {', '.join(unheld)}. Run `oneiro audit {settings.world} DATASET`."
-        )
-        is_wanted = settings.safety.cap != 0 and not settings.reference
-        return budgets, (warning,) if unheld and is_wanted else ()
-    if settings.keyframe_share == 1:
+    if given and settings.keyframe_share == 1:
         raise OneiroError(
             "A safety budget is a share of whole episodes, and with --keyframe-share 1 none is "
             "imagined. Lower it."
         )
-    for channel in filter(known.__contains__, budgets):
-        _require_resolvable(budgets[channel], known[channel], settings)
-    unchecked = (
-        f"{named} has a cost model that was never checked on real episodes, so it may be unable "
-        f"to resolve the budget. Run `oneiro audit {settings.world} DATASET`.",
+    for channel, budget in given.items():
+        if channel in known:
+            _require_resolvable(budget, known[channel], settings)
+
+    least = {channel: least_budget(errors) for channel, errors in known.items()}
+    unchecked = [channel for channel in world.spec.cost_channels if channel not in known]
+    if given.keys() - known.keys():
+        consequence = "it may be unable to resolve the budget"
+    elif unchecked and not given and settings.safety.cap != 0 and not settings.reference:
+        consequence = f"training will not hold down {', '.join(unchecked)}"
+    else:
+        return Budgets(given, least, ())
+    warning = (
+        f"{named} has a cost model that was never checked on real episodes, so {consequence}. "
+        f"Run `oneiro audit {settings.world} DATASET`."
     )
-    return budgets, unchecked if budgets.keys() - known.keys() else ()
+    return Budgets(given, least, (warning,))
 
 
 def least_budget(errors: CostErrors) -> float:

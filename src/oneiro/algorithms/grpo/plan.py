@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from oneiro import __version__
-from oneiro.algorithms.grpo.budgeting import checked_budgets
+from oneiro.algorithms.grpo.budgeting import Budgets, checked_budgets
 from oneiro.algorithms.grpo.forecast import MemoryPlan, h100_seconds, plan_memory
 from oneiro.algorithms.grpo.settings import MAY_CHANGE_ON_RESUME, BundlePaths, TrainSettings
 from oneiro.backend.device import card_bytes, describe_device
@@ -51,7 +51,7 @@ class Plan:
     real_env: EnvKind | None
     seen_scenes: tuple[str, ...]
     warnings: tuple[str, ...]
-    budgets: dict[str, float]
+    budgets: Budgets
 
     @property
     def rule(self) -> SuccessRule:
@@ -146,10 +146,10 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
         for shortfall in (world.fidelity.shortfalls if world.fidelity else ())
     )
     warnings += mistimed + _audit_warnings(world_folder, settings, rule)
-    budgets, unchecked = checked_budgets(settings, world, world_folder)
+    budgets = checked_budgets(settings, world, world_folder)
     return Plan(
         replace(settings, starts=folder), files, world_folder, world, memory, starts, steps,
-        real_env, tuple(sorted(seen)), warnings + unchecked, budgets,
+        real_env, tuple(sorted(seen)), warnings + budgets.warnings, budgets,
     )  # fmt: skip
 
 

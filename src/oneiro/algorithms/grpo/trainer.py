@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from oneiro.algorithms.grpo.budgeting import least_budgets
 from oneiro.algorithms.grpo.checkpoints import (
     TrainerState,
     restore_latest_checkpoint,
@@ -116,8 +115,8 @@ def _constraint(plan: Plan, ranks: Ranks) -> Constraint | CodeWorldConstraint | 
     if settings.safety.rule == "codeworld":
         return CodeWorldConstraint(settings.safety_budget, settings.safety, settings.grpo, ranks)
     if channels:
-        least = least_budgets(plan.world_config, plan.world)
-        return Constraint(plan.budgets, channels, settings.safety, settings.grpo, ranks, least)
+        given, least = plan.budgets.given, plan.budgets.least
+        return Constraint(given, channels, settings.safety, settings.grpo, ranks, least)
     return None
 
 
