@@ -36,7 +36,7 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.data.corpus import Corpus, held_out_ids
-from oneiro.data.starts import StartPool, copy_starts
+from oneiro.data.starts import copy_starts
 from oneiro.evaluation.audits.evidence import known_cost_errors
 from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
 from oneiro.integrations.initial_states import open_starts
@@ -98,17 +98,17 @@ def distill(
     where = settings.starts or own_starts(folder)
     wanted = settings.policy or settings.starts or where.exists()
     starts = open_starts(where, config.spec, f"The world {name}") if wanted else None
-    sources = _sources(config, datasets, starts, settings, device)
-    identity: dict[str, object] = {
-        "teacher": fingerprint(folder),
-        "seed": settings.seed,
-        "exploration": settings.exploration,
-    }
-    if config.success != SuccessRule():
-        identity["rule"] = to_plain(config.success)
-    identity |= {key: value for source in sources for key, value in source.identity.items()}
+    recorded = Corpus.of_world(datasets, config.spec, "The teacher") if datasets else None
+    sources: list[ActionSource] = []
+    if recorded is not None:
+        sources.append(DatasetSource(recorded, config, settings.exploration))
+    if settings.policy and starts is not None:
+        sources.append(PolicySource(settings.policy, starts, config, settings, device))
+    if not sources:
+        raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
+    identity = _identity(folder, config, sources, settings)
     # Inputs may move, so they are known by their contents.
-    data = Corpus(datasets, config.spec.cameras).digest() if datasets else None
+    data = None if recorded is None else recorded.digest()
     job = Job(out, to_plain(settings) | {"policy": None, "starts": None, "data": data} | identity)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already distilled.")
@@ -131,8 +131,7 @@ def distill(
     planned = replace(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
-    if datasets:
-        recorded = Corpus.of_world(datasets, config.spec, "The teacher")
+    if recorded is not None:
         planned = having_seen(planned, recorded, config, held_out_ids(recorded.entries))
     torch.manual_seed(settings.seed)
     rank = adapter_rank(config, settings.adapter_rank)
@@ -151,6 +150,20 @@ def distill(
     student.config = replace(planned, fidelity=_fidelity(folder, student, rollouts, monitor))
     add_starts = partial(copy_starts, starts) if starts else None
     return job.finish(student, record, add_starts, teacher=folder)
+
+
+def _identity(
+    folder: Path, teacher: WorldConfig, sources: list[ActionSource], settings: DistillSettings
+) -> dict[str, object]:
+    """All that decides the teacher's rollouts."""
+    identity: dict[str, object] = {
+        "teacher": fingerprint(folder),
+        "seed": settings.seed,
+        "exploration": settings.exploration,
+    }
+    if teacher.success != SuccessRule():
+        identity["rule"] = to_plain(teacher.success)
+    return identity | {key: value for source in sources for key, value in source.identity.items()}
 
 
 def _teacher(folder: Path, rollouts: DistillationData) -> Imagination:
@@ -175,23 +188,6 @@ def _fidelity(
     rounded = next(dynamics.parameters()).dtype == fast_dtype(device)
     copy = deepcopy(student, {id(dynamics): dynamics} if rounded else {})
     return measure_fidelity(Imagination(copy), trials, settings.seed)
-
-
-def _sources(
-    config: WorldConfig,
-    datasets: Sequence[Path],
-    starts: StartPool | None,
-    settings: DistillSettings,
-    device: torch.device,
-) -> list[ActionSource]:
-    sources: list[ActionSource] = []
-    if datasets:
-        sources.append(DatasetSource(datasets, config, settings.exploration))
-    if settings.policy and starts is not None:
-        sources.append(PolicySource(settings.policy, starts, config, settings, device))
-    if not sources:
-        raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
-    return sources
 
 
 def _first_student(

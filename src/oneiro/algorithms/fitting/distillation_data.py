@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -42,7 +43,7 @@ HOPELESS_ROLLOUTS = 512
 ROLLOUTS_FOLDER, ROLLOUTS_DONE = "rollouts", "rollouts.json"
 
 
-class ActionSource:
+class ActionSource(ABC):
     """Every tenth initial state is held out, for the fidelity report."""
 
     identity: dict[str, Any]
@@ -62,8 +63,8 @@ class ActionSource:
         chosen = np.random.default_rng(seed).choice(pool, groups, replace=groups > len(pool))
         return self._batch(np.sort(chosen), group_size, seed)
 
-    def _batch(self, chosen: np.ndarray, group_size: int, seed: int) -> RolloutBatch:
-        raise NotImplementedError
+    @abstractmethod
+    def _batch(self, chosen: np.ndarray, group_size: int, seed: int) -> RolloutBatch: ...
 
 
 class PolicySource(ActionSource):
@@ -106,12 +107,11 @@ class PolicySource(ActionSource):
 class DatasetSource(ActionSource):
     """Only first frames and actions are used, so the datasets need no labels."""
 
-    def __init__(self, datasets: Sequence[Path], world: WorldConfig, exploration: float) -> None:
-        self._corpus = corpus = Corpus.of_world(datasets, world.spec, "The teacher")
+    def __init__(self, corpus: Corpus, world: WorldConfig, exploration: float) -> None:
         # Where no task has ten episodes, every tenth of the dataset is held out.
         entries = corpus.entries if held_out_ids(corpus.entries) else corpus.listed_entries
         super().__init__(corpus, [entry.held_out for entry in entries])
-        self._world, self._exploration = world, exploration
+        self._corpus, self._world, self._exploration = corpus, world, exploration
         frames = sum(entry.length for entry in corpus.entries)
         self.identity = {"episodes": len(corpus), "frames": frames}
         self.seen_scenes = corpus.seen_scenes
