@@ -55,13 +55,19 @@ class Ranks:
         dist.all_gather_object(values, value, self.messages)
         return values
 
+    def of_first(self, value: T) -> T:
+        """The first rank's value. All must call it."""
+        return self.gather(value)[0]
+
     def wait(self) -> None:
         self.gather(None)
 
     def follow_the_first(self, model: torch.nn.Module) -> None:
         """Give every rank the first one's weights, however long that takes to get here."""
+        if self.count == 1:
+            return
         self.wait()
-        for tensor in model.state_dict().values() if self.count > 1 else ():
+        for tensor in model.state_dict().values():
             dist.broadcast(plain := tensor.contiguous(), 0)
             tensor.copy_(plain)
 
@@ -69,7 +75,7 @@ class Ranks:
         """Refuse to go on unless all ranks see the same disk there."""
         if self.count == 1:
             return
-        token = beside(folder, self.gather(uuid.uuid4().hex)[0])
+        token = beside(folder, self.of_first(uuid.uuid4().hex))
         if self.leads:
             write_bytes(token, b"")
         self.wait()

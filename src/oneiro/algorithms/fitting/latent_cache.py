@@ -73,7 +73,7 @@ class LatentCache:
 
     def encode(self, shards: list[Shard], deadline: float) -> list[Shard]:
         """Encodes those that are missing, until the deadline. Returns those that there are."""
-        missing = self._ranks.gather([n for n, s in enumerate(shards) if not s.path.is_file()])[0]
+        missing = self._ranks.of_first([n for n, s in enumerate(shards) if not s.path.is_file()])
         self._require_space(sum(shards[number].size for number in missing))
         passes = HURRIED_PASSES if math.isfinite(deadline) else 1
         own = missing[self._ranks.number :: self._ranks.count]
@@ -82,7 +82,7 @@ class LatentCache:
                 [shards[n] for first in range(passes) for n in own[first::passes]], deadline
             )
         self._ranks.wait()
-        there = self._ranks.gather([shard.path.is_file() for shard in shards])[0]
+        there = self._ranks.of_first([shard.path.is_file() for shard in shards])
         return [shard for shard, flag in zip(shards, there, strict=True) if flag]
 
     def _write(self, shards: list[Shard], deadline: float) -> None:

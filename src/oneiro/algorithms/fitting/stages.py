@@ -264,7 +264,7 @@ class Stages:
         **regularisation: float,
     ) -> None:
         seconds = max(0.01, self._end_of(name) - time.monotonic())
-        seconds = setup.ranks.gather(seconds)[0] if setup.ranks else seconds
+        seconds = setup.ranks.of_first(seconds) if setup.ranks else seconds
         schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **regularisation)
         setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
         title, batch = TITLES.get(name, name.replace("_", " ")), self._batch(stage)

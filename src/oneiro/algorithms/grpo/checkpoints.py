@@ -44,7 +44,7 @@ class TrainerState:
 @contextmanager
 def staged_by_all(out: Path, ranks: Ranks) -> Iterator[Path]:
     with staged_folder(out) if ranks.leads else nullcontext() as folder:
-        yield Path(ranks.gather(str(folder))[0])
+        yield Path(ranks.of_first(str(folder)))
         ranks.wait()
 
 

@@ -130,7 +130,7 @@ def _drop_decided(plan: Plan, worker: Worker, monitor: Monitor) -> None:
     starts = plan.starts
     with worker.acting():
         own = decided_keyframes(worker, starts, plan.settings.seed) if worker.ranks.leads else []
-    if decided := worker.ranks.gather(own)[0]:
+    if decided := worker.ranks.of_first(own):
         say = monitor.warn if len(decided) == len(starts.keyframes) else monitor.info
         say(
             f"Dropping {len(decided)} of {len(starts.keyframes)} keyframes, where the world pays "
@@ -160,9 +160,9 @@ class _Loop:
 
     def run(self) -> None:
         ranks, rows = self._worker.ranks, self._log.rows if self._log else []
-        if ranks.gather(not rows)[0]:
+        if ranks.of_first(not rows):
             self._record(self._evaluate())
-        elif ranks.gather(bool(rows) and "imagined/success" not in rows[-1])[0]:
+        elif ranks.of_first(bool(rows) and "imagined/success" not in rows[-1]):
             metrics = (
                 self._evaluate() if self._evaluation_is_due() else {}
             )  # Ctrl-C has cut it short.
@@ -185,7 +185,7 @@ class _Loop:
             while not self._is_over():
                 metrics = self._iterate(state.iteration + 1)
                 state.iteration += 1
-                state.seconds = ranks.gather(time.monotonic() - began)[0]
+                state.seconds = ranks.of_first(time.monotonic() - began)
                 # Costs alone may set a group's rollouts apart, though none of them ever succeeds.
                 teaches = metrics["train/useful_groups"] and metrics["imagined/return"]
                 state.empty_streak = 0 if teaches else state.empty_streak + 1
@@ -286,7 +286,7 @@ class _Loop:
     def _gap_stops_run(self) -> bool:
         """Whether imagined success has run too far ahead of measured success. If so, it warns."""
         rows, limit = self._log.rows if self._log else [], self._settings.eval.stop_gap
-        growth = self._worker.ranks.gather(gap_growth(rows) if self._real else 0.0)[0]
+        growth = self._worker.ranks.of_first(gap_growth(rows) if self._real else 0.0)
         if growth > limit and rows:
             measured = [row for row in rows if "measured/success" in row]
             best = max(measured, key=lambda row: row["measured/success"])
@@ -338,7 +338,7 @@ class _Loop:
         return self._state.empty_streak >= self._settings.patience
 
     def _give_up(self) -> None:
-        rows = self._worker.ranks.gather(self._log.rows if self._log else [])[0]
+        rows = self._worker.ranks.of_first(self._log.rows if self._log else [])
         shares = [row["train/useful_groups"] for row in rows if "train/useful_groups" in row]
         facts = (
             f"Stopped after {self._state.empty_streak} iterations in a row with 0% useful groups "
