@@ -15,7 +15,7 @@ from oneiro.algorithms.grpo.advantages import (
     valid_steps,
 )
 from oneiro.algorithms.grpo.losses import grpo_loss, step_kl
-from oneiro.algorithms.grpo.settings import LossSettings
+from oneiro.algorithms.grpo.settings import GrpoSettings, LossSettings
 from oneiro.policies.openvla.policy import token_log_prob
 
 
@@ -41,7 +41,7 @@ def test_reference_advantages(golden):
         close(scores, case["scores"], name)
         if size == 1:
             with pytest.raises(OneiroError, match="at least 2"):
-                group_advantages(scores, size)
+                GrpoSettings(group_size=size)
             continue
         if bounds := case["filter_bounds"]:  # The reference keeps a group by its mean score.
             means = scores.view(-1, size).mean(dim=1).repeat_interleave(size)

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oneiro.core.errors import OneiroError
-
 
 class Weighed(NamedTuple):
     advantages: Tensor  # [B]
@@ -31,8 +29,6 @@ def episode_scores(rewards: Tensor, valid: Tensor) -> Tensor:
 
 def group_advantages(scores: Tensor, group_size: int, deviation_floor: float = 0.0) -> Tensor:
     """[B] scores standardised within their group. The floor keeps near-ties small."""
-    if group_size < 2:
-        raise OneiroError("group_size must be at least 2: GRPO compares the rollouts of a group.")
     groups = scores.view(-1, group_size)
     std = (groups.std(dim=1, keepdim=True) + 1e-6).clamp(min=deviation_floor)
     return ((groups - groups.mean(dim=1, keepdim=True)) / std).flatten()

@@ -7,6 +7,7 @@ call these functions, and any number of ranks can resume from what another numbe
 from __future__ import annotations
 
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -25,7 +26,6 @@ from oneiro.runs.folder import RunFolder
 from oneiro.training.optimizers import load_optimizer_tensors, optimizer_tensors
 from oneiro.training.parallel import is_sharded, placed_like, whole
 from oneiro.training.ranks import Ranks
-from oneiro.training.shards import read_shards, write_shards
 
 STATE_FILE, OPTIMIZER_FILE = "trainer/state.json", "trainer/optimizer.safetensors"
 SHARDS_FOLDER = "trainer/shards"
@@ -68,7 +68,7 @@ def save_checkpoint(run: RunFolder, worker: Worker, state: TrainerState, keep: i
             write_tensors(folder / OPTIMIZER_FILE, tensors)
             write_document(folder / STATE_FILE, "checkpoint", state)
         if shards:
-            write_shards(folder / SHARDS_FOLDER, shards)
+            _write_shards(folder / SHARDS_FOLDER, shards)
     reached = [folder for folder in run.saved_checkpoints() if int(folder.name) <= state.iteration]
     for folder in reached[:-keep] if worker.ranks.leads else ():
         remove(folder)
@@ -119,5 +119,27 @@ def _read_optimizer(folder: Path, weights: Sequence[Tensor]) -> dict[str, Tensor
     }
     tensors |= {n: placed_like(tensors[n], weight) for n, weight in owners.items() if n in tensors}
     if shards := {n: torch.zeros_like(weight) for n, weight in owners.items() if n not in tensors}:
-        read_shards(folder / SHARDS_FOLDER, shards)
+        _read_shards(folder / SHARDS_FOLDER, shards)
     return tensors | shards
+
+
+def _write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """In the Hugging Face storage, since that is safetensors, and the default one is a pickle."""
+    import torch.distributed.checkpoint as dcp
+
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    try:
+        dcp.save(tensors, storage_writer=writer)
+    except dcp.CheckpointException:
+        raise OneiroError(f"{folder} could not be written. Check the disk's free space.") from None
+
+
+def _read_shards(folder: Path, into: dict[str, Tensor]) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # That it runs in one process.
+            dcp.load(into, storage_reader=reader, no_dist=True)
+    except (dcp.CheckpointException, Exception):  # The first is no Exception.
+        raise OneiroError(f"{folder} is damaged or incomplete.") from None

@@ -8,16 +8,29 @@ from typing import Any
 import numpy as np
 import torch
 
+from oneiro.algorithms.grpo.worker import Worker
 from oneiro.backend.noise import derive_seed
-from oneiro.core.interfaces import Env
+from oneiro.core.monitor import Monitor
 from oneiro.data.starts import StartPool
 from oneiro.evaluation.rates import logged_rate
 from oneiro.evaluation.real.measure import SCENES_PER_BATCH
 from oneiro.world_model.video.config import CHUNK
 
 
-def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[int]:
-    """Those at which the world model pays a robot that only holds still."""
+def drop_decided_keyframes(starts: StartPool, worker: Worker, seed: int, monitor: Monitor) -> None:
+    """Those at which the world model rewards a robot that only holds still. All ranks call it."""
+    with worker.acting():
+        own = _decided_keyframes(worker, starts, seed) if worker.ranks.leads else []
+    if decided := worker.ranks.of_first(own):
+        say = monitor.warn if len(decided) == len(starts.keyframes) else monitor.info
+        say(
+            f"Dropping {len(decided)} of {len(starts.keyframes)} keyframes, where the world pays "
+            "for holding still."
+        )
+        starts.keyframes = np.setdiff1d(starts.keyframes, decided)
+
+
+def _decided_keyframes(env: Worker, starts: StartPool, seed: int) -> list[int]:
     decided = []
     for first in range(0, len(starts.keyframes), SCENES_PER_BATCH):
         positions = starts.keyframes[first : first + SCENES_PER_BATCH]
@@ -25,8 +38,8 @@ def decided_keyframes(env: Env[Any, Any], starts: StartPool, seed: int) -> list[
         still = [env.spec.action.pad(led, len(led) + CHUNK)[-CHUNK:] for led in batch.actions]
         env.reset(batch, seed=derive_seed(seed, "decided", first))
         actions = np.stack(still).repeat(starts.config.spec.frame_stride, axis=1)
-        paid = env.step(torch.from_numpy(actions)).success.any(dim=1)
-        decided += positions[paid.cpu().numpy()].tolist()
+        rewarded = env.step(torch.from_numpy(actions)).success.any(dim=1)
+        decided += positions[rewarded.cpu().numpy()].tolist()
     return decided
 
 

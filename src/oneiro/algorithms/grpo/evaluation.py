@@ -6,9 +6,11 @@ from typing import Any
 
 from oneiro.algorithms.grpo.plan import Plan
 from oneiro.core.interfaces import Env, Policy
+from oneiro.core.monitor import Monitor
 from oneiro.envs.real import RealEnv
 from oneiro.evaluation.model_based.video import imagined_outcomes
 from oneiro.evaluation.real.measure import measure
+from oneiro.evaluation.results import WORRYING_GAP
 from oneiro.rollout.actors import Player
 
 
@@ -32,3 +34,24 @@ def evaluate_periodically(
             "measured/channels": len(score.violations),
         }
     return metrics
+
+
+def report_evaluation(
+    metrics: dict[str, float], iteration: int, constrained: bool, monitor: Monitor
+) -> None:
+    sources = [source for source in ("imagined", "measured") if f"{source}/success" in metrics]
+    scores = [
+        f"{by} {metrics[f'{by}/success']:.0%} of {metrics[f'{by}/episodes']}" for by in sources
+    ]
+    message = f"Success after {iteration} iterations: {', '.join(scores)}."
+    if constrained:
+        watched = [by for by in sources if metrics.get(f"{by}/channels", 1)]
+        rates = [f"{by} {metrics[f'{by}/unsafe']:.0%}" for by in watched]
+        message += f" Unsafe: {', '.join(rates)}."
+    monitor.info(message)
+    gap = metrics["imagined/success"] - metrics["measured/success"] if "measured" in sources else 0
+    if gap > WORRYING_GAP:
+        monitor.warn(
+            f"Imagined success is {100 * gap:.0f} points above measured success. "
+            "The policy may be exploiting the world model."
+        )

@@ -28,15 +28,12 @@ class Experience:
     order: Tensor  # [N] on the host: sorts the chunks of all ranks as one rank would have run them
     costs: Tensor  # [B, T, K, C]
     counted: Tensor  # [B, C] false where the episode's task masks the channel
-    counts: bool = True
-    """False on a rank with no share of the groups, which plays one only to keep step."""
-
-    def discarded(self) -> Experience:
-        return replace(self, counts=False)
+    discarded: bool = False
+    """True on a rank with no share of the groups, which plays one only to keep step."""
 
     def to_pool(self, values: Tensor) -> Tensor:
         """What this rank adds of [B, ...] `values` to those of all ranks, on the host."""
-        return values.cpu()[: None if self.counts else 0]
+        return values.cpu()[:0] if self.discarded else values.cpu()
 
 
 def gather_experience(

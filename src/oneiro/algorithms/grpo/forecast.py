@@ -56,13 +56,12 @@ def plan_memory(
         raise OneiroError(
             "Adapters are too small to be worth sharding. Leave out --memory.sharded."
         )
-    trained = (
-        footprint.adapter_weights_per_rank * settings.adapter_rank or footprint.trained_weights
-    )
+    adapter_weights = footprint.adapter_weights_per_rank * settings.adapter_rank
+    trained = adapter_weights or footprint.trained_weights
     # A trained weight is four numbers in fp32: itself, its gradient and Adam's two moments.
-    policy = 2 * footprint.weights * (sharded or not whole) + 16 * trained // (
-        ranks if sharded else 1
-    )
+    policy = 16 * trained // (ranks if sharded else 1)
+    if sharded or not whole:
+        policy += 2 * footprint.weights
     row = KEPT_MARGIN * 2 * footprint.kept_numbers
     if card_bytes is None:
         rows = given.micro_batch or (1 if footprint.is_large else CPU_ROWS)
@@ -80,17 +79,14 @@ def plan_memory(
     working = min(world_bytes, 12 * GIB)
     offload = given.offload or _offload(usable - policy - world_bytes, working, row)
     beside = working / 2 + (world_bytes if offload == "never" else 0)
-    cache = (
-        0 if footprint.adapter_weights_per_rank else CACHE_SHARE * max(0, usable - policy - beside)
-    )
+    cache_share = 0 if footprint.adapter_weights_per_rank else CACHE_SHARE
+    cache = cache_share * max(0, usable - policy - beside)
     room = usable - policy - beside - cache
     recompute = room < FEWEST_ROWS * row if given.recompute is None else given.recompute
     row *= RECOMPUTED_SHARE if recompute else 1
-    most = (
-        min(MOST_ROWS, MOST_TOKENS // footprint.scored_tokens)
-        if footprint.is_large
-        else 4 * MOST_ROWS
-    )
+    most = 4 * MOST_ROWS
+    if footprint.is_large:
+        most = min(MOST_ROWS, MOST_TOKENS // footprint.scored_tokens)
     rows = given.micro_batch or max(1, min(most, int(room // row)))
     rollout = max(policy, world_bytes) if offload == "always" else policy + world_bytes
     peak = int(max(min(usable, rollout + working + cache), policy + beside + cache + rows * row))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,17 +59,16 @@ class Plan:
         return self.settings.success.over(self.world_config.success)
 
     def forecast(self, ranks: Ranks) -> dict[str, Any]:
-        seconds = h100_seconds(self.policy.footprint, self.world_config, self.settings, self.memory)
-        busiest = len(Ranks(ranks.device, 0, ranks.count).share(self.settings.grpo.groups))
-        hours = (
-            seconds
-            and seconds * busiest / self.settings.grpo.groups * self.settings.iterations / 3600
-        )
+        settings, hours = self.settings, None
+        if seconds := h100_seconds(self.policy.footprint, self.world_config, settings, self.memory):
+            busiest = math.ceil(settings.grpo.groups / ranks.count)
+            hours = seconds * busiest / settings.grpo.groups * settings.iterations / 3600
+            hours = min(hours, settings.hours or hours)
         return {
-            "settings": to_plain(self.settings),
+            "settings": to_plain(settings),
             "ranks": ranks.count,
             "memory": to_plain(self.memory),
-            "h100_hours": hours and min(hours, self.settings.hours or hours),
+            "h100_hours": hours,
         }
 
     def check(self, run: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> None:
@@ -104,8 +104,8 @@ def make_plan(settings: TrainSettings, ranks: Ranks) -> Plan:
     named_policy, named_world = f"The policy {settings.policy}", f"the world {settings.world}"
     files, steps, mistimed = pair_with_world(settings.policy, settings.vla, world, named_world)
     policy, rule = files.config, settings.success.over(world.success)
-    settings = replace(settings, success=SuccessChoice(rule.frames, rule.threshold))
-    settings = replace(settings, vla=files.resolved_options(settings.vla))
+    success, vla = SuccessChoice(rule.frames, rule.threshold), files.resolved_options(settings.vla)
+    settings = replace(settings, success=success, vla=vla)
     files.require_trainable(settings.adapter_rank)
     memory = plan_memory(files.footprint, world, settings, card_bytes(device), ranks.count)
 

@@ -7,12 +7,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from oneiro.algorithms.grpo.checkpoints import (
     TrainerState,
@@ -23,27 +20,18 @@ from oneiro.algorithms.grpo.checkpoints import (
 )
 from oneiro.algorithms.grpo.codeworld import CodeWorldConstraint
 from oneiro.algorithms.grpo.constraint import LOST_SUCCESS, Constraint
-from oneiro.algorithms.grpo.defences import decided_keyframes, gap_growth
-from oneiro.algorithms.grpo.evaluation import evaluate_periodically
-from oneiro.algorithms.grpo.forecast import trains_whole
+from oneiro.algorithms.grpo.defences import drop_decided_keyframes, gap_growth
+from oneiro.algorithms.grpo.evaluation import evaluate_periodically, report_evaluation
 from oneiro.algorithms.grpo.plan import Plan
-from oneiro.algorithms.grpo.worker import Worker
-from oneiro.backend.device import fast_dtype
+from oneiro.algorithms.grpo.worker import Worker, open_worker
 from oneiro.backend.noise import derive_seed
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.interrupts import AbandonedError, abandoned_at, deferred_interrupt
 from oneiro.core.monitor import SILENT, Monitor
 from oneiro.envs.real import RealEnv
-from oneiro.evaluation.results import WORRYING_GAP
-from oneiro.integrations.codeworld.rules import CodeWorldEnv
-from oneiro.integrations.wovr.reference import ReferenceEnv
-from oneiro.policies.base import TrainablePolicy
 from oneiro.runs.folder import RunFolder
 from oneiro.training.logs import MetricLog
 from oneiro.training.ranks import Ranks
-from oneiro.world_model.video.env import ImaginedEnv
-from oneiro.world_model.video.imagination import Imagination
-from oneiro.world_model.video.loading import load_world
 
 
 def train(
@@ -60,8 +48,7 @@ def train(
     ranks.require_shared(run.path)
     record = plan.record(run, ranks.device)
     plan.check(run, record, resume, overwrite)
-    env, load = _open_env(plan, ranks.device), partial(_load_policy, plan, ranks.device)
-    worker = Worker(env, load, plan.settings, plan.memory, ranks)
+    worker = open_worker(plan, ranks)
     restored = restore_latest_checkpoint(run, worker, monitor) if resume else None
     if restored:
         monitor.info(f"Resuming after iteration {restored.iteration}.")
@@ -79,7 +66,7 @@ def train(
         )
     settings = plan.settings
     if settings.drop_decided and settings.keyframe_share and not settings.borrows_rules:
-        _drop_decided(plan, worker, monitor)
+        drop_decided_keyframes(plan.starts, worker, settings.seed, monitor)
 
     ranks.wait()  # All have checked the folder before it changes.
     with ExitStack() as stack:
@@ -88,8 +75,7 @@ def train(
             if not resume:
                 run.clear()
             run.write(record)
-            first = restored.iteration + 1 if restored else 0
-            log = MetricLog(run, first)
+            log = MetricLog(run, restored.iteration + 1 if restored else 0)
         if ranks.leads and plan.real_env:
             real = RealEnv(plan.real_env, worker.policy.spec.cameras, workers)
             stack.callback(real.close)
@@ -97,17 +83,6 @@ def train(
     with staged_by_all(run.policy, ranks) as folder:
         save_policy(worker, folder)
     return log.rows if log else []
-
-
-def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
-    settings, graphs = plan.settings, plan.memory.offload == "never"
-    world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
-    imagination = Imagination(world, reference=settings.reference, fp8=settings.fp8, graphs=graphs)
-    if settings.reference:
-        return ReferenceEnv(imagination, settings.horizon)
-    if settings.safety.rule == "codeworld":
-        return CodeWorldEnv(imagination, settings.horizon)
-    return ImaginedEnv(imagination, plan.rule, settings.horizon)
 
 
 def _constraint(plan: Plan, ranks: Ranks) -> Constraint | CodeWorldConstraint | None:
@@ -118,25 +93,6 @@ def _constraint(plan: Plan, ranks: Ranks) -> Constraint | CodeWorldConstraint | 
         given, least = plan.budgets.given, plan.budgets.least
         return Constraint(given, channels, settings.safety, settings.grpo, ranks, least)
     return None
-
-
-def _load_policy(plan: Plan, device: torch.device) -> TrainablePolicy:
-    policy = plan.policy.load(device, trains_whole(plan.policy.footprint, plan.settings))
-    policy.config = replace(policy.config, seen_scenes=plan.seen_scenes)
-    return policy
-
-
-def _drop_decided(plan: Plan, worker: Worker, monitor: Monitor) -> None:
-    starts = plan.starts
-    with worker.acting():
-        own = decided_keyframes(worker, starts, plan.settings.seed) if worker.ranks.leads else []
-    if decided := worker.ranks.of_first(own):
-        say = monitor.warn if len(decided) == len(starts.keyframes) else monitor.info
-        say(
-            f"Dropping {len(decided)} of {len(starts.keyframes)} keyframes, where the world pays "
-            "for holding still."
-        )
-        starts.keyframes = np.setdiff1d(starts.keyframes, decided)
 
 
 class _Loop:
@@ -154,32 +110,31 @@ class _Loop:
     ) -> None:
         self._plan, self._settings, self._run, self._worker = plan, plan.settings, run, worker
         self._state, self._real, self._log, self._monitor = state, real, log, monitor
+        self._ranks, self._rows = worker.ranks, log.rows if log else []
         self._constraint, self._saved = _constraint(plan, worker.ranks), state.iteration
         self._exploits_world = self._warned_of_lost_success = False
         self._interrupted = threading.Event()
 
     def run(self) -> None:
-        ranks, rows = self._worker.ranks, self._log.rows if self._log else []
+        ranks, rows = self._ranks, self._rows
+        lacks_evaluation = bool(rows) and "imagined/success" not in rows[-1]
         if ranks.of_first(not rows):
             self._record(self._evaluate())
-        elif ranks.of_first(bool(rows) and "imagined/success" not in rows[-1]):
-            metrics = (
-                self._evaluate() if self._evaluation_is_due() else {}
-            )  # Ctrl-C has cut it short.
-            if metrics and self._log:
+        elif ranks.of_first(lacks_evaluation) and self._evaluation_is_due():
+            metrics = self._evaluate()  # Ctrl-C has cut it short.
+            if self._log:
                 self._log.amend(metrics)
         if self._gap_stops_run():
             return
-        with deferred_interrupt() as interrupted:
-            self._interrupted = interrupted
+        with deferred_interrupt() as self._interrupted:
             with suppress(AbandonedError):
-                self._train(interrupted)
+                self._train()
             self._save()
         if self._is_stuck() and not self._exploits_world:
             self._give_up()
 
-    def _train(self, interrupted: threading.Event) -> None:
-        settings, state, ranks = self._settings, self._state, self._worker.ranks
+    def _train(self) -> None:
+        settings, state, ranks = self._settings, self._state, self._ranks
         began = time.monotonic() - state.seconds
         with self._monitor.task("train", 1.0, self._share_done()) as progress:
             while not self._is_over():
@@ -196,8 +151,8 @@ class _Loop:
                     self._record(metrics)
                 progress(min(1.0, self._share_done()), self._describe(metrics))
                 self._exploits_world = self._evaluation_is_due() and self._gap_stops_run()
-                if any(ranks.gather(interrupted.is_set())):
-                    interrupted.set()
+                if any(ranks.gather(self._interrupted.is_set())):
+                    self._interrupted.set()
                     return
                 if self._exploits_world:
                     return
@@ -216,7 +171,7 @@ class _Loop:
                 yield
         except AbandonedError:
             abandoned = True
-        if any(self._worker.ranks.gather(abandoned)):
+        if any(self._ranks.gather(abandoned)):
             self._interrupted.set()
             raise AbandonedError
 
@@ -242,17 +197,18 @@ class _Loop:
     def _iterate(self, iteration: int) -> dict[str, float]:
         """Nothing changes before the rollouts are complete."""
         settings, plan = self._settings, self._plan
-        seeds = {
-            purpose: derive_seed(settings.seed, purpose, iteration)
+        starts_seed, rollout_seed, update_seed = (
+            derive_seed(settings.seed, purpose, iteration)
             for purpose in ("starts", "rollout", "update")
-        }
+        )
         began = time.monotonic()
         grpo, worker = settings.grpo, self._worker
         share = settings.keyframe_share if len(plan.starts.keyframes) else 0.0
-        chosen = plan.starts.choose(grpo.groups, share, seeds["starts"])
+        chosen = plan.starts.choose(grpo.groups, share, starts_seed)
         with self._abandonable():
-            experience = worker.roll_out(plan.starts.take, chosen, plan.steps, seeds["rollout"])
-        frames = sum(worker.ranks.gather(len(experience.order) * experience.counts)) * plan.steps
+            experience = worker.roll_out(plan.starts.take, chosen, plan.steps, rollout_seed)
+        chunks = 0 if experience.discarded else len(experience.order)
+        frames = sum(self._ranks.gather(chunks)) * plan.steps
         rolled_out = time.monotonic()
         weighed, safety = None, dict[str, float]()
         if self._constraint:
@@ -266,7 +222,7 @@ class _Loop:
                     "Imagined success has fallen below where it began, so the safety constraint "
                     "is giving way. The policy may end above its budget."
                 )
-        learned = worker.grpo.update(experience, iteration, seeds["update"], weighed)
+        learned = worker.grpo.update(experience, iteration, update_seed, weighed)
         ended = time.monotonic()
         return (
             safety
@@ -285,8 +241,8 @@ class _Loop:
 
     def _gap_stops_run(self) -> bool:
         """Whether imagined success has run too far ahead of measured success. If so, it warns."""
-        rows, limit = self._log.rows if self._log else [], self._settings.eval.stop_gap
-        growth = self._worker.ranks.of_first(gap_growth(rows) if self._real else 0.0)
+        rows, limit = self._rows, self._settings.eval.stop_gap
+        growth = self._ranks.of_first(gap_growth(rows) if self._real else 0.0)
         if growth > limit and rows:
             measured = [row for row in rows if "measured/success" in row]
             best = max(measured, key=lambda row: row["measured/success"])
@@ -300,29 +256,12 @@ class _Loop:
 
     def _evaluate(self) -> dict[str, float]:
         with self._abandonable(), self._worker.acting():
-            if not self._worker.ranks.leads:
+            if not self._ranks.leads:
                 return {}
             metrics = evaluate_periodically(
                 self._worker.policy, self._plan, self._worker, self._real
             )
-        sources = [source for source in ("imagined", "measured") if f"{source}/success" in metrics]
-        scores = [
-            f"{by} {metrics[f'{by}/success']:.0%} of {metrics[f'{by}/episodes']}" for by in sources
-        ]
-        message = f"Success after {self._state.iteration} iterations: {', '.join(scores)}."
-        if self._settings.constrained:
-            watched = [by for by in sources if metrics.get(f"{by}/channels", 1)]
-            rates = [f"{by} {metrics[f'{by}/unsafe']:.0%}" for by in watched]
-            message += f" Unsafe: {', '.join(rates)}."
-        self._monitor.info(message)
-        if (
-            self._real
-            and (gap := metrics["imagined/success"] - metrics["measured/success"]) > WORRYING_GAP
-        ):
-            self._monitor.warn(
-                f"Imagined success is {100 * gap:.0f} points above measured success. "
-                "The policy may be exploiting the world model."
-            )
+        report_evaluation(metrics, self._state.iteration, self._settings.constrained, self._monitor)
         return metrics
 
     def _describe(self, metrics: dict[str, float]) -> str:
@@ -338,7 +277,7 @@ class _Loop:
         return self._state.empty_streak >= self._settings.patience
 
     def _give_up(self) -> None:
-        rows = self._worker.ranks.of_first(self._log.rows if self._log else [])
+        rows = self._ranks.of_first(self._rows)
         shares = [row["train/useful_groups"] for row in rows if "train/useful_groups" in row]
         facts = (
             f"Stopped after {self._state.empty_streak} iterations in a row with 0% useful groups "

@@ -70,7 +70,7 @@ class Grpo:
         )  # fmt: skip
         self._initial_weights = self._on_the_host() if settings.kl else []
 
-    def learning_rate(self, iteration: int) -> float:
+    def _learning_rate(self, iteration: int) -> float:
         decay = self.settings.decay
         share = float(np.interp(iteration, decay, (1, FINAL_LEARNING_RATE_SHARE))) if decay else 1.0
         return self.settings.rate * share
@@ -88,7 +88,7 @@ class Grpo:
             group_advantages(scores, size, self.settings.deviation_floor),
             kept_episodes(scores, size),
         )
-        useful = (kept & experience.counts)[episode].nonzero().flatten().cpu()
+        useful = (kept & (not experience.discarded))[episode].nonzero().flatten().cpu()
         own = experience.to_pool(scores), experience.to_pool(kept), experience.order[useful]
         scores_by_rank, kept_by_rank, orders = zip(*self._ranks.gather(own), strict=True)
         everyone = torch.cat(scores_by_rank)
@@ -112,16 +112,13 @@ class Grpo:
         rows = torch.full_like(order, -1)
         rows[torch.searchsorted(order, experience.order[useful])] = useful
         length_weights = valid[0].numel() / valid.sum(dim=(1, 2))
-        chunks = _Chunks(experience.trace, advantages[episode], length_weights[episode])
+        chunks = _Chunks(dict(experience.trace), advantages[episode], length_weights[episode])
         if self.settings.kl:
-            chunks = chunks._replace(
-                trace=chunks.trace | {"at_start": self._at_start(chunks, useful)}
-            )
+            chunks.trace["at_start"] = self._at_start(chunks, useful)
+        learning_rate = self._learning_rate(iteration)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.learning_rate(iteration)
-        return (
-            metrics | self._optimise(chunks, rows, seed) | {"rate": self.learning_rate(iteration)}
-        )
+            group["lr"] = learning_rate
+        return metrics | self._optimise(chunks, rows, seed) | {"rate": learning_rate}
 
     def _optimise(self, chunks: _Chunks, rows: Tensor, seed: int) -> dict[str, float]:
         random, parts = np.random.default_rng(seed), min(self.settings.minibatches, len(rows))
@@ -145,11 +142,9 @@ class Grpo:
                 "The policy's gradient became NaN. Start again with a lower learning rate "
                 "(--grpo.rate)."
             )
-        return {
-            name: value
-            for name, value in metrics.items()
-            if self.settings.kl or "start" not in name
-        }
+        if not self.settings.kl:
+            del metrics["kl_to_start"]
+        return metrics
 
     def _gradient(self, chunks: _Chunks, minibatch: Tensor, first: bool) -> Tensor:
         """Returns this rank's terms of the minibatch's `MEANS`."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from oneiro.algorithms.grpo.experience import Experience, gather_experience
 from oneiro.algorithms.grpo.forecast import MemoryPlan, trains_whole
+from oneiro.algorithms.grpo.plan import Plan
 from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.algorithms.grpo.update import Grpo
 from oneiro.backend.device import fast_dtype, synchronize
@@ -21,10 +22,14 @@ from oneiro.backend.offload import Parkable
 from oneiro.backend.recompute import Layers
 from oneiro.core.interfaces import Observation, Step
 from oneiro.data.starts import StartBatch
+from oneiro.integrations.codeworld.rules import CodeWorldEnv
+from oneiro.integrations.wovr.reference import ReferenceEnv
 from oneiro.policies.base import TrainablePolicy
 from oneiro.training.parallel import Alone, Replicated, Sharded
 from oneiro.training.ranks import Ranks
 from oneiro.world_model.video.env import ImaginedEnv
+from oneiro.world_model.video.imagination import Imagination
+from oneiro.world_model.video.loading import load_world
 
 
 class Worker:
@@ -84,14 +89,10 @@ class Worker:
         with self.acting():
             starts = take(chosen[groups.start : groups.stop])
             experience = gather_experience(self.policy, self, starts, grpo, steps, seed, place)
-        masks = self._env.world.config.counted_channels(starts.tasks).repeat(
-            grpo.group_size, axis=0
-        )
-        experience = replace(
-            experience, counted=torch.as_tensor(masks, device=experience.counted.device)
-        )
+        by_group = self._env.world.config.counted_channels(starts.tasks)
+        counted = experience.counted.new_tensor(by_group.repeat(grpo.group_size, axis=0))
         synchronize(self.ranks.device)
-        return experience if share else experience.discarded()
+        return replace(experience, counted=counted, discarded=not share)
 
     @contextmanager
     def _worlds_turn(self) -> Iterator[None]:
@@ -112,6 +113,26 @@ class Worker:
         footprint = self.policy.footprint
         if footprint and footprint.is_large and self.ranks.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def open_worker(plan: Plan, ranks: Ranks) -> Worker:
+    def load_policy() -> TrainablePolicy:
+        policy = plan.policy.load(ranks.device, trains_whole(plan.policy.footprint, plan.settings))
+        policy.config = replace(policy.config, seen_scenes=plan.seen_scenes)
+        return policy
+
+    return Worker(_open_env(plan, ranks.device), load_policy, plan.settings, plan.memory, ranks)
+
+
+def _open_env(plan: Plan, device: torch.device) -> ImaginedEnv:
+    settings, graphs = plan.settings, plan.memory.offload == "never"
+    world = load_world(plan.world, device, fast_dtype(device), settings.sampling_steps)
+    imagination = Imagination(world, reference=settings.reference, fp8=settings.fp8, graphs=graphs)
+    if settings.reference:
+        return ReferenceEnv(imagination, settings.horizon)
+    if settings.safety.rule == "codeworld":
+        return CodeWorldEnv(imagination, settings.horizon)
+    return ImaginedEnv(imagination, plan.rule, settings.horizon)
 
 
 def _prepare(policy: TrainablePolicy, settings: TrainSettings, memory: MemoryPlan) -> None:
