@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -37,13 +36,13 @@ from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.data.corpus import Corpus, held_out_ids
 from oneiro.data.starts import copy_starts
-from oneiro.evaluation.audits.evidence import known_cost_errors
+from oneiro.evaluation.audits.evidence import inherit_faults, known_cost_errors
 from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
 from oneiro.integrations.initial_states import open_starts
 from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
 from oneiro.world_model.video.codecs.config import PATCH, CodecConfig, LightConfig
-from oneiro.world_model.video.config import Fidelity, SuccessRule, WorldConfig
+from oneiro.world_model.video.config import STARTS_FOLDER, Fidelity, SuccessRule, WorldConfig
 from oneiro.world_model.video.imagination import Imagination
 from oneiro.world_model.video.loading import (
     READERS,
@@ -148,8 +147,11 @@ def distill(
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
     student.config = replace(planned, fidelity=_fidelity(folder, student, rollouts, monitor))
-    add_starts = partial(copy_starts, starts) if starts else None
-    return job.finish(student, record, add_starts, teacher=folder)
+    with job.finishing(student, record) as staged:
+        inherit_faults(folder, staged, student.config.success)
+        if starts:
+            copy_starts(starts, staged / STARTS_FOLDER)
+    return student.config
 
 
 def _identity(

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from oneiro.core.files import copy_files, staged_folder
 from oneiro.core.ownership import own_files
-from oneiro.evaluation.audits.evidence import inherit_faults
 from oneiro.runs.fit_folder import FitFolder, is_begun, is_finished, unfinished_settings
-from oneiro.world_model.video.config import STARTS_FOLDER, VIDEOS_FOLDER, WorldConfig
+from oneiro.world_model.video.config import STARTS_FOLDER, WorldConfig
 from oneiro.world_model.video.loading import read_world_config
 from oneiro.world_model.video.model import World
 
@@ -31,26 +31,14 @@ class Job(FitFolder):
         self.accept_finished(config.fit.get("settings", {}))
         return config
 
-    def finish(
-        self,
-        world: World,
-        record: dict[str, Any],
-        add_starts: Callable[[Path], None] | None = None,
-        add_videos: Callable[[Path], None] | None = None,
-        teacher: Path | None = None,
-    ) -> WorldConfig:
+    @contextmanager
+    def finishing(self, world: World, record: dict[str, Any]) -> Iterator[Path]:
+        """Saves the world model in a folder, which the caller adds to before it becomes `out`."""
         world.config = replace(world.config, fit=record | {"settings": self.settings})
         with staged_folder(self.out) as folder:
             world.save(folder)
-            if teacher:
-                inherit_faults(teacher, folder, world.config.success)
-            if add_starts:
-                add_starts(folder / STARTS_FOLDER)
-            else:  # They are pictures, and outlast a refit.
-                copy_files(
-                    filter(Path.is_file, own_files(self.out / STARTS_FOLDER)), self.out, folder
-                )
-            if add_videos:
-                add_videos(folder / VIDEOS_FOLDER)
+            yield folder
+            if not (folder / STARTS_FOLDER).exists():  # They are pictures, and outlast a refit.
+                earlier = filter(Path.is_file, own_files(self.out / STARTS_FOLDER))
+                copy_files(earlier, self.out, folder)
         self.discard()
-        return world.config

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -37,7 +36,7 @@ from oneiro.core.spec import WORLD_FILE
 from oneiro.data.corpus import Corpus
 from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
-from oneiro.world_model.video.config import WorldConfig
+from oneiro.world_model.video.config import VIDEOS_FOLDER, WorldConfig
 from oneiro.world_model.video.model import World
 
 # These change nothing that is learned.
@@ -113,9 +112,11 @@ def fit_world(
         record["held_out"] = checked
     else:
         monitor.warn("With fewer than 9 scenes none is held out, so this world is unchecked.")
-    filmed = stages.held_out[:: max(1, len(stages.held_out) // max(1, settings.videos))]
-    film = partial(film_held_out, world, corpus, filmed[: settings.videos], deadline)
-    return job.finish(world, record, add_videos=film if filmed and settings.videos else None)
+    spread = validation[:: max(1, len(validation) // max(1, settings.videos))]
+    with job.finishing(world, record) as folder:
+        if filmed := spread[: settings.videos]:
+            film_held_out(world, corpus, filmed, deadline, folder / VIDEOS_FOLDER)
+    return world.config
 
 
 def _plan(
