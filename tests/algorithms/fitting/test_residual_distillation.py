@@ -85,7 +85,7 @@ def actions_of(folder, seen, spec):
 
 
 def labels_of(folder, episode, every):
-    examples = open_teacher(folder, NO_OPTIONS).relabel([episode], [every], 0, CPU, SILENT)
+    examples = open_teacher(folder, NO_OPTIONS).relabel([episode], every, 0, CPU, SILENT)
     return np.stack([example.actions for example in examples])
 
 

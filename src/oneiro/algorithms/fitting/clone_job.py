@@ -23,13 +23,16 @@ class _Receipt:
 
 
 class CloneJob(FitFolder):
-    @property
-    def checkpoint(self) -> Path:
-        return self.work / "policy.safetensors"
+    def __init__(
+        self, out: Path, settings: dict[str, Any], resume: bool, overwrite: bool, monitor: Monitor
+    ) -> None:
+        super().__init__(out, settings)
+        self._resume, self._overwrite, self.monitor = resume, overwrite, monitor
+        self.checkpoint = self.work / "policy.safetensors"
 
     def finished(self) -> dict[str, Any] | None:
-        """The result, if this very fit has been done."""
-        if not is_finished(self.out):
+        """The result, if this very fit is resumed and has been done."""
+        if not (self._resume and is_finished(self.out)):
             return None
         if not (self.out / RECEIPT_FILE).is_file():
             raise OneiroError(
@@ -38,11 +41,13 @@ class CloneJob(FitFolder):
             )
         receipt = read_document(self.out / RECEIPT_FILE, "cloning", _Receipt)
         self.accept_finished(receipt.settings)
+        self.monitor.info(f"{self.out} is already fitted.")
         return receipt.result
 
-    def begin(self, resume: bool, overwrite: bool, monitor: Monitor) -> None:
+    def begin(self) -> None:
         """With neither flag, the same fit goes on, and another takes its place."""
-        if self.begun and not (resume or overwrite):
+        resume, monitor = self._resume, self.monitor
+        if self.begun and not (resume or self._overwrite):
             if changed := changes(unfinished_settings(self.out), self.settings):
                 monitor.warn(f"Starting again: the unfinished fit differs ({changed[0]}).")
             resume = not changed
@@ -51,4 +56,5 @@ class CloneJob(FitFolder):
         self.open(resume, overwrite=True)
 
     def leave_receipt(self, folder: Path, result: dict[str, Any]) -> None:
-        write_document(folder / RECEIPT_FILE, "cloning", _Receipt(self.settings, result))
+        if self._resume:
+            write_document(folder / RECEIPT_FILE, "cloning", _Receipt(self.settings, result))

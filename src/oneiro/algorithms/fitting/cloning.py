@@ -13,7 +13,6 @@ import torch
 
 from oneiro.algorithms.fitting.clone_job import CloneJob
 from oneiro.algorithms.fitting.imitation import imitate, read_every, require_room
-from oneiro.algorithms.fitting.material import successes_in
 from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import NothingToLearnError, OneiroError
@@ -47,30 +46,26 @@ def clone_policy(
     monitor: Monitor = SILENT,
 ) -> dict[str, Any]:
     corpus, start = _plan(datasets, settings, monitor)
-    if start:
-        start.require_cloning_loss()
     check_output_folder(out, POLICY_FILE, overwrite, resume)
     chosen = choose_episodes(corpus, settings, monitor)
     every = {n: settings.every or _chunk_of(corpus.dataset_of(n), start) for n in chosen}
     require_room(corpus, every)
     # Inputs may move, so they are known by their contents.
-    given: dict[str, object] = {
+    given = {
         "init": start and fingerprint(start.folder),
         "episodes": episodes_digest(corpus, chosen),
+        "every": max(every.values()),
     }
-    given["every"] = max(every.values())
-    job = CloneJob(out, to_plain(settings) | given)
-    if resume and (finished := job.finished()):
-        monitor.info(f"{out} is already fitted.")
+    job = CloneJob(out, to_plain(settings) | given, resume, overwrite, monitor)
+    if finished := job.finished():
         return {"policy": str(out)} | finished
     monitor.warn_each(corpus.warnings)
     if (start.config.spec if start else corpus.spec).action.assumed and not (resume and job.begun):
         corpus.require_known_actions("--actions")
     episodes = read_every(corpus, every, workers)
     return {"policy": str(out)} | fit_and_export(
-        job, start, corpus, episodes, list(every.values()), len(chosen), settings, device,
-        resume=resume, overwrite=overwrite, monitor=monitor,
-    )  # fmt: skip
+        job, start, corpus, episodes, list(every.values()), len(chosen), settings, device
+    )
 
 
 def fit_and_export(
@@ -82,16 +77,13 @@ def fit_and_export(
     recorded: int,
     settings: CloneSettings,
     device: torch.device,
-    *,
-    resume: bool,
-    overwrite: bool,
-    monitor: Monitor,
     check: Callable[[TrainablePolicy], dict[str, Any]] = lambda policy: {},
 ) -> dict[str, Any]:
     """The `episodes` were made of so many `recorded` ones, and each holds one frame in `every`.
 
     `check` may refuse the fitted policy before it is written, or give further facts to report.
     """
+    monitor = job.monitor
     with staged_folder(job.out) as folder:
         torch.manual_seed(settings.seed)
         policy = _prepared(start, corpus, episodes, settings, folder, device)
@@ -99,7 +91,7 @@ def fit_and_export(
         policy.config = replace(policy.config, seen_scenes=scenes)
         # Muon suits a new transformer. A trained one, or five demonstrations, want smaller steps.
         muon = policy.suits_muon and not start
-        job.begin(resume, overwrite, monitor)
+        job.begin()
         summary = imitate(policy, episodes, every, settings, device, muon, monitor, job.checkpoint)
         checked = check(policy)
         policy.export(folder, monitor)
@@ -111,8 +103,7 @@ def fit_and_export(
             "steps": summary.steps,
             "seconds": summary.seconds,
         }
-        if resume:
-            job.leave_receipt(folder, result)
+        job.leave_receipt(folder, result)
     job.discard()
     return result
 
@@ -125,8 +116,7 @@ def _plan(
     if not settings.init:
         cameras = settings.cameras or settings.vla.cameras or ()
         corpus = Corpus(datasets, cameras, settings.state, settings.every or 0)
-        corpus = corpus.seen_as(_stated(corpus.spec, settings))
-        return corpus, None
+        return corpus.seen_as(_stated(corpus.spec, settings)), None
     require_log_probs(local_folder(settings.init))
     robot = _stated(Dataset(datasets[0]).spec, settings)
     start = open_policy(settings.init, settings.vla, robot)
@@ -144,6 +134,7 @@ def _plan(
             targets = replace(needs.action, kinds=shown.kinds, rest=shown.rest, rests_at_pose=True)
             needs = replace(needs, action=targets)
         start = replace(start, config=replace(start.config, spec=_stated(needs, settings)))
+    start.require_cloning_loss()
     return corpus, start
 
 
@@ -182,14 +173,15 @@ def _prepared(
 
 
 def choose_episodes(corpus: Corpus, settings: CloneSettings, monitor: Monitor) -> list[int]:
-    numbers = list(range(len(corpus)))
-    if settings.successes_only:
-        corpus.require_success_labels()
-        numbers = successes_in(corpus)
-        if not numbers:
-            raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
-        monitor.info(f"Cloning the {len(numbers)} successes among {len(corpus)} episodes.")
-    return numbers
+    if not settings.successes_only:
+        return list(range(len(corpus)))
+    corpus.require_success_labels()
+    episodes = corpus.stream(range(len(corpus)), frames=False)
+    successes = [number for number, episode in enumerate(episodes) if episode.succeeded]
+    if not successes:
+        raise NothingToLearnError(f"{corpus} holds no success. Leave out --successes-only.")
+    monitor.info(f"Cloning the {len(successes)} successes among {len(corpus)} episodes.")
+    return successes
 
 
 def _chunk_of(dataset: Dataset, start: PolicyCheckpoint | None) -> int:

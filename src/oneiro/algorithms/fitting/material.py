@@ -89,10 +89,5 @@ def outcomes_in(corpus: Corpus, numbers: list[int]) -> set[bool]:
     return outcomes
 
 
-def successes_in(corpus: Corpus) -> list[int]:
-    episodes = corpus.stream(range(len(corpus)), frames=False)
-    return [number for number, episode in enumerate(episodes) if episode.succeeded]
-
-
 def count_frames(corpus: Corpus, numbers: list[int]) -> int:
     return sum(corpus.entries[number].length for number in numbers)

@@ -61,15 +61,15 @@ def distil_residual(
     every = dict.fromkeys(chosen, spacing)
     require_room(corpus, every)
     given = {"teacher": fingerprint(teacher.folder), "episodes": episodes_digest(corpus, chosen)}
-    job = CloneJob(out, to_plain(settings) | given | {"every": spacing})
+    identity = to_plain(settings) | given | {"every": spacing}
+    job = CloneJob(out, identity, resume, overwrite, monitor)
     facts = {"policy": str(out), "teacher": str(teacher.folder), "base": str(student.folder)}
     monitor.warn_each([*corpus.warnings, *student.warnings, *_differences(teacher, out)])
-    if resume and (finished := job.finished()):
-        monitor.info(f"{out} is already fitted.")
+    if finished := job.finished():
         return facts | finished
 
     recorded = read_every(corpus, every, workers)
-    examples = teacher.relabel(recorded, [spacing] * len(chosen), settings.seed, device, monitor)
+    examples = teacher.relabel(recorded, spacing, settings.seed, device, monitor)
     del recorded
     lengths = [len(example) for example in examples]
     compared = _sample(examples)
@@ -88,34 +88,32 @@ def distil_residual(
         return {"change": change.bounds}
 
     return facts | fit_and_export(
-        job, student, corpus, examples, lengths, len(chosen), settings, device,
-        resume=resume, overwrite=overwrite, monitor=monitor, check=check,
-    )  # fmt: skip
+        job, student, corpus, examples, lengths, len(chosen), settings, device, check
+    )
 
 
 def learned_from(policy: Path) -> list[Path]:
     """The datasets of the world model that a run's residual was trained in."""
     rounds, run = ImproveFolder(policy.parent), RunFolder(policy.parent)
     if rounds.exists() and (finished := rounds.finished_rounds()):
-        last = rounds.round(finished[-1].number)
-        run, world = last.train, last.world
+        world = rounds.round(finished[-1].number).world
     elif run.exists():
         world = run.path / str(run.read().settings.get("world"))
     else:
         raise OneiroError(f"{policy} lies in no run. {NAME_DATASETS.format(policy)}")
     if not world.is_dir():
         raise OneiroError(f"The world model {world} is gone. {NAME_DATASETS.format(policy)}")
-    return [_found(world / root, policy) for root in read_latent_config(world).datasets]
+    return [_locate(world / root, policy) for root in read_latent_config(world).datasets]
 
 
-def _found(dataset: Path, policy: Path) -> Path:
+def _locate(dataset: Path, policy: Path) -> Path:
     """One that the run recorded has moved with the run."""
     run = ImproveFolder(policy.parent)
     inside = run.path.joinpath(*dataset.parts[-3:])  # As rounds/1/episodes.
-    places = [dataset, inside] if run.exists() else [dataset]
-    for place in places:
-        if place.is_dir():
-            return place
+    if dataset.is_dir():
+        return dataset
+    if run.exists() and inside.is_dir():
+        return inside
     raise OneiroError(f"The dataset {dataset} is gone. {NAME_DATASETS.format(policy)}")
 
 

@@ -57,9 +57,13 @@ class Teacher:
         return self.config.residual.limits if self.config.residual else None
 
     def relabel(
-        self, episodes: Sequence[Episode], every: Sequence[int], seed: int,
-        device: torch.device, monitor: Monitor,
-    ) -> list[Episode]:  # fmt: skip
+        self,
+        episodes: Sequence[Episode],
+        every: int,
+        seed: int,
+        device: torch.device,
+        monitor: Monitor,
+    ) -> list[Episode]:
         """One short episode for each frame: the chunk that the teacher would play from there.
 
         The `episodes` hold one frame in `every`. What was really played in them is not used.
@@ -71,9 +75,9 @@ class Teacher:
         ]
         examples = []
         with monitor.task("label", len(episodes)) as progress:
-            for number, (episode, own) in enumerate(zip(episodes, every, strict=True)):
+            for number, episode in enumerate(episodes):
                 stop_if_asked()
-                rows, states = np.arange(len(episode.frames)), episode.states[::own]
+                rows, states = np.arange(len(episode.frames)), episode.states[::every]
                 seen = Observation(rows, episode.frames, states, (episode.instruction,) * len(rows))
                 shown = seen.narrowed(spec, base.spec)
                 noise = RowNoise(derive_seed(seed, "teacher", number), len(rows), device)
