@@ -159,8 +159,9 @@ class _Fit:
                 self._seconds = reports[0][0]
                 if int(CHECKS * self._done()) > int(CHECKS * done):
                     self._selection.check(self._steps)
-                held_out = "".join(f", held out {v:.4g}" for _, v in self._selection.curve[-1:])
-                note = f"step {self._steps}, loss {loss:.4g}{held_out}"
+                note = f"step {self._steps}, loss {loss:.4g}"
+                if self._selection.curve:
+                    note += f", held out {self._selection.curve[-1][1]:.4g}"
                 progress(self._done(), note, {"loss": loss})
                 if any(stopping for _, stopping in reports):
                     interrupted.set()
@@ -225,7 +226,8 @@ class _Fit:
         if not (self._setup.checkpoint and self._ranks.leads):
             return
         tensors = {f"model.{name}": tensor for name, tensor in self._weights.items()}
-        tensors |= {} if self._finished else self._optimizer.state_tensors()
+        if not self._finished:
+            tensors |= self._optimizer.state_tensors()
         position = {
             "steps": torch.tensor(self._steps),
             "seconds": torch.tensor(self._seconds, dtype=torch.float64),

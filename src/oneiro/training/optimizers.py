@@ -33,12 +33,7 @@ class FitOptimizer:
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         device = self._parameters[0].device
         self.learning_rate = torch.zeros((), device=device)
-        self._matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for layer in model.modules() if muon else ():
-            kinds = nn.Linear, nn.Conv2d, nn.Conv3d
-            is_matrix = isinstance(layer, kinds) and _learns_in_fp32(layer.weight)
-            if is_matrix and min((weight := layer.weight).flatten(1).shape) >= NARROWEST_MATRIX:  # type: ignore[operator]
-                self._matrices[weight.shape].append(weight)  # type: ignore[index,arg-type]
+        self._matrices = _hidden_matrices(model) if muon else {}
         self._momenta = {
             shape: torch.zeros(len(weights), *shape, device=device)
             for shape, weights in self._matrices.items()
@@ -91,6 +86,16 @@ class FitOptimizer:
     def _own_tensors(self) -> dict[str, Tensor]:
         kinds = {"muon": list(self._momenta.values()), "remainder": self._remainders}
         return {f"{kind}.{n}": value for kind in kinds for n, value in enumerate(kinds[kind])}
+
+
+def _hidden_matrices(model: nn.Module) -> dict[torch.Size, list[Tensor]]:
+    by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+            weight = layer.weight
+            if _learns_in_fp32(weight) and min(weight.flatten(1).shape) >= NARROWEST_MATRIX:
+                by_shape[weight.shape].append(weight)
+    return by_shape
 
 
 def _learns_in_fp32(weight: Tensor) -> bool:

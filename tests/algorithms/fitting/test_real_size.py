@@ -60,7 +60,7 @@ def test_a_pace_that_is_already_set_is_kept(quick, tmp_path):
 @pytest.mark.slow
 def test_minutes_count_reading_and_checking(oneiro, dots, tmp_path, monkeypatch):
     """On this clock an episode takes 3 s to decode, and a batch of the dynamics 1 s."""
-    now, stream, losses, step = [0.0], Corpus.stream, dynamics._Teacher.losses, FitOptimizer.step
+    now, stream, losses, step = [0.0], Corpus.stream, dynamics._Objective.losses, FitOptimizer.step
 
     def slow_stream(*arguments, **options):
         for episode in stream(*arguments, **options):
@@ -76,7 +76,7 @@ def test_minutes_count_reading_and_checking(oneiro, dots, tmp_path, monkeypatch)
 
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     monkeypatch.setattr(Corpus, "stream", slow_stream)
-    monkeypatch.setattr(dynamics._Teacher, "losses", taking(1, losses))
+    monkeypatch.setattr(dynamics._Objective, "losses", taking(1, losses))
     monkeypatch.setattr(FitOptimizer, "step", taking(1, step))
     monkeypatch.setattr("oneiro.algorithms.fitting.latent_cache.SHARD_BYTES", 1)
     oneiro("fit", "world", dots, "--out", tmp_path / "w", *TINY_SIZES, "--minutes", 1)

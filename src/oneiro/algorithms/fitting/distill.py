@@ -26,7 +26,7 @@ from oneiro.algorithms.fitting.material import (
 )
 from oneiro.algorithms.fitting.pretrained import adapter_rank, needs_recompute
 from oneiro.algorithms.fitting.settings import DistillSettings
-from oneiro.algorithms.fitting.stages import Learners, Stages, deadline_in
+from oneiro.algorithms.fitting.stages import FitScope, Stages, deadline_in
 from oneiro.backend.device import card_bytes, fast_dtype, release_memory
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
@@ -142,7 +142,7 @@ def distill(
     if planned.codec != config.codec:
         stages.fit_codec(load_parts(folder, {"codec": fast_dtype(device)}, device)[1]["codec"])
     recompute = needs_recompute(planned, rank, settings.dynamics_fit.batch, card_bytes(device))
-    record = stages.fit_after_codec(Learners(rank, recompute=recompute))
+    record = stages.fit_after_codec(FitScope(rank, recompute=recompute))
     record["adapter_rank"] = rank
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 

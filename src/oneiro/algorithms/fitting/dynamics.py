@@ -31,11 +31,11 @@ class _Examples(NamedTuple):
     weight: Tensor  # [B]
 
 
-class _Teacher:
+class _Objective:
     """Draws noised windows, and scores the dynamics on them."""
 
-    def __init__(self, world: World, store: LatentStore, how: WorldTraining) -> None:
-        self._world, self._store, self._how = world, store, how
+    def __init__(self, world: World, store: LatentStore, settings: WorldTraining) -> None:
+        self._world, self._store, self._settings = world, store, settings
         levels = training_levels(world.config.sampler.shift)
         self._sigmas, self._weights = (table.to(world.device) for table in levels)
 
@@ -44,46 +44,46 @@ class _Teacher:
         level = torch.randint(len(self._sigmas), (count,), generator=random, device=device)
         kind, memory = torch.rand(2, count, generator=random, device=device)
         # The schedule gives pure noise no weight, yet one-step sampling sees nothing else.
-        pure = kind < self._how.pure_noise_share
+        pure = kind < self._settings.pure_noise_share
         return _Examples(
             windows.latents,
             self._world.scale_actions(windows.actions),
             torch.randn(windows.latents.shape, generator=random, device=device),
             torch.where(pure, 1, self._sigmas[level]),
-            memory * self._how.memory_noise,
+            memory * self._settings.memory_noise,
             torch.where(pure, 1, self._weights[level]),
         )
 
     def losses(self, examples: _Examples) -> Tensor:
         with mixed_precision(self._world.device):
-            errors = flow_loss(self._world.dynamics, *examples[:5], self._how.huber)
+            errors = flow_loss(self._world.dynamics, *examples[:5], self._settings.huber)
         return examples.weight * errors
 
 
 def dynamics_loss(
-    world: World, store: LatentStore, how: WorldTraining, ranks: Ranks, batch: int
+    world: World, store: LatentStore, settings: WorldTraining, ranks: Ranks, batch: int
 ) -> BatchLoss:
     """All ranks draw the same batch and each takes its share, so their number changes nothing."""
-    teacher, batch = _Teacher(world, store, how), max(batch, ranks.count)
+    objective, batch = _Objective(world, store, settings), max(batch, ranks.count)
     share = ranks.share(batch)
 
     def loss(_done: Tensor) -> Tensor:
-        own = _Examples(*(values[share.start : share.stop] for values in teacher.draw(batch)))
-        return teacher.losses(own).sum() * (ranks.count / batch)
+        own = _Examples(*(values[share.start : share.stop] for values in objective.draw(batch)))
+        return objective.losses(own).sum() * (ranks.count / batch)
 
     return loss
 
 
 def held_out_loss(
-    world: World, store: LatentStore, how: WorldTraining, batch: int, batches: int
+    world: World, store: LatentStore, settings: WorldTraining, batch: int, batches: int
 ) -> Callable[[], float]:
     """Every call sees the same windows under the same noise."""
-    teacher = _Teacher(world, store, how)
+    objective = _Objective(world, store, settings)
 
     @torch.no_grad()
     def loss() -> float:
-        random = torch.Generator(world.device).manual_seed(how.seed)
-        losses = [teacher.losses(teacher.draw(batch, random)) for _ in range(batches)]
+        random = torch.Generator(world.device).manual_seed(settings.seed)
+        losses = [objective.losses(objective.draw(batch, random)) for _ in range(batches)]
         return torch.cat(losses).mean().item()
 
     return loss

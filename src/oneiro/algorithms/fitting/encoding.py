@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
@@ -67,7 +67,8 @@ def encode_episodes(world: World, episodes: Iterable[Episode]) -> Encoded:
         if episode.rest is not None:
             parts["rests"].append(torch.tensor(episode.rest[None]))
         parts["first_frames"].append(torch.tensor(episode.frames[: int(whole)]))
-    parts["latents"] += [encode(world, waiting)] if waiting else []
+    if waiting:
+        parts["latents"].append(encode(world, waiting))
     return {name: torch.cat(values) for name, values in parts.items()}
 
 
@@ -97,19 +98,14 @@ def _encode_blocks(world: World, episodes: list[np.ndarray]) -> Tensor:
     blocks = np.arange(len(firsts))[:, None] + np.arange(1 - FRAMES_PER_LATENT, 1)
     indices = torch.as_tensor(np.maximum(blocks, firsts[:, None]), device=world.device)
     frames = torch.as_tensor(np.concatenate(episodes), device=world.device)
-    return torch.cat([latents.half() for latents in block_latents(world, frames, indices)])
-
-
-def block_latents(world: World, frames: Tensor, indices: Tensor) -> Iterator[Tensor]:
-    """[B, C, V * h, w], pass by pass, for [N, 4] rising indices into [T, V, H, W, 3] frames."""
-    codec = cast(BlockCodec, world.codec)
-    for part in indices.split(
-        min(MOST_BLOCKS, frames_per_pass(frames[0, 0].numel() // 3, frames.device))
-    ):
+    codec, latents = cast(BlockCodec, world.codec), []
+    size = min(MOST_BLOCKS, frames_per_pass(frames[0, 0].numel() // 3, frames.device))
+    for part in indices.split(size):
         first, last = int(part[0, 0]), int(part[-1, -1])
         with mixed_precision(world.device):
             views = [
                 codec.encode_overlapping(view, part - first)
                 for view in frames[first : last + 1].unbind(1)
             ]
-        yield torch.cat(views, dim=2)
+        latents.append(torch.cat(views, dim=2).half())
+    return torch.cat(latents)

@@ -62,9 +62,8 @@ class LatentCache:
             for members, size in self._cut(own):
                 name = self._codec.copy()
                 for number, episode in zip(members, episodes, strict=False):
-                    name.update(
-                        repr((self._corpus.stored_as(number), episode.instruction)).encode()
-                    )
+                    stored = self._corpus.stored_as(number)
+                    name.update(repr((stored, episode.instruction)).encode())
                     name.update(episode.actions.tobytes() + episode.success.tobytes())
                     name.update(b"" if episode.rest is None else episode.rest.tobytes())
                 path = self._folder / f"{name.hexdigest()[:32]}.safetensors"
@@ -78,9 +77,8 @@ class LatentCache:
         passes = HURRIED_PASSES if math.isfinite(deadline) else 1
         own = missing[self._ranks.number :: self._ranks.count]
         if own:
-            self._write(
-                [shards[n] for first in range(passes) for n in own[first::passes]], deadline
-            )
+            in_passes = [shards[n] for first in range(passes) for n in own[first::passes]]
+            self._write(in_passes, deadline)
         self._ranks.wait()
         there = self._ranks.of_first([shard.path.is_file() for shard in shards])
         return [shard for shard, flag in zip(shards, there, strict=True) if flag]

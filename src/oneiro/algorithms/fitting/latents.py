@@ -38,20 +38,17 @@ class LatentStore:
     def fill(self, parts: list[Encoded]) -> None:
         """Hold these instead. They are used up, so that they are never in memory twice."""
         device, self.latents = self._device, torch.empty(0)
-        self.actions, self.success, self.lengths, self.text, self.first_frames = (
-            torch.cat([part[name] for part in parts]).to(device)
-            for name in ("actions", "success", "lengths", "text", "first_frames")
-        )
+
+        def joined(name: str) -> Tensor:
+            return torch.cat([part[name] for part in parts]).to(device)
+
+        self.actions, self.success = joined("actions"), joined("success")
+        self.lengths, self.text = joined("lengths"), joined("text")
+        self.first_frames = joined("first_frames")
         unknown = torch.zeros(len(self.actions), 0, device=device)
-        self.violations, self.states = (
-            torch.cat([part[name] for part in parts]).to(device) if name in parts[0] else unknown
-            for name in ("violations", "states")
-        )
-        self._rests = (
-            torch.cat([part["rests"] for part in parts]).to(device)
-            if "rests" in parts[0]
-            else self._rest.expand(len(self), -1)
-        )
+        self.violations = joined("violations") if "violations" in parts[0] else unknown
+        self.states = joined("states") if "states" in parts[0] else unknown
+        self._rests = joined("rests") if "rests" in parts[0] else self._rest.expand(len(self), -1)
         sizes, shape = [len(part["latents"]) for part in parts], parts[0]["latents"].shape[1:]
         self.latents = torch.empty(sum(sizes), *shape, dtype=torch.float16, device=device)
         for rows in self.latents.split(sizes):

@@ -45,7 +45,9 @@ def is_large(config: WorldConfig) -> bool:
 
 
 def adapter_rank(config: WorldConfig, given: int | None) -> int:
-    return ADAPTER_RANK * is_large(config) if given is None else given
+    if given is not None:
+        return given
+    return ADAPTER_RANK if is_large(config) else 0
 
 
 def needs_recompute(config: WorldConfig, rank: int, batch: int, card: int | None) -> bool:
@@ -77,7 +79,8 @@ class PretrainedInit:
         if self._is_ours and not is_large(self.config):
             return {}
         tables = ["world", "adapters" if adapter_rank(self.config, rank) else "whole"]
-        tables += ["several_steps"] * (self.config.sampler.steps > 1)
+        if self.config.sampler.steps > 1:
+            tables.append("several_steps")
         defaults: dict[str, Any] = {}
         for table in tables:
             defaults = merged(defaults, architecture_defaults("wan", table))
@@ -184,9 +187,13 @@ class PretrainedInit:
         return config
 
     def load(
-        self, config: WorldConfig, new_actions: bool, rank: int, device: torch.device,
-        new_head: bool = False,
-    ) -> World:  # fmt: skip
+        self,
+        config: WorldConfig,
+        new_actions: bool,
+        rank: int,
+        device: torch.device,
+        new_head: bool,
+    ) -> World:
         """Large networks are held in the device's fast precision, and all else in fp32."""
         coarse = fast_dtype(device) if is_large(config) else torch.float32
         build, dynamics = part_builders(config), self._part("dynamics")
@@ -208,7 +215,8 @@ class PretrainedInit:
             name: loaded(name, self._part(name), torch.float32)
             if self._is_ours and reusable[name]
             else build[name]()
-            for name in filter(build.__contains__, reusable)
+            for name in reusable
+            if name in build
         }
         return World(
             config,

@@ -43,23 +43,23 @@ def find_rivals(store: LatentStore) -> Rivals | None:
     successes = torch.bincount(task_of[store.succeeded], minlength=len(texts))
     known = named & (successes >= FEWEST_SUCCESSES)
     opposed = (known[:, None] & named).fill_diagonal_(False)
-    looks = {
-        task: _looks(store, (store.succeeded & (task_of == task)).nonzero().flatten())
+    appearances = {
+        task: _appearance(store, (store.succeeded & (task_of == task)).nonzero().flatten())
         for task in known.nonzero().flatten().tolist()
     }
-    for first, second in combinations(looks, 2):
-        if max(map(separation, looks[first], looks[second])) < LEAST_SEPARATION:
+    for first, second in combinations(appearances, 2):
+        if max(map(separation, appearances[first], appearances[second])) < LEAST_SEPARATION:
             opposed[first, second] = opposed[second, first] = False
     return Rivals(texts, opposed) if opposed.any() else None
 
 
-def _looks(store: LatentStore, episodes: Tensor) -> list[Tensor]:
+def _appearance(store: LatentStore, episodes: Tensor) -> list[Tensor]:
     """Each [N, features]: how successes end, what changed, and that wherever it happened."""
     episodes = episodes[:: -(-len(episodes) // MOST_COMPARED)]
     last = (store.lengths[episodes] - 1) // store.stride * store.stride
     begun, ended = (store.windows(episodes, s).latents[:, :, 1] for s in (0 * last, last))
     change = (ended - begun).abs()  # [N, C, h, w]
-    return [look.flatten(1).half() for look in (ended, change, change.amax(dim=(2, 3)))]
+    return [view.flatten(1).half() for view in (ended, change, change.amax(dim=(2, 3)))]
 
 
 def separation(first: Tensor, second: Tensor) -> float:

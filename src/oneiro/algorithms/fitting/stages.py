@@ -64,7 +64,7 @@ def deadline_in(minutes: float | None) -> float:
 
 
 @dataclass(frozen=True)
-class Learners:
+class FitScope:
     """What of the dynamics learns, and how."""
 
     adapter_rank: int = 0
@@ -87,7 +87,7 @@ class Stages:
     training: list[int]
     held_out: list[int]
     """The validation episodes, which choose the weights to keep and calibrate the probabilities."""
-    how: WorldTraining
+    settings: WorldTraining
     work: Path
     """Where checkpoints go, and are resumed from."""
     deadline: float
@@ -105,12 +105,12 @@ class Stages:
         # As it will be stored, so that a later fit finds the same latents.
         self.world.codec.half().float()
 
-    def fit_after_codec(self, learners: Learners) -> dict[str, Any]:
+    def fit_after_codec(self, scope: FitScope) -> dict[str, Any]:
         """Returns the record of all stages."""
-        world, how = self.world, self.how
+        world, settings = self.world, self.settings
         place = self.cache or self.work / "latents"
         cache = LatentCache(place, world, self.corpus, self.ranks, self.workers, self.monitor)
-        if learners.real and self.held_out:
+        if scope.real and self.held_out:
             self._held_out_store = self._encode_held_out(cache)
         shards = cache.encode(cache.shards(self.training), self._end_of("encoding"))
         if (episodes := sum(len(shard.numbers) for shard in shards)) < len(self.training):
@@ -121,43 +121,44 @@ class Stages:
         store = LatentStore(world)
 
         def load(chosen: list[int]) -> int:
-            store.fill([self._read(shards[position], learners.real) for position in chosen])
+            store.fill([self._read(shards[position], scope.real) for position in chosen])
             return len(store.places)
 
-        rotation = Rotation([shard.size for shard in shards], load, world.device, how.seed)
-        self.fit_dynamics(store, rotation, learners)
+        rotation = Rotation([shard.size for shard in shards], load, world.device, settings.seed)
+        self._fit_dynamics(store, rotation, scope)
         if self.ranks.leads:
             imagined = imagined_blocks(world, store, self._affordable_replays(), self.monitor)
-            loss = partial(reward_model_loss, world, store, imagined, noise=how.head_noise)
-            self._run("head", world.reward_model, how.head_fit, loss, Setup())
-            if learners.real:
+            loss = partial(reward_model_loss, world, store, imagined, noise=settings.head_noise)
+            self._run("head", world.reward_model, settings.head_fit, loss, Setup())
+            if scope.real:
                 self._fit_readers(store, imagined)
         return {"episodes": episodes, "device": describe_device(world.device)} | self.record
 
-    def fit_dynamics(self, store: LatentStore, rotation: Rotation, learners: Learners) -> None:
-        world, how, stage = self.world, self.how, self.how.dynamics_fit
+    def _fit_dynamics(self, store: LatentStore, rotation: Rotation, scope: FitScope) -> None:
+        world, settings, stage = self.world, self.settings, self.settings.dynamics_fit
         dynamics, batch = world.dynamics, self._batch(stage)
         # A large model keeps a GPU busy by itself, and has no memory to spare for a graph.
         setup = Setup(
             renew=partial(rotation.renew, batch=batch),
             ranks=self.ranks,
-            graphed=not (learners.recompute or is_large(world.config)),
+            graphed=not (scope.recompute or is_large(world.config)),
         )
         if self._held_out_store and len(self._held_out_store.places):
             own = -(-batch // self.ranks.count)
-            check_of = partial(held_out_loss, world, self._held_out_store, how, own)
+            check_of = partial(held_out_loss, world, self._held_out_store, settings, own)
             setup = replace(setup, held_out_loss=check_of(self._checked_batches(check_of(1))))
-        torch.manual_seed(derive_seed(how.seed, "dynamics"))  # The ranks must draw alike.
-        dynamics.blocks.recompute, rank = learners.recompute, learners.adapter_rank
-        predicting = partial(dynamics_loss, world, store, how, self.ranks)
-        if learners.old_action_weights:
-            with mapped_actions(dynamics, learners.old_action_weights) as mapping:
+        torch.manual_seed(derive_seed(settings.seed, "dynamics"))  # The ranks must draw alike.
+        dynamics.blocks.recompute, rank = scope.recompute, scope.adapter_rank
+        predicting = partial(dynamics_loss, world, store, settings, self.ranks)
+        if scope.old_action_weights:
+            with mapped_actions(dynamics, scope.old_action_weights) as mapping:
                 unchecked = replace(setup, held_out_loss=None)  # Every rank must keep the same.
                 self._run("action_map", mapping, map_stage(stage), predicting, unchecked)
         with adapted(dynamics, dynamics.blocks, rank) if rank else nullcontext():
-            for layers in (dynamics.action_mlp1, dynamics.action_mlp2) * learners.new_actions:
-                layers.requires_grad_(True)
-            regularisation = {"ema": learners.ema, "weight_decay": how.weight_decay}
+            if scope.new_actions:
+                dynamics.action_mlp1.requires_grad_(True)
+                dynamics.action_mlp2.requires_grad_(True)
+            regularisation = {"ema": scope.ema, "weight_decay": settings.weight_decay}
             self._run("dynamics", dynamics, stage, predicting, setup, **regularisation)
 
     def check(self, calibrate: bool, most_false: float | None = None) -> dict[str, Any] | None:
@@ -183,10 +184,10 @@ class Stages:
             return len(pool)
 
         sizes = [corpus.entries[number].length * frame_bytes for number in sample]
-        rotation = Rotation(sizes, load, self.world.device, self.how.seed)
-        setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.how.codec_fit)))
+        rotation = Rotation(sizes, load, self.world.device, self.settings.seed)
+        setup = Setup(renew=partial(rotation.renew, batch=self._batch(self.settings.codec_fit)))
         loss = cast(BlockCodec, codec).decoder_loss if decoder_only else codec.loss
-        self._run("codec", codec, self.how.codec_fit, partial(loss, pool), setup)
+        self._run("codec", codec, self.settings.codec_fit, partial(loss, pool), setup)
 
     def _read_in_time(self, numbers: list[int], monitor: Monitor) -> Iterator[Episode]:
         """As many as there is time for, and at least one."""
@@ -215,19 +216,19 @@ class Stages:
 
     def _fit_readers(self, store: LatentStore, imagined: Blocks) -> None:
         """One that these episodes say nothing about stays as it is."""
-        model, reader, how = self.world.cost_model, self.world.state_reader, self.how
+        model, reader, settings = self.world.cost_model, self.world.state_reader, self.settings
         if isinstance(model, LatentCostModel) and not store.violations.isnan().all():
-            loss = partial(cost_loss, model, store, imagined, noise=how.head_noise)
-            self._run("cost_head", model, how.head_fit, loss, Setup())
+            loss = partial(cost_loss, model, store, imagined, noise=settings.head_noise)
+            self._run("cost_head", model, settings.head_fit, loss, Setup())
         if isinstance(reader, StateReader) and not store.states.isnan().all():
             standardise(reader, store)
-            stage = replace(how.head_fit, steps=-(-how.head_fit.steps // 2))
-            reading = partial(state_loss, reader, store, noise=how.head_noise)
+            stage = replace(settings.head_fit, steps=-(-settings.head_fit.steps // 2))
+            reading = partial(state_loss, reader, store, noise=settings.head_noise)
             self._run("state_reader", reader, stage, reading, Setup())
 
     def _checked_batches(self, check_one: Callable[[], float]) -> int:
         """Those of each held-out check. Against a deadline, the time of one batch decides."""
-        steps, kept = self.how.dynamics_fit.steps, self.work / "checks.safetensors"
+        steps, kept = self.settings.dynamics_fit.steps, self.work / "checks.safetensors"
         batches = min(MOST_CHECKED_BATCHES, math.ceil(CHECKING_SHARE * steps / CHECKS))
         if kept.is_file():  # A resumed fit compares its losses with those before.
             return int(read_tensors(kept)["batches"])
@@ -248,7 +249,7 @@ class Stages:
     def _batch(self, stage: Stage) -> int:
         if self.world.device.type == "cuda":
             return stage.batch
-        larger = self.corpus.spec.pixels // HURRIED_CPU_PIXELS if self.how.minutes else 1
+        larger = self.corpus.spec.pixels // HURRIED_CPU_PIXELS if self.settings.minutes else 1
         return max(2, stage.batch // (CPU_BATCH_DIVISOR * max(1, larger)))
 
     def _end_of(self, name: str) -> float:
@@ -265,10 +266,10 @@ class Stages:
     ) -> None:
         seconds = max(0.01, self._end_of(name) - time.monotonic())
         seconds = setup.ranks.of_first(seconds) if setup.ranks else seconds
-        schedule = Schedule(stage.steps, stage.rate, seconds, self.how.muon, **regularisation)
+        schedule = Schedule(stage.steps, stage.rate, seconds, self.settings.muon, **regularisation)
         setup = replace(setup, checkpoint=self.work / f"{name}.safetensors")
         title, batch = TITLES.get(name, name.replace("_", " ")), self._batch(stage)
-        with cpu_bf16(self.how.cpu_bf16):
+        with cpu_bf16(self.settings.cpu_bf16):
             summary, batch = fit_what_fits(title, part, loss, batch, schedule, self.monitor, setup)
         record = {"steps": summary.steps, "seconds": summary.seconds, "batch": batch}
         self.record[name] = record | _validation(summary)

@@ -26,7 +26,7 @@ from oneiro.algorithms.fitting.pretrained import (
 )
 from oneiro.algorithms.fitting.robot import require_whole_block
 from oneiro.algorithms.fitting.settings import WorldFitSettings
-from oneiro.algorithms.fitting.stages import Learners, Stages, deadline_in
+from oneiro.algorithms.fitting.stages import FitScope, Stages, deadline_in
 from oneiro.backend.device import card_bytes
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
@@ -58,7 +58,7 @@ def fit_world(
     deadline, device = deadline_in(settings.minutes), ranks.device
     check_output_folder(out, WORLD_FILE, overwrite, resume)
     init = PretrainedInit(settings.init) if settings.init else None
-    corpus, config, learners = _plan(datasets, settings, init, ranks)
+    corpus, config, scope = _plan(datasets, settings, init, ranks)
     corpus.require_success_labels()
     monitor.warn_each(corpus.warnings)
     split = split_episodes(corpus, stored_settings(out).get("split") if resume else None, out)
@@ -66,10 +66,14 @@ def fit_world(
     training = training_episodes(corpus, split.validation + split.test)
     config = having_seen(config, corpus, config, split.test)
     # The starting world model may move, so it is known by its weights.
-    given = {"init": init and fingerprint(init.folder), "episodes": len(corpus)}
-    given |= {"channel_mask": to_plain(config.costs)["masks"]}
-    given |= {"data": corpus.digest(), "frames": count_frames(corpus, training)}
-    given |= {"split": to_plain(split)}
+    given = {
+        "init": init and fingerprint(init.folder),
+        "episodes": len(corpus),
+        "channel_mask": to_plain(config.costs)["masks"],
+        "data": corpus.digest(),
+        "frames": count_frames(corpus, training),
+        "split": to_plain(split),
+    }
     job = Job(out, to_plain(settings) | given, MAY_CHANGE_ON_RESUME)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already fitted.")
@@ -85,17 +89,16 @@ def fit_world(
     if device.type == "cpu" and settings.minutes is None:
         monitor.info("On a CPU, a fit can take hours. --minutes sets a limit.")
     if init:
-        kind = "mapped" if settings.map_actions else "new" if learners.new_actions else "its own"
+        kind = "mapped" if settings.map_actions else "new" if scope.new_actions else "its own"
         monitor.info(f"Starting from {settings.init}, with {kind} action layers.")
         if init.cameras == config.spec.cameras != corpus.datasets[0].spec.cameras:
             monitor.info(f"Like that model, it imagines only {', '.join(init.cameras)}.")
 
     torch.manual_seed(settings.seed)
-    world = (
-        init.load(config, learners.new_actions, learners.adapter_rank, device, settings.new_head)
-        if init
-        else World.untrained(config).to(device)
-    )
+    if init:
+        world = init.load(config, scope.new_actions, scope.adapter_rank, device, settings.new_head)
+    else:
+        world = World.untrained(config).to(device)
     stages = Stages(
         world, corpus, training, validation, settings, job.work, deadline, ranks, workers,
         monitor, settings.cache,
@@ -103,11 +106,11 @@ def fit_world(
     if not init or settings.train_codec or settings.train_decoder:
         stages.fit_codec(decoder_only=settings.train_decoder)
     if init and settings.map_actions:
-        learners = replace(learners, old_action_weights=init.first_action_weights())
-    record = stages.fit_after_codec(learners)
+        scope = replace(scope, old_action_weights=init.first_action_weights())
+    record = stages.fit_after_codec(scope)
     if not ranks.leads:
         return config
-    record |= {"adapter_rank": learners.adapter_rank, "new_actions": learners.new_actions}
+    record |= {"adapter_rank": scope.adapter_rank, "new_actions": scope.new_actions}
     if checked := stages.check(settings.calibrate, settings.most_false_violations):
         record["held_out"] = checked
     else:
@@ -121,7 +124,7 @@ def fit_world(
 
 def _plan(
     datasets: Sequence[Path], settings: WorldFitSettings, init: PretrainedInit | None, ranks: Ranks
-) -> tuple[Corpus, WorldConfig, Learners]:
+) -> tuple[Corpus, WorldConfig, FitScope]:
     if init:
         corpus = init.corpus(datasets, settings)
         new_actions = init.needs_new_actions(corpus.spec.action, settings)
@@ -152,7 +155,7 @@ def _plan(
         one_step_only=settings.pure_noise_share == 1,
         fidelity=None,  # Refitted to real episodes, it no longer answers to a teacher.
     )
-    return corpus, config, Learners(rank, new_actions, settings.ema, recompute, real=True)
+    return corpus, config, FitScope(rank, new_actions, settings.ema, recompute, real=True)
 
 
 def _require_both_outcomes(corpus: Corpus, training: list[int]) -> None:

@@ -19,7 +19,7 @@ EXPLORATION, INPUT_NOISE = 0.25, 0.2
 # A return counts as the ensemble's mean, less this many of its standard deviations.
 PESSIMISM = 0.5
 # The actor begins as a copy of the behaviour prior, if there is one.
-COPYING_STEPS, COPYING_RATE = 1000, 2e-3
+COPYING_STEPS, COPYING_LEARNING_RATE = 1000, 2e-3
 
 
 class ActorCritic(Algorithm):
@@ -39,7 +39,7 @@ class ActorCritic(Algorithm):
 
     def train(self) -> Bursts:
         if self._follows_prior:
-            weights = self.actor.parameters(), COPYING_RATE, ACTOR_WEIGHT_DECAY
+            weights = self.actor.parameters(), COPYING_LEARNING_RATE, ACTOR_WEIGHT_DECAY
             for _ in optimise(self._copying_loss, [weights], COPYING_STEPS):
                 pass
         groups = [

@@ -26,11 +26,12 @@ def optimise(loss: Callable[[], Tensor], groups: Sequence[Group], steps: int) ->
     """Yields after each burst of steps. `loss` draws its own batch, and never waits."""
     weights = [list(group[0]) for group in groups]
     device = weights[0][0].device
-    rates = [torch.zeros((), device=device) for _ in groups]  # So capturing moves no weight.
+    # They begin at 0, so that capturing moves no weight.
+    learning_rates = [torch.zeros((), device=device) for _ in groups]
     optimizer = torch.optim.AdamW(
         [
-            {"params": own, "lr": rate, "weight_decay": decay}
-            for own, rate, (_, _, decay) in zip(weights, rates, groups, strict=True)
+            {"params": own, "lr": lr, "weight_decay": decay}
+            for own, lr, (_, _, decay) in zip(weights, learning_rates, groups, strict=True)
         ],
         betas=(0.9, 0.99),
         fused=True,
@@ -49,8 +50,8 @@ def optimise(loss: Callable[[], Tensor], groups: Sequence[Group], steps: int) ->
     take_step = capture(step) if device.type == "cuda" else step
     for done in range(0, steps, STEPS_PER_BURST):
         stop_if_asked()
-        for rate, (_, peak, _) in zip(rates, groups, strict=True):
-            rate.fill_(peak * min(1.0, (1 - done / steps) / DECAY_SHARE))
+        for lr, (_, peak, _) in zip(learning_rates, groups, strict=True):
+            lr.fill_(peak * min(1.0, (1 - done / steps) / DECAY_SHARE))
         for _ in range(min(STEPS_PER_BURST, steps - done)):
             value = take_step()
         yield min(done + STEPS_PER_BURST, steps), float(value)

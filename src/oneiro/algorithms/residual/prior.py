@@ -51,11 +51,11 @@ def with_prior(world: LatentWorld, reader: EpisodeEncoder) -> LatentWorld:
     waypoints.unit.copy_(guided.unit[joints])
     waypoints.moving.copy_(shown.moving[joints])
     explained = explained_share(guided, shown)
-    found = f"a demonstration's first frame explains {max(explained, 0):.0%} of where it goes"
+    reason = f"a demonstration's first frame explains {max(explained, 0):.0%} of where it goes"
     if explained < LEAST_EXPLAINED:
-        reader.monitor.info(f"{UNGUIDED} {found}, and that takes {LEAST_EXPLAINED:.0%}.")
+        reader.monitor.info(f"{UNGUIDED} {reason}, and that takes {LEAST_EXPLAINED:.0%}.")
         return world
-    reader.monitor.info(f"The demonstrations guide the residual, since {found}.")
+    reader.monitor.info(f"The demonstrations guide the residual, since {reason}.")
     waypoints.fit(*guided.projection.scene(shown.inputs), shown.route)
     _fit_prior(guided, shown)
     return guided

@@ -159,10 +159,10 @@ def _first_multiplier(channel: str, base_rate: float, budget: float) -> Multipli
 
 
 def _estimated(world: FittedWorld, actor: Actor) -> dict[str, Any]:
-    found = estimate(world.model, world.data, actor)
-    success, *violations = found.rates
+    imagined = estimate(world.model, world.data, actor)
+    success, *violations = imagined.rates
     unsafe = dict(zip(world.model.config.events[1:], violations, strict=True))
-    row = {"imagined/success": success, "imagined/episodes": found.episodes}
+    row = {"imagined/success": success, "imagined/episodes": imagined.episodes}
     row |= {"imagined/unsafe": unsafe[ANY]} if unsafe else {}
     return row | {f"unsafe/{channel}": share for channel, share in unsafe.items()}
 
@@ -197,15 +197,12 @@ def _budgets(settings: ResidualTrainSettings, config: LatentWorldConfig) -> dict
     return match_budgets(settings.budgets, config.spec.cost_channels, named)
 
 
-def _budgeted_events(world: FittedWorld, plan: ResidualPlan) -> list[int]:
-    # From 1, since a channel may be called "success" too.
-    return [world.model.config.events.index(channel, 1) for channel in plan.budgets]
-
-
 def _require_usable(world: FittedWorld, plan: ResidualPlan) -> None:
     named = f"The world model {plan.settings.world}"
     outcomes = world.data.outcomes[world.data.reachable[world.data.first_rows]]
-    if outcomes[:, 0].all() and not outcomes[:, _budgeted_events(world, plan)].any():
+    # From 1, since a channel may be called "success" too.
+    budgeted = [world.model.config.events.index(channel, 1) for channel in plan.budgets]
+    if outcomes[:, 0].all() and not outcomes[:, budgeted].any():
         raise NothingToLearnError(
             f"{named} has seen no failure of this policy, so it cannot tell what to change. Add "
             "episodes of the policy, recorded with `oneiro collect --noise 0.15 --vary-noise`."
