@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,7 +26,7 @@ from oneiro.algorithms.fitting.material import (
 )
 from oneiro.algorithms.fitting.pretrained import adapter_rank, needs_recompute
 from oneiro.algorithms.fitting.settings import DistillSettings
-from oneiro.algorithms.fitting.stages import Learners, Stages, deadline_in
+from oneiro.algorithms.fitting.stages import FitScope, Stages, deadline_in
 from oneiro.backend.device import card_bytes, fast_dtype, release_memory
 from oneiro.core.errors import NothingToLearnError, OneiroError
 from oneiro.core.files import fingerprint
@@ -36,14 +35,14 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.spec import WORLD_FILE
 from oneiro.data.corpus import Corpus, held_out_ids
-from oneiro.data.starts import StartPool, copy_starts
-from oneiro.evaluation.audits.evidence import known_cost_errors
+from oneiro.data.starts import copy_starts
+from oneiro.evaluation.audits.evidence import inherit_faults, known_cost_errors
 from oneiro.evaluation.audits.fidelity import measure_fidelity, teacher_trials
 from oneiro.integrations.initial_states import open_starts
 from oneiro.runs.resume import check_output_folder
 from oneiro.training.ranks import Ranks
 from oneiro.world_model.video.codecs.config import PATCH, CodecConfig, LightConfig
-from oneiro.world_model.video.config import Fidelity, SuccessRule, WorldConfig
+from oneiro.world_model.video.config import STARTS_FOLDER, Fidelity, SuccessRule, WorldConfig
 from oneiro.world_model.video.imagination import Imagination
 from oneiro.world_model.video.loading import (
     READERS,
@@ -98,17 +97,17 @@ def distill(
     where = settings.starts or own_starts(folder)
     wanted = settings.policy or settings.starts or where.exists()
     starts = open_starts(where, config.spec, f"The world {name}") if wanted else None
-    sources = _sources(config, datasets, starts, settings, device)
-    identity: dict[str, object] = {
-        "teacher": fingerprint(folder),
-        "seed": settings.seed,
-        "exploration": settings.exploration,
-    }
-    if config.success != SuccessRule():
-        identity["rule"] = to_plain(config.success)
-    identity |= {key: value for source in sources for key, value in source.identity.items()}
+    recorded = Corpus.of_world(datasets, config.spec, "The teacher") if datasets else None
+    sources: list[ActionSource] = []
+    if recorded is not None:
+        sources.append(DatasetSource(recorded, config, settings.exploration))
+    if settings.policy and starts is not None:
+        sources.append(PolicySource(settings.policy, starts, config, settings, device))
+    if not sources:
+        raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
+    identity = _identity(folder, config, sources, settings)
     # Inputs may move, so they are known by their contents.
-    data = Corpus(datasets, config.spec.cameras).digest() if datasets else None
+    data = None if recorded is None else recorded.digest()
     job = Job(out, to_plain(settings) | {"policy": None, "starts": None, "data": data} | identity)
     if resume and (finished := job.finished()):
         monitor.info(f"{out} is already distilled.")
@@ -131,8 +130,7 @@ def distill(
     planned = replace(
         planned, instructions=tuple(dict.fromkeys(tasks)), seen_scenes=tuple(sorted(scenes))
     )
-    if datasets:
-        recorded = Corpus.of_world(datasets, config.spec, "The teacher")
+    if recorded is not None:
         planned = having_seen(planned, recorded, config, held_out_ids(recorded.entries))
     torch.manual_seed(settings.seed)
     rank = adapter_rank(config, settings.adapter_rank)
@@ -144,13 +142,30 @@ def distill(
     if planned.codec != config.codec:
         stages.fit_codec(load_parts(folder, {"codec": fast_dtype(device)}, device)[1]["codec"])
     recompute = needs_recompute(planned, rank, settings.dynamics_fit.batch, card_bytes(device))
-    record = stages.fit_after_codec(Learners(rank, recompute=recompute))
+    record = stages.fit_after_codec(FitScope(rank, recompute=recompute))
     record["adapter_rank"] = rank
     record["codec_psnr"] = codec_psnr(student, corpus, stages.held_out) if stages.held_out else None
 
     student.config = replace(planned, fidelity=_fidelity(folder, student, rollouts, monitor))
-    add_starts = partial(copy_starts, starts) if starts else None
-    return job.finish(student, record, add_starts, teacher=folder)
+    with job.finishing(student, record) as staged:
+        inherit_faults(folder, staged, student.config.success)
+        if starts:
+            copy_starts(starts, staged / STARTS_FOLDER)
+    return student.config
+
+
+def _identity(
+    folder: Path, teacher: WorldConfig, sources: list[ActionSource], settings: DistillSettings
+) -> dict[str, object]:
+    """All that decides the teacher's rollouts."""
+    identity: dict[str, object] = {
+        "teacher": fingerprint(folder),
+        "seed": settings.seed,
+        "exploration": settings.exploration,
+    }
+    if teacher.success != SuccessRule():
+        identity["rule"] = to_plain(teacher.success)
+    return identity | {key: value for source in sources for key, value in source.identity.items()}
 
 
 def _teacher(folder: Path, rollouts: DistillationData) -> Imagination:
@@ -175,23 +190,6 @@ def _fidelity(
     rounded = next(dynamics.parameters()).dtype == fast_dtype(device)
     copy = deepcopy(student, {id(dynamics): dynamics} if rounded else {})
     return measure_fidelity(Imagination(copy), trials, settings.seed)
-
-
-def _sources(
-    config: WorldConfig,
-    datasets: Sequence[Path],
-    starts: StartPool | None,
-    settings: DistillSettings,
-    device: torch.device,
-) -> list[ActionSource]:
-    sources: list[ActionSource] = []
-    if datasets:
-        sources.append(DatasetSource(datasets, config, settings.exploration))
-    if settings.policy and starts is not None:
-        sources.append(PolicySource(settings.policy, starts, config, settings, device))
-    if not sources:
-        raise OneiroError("The teacher needs actions to imagine. Name a dataset, or pass --policy.")
-    return sources
 
 
 def _first_student(
