@@ -8,20 +8,17 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from torch import Tensor
+
+from oneiro.backend.weights import read_tensors
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import WEIGHT_FILES, fingerprint
-from oneiro.policies.folders import (
-    OFT_ADAPTER,
-    RLINF_SHARDED,
-    own_config,
-    weight_files,
-)
-from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE
-from oneiro.policies.lerobot.processors import listed_steps
+from oneiro.policies.folders import OFT_ADAPTER, RLINF_SHARDED, own_config, weight_files
+from oneiro.policies.lerobot.processors import all_steps
+from oneiro.policies.orbax.files import MANIFEST_FILE
 
 HEAD, PROJECTOR = "action_head", "proprio_projector"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".distcp")
-ORBAX_MANIFEST = "manifest.ocdbt"
 # What only training reads, and the statistics of processor steps that are no longer listed.
 IDLE_FILES = re.compile(
     r"(optim|scheduler|lr_scheduler|scaler|rng_state|random_states|training_|trainer_|metadata)"
@@ -60,6 +57,11 @@ def require_accounted(folder: Path, further: list[Path]) -> None:
         )
 
 
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """The tensors of a checkpoint whose main weights are safetensors files."""
+    return {n: tensor for path in weight_files(folder) for n, tensor in read_tensors(path).items()}
+
+
 def checkpoint_fingerprint(folder: Path) -> str:
     """It also covers the files that are run but lie outside the usual patterns."""
     usual = {path for pattern in WEIGHT_FILES for path in folder.glob(pattern)}
@@ -74,15 +76,13 @@ def oft_parts(folder: Path) -> list[Path]:
 
 def processor_states(folder: Path) -> list[Path]:
     """The statistics of LeRobot's processor steps."""
-    pipelines = [folder / name for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)]
-    steps = [step for path in pipelines if path.is_file() for step, _ in listed_steps(path)]
-    return [folder / Path(step.state_file).name for step in steps]
+    return [folder / Path(step.state_file).name for step in all_steps(folder)]
 
 
 def _weights_under(folder: Path) -> Iterator[Path]:
     for place, inner, files in os.walk(folder):
         inner[:] = sorted(name for name in inner if not IDLE_FOLDERS.fullmatch(name))
-        if ORBAX_MANIFEST in files:
+        if MANIFEST_FILE in files:
             inner.clear()
             yield Path(place)
         for name in sorted(files):

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
+from oneiro.backend.weights import non_finite, refuse_faults
 from oneiro.core.errors import OneiroError, install_advice, require_range
 from oneiro.core.files import fingerprint, read_json, write_document
 from oneiro.core.interfaces import MOST_HISTORY
@@ -25,39 +25,37 @@ from oneiro.data.layout import ACTION, STATE
 from oneiro.policies.config import POLICY_FILE, PolicyConfig
 from oneiro.policies.folders import lerobot_type, own_config
 from oneiro.policies.in_lerobot.vetting import (
-    normalising_step,
+    Features,
+    checked_chunk,
     refuse_code,
-    safetensors_files,
-    vetted_steps,
+    require_safetensors,
 )
-from oneiro.policies.inventory import IDLE_FOLDERS, processor_states, require_accounted
-from oneiro.policies.lerobot import processors as steps
-from oneiro.policies.lerobot.features import camera_keys, feature_shape
+from oneiro.policies.inventory import (
+    IDLE_FOLDERS,
+    processor_states,
+    read_weights,
+    require_accounted,
+)
 from oneiro.policies.lerobot.names import (
     ABSOLUTE,
     ADAPTER_WEIGHTS,
     CONFIG_FILE,
-    NORMALISE,
-    POSTPROCESSOR_FILE,
-    PROCESSOR_FILE,
-    RENAME,
+    PROCESSOR_FILES,
     RESTORE,
     TRAINING_RECORDS,
     WITHOUT_EFFECT,
 )
-from oneiro.policies.lerobot.settings import Settings, known_part
+from oneiro.policies.lerobot.settings import known_part
 from oneiro.policies.needs import needed_of
 from oneiro.policies.registry import LEROBOT
 
-SETTINGS_FILES = (CONFIG_FILE, PROCESSOR_FILE, POSTPROCESSOR_FILE)
+SETTINGS_FILES = (CONFIG_FILE, *PROCESSOR_FILES)
 DENOISING_KEYS = ("num_inference_steps", "num_steps")
 
 
 @dataclass(frozen=True)
 class _Config:
     type: str
-    input_features: dict[str, dict[str, Any]]
-    output_features: dict[str, dict[str, Any]]
     n_obs_steps: int = 1
     n_action_steps: int | None = None
     chunk_size: int | None = None
@@ -98,7 +96,6 @@ class LeRobotCheckpoint:
     """These keys are as the preprocessor takes them, before it renames any."""
     picture_sizes: tuple[tuple[int, ...], ...]
     """For each camera. There are none if the policy brings pictures to its own size."""
-    weights: list[Path]
     is_ensembled: bool
     """It plans at every step, and averages the plans: ACT's temporal ensembling."""
 
@@ -119,7 +116,7 @@ class LeRobotCheckpoint:
         return (f"{self.folder} runs only with lerobot. {install_advice('lerobot')}",)
 
     def describe(self) -> dict[str, Any]:
-        stored = {n: t for path in self.weights for n, t in read_tensors(path).items()}
+        stored = read_weights(self.folder)
         refuse_faults(self.folder, non_finite(stored))
         parameters = sum(tensor.numel() for tensor in stored.values())
         facts = {"type": self.kind, "parameters": parameters, "history": self.history}
@@ -142,41 +139,31 @@ def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> Le
     own = own_config(folder)
     options = options.over(own.vla) if own and own.vla else options
     table = read_json(path := folder / CONFIG_FILE)
-    weights, config = _weights(folder), known_part(_Config, table, path)
+    _require_whole_weights(folder)
+    config = known_part(_Config, table, path)
     for other in folder.rglob("*config*.json"):
         if other.name not in TRAINING_RECORDS:
             refuse_code(read_json(other), other)
-    before, after = (vetted_steps(folder / name) for name in SETTINGS_FILES[1:])
-    renaming = known_part(steps.Renaming, before.get(RENAME, {}), folder / PROCESSOR_FILE)
-    normalising = known_part(steps.Normalising, before.get(NORMALISE, {}), folder / PROCESSOR_FILE)
-    restoring = normalising_step(after, RESTORE, folder / POSTPROCESSOR_FILE, ACTION)
+    features = Features(folder)
+    _require_known_inputs(features, path)
 
-    features = Settings(input_features=config.input_features).cameras
-    _require_known_inputs(config, features, path)
-    trained = steps.Processors(renaming, normalising=normalising).cameras(features)
-    cameras, sources = options.cameras or trained, [renaming.source(name) for name in features]
-    keys = camera_keys(cameras, sources, folder)
+    cameras = options.cameras or features.trained_cameras()
+    keys = features.camera_keys(cameras)
     sizes: tuple[tuple[int, ...], ...] = ()
     if config.vision_backbone:
-        _require_every_camera(keys, sources, folder)
-        chosen = [features[sources.index(key)] for key in keys]
-        sizes = tuple(feature_shape(config.input_features, name, 3, path)[1:] for name in chosen)
+        _require_every_camera(keys, features.picture_keys, folder)
+        sizes = tuple(map(features.picture_size, keys))
 
-    state_size = 0
-    if STATE in config.input_features:
-        normalising_step(before, NORMALISE, folder / PROCESSOR_FILE, STATE)
-        # After fine-tuning, the config may still give the size of the base model's state.
-        seen = max(map(np.size, normalising.statistics.get(STATE, {}).values()), default=0)
-        state_size = seen or feature_shape(config.input_features, STATE, 1, path)[0]
-    (action_size,) = feature_shape(config.output_features, ACTION, 1, path)
-    fitted = _fitted_actions(after, restoring, action_size)
+    state_size = features.state_size() if STATE in features.inputs else 0
+    action_size = features.action_size()
+    fitted = _fitted_actions(features, action_size)
     if robot and fitted:
         require_units_of_robot(fitted, folder, robot.action)
     known = robot or (own.spec if own else None)
     spec = needed_of(known or LIBERO, cameras, state_size, action_size)
     spec = _framed(spec if known else replace(spec, action=fitted or spec.action), sizes, known)
 
-    chunk = _chunk(config, options, path)
+    chunk = checked_chunk(options.chunk or config.usual_chunk, config.longest_chunk, folder)
     filled = VlaOptions(cameras=cameras, chunk=chunk, flow_steps=options.flow_steps)
     return LeRobotCheckpoint(
         folder,
@@ -185,28 +172,26 @@ def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> Le
         _settings(table, config, filled, path),
         config.n_obs_steps,
         keys,
-        renaming.source(STATE),
+        features.state_key,
         sizes,
-        weights,
         config.temporal_ensemble_coeff is not None and chunk == 1,
     )
 
 
-def _weights(folder: Path) -> list[Path]:
+def _require_whole_weights(folder: Path) -> None:
     if (folder / ADAPTER_WEIGHTS).is_file():
         raise OneiroError(
             f"{folder} is a PEFT adapter for the type {lerobot_type(folder)!r:.40}, and Oneiro "
             "merges only those of pi0.5 and SmolVLA. Merge it with PEFT's merge_and_unload(), and "
             "save the result beside copies of its processors' files."
         )
-    weights = safetensors_files(folder)
+    require_safetensors(folder)
     require_accounted(folder, processor_states(folder))
-    return weights
 
 
-def _require_known_inputs(config: _Config, cameras: list[str], path: Path) -> None:
-    for name in config.input_features:
-        if name not in (*cameras, STATE) and "empty_camera" not in name:
+def _require_known_inputs(features: Features, path: Path) -> None:
+    for name in features.inputs:
+        if name not in (*features.pictures, STATE) and "empty_camera" not in name:
             raise OneiroError(
                 f"{path} has the input {name!r:.80}, and Oneiro gives a policy only pictures and "
                 f"'{STATE}'. Train it without that feature."
@@ -236,27 +221,16 @@ def _framed(spec: Spec, sizes: tuple[tuple[int, ...], ...], robot: Spec | None) 
     return spec if pictures == list(sizes) else own
 
 
-def _fitted_actions(
-    after: dict[str, dict[str, Any]], restoring: steps.Normalising, size: int
-) -> ActionSpec | None:
+def _fitted_actions(features: Features, size: int) -> ActionSpec | None:
     """The range that it was trained on. None unless that is also what the robot is sent."""
+    after, statistics = features.after, features.restoring.statistics.get(ACTION, {})
     further = after.keys() - {RESTORE, ABSOLUTE, *WITHOUT_EFFECT}
-    statistics = restoring.statistics.get(ACTION, {})
     low, high = (tuple(np.ravel(statistics.get(key, ())).tolist()) for key in ("min", "max"))
     if further or after.get(ABSOLUTE, {}).get("enabled") or not len(low) == len(high) == size:
         return None
     names = tuple(map(str, range(size)))
     kinds: list[Literal["delta"]] = ["delta"] * size
     return ActionSpec(names, tuple(kinds), (0.0,) * size, low, high, assumed=True)
-
-
-def _chunk(config: _Config, options: VlaOptions, path: Path) -> int:
-    if (chunk := options.chunk or config.usual_chunk) > config.longest_chunk:
-        raise OneiroError(
-            f"{path.parent} plans {config.longest_chunk} actions, and not {chunk}. "
-            "Lower --vla.chunk."
-        )
-    return chunk
 
 
 def _settings(

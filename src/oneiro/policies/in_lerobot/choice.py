@@ -7,7 +7,7 @@ from pathlib import Path
 from oneiro.core.files import read_json
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import lerobot_type, own_config
-from oneiro.policies.lerobot.names import CONFIG_FILE, OWN_STEPS, POSTPROCESSOR_FILE, PROCESSOR_FILE
+from oneiro.policies.lerobot.names import CONFIG_FILE, OWN_STEPS
 from oneiro.policies.registry import LEROBOT
 
 
@@ -16,9 +16,8 @@ def runs_in_lerobot(folder: Path) -> bool:
     architecture = find_architecture(folder)
     if architecture not in OWN_STEPS or lerobot_type(folder) != architecture or own_config(folder):
         return architecture == LEROBOT
-    from oneiro.policies.lerobot.processors import listed_steps  # It imports PyTorch.
+    from oneiro.policies.lerobot.processors import all_steps  # It imports PyTorch.
 
-    paths = [folder / name for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)]
-    steps = {step.registry_name for p in paths if p.is_file() for step, _ in listed_steps(p)}
+    steps = {step.registry_name for step in all_steps(folder)}
     for_aloha = bool(read_json(folder / CONFIG_FILE).get("adapt_to_pi_aloha"))
     return for_aloha or bool(steps - {"", *OWN_STEPS[architecture]})

@@ -7,53 +7,50 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from oneiro.backend.weights import non_finite, read_tensors, refuse_faults
+from oneiro.backend.weights import non_finite, refuse_faults
 from oneiro.core.errors import OneiroError, install_advice, needing_extra
 from oneiro.policies.in_lerobot.checkpoint import LeRobotCheckpoint
 from oneiro.policies.in_lerobot.vetting import vetted_steps
-from oneiro.policies.lerobot.names import POSTPROCESSOR_FILE, PROCESSOR_FILE, plain_name
-
-DEVICE_STEP = "device_processor"
-
-
-class Parts(NamedTuple):
-    network: Any
-    """A `PreTrainedPolicy`."""
-    before: Any
-    after: Any
+from oneiro.policies.inventory import read_weights
+from oneiro.policies.lerobot.names import PROCESSOR_FILES, TO_DEVICE, plain_name
 
 
-def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> Parts:
+def build_parts(checkpoint: LeRobotCheckpoint, device: torch.device) -> tuple[Any, Any, Any]:
+    """LeRobot's `PreTrainedPolicy`, its preprocessor and its postprocessor."""
     with needing_extra(f"{checkpoint.folder} is a LeRobot policy, which", "lerobot", "lerobot"):
         import draccus
         from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
     folder, config_class = checkpoint.folder, _config_class(checkpoint)
-    before, after = (
-        {DEVICE_STEP: {"device": place}} if DEVICE_STEP in vetted_steps(folder / name) else {}
-        for name, place in ((PROCESSOR_FILE, str(device)), (POSTPROCESSOR_FILE, "cpu"))
-    )
+    overrides = processor_overrides(folder, str(device))
     ours = {"device": str(device), "trust_remote_code": False, "pretrained_path": str(folder)}
     with guarded(folder, "load"), redirect_stdout(sys.stderr):
         config = draccus.decode(config_class, checkpoint.settings | ours)
         policy_class = get_policy_class(checkpoint.kind)
         network = policy_class.from_pretrained(folder, config=config, strict=True)
-        pipelines = make_pre_post_processors(
-            config, folder, preprocessor_overrides=before, postprocessor_overrides=after
-        )
-    _require_loaded(network.state_dict(), checkpoint)
-    parts = Parts(network.to(device).eval(), *pipelines)
-    if memory := _memory(parts, checkpoint):
+        before, after = make_pre_post_processors(config, folder, **overrides)
+    _require_loaded(network.state_dict(), folder)
+    network = network.to(device).eval()
+    if memory := _memory(network, [*before.steps, *after.steps], checkpoint):
         raise OneiroError(
             f"{folder} cannot plan a chunk from its latest observations alone ({memory:.200}). "
             "Serve it with a session for each episode, and give Oneiro that URL."
         )
-    return parts
+    return network, before, after
+
+
+def processor_overrides(folder: Path, device: str) -> dict[str, dict[str, Any]]:
+    """Keywords for `make_pre_post_processors`: inputs go to `device`, and actions to the CPU."""
+    before, after = (TO_DEVICE in vetted_steps(folder / name) for name in PROCESSOR_FILES)
+    return {
+        "preprocessor_overrides": {TO_DEVICE: {"device": device}} if before else {},
+        "postprocessor_overrides": {TO_DEVICE: {"device": "cpu"}} if after else {},
+    }
 
 
 @contextmanager
@@ -109,9 +106,9 @@ def _offline() -> Iterator[None]:
         yield
 
 
-def _require_loaded(held: dict[str, Tensor], checkpoint: LeRobotCheckpoint) -> None:
+def _require_loaded(held: dict[str, Tensor], folder: Path) -> None:
     """Some of LeRobot's loaders catch an error, and return the weights that they began with."""
-    stored = {n: t for path in checkpoint.weights for n, t in read_tensors(path).items()}
+    stored = read_weights(folder)
     renamed = {plain_name(name): tensor for name, tensor in held.items()}
     faults, filled = non_finite(stored), set()
     for name, tensor in stored.items():
@@ -124,19 +121,18 @@ def _require_loaded(held: dict[str, Tensor], checkpoint: LeRobotCheckpoint) -> N
     missing = [
         f"{n} is missing" for n, w in held.items() if w.numel() and w.data_ptr() not in filled
     ]
-    refuse_faults(checkpoint.folder, missing + faults)
+    refuse_faults(folder, missing + faults)
 
 
-def _memory(parts: Parts, checkpoint: LeRobotCheckpoint) -> str | None:
+def _memory(network: Any, steps: list[Any], checkpoint: LeRobotCheckpoint) -> str | None:
     """What it carries through an episode. One network serves many, and is reset for each chunk."""
     from lerobot.processor import ProcessorStep, RelativeActionsProcessorStep
 
     forgetful = (ProcessorStep.reset, RelativeActionsProcessorStep.reset)
-    for step in (*parts.before.steps, *parts.after.steps):
+    for step in steps:
         if type(step).reset not in forgetful:
             return f"its {type(step).__name__} keeps state"
-    network, history = parts.network, checkpoint.history
-    is_latest = network.config.observation_delta_indices == list(range(1 - history, 1))
+    is_latest = network.config.observation_delta_indices == list(range(1 - checkpoint.history, 1))
     if not checkpoint.is_ensembled and not (is_latest and hasattr(network, "_queues")):
         try:
             network.chunk_inference_spec()

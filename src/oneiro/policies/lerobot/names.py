@@ -6,6 +6,7 @@ CONFIG_FILE = "config.json"
 # Only training reads these. They name folders and accounts, so no export carries them.
 TRAINING_RECORDS = ("train_config.json", "wandb")
 PROCESSOR_FILE, POSTPROCESSOR_FILE = "policy_preprocessor.json", "policy_postprocessor.json"
+PROCESSOR_FILES = (PROCESSOR_FILE, POSTPROCESSOR_FILE)
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WRAPPERS = re.compile(r"^((model|module)\.)+|(_(fsdp|checkpoint)_wrapped_module|_orig_mod)\.")
 
@@ -14,7 +15,7 @@ RENAME, RELATIVE, NORMALISE, PROMPT, TOKENIZE = BEFORE = (
     "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor",
 )  # fmt: skip
 RESTORE, ABSOLUTE = AFTER = ("unnormalizer_processor", "absolute_actions_processor")
-WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
+TO_BATCH, TO_DEVICE = WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
 EARLIER_NAMES = {"delta_actions_processor": RELATIVE}  # In LeRobot 0.5.
 # The steps that our own loaders apply.
 OWN_STEPS = {

@@ -21,6 +21,7 @@ from oneiro.policies.lerobot.names import (
     EARLIER_NAMES,
     NORMALISE,
     POSTPROCESSOR_FILE,
+    PROCESSOR_FILES,
     PROMPT,
     RELATIVE,
     RENAME,
@@ -168,6 +169,12 @@ def listed_steps(path: Path) -> list[tuple[Step, dict[str, Any]]]:
     """Each also as it was written."""
     entries = known_part(_Pipeline, read_json(path), path).steps
     return [(known_part(Step, entry, path), entry) for entry in entries]
+
+
+def all_steps(folder: Path) -> list[Step]:
+    """Those of both processors, as far as the checkpoint has them."""
+    paths = [folder / name for name in PROCESSOR_FILES]
+    return [step for path in paths if path.is_file() for step, _ in listed_steps(path)]
 
 
 def _read_steps(path: Path, order: Sequence[str]) -> dict[str, dict[str, Any]]:

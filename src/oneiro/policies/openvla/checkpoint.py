@@ -30,12 +30,7 @@ from oneiro.policies.openvla.actions import (
 )
 from oneiro.policies.openvla.network import RELEASED, OpenVlaSize
 from oneiro.policies.openvla.policy import BOS, PROMPT, OpenVla
-from oneiro.policies.openvla.regression import (
-    Parts,
-    RegressionOpenVla,
-    RegressionSpec,
-    read_parts,
-)
+from oneiro.policies.openvla.regression import Parts, RegressionOpenVla, RegressionSpec, read_parts
 from oneiro.policies.openvla.spec import Normalisation, OpenVlaSpec
 from oneiro.policies.vla.checkpoint import VlaCheckpoint
 from oneiro.policies.vla.conventions import Conventions

@@ -23,22 +23,12 @@ from oneiro.policies.pi05 import from_lerobot, from_openpi, tensors
 from oneiro.policies.pi05.network import RELEASED, Pi05Size
 from oneiro.policies.pi05.policy import BOS, PAD, Pi05, cleaned
 from oneiro.policies.pi05.spec import Pi05Spec
-from oneiro.policies.pi05.statistics import (
-    Range,
-    as_openpi,
-    find_statistics,
-    read_ranges,
-)
+from oneiro.policies.pi05.statistics import Range, as_openpi, find_statistics, read_ranges
 from oneiro.policies.vla.checkpoint import VlaCheckpoint
 from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.peft_adapter import Adapter, find_adapter
-from oneiro.policies.vla.spec import (
-    CLONED,
-    DEFAULT_CHUNK,
-    lies_inside,
-    short_hash,
-)
+from oneiro.policies.vla.spec import CLONED, DEFAULT_CHUNK, lies_inside, short_hash
 from oneiro.policies.vla.stored import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 

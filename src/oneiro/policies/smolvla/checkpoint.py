@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from oneiro.backend.weights import misfits, non_finite, read_tensors, refuse_faults
+from oneiro.backend.weights import misfits, non_finite, refuse_faults
 from oneiro.core.errors import OneiroError, install_advice, needing_extra
 from oneiro.core.files import fingerprint, read_json
 from oneiro.core.interfaces import Plugin
@@ -19,15 +17,14 @@ from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.policies.config import PolicyConfig
 from oneiro.policies.folders import own_config
-from oneiro.policies.inventory import processor_states, require_accounted
-from oneiro.policies.lerobot.names import CONFIG_FILE, POSTPROCESSOR_FILE, PROCESSOR_FILE, TOKENIZE
+from oneiro.policies.in_lerobot.network import processor_overrides
+from oneiro.policies.inventory import processor_states, read_weights, require_accounted
+from oneiro.policies.lerobot.names import CONFIG_FILE, TOKENIZE
 from oneiro.policies.plugins.checkpoint import PluginCheckpoint, checked_plugin
 from oneiro.policies.plugins.saved import read_saved
 from oneiro.policies.smolvla.policy import TRAINED, SmolVla
 from oneiro.policies.smolvla.spec import SmolVlaSpec, read_spec, text_folder
 from oneiro.policies.vla.peft_adapter import find_adapter
-
-DEVICE_STEP = "device_processor"
 
 
 class SmolVlaCheckpoint(PluginCheckpoint):
@@ -71,41 +68,31 @@ def _build(spec: SmolVlaSpec, robot: Spec) -> SmolVla:
         "use_cache": True,
         "rtc_config": None,
     }
-    before, after = (
-        {DEVICE_STEP: {"device": "cpu"}} if DEVICE_STEP in spec.steps[name] else {}
-        for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)
-    )
+    overrides = processor_overrides(folder, "cpu")
     # Padding is masked, and gives all traces one size.
     tokenizer = str(text_folder(spec.tokenizer, folder))
-    before[TOKENIZE] = {"tokenizer_name": tokenizer, "padding": "max_length"}
-    with _explained(spec):
+    tokenizing = {"tokenizer_name": tokenizer, "padding": "max_length"}
+    overrides["preprocessor_overrides"][TOKENIZE] = tokenizing
+    try:
         config = draccus.decode(SmolVLAConfig, table)
         with no_init_weights():
             network = SmolVLAPolicy(config)
         network.model.vlm_with_expert.vlm.tie_weights()  # That was skipped too.
-        pipelines = make_pre_post_processors(
-            config, folder, preprocessor_overrides=before, postprocessor_overrides=after
-        )
-    for pipeline in pipelines:  # The other steps follow their tensors, which we place.
-        pipeline.steps = [s for s in pipeline.steps if not isinstance(s, DeviceProcessorStep)]
-    _fill(network, spec)
-    return SmolVla(network, pipelines[0], pipelines[1], spec, robot)
-
-
-@contextmanager
-def _explained(spec: SmolVlaSpec) -> Iterator[None]:
-    try:
-        yield
+        before, after = make_pre_post_processors(config, folder, **overrides)
     except Exception as error:  # LeRobot and transformers raise whatever a bad file leads to.
         raise OneiroError(
-            f"LeRobot could not read {spec.folder} ({type(error).__name__}: {error!s:.400}). "
+            f"LeRobot could not read {folder} ({type(error).__name__}: {error!s:.400}). "
             f"Restore its files, or install the right packages. {install_advice('smolvla')}"
         ) from None
+    for pipeline in (before, after):  # The other steps follow their tensors, which we place.
+        pipeline.steps = [s for s in pipeline.steps if not isinstance(s, DeviceProcessorStep)]
+    _fill(network, spec)
+    return SmolVla(network, before, after, spec, robot)
 
 
 def _fill(network: nn.Module, spec: SmolVlaSpec) -> None:
     """Each weight keeps its stored precision. LeRobot's loader only logs those that it missed."""
-    stored = {n: t for path in spec.weights for n, t in read_tensors(path).items()}
+    stored = read_weights(spec.weights_folder)
     expected: dict[str, Any] = network.state_dict(keep_vars=True)
     filled = {id(expected[name]) for name in stored if name in expected}  # Some may be tied.
     faults = [f"{name} is missing" for name, weight in expected.items() if id(weight) not in filled]

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from oneiro.policies.folders import weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, TRAINING_RECORDS
 from oneiro.policies.lerobot.settings import update_settings
 from oneiro.policies.papers import set_card_aside
@@ -19,12 +20,12 @@ from oneiro.policies.vla.stored import rewrite
 
 def write_checkpoint(source: SmolVlaSpec, trained: Mapping[str, Tensor], out: Path) -> None:
     """An adapter is merged in, so the result needs no base."""
-    adapter = source.adapter
+    adapter, weights = source.adapter, weight_files(source.weights_folder)
     left_out = (*OUR_NAMES, *TRAINING_RECORDS, ADAPTER_FILE, ADAPTER_WEIGHTS)
     for path in source.folder.rglob("*"):
         inside = path.relative_to(source.folder)
         skipped = inside.parts[0] in left_out or any(part[0] == "." for part in inside.parts)
-        if path.is_file() and not skipped and path not in source.weights:
+        if path.is_file() and not skipped and path not in weights:
             (out / inside).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, out / inside)
     set_card_aside(out)
@@ -35,7 +36,7 @@ def write_checkpoint(source: SmolVlaSpec, trained: Mapping[str, Tensor], out: Pa
             return rounded_fairly(trained[name].detach().cpu(), old.dtype, generator)
         return adapter.applied(name, old).to(old.dtype) if adapter else None
 
-    rewrite(adapter.base if adapter else source.folder, source.weights, out, change)
+    rewrite(source.weights_folder, weights, out, change)
     chunk, flow_steps = source.options.chunk, source.options.flow_steps
     update_settings(out, n_action_steps=chunk, num_steps=flow_steps, use_peft=False)
 

@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from oneiro.core.errors import OneiroError, require_range
 from oneiro.core.files import read_json
 from oneiro.core.hub import is_hub_id, local_folder
 from oneiro.core.vla import VlaOptions
-from oneiro.data.layout import ACTION, STATE
 from oneiro.policies.in_lerobot.vetting import (
-    normalising_step,
+    Features,
+    checked_chunk,
     refuse_code,
-    safetensors_files,
-    vetted_steps,
+    require_safetensors,
 )
-from oneiro.policies.lerobot import processors as steps
-from oneiro.policies.lerobot.features import camera_keys, feature_shape
-from oneiro.policies.lerobot.names import (
-    CONFIG_FILE,
-    NORMALISE,
-    OWN_STEPS,
-    POSTPROCESSOR_FILE,
-    PROCESSOR_FILE,
-    RENAME,
-    RESTORE,
-    TOKENIZE,
-)
+from oneiro.policies.lerobot.names import CONFIG_FILE, OWN_STEPS, PROCESSOR_FILE, TOKENIZE
 from oneiro.policies.lerobot.settings import Settings, known_part
 from oneiro.policies.vla.peft_adapter import Adapter, find_adapter
 
@@ -39,8 +24,6 @@ TEXT_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 @dataclass(frozen=True)
 class _Config:
-    input_features: dict[str, dict[str, Any]]
-    output_features: dict[str, dict[str, Any]]
     vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
     num_steps: int = 10
     adapt_to_pi_aloha: bool = False
@@ -58,8 +41,8 @@ class _Config:
 class SmolVlaSpec:
     folder: Path
     adapter: Adapter | None
-    weights: list[Path]
-    """These are its base's if it has an adapter."""
+    weights_folder: Path
+    """Its base's, if it has an adapter."""
     options: VlaOptions
     """The cameras, chunk, horizon and flow steps are filled in."""
     camera_keys: tuple[str, ...]
@@ -70,46 +53,32 @@ class SmolVlaSpec:
     backbone: str
     tokenizer: str
     """Each is a folder or Hugging Face id, for `text_folder`."""
-    steps: dict[str, tuple[str, ...]]
-    """The names in each processor's file."""
 
 
 def read_spec(folder: Path, options: VlaOptions) -> SmolVlaSpec:
     table = read_json(path := folder / CONFIG_FILE)
     config, settings = known_part(_Config, table, path), known_part(Settings, table, path)
-    before, after = (
-        vetted_steps(folder / name, OWN_STEPS["smolvla"])
-        for name in (PROCESSOR_FILE, POSTPROCESSOR_FILE)
-    )
-    renaming = known_part(steps.Renaming, before.get(RENAME, {}), folder / PROCESSOR_FILE)
-    normalising = normalising_step(before, NORMALISE, folder / PROCESSOR_FILE, STATE)
-    normalising_step(after, RESTORE, folder / POSTPROCESSOR_FILE, ACTION)
-    if TOKENIZE not in before:
+    features = Features(folder, OWN_STEPS["smolvla"])
+    state_size = features.state_size()
+    if TOKENIZE not in features.before:
         raise OneiroError(f"{folder / PROCESSOR_FILE} has no {TOKENIZE}. Restore the file.")
 
-    keys = [renaming.source(feature) for feature in settings.cameras]
-    trained = steps.Processors(renaming, normalising=normalising).cameras(settings.cameras)
-    cameras, chunk = options.cameras or trained, options.chunk or settings.n_action_steps
-    if (chunk := chunk or settings.chunk_size) > settings.chunk_size:
-        raise OneiroError(
-            f"{folder} plans {settings.chunk_size} actions, and not {chunk}. Lower --vla.chunk."
-        )
-    filled = VlaOptions(cameras=cameras, chunk=chunk, horizon=settings.chunk_size)
-    # After fine-tuning, the config may still give the size of the base model's state.
-    seen_state = max(map(np.size, normalising.statistics.get(STATE, {}).values()), default=0)
-    adapter = find_adapter(folder)
+    cameras, horizon = options.cameras or features.trained_cameras(), settings.chunk_size
+    chunk = checked_chunk(options.chunk or settings.n_action_steps or horizon, horizon, folder)
+    flow_steps, adapter = options.flow_steps or config.num_steps, find_adapter(folder)
+    weights_folder = adapter.base if adapter else folder
+    require_safetensors(weights_folder)
     return SmolVlaSpec(
         folder,
         adapter,
-        safetensors_files(adapter.base if adapter else folder),
-        replace(filled, flow_steps=options.flow_steps or config.num_steps),
-        camera_keys(cameras, keys, folder),
-        renaming.source(STATE),
-        seen_state or feature_shape(config.input_features, STATE, 1, path)[0],
-        feature_shape(config.output_features, ACTION, 1, path)[0],
+        weights_folder,
+        VlaOptions(cameras=cameras, chunk=chunk, horizon=horizon, flow_steps=flow_steps),
+        features.camera_keys(cameras),
+        features.state_key,
+        state_size,
+        features.action_size(),
         config.vlm_model_name,
-        str(before[TOKENIZE].get("tokenizer_name") or config.vlm_model_name),
-        {PROCESSOR_FILE: tuple(before), POSTPROCESSOR_FILE: tuple(after)},
+        str(features.before[TOKENIZE].get("tokenizer_name") or config.vlm_model_name),
     )
 
 

@@ -16,6 +16,7 @@ from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json
 from oneiro.core.hub import is_hub_id, local_folder
 from oneiro.policies.folders import lerobot_type, weight_files
+from oneiro.policies.inventory import read_weights
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, plain_name
 from oneiro.policies.lerobot.settings import known_part, read_settings
 from oneiro.policies.vla.adapters import factors_fit, merged_weight
@@ -71,9 +72,6 @@ class Adapter:
             return merged_weight(new, *self.factors[name])
         return new.to(torch.float32, copy=True)
 
-    def base_tensors(self) -> dict[str, Tensor]:
-        return _read_base(self.base)
-
 
 def find_adapter(folder: Path) -> Adapter | None:
     return read_adapter(folder) if weight_files(folder) == [folder / ADAPTER_WEIGHTS] else None
@@ -84,7 +82,7 @@ def read_adapter(folder: Path) -> Adapter:
         read_settings(folder)  # An adapter of another policy is refused before its base is fetched.
     settings = _read_adapter_settings(folder / ADAPTER_FILE)
     base = _find_base(folder, settings)
-    shapes = {_weight_name(name): tensor.shape for name, tensor in _read_base(base).items()}
+    shapes = {_weight_name(name): tensor.shape for name, tensor in read_weights(base).items()}
     # Acting never runs a language head.
     stored = {
         name.removeprefix(PEFT_PREFIX).removeprefix("model.").replace(".base_layer", ""): tensor
@@ -157,7 +155,3 @@ def _find_base(folder: Path, settings: AdapterSettings) -> Path:
             f"{folder} is an adapter of {name}, where there is no whole checkpoint. {remedy}"
         )
     return base
-
-
-def _read_base(base: Path) -> dict[str, Tensor]:
-    return {n: tensor for path in weight_files(base) for n, tensor in read_tensors(path).items()}

@@ -9,15 +9,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from oneiro.backend.weights import (
-    non_finite,
-    read_tensors,
-    refuse_faults,
-    write_safetensors,
-)
+from oneiro.backend.weights import non_finite, read_tensors, refuse_faults, write_safetensors
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json, write_json
 from oneiro.policies.folders import INDEX_FILE
+from oneiro.policies.inventory import read_weights
 from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS
 from oneiro.policies.orbax import files as orbax_files
 from oneiro.policies.vla.peft_adapter import read_adapter
@@ -43,7 +39,9 @@ def read_file(path: Path) -> dict[str, Tensor]:
         return orbax_files.read_tensors(path)
     if path.name == ADAPTER_WEIGHTS:
         adapter = read_adapter(path.parent)
-        return {name: adapter.applied(name, old) for name, old in adapter.base_tensors().items()}
+        return {
+            name: adapter.applied(name, old) for name, old in read_weights(adapter.base).items()
+        }
     return read_tensors(path) if path.suffix == ".safetensors" else read_result(path)
 
 
@@ -54,7 +52,7 @@ def read_shapes(files: list[Path]) -> Shapes:
         if path.is_dir():
             return orbax_files.read_shapes(path)
         if path.name == ADAPTER_WEIGHTS:
-            tensors = read_adapter(path.parent).base_tensors()
+            tensors = read_weights(read_adapter(path.parent).base)
         elif path.suffix == ".safetensors":
             tensors = read_tensors(path)
         else:
