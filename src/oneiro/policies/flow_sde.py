@@ -6,18 +6,21 @@ Time runs from 1 (noise) to 0 (action). Arrays are [B, rows, numbers], and times
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from oneiro.core.interfaces import Noise, Trace
+
+# What a trace keeps of the random step.
+STEP_KEYS = ("before", "after", "time")
 
 
 def step_times(steps: int) -> Tensor:
     return torch.linspace(1, 1 / steps, steps)
-
-
-def chosen_steps(draws: Tensor, steps: int) -> Tensor:
-    """From [B] normal draws, the number of each row's random step. All are equally likely."""
-    return (torch.special.ndtr(draws) * steps).long().clamp(max=steps - 1)
 
 
 def random_step(
@@ -45,3 +48,70 @@ def step_log_prob(after: Tensor, mean: Tensor, std: Tensor, shared: bool = False
     draw = draw.mean(dim=1, keepdim=True) if shared else draw
     density = -draw.square() / 2 - std.clamp(min=1e-30).log() - math.log(2 * math.pi) / 2
     return torch.where(std > 0, density / rows, 0).expand_as(after)
+
+
+class FlowPolicy(ABC):
+    """Denoising and exploring, for any network. A `prefix` is what that made of an observation."""
+
+    exploration: float
+    shared_noise: bool
+    flow_steps: int
+    horizon: int
+    action_size: int
+    padded_size: int
+    """That of the actions which the network denoises."""
+
+    @abstractmethod
+    def velocity(self, prefix: Any, x: Tensor, time: Tensor) -> Tensor: ...
+
+    def start_noise(self, rows: np.ndarray, noise: Noise) -> Tensor:
+        """Even without exploration, the actions depend on the noise that they start from."""
+        return noise.normal(rows, self.horizon, self.padded_size)
+
+    def exploring_noise(self, rows: np.ndarray, noise: Noise) -> dict[str, Tensor]:
+        """What `explore` takes. Every step is equally likely to be a row's `chosen` one."""
+        shares = torch.special.ndtr(noise.normal(rows))
+        return {
+            "chosen": (shares * self.flow_steps).long().clamp(max=self.flow_steps - 1),
+            "start": self.start_noise(rows, noise),
+            "draw": noise.normal(rows, 1 if self.shared_noise else self.horizon, self.padded_size),
+        }
+
+    def denoise(
+        self, prefix: Any, x: Tensor, chosen: Tensor | None = None, draw: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Every state from `x` on and every velocity, [B, flow steps (+ 1), horizon, padded size].
+
+        Each row's step number `chosen` is random, and adds its `draw`.
+        """
+        states, velocities = [x], []
+        for number, time in enumerate(step_times(self.flow_steps).to(x.device)):
+            velocity = self.velocity(prefix, x, time.expand(len(x)))
+            x = x - velocity / self.flow_steps
+            if chosen is not None and draw is not None:
+                mean, std = self._random_step(states[-1], velocity, time.expand(len(x)))
+                x = torch.where((chosen == number)[:, None, None], mean + std * draw, x)
+            states.append(x)
+            velocities.append(velocity)
+        return torch.stack(states, dim=1), torch.stack(velocities, dim=1)
+
+    def explore(
+        self, prefix: Any, steps: int, chosen: Tensor, start: Tensor, draw: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The last state, the `STEP_KEYS`, and the log-probability of the `steps` that run."""
+        states, velocities = self.denoise(prefix, start, chosen, draw)
+        rows = torch.arange(len(chosen), device=chosen.device)
+        before, after = states[rows, chosen], states[rows, chosen + 1, :steps, : self.action_size]
+        time = step_times(self.flow_steps).to(chosen.device)[chosen]
+        mean, std = self._random_step(before, velocities[rows, chosen], time)
+        log_prob = step_log_prob(after, mean, std, self.shared_noise)
+        return states[:, -1], before, after, time, log_prob
+
+    def score(self, prefix: Any, trace: Trace) -> Tensor:
+        """The log-probability of a trace's random step, under the current weights."""
+        before, time = trace["before"], trace["time"]
+        mean, std = self._random_step(before, self.velocity(prefix, before, time), time)
+        return step_log_prob(trace["after"], mean, std, self.shared_noise)
+
+    def _random_step(self, x: Tensor, velocity: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        return random_step(x, velocity, time, self.flow_steps, self.exploration, self.shared_noise)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,19 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from oneiro.backend.noise import RowNoise
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.flow_sde import chosen_steps, random_step, step_log_prob, step_times
+from oneiro.policies.flow_sde import STEP_KEYS, FlowPolicy
 from oneiro.policies.pi05.network import Pi05Network, Prefix
-from oneiro.policies.pi05.prefix_cache import PrefixCache
 from oneiro.policies.pi05.spec import Pi05Spec
 from oneiro.policies.vla.policy import VlaPolicy
 
 BOS, PAD, STATE_BINS = 2, 0, 256
 SEEN = ("frames", "tokens", "mask")
+NOT_KEPT = -1
 
 
 def state_prompt(instruction: str, state: np.ndarray) -> str:
@@ -34,7 +35,36 @@ def cleaned(instruction: str) -> str:
     return instruction.strip().replace("_", " ").replace("\n", " ")
 
 
-class Pi05(VlaPolicy):
+class PrefixCache:
+    """The frozen prefix's keys and values, kept from a rollout for the update.
+
+    At the released size a row takes 10 MB. Those beyond `room` are worked out again.
+    """
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._rows: list[tuple[Tensor, Tensor]] = []
+
+    def keep(self, prefix: Prefix) -> Tensor:
+        """[B] tickets for `fetch`."""
+        rows = len(prefix.mask)
+        if prefix.memory.nbytes > self._room:
+            return torch.full((rows,), NOT_KEPT)
+        self._room -= prefix.memory.nbytes
+        self._rows += zip(*prefix, strict=True)
+        return torch.arange(len(self._rows) - rows, len(self._rows))
+
+    def fetch(self, tickets: list[int], work_out: Callable[[list[int]], Prefix]) -> Prefix:
+        """`work_out` gets the positions of the tickets that were not kept."""
+        missing = [place for place, ticket in enumerate(tickets) if ticket == NOT_KEPT]
+        fresh = iter(zip(*work_out(missing), strict=True) if missing else ())
+        rows = [next(fresh) if ticket == NOT_KEPT else self._rows[ticket] for ticket in tickets]
+        return Prefix(
+            *(pad_sequence(list(part), batch_first=True) for part in zip(*rows, strict=True))
+        )
+
+
+class Pi05(VlaPolicy, FlowPolicy):
     network: Pi05Network
     checkpoint_spec: Pi05Spec
 
@@ -43,7 +73,9 @@ class Pi05(VlaPolicy):
         gelu = "none" if self.options.exact_gelu else "tanh"
         self.network = Pi05Network(checkpoint_spec.size, gelu)
         self.horizon = self.options.horizon or self.chunk
-        self._steps, self._cache = self.options.flow_steps or 1, PrefixCache(0)
+        self.flow_steps, self._cache = self.options.flow_steps or 1, PrefixCache(0)
+        self.action_size = self.spec.action.size
+        self.padded_size = checkpoint_spec.size.padded_action
 
     @property
     def trained_module(self) -> nn.Module:
@@ -103,35 +135,19 @@ class Pi05(VlaPolicy):
         prefix: Prefix = self.network.prefix(images, inputs["tokens"], inputs["mask"])
         return prefix
 
-    def denoise(
-        self, prefix: Prefix, x: Tensor, chosen: Tensor | None = None, draw: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Every state from `x` on and every mean, [B, steps (+ 1), horizon, padded action].
-
-        Each row's step number `chosen` is random, and adds its `draw`.
-        """
-        states, means = [x], []
-        for number, time in enumerate(step_times(self._steps).to(x.device)):
-            velocity = self.network.expert(x, time.expand(len(x)), *prefix)
-            mean = x = x - velocity / self._steps
-            if chosen is not None and draw is not None:
-                mean, std = self._random_step(states[-1], velocity, time.expand(len(x)))
-                x = torch.where((chosen == number)[:, None, None], mean + std * draw, x)
-            states.append(x)
-            means.append(mean)
-        return torch.stack(states, dim=1), torch.stack(means, dim=1)
+    def velocity(self, prefix: Prefix, x: Tensor, time: Tensor) -> Tensor:
+        return self.network.expert(x, time, *prefix)
 
     def decode(self, final: Tensor, steps: int, origin: Tensor | None = None) -> Tensor:
-        actions = final[:, :steps, : self.spec.action.size].double()
+        actions = final[:, :steps, : self.action_size].double()
         if origin is not None:
             actions = actions + origin.to(actions.device)
         return self.checkpoint_spec.actions.restore(actions).float()
 
     @torch.no_grad()
     def act(self, observation: Observation[Any], noise: Noise | None = None) -> np.ndarray:
-        """Even without exploration, the actions depend on the noise that they start from."""
         noise = noise or RowNoise(0, int(observation.rows.max()) + 1, self.device)
-        inputs = self._inputs(observation) | {"start": self._draw(observation, noise, self.horizon)}
+        inputs = self._inputs(observation) | {"start": self.start_noise(observation.rows, noise)}
         (final,) = self._in_passes(
             lambda part: (self.denoise(self.prefix(part), part["start"])[0][:, -1],), inputs
         )
@@ -142,26 +158,16 @@ class Pi05(VlaPolicy):
         self, observation: Observation[Any], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:
         inputs = self._inputs(observation)
-        draws = {
-            "chosen": chosen_steps(noise.normal(observation.rows), self._steps),
-            "start": self._draw(observation, noise, self.horizon),
-            "draw": self._draw(observation, noise, 1 if self.shared_noise else self.horizon),
-        }
 
         def explore(part: dict[str, Tensor]) -> tuple[Tensor, ...]:
-            prefix, chosen = self.prefix(part), part["chosen"]
-            states, means = self.denoise(prefix, part["start"], chosen, part["draw"])
-            rows = torch.arange(len(chosen), device=chosen.device)
-            around = states[rows, chosen], states[rows, chosen + 1], means[rows, chosen]
-            return states[:, -1], *around, self._cache.keep(prefix)
+            prefix = self.prefix(part)
+            explored = self.explore(prefix, steps, part["chosen"], part["start"], part["draw"])
+            return *explored, self._cache.keep(prefix)
 
-        final, before, after, mean, ticket = self._in_passes(explore, inputs | draws)
-        time = step_times(self._steps).to(self.device)[draws["chosen"].to(self.device)]
-        after = after[:, :steps, : self.spec.action.size]
-        log_prob = self._log_prob(after, mean, self._random_step(before, before, time)[1])
-        trace = {"before": before, "after": after, "time": time, "ticket": ticket}
-        actions = self.decode(final, steps, inputs.get("origin"))
-        return actions, self._kept(inputs | trace | {"log_prob": log_prob})
+        draws = self.exploring_noise(observation.rows, noise)
+        final, *kept = self._in_passes(explore, inputs | draws)
+        trace = dict(zip((*STEP_KEYS, "log_prob", "ticket"), kept, strict=True))
+        return self.decode(final, steps, inputs.get("origin")), self._kept(inputs | trace)
 
     def log_prob(self, trace: Trace) -> Tensor:
         def work_out(rows: list[int]) -> Prefix:
@@ -169,9 +175,7 @@ class Pi05(VlaPolicy):
 
         with torch.no_grad():
             prefix = self._cache.fetch(trace["ticket"].tolist(), work_out)
-        before, after, time = (trace[name].to(self.device) for name in ("before", "after", "time"))
-        velocity = self.network.expert(before, time, *prefix)
-        return self._log_prob(after, *self._random_step(before, velocity, time))
+        return self.score(prefix, {name: trace[name].to(self.device) for name in STEP_KEYS})
 
     def cloning_targets(self, actions: np.ndarray) -> Tensor:
         normalised = torch.from_numpy(self.checkpoint_spec.actions.normalise(actions))
@@ -185,7 +189,7 @@ class Pi05(VlaPolicy):
         noise = torch.randn_like(targets)
         time = 0.001 + 0.999 * torch.rand(len(targets), device=noise.device) ** (1 / 1.5)  # Beta.
         noisy = targets.lerp(noise, time[:, None, None])
-        return F.mse_loss(self.network.expert(noisy, time, *self.prefix(inputs)), noise - targets)
+        return F.mse_loss(self.velocity(self.prefix(inputs), noisy, time), noise - targets)
 
     def select_trainable(self, adapter_rank: int, whole: bool = False) -> None:
         prefix = self.network.prefix.requires_grad_(whole)
@@ -199,13 +203,4 @@ class Pi05(VlaPolicy):
         self._cache = PrefixCache(cache_bytes)
 
     def _padded(self, actions: Tensor) -> Tensor:
-        return F.pad(actions, (0, self.network.size.padded_action - actions.shape[2]))
-
-    def _draw(self, observation: Observation[Any], noise: Noise, rows: int) -> Tensor:
-        return noise.normal(observation.rows, rows, self.network.size.padded_action)
-
-    def _random_step(self, x: Tensor, velocity: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        return random_step(x, velocity, time, self._steps, self.exploration, self.shared_noise)
-
-    def _log_prob(self, after: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-        return step_log_prob(after, mean, std, self.shared_noise)
+        return F.pad(actions, (0, self.padded_size - actions.shape[2]))

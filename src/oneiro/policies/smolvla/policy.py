@@ -13,7 +13,7 @@ from oneiro.backend.passes import InPasses
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.core.spec import Spec
 from oneiro.data.layout import ACTION
-from oneiro.policies.flow_sde import chosen_steps, random_step, step_log_prob, step_times
+from oneiro.policies.flow_sde import STEP_KEYS, FlowPolicy
 from oneiro.policies.smolvla.saving import write_checkpoint
 from oneiro.policies.smolvla.spec import SmolVlaSpec
 
@@ -24,7 +24,7 @@ PASS_ROWS = 32
 Processor = Callable[[Any], Any]
 
 
-class SmolVla(nn.Module):
+class SmolVla(nn.Module, FlowPolicy):
     """P is the length of the prefix: the tokens of the pictures, the instruction and the state.
 
     Nothing that makes the prefix learns. So a trace keeps its keys and values, on the host.
@@ -40,7 +40,8 @@ class SmolVla(nn.Module):
         self.state_size, self.action_size = source.state_size, source.action_size
         self.exploration, self.shared_noise = 1.0, False
         self.network, self._before, self._after = network, before, after
-        self._source, self._steps = source, options.flow_steps
+        self._source, self.flow_steps = source, options.flow_steps
+        self.padded_size = network.config.max_action_dim
         # SmolVLA pads a picture in its own way, so it is given none of our padding.
         boxes = {one.camera.casefold(): robot.picture_of(one.camera) for one in robot.padded}
         self._boxes = [boxes.get(name.casefold(), (slice(None),) * 2) for name in self.cameras]
@@ -49,47 +50,27 @@ class SmolVla(nn.Module):
             weight.data = weight.data.float() if weight.requires_grad else weight.data
 
     def act(self, observation: Observation[Tensor], noise: Noise) -> Tensor:
-        """Even without exploration, the actions depend on the noise that they start from."""
+        def denoise(rows: Tensor, start: Tensor) -> tuple[Tensor]:
+            states, _ = self.denoise(self._prefix(self._batch(observation, rows)), start)
+            return (self._decoded(states[:, -1], self.chunk),)
 
-        def denoise(rows: Tensor, x: Tensor) -> tuple[Tensor]:
-            prefix = self._prefix(self._batch(observation, rows))
-            for time in step_times(self._steps).to(x.device):
-                x = x - self._velocity(prefix, x, time.expand(len(x))) / self._steps
-            return (self._decoded(x, self.chunk),)
-
-        return self._in_passes(denoise, self._draw(observation, noise, self.horizon))[0]
+        return self._in_passes(denoise, self.start_noise(observation.rows, noise))[0]
 
     def sample(
         self, observation: Observation[Tensor], steps: int, noise: Noise
     ) -> tuple[Tensor, Trace]:
-        """One denoising step of each row, chosen at random, adds noise and is scored."""
-        chosen = chosen_steps(noise.normal(observation.rows), self._steps)
-        times = step_times(self._steps).to(chosen.device)
-
-        def explore(rows: Tensor, x: Tensor, draw: Tensor) -> tuple[Tensor, ...]:
+        def explore(rows: Tensor, *draws: Tensor) -> tuple[Tensor, ...]:
             prefix = self._prefix(self._batch(observation, rows))
-            before, after, score = (torch.zeros_like(x) for _ in range(3))
-            for number, time in enumerate(times[:, None].expand(-1, len(x))):
-                velocity, random = self._velocity(prefix, x, time), chosen[rows] == number
-                mean, std = self._random_step(x, velocity, time)
-                drawn = mean + std * draw
-                before[random], after[random] = x[random], drawn[random]
-                score[random, :steps] = self._score(drawn[:, :steps], mean, std)[random]
-                x = torch.where(random[:, None, None], drawn, x - velocity / self._steps)
-            after, score = (part[:, :steps, : self.action_size] for part in (after, score))
-            return self._decoded(x, steps), before, after, score, *(p.cpu() for p in prefix)
+            final, *step = self.explore(prefix, steps, *draws)
+            return self._decoded(final, steps), *step, *(part.cpu() for part in prefix)
 
-        start = self._draw(observation, noise, self.horizon)
-        draw = self._draw(observation, noise, 1 if self.shared_noise else self.horizon)
-        actions, *kept = self._in_passes(explore, start, draw)
-        trace = dict(zip(("before", "after", "log_prob", "memory", "mask"), kept, strict=True))
-        return actions, trace | {"time": times[chosen]}
+        draws = self.exploring_noise(observation.rows, noise)
+        actions, *kept = self._in_passes(explore, *draws.values())
+        return actions, dict(zip((*STEP_KEYS, "log_prob", "memory", "mask"), kept, strict=True))
 
     def log_prob(self, trace: Trace) -> Tensor:
-        before, time = trace["before"], trace["time"]
-        prefix = trace["memory"].to(before.device), trace["mask"].to(before.device)
-        velocity = self._velocity(prefix, before, time)
-        return self._score(trace["after"], *self._random_step(before, velocity, time))
+        device = trace["before"].device
+        return self.score((trace["memory"].to(device), trace["mask"].to(device)), trace)
 
     def loss(self, observation: Observation[Tensor], actions: Tensor) -> Tensor:
         batch = self._batch(observation, torch.arange(len(actions)), {ACTION: actions})
@@ -135,7 +116,7 @@ class SmolVla(nn.Module):
         pairs = [torch.stack([layer.keys, layer.values], dim=1) for layer in cache.layers]
         return torch.stack(pairs, dim=1), mask
 
-    def _velocity(self, prefix: tuple[Tensor, Tensor], x: Tensor, time: Tensor) -> Tensor:
+    def velocity(self, prefix: tuple[Tensor, Tensor], x: Tensor, time: Tensor) -> Tensor:
         from transformers import DynamicCache
 
         (memory, mask), cache = prefix, DynamicCache()
@@ -143,15 +124,6 @@ class SmolVla(nn.Module):
             cache.update(pair[:, 0].float(), pair[:, 1].float(), number)
         velocity: Tensor = self.network.model.denoise_step(mask, cache, x, time)
         return velocity
-
-    def _draw(self, observation: Observation[Tensor], noise: Noise, steps: int) -> Tensor:
-        return noise.normal(observation.rows, steps, self.network.config.max_action_dim)
-
-    def _random_step(self, x: Tensor, velocity: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        return random_step(x, velocity, time, self._steps, self.exploration, self.shared_noise)
-
-    def _score(self, after: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-        return step_log_prob(after, mean, std, self.shared_noise)
 
     def _in_passes(
         self, work: Callable[..., tuple[Tensor, ...]], *draws: Tensor
