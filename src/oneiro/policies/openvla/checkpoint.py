@@ -35,8 +35,8 @@ from oneiro.policies.openvla.spec import Normalisation, OpenVlaSpec
 from oneiro.policies.vla.checkpoint import VlaCheckpoint
 from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.decoder import DecoderSize
+from oneiro.policies.vla.shapes import Shapes, Sizes
 from oneiro.policies.vla.spec import CLONED, DEFAULT_CHUNK, short_hash
-from oneiro.policies.vla.stored import Shapes, Sizes
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 
 CONFIG_FILE, IMAGE_FILE = "config.json", "preprocessor_config.json"

@@ -25,7 +25,7 @@ from oneiro.policies.openvla.actions import ActionStatistics, normalised_state, 
 from oneiro.policies.openvla.network import OpenVlaNetwork, OpenVlaSize
 from oneiro.policies.openvla.policy import OpenVla
 from oneiro.policies.openvla.spec import OpenVlaSpec
-from oneiro.policies.vla.stored import Sizes
+from oneiro.policies.vla.shapes import Sizes
 
 STOP_TOKEN, HEAD_BLOCKS = 2, 2
 JPEG_QUALITY, CROP_AREA = 95, 0.9

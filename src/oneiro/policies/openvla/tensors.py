@@ -10,7 +10,16 @@ from torch import Tensor
 from oneiro.nn.sizes import VitSize
 from oneiro.policies.openvla.network import OpenVlaSize
 from oneiro.policies.vla.decoder import our_name
-from oneiro.policies.vla.stored import Shapes, Sizes, linear_shapes, norm_shapes
+from oneiro.policies.vla.shapes import (
+    Shapes,
+    Sizes,
+    linear_shapes,
+    mlp_shapes,
+    norm_shapes,
+    numbered,
+    patch_shapes,
+    under,
+)
 
 DINO, SIGLIP = "vision_backbone.featurizer.", "vision_backbone.fused_featurizer."
 LLAMA, HEAD = "language_model.model.", "language_model.lm_head.weight"
@@ -37,12 +46,8 @@ def stored_shapes(size: OpenVlaSize) -> Shapes:
     shapes |= linear_shapes("projector.fc1", size.projector, size.dino.width + size.siglip.width)
     shapes |= linear_shapes("projector.fc2", width, size.projector)
     shapes |= linear_shapes("projector.fc3", width, width)
-    for number in range(size.llama.layers):
-        layer = f"{LLAMA}layers.{number}."
-        shapes |= size.llama.shapes(layer)
-        shapes |= {
-            f"{layer}{norm}_layernorm.weight": (width,) for norm in ("input", "post_attention")
-        }
+    norms = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
+    shapes |= numbered(f"{LLAMA}layers.", size.llama.layers, size.llama.shapes() | norms)
     table = size.vocabulary, width
     return shapes | {
         f"{LLAMA}embed_tokens.weight": table,
@@ -52,26 +57,20 @@ def stored_shapes(size: OpenVlaSize) -> Shapes:
 
 
 def _tower(prefix: str, size: VitSize) -> Shapes:
-    width = size.width
-    mlp = linear_shapes("mlp.fc1", size.mlp, width) | linear_shapes("mlp.fc2", width, size.mlp)
+    width, mlp = size.width, mlp_shapes(size)
     block = norm_shapes("norm1", width) | norm_shapes("norm2", width) | mlp
     block |= linear_shapes("attn.qkv", 3 * width, width) | linear_shapes("attn.proj", width, width)
-    shapes = norm_shapes("norm", width) | {
-        "pos_embed": (1, size.grid**2, width),
-        "patch_embed.proj.weight": (width, 3, size.patch, size.patch),
-        "patch_embed.proj.bias": (width,),
-    }
+    shapes = norm_shapes("norm", width) | {"pos_embed": (1, size.grid**2, width)}
+    shapes |= patch_shapes("patch_embed.proj", size)
     if size.registers is None:
         pool = mlp | norm_shapes("norm", width) | {"latent": (1, 1, width)}
         for name, outputs in (("q", width), ("kv", 2 * width), ("proj", width)):
             pool |= linear_shapes(name, outputs, width)
-        shapes |= {f"attn_pool.{name}": shape for name, shape in pool.items()}
+        shapes |= under("attn_pool.", pool)
     else:
         block |= {"ls1.scale_factor": (width,), "ls2.scale_factor": (width,)}
         shapes |= {"cls_token": (1, 1, width), "reg_token": (1, size.registers, width)}
-    for number in range(size.blocks + 1):
-        shapes |= {f"blocks.{number}.{name}": shape for name, shape in block.items()}
-    return {prefix + name: shape for name, shape in shapes.items()}
+    return under(prefix, shapes | numbered("blocks.", size.blocks + 1, block))
 
 
 def views(size: OpenVlaSize, first_action: int, name: str, tensor: Tensor) -> dict[str, Tensor]:

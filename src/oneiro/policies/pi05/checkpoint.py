@@ -28,8 +28,8 @@ from oneiro.policies.vla.checkpoint import VlaCheckpoint
 from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.decoder import DecoderSize
 from oneiro.policies.vla.peft_adapter import Adapter, find_adapter
+from oneiro.policies.vla.shapes import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.spec import CLONED, DEFAULT_CHUNK, lies_inside, short_hash
-from oneiro.policies.vla.stored import Shapes, Sizes, shapes_of_views
 from oneiro.policies.vla.text import NEW_VOCABULARY, find_tokenizer, write_tokenizer
 
 TOKENIZER_REMEDY = (

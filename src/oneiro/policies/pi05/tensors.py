@@ -14,21 +14,33 @@ from oneiro.nn.sizes import VitSize
 from oneiro.policies.lerobot.names import plain_name
 from oneiro.policies.pi05.network import Pi05Size
 from oneiro.policies.vla.decoder import DecoderSize, our_name
-from oneiro.policies.vla.stored import Shapes, Sizes, linear_shapes, norm_shapes
+from oneiro.policies.vla.shapes import (
+    Shapes,
+    Sizes,
+    linear_shapes,
+    mlp_shapes,
+    norm_shapes,
+    numbered,
+    patch_shapes,
+    under,
+)
 
 ROOT = "paligemma_with_expert."
-VISION, GEMMA = (
-    f"{ROOT}paligemma.model.vision_tower.vision_model.",
-    f"{ROOT}paligemma.model.language_model.",
-)
-EXPERT, PROJECTOR = (
-    f"{ROOT}gemma_expert.model.",
-    f"{ROOT}paligemma.model.multi_modal_projector.linear",
-)
+VISION = f"{ROOT}paligemma.model.vision_tower.vision_model."
+PROJECTOR = f"{ROOT}paligemma.model.multi_modal_projector.linear"
+GEMMA, EXPERT = f"{ROOT}paligemma.model.language_model.", f"{ROOT}gemma_expert.model."
 EMBEDDING, TIED_EMBEDDING = f"{ROOT}paligemma.lm_head.weight", f"{GEMMA}embed_tokens.weight"
 UNUSED_HEAD = f"{ROOT}gemma_expert.lm_head.weight"
 STREAMS = ("prefix", "expert")
 
+OUR_PREFIXES = {
+    PROJECTOR: "prefix.projector",
+    "img.head": "prefix.projector",
+    f"{VISION}post_layernorm": "prefix.image_norm",
+    "img.encoder.norm": "prefix.image_norm",
+    GEMMA: "prefix.",
+    EXPERT: "expert.",
+}
 VISION_NAMES = {
     "embeddings.patch_embedding": "patches", "embeddings.position_embedding.weight": "positions",
     "stem": "patches", "encoder.layers": "blocks", "layer_norm": "norm", "self_attn.": "",
@@ -40,14 +52,7 @@ def views(name: str, tensor: Tensor) -> dict[str, Tensor]:
     name = plain_name(name)
     if name in (EMBEDDING, TIED_EMBEDDING, "llm.embedder.embedding.weight"):
         return {"prefix.embedding.weight": tensor}
-    for theirs, ours in (
-        *((PROJECTOR, "prefix.projector"), ("img.head", "prefix.projector")),
-        *(
-            (f"{VISION}post_layernorm", "prefix.image_norm"),
-            ("img.encoder.norm", "prefix.image_norm"),
-        ),
-        *((GEMMA, "prefix."), (EXPERT, "expert.")),
-    ):
+    for theirs, ours in OUR_PREFIXES.items():
         if name.startswith(theirs):
             return {ours + our_name(name.removeprefix(theirs)): tensor}
     if name.startswith((VISION, "img.")):
@@ -110,18 +115,21 @@ def network_size(size_of: Sizes, heads: int) -> Pi05Size:
 
 def openpi_shapes(size: Pi05Size) -> Shapes:
     tower, width = size.siglip, size.siglip.width
-    block = norm_shapes("layer_norm1", width) | norm_shapes("layer_norm2", width) | _mlp(tower)
+    block = norm_shapes("layer_norm1", width) | norm_shapes("layer_norm2", width)
+    block |= mlp_shapes(tower)
     for part in ("q", "k", "v", "out"):
         block |= linear_shapes(f"self_attn.{part}_proj", width, width)
-    vision = _numbered("encoder.layers", tower.blocks, block) | norm_shapes("post_layernorm", width)
-    vision |= _patches("embeddings.patch_embedding", tower)
+    vision = numbered("encoder.layers.", tower.blocks, block) | norm_shapes("post_layernorm", width)
+    vision |= patch_shapes("embeddings.patch_embedding", tower)
     vision["embeddings.position_embedding.weight"] = (tower.grid**2, width)
-    shapes = {VISION + name: shape for name, shape in vision.items()} | _projections(size)
-    for prefix, stream in ((GEMMA, size.gemma), (EXPERT, size.expert)):
-        norm = _norm(stream, prefix == EXPERT, "weight", "dense")
-        layer = stream.shapes("") | _under("input_layernorm", norm)
-        layer |= _under("post_attention_layernorm", norm)
-        shapes |= _numbered(f"{prefix}layers", stream.layers, layer) | _under(f"{prefix}norm", norm)
+    shapes = under(VISION, vision) | _projections(size)
+    for prefix, stream, norm in (
+        (GEMMA, size.gemma, {"weight": (size.gemma.width,)}),
+        (EXPERT, size.expert, linear_shapes("dense", 3 * size.expert.width, size.expert.width)),
+    ):
+        layer = stream.shapes() | under("input_layernorm.", norm)
+        layer |= under("post_attention_layernorm.", norm)
+        shapes |= under(prefix, numbered("layers.", stream.layers, layer) | under("norm.", norm))
     shapes[EMBEDDING] = (size.vocabulary, size.gemma.width)
     shapes[UNUSED_HEAD] = (size.vocabulary, size.expert.width)
     return shapes | linear_shapes(PROJECTOR, size.gemma.width, width)
@@ -129,53 +137,26 @@ def openpi_shapes(size: Pi05Size) -> Shapes:
 
 def rlinf_shapes(size: Pi05Size) -> Shapes:
     tower, width = size.siglip, size.siglip.width
-    block = norm_shapes("norm1", width) | norm_shapes("norm2", width) | _mlp(tower)
+    block = norm_shapes("norm1", width) | norm_shapes("norm2", width) | mlp_shapes(tower)
     block |= {"attn.in_proj_weight": (3 * width, width), "attn.in_proj_bias": (3 * width,)}
     block |= linear_shapes("attn.out_proj", width, width)
-    shapes = _numbered("img.encoder.layers", tower.blocks, block) | _patches("img.stem", tower)
-    shapes |= norm_shapes("img.encoder.norm", width) | {
-        "img.pos_embedding": (1, tower.grid**2, width)
-    }
-    for number, stream in enumerate((size.gemma, size.expert)):
-        norm = _norm(stream, bool(number), "scale", "ada_modulation")
-        attention = zip("qkvo", stream.shapes("").values(), strict=False)
+    shapes = numbered("img.encoder.layers.", tower.blocks, block) | patch_shapes("img.stem", tower)
+    shapes |= norm_shapes("img.encoder.norm", width)
+    shapes["img.pos_embedding"] = (1, tower.grid**2, width)
+    for number, stream, norm in (
+        (0, size.gemma, {"scale": (size.gemma.width,)}),
+        (1, size.expert, linear_shapes("ada_modulation", 3 * size.expert.width, size.expert.width)),
+    ):
+        attention = zip("qkvo", stream.shapes().values(), strict=False)
         layer = {f"attn.{part}_proj.{number}.weight": shape for part, shape in attention}
         layer[f"mlps.{number}.w_gating"] = (2, stream.width, stream.ffn)
         layer[f"mlps.{number}.w_linear"] = (stream.ffn, stream.width)
-        layer |= _under(f"pre_attention_norms.{number}", norm) | _under(
-            f"pre_ffw_norms.{number}", norm
-        )
-        shapes |= _numbered("llm.layers", stream.layers, layer)
-        shapes |= _under(f"llm.final_norms.{number}", norm)
+        layer |= under(f"pre_attention_norms.{number}.", norm)
+        layer |= under(f"pre_ffw_norms.{number}.", norm)
+        shapes |= numbered("llm.layers.", stream.layers, layer)
+        shapes |= under(f"llm.final_norms.{number}.", norm)
     shapes["llm.embedder.embedding.weight"] = (size.vocabulary, size.gemma.width)
     return shapes | linear_shapes("img.head", size.gemma.width, width) | _projections(size)
-
-
-def _under(prefix: str, shapes: Shapes) -> Shapes:
-    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
-
-
-def _numbered(prefix: str, count: int, layer: Shapes) -> Shapes:
-    return {f"{prefix}.{n}.{name}": shape for n in range(count) for name, shape in layer.items()}
-
-
-def _mlp(tower: VitSize) -> Shapes:
-    width, hidden = tower.width, tower.mlp
-    return linear_shapes("mlp.fc1", hidden, width) | linear_shapes("mlp.fc2", width, hidden)
-
-
-def _patches(name: str, tower: VitSize) -> Shapes:
-    return _under(
-        name, {"weight": (tower.width, 3, tower.patch, tower.patch), "bias": (tower.width,)}
-    )
-
-
-def _norm(stream: DecoderSize, adaptive: bool, plain: str, dense: str) -> Shapes:
-    return (
-        linear_shapes(dense, 3 * stream.width, stream.width)
-        if adaptive
-        else {plain: (stream.width,)}
-    )
 
 
 def _projections(size: Pi05Size) -> Shapes:

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from oneiro.core.errors import OneiroError
 from oneiro.nn.lora import LoraLinear
+from oneiro.policies.vla.shapes import Shapes
 
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -43,9 +43,7 @@ def stored_parameters(network: nn.Module) -> dict[str, Tensor]:
     return parameters
 
 
-def with_adapter_shapes(
-    shapes: dict[str, tuple[int, ...]], changes: Mapping[str, Tensor]
-) -> dict[str, tuple[int, ...]]:
+def with_adapter_shapes(shapes: Shapes, changes: Mapping[str, Tensor]) -> Shapes:
     """`shapes`, and those that each whole pair of factors in `changes` must have."""
     expected, rank = dict(shapes), rank_of(changes)
     for name, shape in shapes.items():
@@ -73,14 +71,6 @@ def is_adapter(name: str) -> bool:
 
 def rank_of(changes: Mapping[str, Tensor]) -> int:
     return next((len(tensor) for name, tensor in changes.items() if name.endswith(DOWN)), 0)
-
-
-def require_rank(changes: Mapping[str, Tensor], rank: int, policy: object) -> None:
-    if rank_of(changes) not in (0, rank):
-        raise OneiroError(
-            f"{policy} has adapters of rank {rank_of(changes)}, which would be trained on. "
-            "Pass that as --adapter-rank, or export the policy first."
-        )
 
 
 def changed_weight(changes: Mapping[str, Tensor], name: str, old: Tensor) -> Tensor | None:

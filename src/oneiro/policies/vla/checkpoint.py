@@ -42,8 +42,9 @@ from oneiro.policies.vla.conventions import questions, require_plausible, target
 from oneiro.policies.vla.export import write_changed
 from oneiro.policies.vla.merging import deployed_weights
 from oneiro.policies.vla.policy import VlaPolicy
+from oneiro.policies.vla.shapes import Shapes, shapes_of_views
 from oneiro.policies.vla.spec import CheckpointSpec
-from oneiro.policies.vla.stored import Shapes, read_file, read_shapes, require_finite
+from oneiro.policies.vla.stored import read_file, read_shapes
 
 QUANTILES = (0.01, 0.99)
 
@@ -138,10 +139,8 @@ class VlaCheckpoint(PolicyCheckpoint):
         merged = {name: tensor for name, tensor in changes.items() if name not in unmerged}
         weights = {
             name: view
-            for path in weight_files(spec.folder)
-            for stored, tensor in read_file(path).items()
-            if stored in spec.shapes
-            for name, view in spec.views(stored, tensor).items()
+            for stored, tensor in spec.stored_tensors()
+            for name, view in spec.views(stored, spec.adapted(stored, tensor)).items()
         }
         replaced = {
             name: new
@@ -161,10 +160,10 @@ class VlaCheckpoint(PolicyCheckpoint):
 
     def changes(self) -> dict[str, Tensor]:
         """What training changed in the base. A whole checkpoint has no changes."""
-        if self.checkpoint_spec.folder == self.folder:
+        if (spec := self.checkpoint_spec).folder == self.folder:
             return {}
         changes = read_tensors(self.folder / CHANGES_FILE)
-        expected = adapters.with_adapter_shapes(self.checkpoint_spec.our_shapes(), changes)
+        expected = adapters.with_adapter_shapes(shapes_of_views(spec.shapes, spec.views), changes)
         misfits = [name for name, tensor in changes.items() if tensor.shape != expected.get(name)]
         faults = [f"{name} does not fit its base" for name in misfits] + non_finite(changes)
         refuse_faults(self.folder / CHANGES_FILE, faults)
@@ -179,13 +178,14 @@ class VlaCheckpoint(PolicyCheckpoint):
                 f"Training used the statistics in the export's {NORM_STATS_FILE}, and LeRobot will "
                 f"read those of {PROCESSOR_FILE}. Make them the same."
             )
-        return {"layout": spec.layout} | vars(exported)
+        return {"layout": spec.layout} | exported
 
     def describe(self) -> dict[str, Any]:
         spec, warnings = self.checkpoint_spec, self.warnings
         self.changes()
         if spec.folder == self.folder:
-            require_finite(weight_files(self.folder))
+            for path in weight_files(spec.weights_folder):
+                refuse_faults(path, non_finite(read_file(path)))
         try:
             spec.tokenizer()
         except OneiroError as error:
@@ -201,7 +201,12 @@ class VlaCheckpoint(PolicyCheckpoint):
     def require_trainable(self, adapter_rank: int = 0) -> None:
         self.checkpoint_spec.tokenizer()
         if adapter_rank and self.footprint.adapter_weights_per_rank:
-            adapters.require_rank(self.changes(), adapter_rank, self.folder)
+            rank = adapters.rank_of(self.changes())
+            if rank not in (0, adapter_rank):
+                raise OneiroError(
+                    f"{self.folder} has adapters of rank {rank}, which would be trained on. "
+                    "Pass that as --adapter-rank, or export the policy first."
+                )
 
     @property
     def fingerprint(self) -> str:

@@ -12,6 +12,15 @@ from torch import Tensor, nn
 
 from oneiro.nn.attention import attend
 from oneiro.nn.layers import EPSILON
+from oneiro.policies.vla.shapes import Shapes
+
+DECODER_NAMES = {
+    "self_attn.": "",
+    "mlp.": "",
+    "_proj.": ".",
+    "input_layernorm": "norm1",
+    "post_attention_layernorm": "norm2",
+}
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -35,27 +44,23 @@ class DecoderSize:
         """What a backward pass needs of one token."""
         return self.layers * (5 * self.width + 4 * self.heads * self.head_size + 4 * self.ffn)
 
-    def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> Shapes:
         """One layer's matrices, under transformers' names."""
         queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
-        shapes = {
-            "self_attn.q_proj": (queries, self.width),
-            "self_attn.k_proj": (keys, self.width),
-            "self_attn.v_proj": (keys, self.width),
-            "self_attn.o_proj": (self.width, queries),
-            "mlp.gate_proj": (self.ffn, self.width),
-            "mlp.up_proj": (self.ffn, self.width),
-            "mlp.down_proj": (self.width, self.ffn),
+        return {
+            "self_attn.q_proj.weight": (queries, self.width),
+            "self_attn.k_proj.weight": (keys, self.width),
+            "self_attn.v_proj.weight": (keys, self.width),
+            "self_attn.o_proj.weight": (self.width, queries),
+            "mlp.gate_proj.weight": (self.ffn, self.width),
+            "mlp.up_proj.weight": (self.ffn, self.width),
+            "mlp.down_proj.weight": (self.width, self.ffn),
         }
-        return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()}
 
 
 def our_name(name: str) -> str:
     """Our name for a decoder's tensor, from the one that transformers gives it."""
-    for theirs, ours in (
-        *(("self_attn.", ""), ("mlp.", ""), ("_proj.", ".")),
-        *(("input_layernorm", "norm1"), ("post_attention_layernorm", "norm2")),
-    ):
+    for theirs, ours in DECODER_NAMES.items():
         name = name.replace(theirs, ours)
     return name
 
@@ -109,7 +114,7 @@ class DecoderLayer(nn.Module):
         self._head_size, self._activation = size.head_size, activation
         self.norm1, self.norm2 = norm(size.width), norm(size.width)
         self.q, self.k, self.v, self.o, self.gate, self.up, self.down = (
-            nn.Linear(inputs, outputs, bias=False) for outputs, inputs in size.shapes("").values()
+            nn.Linear(inputs, outputs, bias=False) for outputs, inputs in size.shapes().values()
         )
 
     def keys_and_values(self, normed: Tensor, turn: Rotation) -> tuple[Tensor, Tensor]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oneiro.backend.weights import VERSION_KEY, write_safetensors
 from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
-from oneiro.core.monitor import SILENT, Monitor
+from oneiro.core.monitor import Monitor
 from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.folders import NORM_STATS_FILE, RLINF_SHARDED, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, TRAINING_RECORDS
@@ -24,22 +25,14 @@ from oneiro.policies.vla.stored import rewrite
 LEFT_BEHIND = ("train_state", *TRAINING_RECORDS, *RLINF_SHARDED)
 
 
-@dataclass(frozen=True)
-class Exported:
-    changed_tensors: int
-    rounding: float
-    """What the maker's loader does to the change, as a share of its size."""
-    widened: bool
-
-
 def write_changed(
     spec: CheckpointSpec,
     config: PolicyConfig,
     changes: Mapping[str, Tensor],
     out: Path,
-    precision: Precision = "auto",
-    monitor: Monitor = SILENT,
-) -> Exported:
+    precision: Precision,
+    monitor: Monitor,
+) -> dict[str, Any]:
     """The checkpoint with any adapter and `changes` merged in. The rest of its folder is copied."""
     files = weight_files(spec.weights_folder)
     count, rounding = survey(spec, changes)
@@ -67,7 +60,7 @@ def write_changed(
         monitor.warn(_rounding_warning(spec, rounding, widened))
     elif wider:
         monitor.info(f"{len(wider)} changed tensors are now stored in fp32, as they are run.")
-    return Exported(count, rounding, widened)
+    return {"changed_tensors": count, "rounding": rounding, "widened": widened}
 
 
 def _rounding_warning(spec: CheckpointSpec, rounding: float, widened: bool) -> str:

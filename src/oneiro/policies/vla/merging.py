@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oneiro.policies.folders import weight_files
 from oneiro.policies.vla import adapters
 from oneiro.policies.vla.spec import CheckpointSpec
-from oneiro.policies.vla.stored import read_file
 
 # A checkpoint keeps its precision unless the rounding is more than this share of a change.
 BEARABLE_ROUNDING = 0.25
@@ -29,7 +27,7 @@ def merged(
     """The tensor with the adapter merged in, and with `changes` too. It is copied if changed."""
     if name not in spec.shapes:  # A critic's.
         return old, old
-    adapted = spec.adapter.applied(name, old) if spec.adapter else old
+    adapted = spec.adapted(name, old)
     changed = {
         ours: weight
         for ours, view in spec.views(name, adapted).items()
@@ -46,7 +44,7 @@ def merged(
 
 def survey(spec: CheckpointSpec, changes: Mapping[str, Tensor]) -> Survey:
     count, moved, lost = 0, 0.0, 0.0
-    for name, old in _stored(spec):
+    for name, old in spec.stored_tensors():
         adapted, new = merged(spec, changes, name, old)
         if new is not old:
             count += 1
@@ -61,12 +59,7 @@ def deployed_weights(spec: CheckpointSpec, changes: Mapping[str, Tensor]) -> dic
     is_exact = bool(changes) and spec.loads_fp32_if_told
     is_exact = is_exact and survey(spec, changes).rounding > BEARABLE_ROUNDING
     weights: dict[str, Tensor] = {}
-    for name, old in _stored(spec):
+    for name, old in spec.stored_tensors():
         new, dtype = merged(spec, changes, name, old)[1], spec.loaded_as(name)
         weights |= spec.views(name, new if is_exact or dtype == torch.float32 else new.to(dtype))
     return weights
-
-
-def _stored(spec: CheckpointSpec) -> Iterator[tuple[str, Tensor]]:
-    for path in weight_files(spec.weights_folder):
-        yield from (pair for pair in read_file(path).items() if pair[0] in spec.shapes)

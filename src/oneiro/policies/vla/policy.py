@@ -59,7 +59,7 @@ class VlaPolicy(TrainablePolicy):
             write_new(self.checkpoint_spec, self.config, self.network.state_dict())
         else:
             changes = {name: weight.detach().cpu() for name, weight in self.changes().items()}
-            write_changed(self.checkpoint_spec, self.config, changes, folder, monitor=monitor)
+            write_changed(self.checkpoint_spec, self.config, changes, folder, "auto", monitor)
 
     def _inputs(self, observation: Observation[Any]) -> dict[str, Tensor]:
         state = observation.state if self.spec.state else None

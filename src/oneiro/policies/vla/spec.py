@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,12 @@ from torch import Tensor
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import write_bytes
 from oneiro.core.vla import VlaOptions
-from oneiro.policies.folders import NORM_STATS_FILE
+from oneiro.policies.folders import NORM_STATS_FILE, weight_files
 from oneiro.policies.footprint import Footprint
 from oneiro.policies.vla.conventions import Conventions
 from oneiro.policies.vla.peft_adapter import Adapter
-from oneiro.policies.vla.stored import Shapes, shapes_of_views
+from oneiro.policies.vla.shapes import Shapes
+from oneiro.policies.vla.stored import read_file
 from oneiro.policies.vla.text import Tokenizer
 
 DEFAULT_CHUNK = 8
@@ -69,9 +70,6 @@ class CheckpointSpec(ABC):
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Our weights that lie in a stored tensor. Being views, they also say how to store them."""
 
-    def our_shapes(self) -> Shapes:
-        return shapes_of_views(self.shapes, self.views)
-
     def keeps_fp32(self, name: str) -> bool:
         return False
 
@@ -97,6 +95,14 @@ class CheckpointSpec(ABC):
     @property
     def weights_folder(self) -> Path:
         return self.adapter.base if self.adapter else self.folder
+
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The policy's, without a critic's, and before any adapter is merged in."""
+        for path in weight_files(self.weights_folder):
+            yield from (pair for pair in read_file(path).items() if pair[0] in self.shapes)
+
+    def adapted(self, name: str, stored: Tensor) -> Tensor:
+        return self.adapter.applied(name, stored) if self.adapter else stored
 
     def copy_given_files(self, out: Path, relative: bool = False) -> VlaOptions:
         """Copies the files that were given from outside into `out`, and names them there.

@@ -1,52 +1,42 @@
-"""A checkpoint's tensors under its maker's names: reading, checking and writing them again."""
+"""A checkpoint's tensors under its maker's names: reading them, and writing them again."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from oneiro.backend.weights import non_finite, read_tensors, refuse_faults, write_safetensors
+from oneiro.backend.weights import read_pickle, read_tensors, refuse_faults, write_safetensors
 from oneiro.core.errors import OneiroError
 from oneiro.core.files import read_json, write_json
 from oneiro.policies.folders import INDEX_FILE
 from oneiro.policies.inventory import read_weights
-from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS
+from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, plain_name
 from oneiro.policies.orbax import files as orbax_files
+from oneiro.policies.vla.adapters import DOWN, UP, factors_fit, merged_weight
 from oneiro.policies.vla.peft_adapter import read_adapter
-from oneiro.policies.vla.rlinf_results import is_training_only, read_result
+from oneiro.policies.vla.shapes import Shapes
 
-Shapes = dict[str, tuple[int, ...]]
-
-
-def linear_shapes(name: str, outputs: int, inputs: int) -> Shapes:
-    return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
-
-
-def norm_shapes(name: str, width: int) -> Shapes:
-    return {f"{name}.weight": (width,), f"{name}.bias": (width,)}
+WRAPPER_KEYS = ("fsdp_checkpoint", "model", "state_dict", "model_state_dict", "module")
+# Critics, and the network that sizes exploration. Acting runs none of them.
+TRAINING_ONLY = re.compile(r"(value_head|q_head|noise_head)\.")
+PEFT_WRAPPERS = re.compile(r"base_model\.model\.|base_layer\.")
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
-    """Mapped where the format allows, so that only what is used is read.
-
-    An adapter's file stands for its whole base, with the adapter merged in.
-    """
+    """Mapped where the format allows, so that only what is used is read."""
     if path.is_dir():
         return orbax_files.read_tensors(path)
-    if path.name == ADAPTER_WEIGHTS:
-        adapter = read_adapter(path.parent)
-        return {
-            name: adapter.applied(name, old) for name, old in read_weights(adapter.base).items()
-        }
-    return read_tensors(path) if path.suffix == ".safetensors" else read_result(path)
+    return read_tensors(path) if path.suffix == ".safetensors" else _read_rlinf(path)
 
 
 def read_shapes(files: list[Path]) -> Shapes:
-    """The shapes of the tensors that make up the policy. A critic's are left out."""
+    """The shapes of the tensors that make up the policy. An adapter stands for its base."""
     shapes: Shapes = {}
     for path in files:
         if path.is_dir():
@@ -56,48 +46,33 @@ def read_shapes(files: list[Path]) -> Shapes:
         elif path.suffix == ".safetensors":
             tensors = read_tensors(path)
         else:
-            tensors = read_result(path, shapes_only=True)
-        shapes |= {n: tuple(t.shape) for n, t in tensors.items() if not is_training_only(n)}
-    return shapes
+            tensors = _read_rlinf(path, shapes_only=True)
+        shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    return {name: s for name, s in shapes.items() if not TRAINING_ONLY.match(plain_name(name))}
 
 
-def require_finite(files: list[Path]) -> None:
-    for path in files:
-        refuse_faults(path, non_finite(read_file(path)))
-
-
-def shapes_of_views(shapes: Shapes, views: Callable[[str, Tensor], dict[str, Tensor]]) -> Shapes:
-    return {
-        name: tuple(view.shape)
-        for stored, shape in shapes.items()
-        for name, view in views(stored, torch.empty(shape, device="meta")).items()
+def _read_rlinf(path: Path, shapes_only: bool = False) -> dict[str, Tensor]:
+    """The tensors in what RLinf saves: unwrapped, and with LoRA merged."""
+    content: Any = read_pickle(path)
+    for key in WRAPPER_KEYS:
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
+            content = content[key]
+    if not isinstance(content, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
+    ):
+        raise OneiroError(f"{path} holds no table of tensors. Copy or download it again.")
+    tensors = {
+        PEFT_WRAPPERS.sub("", name): tensor.to("meta") if shapes_only else tensor
+        for name, tensor in content.items()
     }
-
-
-class Sizes:
-    """Reads a network's sizes off its tensors' shapes."""
-
-    def __init__(self, shapes: Shapes, folder: Path) -> None:
-        self._shapes, self._folder = shapes, folder
-
-    def __call__(self, name: str, axis: int) -> int:
-        if len(self._shapes.get(name, ())) <= axis or not self._shapes[name][axis]:
-            raise OneiroError(f"{self._folder}: {name} is missing or misshapen. Download it again.")
-        return self._shapes[name][axis]
-
-    def count(self, prefix: str) -> int:
-        """Counts the numbered layers after `prefix`."""
-        inside = (name.removeprefix(prefix) for name in self._shapes if name.startswith(prefix))
-        return len({name.split(".")[0] for name in inside})
-
-    def require(self, expected: Shapes) -> None:
-        faults = [f"{name} is missing" for name in expected if name not in self._shapes]
-        for name, shape in self._shapes.items():
-            if name not in expected:
-                faults.append(f"{name} is surplus")
-            elif shape != expected[name]:
-                faults.append(f"{name} is {list(shape)}, not {list(expected[name])}")
-        refuse_faults(self._folder, faults)
+    for layer in [name.removesuffix(DOWN) for name in tensors if name.endswith(DOWN)]:
+        down, up = tensors.pop(layer + DOWN), tensors.pop(layer + UP, None)
+        old = tensors.get(f"{layer}.weight")
+        if old is None or up is None or not factors_fit(old.shape, up, down):
+            refuse_faults(path, [f"{layer + DOWN} does not fit its layer"])
+        else:  # RLinf sets alpha to the rank, so the product has no scale.
+            tensors[f"{layer}.weight"] = merged_weight(old, up, down)
+    return tensors
 
 
 def rewrite(
