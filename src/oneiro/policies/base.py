@@ -19,20 +19,14 @@ from torch import Tensor, nn
 
 from oneiro.backend.recompute import Layers
 from oneiro.backend.weights import CPU, save_weights
-from oneiro.core.files import fingerprint, write_document
+from oneiro.core.files import fingerprint
 from oneiro.core.interfaces import Noise, Observation, Trace
+from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import Monitor
 from oneiro.core.residual import BaseRecord
-from oneiro.core.spec import Spec
+from oneiro.core.spec import ActionSpec, Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
-from oneiro.policies.config import (
-    POLICY_FILE,
-    POLICY_WEIGHTS,
-    MiniSize,
-    PolicyConfig,
-    Precision,
-    VlaSize,
-)
+from oneiro.policies.config import POLICY_WEIGHTS, MiniSize, PolicyConfig, Precision, VlaSize
 from oneiro.policies.footprint import Footprint
 
 
@@ -132,7 +126,7 @@ class TrainablePolicy(nn.Module, ABC):
     def save(self, folder: Path, changes: dict[str, Tensor] | None = None) -> None:
         """A policy that can be sharded writes the gathered `changes` in place of its own."""
         save_weights(self, folder / POLICY_WEIGHTS)
-        write_document(folder / POLICY_FILE, "policy", self.config)
+        self.config.save(folder)
 
     def export(self, folder: Path, monitor: Monitor) -> None:
         """Saves it so that it needs no other folder."""
@@ -254,3 +248,19 @@ class PolicyCheckpoint(ABC):
             if name and os.path.exists(path := folder / os.path.expanduser(name)):
                 paths[key] = os.path.abspath(path)
         return replace(options, **paths)
+
+
+def needed_of(robot: Spec, cameras: Sequence[str], state_size: int, size: int) -> Spec:
+    """What a policy needs of a robot, where its files give only cameras and sizes.
+
+    `size` is an action's. Where the result differs from `robot`, comparing them names how.
+    """
+    action, state = robot.action, robot.state
+    if action.size != size:
+        numbers, kinds = tuple(map(str, range(size))), LIBERO.action.kinds[:1] * size
+        action = ActionSpec(numbers, kinds, (0.0,) * size, (-1.0,) * size, (1.0,) * size)
+    if len(state) != state_size:
+        state = tuple(map(str, range(state_size)))
+    spelled = {name.casefold(): name for name in robot.cameras}
+    seen = tuple(spelled.get(name.casefold(), name) for name in cameras)
+    return replace(robot, cameras=seen, action=action, state=state, cost_channels=())

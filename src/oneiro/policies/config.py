@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from oneiro.core.errors import OneiroError, require_range
+from oneiro.core.files import read_document, write_document
 from oneiro.core.limits import MotionLimits
 from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
@@ -152,3 +154,10 @@ class PolicyConfig:
         chunk = self.size.chunk if self.size else self.vla and self.vla.chunk
         assert isinstance(chunk, int)
         return chunk
+
+    def save(self, folder: Path) -> None:
+        write_document(folder / POLICY_FILE, "policy", self)
+
+
+def read_config(folder: Path) -> PolicyConfig:
+    return read_document(folder / POLICY_FILE, "policy", PolicyConfig)

@@ -10,12 +10,12 @@ from typing import Any
 
 from oneiro.backend.weights import CPU
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import PLUGIN_FILE, read_document, staged_folder
+from oneiro.core.files import PLUGIN_FILE, staged_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.nn.image_encoder import ENCODER_FILE
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, Precision, read_config
 from oneiro.policies.detection import architecture_of
 from oneiro.policies.frozen import find_base, open_frozen
 from oneiro.policies.in_lerobot.checkpoint import open_checkpoint
@@ -93,7 +93,7 @@ def _residual_writer(
     source: Path, out: Path, precision: Precision, monitor: Monitor
 ) -> Callable[[Path], Facts]:
     """Its base goes into a folder inside it, unless the base is behind a server."""
-    config = read_document(source / POLICY_FILE, "policy", PolicyConfig)
+    config = read_config(source)
     assert config.residual is not None
     residual, given = config.residual, config.residual.base
     if not is_url(named_base() or given.policy):

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import read_document, read_json
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.core.files import read_json
+from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, read_config
 from oneiro.policies.lerobot.names import ADAPTER_WEIGHTS, CONFIG_FILE
 from oneiro.policies.orbax.files import find_params
 
@@ -25,8 +25,7 @@ RESIDUAL_REMEDY = (
 
 
 def own_config(folder: Path) -> PolicyConfig | None:
-    path = folder / POLICY_FILE
-    return read_document(path, "policy", PolicyConfig) if path.is_file() else None
+    return read_config(folder) if (folder / POLICY_FILE).is_file() else None
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -19,13 +19,19 @@ from oneiro.backend.device import sent_to
 from oneiro.backend.graphs import SMALLEST_BUCKET, GraphedBatches, bucket_size
 from oneiro.backend.inputs import TEXT_FEATURES, from_pixels, text_features
 from oneiro.backend.weights import CPU, load_module
-from oneiro.core.files import read_document
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint, TrainablePolicy
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, MiniSize, PolicyConfig, Precision
+from oneiro.policies.config import (
+    POLICY_FILE,
+    POLICY_WEIGHTS,
+    MiniSize,
+    PolicyConfig,
+    Precision,
+    read_config,
+)
 
 TEXT_WIDTH = 16
 KEYPOINT_SHARPNESS = 8.0
@@ -181,23 +187,17 @@ class MiniPolicy(TrainablePolicy):
         self.eyes.requires_grad_(False)
 
     def fit_statistics(self, examples: dict[str, np.ndarray], new: bool) -> None:
-        if new and "state" in examples:
-            self.adopt_states(torch.from_numpy(examples["state"]))
-        self.adopt_actions(examples["actions"], new)
-
-    def adopt_states(self, states: Tensor) -> None:
-        """Standardise the state as these [N, S] examples need."""
-        std = states.std(dim=0, correction=0)
-        self.state_mean.copy_(states.mean(dim=0))
-        self.state_scale.copy_(torch.where(std > 1e-6, std, 1))
-
-    def adopt_actions(self, actions: np.ndarray, new: bool) -> None:
-        """Keep still the deltas that none of these [N, D] examples moves, nor any earlier one.
+        """Also keeps still the deltas that none of the examples moves, nor any earlier one.
 
         Nearly 0 is not enough: robosuite then lets the hand's tilt drift. Nor could a world model
         tell what exploring them does.
         """
-        action = self.spec.action
+        if new and "state" in examples:
+            states = torch.from_numpy(examples["state"])
+            std = states.std(dim=0, correction=0)
+            self.state_mean.copy_(states.mean(dim=0))
+            self.state_scale.copy_(torch.where(std > 1e-6, std, 1))
+        action, actions = self.spec.action, examples["actions"]
         moving = actions.any(axis=0) | action.is_absolute | (not actions.any())
         if not new:
             moving |= self.moving.cpu().numpy()
@@ -235,7 +235,7 @@ class MiniCheckpoint(PolicyCheckpoint):
     def open(
         cls, folder: Path, architecture: str, options: VlaOptions, robot: Spec | None
     ) -> MiniCheckpoint:
-        return cls(folder, read_document(folder / POLICY_FILE, "policy", PolicyConfig))
+        return cls(folder, read_config(folder))
 
     @classmethod
     def create(cls, folder: Path, architecture: str, new: NewPolicy) -> MiniCheckpoint:

@@ -13,7 +13,7 @@ import numpy as np
 
 from oneiro.backend.weights import non_finite, refuse_faults
 from oneiro.core.errors import OneiroError, install_advice, require_range
-from oneiro.core.files import fingerprint, read_json, write_document
+from oneiro.core.files import fingerprint, read_json
 from oneiro.core.interfaces import MOST_HISTORY
 from oneiro.core.libero import LIBERO
 from oneiro.core.residual import BaseRecord
@@ -22,7 +22,8 @@ from oneiro.core.units import require_units_of_robot
 from oneiro.core.vla import VlaOptions
 from oneiro.data.framing import shared_frame
 from oneiro.data.layout import ACTION, STATE
-from oneiro.policies.config import POLICY_FILE, PolicyConfig
+from oneiro.policies.base import needed_of
+from oneiro.policies.config import PolicyConfig
 from oneiro.policies.folders import lerobot_type, own_config
 from oneiro.policies.in_lerobot.vetting import (
     Features,
@@ -46,7 +47,6 @@ from oneiro.policies.lerobot.names import (
     WITHOUT_EFFECT,
 )
 from oneiro.policies.lerobot.settings import known_part
-from oneiro.policies.needs import needed_of
 from oneiro.policies.registry import LEROBOT
 
 SETTINGS_FILES = (CONFIG_FILE, *PROCESSOR_FILES)
@@ -131,7 +131,7 @@ class LeRobotCheckpoint:
             if path.is_file() and not idle and path.name not in TRAINING_RECORDS:
                 (out / inside).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, out / inside)
-        write_document(out / POLICY_FILE, "policy", self.config)
+        self.config.save(out)
 
 
 def open_checkpoint(folder: Path, options: VlaOptions, robot: Spec | None) -> LeRobotCheckpoint:

@@ -68,7 +68,7 @@ class _Tokens:
 
 
 def _read_spec(
-    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None, is_base: bool
+    folder: Path, shapes: Shapes, given: VlaOptions, action_size: int | None, is_base: bool
 ) -> OpenVlaSpec:
     # A run trains the action tokens, whatever other parts its base has.
     if not is_base:
@@ -84,7 +84,7 @@ def _read_spec(
     vocabulary = from_known(_Tokens, config, folder / CONFIG_FILE)
     towers = tensors.DINO, tensors.SIGLIP
     widths = [sizes(f"{tower}pos_embed", 2) for tower in towers]
-    heads, warnings = vision_heads(widths, options.vision_heads, folder)
+    heads, warnings = vision_heads(widths, given.vision_heads, folder)
     dino, siglip = (tensors.tower_size(sizes, tower, heads) for tower in towers)
     size = OpenVlaSize(
         dino, siglip, sizes("projector.fc1.weight", 0), _llama_size(sizes, llama, folder),
@@ -95,7 +95,7 @@ def _read_spec(
     if not (size.bins > 2 and 0 < first_action <= size.vocabulary - size.bins):
         raise OneiroError(f"{folder / CONFIG_FILE}: n_action_bins do not fit the vocabulary.")
     parts = None if is_base else read_parts(folder, size.llama.width)
-    key, statistics, state = choose_statistics(folder, config, options, action_size)
+    key, statistics, state = choose_statistics(folder, config, given, action_size)
     state = state if parts and parts.state_size else None
     if parts:
         _require_statistics(folder, key, parts, statistics, state)
@@ -106,14 +106,14 @@ def _read_spec(
         flip_gripper=True,
         center_crop=True if parts else None,
     )
-    filled = replace(options.over(defaults), statistics=key)
+    options = replace(given.over(defaults), statistics=key)
     is_libero = "libero" in key.casefold()
-    ends = restored_actions(np.array([[-1.0], [1.0]]), statistics, bool(filled.flip_gripper))
+    ends = restored_actions(np.array([[-1.0], [1.0]]), statistics, bool(options.flip_gripper))
     conventions = Conventions(
         actions=np.sort(ends, axis=0) if all(statistics.mask[:-1]) else None,
         state=np.array([state.q01, state.q99]) if state else None,
         is_libero=is_libero,
-        unstated=_unstated(options, is_libero, parts),
+        unstated=_unstated(given, is_libero, parts),
     )
     make: Callable[..., OpenVlaSpec] = OpenVlaSpec
     if parts:
@@ -122,11 +122,11 @@ def _read_spec(
         folder=folder,
         layout="openvla",
         shapes=shapes,
-        options=filled,
+        options=options,
         action_size=len(statistics.q01),
         state_size=parts.state_size if parts else 0,
         vocabulary=size.vocabulary,
-        tokenizer_file=find_tokenizer(folder, options.tokenizer),
+        tokenizer_file=find_tokenizer(folder, given.tokenizer),
         tokenizer_remedy="Copy Llama-2's tokenizer.json into it, or give --vla.tokenizer.",
         statistics_hash=short_hash(repr((statistics, state) if state else statistics).encode()),
         conventions=conventions,
@@ -139,14 +139,14 @@ def _read_spec(
     )
 
 
-def _unstated(options: VlaOptions, is_libero: bool, parts: Parts | None) -> tuple[str, ...]:
+def _unstated(given: VlaOptions, is_libero: bool, parts: Parts | None) -> tuple[str, ...]:
     """OpenVLA-OFT keeps these in its code, and only LIBERO's are published."""
     wanted = [] if is_libero else ["chunk", "flip_gripper"]
     if parts and not is_libero:
         wanted.append("bounds")
     if parts and not (is_libero and parts.state_size):
         wanted.append("cameras")
-    return tuple(QUESTIONS[name] for name in wanted if getattr(options, name) is None)
+    return tuple(QUESTIONS[name] for name in wanted if getattr(given, name) is None)
 
 
 def _require_statistics(

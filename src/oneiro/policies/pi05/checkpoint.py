@@ -16,7 +16,7 @@ from oneiro.policies.base import NewPolicy
 from oneiro.policies.config import VlaSize
 from oneiro.policies.folders import NORM_STATS_FILE, RESIDUAL_REMEDY, weight_files
 from oneiro.policies.inventory import processor_states
-from oneiro.policies.lerobot.names import PROCESSOR_FILE
+from oneiro.policies.lerobot.names import PROCESSOR_FILE, plain_name
 from oneiro.policies.lerobot.processors import Processors, read_processors
 from oneiro.policies.lerobot.settings import Settings, read_settings
 from oneiro.policies.pi05 import from_lerobot, from_openpi, tensors
@@ -40,9 +40,9 @@ TOKENIZER_REMEDY = (
 
 
 def _read_spec(
-    folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None, is_base: bool
+    folder: Path, shapes: Shapes, given: VlaOptions, action_size: int | None, is_base: bool
 ) -> Pi05Spec:
-    if any(tensors.plain_name(name).startswith("state_proj.") for name in shapes):
+    if any(plain_name(name).startswith("state_proj.") for name in shapes):
         raise OneiroError(f"{folder} holds pi0, not pi0.5. {RESIDUAL_REMEDY}")
     adapter = find_adapter(folder)
     layout = "lerobot" if adapter else _layout(folder, shapes)
@@ -50,23 +50,20 @@ def _read_spec(
     has_steps = (folder / PROCESSOR_FILE).is_file()
     steps = read_processors(folder / PROCESSOR_FILE) if has_steps else Processors()
     sizes = Sizes(shapes_of_views(shapes, tensors.views), folder)
-    heads, warnings = vision_heads(
-        [sizes("prefix.siglip.positions", 1)], options.vision_heads, folder
-    )
+    vision_width = sizes("prefix.siglip.positions", 1)
+    heads, warnings = vision_heads([vision_width], given.vision_heads, folder)
     size = tensors.network_size(sizes, heads)
     _require_shapes(folder, shapes, size, layout)
 
-    statistics = find_statistics(folder, options.statistics)
+    statistics = find_statistics(folder, given.statistics)
     actions, state = read_ranges(statistics, action_size)
-    is_libero, given = from_openpi.is_libero(actions, state), options
+    is_libero = from_openpi.is_libero(actions, state)
     defaults = replace(from_openpi.LIBERO_DEFAULTS, vision_heads=heads)
     if layout == "lerobot":
         defaults = from_lerobot.defaults(settings, steps).over(defaults)
     options = _filled_in(folder, given, defaults)
     if layout == "lerobot":
-        warnings += from_lerobot.differences(folder, settings, steps, options)
-        if not given.chunk:
-            warnings += from_lerobot.other_chunk(folder, settings, options.chunk)
+        warnings += from_lerobot.differences(folder, settings, steps, given, options)
 
     if options.prompt == "state" and not state:
         raise OneiroError(f"{statistics} has no statistics of the state. Give --vla.prompt plain.")
@@ -95,6 +92,7 @@ def _read_spec(
     tokenizer = find_tokenizer(folder, options.tokenizer)
     if not tokenizer and (saved := steps.tokenizer(folder)):
         tokenizer = find_tokenizer(saved, None)
+    is_outside = not lies_inside(statistics, folder)
     return Pi05Spec(
         folder=folder,
         layout=layout,
@@ -108,9 +106,7 @@ def _read_spec(
         statistics_hash=_statistics_hash(actions, state, relative, adapter),
         conventions=conventions,
         is_cloned=(folder / "assets" / CLONED / NORM_STATS_FILE).is_file(),
-        outside_statistics=None
-        if lies_inside(statistics, folder)
-        else as_openpi(statistics, actions, state),
+        outside_statistics=as_openpi(statistics, actions, state) if is_outside else None,
         adapter=adapter,
         warnings=warnings,
         size=size,
@@ -152,7 +148,7 @@ def _statistics_hash(
 
 
 def _layout(folder: Path, shapes: Shapes) -> str:
-    if any(tensors.plain_name(name).startswith("llm.") for name in shapes):
+    if any(plain_name(name).startswith("llm.") for name in shapes):
         return "rlinf"
     if any(path.is_dir() for path in weight_files(folder)):
         return "orbax"
@@ -161,7 +157,7 @@ def _layout(folder: Path, shapes: Shapes) -> str:
 
 
 def _require_shapes(folder: Path, shapes: Shapes, size: Pi05Size, layout: str) -> None:
-    stored = {tensors.plain_name(name): shape for name, shape in shapes.items()}
+    stored = {plain_name(name): shape for name, shape in shapes.items()}
     expected = (tensors.rlinf_shapes if layout == "rlinf" else tensors.openpi_shapes)(size)
     if layout != "rlinf":  # The embedding is tied, and is stored under either name or both.
         expected[tensors.TIED_EMBEDDING] = expected[tensors.EMBEDDING]

@@ -42,9 +42,9 @@ def features(
 
 
 def differences(
-    folder: Path, settings: Settings, steps: Processors, options: VlaOptions
+    folder: Path, settings: Settings, steps: Processors, given: VlaOptions, options: VlaOptions
 ) -> list[str]:
-    """Warnings of where LeRobot runs this checkpoint otherwise than we are told to."""
+    """Warnings of where LeRobot runs this checkpoint otherwise than the `options` do."""
     warnings = []
     theirs = [name.casefold() for name in steps.cameras(settings.cameras)]
     ours = [name.casefold() for name in options.cameras or ()]
@@ -63,16 +63,12 @@ def differences(
             f"{folder} was trained with {source} as its state, and Oneiro reads a dataset's "
             f"{STATE}. Make sure that they hold the same numbers."
         )
+    if not given.chunk and settings.n_action_steps not in (None, options.chunk):
+        warnings.append(
+            f"LeRobot runs {settings.n_action_steps} actions from each call of {folder}, and "
+            f"Oneiro {options.chunk} unless --vla.chunk or a world's --robot.chunk says otherwise."
+        )
     return warnings
-
-
-def other_chunk(folder: Path, settings: Settings, chunk: int | None) -> list[str]:
-    """A warning, where nobody has chosen the `chunk` and LeRobot runs another."""
-    text = (
-        f"LeRobot runs {settings.n_action_steps} actions from each call of {folder}, and Oneiro "
-        f"{chunk} unless --vla.chunk or a world's --robot.chunk says otherwise."
-    )
-    return [] if settings.n_action_steps in (None, chunk) else [text]
 
 
 def relative_mask(

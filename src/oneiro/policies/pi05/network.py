@@ -67,9 +67,8 @@ class PaliGemma(nn.Module):
         """[B, V, 3, side, side] and [B, S] to the [B, T, width] prefix and its mask."""
         words = self.embedding(tokens) * math.sqrt(self.size.gemma.width)
         seen = self.image_tokens(images.flatten(0, 1)).unflatten(0, (len(tokens), -1)).flatten(1, 2)
-        return torch.cat([seen.to(words.dtype), words], 1), F.pad(
-            mask, (seen.shape[1], 0), value=True
-        )
+        x = torch.cat([seen.to(words.dtype), words], 1)
+        return x, F.pad(mask, (seen.shape[1], 0), value=True)
 
     def forward(self, images: Tensor, tokens: Tensor, mask: Tensor) -> Prefix:
         with computing(self.embedding.weight):
@@ -105,10 +104,8 @@ class Expert(nn.Module):
         """The velocity of [B, horizon, padded action] `noisy` at [B] `time`, given a `Prefix`."""
         x, condition = self.action_in_proj(noisy), self._condition(time)
         positions = mask.sum(dim=1, keepdim=True) + torch.arange(x.shape[1], device=x.device)
-        turn, mask = (
-            rotation(positions, self.size.head_size),
-            F.pad(mask, (0, x.shape[1]), value=True),
-        )
+        turn = rotation(positions, self.size.head_size)
+        mask = F.pad(mask, (0, x.shape[1]), value=True)
         with computing(self.action_in_proj.weight):
             for layer, earlier in zip(self.layers, memory.permute(2, 3, 0, 1, 4, 5), strict=True):
                 x = self.layers.run(layer, x, turn, mask, earlier, condition)[0]

@@ -179,9 +179,8 @@ class Pi05(VlaPolicy, FlowPolicy):
 
     def cloning_targets(self, actions: np.ndarray) -> Tensor:
         normalised = torch.from_numpy(self.checkpoint_spec.actions.normalise(actions))
-        return self._padded(
-            normalised.float() if self.checkpoint_spec.relative is None else normalised
-        )
+        is_relative = self.checkpoint_spec.relative is not None
+        return self._padded(normalised if is_relative else normalised.float())
 
     def cloning_loss(self, inputs: dict[str, Tensor], targets: Tensor) -> Tensor:
         if "origin" in inputs:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from oneiro.policies.footprint import Footprint
+from oneiro.policies.lerobot.names import plain_name
 from oneiro.policies.lerobot.processors import Processors
 from oneiro.policies.lerobot.settings import Settings, update_settings
 from oneiro.policies.pi05 import from_lerobot, tensors
@@ -51,11 +52,9 @@ class Pi05Spec(CheckpointSpec):
         step = 2.0 * rows * size.expert.weights
         memory = 4 * size.gemma.layers * size.gemma.head_size * (patches + USUAL_PROMPT_TOKENS)
         weights = sum(math.prod(s) for n, s in self.shapes.items() if "expert.lm_head" not in n)
-        acting, kept = (
-            2.0 * prefix + (options.flow_steps or 0) * step,
-            2 * rows * size.expert.kept_numbers,
-        )
-        return Footprint(weights, trained, 0, acting, step, kept + memory, rows)
+        acting = 2.0 * prefix + (options.flow_steps or 0) * step
+        kept = 2 * rows * size.expert.kept_numbers + memory
+        return Footprint(weights, trained, 0, acting, step, kept, rows)
 
     def views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         return tensors.views(name, tensor)
@@ -69,8 +68,8 @@ class Pi05Spec(CheckpointSpec):
 
     def is_rounded(self, name: str) -> bool:
         if self.layout == "lerobot":
-            return self.settings.rounds(tensors.plain_name(name))
-        return self.layout == "orbax" or bool(ROUNDED.match(tensors.plain_name(name)))
+            return self.settings.rounds(plain_name(name))
+        return self.layout == "orbax" or bool(ROUNDED.match(plain_name(name)))
 
     @property
     def loads_fp32_if_told(self) -> bool:

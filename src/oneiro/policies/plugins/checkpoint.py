@@ -20,10 +20,9 @@ from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
-from oneiro.policies.base import PolicyCheckpoint
+from oneiro.policies.base import PolicyCheckpoint, needed_of
 from oneiro.policies.config import POLICY_FILE, PolicyConfig, Precision
 from oneiro.policies.folders import own_config
-from oneiro.policies.needs import needed_of
 from oneiro.policies.plugins.naming import factory_in, flagged_plugin, named_factory
 from oneiro.policies.plugins.policy import PluginPolicy
 from oneiro.policies.plugins.saved import read_saved

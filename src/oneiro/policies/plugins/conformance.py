@@ -108,7 +108,8 @@ def _sample(trial: _Trial) -> None:
     together = _layout(trial.sample()[1])
     for row in ALL:
         alone = _layout(trial.sample([row])[1])
-        for key in sorted({key for key, _ in alone.items() ^ together.items()}):
+        if alone != together:
+            key, _ = min(alone.items() ^ together.items())
             raise OneiroError(
                 f"The trace's '{key}' is {alone.get(key)} for one batch, and {together.get(key)} "
                 "for another. Training joins all traces, so pad it to one size."
@@ -123,7 +124,8 @@ def _range(trial: _Trial) -> None:
     action = trial.policy.spec.action
     for method, actions in (("act", trial.act()), ("sample", trial.sample()[0])):
         outside = (actions.abs() > 1 + RANGE_MARGIN).float().mean(dim=(0, 1))
-        for number in (outside > 0.5).nonzero().flatten().tolist():
+        if (outside > 0.5).any():
+            number = int((outside > 0.5).nonzero()[0])
             raise OneiroError(
                 f"Most of what {method} gives for '{action.names[number]}' lies far outside the "
                 f"robot's {action.low[number]:g} to {action.high[number]:g}. Return actions in the "
@@ -184,9 +186,8 @@ def _gradients(trial: _Trial) -> None:
 
 def _loss(trial: _Trial) -> None:
     policy, seen = trial.policy, trial.seen
-    inputs = policy.encode_inputs(seen.instructions, seen.state) | {
-        "frames": torch.from_numpy(seen.frames)
-    }
+    inputs = policy.encode_inputs(seen.instructions, seen.state)
+    inputs["frames"] = torch.from_numpy(seen.frames)
     action = policy.spec.action
     targets = np.tile(action.center + action.scale / 2, (ROWS, policy.horizon, 1))
     _require_gradients(policy, policy.cloning_loss(inputs, torch.from_numpy(targets)), "loss")

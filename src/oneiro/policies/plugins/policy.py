@@ -16,7 +16,7 @@ from oneiro.core.errors import OneiroError
 from oneiro.core.files import PLUGIN_FILE, write_document
 from oneiro.core.interfaces import Noise, Observation, Plugin, Trace
 from oneiro.policies.base import TrainablePolicy
-from oneiro.policies.config import POLICY_FILE, PolicyConfig
+from oneiro.policies.config import PolicyConfig
 from oneiro.policies.plugins.saved import OUR_NAMES, Saved
 
 HASHED_NUMBERS = 2**16
@@ -119,7 +119,7 @@ class PluginPolicy(TrainablePolicy):
         names = tuple(path.as_posix() for path in files)
         saved = Saved(self.factory, self.weights_hash(), size, names)
         write_document(folder / PLUGIN_FILE, "plugin", saved)
-        write_document(folder / POLICY_FILE, "policy", self.config)
+        self.config.save(folder)
 
     def require_loss(self) -> None:
         if not hasattr(self.plugin, "loss"):

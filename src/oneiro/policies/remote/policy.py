@@ -36,11 +36,11 @@ class RemotePolicy:
         self.url, self.link = url, _link(url)
         self.description = ours = self.link.description
         if ours:
-            self.spec, self.chunk, self.fingerprint = ours.spec, ours.chunk, ours.fingerprint
+            self.spec, self.chunk = ours.spec, ours.chunk
         else:
             cameras = options.cameras or self.link.usual_cameras(offered)
             self.spec = offered.with_cameras(cameras, "The environment")
-            self.chunk, self.fingerprint = options.chunk or self.link.usual_chunk, url
+            self.chunk = options.chunk or self.link.usual_chunk
 
     def actor(self, scenes: Sequence[Scene], chunk: int) -> RemoteActor:
         return RemoteActor(self, scenes, chunk)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oneiro.backend.weights import load_module, save_weights
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import write_document, write_json
+from oneiro.core.files import write_json
 from oneiro.core.interfaces import Observation
 from oneiro.core.limits import bound_shares
 from oneiro.core.residual import LEROBOT_CONFIG
@@ -19,7 +19,7 @@ from oneiro.nn.actor import Actor
 from oneiro.nn.image_encoder import ENCODER_FILE, ImageEncoder, load_encoder
 from oneiro.nn.projection import Projection, inputs_of
 from oneiro.nn.support import Support
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig
+from oneiro.policies.config import POLICY_WEIGHTS, PolicyConfig
 from oneiro.policies.lerobot.names import CONFIG_FILE
 
 
@@ -86,6 +86,6 @@ def save_residual(
 
 def describe_residual(folder: Path, config: PolicyConfig) -> None:
     """LeRobot takes the folder of a real robot's residual for a policy of Oneiro's plug-in."""
-    write_document(folder / POLICY_FILE, "policy", config)
+    config.save(folder)
     if config.residual and config.residual.limits:
         write_json(folder / CONFIG_FILE, LEROBOT_CONFIG)

@@ -23,7 +23,7 @@ from oneiro.core.records import to_plain
 from oneiro.core.residual import BaseRecord
 from oneiro.core.spec import Spec
 from oneiro.core.vla import VlaOptions
-from oneiro.policies.base import NewPolicy, PolicyCheckpoint
+from oneiro.policies.base import NewPolicy, PolicyCheckpoint, needed_of
 from oneiro.policies.config import (
     CHANGES_FILE,
     POLICY_FILE,
@@ -36,7 +36,6 @@ from oneiro.policies.folders import NORM_STATS_FILE, own_config, weight_files
 from oneiro.policies.footprint import Footprint
 from oneiro.policies.inventory import checkpoint_fingerprint, require_accounted
 from oneiro.policies.lerobot.names import PROCESSOR_FILE
-from oneiro.policies.needs import needed_of
 from oneiro.policies.vla import adapters
 from oneiro.policies.vla.conventions import questions, require_plausible, targets_of
 from oneiro.policies.vla.export import write_changed
@@ -61,7 +60,7 @@ class VlaCheckpoint(PolicyCheckpoint):
     @staticmethod
     @abstractmethod
     def read_spec(
-        folder: Path, shapes: Shapes, options: VlaOptions, action_size: int | None, is_base: bool
+        folder: Path, shapes: Shapes, given: VlaOptions, action_size: int | None, is_base: bool
     ) -> CheckpointSpec:
         """`is_base` says that the policy is a run's changes to `folder`."""
 

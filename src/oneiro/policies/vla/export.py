@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from oneiro.backend.weights import VERSION_KEY, write_safetensors
-from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
+from oneiro.core.files import FORMAT_VERSION, write_bytes
 from oneiro.core.monitor import Monitor
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
+from oneiro.policies.config import POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.folders import NORM_STATS_FILE, RLINF_SHARDED, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, TRAINING_RECORDS
 from oneiro.policies.papers import set_card_aside
@@ -103,6 +103,4 @@ def _write_config(spec: CheckpointSpec, config: PolicyConfig, out: Path) -> None
         write_bytes(path, spec.outside_statistics or b"")
     options = spec.copy_given_files(out, relative=True)
     origin = config.base.fingerprint if config.base else None
-    write_document(
-        out / POLICY_FILE, "policy", replace(config, vla=options, base=None, trained_from=origin)
-    )
+    replace(config, vla=options, base=None, trained_from=origin).save(out)

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from oneiro.backend.passes import InPasses
 from oneiro.backend.weights import write_tensors
-from oneiro.core.files import write_document
 from oneiro.core.interfaces import Observation, Trace
 from oneiro.core.monitor import Monitor
 from oneiro.policies.base import TrainablePolicy
-from oneiro.policies.config import CHANGES_FILE, POLICY_FILE, PolicyConfig
+from oneiro.policies.config import CHANGES_FILE, PolicyConfig
 from oneiro.policies.footprint import Footprint
 from oneiro.policies.vla.adapters import stored_parameters
 from oneiro.policies.vla.conventions import require_familiar
@@ -52,7 +51,7 @@ class VlaPolicy(TrainablePolicy):
     def save(self, folder: Path, changes: dict[str, Tensor] | None = None) -> None:
         write_tensors(folder / CHANGES_FILE, self.changes() if changes is None else changes)
         config = replace(self.config, vla=self.checkpoint_spec.copy_given_files(folder))
-        write_document(folder / POLICY_FILE, "policy", config)
+        config.save(folder)
 
     def export(self, folder: Path, monitor: Monitor) -> None:
         if self.config.base is None:  # It was created in `folder`, which lacks only the weights.
