@@ -235,16 +235,18 @@ def test_merging_adapters_never_rounds_them_away_in_silence(
     assert (exported - trained).norm() < 0.1 * (trained - base).norm()
 
 
-def test_an_orbax_checkpoint_is_trained_and_exported_as_one(oneiro, vlas, golden, tmp_path):
+@pytest.mark.parametrize("named", ["jax", "jax/params"])
+def test_an_orbax_checkpoint_is_trained_and_exported_as_one(oneiro, vlas, golden, tmp_path, named):
     pytest.importorskip("orbax.checkpoint", reason="needs Orbax")
     from orbax_trees import TINY, random_tree, save_tree
 
-    source = tmp_path / "jax"
-    save_tree(random_tree(TINY._replace(tokens=300, actions=8, heads=(4, 1, 6))), source / "params")
+    source, tree = tmp_path / named, TINY._replace(tokens=300, actions=8, heads=(4, 1, 6))
+    save_tree(random_tree(tree), tmp_path / "jax/params")
     writable_copy(golden / "policies/pi05_tiny_rlinf/assets", source / "assets")
     options = VlaOptions(tokenizer=str(byte_tokenizer(tmp_path / "b.model")))
     policy = nudged(source, options, tmp_path / "trained", 0.02)
     assert oneiro("export", tmp_path / "trained", "--out", tmp_path / "out")["layout"] == "orbax"
+    assert (tmp_path / "out/params/_METADATA").is_file()
     assert_acts_as_trained(tmp_path / "out", tmp_path / "trained", policy)
 
 

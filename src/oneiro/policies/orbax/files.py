@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 TREE_FILE, MANIFEST_FILE = "_METADATA", "manifest.ocdbt"
 CARRIED_FILES = ("_CHECKPOINT_METADATA", "_sharding")
 COMMIT_FILE = "commit_success.txt"  # In a bucket, Orbax takes a folder without it as unfinished.
+# Where the arrays lie: in an OCDBT database, or in a folder each.
+ARRAY_ENTRIES = (MANIFEST_FILE, "d", "ocdbt.*", "array_metadatas", "params.*")
 STORES_ZEROS = "store_array_data_equal_to_fill_value"
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 SEARCH_DEPTH = 5  # openpi trains into checkpoints/CONFIG/RUN/STEP/params.
@@ -49,6 +51,12 @@ def find_params(folder: Path) -> Path | None:
         listed = ", ".join(sorted(path.relative_to(folder).as_posix() for path in places))
         raise OneiroError(f"{folder} holds several checkpoints: {listed}. Give the path of one.")
     return places[0] if places else None
+
+
+def own_entries(params: Path) -> list[Path]:
+    """What Orbax wrote in the folder, as against what a user has added."""
+    patterns = (TREE_FILE, *CARRIED_FILES, COMMIT_FILE, *ARRAY_ENTRIES)
+    return [path for pattern in patterns for path in params.glob(pattern)]
 
 
 def read_shapes(params: Path) -> dict[str, tuple[int, ...]]:

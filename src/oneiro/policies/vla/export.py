@@ -17,6 +17,7 @@ from oneiro.core.monitor import Monitor
 from oneiro.policies.config import POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.folders import NORM_STATS_FILE, RLINF_SHARDED, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, TRAINING_RECORDS
+from oneiro.policies.orbax.files import own_entries
 from oneiro.policies.papers import set_card_aside
 from oneiro.policies.vla.merging import BEARABLE_ROUNDING, merged, survey
 from oneiro.policies.vla.spec import CheckpointSpec
@@ -50,10 +51,14 @@ def write_changed(
             wider.append(name)
         return new
 
-    adapter = [spec.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
-    _copy_the_rest(spec.folder, adapter if spec.adapter else files, out)
+    left_out, target = files, out
+    if spec.adapter:
+        left_out = [spec.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
+    elif files == [spec.folder]:  # Orbax's folder itself was named, and not the one above it.
+        left_out, target = own_entries(spec.folder), out / "params"
+    _copy_the_rest(spec.folder, left_out, out)
     set_card_aside(out)
-    rewrite(spec.weights_folder, files, out, change)
+    rewrite(spec.weights_folder, files, target, change)
     spec.write_settings(out, config.spec.cameras, widened and bool(count))
     _write_config(spec, config, out)
     if rounding > BEARABLE_ROUNDING:
