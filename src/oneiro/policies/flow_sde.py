@@ -13,10 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneiro.core.interfaces import Noise, Trace
-
-# What a trace keeps of the random step.
-STEP_KEYS = ("before", "after", "time")
+from oneiro.core.interfaces import Noise
 
 
 def step_times(steps: int) -> Tensor:
@@ -57,7 +54,6 @@ class FlowPolicy(ABC):
     shared_noise: bool
     flow_steps: int
     horizon: int
-    action_size: int
     padded_size: int
     """That of the actions which the network denoises."""
 
@@ -96,22 +92,18 @@ class FlowPolicy(ABC):
         return torch.stack(states, dim=1), torch.stack(velocities, dim=1)
 
     def explore(
-        self, prefix: Any, steps: int, chosen: Tensor, start: Tensor, draw: Tensor
-    ) -> tuple[Tensor, ...]:
-        """The last state, the `STEP_KEYS`, and the log-probability of the `steps` that run."""
+        self, prefix: Any, chosen: Tensor, start: Tensor, draw: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """The last state, and of each row's random step: before, after, velocity and time."""
         states, velocities = self.denoise(prefix, start, chosen, draw)
         rows = torch.arange(len(chosen), device=chosen.device)
-        before, after = states[rows, chosen], states[rows, chosen + 1, :steps, : self.action_size]
         time = step_times(self.flow_steps).to(chosen.device)[chosen]
-        mean, std = self._random_step(before, velocities[rows, chosen], time)
-        log_prob = step_log_prob(after, mean, std, self.shared_noise)
-        return states[:, -1], before, after, time, log_prob
+        before, after = states[rows, chosen], states[rows, chosen + 1]
+        return states[:, -1], before, after, velocities[rows, chosen], time
 
-    def score(self, prefix: Any, trace: Trace) -> Tensor:
-        """The log-probability of a trace's random step, under the current weights."""
-        before, time = trace["before"], trace["time"]
-        mean, std = self._random_step(before, self.velocity(prefix, before, time), time)
-        return step_log_prob(trace["after"], mean, std, self.shared_noise)
+    def score(self, before: Tensor, after: Tensor, velocity: Tensor, time: Tensor) -> Tensor:
+        """The log-probability of a random step, for each number of `after`."""
+        return step_log_prob(after, *self._random_step(before, velocity, time), self.shared_noise)
 
     def _random_step(self, x: Tensor, velocity: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         return random_step(x, velocity, time, self.flow_steps, self.exploration, self.shared_noise)

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from oneiro.backend.noise import RowNoise
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.policies.config import PolicyConfig
-from oneiro.policies.flow_sde import STEP_KEYS, FlowPolicy
+from oneiro.policies.flow_sde import FlowPolicy
 from oneiro.policies.pi05.network import Pi05Network, Prefix
 from oneiro.policies.pi05.spec import Pi05Spec
 from oneiro.policies.vla.policy import VlaPolicy
@@ -74,7 +74,6 @@ class Pi05(VlaPolicy, FlowPolicy):
         self.network = Pi05Network(checkpoint_spec.size, gelu)
         self.horizon = self.options.horizon or self.chunk
         self.flow_steps, self._cache = self.options.flow_steps or 1, PrefixCache(0)
-        self.action_size = self.spec.action.size
         self.padded_size = checkpoint_spec.size.padded_action
 
     @property
@@ -139,7 +138,7 @@ class Pi05(VlaPolicy, FlowPolicy):
         return self.network.expert(x, time, *prefix)
 
     def decode(self, final: Tensor, steps: int, origin: Tensor | None = None) -> Tensor:
-        actions = final[:, :steps, : self.action_size].double()
+        actions = final[:, :steps, : self.spec.action.size].double()
         if origin is not None:
             actions = actions + origin.to(actions.device)
         return self.checkpoint_spec.actions.restore(actions).float()
@@ -161,12 +160,14 @@ class Pi05(VlaPolicy, FlowPolicy):
 
         def explore(part: dict[str, Tensor]) -> tuple[Tensor, ...]:
             prefix = self.prefix(part)
-            explored = self.explore(prefix, steps, part["chosen"], part["start"], part["draw"])
+            explored = self.explore(prefix, part["chosen"], part["start"], part["draw"])
             return *explored, self._cache.keep(prefix)
 
         draws = self.exploring_noise(observation.rows, noise)
-        final, *kept = self._in_passes(explore, inputs | draws)
-        trace = dict(zip((*STEP_KEYS, "log_prob", "ticket"), kept, strict=True))
+        final, before, after, velocity, time, ticket = self._in_passes(explore, inputs | draws)
+        after = after[:, :steps, : self.spec.action.size]
+        trace = {"before": before, "after": after, "time": time, "ticket": ticket}
+        trace["log_prob"] = self.score(before, after, velocity, time)
         return self.decode(final, steps, inputs.get("origin")), self._kept(inputs | trace)
 
     def log_prob(self, trace: Trace) -> Tensor:
@@ -175,7 +176,8 @@ class Pi05(VlaPolicy, FlowPolicy):
 
         with torch.no_grad():
             prefix = self._cache.fetch(trace["ticket"].tolist(), work_out)
-        return self.score(prefix, {name: trace[name].to(self.device) for name in STEP_KEYS})
+        before, after, time = (trace[name].to(self.device) for name in ("before", "after", "time"))
+        return self.score(before, after, self.velocity(prefix, before, time), time)
 
     def cloning_targets(self, actions: np.ndarray) -> Tensor:
         normalised = torch.from_numpy(self.checkpoint_spec.actions.normalise(actions))

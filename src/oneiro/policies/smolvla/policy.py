@@ -13,12 +13,13 @@ from oneiro.backend.passes import InPasses
 from oneiro.core.interfaces import Noise, Observation, Trace
 from oneiro.core.spec import Spec
 from oneiro.data.layout import ACTION
-from oneiro.policies.flow_sde import STEP_KEYS, FlowPolicy
+from oneiro.policies.flow_sde import FlowPolicy
 from oneiro.policies.smolvla.saving import write_checkpoint
 from oneiro.policies.smolvla.spec import SmolVlaSpec
 
 TRAINED = ("model.vlm_with_expert.lm_expert.", "model.action_")
 TOKENS, TOKEN_MASK = "observation.language.tokens", "observation.language.attention_mask"
+TRACE_KEYS = ("before", "after", "time", "log_prob", "memory", "mask")
 PASS_ROWS = 32
 
 Processor = Callable[[Any], Any]
@@ -61,16 +62,20 @@ class SmolVla(nn.Module, FlowPolicy):
     ) -> tuple[Tensor, Trace]:
         def explore(rows: Tensor, *draws: Tensor) -> tuple[Tensor, ...]:
             prefix = self._prefix(self._batch(observation, rows))
-            final, *step = self.explore(prefix, steps, *draws)
-            return self._decoded(final, steps), *step, *(part.cpu() for part in prefix)
+            final, before, after, velocity, time = self.explore(prefix, *draws)
+            score = self.score(before, after[:, :steps], velocity, time)
+            after, score = (part[:, :steps, : self.action_size] for part in (after, score))
+            memory, mask = (part.cpu() for part in prefix)
+            return self._decoded(final, steps), before, after, time, score, memory, mask
 
         draws = self.exploring_noise(observation.rows, noise)
         actions, *kept = self._in_passes(explore, *draws.values())
-        return actions, dict(zip((*STEP_KEYS, "log_prob", "memory", "mask"), kept, strict=True))
+        return actions, dict(zip(TRACE_KEYS, kept, strict=True))
 
     def log_prob(self, trace: Trace) -> Tensor:
-        device = trace["before"].device
-        return self.score((trace["memory"].to(device), trace["mask"].to(device)), trace)
+        before, time = trace["before"], trace["time"]
+        prefix = trace["memory"].to(before.device), trace["mask"].to(before.device)
+        return self.score(before, trace["after"], self.velocity(prefix, before, time), time)
 
     def loss(self, observation: Observation[Tensor], actions: Tensor) -> Tensor:
         batch = self._batch(observation, torch.arange(len(actions)), {ACTION: actions})
