@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oneiro.backend.weights import VERSION_KEY, write_safetensors
-from oneiro.core.files import FORMAT_VERSION, write_bytes, write_document
-from oneiro.core.monitor import SILENT, Monitor
-from oneiro.policies.config import POLICY_FILE, POLICY_WEIGHTS, PolicyConfig, Precision
+from oneiro.core.files import FORMAT_VERSION, write_bytes
+from oneiro.core.monitor import Monitor
+from oneiro.policies.config import POLICY_WEIGHTS, PolicyConfig, Precision
 from oneiro.policies.folders import NORM_STATS_FILE, RLINF_SHARDED, weight_files
 from oneiro.policies.lerobot.names import ADAPTER_FILE, ADAPTER_WEIGHTS, TRAINING_RECORDS
+from oneiro.policies.orbax.files import own_entries
 from oneiro.policies.papers import set_card_aside
 from oneiro.policies.vla.merging import BEARABLE_ROUNDING, merged, survey
 from oneiro.policies.vla.spec import CheckpointSpec
@@ -24,22 +26,14 @@ from oneiro.policies.vla.stored import rewrite
 LEFT_BEHIND = ("train_state", *TRAINING_RECORDS, *RLINF_SHARDED)
 
 
-@dataclass(frozen=True)
-class Exported:
-    changed_tensors: int
-    rounding: float
-    """What the maker's loader does to the change, as a share of its size."""
-    widened: bool
-
-
 def write_changed(
     spec: CheckpointSpec,
     config: PolicyConfig,
     changes: Mapping[str, Tensor],
     out: Path,
-    precision: Precision = "auto",
-    monitor: Monitor = SILENT,
-) -> Exported:
+    precision: Precision,
+    monitor: Monitor,
+) -> dict[str, Any]:
     """The checkpoint with any adapter and `changes` merged in. The rest of its folder is copied."""
     files = weight_files(spec.weights_folder)
     count, rounding = survey(spec, changes)
@@ -57,17 +51,21 @@ def write_changed(
             wider.append(name)
         return new
 
-    adapter = [spec.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
-    _copy_the_rest(spec.folder, adapter if spec.adapter else files, out)
+    left_out, target = files, out
+    if spec.adapter:
+        left_out = [spec.folder / name for name in (ADAPTER_FILE, ADAPTER_WEIGHTS)]
+    elif files == [spec.folder]:  # Orbax's folder itself was named, and not the one above it.
+        left_out, target = own_entries(spec.folder), out / "params"
+    _copy_the_rest(spec.folder, left_out, out)
     set_card_aside(out)
-    rewrite(spec.weights_folder, files, out, change)
+    rewrite(spec.weights_folder, files, target, change)
     spec.write_settings(out, config.spec.cameras, widened and bool(count))
     _write_config(spec, config, out)
     if rounding > BEARABLE_ROUNDING:
         monitor.warn(_rounding_warning(spec, rounding, widened))
     elif wider:
         monitor.info(f"{len(wider)} changed tensors are now stored in fp32, as they are run.")
-    return Exported(count, rounding, widened)
+    return {"changed_tensors": count, "rounding": rounding, "widened": widened}
 
 
 def _rounding_warning(spec: CheckpointSpec, rounding: float, widened: bool) -> str:
@@ -110,6 +108,4 @@ def _write_config(spec: CheckpointSpec, config: PolicyConfig, out: Path) -> None
         write_bytes(path, spec.outside_statistics or b"")
     options = spec.copy_given_files(out, relative=True)
     origin = config.base.fingerprint if config.base else None
-    write_document(
-        out / POLICY_FILE, "policy", replace(config, vla=options, base=None, trained_from=origin)
-    )
+    replace(config, vla=options, base=None, trained_from=origin).save(out)
