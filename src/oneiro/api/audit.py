@@ -9,16 +9,9 @@ from typing import Any
 from tyro.conf import Positional
 
 from oneiro.api.arguments import PathLike, Several
-from oneiro.api.calls import command, require_flags_of, with_several
-from oneiro.api.options import (
-    OnDevice,
-    Parallel,
-    Writing,
-    settings_in,
-)
-from oneiro.api.results import (
-    AuditResult,
-)
+from oneiro.api.calls import command, refuse_flags, with_several
+from oneiro.api.options import OnDevice, Parallel, Writing, settings_in
+from oneiro.api.results import AuditResult
 from oneiro.api.terminal import Terminal
 from oneiro.core.files import format_stamp
 from oneiro.core.hub import local_folder
@@ -51,7 +44,7 @@ def audit(world: PathLike, *datasets: Several, **options: Any) -> AuditResult:
         device = pick_device(args.device)
         if is_latent_world(local_folder(args.world)):
             video_flags = {key: options[key] for key in vars(AuditSettings()) if key in options}
-            require_flags_of(Writing, video_flags, "a latent world model's audit")
+            refuse_flags(video_flags, "a latent world model's audit")
             validated = latent.audit_latent_world(
                 args.world, args.datasets, args.out, device, overwrite=args.overwrite,
                 monitor=Terminal(),

@@ -8,23 +8,29 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from oneiro.api.claims import claimed
 from oneiro.api.failures import explained_failures
+from oneiro.api.terminal import Terminal
 from oneiro.config.resolve import Table, override_table
 from oneiro.core.errors import OneiroError
+from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.records import from_plain, to_plain
 from oneiro.policies.plugins.naming import naming_plugins
 from oneiro.policies.residual.naming import naming_base
+
+if TYPE_CHECKING:
+    from oneiro.training.ranks import Ranks
 
 T = TypeVar("T")
 
 
 @contextmanager
 def command(kind: type[T], given: Table, *settings: type) -> Iterator[tuple[T, Table]]:
-    """Yields the options `kind`, checked, and the other arguments, which override `settings`.
+    """Splits the arguments `given` into the options `kind`, checked, and a table of overrides.
 
+    The overrides are keys of the dataclasses `settings`, which a recipe or a resumed run may set.
     Meanwhile the output folder is claimed, and only code and servers that `given` names are used.
     """
     table = override_table(kind, plain_arguments(given))
@@ -46,10 +52,24 @@ def command(kind: type[T], given: Table, *settings: type) -> Iterator[tuple[T, T
         yield options, table
 
 
+@contextmanager
+def on_every_rank(device: str) -> Iterator[tuple[Ranks, Monitor]]:
+    """Under torchrun only the first rank prints, and the others exit at the end of the block."""
+    from oneiro.training.ranks import joined_ranks
+
+    with joined_ranks(device) as ranks:
+        yield ranks, Terminal() if ranks.leads else SILENT
+    if not ranks.leads:
+        raise SystemExit(0)
+
+
 def require_flags_of(kind: type, overrides: Table, whose: str) -> None:
     """For a command whose settings depend on the kind of world model."""
-    others = {key: value for key, value in overrides.items() if key not in _names(kind)}
-    if flags := [flag for flag, _ in _leaves(others)]:
+    refuse_flags({key: value for key, value in overrides.items() if key not in _names(kind)}, whose)
+
+
+def refuse_flags(given: Table, whose: str) -> None:
+    if flags := [flag for flag, _ in _leaves(given)]:
         raise OneiroError(f"{flags[0]} is not a flag of {whose}. Leave it out.")
 
 

@@ -10,15 +10,8 @@ from tyro.conf import Positional
 
 from oneiro.api.arguments import PathLike
 from oneiro.api.calls import command
-from oneiro.api.options import (
-    OnDevice,
-    Parallel,
-    Resumable,
-    settings_in,
-)
-from oneiro.api.results import (
-    CollectResult,
-)
+from oneiro.api.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.api.results import CollectResult
 from oneiro.api.terminal import Terminal
 from oneiro.envs.options import SimulatorOptions
 from oneiro.rollout.settings import CollectSettings

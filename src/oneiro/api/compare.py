@@ -10,12 +10,8 @@ from tyro.conf import Positional
 
 from oneiro.api.arguments import PathLike
 from oneiro.api.calls import command
-from oneiro.api.options import (
-    settings_in,
-)
-from oneiro.api.results import (
-    EvaluationResult,
-)
+from oneiro.api.options import settings_in
+from oneiro.api.results import EvaluationResult
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
 from oneiro.evaluation.comparison.safety import check_budgets

@@ -14,15 +14,8 @@ from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.api.arguments import PathLike
 from oneiro.api.calls import command, stated, with_several
 from oneiro.api.claims import claimed
-from oneiro.api.options import (
-    OnDevice,
-    Parallel,
-    Resumable,
-    settings_in,
-)
-from oneiro.api.results import (
-    EvaluationResult,
-)
+from oneiro.api.options import OnDevice, Parallel, Resumable, settings_in
+from oneiro.api.results import EvaluationResult
 from oneiro.api.terminal import Terminal
 from oneiro.config.resolve import Table, resolve_settings
 from oneiro.core.errors import OneiroError
@@ -85,7 +78,7 @@ def _protocol_of(recipe: TrainSettings) -> Table:
     if recipe.safety.budgets_are_rates:
         table |= {"safety_budget": recipe.safety_budget, "channel_budgets": recipe.channel_budgets}
     table |= {"baseline": recipe.policy, "vla": recipe.vla, "success": recipe.success}
-    return dict(to_plain(table))
+    return to_plain(table)
 
 
 def _measure(args: EvalOptions, settings: EvalProtocol, recipe: TrainSettings) -> Table:
@@ -134,4 +127,4 @@ def _imagine(args: EvalOptions, protocol: EvalProtocol, world: Path) -> Table:
         ranking = rank_in_imagination(
             world, settings, args.starts, protocol.success, device, Terminal()
         )
-    return format_stamp("ranking") | dict(to_plain(ranking))
+    return format_stamp("ranking") | to_plain(ranking)

@@ -10,13 +10,8 @@ from tyro.conf import Positional
 
 from oneiro.api.arguments import PathLike
 from oneiro.api.calls import command
-from oneiro.api.options import (
-    Plugging,
-    Writing,
-)
-from oneiro.api.results import (
-    ExportResult,
-)
+from oneiro.api.options import Plugging, Writing
+from oneiro.api.results import ExportResult
 from oneiro.api.terminal import Terminal
 
 

@@ -11,14 +11,8 @@ from tyro.conf import Positional
 from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.api.arguments import PathLike, Several
 from oneiro.api.calls import command, with_several
-from oneiro.api.options import (
-    OnDevice,
-    Parallel,
-    Resumable,
-)
-from oneiro.api.results import (
-    FitPolicyResult,
-)
+from oneiro.api.options import OnDevice, Parallel, Resumable
+from oneiro.api.results import FitPolicyResult
 from oneiro.api.terminal import Terminal
 from oneiro.config.recipes import architecture_defaults
 from oneiro.config.resolve import Table, resolve_settings
@@ -26,7 +20,8 @@ from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.hub import local_folder
 from oneiro.policies.registry import BUILT_IN
 
-OF_ANOTHER_POLICY = "init", "architecture", "cameras", "state", "actions", "size", "vla_size"
+# With --teacher these are those of the teacher's base.
+FIXED_BY_TEACHER = "init", "architecture", "cameras", "state", "actions", "size", "vla_size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +71,7 @@ def _distil(args: FitPolicyOptions, name: Path, overrides: Table) -> dict[str, A
     from oneiro.backend.device import pick_device
 
     require_positive(args, "largest_change")
-    for key in OF_ANOTHER_POLICY:
+    for key in FIXED_BY_TEACHER:
         if key in overrides:
             flag = key.replace("_", "-")
             raise OneiroError(
@@ -88,7 +83,7 @@ def _distil(args: FitPolicyOptions, name: Path, overrides: Table) -> dict[str, A
     if student.footprint and not student.footprint.is_large:
         defaults |= architecture_defaults(student.config.architecture, "distil_small")
     settings = resolve_settings(
-        CloneSettings, "policy", overrides=overrides, defaults=lambda given: defaults
+        CloneSettings, "policy", overrides=overrides, defaults=lambda _: defaults
     )
     return distil_residual(
         teacher, args.datasets, settings, args.out, pick_device(args.device),

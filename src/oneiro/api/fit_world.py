@@ -11,17 +11,10 @@ from tyro.conf import Positional
 from oneiro.algorithms.fitting.settings import WorldFitSettings
 from oneiro.algorithms.residual.settings import LatentFitSettings
 from oneiro.api.arguments import PathLike, Several
-from oneiro.api.calls import command, require_flags_of, with_several
-from oneiro.api.options import (
-    FromRecipe,
-    OnDevice,
-    Parallel,
-    Resumable,
-)
-from oneiro.api.results import (
-    FitWorldResult,
-)
-from oneiro.api.terminal import Terminal, monitor_for
+from oneiro.api.calls import command, on_every_rank, require_flags_of, with_several
+from oneiro.api.options import FromRecipe, OnDevice, Parallel, Resumable
+from oneiro.api.results import FitWorldResult
+from oneiro.api.terminal import Terminal
 from oneiro.config.resolve import Table, resolve_settings
 from oneiro.core.records import to_plain
 
@@ -77,14 +70,13 @@ def _fit_latent(args: FitWorldOptions, overrides: Table) -> Table:
 def _fit_video(args: FitWorldOptions, overrides: Table) -> Table:
     from oneiro.algorithms.fitting.proposed import with_proposal
     from oneiro.algorithms.fitting.world import fit_world as fit
-    from oneiro.training.ranks import joined_ranks
 
     require_flags_of(WorldFitSettings, overrides, "`fit world --kind video`")
     settings = resolve_settings(
         WorldFitSettings, "world", recipe=args.recipe, overrides=overrides, defaults=_defaults
     )
-    with joined_ranks(args.device) as ranks:
-        monitor, resumed = monitor_for(ranks.leads), args.out if args.resume else None
+    resumed = args.out if args.resume else None
+    with on_every_rank(args.device) as (ranks, monitor):
         config = fit(
             args.datasets,
             with_proposal(settings, args.datasets, resumed, monitor),
@@ -94,8 +86,6 @@ def _fit_video(args: FitWorldOptions, overrides: Table) -> Table:
             monitor=monitor,
             **args.on_existing,
         )
-    if not ranks.leads:
-        raise SystemExit(0)
     return {"violations": to_plain(config.costs)["errors"]} | config.fit
 
 

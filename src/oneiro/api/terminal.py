@@ -12,7 +12,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from oneiro.core.monitor import SILENT, Monitor, Progress
+from oneiro.core.monitor import Monitor, Progress
 from oneiro.core.progress import current_progress
 
 SECONDS_BETWEEN_LINES = 15
@@ -89,11 +89,6 @@ class Terminal(Monitor):
                 )
 
         yield report
-
-
-def monitor_for(leads: bool) -> Monitor:
-    """Of several ranks, only the first speaks."""
-    return Terminal() if leads else SILENT
 
 
 def _clock(seconds: float) -> timedelta:

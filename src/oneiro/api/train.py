@@ -11,19 +11,11 @@ from tyro.conf import FlagCreatePairsOff
 from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.algorithms.residual.settings import ResidualTrainSettings
 from oneiro.api.arguments import PathLike
-from oneiro.api.calls import command, require_flags_of, stated
+from oneiro.api.calls import command, on_every_rank, require_flags_of, stated
 from oneiro.api.fit_policy import architecture_at
-from oneiro.api.options import (
-    FromRecipe,
-    OnDevice,
-    Parallel,
-    Resumable,
-    Tracked,
-)
-from oneiro.api.results import (
-    TrainResult,
-)
-from oneiro.api.terminal import Terminal, monitor_for
+from oneiro.api.options import FromRecipe, OnDevice, Parallel, Resumable, Tracked
+from oneiro.api.results import TrainResult
+from oneiro.api.terminal import Terminal
 from oneiro.config.recipes import anchored, architecture_defaults, read_recipe
 from oneiro.config.resolve import Table, resolve_settings
 from oneiro.core.errors import OneiroError
@@ -33,6 +25,7 @@ from oneiro.core.records import to_plain
 from oneiro.core.residual import is_latent_world
 from oneiro.core.spec import WORLD_FILE
 from oneiro.runs.folder import RunFolder, RunRecord
+from oneiro.runs.resume import without
 from oneiro.training.tracking import tracking
 from oneiro.wire.urls import is_url
 
@@ -86,7 +79,7 @@ def _train_residual(args: TrainOptions, overrides: Table) -> Table:
     require_flags_of(ResidualTrainSettings, overrides, "`train` in a latent world model")
     stored = {}
     if (resumed := _resumed(args)) and resumed.is_residual:
-        stored = {key: value for key, value in resumed.settings.items() if key != "method"}
+        stored = without(resumed.settings, ["method"])
         if is_url(stored["policy"]):  # Only the caller can name a server.
             del stored["policy"]
     settings = resolve_settings(
@@ -122,27 +115,20 @@ def grpo_settings(args: TrainOptions, overrides: Table) -> TrainSettings:
 def _train_weights(args: TrainOptions, overrides: Table) -> Table:
     from oneiro.algorithms.grpo.plan import make_plan
     from oneiro.algorithms.grpo.trainer import train as train_grpo
-    from oneiro.training.ranks import joined_ranks
 
     require_flags_of(TrainSettings, overrides, "`train` without a latent world model")
-    settings = grpo_settings(args, overrides)
-    with joined_ranks(args.device) as ranks:
+    settings, folder = grpo_settings(args, overrides), RunFolder(args.out)
+    with on_every_rank(args.device) as (ranks, monitor):
         plan = make_plan(settings, ranks)
-        folder, monitor = RunFolder(args.out), monitor_for(ranks.leads)
         monitor.warn_each(plan.warnings)
         if args.dry_run:
             plan.check(folder, plan.record(folder, ranks.device), **args.on_existing)
-            forecast = {"dry_run": True, "device": str(ranks.device)} | plan.forecast(ranks)
-        else:
-            project, workers = args.wandb if ranks.leads else None, args.worker_count
-            with tracking(project, args.out, to_plain(plan.settings), monitor):
-                rows = train_grpo(
-                    plan, folder, ranks, workers=workers, monitor=monitor, **args.on_existing
-                )
-    if not ranks.leads:
-        raise SystemExit(0)
-    if args.dry_run:
-        return forecast
+            return {"dry_run": True, "device": str(ranks.device)} | plan.forecast(ranks)
+        project, workers = args.wandb if ranks.leads else None, args.worker_count
+        with tracking(project, args.out, to_plain(plan.settings), monitor):
+            rows = train_grpo(
+                plan, folder, ranks, workers=workers, monitor=monitor, **args.on_existing
+            )
     frames = sum(row.get("imagined/frames", 0) for row in rows)
     seconds = sum(row.get("time/rollout", 0) for row in rows)
     return _summary(folder, rows) | {"imagined_frames_per_second": frames / seconds}

@@ -28,19 +28,16 @@ class VideoEpisodes:
         if robot.state:
             parts[STATE] = spaces.Box(-np.inf, np.inf, (len(robot.state),), np.float32)
         self.observation_space: Space[Any] = spaces.Dict(parts)
-        low, high = (
-            np.array([bound] * chunk, np.float32) for bound in (robot.action.low, robot.action.high)
-        )
+        low = np.array([robot.action.low] * chunk, np.float32)
+        high = np.array([robot.action.high] * chunk, np.float32)
         self.action_space: spaces.Box = spaces.Box(low, high)
         self.instructions = np.empty(0, object)
 
     def reset(self, count: int, random: np.random.Generator) -> None:
         self._random = random
         first = self._env.reset(self._draw(count), seed=self._seed())
-        self._arrays, self.instructions = (
-            self._as_arrays(first),
-            np.array(first.instructions, object),
-        )
+        self._arrays = self._as_arrays(first)
+        self.instructions = np.array(first.instructions, object)
 
     def restart(self, rows: np.ndarray) -> None:
         first = self._env.restart(rows, self._draw(len(rows)))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from oneiro.api.calls import on_every_rank
 from oneiro.api.options import OnDevice, settings_in
-from oneiro.api.terminal import monitor_for
 from oneiro.workflows.bench.settings import TrainBenchSettings
 
 
@@ -19,14 +19,10 @@ ESSENTIAL = "policy", "size", "bundle", "path", "episodes", "steps", "device"
 
 
 def run(args: Args) -> dict[str, Any]:
-    from oneiro.training.ranks import joined_ranks
     from oneiro.workflows.bench.train import bench_train
 
-    with joined_ranks(args.device) as ranks:
-        result = bench_train(settings_in(args, TrainBenchSettings), ranks, monitor_for(ranks.leads))
-    if not ranks.leads:
-        raise SystemExit(0)
-    return result
+    with on_every_rank(args.device) as (ranks, monitor):
+        return bench_train(settings_in(args, TrainBenchSettings), ranks, monitor)
 
 
 def summarise(result: dict[str, Any]) -> str:

@@ -10,12 +10,7 @@ from tyro.conf import Positional
 
 from oneiro.algorithms.fitting.settings import DistillSettings, student_defaults
 from oneiro.api.calls import command
-from oneiro.api.options import (
-    FromRecipe,
-    OnDevice,
-    Parallel,
-    Resumable,
-)
+from oneiro.api.options import FromRecipe, OnDevice, Parallel, Resumable
 from oneiro.api.results import Result
 from oneiro.api.terminal import Terminal
 from oneiro.config.resolve import resolve_settings

@@ -40,7 +40,7 @@ def run(args: Args) -> dict[str, Any]:
     proof = set_up(
         args.simulator, args.assets, args.python, args.cuda_device, args.overwrite, Terminal()
     )
-    return dict(to_plain(proof))
+    return to_plain(proof)
 
 
 def summarise(result: dict[str, Any]) -> str:
