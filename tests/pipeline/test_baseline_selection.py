@@ -43,14 +43,14 @@ def recipe(tiny_encoder, tmp_path, monkeypatch):
 
 def measuring(monkeypatch, *rates):
     """Makes the clones' validation give these rates in turn, or raise these errors."""
-    evaluate = bootstrap.evaluate
+    evaluate = bootstrap.evaluate_in
 
-    def measured(env, settings, out, **options):
+    def measured(env, settings, out, context):
         if isinstance(rate := rates[int(out.parent.name) - 1], BaseException):
             raise rate
-        return replace(evaluate(env, settings, out, **options), success=rate)
+        return replace(evaluate(env, settings, out, context), success=rate)
 
-    monkeypatch.setattr(bootstrap, "evaluate", measured)
+    monkeypatch.setattr(bootstrap, "evaluate_in", measured)
 
 
 def tried(run):

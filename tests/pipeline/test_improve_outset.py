@@ -56,7 +56,7 @@ def test_it_clones_a_first_policy_and_scores_the_last_on_other_layouts(oneiro, m
         raise KeyboardInterrupt
 
     monkeypatch.setattr(tables, "find_env", with_own_layouts)
-    for module, stage in ((bootstrap, "clone_policy"), (loop, "evaluate")):
+    for module, stage in ((bootstrap, "clone_policy"), (loop, "evaluate_in")):
         with monkeypatch.context() as patch:
             patch.setattr(module, stage, stop)
             assert oneiro.call(*LINE, "--resume") == 130
@@ -73,7 +73,7 @@ def test_it_clones_a_first_policy_and_scores_the_last_on_other_layouts(oneiro, m
     assert oneiro("inspect", "run")["real_episodes"] == 100
 
     with monkeypatch.context() as patch:
-        for module, stage in ((bootstrap, "collect"), (loop, "evaluate")):
+        for module, stage in ((bootstrap, "collect"), (loop, "evaluate_in")):
             patch.setattr(module, stage, None)
         assert oneiro.call(*LINE, "--resume") == 0
     assert "held-out scenes" in oneiro.out

@@ -49,17 +49,15 @@ def improve(
     overrides a recipe's table, as in `residual={"train": {"iterations": 100}}`.
     """
     from oneiro.backend.device import pick_device
-    from oneiro.pipeline.improve import improve as run_method
+    from oneiro.pipeline.improve import improve as run_pipeline
 
     given = options | stated(recipe=recipe, env=env, policy=policy) | {"out": out}
     with command(ImproveOptions, given, *RECIPES.values()) as (args, overrides):
         overrides |= stated(method=args.method)
-        settings = resolve_improve(
-            args.out, recipe=args.recipe, overrides=overrides, resume=args.resume
-        )
+        settings = resolve_improve(args.out, args.recipe, overrides, args.resume)
         project, monitor = None if args.dry_run else args.wandb, Terminal()
         with tracking(project, args.out, to_plain(settings), monitor):
-            summary = run_method(
+            summary = run_pipeline(
                 settings,
                 args.out,
                 pick_device(args.device),

@@ -32,21 +32,7 @@ def export(
     monitor: Monitor,
     evaluation: Path | None = None,
 ) -> dict[str, Any]:
-    run = RunFolder(source)
-    if run.exists() and not run.policy.exists():
-        raise OneiroError(
-            f"{source} has not finished. Continue it with `oneiro train --resume`, or export one "
-            f"of {run.checkpoints}."
-        )
-    rounds = ImproveFolder(source)
-    if rounds.exists() and not rounds.policy.exists():
-        raise OneiroError(
-            f"{source} has shown no policy to be better, so keep the one that you began with. "
-            f"{rounds.report} says why."
-        )
-    source = local_folder(
-        run.policy if run.exists() else rounds.policy if rounds.exists() else source
-    )
+    source = local_folder(_policy_in(source))
     provenance = provenance_of(source)
     given = read_evaluation(evaluation) if evaluation else None
 
@@ -67,3 +53,22 @@ def export(
         write_card(folder, out, facts, provenance, monitor)
 
     return export_policy(source, out, precision, overwrite, monitor, write_card=add_card)
+
+
+def _policy_in(source: Path) -> Path:
+    """The result of a run of `train` or `improve`. Anything else is taken for a policy."""
+    if (run := RunFolder(source)).exists():
+        if not run.policy.exists():
+            raise OneiroError(
+                f"{source} has not finished. Continue it with `oneiro train --resume`, or export "
+                f"one of {run.checkpoints}."
+            )
+        return run.policy
+    if (rounds := ImproveFolder(source)).exists():
+        if not rounds.policy.exists():
+            raise OneiroError(
+                f"{source} has shown no policy to be better, so keep the one that you began with. "
+                f"{rounds.report} says why."
+            )
+        return rounds.policy
+    return source

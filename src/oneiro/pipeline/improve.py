@@ -15,7 +15,6 @@ from oneiro.core.monitor import SILENT, Monitor
 from oneiro.core.ownership import begin_record
 from oneiro.core.records import to_plain
 from oneiro.envs.spares import keeping_simulators
-from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.rounds import ImproveFolder, Waiting, budgets_of_kept
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
 from oneiro.pipeline.loop import run_rounds
@@ -36,7 +35,7 @@ def improve(
     out: Path,
     device: torch.device,
     *,
-    source: object = "the flags",
+    source: str = "the flags",
     workers: int = 1,
     resume: bool = False,
     overwrite: bool = False,
@@ -51,19 +50,21 @@ def improve(
     with naming_base(policy if is_url(policy) else named_base()):
         plan, stages = _plan_and_stages(settings, source, run)
         _check_folder(plan, run, overwrite, resume)
-        resuming = resume and run.exists()
-        changed = plan.check_resume(run, device) if resuming else []
+        changed_tables = plan.check_resume(run, device) if resume and run.exists() else []
         monitor.warn_each(plan.warnings)
-        for note in briefing(plan) if plan.robot else ():
-            monitor.info(note)
+        if plan.robot:
+            for note in briefing(plan, plan.robot):
+                monitor.info(note)
         if dry_run:
-            return _forecast(plan, device)
+            return _dry_run_summary(plan, device)
 
         begin_record(run.path)
         if overwrite:
-            for path in run.entries()[1:]:  # The record is replaced below.
+            for path in run.entries()[
+                1:
+            ]:  # The first is the run's record, which is replaced below.
                 remove(path)
-        plan.reopen(run, changed, monitor)
+        plan.set_aside_outdated(run, changed_tables, monitor)
         write_document(run.record, "improve", plan.record(device))
         context = RunContext(plan, _episode_source(plan), run, device, workers, monitor)
         with keeping_simulators() if plan.keeps_simulators else nullcontext():
@@ -72,7 +73,7 @@ def improve(
 
 
 def _plan_and_stages(
-    settings: ImproveSettings, source: object, run: ImproveFolder
+    settings: ImproveSettings, source: str, run: ImproveFolder
 ) -> tuple[Plan, Sequence[Stage]]:
     """Only the chosen method's modules are imported."""
     if isinstance(settings, FinetuneRecipe):
@@ -108,14 +109,14 @@ def _check_folder(plan: Plan, run: ImproveFolder, overwrite: bool, resume: bool)
         )
 
 
-def _forecast(plan: Plan, device: torch.device) -> dict[str, Any]:
+def _dry_run_summary(plan: Plan, device: torch.device) -> dict[str, Any]:
     record = plan.record(device)
     return {
         "dry_run": True,
         "device": record.device,
         "settings": record.settings,
         "recorded_episodes": list(plan.recorded),
-        "promotion_level": promotion_level(plan.settings.verdicts, bool(plan.safety.budgets)),
+        "promotion_level": plan.promotion_level,
         "measured_episodes": plan.measured_episodes,
         "robot_minutes": plan.robot_minutes,
         "computing_minutes": plan.computing_minutes(device),

@@ -10,11 +10,11 @@ from typing import Any
 from oneiro.backend.device import release_memory
 from oneiro.core.files import copy_folder, fingerprint, read_document, remove, write_document
 from oneiro.evaluation.comparison.safety import explain_budget
-from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.rounds import ImproveFolder, Round, Waiting
-from oneiro.pipeline.bootstrap import Bootstrap
+from oneiro.pipeline.bootstrap import bootstrap
 from oneiro.pipeline.outcomes import with_verdict
 from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.simulator import evaluate_in
 from oneiro.pipeline.stage import RoundState, RunContext, Stage
 from oneiro.report.rounds import write_rounds_report
 from oneiro.training.tracking import track
@@ -32,7 +32,7 @@ def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | 
     _publish(run)
     for earlier in run.finished_rounds():
         _track_round(run, earlier)
-    Bootstrap(**vars(context)).prepare()
+    bootstrap(context)
     for number in range(len(run.finished_rounds()) + 1, rounds + 1):
         result = _run_round(RoundState(**vars(context), number=number), stages)
         if isinstance(result, Waiting):
@@ -46,6 +46,32 @@ def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | 
         for channel, check in result.safety_budgets.items():
             monitor.info(f"The new policy: {explain_budget(channel, check)}")
         _publish(run)
+    _finish_run(context)
+    return None
+
+
+def _run_round(state: RoundState[Any], stages: Sequence[Stage]) -> Round | Waiting:
+    """Runs the stages, and then measures the policy that they made against the kept one."""
+    if state.folder.settled.is_file():  # The episode source has stored the stages' result.
+        state.result = read_document(state.folder.settled, "round", Round)
+    else:
+        for stage in stages:
+            if waiting := stage(state):
+                return waiting
+        state.episode_source.settle(state)
+
+    if state.result.candidate is None:
+        return state.result
+    if state.number not in state.plan.settings.measured_rounds:
+        return replace(state.result, reason=state.plan.why_unmeasured)
+    evaluation = state.episode_source.measure(state)
+    if isinstance(evaluation, Waiting):
+        return evaluation
+    return with_verdict(state.result, evaluation, state.plan)
+
+
+def _finish_run(context: RunContext[Plan]) -> None:
+    plan, run = context.plan, context.run
     remove(run.latents)
     if plan.tables.final and run.promoted() and not run.final.exists():
         _measure_on_held_out_scenes(context)
@@ -55,32 +81,13 @@ def run_rounds(context: RunContext[Plan], stages: Sequence[Stage]) -> Waiting | 
             "final/measured/success": final.success,
             "final/measured/episodes": final.episodes,
         }
-        track(run.path, "round", rounds, held_out)
+        track(run.path, "round", plan.settings.rounds, held_out)
     for folder in (run.rounds, *run.rounds.iterdir()):
         remove_leftovers(folder)
-    return None
-
-
-def _run_round(state: RoundState[Any], stages: Sequence[Stage]) -> Round | Waiting:
-    if state.folder.settled.is_file():
-        state.result = read_document(state.folder.settled, "round", Round)
-    else:
-        for stage in stages:
-            if waiting := stage(state):
-                return waiting
-        state.source.settle(state)
-
-    if state.result.candidate is None:
-        return state.result
-    if state.number not in state.plan.settings.measured_rounds:
-        return replace(state.result, reason=state.plan.why_unmeasured)
-    evaluation = state.source.measure(state)
-    if isinstance(evaluation, Waiting):
-        return evaluation
-    return with_verdict(state.result, evaluation, state.plan)
 
 
 def _track_round(run: ImproveFolder, result: Round) -> None:
+    """Sends its figures to Weights & Biases, if the run is tracked there."""
     metrics: dict[str, float] = {
         "real_episodes": result.real_episodes,
         "promoted": int(result.promoted),
@@ -88,7 +95,8 @@ def _track_round(run: ImproveFolder, result: Round) -> None:
     for name in ("imagined", "measured", "measured_before"):
         if score := getattr(result, name):
             metrics |= {f"{name}/success": score.success, f"{name}/episodes": score.episodes}
-            metrics |= {} if score.unsafe is None else {f"{name}/unsafe": score.unsafe}
+            if score.unsafe is not None:
+                metrics[f"{name}/unsafe"] = score.unsafe
     track(run.path, "round", result.number, metrics)
 
 
@@ -103,14 +111,11 @@ def _measure_on_held_out_scenes(context: RunContext[Plan]) -> None:
         plan.eval_settings(plan.tables.final), policy=str(run.policy), baseline=str(plan.policy),
         seed=plan.seed("final"),
     )  # fmt: skip
-    evaluate(
-        plan.final_env, settings, run.final, workers=context.workers,
-        device=plan.acting_device(context.device), resume=True, monitor=monitor,
-    )  # fmt: skip
+    evaluate_in(plan.final_env, settings, run.final, context)
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The work in progress of outputs that are whole, which a kill kept from being removed."""
+    """Hidden work files that a kill left beside outputs which are already finished."""
     for suffix in ("fitting", "fitting.removed.partial", "unfinished.json"):
         for path in folder.glob(f".*.{suffix}"):
             if (folder / path.name.removesuffix(f".{suffix}").lstrip(".")).exists():

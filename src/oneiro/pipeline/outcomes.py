@@ -41,11 +41,14 @@ def imagined_score(row: dict[str, Any]) -> RoundScore | None:
 
 
 def _measured(score: Score) -> RoundScore:
-    safety = (score.unsafe, score.safe_success) if score.violations else ()
-    return RoundScore(score.success, score.success_interval, score.episodes, *safety)
+    measured = RoundScore(score.success, score.success_interval, score.episodes)
+    if not score.violations:
+        return measured
+    return replace(measured, unsafe=score.unsafe, safe_success=score.safe_success)
 
 
 def with_verdict(result: Round, evaluation: Evaluation, plan: Plan) -> Round:
+    """The round's record with its measurement, and with whether its policy is promoted."""
     baseline = evaluation.baseline
     assert baseline is not None
     if evaluation.safety_comparison is None:  # It may have been saved before there were any.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +14,7 @@ from oneiro.backend.noise import derive_seed
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.envs.kind import EnvKind
+from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import BudgetSettings, EvalSettings
 from oneiro.pipeline.robot.settings import TRIAL_SETTINGS, Robot
@@ -39,15 +39,17 @@ class Plan(ABC):
     """The first policy: the user's, or the baseline that the run will clone."""
     recorded: tuple[int, ...]
     """Episodes that each round records."""
-    before_rounds: int
+    bootstrap_episodes: int
     """The most episodes that it spends on making a baseline."""
     inputs: dict[str, Any]
     """Fingerprints and versions, by which a resumed run knows that its inputs are the same."""
     pretrained: Path | None
     """The encoder or the world model that the first fit begins from."""
     safety: BudgetSettings
+    """The safety budgets that real episodes are checked against."""
     warnings: tuple[str, ...] = ()
     final_env: EnvKind | None = None
+    """With the held-out scenes of [final]."""
     robot: Robot | None = None
     """Set where a person records the episodes. `env` then has no simulator."""
 
@@ -56,8 +58,8 @@ class Plan(ABC):
         """Refuses a run that began otherwise. Returns the tables that have changed, and may."""
 
     @abstractmethod
-    def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
-        """Sets aside the outputs that those tables have outdated."""
+    def set_aside_outdated(self, run: ImproveFolder, changed: list[str], monitor: Monitor) -> None:
+        """The outputs that the `changed` tables have outdated, so that they are made again."""
 
     def record(self, device: torch.device) -> ImproveRecord:
         tables = {*vars(self.tables), "robot"}
@@ -73,8 +75,13 @@ class Plan(ABC):
         return replace(table, vla=self.settings.vla, **vars(self.safety))
 
     @property
+    def promotion_level(self) -> float:
+        """The p-value that a new policy must stay below."""
+        return promotion_level(self.settings.verdicts, bool(self.safety.budgets))
+
+    @property
     def measured_episodes(self) -> int:
-        return self.settings.budget - self.before_rounds - sum(self.recorded)
+        return self.settings.budget - self.bootstrap_episodes - sum(self.recorded)
 
     @property
     def robot_minutes(self) -> float:
@@ -106,4 +113,4 @@ class Plan(ABC):
     def input_paths(self) -> list[Path]:
         """All that the run reads, and so must not overwrite."""
         given = None if self.tables.baseline else Path(self.policy)
-        return list(filter(None, (given, self.pretrained, *self.settings.datasets)))
+        return [path for path in (given, self.pretrained, *self.settings.datasets) if path]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from oneiro.config.recipes import read_recipe
-from oneiro.config.resolve import override_table, resolve_settings
+from oneiro.config.resolve import Table, resolve_settings
 from oneiro.core.errors import OneiroError
 from oneiro.core.hub import is_hub_id
 from oneiro.core.migrations import earlier_distill_defaults, require_resumable, retuned_settings
@@ -24,54 +22,58 @@ RECIPES = {"residual": ResidualRecipe, "finetune": FinetuneRecipe}
 TABLES_THAT_IMPLY_FINETUNING = {"fit", "keyframes", "distill", "train"}
 
 
-def resolve_improve(
-    out: Path,
-    *,
-    recipe: str | Path | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    resume: bool = False,
-) -> ImproveSettings:
-    """`overrides` are the flags or keyword arguments that were given."""
-    run, given = ImproveFolder(out), dict(overrides or {})
+def resolve_improve(out: Path, recipe: str | None, flags: Table, resume: bool) -> ImproveSettings:
+    """`flags` holds only those that were given, as nested tables."""
+    run = ImproveFolder(out)
     stored = run.read().settings if resume and run.exists() else {}
     require_resumable(stored, out)
-    source, table = read_recipe(str(recipe), "improve") if recipe else (None, {})
-    method = given["method"] = method_of(table if recipe else stored, given.get("method"))
+    recipe_file, from_recipe = read_recipe(recipe, "improve") if recipe else (None, {})
+    method = method_of(from_recipe if recipe else stored, flags.get("method"))
     if stored and method_of(stored) != method:
         raise OneiroError(
             f"{out} began with the method {method_of(stored)}. Keep to that, or start a new run "
             "with another --out."
         )
-    _refuse_other_methods(method, table, source, override_table(None, given))
-
+    _refuse_other_methods(method, from_recipe, recipe_file, flags)
+    flags = flags | {"method": method}
     if method == "residual":
-        # A stored file may name no code and no server, so those are given again.
-        kept = without(stored, ("policy", "env", "simulator.python"))
-        settings = resolve_settings(
-            ResidualRecipe, "improve", recipe=recipe, overrides=given, stored=kept,
-            defaults=lambda chosen: {} if chosen.get("env") else ROBOT_DEFAULTS,
-        )  # fmt: skip
-        earlier = [Path(name) for name in stored.get("datasets", ())]
-        return replace(settings, datasets=_with_earlier(settings.datasets, earlier))
-    if is_url(str(given.get("policy"))):
+        return _residual_settings(recipe, flags, stored)
+    return _finetune_settings(recipe, flags, stored, "distill" in from_recipe | flags)
+
+
+def _residual_settings(recipe: str | None, flags: Table, stored: Table) -> ResidualRecipe:
+    # A stored file may name no code and no server, so those are given again.
+    kept = without(stored, ("policy", "env", "simulator.python"))
+    settings = resolve_settings(
+        ResidualRecipe, "improve", recipe=recipe, overrides=flags, stored=kept,
+        defaults=lambda chosen: {} if chosen.get("env") else ROBOT_DEFAULTS,
+    )  # fmt: skip
+    earlier = [Path(name) for name in stored.get("datasets", ())]
+    return replace(settings, datasets=_with_earlier(settings.datasets, earlier))
+
+
+def _finetune_settings(
+    recipe: str | None, flags: Table, stored: Table, distils: bool
+) -> FinetuneRecipe:
+    if is_url(str(flags.get("policy"))):
         raise OneiroError("A served policy cannot be fine-tuned. Pass --method residual.")
+    # A resumed run keeps its values where a later release has changed the defaults.
     train, distill = stored.get("train"), stored.get("distill")
     retuned = {"train": retuned_settings(train)} if isinstance(train, dict) else {}
-    # A recipe that has dropped its student does not get it back.
-    if isinstance(distill, dict) and "distill" in table | override_table(None, given):
+    if distils and isinstance(distill, dict):  # A recipe may have dropped its [distill] since.
         retuned["distill"] = earlier_distill_defaults(distill)
     return resolve_settings(
         FinetuneRecipe,
         "improve",
         recipe=recipe,
-        overrides=given,
+        overrides=flags,
         stored=retuned,
         pinned=without(stored, ["policy"]),  # A shipped policy moves with the installation.
         defaults=lambda chosen: {} if chosen.get("env") else {"budget": ROBOT_BUDGET},
     )
 
 
-def method_of(settings: dict[str, Any], flag: str | None = None) -> str:
+def method_of(settings: Table, flag: str | None = None) -> str:
     """`settings` are a recipe's or a run's."""
     implied = "finetune" if settings.keys() & TABLES_THAT_IMPLY_FINETUNING else "residual"
     method = str(flag or settings.get("method", implied)).casefold()
@@ -87,12 +89,10 @@ def _with_earlier(datasets: tuple[Path, ...], earlier: list[Path]) -> tuple[Path
     return (*kept, *(path for path in datasets if path.resolve() not in known))
 
 
-def _refuse_other_methods(
-    method: str, table: dict[str, Any], source: object, flags: dict[str, Any]
-) -> None:
+def _refuse_other_methods(method: str, recipe: Table, source: Path | None, flags: Table) -> None:
     own = {field.name for field in fields(RECIPES[method])}
     foreign = {f.name for kind in RECIPES.values() for f in fields(kind)} - own
-    if method == "residual" and (keys := sorted(foreign & table.keys())):
+    if method == "residual" and (keys := sorted(foreign & recipe.keys())):
         raise OneiroError(
             f"{source}: '{keys[0]}' is a setting of fine-tuning, and the method is residual. "
             'Remove it, or set method = "finetune".'

@@ -59,6 +59,7 @@ class RunSettings(BudgetSettings):
 
     @property
     def verdicts(self) -> int:
+        """How often a new policy is measured against the kept one."""
         return len(self.measured_rounds)
 
 

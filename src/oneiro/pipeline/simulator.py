@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.real.evaluate import evaluate
 from oneiro.evaluation.results import Evaluation, read_evaluation
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.pipeline.stage import EpisodeSource, RoundState
+from oneiro.evaluation.settings import EvalSettings
+from oneiro.pipeline.stage import EpisodeSource, RoundState, RunContext
 from oneiro.rollout.collect import collect
 from oneiro.rollout.settings import CollectSettings
 
@@ -35,8 +37,15 @@ class SimulatorSource(EpisodeSource):
         )  # fmt: skip
         if state.begin(f"measuring the new policy against {state.kept_policy}", out):
             # A benchmark's own layouts must not choose the policy that they will score.
-            evaluate(
-                plan.env.with_training_layouts(), settings, out, workers=state.workers,
-                device=plan.acting_device(state.device), resume=True, monitor=state.monitor,
-            )  # fmt: skip
+            evaluate_in(plan.env.with_training_layouts(), settings, out, state)
         return read_evaluation(out)
+
+
+def evaluate_in(
+    env: EnvKind, settings: EvalSettings, out: Path, context: RunContext[Any]
+) -> Evaluation:
+    """With the run's workers and device. An evaluation that was interrupted goes on."""
+    return evaluate(
+        env, settings, out, workers=context.workers,
+        device=context.plan.acting_device(context.device), resume=True, monitor=context.monitor,
+    )  # fmt: skip

@@ -22,8 +22,10 @@ PlanT = TypeVar("PlanT", bound=Plan)
 
 @dataclass
 class RunContext(Generic[PlanT]):
+    """What stays the same through all the rounds."""
+
     plan: PlanT
-    source: EpisodeSource
+    episode_source: EpisodeSource
     run: ImproveFolder
     device: torch.device
     workers: int
@@ -52,7 +54,7 @@ class RoundState(RunContext[PlanT]):
     @property
     def recorded_datasets(self) -> list[Path]:
         """Those of every round so far, with this round's last."""
-        return self.source.datasets(self.run, self.number)
+        return self.episode_source.datasets(self.run, self.number)
 
     @property
     def given_datasets(self) -> list[Path]:

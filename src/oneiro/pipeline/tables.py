@@ -50,7 +50,7 @@ def _set_by_round(stage: str) -> tuple[str, ...]:
 
 
 def resolve_table(
-    recipe: RunSettings, source: object, name: str, kind: type[T], defaults: dict[str, Any]
+    recipe: RunSettings, source: str, name: str, kind: type[T], defaults: dict[str, Any]
 ) -> T:
     table = getattr(recipe, name)
     if keys := sorted(table.keys() & _set_by_round(name)):
@@ -59,7 +59,7 @@ def resolve_table(
 
 
 def resolve_optional_table(
-    recipe: RunSettings, source: object, name: str, kind: type[T], defaults: dict[str, Any]
+    recipe: RunSettings, source: str, name: str, kind: type[T], defaults: dict[str, Any]
 ) -> T | None:
     if getattr(recipe, name) is None:
         return None
@@ -75,7 +75,7 @@ def recorded_tables(tables: SharedTables) -> dict[str, Any]:
     }
 
 
-def baseline_settings(recipe: RunSettings, source: object) -> CloneSettings | None:
+def baseline_settings(recipe: RunSettings, source: str) -> CloneSettings | None:
     """A policy that is given takes its place."""
     if recipe.policy or recipe.baseline is None:
         return None

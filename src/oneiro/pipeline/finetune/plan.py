@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -78,7 +77,7 @@ class FinetunePlan(Plan):
         free = run.stages_to_come(self.settings.rounds) if may_change else ()
         return changed_tables(run, self.record(device), free)
 
-    def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
+    def set_aside_outdated(self, run: ImproveFolder, changed: list[str], monitor: Monitor) -> None:
         if changed and (fruitless := run.fruitless_round()):
             fruitless.reopen(changed)
         for table in changed:
@@ -86,7 +85,7 @@ class FinetunePlan(Plan):
             run.round(len(run.finished_rounds()) + 1).discard_unfinished(table)
 
 
-def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) -> FinetunePlan:
+def plan_finetuning(recipe: FinetuneRecipe, source: str, run: ImproveFolder) -> FinetunePlan:
     baseline = baseline_settings(recipe, source)
     if not (recipe.policy or baseline) or not (recipe.env or recipe.datasets):
         raise OneiroError(
@@ -152,8 +151,8 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         safety = BudgetSettings(
             safety_budget=train.safety_budget, channel_budgets=train.channel_budgets
         )
-    before_rounds = tables.demonstrations.episodes if tables.demonstrations else 0
-    shares = episodes_per_round(recipe, tables, bool(safety.budgets), before_rounds)
+    bootstrap_episodes = tables.demonstrations.episodes if tables.demonstrations else 0
+    shares = episodes_per_round(recipe, tables, bool(safety.budgets), bootstrap_episodes)
     if recording:
         check_shares(recording, min(shares), tables.eval.episodes)
     return FinetunePlan(
@@ -163,7 +162,7 @@ def plan_finetuning(recipe: FinetuneRecipe, source: object, run: ImproveFolder) 
         policy=policy.folder,
         policy_is_tiny=ARCHITECTURES[policy.config.architecture].tiny,
         recorded=shares,
-        before_rounds=before_rounds,
+        bootstrap_episodes=bootstrap_episodes,
         inputs=inputs,
         pretrained=tables.fit.init,
         safety=safety,

@@ -52,7 +52,7 @@ def record_episodes(state: State) -> Waiting | None:
         state.plan.tables.collect, policy=str(policy), episodes=state.episodes,
         limit=state.episodes, seed=state.seed("collect"), vla=state.plan.settings.vla,
     )  # fmt: skip
-    return state.source.record(state, settings)
+    return state.episode_source.record(state, settings)
 
 
 def clone_successes(state: State) -> None:

@@ -52,7 +52,7 @@ class FinetuneTables(SharedTables):
 
 def fit_settings(
     recipe: FinetuneRecipe,
-    source: object,
+    source: str,
     policy: PolicyCheckpoint,
     pretrained: PretrainedInit | None,
     env: EnvKind,
@@ -71,7 +71,7 @@ def fit_settings(
 
 def resolve_tables(
     recipe: FinetuneRecipe,
-    source: object,
+    source: str,
     policy: PolicyCheckpoint,
     fit: WorldFitSettings,
     chunk: int,
@@ -115,14 +115,14 @@ def resolve_tables(
 
 
 def episodes_per_round(
-    recipe: FinetuneRecipe, tables: FinetuneTables, budgeted: bool, before_rounds: int
+    recipe: FinetuneRecipe, tables: FinetuneTables, budgeted: bool, bootstrap_episodes: int
 ) -> tuple[int, ...]:
     """The episodes that each round records."""
     measured, periodic = episodes_of(tables.final), tables.train.eval
     if periodic.env:
         evaluations = 1 + math.ceil(tables.train.iterations / periodic.every)
         measured += recipe.rounds * evaluations * periodic.episodes
-    shares = divide_budget(recipe, tables.eval, budgeted, before_rounds, measured)
+    shares = divide_budget(recipe, tables.eval, budgeted, bootstrap_episodes, measured)
     scenes = min(min(shares) // tables.collect.takes, tables.keyframes.initial)
     if tables.distill and scenes < FEWEST_TO_DISTIL:
         raise OneiroError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -92,7 +91,7 @@ class ResidualRunPlan(Plan):
         require_same(run.path, before, now, may_change=(*MAY_CHANGE, *refitted))
         return [name for name in ("residual", "datasets") if before.get(name) != now[name]]
 
-    def reopen(self, run: ImproveFolder, changed: Sequence[str], monitor: Monitor) -> None:
+    def set_aside_outdated(self, run: ImproveFolder, changed: list[str], monitor: Monitor) -> None:
         if changed and (fruitless := run.fruitless_round()):
             monitor.info("The last round gave no policy, so it is fitted again on its episodes.")
             fruitless.reopen(["fit"])
@@ -105,9 +104,7 @@ class ResidualRunPlan(Plan):
         return computing_minutes(self.settings, pictures, device)
 
 
-def plan_residual_run(
-    recipe: ResidualRecipe, source: object, run: ImproveFolder
-) -> ResidualRunPlan:
+def plan_residual_run(recipe: ResidualRecipe, source: str, run: ImproveFolder) -> ResidualRunPlan:
     baseline = baseline_settings(recipe, source)
     if not (recipe.env or recipe.datasets) or not (recipe.policy or baseline):
         raise OneiroError(
@@ -154,13 +151,13 @@ def plan_residual_run(
     if demonstrations := tables.demonstrations:
         check_collection(env, demonstrations)
         open_player(demonstrations.policy, env, "cpu")
-    before_rounds = demonstrations.episodes if demonstrations else 0
+    bootstrap_episodes = demonstrations.episodes if demonstrations else 0
     if tables.selection:
         if not demonstrations:
             raise OneiroError(f"{source}: [selection] needs [demonstrations] to clone.")
-        before_rounds = tables.selection.most_episodes(demonstrations.episodes)
+        bootstrap_episodes = tables.selection.most_episodes(demonstrations.episodes)
     recorded = divide_budget(
-        recipe, tables.eval, bool(recipe.budgets), before_rounds, episodes_of(tables.final)
+        recipe, tables.eval, bool(recipe.budgets), bootstrap_episodes, episodes_of(tables.final)
     )
     if robot:
         check_shares(robot.recording, min(recorded), tables.eval.episodes)
@@ -174,7 +171,7 @@ def plan_residual_run(
         base=base.record if base else None,
         chunk=chunk,
         recorded=recorded,
-        before_rounds=before_rounds,
+        bootstrap_episodes=bootstrap_episodes,
         inputs={
             "policy": identity,
             "chunk": base_chunk,
@@ -218,7 +215,7 @@ def _shared_spec(recipe: ResidualRecipe, env: EnvKind) -> Spec:
 
 
 def _resolve_tables(
-    recipe: ResidualRecipe, source: object, baseline: CloneSettings | None
+    recipe: ResidualRecipe, source: str, baseline: CloneSettings | None
 ) -> ResidualTables:
     eval_defaults = {"policy": "", "repeat_unsafe": False, "videos": FILMED_SCENES}
     scenes = max(FEWEST_VERDICT_SCENES, min(VERDICT_SCENES, int(VERDICT_SHARE * recipe.budget)))

@@ -36,7 +36,7 @@ def record_episodes(state: State) -> Waiting | None:
         vary_noise=True,
         vla=plan.settings.vla,
     )
-    return state.source.record(state, settings)
+    return state.episode_source.record(state, settings)
 
 
 def score_exploration(state: State) -> None:

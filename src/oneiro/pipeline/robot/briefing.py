@@ -5,33 +5,29 @@ from __future__ import annotations
 import math
 
 from oneiro.core.limits import describe_limits
-from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.comparison.schedule import Schedule, ScheduleSettings, plan_schedule
 from oneiro.pipeline.plan import Plan
+from oneiro.pipeline.robot.settings import Robot
 
 # The trials are planned for this baseline and gain. Their power at a lesser one is shown too.
 EXAMPLE_SUCCESS, LESSER_GAIN, EXAMPLE_GAIN = 0.4, 0.2, 0.3
 
 
-def trial_schedule(plan: Plan, gain: float = EXAMPLE_GAIN) -> Schedule:
+def trial_schedule(plan: Plan, robot: Robot, gain: float = EXAMPLE_GAIN) -> Schedule:
     """They may stop early only where outcomes are given at the robot, and success is all."""
-    assert plan.robot is not None
-    recording = plan.robot.recording
+    recording = robot.recording
     settings = ScheduleSettings(
         success=EXAMPLE_SUCCESS, gain=gain, tasks=recording.tasks, scenes=plan.tables.eval.episodes,
-        sequential=plan.robot.is_limited and not recording.channels,
+        sequential=robot.is_limited and not recording.channels,
     )  # fmt: skip
-    return plan_schedule(
-        settings, promotion_level(plan.settings.verdicts, bool(plan.safety.budgets))
-    )
+    return plan_schedule(settings, plan.promotion_level)
 
 
-def briefing(plan: Plan) -> list[str]:
-    assert plan.robot is not None
-    recording, trials = plan.robot.recording, plan.settings.budget - sum(plan.recorded)
+def briefing(plan: Plan, robot: Robot) -> list[str]:
+    recording, trials = robot.recording, plan.measured_episodes
     hours = math.ceil(plan.robot_minutes / 6) / 10
     chances = [
-        f"{trial_schedule(plan, gain).power:.0%} at {EXAMPLE_SUCCESS + gain:.0%}"
+        f"{trial_schedule(plan, robot, gain).power:.0%} at {EXAMPLE_SUCCESS + gain:.0%}"
         for gain in (LESSER_GAIN, EXAMPLE_GAIN)
     ]
     notes = [
@@ -42,8 +38,8 @@ def briefing(plan: Plan) -> list[str]:
         f"{EXAMPLE_SUCCESS:.0%}, a policy is promoted with a chance of about "
         f"{', and '.join(chances)}. eval.episodes sets them.",
     ]
-    if not plan.robot.is_limited:
+    if not robot.is_limited:
         return [*notes, "Nothing limits a fine-tuned policy's motion. The residual method does."]
-    limits = describe_limits(plan.robot.limits, plan.env.spec.action.names)
+    limits = describe_limits(robot.limits, plan.env.spec.action.names)
     title = "The demonstrations limit the robot's motion, in its own units:"
     return [*notes, "\n  ".join([title, *limits])]

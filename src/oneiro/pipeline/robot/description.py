@@ -35,7 +35,7 @@ MOST_ROBOT_TASKS = 50
 LARGEST_RESIDUAL_CHANGE = 0.9
 
 
-def robot_or_env(recipe: RunSettings, source: object) -> tuple[Robot | None, EnvKind]:
+def robot_or_env(recipe: RunSettings, source: str) -> tuple[Robot | None, EnvKind]:
     """A robot comes with an env that has no simulator."""
     if not recipe.env:
         return _describe_robot(recipe, source)
@@ -44,7 +44,7 @@ def robot_or_env(recipe: RunSettings, source: object) -> tuple[Robot | None, Env
     return None, env_of(recipe)
 
 
-def _describe_robot(recipe: RunSettings, source: object) -> tuple[Robot, EnvKind]:
+def _describe_robot(recipe: RunSettings, source: str) -> tuple[Robot, EnvKind]:
     is_residual = not isinstance(recipe, FinetuneRecipe)
     given_keys = {key for key, value in (recipe.robot or {}).items() if value != []}
     if not is_residual and (keys := sorted(vars(RobotSettings()).keys() & given_keys)):
@@ -119,7 +119,7 @@ def _unset_robot_warnings(recipe: FinetuneRecipe, world: WorldConfig) -> list[st
     return [text] if table else []
 
 
-def _refuse_simulated(recipe: RunSettings, source: object) -> None:
+def _refuse_simulated(recipe: RunSettings, source: str) -> None:
     unusable = [name for name in ("demonstrations", "final") if getattr(recipe, name) is not None]
     if recipe.simulator != DEFAULT_OPTIONS:
         unusable.append("simulator")

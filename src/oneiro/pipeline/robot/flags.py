@@ -15,7 +15,7 @@ USED = "--policy.device=", "--policy.base=", "--policy.plugin="
 CAMERAS = "--robot.cameras="
 
 
-def require_session_flags(robot: RecordingSettings, shown: Dataset, source: object) -> None:
+def require_session_flags(robot: RecordingSettings, shown: Dataset, source: str) -> None:
     """What only the connected robot can say, such as its joints, is checked before it moves."""
     for flag in robot.flags:
         name = flag.partition("=")[0]

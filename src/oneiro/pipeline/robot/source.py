@@ -141,7 +141,7 @@ class OperatorSource(EpisodeSource):
                         f"{root} was there before this round's policy, so it cannot hold its "
                         "trials. Move it away, and pass --resume."
                     )
-            schedule = trial_schedule(state.plan)
+            schedule = trial_schedule(state.plan, self._robot)
             write_document(path, "schedule", replace(schedule, seed=state.seed("eval")))
         return read_document(path, "schedule", Schedule)
 
