@@ -52,7 +52,7 @@ def test_training_that_has_begun_keeps_its_budget(tmp_path, dot_world, monkeypat
     tables = SimpleNamespace(train=ASKED, demonstrations=None)
     plan = FinetunePlan(
         settings=FinetuneRecipe(), tables=tables, env=None, policy=tmp_path, policy_is_tiny=True,
-        recorded=(1, 1), bootstrap_episodes=0, inputs={"policy": ""}, pretrained=None, safety=ASKED,
+        recorded=(1, 1), inputs={"policy": ""}, pretrained=None, safety=ASKED,
     )  # fmt: skip
     monkeypatch.setattr(stages, "checked_budgets", lambda *_: None)
     monkeypatch.setattr(tightening, "least_budgets", lambda *_: {"any": 0.01})

@@ -39,8 +39,6 @@ class Plan(ABC):
     """The first policy: the user's, or the baseline that the run will clone."""
     recorded: tuple[int, ...]
     """Episodes that each round records."""
-    bootstrap_episodes: int
-    """The most episodes that it spends on making a baseline."""
     inputs: dict[str, Any]
     """Fingerprints and versions, by which a resumed run knows that its inputs are the same."""
     pretrained: Path | None
@@ -81,7 +79,7 @@ class Plan(ABC):
 
     @property
     def measured_episodes(self) -> int:
-        return self.settings.budget - self.bootstrap_episodes - sum(self.recorded)
+        return self.settings.budget - self.tables.bootstrap_episodes - sum(self.recorded)
 
     @property
     def robot_minutes(self) -> float:

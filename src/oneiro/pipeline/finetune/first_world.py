@@ -9,24 +9,47 @@ from pathlib import Path
 from oneiro.algorithms.fitting.pretrained import PretrainedInit
 from oneiro.algorithms.fitting.robot import RobotSettings
 from oneiro.algorithms.fitting.settings import WorldFitSettings
-from oneiro.core.spec import require_compatible
+from oneiro.config.recipes import merged
+from oneiro.core.records import from_plain, to_plain
+from oneiro.core.spec import Spec, require_compatible
 from oneiro.data.corpus import Corpus
 from oneiro.envs.kind import EnvKind
-from oneiro.world_model.video.config import WorldConfig
+from oneiro.pipeline.finetune.settings import FinetuneRecipe
+from oneiro.pipeline.tables import resolve_table
+from oneiro.world_model.video.config import SuccessChoice, SuccessRule, WorldConfig
 
 
-def tied_cameras(
-    fit: WorldFitSettings, pretrained: PretrainedInit | None, env: EnvKind
-) -> tuple[str, ...]:
-    """The pretrained world model's, unless [fit.robot] takes it to a robot that lacks them."""
-    tied = pretrained.cameras if pretrained else ()
-    return () if fit.robot != RobotSettings() and not set(tied) <= set(env.spec.cameras) else tied
+def fit_settings(
+    recipe: FinetuneRecipe,
+    source: str,
+    needs: Spec,
+    pretrained: PretrainedInit | None,
+    env: EnvKind,
+) -> WorldFitSettings:
+    """The table [fit]. `needs` is what the policy reads, which the world model must imagine."""
+    rank = recipe.fit.get("adapter_rank")
+    inherited = pretrained.defaults(rank if isinstance(rank, int) else None) if pretrained else {}
+    defaults = merged(to_plain(WorldFitSettings()), inherited)
+    fit = resolve_table(recipe, source, "fit", WorldFitSettings, defaults)
+    # Training's rule is the one by which the world model is calibrated, audited and distilled.
+    chosen = from_plain(SuccessChoice, recipe.train.get("success", {}), f"{source}, in [train]")
+    rule = chosen.over(fit.success.over(pretrained.config.success if pretrained else SuccessRule()))
+    # A pretrained model keeps its cameras, unless [fit.robot] takes it to a robot that lacks them.
+    cameras = pretrained.cameras if pretrained else ()
+    if fit.robot != RobotSettings() and not set(cameras) <= set(env.spec.cameras):
+        cameras = ()
+    return replace(
+        fit,
+        success=SuccessChoice(rule.frames, rule.threshold),
+        cameras=tuple(cameras or fit.cameras or needs.cameras),
+        state=fit.state or bool(needs.state),
+    )
 
 
 def planned_world(
     fit: WorldFitSettings, pretrained: PretrainedInit | None, env: EnvKind, datasets: Sequence[Path]
 ) -> WorldConfig:
-    """Its frame stride and its chunk are as they will be."""
+    """Only its frame stride and its chunk are sure to be those of the fitted model."""
     seen = env.spec.with_cameras(fit.cameras, env.name)
     if pretrained is None:
         parts = fit.codec, fit.dynamics, fit.sampler, fit.head

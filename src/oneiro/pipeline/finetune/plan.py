@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,27 +21,21 @@ from oneiro.envs.registry import EnvKind, find_env
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import BudgetSettings
-from oneiro.pipeline.finetune.first_world import planned_world
+from oneiro.pipeline.finetune.first_world import fit_settings, planned_world
 from oneiro.pipeline.finetune.resuming import changed_tables
 from oneiro.pipeline.finetune.settings import FinetuneRecipe
-from oneiro.pipeline.finetune.tables import (
-    FinetuneTables,
-    episodes_per_round,
-    fit_settings,
-    resolve_tables,
-)
+from oneiro.pipeline.finetune.tables import FinetuneTables, episodes_per_round, resolve_tables
 from oneiro.pipeline.plan import Plan
 from oneiro.pipeline.robot.description import (
-    check_shares,
+    check_episode_counts,
+    finetuning_warnings,
+    require_violation_channels,
     robot_or_env,
-    tuning_warnings,
-    usual_scenes,
 )
-from oneiro.pipeline.tables import baseline_settings, baseline_spec, env_of
+from oneiro.pipeline.tables import baseline_settings, baseline_spec, check_demonstrations, env_of
 from oneiro.policies.base import NewPolicy, PolicyCheckpoint
 from oneiro.policies.loading import create_policy, open_policy, require_log_probs
 from oneiro.policies.registry import ARCHITECTURES, BUILT_IN
-from oneiro.rollout.actors import open_player
 from oneiro.rollout.collect import check_collection
 from oneiro.rollout.pairing import paced_options
 from oneiro.world_model.video.imagination import steps_per_call
@@ -93,7 +86,6 @@ def plan_finetuning(recipe: FinetuneRecipe, source: str, run: ImproveFolder) -> 
             "no simulator, name its demonstrations as `datasets` in place of `env`."
         )
     robot, env = robot_or_env(recipe, source)
-    recording = robot.recording if robot else None
     init = recipe.fit.get("init")
     pretrained = PretrainedInit(Path(init)) if isinstance(init, str) else None
     name = Path(recipe.policy or run.baseline)
@@ -101,73 +93,59 @@ def plan_finetuning(recipe: FinetuneRecipe, source: str, run: ImproveFolder) -> 
     require_compatible(policy.config.spec, subject, env.spec, env.name)
 
     # The world model decides how many of the policy's actions are run from each call.
-    fit = fit_settings(recipe, source, policy, pretrained, env)
+    fit = fit_settings(recipe, source, policy.config.spec, pretrained, env)
     world = planned_world(fit, pretrained, env, recipe.datasets)
     if (options := paced_options(policy, recipe.vla, world, subject)) != recipe.vla:
         policy = open_policy(name, options, env.spec)
         recipe = replace(recipe, vla=options)
     chunk = steps_per_call(policy.config.chunk, subject, world)
     if robot:
-        recipe = replace(recipe, eval={"episodes": usual_scenes(robot.recording)} | recipe.eval)
         horizon = policy.config.vla and policy.config.vla.horizon
         robot = replace(robot, chunk=chunk if world.robot_chunk or horizon else None)
-    robot_chunk = robot.chunk if robot else None
-    tables = resolve_tables(recipe, source, policy, fit, chunk, robot_chunk, baseline)
+    tables = resolve_tables(recipe, source, policy, fit, chunk, robot, baseline)
 
-    if recording and tables.train.constrained and not recording.channels:
-        raise OneiroError(
-            f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
-            "`channels` under [robot]."
-        )
-    _check_budgets(recipe, tables.train, env)
+    if robot and tables.train.constrained:
+        require_violation_channels(robot.recording, source)
+    safety = _safety_budgets(recipe, tables.train, env)
     if not robot:
         check_collection(env, tables.collect)
-    if tables.demonstrations:
-        check_collection(env, tables.demonstrations)
-        open_player(tables.demonstrations.policy, env, "cpu")
-    recorded = env.spec.with_cameras(tables.collect.cameras, env.name)
-    imagined = recorded.with_cameras(tables.fit.cameras, "The recording")
+    check_demonstrations(tables, env)
+    collected = env.spec.with_cameras(tables.collect.cameras, env.name)
+    imagined = collected.with_cameras(tables.fit.cameras, "The recording")
     require_compatible(policy.config.spec, subject, imagined, "a world")
     policy.require_trainable()
     if tables.train.eval.env:
         periodic = find_env(tables.train.eval.env)
         require_compatible(policy.config.spec, subject, periodic.spec, "train.eval.env")
 
-    inputs: dict[str, Any] = {
-        "policy": "cloned" if baseline else policy.fingerprint,
-        "world": pretrained and fingerprint(pretrained.folder),
-        "episodes": 0,
-        "versions": env.with_training_layouts().versions,
-    }
+    given_episodes = 0
     if recipe.datasets:
         corpus = Corpus(recipe.datasets, imagined.cameras)
         imitates = baseline or (recipe.clone_all and recipe.clone_rounds)
         _check_datasets(corpus, env, policy.config.spec if imitates else None, subject)
         if not robot:  # A person is asked for them instead, with the first rollouts.
             corpus.require_success_labels()
-        inputs["episodes"] = len(corpus)
-    train, safety = tables.train, BudgetSettings()
-    if train.safety.rule != "codeworld":  # Its budget is no share of episodes.
-        safety = BudgetSettings(
-            safety_budget=train.safety_budget, channel_budgets=train.channel_budgets
-        )
-    bootstrap_episodes = tables.demonstrations.episodes if tables.demonstrations else 0
-    shares = episodes_per_round(recipe, tables, bool(safety.budgets), bootstrap_episodes)
-    if recording:
-        check_shares(recording, min(shares), tables.eval.episodes)
+        given_episodes = len(corpus)
+    recorded = episodes_per_round(recipe, tables, bool(safety.budgets))
+    if robot:
+        check_episode_counts(robot.recording, min(recorded), tables.eval.episodes)
     return FinetunePlan(
         settings=replace(recipe, policy=recipe.policy and str(name)),
         tables=tables,
         env=env,
         policy=policy.folder,
         policy_is_tiny=ARCHITECTURES[policy.config.architecture].tiny,
-        recorded=shares,
-        bootstrap_episodes=bootstrap_episodes,
-        inputs=inputs,
+        recorded=recorded,
+        inputs={
+            "policy": "cloned" if baseline else policy.fingerprint,
+            "world": pretrained and fingerprint(pretrained.folder),
+            "episodes": given_episodes,
+            "versions": env.with_training_layouts().versions,
+        },
         pretrained=tables.fit.init,
         safety=safety,
         robot=robot,
-        warnings=(*policy.warnings, *tuning_warnings(recipe, world, robot)) if robot else (),
+        warnings=(*policy.warnings, *finetuning_warnings(recipe, world, robot)) if robot else (),
         final_env=env_of(recipe, tables.final.init_states) if tables.final else None,
     )
 
@@ -192,14 +170,18 @@ def _check_datasets(corpus: Corpus, env: EnvKind, imitator: Spec | None, subject
             require_compatible(needs, subject, dataset.spec, dataset.root)
 
 
-def _check_budgets(recipe: FinetuneRecipe, train: TrainSettings, env: EnvKind) -> None:
-    """What training would refuse only after a round's episodes had been spent."""
-    if recipe.budgets and train.safety.rule == "codeworld":
+def _safety_budgets(recipe: FinetuneRecipe, train: TrainSettings, env: EnvKind) -> BudgetSettings:
+    """Refuses those that training would refuse only after a round's episodes had been spent."""
+    is_codeworld = train.safety.rule == "codeworld"
+    if recipe.budgets and is_codeworld:
         raise OneiroError(
             "safety_budget is a share of episodes, which train.safety.rule codeworld does not "
             "keep. Leave one out."
         )
     if train.constrained:
         measurable_budgets(train.budgets or {ANY: 0}, env.spec.cost_channels, env.name)
-    if train.budgets and train.safety.rule != "codeworld" and train.keyframe_share == 1:
+    if is_codeworld:  # Its budget is no share of episodes.
+        return BudgetSettings()
+    if train.budgets and train.keyframe_share == 1:
         raise OneiroError("A safety budget needs whole episodes. Lower train.keyframe_share.")
+    return BudgetSettings(safety_budget=train.safety_budget, channel_budgets=train.channel_budgets)

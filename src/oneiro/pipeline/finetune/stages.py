@@ -35,8 +35,8 @@ from oneiro.world_model.video.loading import read_world_config
 
 State = RoundState[FinetunePlan]
 
-# So many imagined episodes without a success put its rate under a tenth.
-TELLING_EPISODES = 30
+# No success in this many imagined episodes shows that the success rate is under a tenth.
+CONCLUSIVE_EPISODES = 30
 
 
 def record_episodes(state: State) -> Waiting | None:
@@ -173,7 +173,7 @@ def _never_succeeds(rows: list[dict[str, Any]]) -> bool:
     if not rows or rows[-1].get("imagined/success") != 0:
         return False
     was_never_rewarded = not any(row.get("imagined/return") for row in rows)
-    return was_never_rewarded or rows[-1]["imagined/episodes"] >= TELLING_EPISODES
+    return was_never_rewarded or rows[-1]["imagined/episodes"] >= CONCLUSIVE_EPISODES
 
 
 def _audit(state: State, subject: str, out: Path) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from oneiro.algorithms.fitting.settings import CloneSettings
 from oneiro.algorithms.residual.latent_world import open_datasets
 from oneiro.algorithms.residual.settings import LatentFitSettings
+from oneiro.backend.device import cpu_has_bf16
 from oneiro.core.errors import OneiroError
 from oneiro.core.monitor import Monitor
 from oneiro.core.residual import MOST_CHUNK, BaseRecord
@@ -20,29 +21,28 @@ from oneiro.data.dataset import Dataset
 from oneiro.envs.kind import EnvKind
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder
-from oneiro.evaluation.settings import BudgetSettings, EvalSettings
+from oneiro.evaluation.settings import BudgetSettings
 from oneiro.nn.dinov2 import open_encoder
 from oneiro.pipeline.plan import Plan
-from oneiro.pipeline.residual.forecast import computing_minutes
-from oneiro.pipeline.residual.settings import ResidualRecipe, ResidualSettings
-from oneiro.pipeline.robot.description import check_shares, robot_or_env, usual_scenes
-from oneiro.pipeline.settings import FinalSettings
+from oneiro.pipeline.residual.settings import ResidualRecipe
+from oneiro.pipeline.robot.description import (
+    check_episode_counts,
+    require_violation_channels,
+    robot_or_env,
+    trial_scenes,
+)
+from oneiro.pipeline.robot.settings import Robot
 from oneiro.pipeline.tables import (
     SharedTables,
     baseline_settings,
     baseline_spec,
+    check_demonstrations,
     divide_budget,
     env_of,
-    episodes_of,
-    resolve_optional_table,
-    resolve_table,
+    shared_tables,
 )
-from oneiro.policies.detection import EXPERT
 from oneiro.policies.frozen import open_base
-from oneiro.rollout.actors import open_player
-from oneiro.rollout.collect import check_collection
 from oneiro.rollout.encoding import require_history_in
-from oneiro.rollout.settings import CollectSettings
 from oneiro.runs.resume import require_same
 
 # The verdict takes this many paired scenes, or this share of a small budget for each policy.
@@ -58,9 +58,16 @@ MAY_CHANGE = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True, kw_only=True)
-class ResidualTables(SharedTables):
-    residual: ResidualSettings
+class Seconds(NamedTuple):
+    picture: float
+    fit_step: float
+    train_step: float
+
+
+# For `--dry-run`: from an H100, and from one core of an EPYC with and without bf16 instructions.
+ON_GPU = Seconds(0.001, 0.002, 0.004)
+ON_CORE_BF16, ON_CORE = Seconds(0.02, 0.025, 0.05), Seconds(0.055, 0.08, 0.12)
+MOST_USEFUL_CORES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +78,6 @@ class ResidualRunPlan(Plan):
     )
 
     settings: ResidualRecipe
-    tables: ResidualTables
     chunk: int
     """Actions that are run from each of the base's chunks, while recording and by the residual."""
     seen: Spec
@@ -81,12 +87,13 @@ class ResidualRunPlan(Plan):
 
     def latest_residual(self, run: ImproveFolder, number: int) -> Path | None:
         """The one that plays the episodes of that round."""
-        earlier = (run.round(own).train.policy for own in range(number - 1, 0, -1))
+        earlier = (run.round(before).train.policy for before in range(number - 1, 0, -1))
         return next(filter(Path.exists, earlier), None)
 
     def check_resume(self, run: ImproveFolder, device: torch.device) -> list[str]:
         """After a failed audit, and on a robot, what is learned from the episodes may change."""
-        before, now = (one.settings | one.inputs for one in (run.read(), self.record(device)))
+        stored, current = run.read(), self.record(device)
+        before, now = stored.settings | stored.inputs, current.settings | current.inputs
         refitted = ("residual.fit", "residual.train") if self.robot or run.was_set_back() else ()
         require_same(run.path, before, now, may_change=(*MAY_CHANGE, *refitted))
         return [name for name in ("residual", "datasets") if before.get(name) != now[name]]
@@ -97,11 +104,17 @@ class ResidualRunPlan(Plan):
             fruitless.reopen(["fit"])
 
     def computing_minutes(self, device: torch.device) -> float:
-        """If every episode lasts to its limit."""
+        """Roughly, if every episode lasts to its limit."""
+        pace, cores = ON_GPU, 1
+        if device.type == "cpu":
+            pace = ON_CORE_BF16 if cpu_has_bf16() else ON_CORE
+            cores = min(torch.get_num_threads(), MOST_USEFUL_CORES)
         # Recorded frames are encoded for the fit, and those that a residual plays also as it acts.
         encoded = sum(self.recorded) + sum(self.recorded[1:]) + self.measured_episodes / 2
         pictures = encoded * math.ceil(self.env.max_steps / self.chunk) * len(self.settings.cameras)
-        return computing_minutes(self.settings, pictures, device)
+        fit, train = self.settings.residual.fit, self.settings.residual.train
+        learning = fit.steps * pace.fit_step + train.iterations * pace.train_step
+        return (pictures * pace.picture + self.settings.rounds * learning) / cores / 60
 
 
 def plan_residual_run(recipe: ResidualRecipe, source: str, run: ImproveFolder) -> ResidualRunPlan:
@@ -113,17 +126,15 @@ def plan_residual_run(recipe: ResidualRecipe, source: str, run: ImproveFolder) -
         )
     recipe.residual.train.checked_options()
     robot, env = robot_or_env(recipe, source)
-    if robot and recipe.budgets and not robot.recording.channels:
-        raise OneiroError(
-            f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
-            "`channels` under [robot]."
-        )
+    if robot and recipe.budgets:
+        require_violation_channels(robot.recording, source)
     measurable_budgets(recipe.budgets, env.spec.cost_channels, env.name)
     seen = _shared_spec(recipe, env)
     recipe = replace(recipe, cameras=seen.cameras)
+
     warnings: tuple[str, ...] = ()
     base = None
-    if baseline:
+    if baseline:  # It is not cloned yet, so its settings say what it will need.
         needs, base_chunk, identity = baseline_spec(baseline, env), baseline.size.chunk, "cloned"
     else:
         base = open_base(str(recipe.policy), recipe.vla, env.spec, env.name)
@@ -137,30 +148,14 @@ def plan_residual_run(recipe: ResidualRecipe, source: str, run: ImproveFolder) -
             require_history_in(map(Dataset, recipe.datasets), base)
     encoder = open_encoder(recipe.encoder).load(torch.device("cpu"))
 
-    if robot:
-        scenes = max(FEWEST_VERDICT_SCENES, int(ROBOT_VERDICT_SHARE * recipe.budget))
-        scenes = usual_scenes(robot.recording, min(scenes, VERDICT_SCENES))
-        recipe = replace(recipe, eval={"episodes": scenes} | recipe.eval)
-    tables = _resolve_tables(recipe, source, baseline)
-    for name, table in (("eval", tables.eval), ("final", tables.final)):
-        if table and table.chunk and table.chunk > chunk:
-            raise OneiroError(
-                f"{source}: {name}.chunk is {table.chunk}, but the residual runs {chunk} actions "
-                "from each call. Lower it, or remove it."
-            )
-    if demonstrations := tables.demonstrations:
-        check_collection(env, demonstrations)
-        open_player(demonstrations.policy, env, "cpu")
-    bootstrap_episodes = demonstrations.episodes if demonstrations else 0
-    if tables.selection:
-        if not demonstrations:
-            raise OneiroError(f"{source}: [selection] needs [demonstrations] to clone.")
-        bootstrap_episodes = tables.selection.most_episodes(demonstrations.episodes)
-    recorded = divide_budget(
-        recipe, tables.eval, bool(recipe.budgets), bootstrap_episodes, episodes_of(tables.final)
+    tables = shared_tables(
+        recipe, source, baseline, seen.cameras, {"videos": FILMED_SCENES}, _scenes(recipe, robot)
     )
+    tables = replace(tables, selection=recipe.selection if baseline else None)
+    _check_tables(tables, source, env, chunk)
+    recorded = divide_budget(recipe, tables, bool(recipe.budgets))
     if robot:
-        check_shares(robot.recording, min(recorded), tables.eval.episodes)
+        check_episode_counts(robot.recording, min(recorded), tables.eval.episodes)
     return ResidualRunPlan(
         settings=recipe,
         tables=tables,
@@ -171,7 +166,6 @@ def plan_residual_run(recipe: ResidualRecipe, source: str, run: ImproveFolder) -
         base=base.record if base else None,
         chunk=chunk,
         recorded=recorded,
-        bootstrap_episodes=bootstrap_episodes,
         inputs={
             "policy": identity,
             "chunk": base_chunk,
@@ -214,21 +208,20 @@ def _shared_spec(recipe: ResidualRecipe, env: EnvKind) -> Spec:
     return seen if all(spec.state for spec in others) else replace(seen, state=())
 
 
-def _resolve_tables(
-    recipe: ResidualRecipe, source: str, baseline: CloneSettings | None
-) -> ResidualTables:
-    eval_defaults = {"policy": "", "repeat_unsafe": False, "videos": FILMED_SCENES}
-    scenes = max(FEWEST_VERDICT_SCENES, min(VERDICT_SCENES, int(VERDICT_SHARE * recipe.budget)))
-    expert_defaults = {"policy": EXPERT, "cameras": recipe.cameras}
-    return ResidualTables(
-        residual=recipe.residual,
-        eval=resolve_table(
-            recipe, source, "eval", EvalSettings, eval_defaults | {"episodes": scenes}
-        ),
-        demonstrations=resolve_optional_table(
-            recipe, source, "demonstrations", CollectSettings, expert_defaults
-        ),
-        baseline=baseline,
-        selection=recipe.selection if baseline else None,
-        final=resolve_optional_table(recipe, source, "final", FinalSettings, eval_defaults),
-    )
+def _scenes(recipe: ResidualRecipe, robot: Robot | None) -> int:
+    """The default of eval.episodes."""
+    share = ROBOT_VERDICT_SHARE if robot else VERDICT_SHARE
+    scenes = max(FEWEST_VERDICT_SCENES, min(VERDICT_SCENES, int(share * recipe.budget)))
+    return trial_scenes(robot.recording, scenes) if robot else scenes
+
+
+def _check_tables(tables: SharedTables, source: str, env: EnvKind, chunk: int) -> None:
+    for name, table in (("eval", tables.eval), ("final", tables.final)):
+        if table and table.chunk and table.chunk > chunk:
+            raise OneiroError(
+                f"{source}: {name}.chunk is {table.chunk}, but the residual runs {chunk} actions "
+                "from each call. Lower it, or remove it."
+            )
+    check_demonstrations(tables, env)
+    if tables.selection and not tables.demonstrations:
+        raise OneiroError(f"{source}: [selection] needs [demonstrations] to clone.")

@@ -22,7 +22,7 @@ def record_episodes(state: State) -> Waiting | None:
     """The latest residual plays, or else the base policy, with noise on its actions."""
     plan = state.plan
     residual = plan.latest_residual(state.run, state.number)
-    exploration = plan.tables.residual.exploration_with(residual)
+    exploration = plan.settings.residual.exploration_with(residual)
     settings = CollectSettings(
         policy=str(residual or plan.policy),
         episodes=state.episodes,
@@ -49,7 +49,7 @@ def fit_world_model(state: State) -> None:
     """From scratch, on every episode so far."""
     plan, out = state.plan, state.folder.world
     settings = LatentFitSettings(
-        **vars(plan.tables.residual.fit), policy=str(plan.policy), encoder=plan.settings.encoder,
+        **vars(plan.settings.residual.fit), policy=str(plan.policy), encoder=plan.settings.encoder,
         cameras=plan.settings.cameras, cache=state.run.latents, seed=state.seed("fit"),
         vla=plan.settings.vla,
     )  # fmt: skip
@@ -85,7 +85,7 @@ def train_policy(state: State) -> None:
     if state.world is None:
         return
     settings = ResidualTrainSettings(
-        **vars(plan.tables.residual.train), world=state.world, policy=str(plan.policy),
+        **vars(plan.settings.residual.train), world=state.world, policy=str(plan.policy),
         safety_budget=plan.settings.safety_budget, channel_budgets=plan.settings.channel_budgets,
         seed=state.seed("train"), vla=plan.settings.vla,
     )  # fmt: skip

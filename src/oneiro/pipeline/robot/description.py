@@ -84,11 +84,20 @@ def _known_actions(corpus: Corpus, robot: RecordingSettings) -> ActionSpec:
     return replace(corpus.spec.action, assumed=False)
 
 
-def usual_scenes(robot: RecordingSettings, least: int = USUAL_SCENES) -> int:
+def require_violation_channels(robot: RecordingSettings, source: str) -> None:
+    if not robot.channels:
+        raise OneiroError(
+            f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
+            "`channels` under [robot]."
+        )
+
+
+def trial_scenes(robot: RecordingSettings, least: int = USUAL_SCENES) -> int:
+    """Rounded up, so that every task has as many."""
     return math.ceil(least / len(robot.tasks)) * len(robot.tasks)
 
 
-def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
+def check_episode_counts(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
     if min(rollouts, scenes) < len(robot.tasks):
         raise OneiroError(
             f"A round has {rollouts} rollouts and {scenes} scenes, too few for {len(robot.tasks)} "
@@ -98,25 +107,21 @@ def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
         raise OneiroError(f"eval.episodes is {scenes}, and a schedule has at most {MAX_SCENES:,}.")
 
 
-def tuning_warnings(recipe: FinetuneRecipe, world: WorldConfig, robot: Robot) -> list[str]:
+def finetuning_warnings(recipe: FinetuneRecipe, world: WorldConfig, robot: Robot) -> list[str]:
     """Flags are not refused, since a person may record for fine-tuning by other means."""
-    faults = flagged_camera_faults(robot.recording, Dataset(recipe.datasets[0]))
-    return [
-        *(f"The robot of robot.flags cannot record for this run: {fault}." for fault in faults),
-        *_unset_robot_warnings(recipe, world),
+    dataset = Dataset(recipe.datasets[0])
+    warnings = [
+        f"The robot of robot.flags cannot record for this run: {fault}."
+        for fault in flagged_camera_faults(robot.recording, dataset)
     ]
-
-
-def _unset_robot_warnings(recipe: FinetuneRecipe, world: WorldConfig) -> list[str]:
-    if has_robot_settings(world.spec) or world.robot_chunk:
-        return []
-    table = propose(Dataset(recipe.datasets[0]))
-    proposed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in table.items())
-    text = (
-        "The recipe has no [fit.robot], so the world takes every frame at its full size. "
-        f"{recipe.datasets[0]} suggests: {proposed}."
-    )
-    return [text] if table else []
+    has_robot_table = has_robot_settings(world.spec) or world.robot_chunk
+    if not has_robot_table and (table := propose(dataset)):
+        proposed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in table.items())
+        warnings.append(
+            "The recipe has no [fit.robot], so the world takes every frame at its full size. "
+            f"{recipe.datasets[0]} suggests: {proposed}."
+        )
+    return warnings
 
 
 def _refuse_simulated(recipe: RunSettings, source: str) -> None:

@@ -71,7 +71,7 @@ class SessionSource(OperatorSource):
         residual = plan.latest_residual(state.run, state.number)
         return replace(
             session, residual=relative(residual) if residual else None, seed=state.seed("collect"),
-            exploration=plan.tables.residual.exploration_with(residual),
+            exploration=plan.settings.residual.exploration_with(residual),
             datasets={PLAYER: relative(recordings.rollouts)},
             shares=task_shares(state.episodes, self._recording.tasks),
         )  # fmt: skip
