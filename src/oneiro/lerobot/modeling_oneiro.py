@@ -103,16 +103,14 @@ def _stored_flags() -> dict[str, Any]:
 
 
 def _reading(batch: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Undoes LeRobot's conversion of [H, W, 3] bytes to [1, 3, H, W] shares."""
+    """Undoes LeRobot's conversion of [H, W, 3] bytes to [1, 3, H, W] floats from 0 to 1."""
     reading = {}
     for key, value in batch.items():
         if isinstance(value, Tensor) and (key == layout.STATE or value.ndim == 4):
             if len(value) != 1:
                 raise OneiroError("A residual drives one robot at a time. Use a batch of 1.")
-            own = (
-                value[0]
-                if key == layout.STATE
-                else (255 * value[0]).round().byte().permute(1, 2, 0)
-            )
-            reading[key] = own.cpu().numpy()
+            row = value[0]
+            if key != layout.STATE:
+                row = (255 * row).round().byte().permute(1, 2, 0)
+            reading[key] = row.cpu().numpy()
     return reading

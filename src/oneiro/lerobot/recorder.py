@@ -35,15 +35,8 @@ class LeRobotRecorder:
         _move_in(root)
         if is_vacant(root):
             return
-        stored = read_json(root / layout.INFO).get("features", {})
-        before, now = (
-            {
-                key: list(own["shape"])
-                for key, own in features.items()
-                if key not in DEFAULT_FEATURES
-            }
-            for features in (stored, self._features(columns))
-        )
+        before = _shapes(read_json(root / layout.INFO).get("features", {}))
+        now = _shapes(self._features(columns))
         if differing := sorted(key for key in before | now if before.get(key) != now.get(key)):
             raise OneiroError(
                 f"{root} was begun with another '{differing[0]}'. Give the robot the flags that it "
@@ -55,21 +48,19 @@ class LeRobotRecorder:
     ) -> None:
         aside, name = beside(root, "partial"), f"local/rollout_{root.name}"
         shutil.rmtree(aside, ignore_errors=True)
-        writing = {"streaming_encoding": True, "encoder_drop_on_full": False}
+        writing = {
+            "rgb_encoder": self.encoder,
+            "streaming_encoding": True,
+            "encoder_drop_on_full": False,
+        }
         if is_vacant(root):
             features = self._features(columns)
             dataset = LeRobotDataset.create(
-                name,
-                self.fps,
-                features,
-                aside,
-                self.robot_type,
-                rgb_encoder=self.encoder,
-                **writing,
+                name, self.fps, features, aside, self.robot_type, **writing
             )
         else:
             shutil.copytree(root / METADATA, aside / METADATA)
-            dataset = LeRobotDataset.resume(name, aside, rgb_encoder=self.encoder, **writing)
+            dataset = LeRobotDataset.resume(name, aside, **writing)
         try:
             for row in rows:
                 dataset.add_frame({**row, "task": task})
@@ -90,6 +81,10 @@ class LeRobotRecorder:
             k: {"dtype": "float32", "shape": (size,), "names": None} for k, size in columns.items()
         }
         return self.features | own
+
+
+def _shapes(features: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {key: list(own["shape"]) for key, own in features.items() if key not in DEFAULT_FEATURES}
 
 
 def _move_in(root: Path) -> None:

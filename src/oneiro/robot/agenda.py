@@ -81,9 +81,8 @@ def next_turn(session: Session, played: Mapping[str, Sequence[Played]], task: st
     if not (left := sum(missing.values())):
         return None
     task = max(missing, key=missing.__getitem__)  # So the tasks take turns.
-    return Turn(
-        PLAYER, number, task, f"Episode {number + 1} of {number + left}: {task!r}. {AFRESH}"
-    )
+    prompt = f"Episode {number + 1} of {number + left}: {task!r}. {AFRESH}"
+    return Turn(PLAYER, number, task, prompt)
 
 
 def _next_trial(schedule: Schedule, played: Mapping[str, Sequence[Played]]) -> Turn | None:

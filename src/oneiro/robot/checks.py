@@ -12,13 +12,12 @@ from oneiro.data import layout
 from oneiro.robot.session import Session
 
 ASPECT_TOLERANCE = 0.03
+MAKE_VARIANT = re.compile(r"(?<=so)10[01]|_follower")
 
 
 def same_make(one: object, other: object) -> bool:
     """lerobot has called the same arm so101, so101_follower and so_follower."""
-    return (
-        len({re.sub(r"(?<=so)10[01]|_follower", "", str(t).casefold()) for t in (one, other)}) < 2
-    )
+    return MAKE_VARIANT.sub("", str(one).casefold()) == MAKE_VARIANT.sub("", str(other).casefold())
 
 
 def camera_faults(

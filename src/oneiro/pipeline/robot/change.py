@@ -23,10 +23,10 @@ FRAMES, FRAMES_PER_CALL = 32, 4
 def require_small_change(state: RoundState[Any], robot: Robot) -> None:
     spec, most = state.plan.env.spec, robot.recording.largest_change
     assert most is not None
-    seen = _recorded_frames(
-        Corpus(state.recorded_datasets[-1:], spec.cameras, bool(spec.state)), spec
-    )
-    old, new = (_actions(state, str(own), seen) for own in (state.kept_policy, state.newest_policy))
+    rollouts = Corpus(state.recorded_datasets[-1:], spec.cameras, bool(spec.state))
+    seen = _recorded_frames(rollouts, spec)
+    old = _actions(state, str(state.kept_policy), seen)
+    new = _actions(state, str(state.newest_policy), seen)
     if robot.is_limited:  # What the limits take away from the old policy is no danger.
         old = robot.limits.applied(spec, old, seen.state, None)
     change = action_change(old, new, spec.action, robot.limits)
@@ -51,10 +51,11 @@ def _recorded_frames(corpus: Corpus, spec: Spec) -> Observation[np.ndarray]:
     for number, share in zip(numbers, progress, strict=True):
         steps[number].append(int(share * corpus.entries[number].length))
     frames, states, instructions = [], [], []
-    for own, episode in zip(steps.values(), corpus.stream(steps, steps=steps), strict=True):
-        frames += list(episode.frames[np.unique(own, return_inverse=True)[1]])
-        states += list(episode.states[own])
-        instructions += [episode.instruction] * len(own)
+    for chosen, episode in zip(steps.values(), corpus.stream(steps, steps=steps), strict=True):
+        # Only the chosen frames were decoded, each once and in order.
+        frames += list(episode.frames[np.unique(chosen, return_inverse=True)[1]])
+        states += list(episode.states[chosen])
+        instructions += [episode.instruction] * len(chosen)
     state = np.stack(states) if spec.state else None
     return Observation(np.arange(FRAMES), np.stack(frames), state, tuple(instructions))
 

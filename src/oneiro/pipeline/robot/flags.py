@@ -15,7 +15,7 @@ USED = "--policy.device=", "--policy.base=", "--policy.plugin="
 CAMERAS = "--robot.cameras="
 
 
-def require_session_flags(robot: RecordingSettings, shown: Dataset, source: str) -> None:
+def require_session_flags(robot: RecordingSettings, dataset: Dataset, source: str) -> None:
     """What only the connected robot can say, such as its joints, is checked before it moves."""
     for flag in robot.flags:
         name = flag.partition("=")[0]
@@ -24,10 +24,10 @@ def require_session_flags(robot: RecordingSettings, shown: Dataset, source: str)
                 f"{source}: robot.flags holds {name}, which the residual method has no use for. "
                 "Remove it. A video codec is set with --strategy.rgb_encoder.vcodec."
             )
-    refuse_robot(flagged_camera_faults(robot, shown))
+    refuse_robot(flagged_camera_faults(robot, dataset))
 
 
-def flagged_camera_faults(robot: RecordingSettings, shown: Dataset) -> list[str]:
+def flagged_camera_faults(robot: RecordingSettings, dataset: Dataset) -> list[str]:
     flags = [flag for flag in robot.flags if ".cameras=" in flag]
     # Each arm of a pair may add cameras of its own, which LeRobot renames.
     if len(flags) != 1 or not flags[0].startswith(CAMERAS):
@@ -45,5 +45,5 @@ def flagged_camera_faults(robot: RecordingSettings, shown: Dataset) -> list[str]
     for name, camera in cameras.items():
         size = camera.get("height"), camera.get("width")
         is_stated = all(isinstance(side, int) for side in size)
-        offered[str(name)] = size if is_stated else shown.camera_sizes.get(name, ())
-    return camera_faults(shown.camera_sizes, offered)
+        offered[str(name)] = size if is_stated else dataset.camera_sizes.get(name, ())
+    return camera_faults(dataset.camera_sizes, offered)

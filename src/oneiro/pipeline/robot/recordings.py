@@ -39,10 +39,10 @@ def missing_labels(root: Path, channels: Sequence[str] = ()) -> str | None:
     """What the episodes lack, if anything."""
     dataset = Dataset(root)
     if not dataset.has_success:
-        judged = {number for number, label in dataset.labels.items() if label.success is not None}
-        first = min(set(range(len(dataset))) - judged)
+        labelled = {number for number, label in dataset.labels.items() if label.success is not None}
+        first = min(set(range(len(dataset))) - labelled)
         return (
-            f"{root} has no outcome for {len(dataset) - len(judged)} of its {len(dataset)} "
+            f"{root} has no outcome for {len(dataset) - len(labelled)} of its {len(dataset)} "
             f"episodes, from episode {first} on."
         )
     watched = {name.casefold() for name in watched_channels(dataset)}

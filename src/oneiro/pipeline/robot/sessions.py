@@ -22,34 +22,21 @@ class SessionSource(OperatorSource):
 
     gives_outcomes = True
 
-    def _take(
-        self,
-        state: State,
-        role: str,
-        policy: Path,
-        root: Path,
-        task: str,
-        total: int,
-        episodes: int,
-    ) -> Take:
-        plan = state.plan
-        command = session_command(self._recording, plan.env.spec.fps, state.run.session, plan.base)
-        return Take(role, str(policy), str(root.absolute()), task, episodes, total, command)
-
-    def _offer(self, state: State, takes: Sequence[Take]) -> None:
+    def _write_script(self, state: State, takes: Sequence[Take]) -> list[Take]:
+        plan, run = state.plan, state.run
         if not takes:
-            remove(state.run.script)
-            remove(state.run.session)
-            return
-        self._session(state, takes).save(state.run.session)
-        write_bytes(state.run.script, session_script(takes[0].command).encode())
+            remove(run.script)
+            remove(run.session)
+            return []
+        command = session_command(self._recording, plan.env.spec.fps, run.session, plan.base)
+        self._session(state, is_trials=takes[0].role != PLAYER).save(run.session)
+        write_bytes(run.script, session_script(command).encode())
+        return [replace(take, command=command) for take in takes]
 
-    def _session(self, state: State, takes: Sequence[Take]) -> Session:
+    def _session(self, state: State, is_trials: bool) -> Session:
         plan: ResidualRunPlan = state.plan
-        recordings, shown = (
-            state.run.recordings_of(state.number),
-            Dataset(plan.settings.datasets[0]),
-        )
+        recordings = state.run.recordings_of(state.number)
+        demonstrations = Dataset(plan.settings.datasets[0])
 
         def relative(path: Path | str) -> str:
             """So that the run's folder may be copied to the robot's computer."""
@@ -58,11 +45,11 @@ class SessionSource(OperatorSource):
         assert self._recording.episode_seconds is not None
         assert plan.base is not None
         session = Session(
-            spec=plan.seen, camera_sizes=shown.camera_sizes, robot_type=shown.info.robot_type,
-            base=plan.base, chunk=plan.chunk, limits=self._robot.limits,
+            spec=plan.seen, base=plan.base, chunk=plan.chunk, limits=self._robot.limits,
+            camera_sizes=demonstrations.camera_sizes, robot_type=demonstrations.info.robot_type,
             max_steps=math.ceil(self._recording.episode_seconds * plan.env.spec.fps),
         )  # fmt: skip
-        if takes[0].role != PLAYER:
+        if is_trials:
             return replace(
                 session, residual=relative(state.newest_policy), seed=state.seed("eval"),
                 datasets={role: relative(root) for role, root in recordings.trials.items()},

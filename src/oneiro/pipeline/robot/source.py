@@ -48,6 +48,8 @@ State = RoundState[Any]
 
 @dataclass(frozen=True)
 class _Accepted:
+    """How many rollouts a round has accepted to learn from."""
+
     episodes: int
 
 
@@ -119,7 +121,7 @@ class OperatorSource(EpisodeSource):
         for task, share in task_shares(state.episodes, tasks).items():
             if (missing := share - held[task_key(task)]) > 0:
                 total += missing
-                takes.append(self._take(state, PLAYER, policy, root, task, total, missing))
+                takes.append(_take(PLAYER, policy, root, task, missing, total))
                 causes.append(f"{held[task_key(task)]} of {share} episodes of {task!r:.200}")
         if held and takes:
             causes = [f"{root} holds too few: {', and '.join(causes)}."]
@@ -152,7 +154,7 @@ class OperatorSource(EpisodeSource):
         for number, trial in enumerate(schedule.trials):
             role, task, scene = trial.policy, trial.task or "", trial.scene
             if scene >= len(held[role]):
-                take = self._take(state, role, policies[role], roots[role], task, scene + 1, 1)
+                take = _take(role, policies[role], roots[role], task, episodes=1, total=scene + 1)
                 takes.append(replace(take, scene=scene, first=number % 2 == 0))
             elif held[role][scene] != task_key(task):
                 raise OneiroError(
@@ -187,48 +189,45 @@ class OperatorSource(EpisodeSource):
             channels = tuple(dict.fromkeys([*channels, *marked_channels(roots)]))
         worlds = (state.run.round(number).world for number in range(state.number, 0, -1))
         world = next(filter(Path.exists, worlds), None)  # Its reward model suggests outcomes.
-        offered = ["--world", str(world.absolute())] if world else []
-        offered += ["--channels", *channels] if channels else []
+        label_flags = ["--world", str(world.absolute())] if world else []
+        label_flags += ["--channels", *channels] if channels else []
         labelling: list[tuple[str, ...]] = []
         for root in given:
-            if lack := missing_labels(root):
-                causes.append(f"{lack} If they are demonstrations, mark them all as successes.")
+            if missing := missing_labels(root):
+                causes.append(f"{missing} If they are demonstrations, mark them all as successes.")
                 labelling.append(("oneiro", "label", str(root), "--all-success"))
         for root in roots:
-            lack = None if takes else missing_labels(root, channels if stage == "trials" else ())
-            if lack:
-                causes.append(lack)
-            if lack or (takes and (channels or not self.gives_outcomes)):
-                labelling.append(("oneiro", "label", str(root.absolute()), *offered))
-        self._offer(state, takes)
+            missing = None if takes else missing_labels(root, channels if stage == "trials" else ())
+            if missing:
+                causes.append(missing)
+            if missing or (takes and (channels or not self.gives_outcomes)):
+                labelling.append(("oneiro", "label", str(root.absolute()), *label_flags))
+        takes = self._write_script(state, takes)
         if not causes:
             remove(state.run.waiting)
             return None
         script = str(state.run.script.absolute()) if takes else None
         return Waiting(state.number, stage, tuple(causes), tuple(takes), script, tuple(labelling))
 
-    def _offer(self, state: State, takes: Sequence[Take]) -> None:
-        """Writes what a person runs to record them."""
-        if takes:
-            write_bytes(state.run.script, recording_script(takes).encode())
-        else:
+    def _write_script(self, state: State, takes: Sequence[Take]) -> list[Take]:
+        """Writes what a person runs to record them, and returns each with its command."""
+        if not takes:
             remove(state.run.script)
+            return []
+        takes = [self._with_command(state, take) for take in takes]
+        write_bytes(state.run.script, recording_script(takes).encode())
+        return takes
 
-    def _take(
-        self,
-        state: State,
-        role: str,
-        policy: Path,
-        root: Path,
-        task: str,
-        total: int,
-        episodes: int,
-    ) -> Take:
-        exported, root = _exported(state, policy).absolute(), root.absolute()
-        resume = total > episodes or (root / layout.INFO).is_file()
+    def _with_command(self, state: State, take: Take) -> Take:
+        policy, root = _exported(state, Path(take.policy)).absolute(), Path(take.dataset)
+        resume = take.total > take.episodes or (root / layout.INFO).is_file()
         robot, fps, steps = self._recording, state.plan.env.spec.fps, self._robot.chunk
-        command = rollout_command(robot, fps, exported, root, task, episodes, resume, steps)
-        return Take(role, str(exported), str(root), task, episodes, total, command)
+        command = rollout_command(robot, fps, policy, root, take.task, take.episodes, resume, steps)
+        return replace(take, policy=str(policy), command=command)
+
+
+def _take(role: str, policy: Path, root: Path, task: str, episodes: int, total: int) -> Take:
+    return Take(role, str(policy), str(root.absolute()), task, episodes, total, command=())
 
 
 def task_shares(episodes: int, tasks: Sequence[str]) -> dict[str, int]:
