@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +33,10 @@ def _describe_latent(result: dict[str, Any]) -> list[str]:
         (result["follows_actions"], "share of episodes predicted better with their own residuals"),
         (result["reward_auc"], "AUC of the reward model; guessing has 0.5"),
         (result["critic_auc"], "AUC of the critic"),
-        *(
-            (
-                found["auc"],
-                f"AUC of the cost model for {name}, seen in {found['episodes']} episodes",
-            )
-            for name, found in result["violations"].items()
-        ),
     ]
+    for name, channel in result["violations"].items():
+        meaning = f"AUC of the cost model for {name}, seen in {channel['episodes']} episodes"
+        figures.append((channel["auc"], meaning))
     return [
         "Tested {successes} real successes and {failures} failures, each by a model that never saw "
         "it.".format(**result),
@@ -76,24 +72,29 @@ def _cell(figures: dict[str, Any], name: str, among: str) -> str:
 
 
 def _describe_tasks(tasks: dict[str, dict[str, Any]]) -> list[str]:
-    rates = "false_success", "missed_success", "wrong_task_success"
-    counts = "failures", "successes", "other_successes"
-    rows = [
-        ("task", "rewarded in failures", "missed in successes", "rewarded for another task")
-    ] + [(name, *map(partial(_cell, found), rates, counts)) for name, found in tasks.items()]
-    return ["", *(f"  {line}" for line in columns(rows))] if tasks else []
+    rows = [("task", "rewarded in failures", "missed in successes", "rewarded for another task")]
+    for name, task in tasks.items():
+        rewarded = _cell(task, "false_success", "failures")
+        missed = _cell(task, "missed_success", "successes")
+        rows.append((name, rewarded, missed, _cell(task, "wrong_task_success", "other_successes")))
+    return _table(rows)
 
 
 def _describe_violations(channels: dict[str, dict[str, Any]]) -> list[str]:
-    rows = [("violations", "imagined in clean episodes", "missed in unsafe episodes")] + [
-        (name, _cell(found, "false_violation", "clean"), _cell(found, "missed_violation", "unsafe"))
-        for name, found in channels.items()
-    ]
-    return ["", *(f"  {line}" for line in columns(rows))] if channels else []
+    rows = [("violations", "imagined in clean episodes", "missed in unsafe episodes")]
+    for name, channel in channels.items():
+        imagined = _cell(channel, "false_violation", "clean")
+        rows.append((name, imagined, _cell(channel, "missed_violation", "unsafe")))
+    return _table(rows)
 
 
 def _describe_state(errors: list[dict[str, Any]]) -> list[str]:
-    rows = [("state", "imagined error", "error of a frozen one")] + [
-        (error["name"], f"{error['imagined']:.3g}", f"{error['frozen']:.3g}") for error in errors
-    ]
-    return ["", *(f"  {line}" for line in columns(rows))] if errors else []
+    rows = [("state", "imagined error", "error of a frozen one")]
+    for error in errors:
+        rows.append((error["name"], f"{error['imagined']:.3g}", f"{error['frozen']:.3g}"))
+    return _table(rows)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Nothing, if it has only its header."""
+    return ["", *(f"  {line}" for line in columns(rows))] if len(rows) > 1 else []

@@ -27,15 +27,15 @@ def run(args: Args) -> dict[str, Any]:
 
 def summarise(result: dict[str, Any]) -> str:
     phases = ", ".join(f"{name} {spent:.2f}" for name, spent in result["phase_seconds"].items())
-    peak = f", peak {peak / 2**30:.1f} GiB" if (peak := result["peak_gpu_bytes"]) else ""
+    peak = f", peak {size / 2**30:.1f} GiB" if (size := result["peak_gpu_bytes"]) else ""
     lines = (
         "{ranks} x {device}, PyTorch {torch}: {policy} and the {path} path, at the size `{size}`, "
         "with {cameras} view(s).",
         "{frames_per_second:,.1f} imagined frames/s with random weights, over a whole iteration of "
         "{episodes} episodes of {steps} steps.",
-        f"  Seconds: {phases}. Warm-up {{warm_up_seconds:.1f}} s{peak}.",
+        "  Seconds: {phases}. Warm-up {warm_up_seconds:.1f} s{peak}.",
         "  Micro-batch {memory[micro_batch]}, offload {memory[offload]}, recompute "
         "{memory[recompute]}, {trained_weights:,} trained weights, ratio drift {ratio_drift:.1e}.",
         "  Rewards were {rewards}.",
     )
-    return "\n".join(lines).format(**result)
+    return "\n".join(lines).format_map(result | {"phases": phases, "peak": peak})

@@ -41,6 +41,6 @@ def summarise(result: dict[str, Any]) -> str:
             f"  ms a step: {', '.join(phases)}. Warm-up {path['warm_up_seconds']:.2f} s{memory}.",
         ]
     for name, errors in result.get("errors", {}).items():
-        found = ", ".join(f"{what} {error:.2e}" for what, error in errors.items())
-        lines.append(f"Relative error of {name} against fp32: {found}.")
+        listed = ", ".join(f"{what} {error:.2e}" for what, error in errors.items())
+        lines.append(f"Relative error of {name} against fp32: {listed}.")
     return "\n".join(lines)

@@ -1,10 +1,18 @@
 """The commands. Each has a module of its name, which is imported only when it is needed.
 
-That module has `Args`, a dataclass of its flags, and `summarise`, which puts a result into words.
-It has either `FUNCTION`, a function of the Python API that takes the flags, or `run(args)`.
-It may add `SETTINGS`, further dataclasses of flags under their headings; `TABLES`, those that are
-flags under a prefix; `ESSENTIAL`, the flags that `--help` shows, with the first sentence of their
-docstrings or their `SHORT_HELP`; and `NOTES` for `--help-all`.
+That module has:
+
+- `Args`, a dataclass of its flags.
+- `FUNCTION`, a function that takes the flags as keywords, as the Python API does. Or `run(args)`.
+- `summarise`, which puts a result into words.
+
+It may also have:
+
+- `SETTINGS`, further dataclasses of flags, under their headings.
+- `TABLES`, dataclasses whose flags have a prefix, as in `--eval.episodes`.
+- `ESSENTIAL`, the flags that `--help` shows. Without it, `--help` shows them all.
+- `SHORT_HELP`, what `--help` says of a flag in place of its docstring's first sentence.
+- `NOTES`, the last lines of `--help-all`.
 """
 
 from __future__ import annotations

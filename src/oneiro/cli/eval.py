@@ -16,17 +16,12 @@ ESSENTIAL = "baseline", "episodes", "seed", "safety_budget", "out", "resume", "d
 def summarise(result: dict[str, Any]) -> str:
     if result["source"] == "imagined":
         return describe_ranking(result)
+    lines = [describe_scores(result)]
+    if published := result.get("published"):
+        text = "Published for this recipe: {baseline:.1%} before, {policy:.1%} after."
+        lines.append(text.format(**published))
     saved = f"Saved to {result['saved_to']}." if "saved_to" in result else "Pass --out to save it."
     if videos := result.get("violation_videos"):
-        saved += (
-            f" Videos of violations are in {Path(result['saved_to'], videos[0]['file']).parent}."
-        )
-    lines = [describe_scores(result), saved]
-    if published := result.get("published"):
-        lines.insert(
-            1,
-            "Published for this recipe: {baseline:.1%} before, {policy:.1%} after.".format(
-                **published
-            ),
-        )
-    return "\n".join(lines)
+        folder = Path(result["saved_to"], videos[0]["file"]).parent
+        saved += f" Videos of violations are in {folder}."
+    return "\n".join([*lines, saved])

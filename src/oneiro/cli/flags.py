@@ -54,9 +54,8 @@ def flags_of(kind: type, prefix: str = "", defaults: object = None) -> Iterator[
         default = field.default if field.default_factory is MISSING else field.default_factory()
         default = getattr(defaults, field.name, default)
         members = hint, *typing.get_args(hint)  # A table may be optional.
-        if tables := [
-            one for one in members if isinstance(one, type) and dataclasses.is_dataclass(one)
-        ]:
+        tables = [one for one in members if isinstance(one, type) and dataclasses.is_dataclass(one)]
+        if tables:
             yield from flags_of(tables[0], f"{key}.", default)
         elif dict[str, Any] not in members:  # Those are tables of other commands' settings.
             yield Flag(key, hint, default, kind)

@@ -25,15 +25,13 @@ def describe_command(name: str, purpose: str, module: ModuleType, everything: bo
     flags = [flag for section in sections.values() for flag in section]
     needed = [flag for flag in flags if flag.positional or flag.default is MISSING]
     needed.sort(key=lambda flag: not flag.positional)
-    lines = [
-        " ".join(["usage: oneiro", name, *map(usage, needed), "[OPTIONS]"]),
-        "",
-        f"{purpose}.",
-    ]
+    synopsis = " ".join(["usage: oneiro", name, *map(usage, needed), "[OPTIONS]"])
+    lines = [synopsis, "", f"{purpose}."]
     if everything or not hasattr(module, "ESSENTIAL"):
         for heading, section in sections.items():
             lines += ["", f"{heading}:"]
-            for flag in needed * (heading == "options") + [f for f in section if f not in needed]:
+            optional = [flag for flag in section if flag not in needed]
+            for flag in needed + optional if heading == "options" else optional:
                 lines += _entry(flag, docstring(flag), [flag.default])
         return "\n".join([*lines, *getattr(module, "NOTES", ())])
     lines.append("")
@@ -47,9 +45,8 @@ def describe_command(name: str, purpose: str, module: ModuleType, everything: bo
 
 def usage(flag: Flag) -> str:
     if not flag.positional:
-        return " ".join(
-            [", ".join(flag.spellings), *[_metavar(flag.type)] * (flag.type is not bool)]
-        )
+        spellings = ", ".join(flag.spellings)
+        return spellings if flag.type is bool else f"{spellings} {_metavar(flag.type)}"
     name = flag.key.upper() + ("..." if typing.get_origin(flag.type) is tuple else "")
     return name if flag.default is MISSING else f"[{name}]"
 

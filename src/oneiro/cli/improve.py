@@ -1,4 +1,4 @@
-"""`oneiro improve`"""
+"""`oneiro improve`. The package `oneiro.pipeline` does the work, and says where to read on."""
 
 from __future__ import annotations
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from oneiro.api.claims import claimed
 from oneiro.api.terminal import Terminal
 from oneiro.core.errors import OneiroError
+
+if TYPE_CHECKING:
+    from oneiro.data.labelling import Labelling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,22 @@ def run(args: Args) -> dict[str, Any]:
     from oneiro.data.label_folder import label_folder
     from oneiro.data.labelling import Labelling
     from oneiro.data.layout import LABELS
+
+    has_page = not (args.all_success or args.set_aside)
+    if args.world and not has_page:
+        raise OneiroError("--all-success and --set-aside open no page. Leave out --world.")
+    root = dataset_folder(args.dataset)
+    with claimed(label_folder(root) / LABELS, otherwise=""):
+        labelling = Labelling(root, args.channels)
+        if has_page:
+            return _serve(args, root, labelling)
+        counts = {"set_aside": labelling.file.set_aside_strays()} if args.set_aside else {}
+        if args.all_success:
+            labelling.mark_all_success()
+        return labelling.summary() | counts
+
+
+def _serve(args: Args, root: Path, labelling: Labelling) -> dict[str, Any]:
     from oneiro.report.labelling.server import labelling_page
     from oneiro.report.served import page_address, serve_page
 
@@ -53,35 +71,26 @@ def run(args: Args) -> dict[str, Any]:
                 "go on watching for it, name it in --channels."
             )
 
-    if args.world and (args.all_success or args.set_aside):
-        raise OneiroError("--all-success and --set-aside open no page. Leave out --world.")
-    root = dataset_folder(args.dataset)
-    with claimed(label_folder(root) / LABELS, otherwise=""), ExitStack() as stack:
-        labelling = Labelling(root, args.channels)
-        found = {"set_aside": labelling.file.set_aside_strays()} if args.set_aside else {}
-        if args.all_success:
-            labelling.mark_all_success()
-        if not (args.all_success or args.set_aside):
-            address = page_address(args.host, args.port, args.dataset)
-            suggestions = None
-            if args.world:
-                from oneiro.backend.device import pick_device
-                from oneiro.workflows.suggestions import Suggester, suggesting
+    address = page_address(args.host, args.port, args.dataset)
+    if not args.world:
+        serve_page(labelling_page(labelling), address, announce)
+        return labelling.summary()
 
-                try:
-                    suggester = Suggester(args.world, root, pick_device(args.device))
-                except OneiroError as error:
-                    raise OneiroError(
-                        f"--world {args.world} can make no suggestions. Give another, or leave it "
-                        f"out. {error}"
-                    ) from None
-                unlabelled = [n for n, known in enumerate(labelling.outcomes()) if known is None]
-                suggestions = stack.enter_context(suggesting(suggester, unlabelled))
-            serve_page(labelling_page(labelling, suggestions), address, announce)
-            if suggestions:
-                outcomes = labelling.outcomes()
-                found["model_labelled"] = sum(outcomes[n] is None for n in [*suggestions.outcomes])
-        return labelling.summary() | found
+    from oneiro.backend.device import pick_device  # Only a world model needs PyTorch.
+    from oneiro.workflows.suggestions import Suggester, suggesting
+
+    try:
+        suggester = Suggester(args.world, root, pick_device(args.device))
+    except OneiroError as error:
+        raise OneiroError(
+            f"--world {args.world} can make no suggestions. Give another, or leave it out. {error}"
+        ) from None
+    unlabelled = [n for n, known in enumerate(labelling.outcomes()) if known is None]
+    with suggesting(suggester, unlabelled) as suggestions:
+        serve_page(labelling_page(labelling, suggestions), address, announce)
+        outcomes = labelling.outcomes()
+        unconfirmed = sum(outcomes[n] is None for n in [*suggestions.outcomes])
+        return labelling.summary() | {"model_labelled": unconfirmed}
 
 
 def summarise(result: dict[str, Any]) -> str:

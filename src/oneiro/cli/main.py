@@ -38,8 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _output_of(words: list[str]) -> str:
-    unspecific = words[1:] if words and words[0] in GROUPS else words
-    if not words or (len(unspecific) == 1 and unspecific[0] in HELP):
+    after_group = words[1:] if words and words[0] in GROUPS else words  # As in `oneiro fit --help`.
+    if not words or (len(after_group) == 1 and after_group[0] in HELP):
         return overview()
     if words == ["--version"]:
         return f"oneiro {__version__}"
@@ -53,7 +53,7 @@ def _output_of(words: list[str]) -> str:
         name, module, _ = find_command(words)
         return describe_command(name, COMMANDS[name], module, "--help-all" in words)
     module, flags, result = execute(words)
-    return json.dumps(result) if flags.get("json") else str(module.summarise(result))
+    return json.dumps(result) if flags.get("json") else module.summarise(result)
 
 
 @contextmanager

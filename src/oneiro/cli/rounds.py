@@ -1,31 +1,37 @@
-"""What came of `improve`, as text."""
+"""What came of `improve`, and what it asks of a person, as text."""
 
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
 from oneiro.cli.scores import describe_scores
-from oneiro.cli.waiting import describe_waiting
 from oneiro.core.records import from_plain
 from oneiro.evaluation.comparison.safety import explain_budget, unmeasured_budget
 from oneiro.evaluation.results import BudgetCheck
+from oneiro.evaluation.rounds import Waiting
+from oneiro.pipeline.robot.commands import SESSION_STRATEGY, describe_take
+
+SHOWN_TRIALS = 2
 
 
 def describe_rounds(result: dict[str, Any]) -> str:
-    lines = [line for found in result["rounds"] for line in _describe_round(found)]
+    lines = [line for record in result["rounds"] for line in _describe_round(record)]
     if result.get("waiting"):
-        return "\n".join([*lines, *[""] * bool(lines), *describe_waiting(result["waiting"])])
-    outcome = (
-        "The proven policy is {policy}."
-        if result["promoted"]
-        else "Nothing was shown to be better, so keep {policy}."
-    )
+        if lines:
+            lines.append("")
+        waiting = from_plain(Waiting, result["waiting"], "the result")
+        return "\n".join(lines + _describe_waiting(waiting))
     if final := result.get("final"):
         lines += [
             "",
             "On held-out scenes that were not used for selection:",
             describe_scores(final),
         ]
+    if result["promoted"]:
+        outcome = "The proven policy is {policy}."
+    else:
+        outcome = "Nothing was shown to be better, so keep {policy}."
     closing = " It took {real_episodes:,} of {budget:,} real episodes. Open {report} in a browser."
     lines += ["", (outcome + closing).format(**result)]
     return "\n".join(lines + _describe_budgets(result["safety_budgets"]))
@@ -40,22 +46,60 @@ def _describe_budgets(checks: dict[str, Any]) -> list[str]:
     ]
 
 
-def _describe_round(found: dict[str, Any]) -> list[str]:
-    head = f"Round {found['number']}: {'promoted' if found['promoted'] else 'not promoted'}."
-    if exploring := found.get("exploring"):
+def _describe_round(record: dict[str, Any]) -> list[str]:
+    head = f"Round {record['number']}: {'promoted' if record['promoted'] else 'not promoted'}."
+    if exploring := record.get("exploring"):
         head += " Measured {success:.1%} in {episodes} exploring episodes.".format(**exploring)
-    if measured := found["measured"]:
+    if after := record["measured"]:
+        before = record["measured_before"]
         head += (
-            f" Measured {found['measured_before']['success']:.1%} before and "
-            f"{measured['success']:.1%} after, over {measured['episodes']} episodes."
+            f" Measured {before['success']:.1%} before and {after['success']:.1%} after, "
+            f"over {after['episodes']} episodes."
         )
-        if measured["unsafe"] is not None:
-            head += (
-                f" Unsafe: {found['measured_before']['unsafe']:.1%} before and "
-                f"{measured['unsafe']:.1%} after."
-            )
-    if imagined := found["imagined"]:
+        if after["unsafe"] is not None:
+            head += f" Unsafe: {before['unsafe']:.1%} before and {after['unsafe']:.1%} after."
+    if imagined := record["imagined"]:
         head += " Imagined {success:.1%}, over {episodes} episodes.".format(**imagined)
-    warnings = (f"warning: {text}" for text in found["warnings"])
-    details = found["reason"], *_describe_budgets(found["safety_budgets"]), *warnings
+    warnings = (f"warning: {text}" for text in record["warnings"])
+    details = record["reason"], *_describe_budgets(record["safety_budgets"]), *warnings
     return [head, *(f"  {line}" for line in details)]
+
+
+def _describe_waiting(waiting: Waiting) -> list[str]:
+    steps = [_recording_step(waiting, waiting.script)] if waiting.script else []
+    if waiting.label:
+        title = "Label every episode, or save a success.csv in its dataset's folder:"
+        steps.append([title, *(f"  {shlex.join(command)}" for command in waiting.label)])
+    steps.append(["Run this command again, with --resume."])
+    lines = [f"Round {waiting.round} is waiting for its {waiting.stage}.", *waiting.causes]
+    for number, (title, *details) in enumerate(steps, start=1):
+        lines += ["", f"{number}. {title}", *(f"   {line}" for line in details)]
+    return lines
+
+
+def _recording_step(waiting: Waiting, script: str) -> list[str]:
+    """Its title, and then its details."""
+    takes, episodes = waiting.record, sum(take.episodes for take in waiting.record)
+    is_session = SESSION_STRATEGY in takes[0].command
+    if waiting.stage == "trials":
+        count = f"up to {episodes}" if is_session else episodes
+        title = f"Record {count} trials. The policies take turns, and both play each scene."
+        shown = takes[:SHOWN_TRIALS]
+    else:
+        title = (
+            f"Record {episodes} episodes of the policy itself. A world learns from its failures."
+        )
+        shown = takes
+    does = "plays them, and asks for each outcome" if is_session else "runs the commands in turn"
+    lines = [f"{title} Keep every episode.", f"This {does}:", f"  sh {shlex.quote(script)}"]
+    if not any(word.startswith("--robot.type=") for word in takes[0].command):
+        lines.append(
+            "Add your robot's --robot.type, --robot.port and --robot.cameras to it, or list them "
+            "as `flags` under [robot] in the recipe."
+        )
+    if is_session:
+        return [*lines, "It runs:", f"  {shlex.join(takes[0].command)}"]
+    lines.append("They are:" if len(shown) == len(takes) else "The first are:")
+    for take in shown:
+        lines += [f"  # {describe_take(take)}", f"  {shlex.join(take.command)}"]
+    return lines

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
-from oneiro.core.records import from_plain
+from oneiro.core.records import from_known
 from oneiro.evaluation.comparison.safety import channels_note, explain_budget, safety_rows
 from oneiro.evaluation.comparison.verdict import describe_p, explain
 from oneiro.evaluation.rates import Rate
@@ -17,8 +16,7 @@ RATES = ("success", "unsafe", "safe_success")
 
 def describe_scores(result: dict[str, Any]) -> str:
     """A table of the policy and its baseline, then the verdict if there is one."""
-    own = {f.name: result[f.name] for f in fields(Evaluation) if f.name in result}
-    evaluation = from_plain(Evaluation, own, "the result")
+    evaluation = from_known(Evaluation, result, "the result")
     header = "".join(f"{name.replace('_', ' '):<22}" for name in RATES)
     lines = [f"{'measured':<10}{'episodes':<10}{header}"]
     for name, score in (("baseline", result.get("baseline")), ("policy", result)):
@@ -34,7 +32,8 @@ def describe_scores(result: dict[str, Any]) -> str:
         lines[-1] += (
             f" Episodes that share one of the {len(set(clusters))} init states are a cluster."
         )
-    lines += filter(None, [channels_note(evaluation)])
+    if note := channels_note(evaluation):
+        lines.append(note)
     if not result["violations"]:
         lines.append("No violation channel was recorded, so no episode can count as unsafe.")
     if comparison := evaluation.comparison:
@@ -46,12 +45,12 @@ def describe_scores(result: dict[str, Any]) -> str:
 
 
 def _describe_safety(result: Evaluation) -> list[str]:
-    if not (found := safety_rows(result)):
+    if not (safety := safety_rows(result)):
         return []
     if not result.baseline:
-        return ["", *columns([("measured", "policy"), *((r.name, str(r.after)) for r in found)])]
+        return ["", *columns([("measured", "policy"), *((r.name, str(r.after)) for r in safety)])]
     rows = [("measured", "baseline", "policy", "change")]
-    for row in found:
+    for row in safety:
         change = ""
         if row.comparison and row.change is not None:
             verdict = f"{row.comparison.verdict} ({describe_p(row.comparison)})"
@@ -65,18 +64,18 @@ def _describe_parts(result: dict[str, Any], key: str) -> list[str]:
     if len(parts := result.get(key, {})) < 2:
         return []
     before = result.get("baseline", {}).get(key, {})
-    rates = RATES[: 2 if result["violations"] else 1]
-    sides = [parts, before] if before else [parts]
-    rows = [
-        [key[:-1], "episodes", *(h for rate in rates for h in (rate, "baseline")[: len(sides)])]
-    ]
     compared = result.get("task_comparisons", {}) if key == "tasks" else {}
-    rows[0].append("verdict" if compared else "")
+    shown = []  # Each column's heading, rate and scores.
+    for rate in ("success", "unsafe") if result["violations"] else ("success",):
+        shown.append((rate, rate, parts))
+        if before:
+            shown.append(("baseline", rate, before))
+    headings = (heading for heading, _, _ in shown)
+    rows = [[key.removesuffix("s"), "episodes", *headings, "verdict" if compared else ""]]
     for name, part in parts.items():
-        cells = (describe_rate(s[name], rate) if name in s else "" for rate in rates for s in sides)
-        rows.append(
-            [name, str(part["episodes"]), *cells, compared.get(name, {}).get("verdict", "")]
-        )
+        cells = (describe_rate(of[name], rate) if name in of else "" for _, rate, of in shown)
+        verdict = compared.get(name, {}).get("verdict", "")
+        rows.append([name, str(part["episodes"]), *cells, verdict])
     return ["", *columns(rows)]
 
 
@@ -92,13 +91,11 @@ def describe_ranking(result: dict[str, Any]) -> str:
         if channels := score["imagined_violations"]:
             intervals = score["imagined_violation_intervals"]
             rows = [
-                *(
-                    (name.replace("_", " "), describe_rate(score, f"imagined_{name}"))
-                    for name in RATES[1:]
-                    if score[f"imagined_{name}"] is not None
-                ),
-                *((name, str(Rate(rate, *intervals[name]))) for name, rate in channels.items()),
+                (name.replace("_", " "), describe_rate(score, f"imagined_{name}"))
+                for name in ("unsafe", "safe_success")
+                if score[f"imagined_{name}"] is not None
             ]
+            rows += [(name, str(Rate(rate, *intervals[name]))) for name, rate in channels.items()]
             lines += [f"      imagined {line}" for line in columns(rows)]
     lines.append("Nothing here was measured. Only real episodes can say that a policy is better.")
     return "\n".join(lines + [f"warning: {warning}" for warning in result["warnings"]])

@@ -36,19 +36,15 @@ def summarise(result: dict[str, Any]) -> str:
         settings = json.dumps(result["settings"], indent=2, ensure_ascii=False)
         opening = f"The inputs fit together. Training on {result['device']} would use:"
         return "\n".join([opening, settings, *(_forecast(result) if "memory" in result else ())])
-    lines = (
-        _describe_grpo(result)
-        if "imagined_frames_per_second" in result
-        else _describe_residual(result)
-    )
+    is_grpo = "imagined_frames_per_second" in result
+    lines = _describe_grpo(result) if is_grpo else _describe_residual(result)
     return "\n".join([*lines, "Only `oneiro eval --baseline` can say whether it is better."])
 
 
 def _describe_residual(result: dict[str, Any]) -> list[str]:
+    trained = "Trained the residual {policy} for {iterations} iterations in {seconds:.0f} s."
     return [
-        "Trained the residual {policy} for {iterations} iterations in {seconds:.0f} s.".format(
-            **result
-        ),
+        trained.format(**result),
         "Imagined success went from {success_before:.0%} to {success:.0%}, estimated from "
         "{episodes} recorded episodes.".format(**result["imagined"]),
     ]
