@@ -35,7 +35,7 @@ MOST_ROBOT_TASKS = 50
 LARGEST_RESIDUAL_CHANGE = 0.9
 
 
-def robot_or_env(recipe: RunSettings, source: object) -> tuple[Robot | None, EnvKind]:
+def robot_or_env(recipe: RunSettings, source: str) -> tuple[Robot | None, EnvKind]:
     """A robot comes with an env that has no simulator."""
     if not recipe.env:
         return _describe_robot(recipe, source)
@@ -44,7 +44,7 @@ def robot_or_env(recipe: RunSettings, source: object) -> tuple[Robot | None, Env
     return None, env_of(recipe)
 
 
-def _describe_robot(recipe: RunSettings, source: object) -> tuple[Robot, EnvKind]:
+def _describe_robot(recipe: RunSettings, source: str) -> tuple[Robot, EnvKind]:
     is_residual = not isinstance(recipe, FinetuneRecipe)
     given_keys = {key for key, value in (recipe.robot or {}).items() if value != []}
     if not is_residual and (keys := sorted(vars(RobotSettings()).keys() & given_keys)):
@@ -84,11 +84,20 @@ def _known_actions(corpus: Corpus, robot: RecordingSettings) -> ActionSpec:
     return replace(corpus.spec.action, assumed=False)
 
 
-def usual_scenes(robot: RecordingSettings, least: int = USUAL_SCENES) -> int:
+def require_violation_channels(robot: RecordingSettings, source: str) -> None:
+    if not robot.channels:
+        raise OneiroError(
+            f"{source}: a safety budget needs violations to be labelled. Name their kinds as "
+            "`channels` under [robot]."
+        )
+
+
+def trial_scenes(robot: RecordingSettings, least: int = USUAL_SCENES) -> int:
+    """Rounded up, so that every task has as many."""
     return math.ceil(least / len(robot.tasks)) * len(robot.tasks)
 
 
-def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
+def check_episode_counts(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
     if min(rollouts, scenes) < len(robot.tasks):
         raise OneiroError(
             f"A round has {rollouts} rollouts and {scenes} scenes, too few for {len(robot.tasks)} "
@@ -98,28 +107,24 @@ def check_shares(robot: RecordingSettings, rollouts: int, scenes: int) -> None:
         raise OneiroError(f"eval.episodes is {scenes}, and a schedule has at most {MAX_SCENES:,}.")
 
 
-def tuning_warnings(recipe: FinetuneRecipe, world: WorldConfig, robot: Robot) -> list[str]:
+def finetuning_warnings(recipe: FinetuneRecipe, world: WorldConfig, robot: Robot) -> list[str]:
     """Flags are not refused, since a person may record for fine-tuning by other means."""
-    faults = flagged_camera_faults(robot.recording, Dataset(recipe.datasets[0]))
-    return [
-        *(f"The robot of robot.flags cannot record for this run: {fault}." for fault in faults),
-        *_unset_robot_warnings(recipe, world),
+    dataset = Dataset(recipe.datasets[0])
+    warnings = [
+        f"The robot of robot.flags cannot record for this run: {fault}."
+        for fault in flagged_camera_faults(robot.recording, dataset)
     ]
+    has_robot_table = has_robot_settings(world.spec) or world.robot_chunk
+    if not has_robot_table and (table := propose(dataset)):
+        proposed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in table.items())
+        warnings.append(
+            "The recipe has no [fit.robot], so the world takes every frame at its full size. "
+            f"{recipe.datasets[0]} suggests: {proposed}."
+        )
+    return warnings
 
 
-def _unset_robot_warnings(recipe: FinetuneRecipe, world: WorldConfig) -> list[str]:
-    if has_robot_settings(world.spec) or world.robot_chunk:
-        return []
-    table = propose(Dataset(recipe.datasets[0]))
-    proposed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in table.items())
-    text = (
-        "The recipe has no [fit.robot], so the world takes every frame at its full size. "
-        f"{recipe.datasets[0]} suggests: {proposed}."
-    )
-    return [text] if table else []
-
-
-def _refuse_simulated(recipe: RunSettings, source: object) -> None:
+def _refuse_simulated(recipe: RunSettings, source: str) -> None:
     unusable = [name for name in ("demonstrations", "final") if getattr(recipe, name) is not None]
     if recipe.simulator != DEFAULT_OPTIONS:
         unusable.append("simulator")
