@@ -26,7 +26,7 @@ from oneiro.core.interfaces import Scene
 from oneiro.core.libero import LIBERO_ENV
 from oneiro.core.monitor import SILENT
 from oneiro.core.records import from_plain, to_plain
-from oneiro.core.spec import Spec
+from oneiro.core.spec import WORLD_FILE, Spec
 from oneiro.data import layout, media, starts
 from oneiro.data.dataset import Dataset
 from oneiro.data.episode import Episode
@@ -45,7 +45,7 @@ from oneiro.runs.folder import RunFolder, RunRecord
 from oneiro.wire import binary, openpi, tagged_json, values
 from oneiro.wire.calls import Caller
 from oneiro.workflows.inspection import inspect
-from oneiro.world_model.video.config import WORLD_FILE, WorldConfig
+from oneiro.world_model.video.config import WorldConfig
 
 SPEC = replace(LIBERO_ENV, height=16, width=16, cost_channels=("bump",))
 STARTER = recipes.SHIPPED.parent / "starter"

@@ -37,7 +37,7 @@ def test_seeking_over_gaps_finds_the_same_frames(tmp_path, monkeypatch, options)
     scenery = random.integers(256, size=(32, 32 + LENGTH, 3), dtype=np.uint8)
     panning = [scenery[:, step : step + 32] for step in range(LENGTH)]
     path.write_bytes(media.encode_video(panning, 30, "mp4"))
-    whole = np.array(media.decode_video(path, 0, LENGTH, 30))
+    whole = np.array(media.decode_video(path, LENGTH, 30))
     assert len(np.unique(whole, axis=0)) == LENGTH
     for count in (1, 2, 3, 4, 5, 8, 20) * 3:
         steps = np.sort(random.choice(LENGTH, count, replace=False))

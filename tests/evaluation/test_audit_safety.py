@@ -97,7 +97,7 @@ def test_false_and_missed_violations_are_counted_by_episode(oneiro, make_world, 
         *["missed-at-step-5"] * 2,
         "false-at-step-5",
     ]
-    frames = np.array(decode_video(videos[2], 0, 11, SPEC.fps)).astype(int)
+    frames = np.array(decode_video(videos[2], 11, SPEC.fps)).astype(int)
     red = np.abs(frames[:, -1, [128, -128]] - RED).max(axis=2) < 60  # [T, real and imagined]
     assert red.tolist() == [[False, step >= 5] for step in range(11)]
 

@@ -122,7 +122,7 @@ def test_each_channel_gets_a_video_that_marks_the_moment(tmp_path):
         ("bumps", 4, {"bump": 7}),
     ]
     assert (found.episodes, found.repeated_episodes) == (24, 3)
-    frames = np.array(decode_video(tmp_path / "out" / videos[1].file, 0, 99, SPEC.fps), int)
+    frames = np.array(decode_video(tmp_path / "out" / videos[1].file, 99, SPEC.fps), int)
     thick = np.abs(frames[:, -8, 200] - RED).max(axis=1) < 60
     assert np.flatnonzero(thick).tolist() == [round(videos[1].seconds * SPEC.fps)] == [4]
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scenes import REST, SPEC, counters, picture
 
 from oneiro import OneiroError
-from oneiro.data import object_arrays
 from oneiro.data.starts import Starts, copy_starts
+from oneiro.integrations.wovr import object_arrays
 from oneiro.integrations.wovr import start_files as released_starts
 from oneiro.integrations.wovr.start_files import ReleasedStarts, read_start_file
 

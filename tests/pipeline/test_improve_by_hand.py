@@ -43,7 +43,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("oneiro.data.writer.dataset_statistics", lambda *_: {})  # Unread.
     for chart in ("rounds_chart", "success_chart"):
-        monkeypatch.setattr(f"oneiro.report.rounds.{chart}", lambda _: b"")
+        monkeypatch.setattr(f"oneiro.report.rounds.{chart}", lambda _: "chart")
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def recipe(tmp_path, monkeypatch, starter):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(stages, "STAGES", [learn])
     monkeypatch.setattr("oneiro.evaluation.comparison.promotion.safety_warning", lambda _: None)
-    monkeypatch.setattr("oneiro.report.rounds.rounds_chart", lambda _: b"")
+    monkeypatch.setattr("oneiro.report.rounds.rounds_chart", lambda _: "chart")
     Path("recipe.toml").write_text(RECIPE)
 
 

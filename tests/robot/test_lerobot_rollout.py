@@ -51,7 +51,7 @@ def command(oneiro, tiny_encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("oneiro.data.writer.dataset_statistics", lambda *_: {})  # Unread.
     for chart in ("rounds_chart", "success_chart"):
-        monkeypatch.setattr(f"oneiro.report.rounds.{chart}", lambda _: b"")
+        monkeypatch.setattr(f"oneiro.report.rounds.{chart}", lambda _: "chart")
     write_inputs(tiny_encoder)
     oneiro("label", "demos", "--all-success")
     return oneiro(*LINE)["waiting"]["record"][0]["command"]

@@ -19,7 +19,7 @@ from oneiro.data import layout
 from oneiro.data.dataset import Dataset
 from oneiro.data.episode import Episode
 from oneiro.data.writer import DatasetWriter
-from oneiro.envs.registry import EnvKind
+from oneiro.envs.kind import EnvKind
 from oneiro.policies.config import MiniSize, PolicyConfig
 from oneiro.policies.mini import MiniPolicy
 from oneiro.world_model.video.config import CostConfig

@@ -10,7 +10,7 @@ from oneiro.core.records import from_plain
 from oneiro.evaluation.comparison.safety import explain_budget, unmeasured_budget
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import Waiting
-from oneiro.pipeline.robot.commands import SESSION_STRATEGY, describe_take
+from oneiro.pipeline.robot.commands import SESSION_STRATEGY, describe_request
 
 SHOWN_TRIALS = 2
 
@@ -79,27 +79,27 @@ def _describe_waiting(waiting: Waiting) -> list[str]:
 
 def _recording_step(waiting: Waiting, script: str) -> list[str]:
     """Its title, and then its details."""
-    takes, episodes = waiting.record, sum(take.episodes for take in waiting.record)
-    is_session = SESSION_STRATEGY in takes[0].command
+    requests, episodes = waiting.record, sum(request.episodes for request in waiting.record)
+    is_session = SESSION_STRATEGY in requests[0].command
     if waiting.stage == "trials":
         count = f"up to {episodes}" if is_session else episodes
         title = f"Record {count} trials. The policies take turns, and both play each scene."
-        shown = takes[:SHOWN_TRIALS]
+        shown = requests[:SHOWN_TRIALS]
     else:
         title = (
             f"Record {episodes} episodes of the policy itself. A world learns from its failures."
         )
-        shown = takes
+        shown = requests
     does = "plays them, and asks for each outcome" if is_session else "runs the commands in turn"
     lines = [f"{title} Keep every episode.", f"This {does}:", f"  sh {shlex.quote(script)}"]
-    if not any(word.startswith("--robot.type=") for word in takes[0].command):
+    if not any(word.startswith("--robot.type=") for word in requests[0].command):
         lines.append(
             "Add your robot's --robot.type, --robot.port and --robot.cameras to it, or list them "
             "as `flags` under [robot] in the recipe."
         )
     if is_session:
-        return [*lines, "It runs:", f"  {shlex.join(takes[0].command)}"]
-    lines.append("They are:" if len(shown) == len(takes) else "The first are:")
-    for take in shown:
-        lines += [f"  # {describe_take(take)}", f"  {shlex.join(take.command)}"]
+        return [*lines, "It runs:", f"  {shlex.join(requests[0].command)}"]
+    lines.append("They are:" if len(shown) == len(requests) else "The first are:")
+    for request in shown:
+        lines += [f"  # {describe_request(request)}", f"  {shlex.join(request.command)}"]
     return lines

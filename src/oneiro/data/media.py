@@ -175,9 +175,9 @@ def is_depth_video(path: Path, one_channel: bool) -> bool:
     return False
 
 
-def decode_video(path: Path, start: float, count: int, fps: float) -> list[np.ndarray]:
-    """Up to `count` frames from `start` seconds on."""
-    return [rgb_of(picture) for picture in video_frames(path, start + np.arange(count) / fps, fps)]
+def decode_video(path: Path, count: int, fps: float) -> list[np.ndarray]:
+    """Up to `count` frames."""
+    return [rgb_of(picture) for picture in video_frames(path, np.arange(count) / fps, fps)]
 
 
 def rgb_of(picture: VideoFrame) -> np.ndarray:

@@ -27,7 +27,7 @@ def propose(dataset: Dataset) -> dict[str, Any]:
         table["stride"] = stride
     if (size := world_size(spec.height, spec.width)) != (spec.height, spec.width):
         table["size"] = list(size)
-    kinds = apparent_kinds(dataset) if spec.action.assumed else ()
+    kinds = dataset.recognition.action.kinds if spec.action.assumed else ()
     if "absolute" in kinds:
         table["actions"] = _shortest(kinds)
     if "stride" in table or spec.action.rests_at_pose:
@@ -53,11 +53,6 @@ def world_size(height: int, width: int) -> tuple[int, int]:
     near = [(r, c) for r in (rows, max(1, rows - 1)) for c in (columns, max(1, columns - 1))]
     rows, columns = min(near, key=lambda cells: abs(math.log(cells[0] * width / cells[1] / height)))
     return rows * LARGE_SIDE_MULTIPLE, columns * LARGE_SIDE_MULTIPLE
-
-
-def apparent_kinds(dataset: Dataset) -> tuple[Kind, ...]:
-    """As the data shows them, whatever the dataset states."""
-    return dataset.recognition.action.kinds
 
 
 def _shortest(kinds: Sequence[Kind]) -> list[Kind]:

@@ -90,6 +90,4 @@ def _imagined(run: RunFolder, policy: Path) -> RoundScore | None:
     rows = run.read_metrics()
     if policy != run.policy:  # A checkpoint is named after its iteration.
         rows = [row for row in rows if str(row["iteration"]) == policy.name.lstrip("0")]
-    if not rows or "imagined/success" not in rows[-1]:
-        return None
-    return RoundScore.from_share(rows[-1]["imagined/success"], rows[-1]["imagined/episodes"])
+    return RoundScore.imagined_in(rows[-1]) if rows else None

@@ -45,6 +45,13 @@ class RoundScore:
     def from_share(cls, success: float, episodes: int) -> RoundScore:
         return cls(success, Rate.from_share(success, episodes).interval, episodes)
 
+    @classmethod
+    def imagined_in(cls, row: dict[str, Any]) -> RoundScore | None:
+        """From a row of a training run's metrics."""
+        if "imagined/success" not in row:
+            return None
+        return cls.from_share(row["imagined/success"], row["imagined/episodes"])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Round:
@@ -90,7 +97,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Take:
+class RecordingRequest:
     """Episodes for a person to record with one command."""
 
     role: str
@@ -115,7 +122,7 @@ class Waiting:
     stage: str
     """`rollouts` or `trials`."""
     causes: tuple[str, ...]
-    record: tuple[Take, ...]
+    record: tuple[RecordingRequest, ...]
     """In order. Those that are done are left out."""
     script: str | None
     """It runs them all."""

@@ -34,12 +34,6 @@ def audit_remedy(state: RoundState[Any], table: str) -> str:
     )
 
 
-def imagined_score(row: dict[str, Any]) -> RoundScore | None:
-    if "imagined/success" not in row:
-        return None
-    return RoundScore.from_share(row["imagined/success"], row["imagined/episodes"])
-
-
 def _measured(score: Score) -> RoundScore:
     measured = RoundScore(score.success, score.success_interval, score.episodes)
     if not score.violations:

@@ -11,7 +11,8 @@ from oneiro.config.resolve import Table, override_table
 from oneiro.core.errors import OneiroError
 from oneiro.core.records import from_plain, to_plain
 from oneiro.core.spec import Spec
-from oneiro.envs.registry import EnvKind, find_env
+from oneiro.envs.kind import EnvKind
+from oneiro.envs.registry import find_env
 from oneiro.evaluation.comparison.promotion import promotion_level
 from oneiro.evaluation.settings import EvalSettings
 from oneiro.evaluation.statistics import paired_p_value

@@ -93,7 +93,7 @@ def violation_clips(evaluation: Path, result: Evaluation) -> list[ViolationClip]
         with suppress(OSError, ValueError, OneiroError):
             if path.suffix == ".webp":
                 clips.append(ViolationClip(video, data_uri(path.read_bytes(), "image/webp"), ""))
-            elif frames := decode_video(path, 0, video.frames, video.fps):
+            elif frames := decode_video(path, video.frames, video.fps):
                 moment = min(round(video.seconds * video.fps), len(frames) - 1)
                 held = np.stack(frames + frames[-1:] * round(PAUSE_SECONDS * video.fps))
                 clips.append(ViolationClip(video, *_embedded(held, video.fps, moment)))

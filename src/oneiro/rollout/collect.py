@@ -96,7 +96,7 @@ def collect(
         chunk=player.chunk if player.policy else None,
     )  # fmt: skip
     start, played = (0, 0) if overwrite else _done(out, origin)
-    limit = settings.limit or settings.episodes * settings.takes
+    limit = settings.limit or settings.episodes * settings.episodes_per_scene
 
     workers = min(workers, settings.episodes)
     batch = SCENES_PER_FILE * -(-workers * SCENES_PER_WORKER // SCENES_PER_FILE)
@@ -136,7 +136,8 @@ def collect(
                 report_success(progress, done, successes)
         except CutShortError as error:
             # A dataset holds its scenes in order, each with all its replays.
-            whole = [] if settings.takes > 1 else takewhile(error.finished.__contains__, count())
+            has_replays = settings.episodes_per_scene > 1
+            whole = [] if has_replays else takewhile(error.finished.__contains__, count())
             families = [[error.finished[row]] for row in whole]
             store(unstored + families)
             raise OneiroError(
@@ -151,19 +152,19 @@ def _in_order(
     lanes: Lanes, player: Player, settings: CollectSettings, batch: int, start: int, room: int
 ) -> Iterator[list[list[Episode]]]:
     """Each batch's families from scene `start` on, with at most `room` episodes in all."""
-    most_pending, takes = 1 + BATCHES_AHEAD * (lanes.count - 1), settings.takes
+    most_pending, per_scene = 1 + BATCHES_AHEAD * (lanes.count - 1), settings.episodes_per_scene
     pending: deque[Callable[[], list[list[Episode]]]] = deque()
     while pending or (start < settings.episodes and room > 0):
         # Near the limit, only as many scenes as may all be replayed, so that none is wasted.
-        affordable = room // takes if pending else max(1, room // takes)
+        affordable = room // per_scene if pending else max(1, room // per_scene)
         size = min(lanes.capacity or batch, affordable, settings.episodes - start)
         if size > 0 and len(pending) < most_pending:
             scenes = [Scene(settings.seed, number) for number in range(start, start + size)]
             pending.append(lanes.submit(play_families, player, scenes, settings, room))
-            start, room = start + size, room - size * takes
+            start, room = start + size, room - size * per_scene
         else:
             families = pending.popleft()()
-            room += len(families) * takes - sum(map(len, families))
+            room += len(families) * per_scene - sum(map(len, families))
             yield families
 
 

@@ -35,7 +35,7 @@ def play_families(
     unsafe = [scene for scene in scenes if originals[scene].violations.any()]
     again = (
         (recorder.replays, succeeded, range(1, 1 + settings.replays)),
-        (recorder.detours, unsafe, range(1 + settings.replays, settings.takes)),
+        (recorder.detours, unsafe, range(1 + settings.replays, settings.episodes_per_scene)),
     )
     room = most - len(scenes)
     for repeat, chosen, numbers in again:

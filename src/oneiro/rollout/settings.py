@@ -74,6 +74,6 @@ class CollectSettings:
         return chunk if self.observe == "calls" else 1
 
     @property
-    def takes(self) -> int:
+    def episodes_per_scene(self) -> int:
         """The most episodes that one scene may give."""
         return 1 + self.replays + self.detours

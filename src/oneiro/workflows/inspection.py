@@ -10,13 +10,13 @@ from typing import Any
 
 from oneiro.core import codeworld
 from oneiro.core.errors import OneiroError
-from oneiro.core.files import fingerprint, read_document
+from oneiro.core.files import fingerprint
 from oneiro.core.hub import model_or_dataset_folder
 from oneiro.core.libero import LIBERO
 from oneiro.core.monitor import Monitor
 from oneiro.core.records import to_plain
 from oneiro.core.residual import is_latent_world
-from oneiro.core.spec import Spec
+from oneiro.core.spec import WORLD_FILE, Spec
 from oneiro.core.vla import NO_OPTIONS, VlaOptions
 from oneiro.data import layout
 from oneiro.data.dataset import Dataset, is_dataset
@@ -30,7 +30,7 @@ from oneiro.integrations.codeworld.keyframe_store import KeyframeStore, find_key
 from oneiro.integrations.initial_states import open_starts
 from oneiro.integrations.wovr.released import BUNDLE_FILES
 from oneiro.integrations.wovr.start_files import start_files
-from oneiro.policies.config import POLICY_FILE, PolicyConfig
+from oneiro.policies.config import POLICY_FILE, PolicyConfig, read_config
 from oneiro.policies.detection import find_architecture
 from oneiro.policies.folders import own_config
 from oneiro.policies.in_lerobot.choice import runs_in_lerobot
@@ -39,7 +39,6 @@ from oneiro.policies.plugins.saved import unnamed_plugin
 from oneiro.runs.folder import RUN_FILE, RunFolder
 from oneiro.workflows.residual_inspection import inspect_latent_world, inspect_residual
 from oneiro.world_model.latent.config import read_latent_config
-from oneiro.world_model.video.config import WORLD_FILE
 
 
 def inspect(
@@ -124,7 +123,7 @@ def _policy(path: Path, options: VlaOptions = NO_OPTIONS) -> dict[str, Any]:
     if (own := own_config(path)) and own.residual:
         return inspect_residual(path, own, options) | _spec(own.spec)
     if saved := unnamed_plugin(path):
-        config = read_document(path / POLICY_FILE, "policy", PolicyConfig)
+        config = read_config(path)
         warning = f"Its weights were not read. If you trust the code, add --plugin {saved.factory}."
         facts = _policy_facts(config, {"parameters": saved.parameters}, fingerprint(path))
         return facts | {"warnings": [warning]}

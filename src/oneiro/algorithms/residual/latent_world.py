@@ -26,7 +26,6 @@ from oneiro.data.dataset import Dataset
 from oneiro.data.demonstrations import motion_limits
 from oneiro.data.episode import episode_hash
 from oneiro.data.instructions import one_wording
-from oneiro.data.proposal import apparent_kinds
 from oneiro.nn.dinov2 import open_encoder
 from oneiro.nn.image_encoder import ImageEncoder
 from oneiro.nn.sizes import LatentSize
@@ -173,7 +172,7 @@ def open_datasets(
         dataset.require_observed(_chunk(opened, base))
     if base and action.assumed:
         spec = replace(spec, action=base.spec.action)
-    if spec.action.assumed and "absolute" in (kinds := apparent_kinds(opened[0])):
+    if spec.action.assumed and "absolute" in (kinds := opened[0].recognition.action.kinds):
         raise OneiroError(
             f"{named} does not say what its actions are, and its state follows some of them as "
             f"targets. If that is so, pass --actions {' '.join(kinds)}; if not, --actions delta."

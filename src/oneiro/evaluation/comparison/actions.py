@@ -17,7 +17,7 @@ LARGEST_TUNED_CHANGE = 2.0
 
 
 @dataclass(frozen=True)
-class ActionChange:
+class LargestChange:
     """Of the number in an action that changed most for its bound."""
 
     name: str
@@ -39,11 +39,11 @@ class ActionChange:
 
 def action_change(
     old: np.ndarray, new: np.ndarray, action: ActionSpec, limits: MotionLimits | None
-) -> ActionChange:
+) -> LargestChange:
     """From each policy's [N, K, D] chunks, of which only the first actions count."""
     steps = min(old.shape[1], new.shape[1], MOST_CHUNK)
     means = np.abs(new[:, :steps] - old[:, :steps]).mean(axis=(0, 1))
     means = np.where(np.isnan(means), np.inf, means)
     units = np.maximum(bound_shares(action, limits), LEAST_UNIT) * action.scale
     worst = int(np.argmax(means / units))
-    return ActionChange(action.names[worst], float(means[worst]), float(units[worst]), len(old))
+    return LargestChange(action.names[worst], float(means[worst]), float(units[worst]), len(old))

@@ -12,8 +12,8 @@ import numpy as np
 from oneiro.core.errors import OneiroError
 from oneiro.core.parsing import printable
 from oneiro.core.spec import MAX_FRAME_SIDE, MEMORY_FRAMES, Spec
-from oneiro.data.object_arrays import read_records
 from oneiro.data.starts import MAX_STORE_BYTES, Moment, StartBatch, StartPool, StartsConfig
+from oneiro.integrations.wovr.object_arrays import read_records
 
 START_FILES = "*.[nN][pP][yY]"
 KEYFRAME_MARK = "_kir"

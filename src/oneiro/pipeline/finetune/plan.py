@@ -17,7 +17,8 @@ from oneiro.core.hub import local_folder
 from oneiro.core.monitor import Monitor
 from oneiro.core.spec import Spec, require_compatible
 from oneiro.data.corpus import Corpus, require_actions_of
-from oneiro.envs.registry import EnvKind, find_env
+from oneiro.envs.kind import EnvKind
+from oneiro.envs.registry import find_env
 from oneiro.evaluation.comparison.safety import measurable_budgets
 from oneiro.evaluation.rounds import ImproveFolder, ImproveRecord
 from oneiro.evaluation.settings import BudgetSettings

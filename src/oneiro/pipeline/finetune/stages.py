@@ -23,10 +23,10 @@ from oneiro.data.keyframes import mine_starts
 from oneiro.evaluation.audits.criteria import Audit
 from oneiro.evaluation.audits.video import audit
 from oneiro.evaluation.comparison.safety import budgets_of_training
-from oneiro.evaluation.rounds import Waiting
+from oneiro.evaluation.rounds import RoundScore, Waiting
 from oneiro.pipeline.finetune.plan import FinetunePlan
 from oneiro.pipeline.finetune.tightening import with_round_budgets
-from oneiro.pipeline.outcomes import audit_outcome, audit_remedy, imagined_score
+from oneiro.pipeline.outcomes import audit_outcome, audit_remedy
 from oneiro.pipeline.stage import RoundState, Stage
 from oneiro.runs.resume import OtherRunError
 from oneiro.training.ranks import Ranks
@@ -136,7 +136,7 @@ def train_policy(state: State) -> None:
             "episode. The world model needs more successes of this policy, or a longer fit."
         )
     elif has_policy:
-        state.update(candidate="train", imagined=imagined_score(rows[-1]) if rows else None)
+        state.update(candidate="train", imagined=RoundScore.imagined_in(rows[-1]) if rows else None)
     # Periodic evaluation spends real episodes, even where training gives no policy.
     measured = sum(row.get("measured/episodes", 0) for row in rows)
     state.update(real_episodes=state.result.real_episodes + measured)

@@ -93,7 +93,7 @@ def episodes_per_round(
         evaluations = 1 + math.ceil(tables.train.iterations / periodic.every)
         measured = recipe.rounds * evaluations * periodic.episodes
     shares = divide_budget(recipe, tables, has_safety_budget, measured)
-    scenes = min(min(shares) // tables.collect.takes, tables.keyframes.initial)
+    scenes = min(min(shares) // tables.collect.episodes_per_scene, tables.keyframes.initial)
     if tables.distill and scenes < FEWEST_TO_DISTIL:
         raise OneiroError(
             f"A round may record only {scenes} scenes, which gives too few initial states to check "

@@ -10,7 +10,7 @@ from oneiro.core.residual import residual_bound
 from oneiro.data.dataset import Dataset
 from oneiro.evaluation.audits.latent import audit_latent_world, read_latent_audit
 from oneiro.evaluation.rounds import RoundScore, Waiting
-from oneiro.pipeline.outcomes import audit_outcome, audit_remedy, imagined_score
+from oneiro.pipeline.outcomes import audit_outcome, audit_remedy
 from oneiro.pipeline.residual.plan import ResidualRunPlan
 from oneiro.pipeline.stage import RoundState, Stage
 from oneiro.rollout.settings import CollectSettings
@@ -99,7 +99,7 @@ def train_policy(state: State) -> None:
                 reason += f" {audit_remedy(state, '[residual.fit]')}"
             state.update(reason=reason)
             return
-    state.update(candidate="train", imagined=imagined_score(run.read_metrics()[-1]))
+    state.update(candidate="train", imagined=RoundScore.imagined_in(run.read_metrics()[-1]))
 
 
 STAGES: list[Stage] = [

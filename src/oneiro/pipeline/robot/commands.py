@@ -11,7 +11,7 @@ from pathlib import Path
 from oneiro.core.factories import FACTORY_NAME
 from oneiro.core.files import FORMAT_VERSION, read_json
 from oneiro.core.residual import LEROBOT_TYPE, BaseRecord
-from oneiro.evaluation.rounds import Take
+from oneiro.evaluation.rounds import RecordingRequest
 from oneiro.pipeline.robot.settings import RecordingSettings
 from oneiro.policies.plugins.naming import flagged_plugin
 from oneiro.wire.urls import is_url
@@ -83,11 +83,11 @@ def rollout_command(
     )
 
 
-def recording_script(takes: Sequence[Take]) -> str:
+def recording_script(requests: Sequence[RecordingRequest]) -> str:
     lines = []
-    for take in takes:
-        fixed = [word for word in take.command if word != RESUME and not word.startswith(COUNT)]
-        words = take.dataset, str(take.total), describe_take(take), *fixed
+    for request in requests:
+        fixed = [word for word in request.command if word != RESUME and not word.startswith(COUNT)]
+        words = request.dataset, str(request.total), describe_request(request), *fixed
         lines.append(f'take {shlex.join(words)} "$@"\n')
     return f"{SCRIPT_START}{''.join(lines)}echo 'All are recorded. Label them, and resume.'\n"
 
@@ -123,11 +123,11 @@ def session_script(command: Sequence[str]) -> str:
     return f'{SCRIPT_HEADER}exec {" ".join(words)} "$@"\n'
 
 
-def describe_take(take: Take) -> str:
-    if take.scene is None:
-        return f"Rollouts of {take.task!r}. Lay the scene out afresh for each."
-    layout = "Lay it out afresh" if take.first else "Lay it out as for the trial before"
-    return f"Scene {take.scene}: {take.task!r}, by the {take.role} policy. {layout}."
+def describe_request(request: RecordingRequest) -> str:
+    if request.scene is None:
+        return f"Rollouts of {request.task!r}. Lay the scene out afresh for each."
+    layout = "Lay it out afresh" if request.first else "Lay it out as for the trial before"
+    return f"Scene {request.scene}: {request.task!r}, by the {request.role} policy. {layout}."
 
 
 def _as_yaml(text: str) -> str:

@@ -39,7 +39,7 @@ def missing_labels(root: Path, channels: Sequence[str] = ()) -> str | None:
     """What the episodes lack, if anything."""
     dataset = Dataset(root)
     if not dataset.has_success:
-        labelled = {number for number, label in dataset.labels.items() if label.success is not None}
+        labelled = dataset.labelled_outcomes
         first = min(set(range(len(dataset))) - labelled)
         return (
             f"{root} has no outcome for {len(dataset) - len(labelled)} of its {len(dataset)} "

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oneiro.core.files import remove, write_bytes
 from oneiro.data.dataset import Dataset
-from oneiro.evaluation.rounds import Take
+from oneiro.evaluation.rounds import RecordingRequest
 from oneiro.pipeline.residual.plan import ResidualRunPlan
 from oneiro.pipeline.robot.commands import session_command, session_script
 from oneiro.pipeline.robot.source import OperatorSource, State, task_shares
@@ -22,16 +22,18 @@ class SessionSource(OperatorSource):
 
     gives_outcomes = True
 
-    def _write_script(self, state: State, takes: Sequence[Take]) -> list[Take]:
+    def _write_script(
+        self, state: State, requests: Sequence[RecordingRequest]
+    ) -> list[RecordingRequest]:
         plan, run = state.plan, state.run
-        if not takes:
+        if not requests:
             remove(run.script)
             remove(run.session)
             return []
         command = session_command(self._recording, plan.env.spec.fps, run.session, plan.base)
-        self._session(state, is_trials=takes[0].role != PLAYER).save(run.session)
+        self._session(state, is_trials=requests[0].role != PLAYER).save(run.session)
         write_bytes(run.script, session_script(command).encode())
-        return [replace(take, command=command) for take in takes]
+        return [replace(request, command=command) for request in requests]
 
     def _session(self, state: State, is_trials: bool) -> Session:
         plan: ResidualRunPlan = state.plan

@@ -24,7 +24,7 @@ from oneiro.evaluation.comparison.datasets import compare_datasets
 from oneiro.evaluation.comparison.safety import check_budgets
 from oneiro.evaluation.comparison.schedule import Schedule
 from oneiro.evaluation.results import RESULT_FILE, Evaluation, read_evaluation
-from oneiro.evaluation.rounds import ImproveFolder, Take, Waiting
+from oneiro.evaluation.rounds import ImproveFolder, RecordingRequest, Waiting
 from oneiro.pipeline.exporting import export
 from oneiro.pipeline.robot.briefing import trial_schedule
 from oneiro.pipeline.robot.change import require_small_change
@@ -117,23 +117,23 @@ class OperatorSource(EpisodeSource):
         root = state.run.recordings_of(state.number).rollouts
         tasks = self._recording.tasks
         held = Counter(_recorded_tasks(state, root))
-        total, takes, causes = held.total(), [], []
+        total, requests, causes = held.total(), [], []
         for task, share in task_shares(state.episodes, tasks).items():
             if (missing := share - held[task_key(task)]) > 0:
                 total += missing
-                takes.append(_take(PLAYER, policy, root, task, missing, total))
+                requests.append(_request(PLAYER, policy, root, task, missing, total))
                 causes.append(f"{held[task_key(task)]} of {share} episodes of {task!r:.200}")
-        if held and takes:
+        if held and requests:
             causes = [f"{root} holds too few: {', and '.join(causes)}."]
             if strays := held.keys() - set(map(task_key, tasks)):
                 causes.append(f"Its episodes of {min(strays)!r:.200} count for none of the tasks.")
-        elif takes:
+        elif requests:
             causes = [f"Nothing is recorded in {root} yet."]
         was_measured = state.number - 1 in state.plan.settings.measured_rounds
-        if takes and policy != Path(state.kept_policy) and not was_measured:
+        if requests and policy != Path(state.kept_policy) and not was_measured:
             causes.append(UNMEASURED)
         given = state.plan.settings.datasets
-        return self._request(state, "rollouts", takes, causes, [root], given) or held.total()
+        return self._waiting(state, "rollouts", requests, causes, [root], given) or held.total()
 
     def _schedule(self, state: State) -> Schedule:
         if not (path := state.folder.schedule).is_file():
@@ -150,12 +150,14 @@ class OperatorSource(EpisodeSource):
     def _check_trials(self, state: State, policies: dict[str, Path]) -> Waiting | None:
         schedule, roots = self._schedule(state), state.run.recordings_of(state.number).trials
         held = {role: _recorded_tasks(state, root) for role, root in roots.items()}
-        takes = []
+        requests = []
         for number, trial in enumerate(schedule.trials):
             role, task, scene = trial.policy, trial.task or "", trial.scene
             if scene >= len(held[role]):
-                take = _take(role, policies[role], roots[role], task, episodes=1, total=scene + 1)
-                takes.append(replace(take, scene=scene, first=number % 2 == 0))
+                request = _request(
+                    role, policies[role], roots[role], task, episodes=1, total=scene + 1
+                )
+                requests.append(replace(request, scene=scene, first=number % 2 == 0))
             elif held[role][scene] != task_key(task):
                 raise OneiroError(
                     f"{roots[role]}: episode {scene} has the task {held[role][scene]!r:.200}, but "
@@ -170,15 +172,15 @@ class OperatorSource(EpisodeSource):
                     "`lerobot-edit-dataset`, and pass --resume."
                 )
         if trials_are_over(schedule, {role: played_in(root) for role, root in roots.items()}):
-            takes = []
-        causes = [_too_few_trials(schedule, sum(map(len, held.values())))] if takes else []
-        return self._request(state, "trials", takes, causes, list(roots.values()))
+            requests = []
+        causes = [_too_few_trials(schedule, sum(map(len, held.values())))] if requests else []
+        return self._waiting(state, "trials", requests, causes, list(roots.values()))
 
-    def _request(
+    def _waiting(
         self,
         state: State,
         stage: str,
-        takes: list[Take],
+        requests: list[RecordingRequest],
         causes: list[str],
         roots: Sequence[Path],
         given: Sequence[Path] = (),
@@ -197,37 +199,49 @@ class OperatorSource(EpisodeSource):
                 causes.append(f"{missing} If they are demonstrations, mark them all as successes.")
                 labelling.append(("oneiro", "label", str(root), "--all-success"))
         for root in roots:
-            missing = None if takes else missing_labels(root, channels if stage == "trials" else ())
+            missing = (
+                None if requests else missing_labels(root, channels if stage == "trials" else ())
+            )
             if missing:
                 causes.append(missing)
-            if missing or (takes and (channels or not self.gives_outcomes)):
+            if missing or (requests and (channels or not self.gives_outcomes)):
                 labelling.append(("oneiro", "label", str(root.absolute()), *label_flags))
-        takes = self._write_script(state, takes)
+        requests = self._write_script(state, requests)
         if not causes:
             remove(state.run.waiting)
             return None
-        script = str(state.run.script.absolute()) if takes else None
-        return Waiting(state.number, stage, tuple(causes), tuple(takes), script, tuple(labelling))
+        script = str(state.run.script.absolute()) if requests else None
+        return Waiting(
+            state.number, stage, tuple(causes), tuple(requests), script, tuple(labelling)
+        )
 
-    def _write_script(self, state: State, takes: Sequence[Take]) -> list[Take]:
+    def _write_script(
+        self, state: State, requests: Sequence[RecordingRequest]
+    ) -> list[RecordingRequest]:
         """Writes what a person runs to record them, and returns each with its command."""
-        if not takes:
+        if not requests:
             remove(state.run.script)
             return []
-        takes = [self._with_command(state, take) for take in takes]
-        write_bytes(state.run.script, recording_script(takes).encode())
-        return takes
+        requests = [self._with_command(state, request) for request in requests]
+        write_bytes(state.run.script, recording_script(requests).encode())
+        return requests
 
-    def _with_command(self, state: State, take: Take) -> Take:
-        policy, root = _exported(state, Path(take.policy)).absolute(), Path(take.dataset)
-        resume = take.total > take.episodes or (root / layout.INFO).is_file()
+    def _with_command(self, state: State, request: RecordingRequest) -> RecordingRequest:
+        policy, root = _exported(state, Path(request.policy)).absolute(), Path(request.dataset)
+        resume = request.total > request.episodes or (root / layout.INFO).is_file()
         robot, fps, steps = self._recording, state.plan.env.spec.fps, self._robot.chunk
-        command = rollout_command(robot, fps, policy, root, take.task, take.episodes, resume, steps)
-        return replace(take, policy=str(policy), command=command)
+        command = rollout_command(
+            robot, fps, policy, root, request.task, request.episodes, resume, steps
+        )
+        return replace(request, policy=str(policy), command=command)
 
 
-def _take(role: str, policy: Path, root: Path, task: str, episodes: int, total: int) -> Take:
-    return Take(role, str(policy), str(root.absolute()), task, episodes, total, command=())
+def _request(
+    role: str, policy: Path, root: Path, task: str, episodes: int, total: int
+) -> RecordingRequest:
+    return RecordingRequest(
+        role, str(policy), str(root.absolute()), task, episodes, total, command=()
+    )
 
 
 def task_shares(episodes: int, tasks: Sequence[str]) -> dict[str, int]:

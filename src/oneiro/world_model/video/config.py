@@ -16,7 +16,6 @@ import numpy as np
 from oneiro.core.errors import OneiroError, require_positive, require_range
 from oneiro.core.records import from_plain
 from oneiro.core.spec import MEMORY_FRAMES, Spec
-from oneiro.core.spec import WORLD_FILE as WORLD_FILE
 from oneiro.world_model.video.codecs.config import CodecConfig
 from oneiro.world_model.video.registry import (
     BUNDLES,
