@@ -208,7 +208,7 @@ def test_a_reset_that_cannot_succeed_ends_with_its_cause(simulator):
     scene = scene_of(FRESH_BOWL, 0)
     simulator.reset(scene, ())
     simulator.query("spoil", faults=["crowded"] * 20 + ["no assets", "broken"])
-    with pytest.raises(OneiroError, match="no room for its objects in 20 layouts"):
+    with pytest.raises(OneiroError, match="LIBERO found no room for its objects in 20 layouts"):
         simulator.reset(scene, ())
     with pytest.raises(OneiroError, match="Reset first"):
         simulator.run(SWING, ())

@@ -20,7 +20,7 @@ from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.hub import local_folder
 from oneiro.policies.registry import BUILT_IN
 
-# With --teacher these are those of the teacher's base.
+# With --teacher, the teacher's base fixes these.
 FIXED_BY_TEACHER = "init", "architecture", "cameras", "state", "actions", "size", "vla_size"
 
 

@@ -60,9 +60,8 @@ def improve(
 
         begin_record(run.path)
         if overwrite:
-            for path in run.entries()[
-                1:
-            ]:  # The first is the run's record, which is replaced below.
+            # The first is the run's record, which is replaced below.
+            for path in run.entries()[1:]:
                 remove(path)
         plan.set_aside_outdated(run, changed_tables, monitor)
         write_document(run.record, "improve", plan.record(device))

@@ -25,7 +25,7 @@ from oneiro.rollout.settings import MAX_EPISODES, CollectSettings
 T = TypeVar("T")
 
 FEWEST_RECORDED = 10
-# The keys that the run sets itself, and so a recipe may not. So are every table's `seed` and `vla`.
+# Keys that the run sets itself, as it does every table's `seed` and `vla`. A recipe may not.
 SET_BY_ROUND = {
     "collect": ("policy", "episodes", "limit", "observe", "chunk"),
     "clone": ("init", "successes_only"),

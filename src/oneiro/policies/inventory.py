@@ -1,4 +1,4 @@
-"""Accounting for every file of weights in a third party's checkpoint, so that none is ignored."""
+"""Finding and reading the weights of a third party's checkpoint, so that no file is ignored."""
 
 from __future__ import annotations
 

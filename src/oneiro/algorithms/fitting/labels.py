@@ -22,7 +22,8 @@ def with_readers(config: WorldConfig, corpus: Corpus, settings: WorldFitSettings
     recorded = (name for spec in specs for name in spec.cost_channels)
     channels = tuple(dict.fromkeys([*config.spec.cost_channels, *recorded]))
     state = next((spec.state for spec in specs if spec.state), config.spec.state)
-    channels, state = channels if settings.costs else (), state if settings.state else ()
+    channels = channels if settings.costs else ()
+    state = state if settings.state else ()
     masks = config.costs.masks if channels else ()
     if settings.channel_mask:
         masks = read_masks(settings.channel_mask, channels)

@@ -121,7 +121,7 @@ class _Loop:
         if ranks.of_first(not rows):
             self._record(self._evaluate())
         elif ranks.of_first(lacks_evaluation) and self._evaluation_is_due():
-            metrics = self._evaluate()  # Ctrl-C has cut it short.
+            metrics = self._evaluate()  # Ctrl-C cut the last one short.
             if self._log:
                 self._log.amend(metrics)
         if self._gap_stops_run():

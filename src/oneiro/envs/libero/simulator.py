@@ -194,6 +194,6 @@ def _with_retries(lay_out: Any) -> Any:
                 "--assets DIR if they cannot be downloaded."
             ) from None
     raise OneiroError(
-        f"LIBERO raw no room for its objects in {LAYOUT_ATTEMPTS} layouts. "
+        f"LIBERO found no room for its objects in {LAYOUT_ATTEMPTS} layouts. "
         "Widen the regions in the task's BDDL file."
     )

@@ -239,6 +239,7 @@ class OperatorSource(EpisodeSource):
 def _request(
     role: str, policy: Path, root: Path, task: str, episodes: int, total: int
 ) -> RecordingRequest:
+    """Without its command, which `_write_script` adds."""
     return RecordingRequest(
         role, str(policy), str(root.absolute()), task, episodes, total, command=()
     )

@@ -1,4 +1,4 @@
-"""Checking a LeRobot checkpoint before LeRobot reads any of it, since its files can name code."""
+"""Reading and checking a LeRobot checkpoint before LeRobot does, since its files can name code."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class SmolVla(nn.Module, FlowPolicy):
             return self._decoded(final, steps), before, after, time, score, memory, mask
 
         draws = self.exploring_noise(observation.rows, noise)
-        actions, *kept = self._in_passes(explore, *draws.values())
+        actions, *kept = self._in_passes(explore, draws["chosen"], draws["start"], draws["draw"])
         return actions, dict(zip(TRACE_KEYS, kept, strict=True))
 
     def log_prob(self, trace: Trace) -> Tensor:
