@@ -194,7 +194,7 @@ def test_a_column_that_never_shows_a_success_is_no_label(oneiro, tmp_path, colum
     label(old, [1, 0, 1, 0, 1])
     label(new, [1, 0, 1, 0, 1] * 4)
     said = oneiro.refuses("compare", old, new)
-    assert "episode 5, 6, 7" in said
+    assert "episodes 5, 6, 7" in said
     assert "15 of 20 are unlabelled" in said
 
 
