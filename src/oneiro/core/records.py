@@ -42,10 +42,10 @@ def from_plain(kind: type[T], value: Any, source: object = None) -> T:
 
 def from_known(kind: type[T], table: Any, source: object) -> T:
     """The same for another's file, which holds more than we read: other keys are passed over."""
-    return from_plain(kind, known_part(kind, table), source)
+    return from_plain(kind, with_known_keys(kind, table), source)
 
 
-def known_part(kind: Any, table: Any) -> Any:
+def with_known_keys(kind: Any, table: Any) -> Any:
     """Without the keys that the dataclass `kind` lacks. Anything but a table is left as it is."""
     if not isinstance(table, dict):
         return table

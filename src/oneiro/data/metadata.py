@@ -17,7 +17,7 @@ from oneiro.core.errors import OneiroError, require_positive
 from oneiro.core.files import read_json, read_text, what_is_missing
 from oneiro.core.interfaces import Scene
 from oneiro.core.parsing import parse_json
-from oneiro.core.records import from_known, known_part
+from oneiro.core.records import from_known, with_known_keys
 from oneiro.data import layout
 from oneiro.data.faults import name_episodes, reading, refuse_episodes
 
@@ -172,7 +172,7 @@ def read_info(root: Path) -> Info:
         )
     # LeRobot adds keys between releases, so those that we do not read are passed over.
     if isinstance(features := content.get("features"), dict):
-        content["features"] = {key: known_part(Feature, value) for key, value in features.items()}
+        content["features"] = {key: with_known_keys(Feature, one) for key, one in features.items()}
     return from_known(Info, content, path)
 
 

@@ -61,8 +61,10 @@ def play(
                     observed = every if record else 0
                     finished[row] = _episode(parts[row], length, observed, instruction, scenes[row])
                     parts[row].clear()
+            if every == 1:
+                continue
             for position, row in enumerate(step.observation.rows):
-                if every > 1 and env.lengths[row] % every == 0:
+                if env.lengths[row] % every == 0:
                     parts[row]["frames"].append(step.observation.frames[[position]])
                     parts[row]["states"].append(np.asarray(step.observation.state)[[position]])
     except SimulatorLostError as error:

@@ -43,7 +43,7 @@ def checked_budgets(settings: TrainSettings, world: WorldConfig, folder: Path) -
         if channel in known:
             _require_resolvable(budget, known[channel], settings)
 
-    least = {channel: least_budget(errors) for channel, errors in known.items()}
+    least = least_budgets(known)
     unchecked = [channel for channel in world.spec.cost_channels if channel not in known]
     if given.keys() - known.keys():
         consequence = "it may be unable to resolve the budget"
@@ -63,9 +63,9 @@ def least_budget(errors: CostErrors) -> float:
     return math.ceil(1000 * max(1, errors.false) / errors.clean - 1e-9) / 1000
 
 
-def least_budgets(world: WorldConfig, folder: Path) -> dict[str, float]:
+def least_budgets(known: dict[str, CostErrors]) -> dict[str, float]:
     """For `any` and each channel whose errors are known."""
-    return {name: least_budget(errors) for name, errors in known_cost_errors(world, folder).items()}
+    return {name: least_budget(errors) for name, errors in known.items()}
 
 
 def _require_resolvable(budget: float, errors: CostErrors, settings: TrainSettings) -> None:

@@ -124,7 +124,10 @@ def _read_optimizer(folder: Path, weights: Sequence[Tensor]) -> dict[str, Tensor
 
 
 def _write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """In the Hugging Face storage, since that is safetensors, and the default one is a pickle."""
+    """All ranks must call it, and any number of ranks can read the result.
+
+    It uses the Hugging Face storage, since that is safetensors, and the default one is a pickle.
+    """
     import torch.distributed.checkpoint as dcp
 
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)

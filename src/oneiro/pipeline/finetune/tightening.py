@@ -10,6 +10,7 @@ from typing import Any
 from oneiro.algorithms.grpo.budgeting import least_budgets
 from oneiro.algorithms.grpo.settings import TrainSettings
 from oneiro.core.budgets import ANY
+from oneiro.evaluation.audits.evidence import known_cost_errors
 from oneiro.evaluation.comparison.safety import describe_channel
 from oneiro.evaluation.results import BudgetCheck
 from oneiro.evaluation.rounds import budgets_of_kept
@@ -27,7 +28,8 @@ def with_round_budgets(
     kept = budgets_of_kept(state.run.finished_rounds())
     if not (state.plan.safety.budgets and kept):
         return settings
-    tighter = tightened(settings, kept, least_budgets(read_world_config(world), world))
+    known = known_cost_errors(read_world_config(world), world)
+    tighter = tightened(settings, kept, least_budgets(known))
     for channel, budget in tighter.budgets.items():
         if budget < settings.budgets[channel]:
             state.monitor.info(

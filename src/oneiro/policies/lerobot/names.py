@@ -15,7 +15,8 @@ RENAME, RELATIVE, NORMALISE, PROMPT, TOKENIZE = BEFORE = (
     "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor",
 )  # fmt: skip
 RESTORE, ABSOLUTE = AFTER = ("unnormalizer_processor", "absolute_actions_processor")
-TO_BATCH, TO_DEVICE = WITHOUT_EFFECT = ("to_batch_processor", "device_processor")
+TO_DEVICE = "device_processor"
+WITHOUT_EFFECT = ("to_batch_processor", TO_DEVICE)
 EARLIER_NAMES = {"delta_actions_processor": RELATIVE}  # In LeRobot 0.5.
 # The steps that our own loaders apply.
 OWN_STEPS = {
